@@ -1,0 +1,116 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::train::TrainArguments;
+
+/// An elastic parameter server with its own application master.
+#[derive(Parser)]
+#[command(name = "sateen", version, after_help = AFTER_HELP)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+const AFTER_HELP: &str = "\
+Start with: sateen init && sateen run job.toml
+Jobs keep their state under SATEEN_HOME (default: ~/.local/state/sateen).
+Exit status: 0 done, 1 the job or the operation failed, 2 bad input and nothing changed.";
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Write job.toml, a job that trains on generated clicks
+    Init {
+        #[arg(default_value = ".")]
+        dir: PathBuf,
+    },
+    /// Validate a job file and its plugins
+    Check(JobFileArguments),
+    /// Run a job to its end; Ctrl-C stops it
+    Run {
+        #[command(flatten)]
+        file: JobFileArguments,
+        /// Return once the other commands can reach the job
+        #[arg(long)]
+        detach: bool,
+        /// Start from this checkpoint, or from the newest in this folder
+        #[arg(long, value_name = "DIR")]
+        resume: Option<PathBuf>,
+    },
+    /// List jobs, running or finished
+    List {
+        /// Print a JSON array of their statuses
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show a job's state, containers and metrics
+    Status {
+        job: String,
+        /// Print a JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show what a job's containers wrote, in the order of time
+    Logs {
+        job: String,
+        /// Only these, such as `workers/0`, `servers` or `master`
+        #[arg(value_name = "GROUP[/ID]")]
+        containers: Option<String>,
+        /// Go on until the job ends
+        #[arg(short, long)]
+        follow: bool,
+        /// Print a JSON object for each line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Wait for a job's end, and exit with 0 if it completed
+    Wait { job: String },
+    /// Stop a job in order, saving a last checkpoint
+    Stop {
+        job: String,
+        /// Kill its containers at once, and save nothing
+        #[arg(long)]
+        force: bool,
+    },
+    /// Save, inspect or export a checkpoint
+    #[command(subcommand)]
+    Checkpoint(CheckpointCommand),
+    /// The built-in trainer, used as a group's command
+    Train(Box<TrainArguments>),
+
+    // The roles that Sateen starts itself in.
+    #[command(name = sateen_master::MASTER_COMMAND, hide = true)]
+    Master { job: String },
+    #[command(name = sateen_master::SERVER_COMMAND, hide = true)]
+    Server { job: String, instance: u32 },
+    #[command(name = sateen_cluster::SHIM_COMMAND, hide = true)]
+    Shim { folder: PathBuf },
+    #[command(name = sateen_sandbox::COMPILE_COMMAND, hide = true)]
+    Compile,
+}
+
+#[derive(Args)]
+pub(crate) struct JobFileArguments {
+    /// The job file
+    pub(crate) file: PathBuf,
+    /// Override a key of the file, such as servers.instances=3
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    pub(crate) overrides: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum CheckpointCommand {
+    /// Add a checkpoint of a running job to the folder DIR, and print its path
+    Save { job: String, dir: PathBuf },
+    /// Verify and describe a checkpoint, or the newest in a folder
+    Inspect {
+        dir: PathBuf,
+        /// Print a JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write a checkpoint's weights to a safetensors file
+    Export { dir: PathBuf, file: PathBuf },
+}

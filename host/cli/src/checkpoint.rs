@@ -1,0 +1,80 @@
+//! `sateen checkpoint`.
+
+use std::path::Path;
+
+use sateen_master::Error;
+use sateen_model::Kind;
+use sateen_params::checkpoint::{Checkpoint, FORMAT, SavedParameter};
+use serde_json::{Map, Value, json};
+
+use crate::arguments::CheckpointCommand;
+use crate::output::{self, say, say_json, table};
+use crate::{Result, jobs, on_this_thread};
+
+pub(crate) fn dispatch(command: CheckpointCommand) -> Result {
+    match command {
+        CheckpointCommand::Save { job, dir } => {
+            on_this_thread(async { say(jobs::open(&job)?.save(&dir).await?.display()) })
+        }
+        CheckpointCommand::Inspect { dir, json } => inspect(&dir, json),
+        CheckpointCommand::Export { dir, file } => {
+            let checkpoint = Checkpoint::open(&dir).map_err(Error::bad_input)?;
+            checkpoint.export().map_err(Error::bad_input)?.write(&file).map_err(Error::failed)?;
+            say(file.display())
+        }
+    }
+}
+
+fn inspect(dir: &Path, json: bool) -> Result {
+    let checkpoint = Checkpoint::open(dir).map_err(Error::bad_input)?;
+    let (manifest, digest) =
+        (checkpoint.manifest(), checkpoint.digest().map_err(Error::bad_input)?);
+    if json {
+        let describe = |saved: &SavedParameter| {
+            let (parameter, (kind, shape)) = (&saved.parameter, kind_and_shape(saved));
+            let about = json!({
+                "kind": kind, "shape": shape, "optimizer": parameter.optimizer(), "slots": slots(saved),
+                "updates": saved.updates,
+            });
+            (parameter.name().to_owned(), about)
+        };
+        return say_json(&json!({
+            "path": checkpoint.path().to_string_lossy(), "format": FORMAT, "job": manifest.job, "step": manifest.step,
+            "digest": digest, "seed": manifest.seed, "shards": manifest.shards(), "bytes": manifest.bytes(),
+            "optimizers": manifest.optimizers,
+            "parameters": manifest.parameters().map(describe).collect::<Map<String, Value>>(),
+        }));
+    }
+    let (path, size) = (checkpoint.path().display(), output::bytes(manifest.bytes()));
+    say(format_args!("{path}: intact, {size} in {} shards", manifest.shards()))?;
+    say(format_args!("job: {}\nstep: {}\ndigest: {digest}", manifest.job, manifest.step))?;
+    manifest
+        .optimizers
+        .iter()
+        .try_for_each(|(name, active)| say(output::optimizer(name, active)))?;
+    let row = |saved: &SavedParameter| {
+        let (parameter, (kind, shape)) = (&saved.parameter, kind_and_shape(saved));
+        [
+            parameter.name().into(),
+            kind.into(),
+            format!("{shape:?}"),
+            parameter.optimizer().into(),
+            slots(saved).join(", "),
+        ]
+    };
+    say(format_args!(
+        "\n{}",
+        table(["PARAMETER", "KIND", "SHAPE", "OPTIMIZER", "SLOTS"], manifest.parameters().map(row))
+    ))
+}
+
+fn kind_and_shape(saved: &SavedParameter) -> (&'static str, Vec<u64>) {
+    match saved.parameter.kind() {
+        Kind::Table { dim, .. } => ("table", vec![saved.keys, u64::from(*dim)]),
+        Kind::Dense { shape } => ("dense", shape.clone()),
+    }
+}
+
+fn slots(saved: &SavedParameter) -> Vec<&str> {
+    saved.slots.iter().map(|slot| slot.name.as_str()).collect()
+}

@@ -1,0 +1,70 @@
+//! The `sateen` command: arguments and output. Results go to standard output, and progress to
+//! standard error.
+
+mod arguments;
+mod checkpoint;
+mod jobs;
+mod output;
+mod run;
+mod train;
+
+use std::env;
+use std::process::ExitCode;
+
+use clap::Parser;
+use sateen_master::Error;
+use sateen_model::ServerId;
+use sateen_spec::Home;
+
+use arguments::Command;
+
+type Result<T = ()> = std::result::Result<T, Error>;
+
+/// Runs the command that this process was given.
+pub fn main() -> ExitCode {
+    let Err(error) = dispatch(arguments::Arguments::parse().command) else {
+        return ExitCode::SUCCESS;
+    };
+    output::note(format_args!("error: {error}"));
+    ExitCode::from(match error {
+        Error::Failed(_) => 1,
+        Error::BadInput(_) => 2,
+    })
+}
+
+fn dispatch(command: Command) -> Result {
+    match command {
+        Command::Init { dir } => run::init(&dir),
+        Command::Check(file) => run::check(&file),
+        Command::Run { file, detach, resume } => run::run(&file, detach, resume.as_deref()),
+        Command::List { json } => on_this_thread(jobs::list(json)),
+        Command::Status { job, json } => on_this_thread(jobs::status(&job, json)),
+        Command::Logs { job, containers, follow, json } => {
+            on_this_thread(jobs::logs(&job, containers.as_deref(), follow, json))
+        }
+        Command::Wait { job } => on_this_thread(jobs::wait(&job)),
+        Command::Stop { job, force } => on_this_thread(jobs::stop(&job, force)),
+        Command::Checkpoint(command) => checkpoint::dispatch(command),
+        Command::Train(arguments) => train::train(*arguments),
+        Command::Master { job } => {
+            let home = daemon()?;
+            Ok(sateen_master::run(&home, &home.dir_for(&job), &env::current_exe()?)?)
+        }
+        Command::Server { job, instance } => {
+            sateen_server::run(&daemon()?.dir_for(&job), ServerId(instance), &env::current_exe()?)
+                .map_err(|error| Error::failed(format!("{error:#}")))
+        }
+        Command::Shim { folder } => Ok(sateen_cluster::run_shim(&folder)?),
+        Command::Compile => Ok(sateen_sandbox::compile_as_child()?),
+    }
+}
+
+fn on_this_thread(command: impl Future<Output = Result>) -> Result {
+    sateen_wire::block_on(command)?
+}
+
+/// Sets up a process whose output goes to a shim, which adds the time.
+fn daemon() -> Result<Home> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
+    Ok(Home::from_env()?)
+}

@@ -1,0 +1,133 @@
+//! The commands that take a job file.
+
+use std::env;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use sateen_cluster::Logs;
+use sateen_master::{Control, Error, Prepared};
+use sateen_spec::{Home, MASTER, SERVERS, at_path};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::sleep;
+
+use crate::arguments::JobFileArguments;
+use crate::jobs::{LOG_POLL, conclude};
+use crate::output::{self, note, say};
+use crate::{Result, on_this_thread};
+
+const EXAMPLE: &str = include_str!("../../../examples/clicks/job.toml");
+/// A job whose containers are silent for this long has its step shown.
+const QUIET: Duration = Duration::from_secs(5);
+
+pub(crate) fn init(dir: &Path) -> Result {
+    let path = dir.join("job.toml");
+    let created = fs::create_dir_all(dir).and_then(|()| File::create_new(&path));
+    let mut file = created.map_err(|error| Error::bad_input(at_path(&path)(error)))?;
+    file.write_all(EXAMPLE.as_bytes()).map_err(at_path(&path))?;
+    say(format_args!("Wrote {0}. Next: sateen run {0}", path.display()))
+}
+
+fn prepare(file: &JobFileArguments) -> Result<Prepared> {
+    Prepared::check(&file.file, &file.overrides, &env::current_exe()?)
+}
+
+pub(crate) fn check(file: &JobFileArguments) -> Result {
+    let prepared = prepare(file)?;
+    say(format_args!("{} is valid: {}", file.file.display(), summary(&prepared)))?;
+    prepared
+        .stored()
+        .optimizers
+        .iter()
+        .try_for_each(|(name, active)| say(output::optimizer(name, active)))
+}
+
+fn summary(prepared: &Prepared) -> String {
+    let job = &prepared.stored().job;
+    let servers = job.servers.iter().map(|servers| (SERVERS, servers.instances));
+    let groups =
+        servers.chain(job.groups.iter().map(|group| (group.name.as_str(), group.instances)));
+    let groups: Vec<String> =
+        groups.map(|(name, instances)| format!("{name}={instances}")).collect();
+    format!("job `{}` with {}", job.name, groups.join(", "))
+}
+
+pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) -> Result {
+    let mut prepared = prepare(file)?;
+    if let Some(path) = resume {
+        prepared.resume(path)?.into_iter().for_each(note);
+    }
+    let (name, summary) = (prepared.stored().job.name.clone(), summary(&prepared));
+    on_this_thread(async {
+        // Before anything starts, so that no Ctrl-C can leave a job behind.
+        let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+        let control = prepared.launch(&Home::from_env()?, &env::current_exe()?).await?;
+        note(format_args!("started the {summary}"));
+        if detach { say(name) } else { attend(&control, signals).await }
+    })
+}
+
+/// Shows a job's progress until its end, and stops it on a signal.
+async fn attend(control: &Control, signals: [Signal; 2]) -> Result {
+    let mut logs = control.logs(|id| ![MASTER, SERVERS].contains(&id.group.as_str()));
+    tokio::select! {
+        () = control.ended() => {}
+        () = stop_on(signals, control) => {}
+        () = show_progress(control, &mut logs) => {}
+    }
+    control.clean_up(false).await;
+    show_logs(&mut logs);
+    conclude(&control.status().await?)
+}
+
+async fn stop_on([mut interrupt, mut terminate]: [Signal; 2], control: &Control) {
+    let mut first: Option<Instant> = None;
+    loop {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        // Wrappers such as `timeout` deliver one signal twice, which must not cost the checkpoint.
+        let force = first.get_or_insert_with(Instant::now).elapsed() > Duration::from_millis(250);
+        note(if force {
+            "killing the job"
+        } else {
+            "stopping the job; Ctrl-C again kills it without a checkpoint"
+        });
+        control.begin_stop(force).await;
+    }
+}
+
+async fn show_progress(control: &Control, logs: &mut Logs) {
+    let (mut last_output, mut last_step) = (Instant::now(), 0);
+    loop {
+        sleep(LOG_POLL).await;
+        if show_logs(logs) {
+            last_output = Instant::now();
+        } else if last_output.elapsed() >= QUIET {
+            last_output = Instant::now();
+            if let Some(status) =
+                control.status().await.ok().filter(|status| status.step != last_step)
+            {
+                last_step = status.step;
+                let metrics = status
+                    .metrics
+                    .iter()
+                    .map(|(name, value)| format!(", {name} {}", output::metric(*value)));
+                note(format_args!("step {last_step}{}", metrics.collect::<String>()));
+            }
+        }
+    }
+}
+
+/// Returns whether there was anything new.
+fn show_logs(logs: &mut Logs) -> bool {
+    let mut any = false;
+    // A closed terminal is no reason to leave the job alone.
+    let _ = logs.read_new(|id, line| {
+        any = true;
+        io::stderr().write_all(format!("{id} | {}\n", line.text).as_bytes())
+    });
+    any
+}

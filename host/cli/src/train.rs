@@ -1,0 +1,111 @@
+//! `sateen train`.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum, value_parser};
+use sateen_master::Error;
+use sateen_train::{Data, Files, Format, Options};
+
+use crate::Result;
+
+const DEFAULT_FACTORS: u32 = 8;
+
+#[derive(Args)]
+#[command(after_help = "A COLUMN is a header name, or a number from 1.")]
+pub(crate) struct TrainArguments {
+    /// The training file
+    #[arg(long, value_name = "FILE", required_unless_present = "synthetic")]
+    data: Option<PathBuf>,
+    /// The file to report AUC and log loss on
+    #[arg(long, value_name = "FILE")]
+    test: Option<PathBuf>,
+    /// Train and test on generated clicks instead of files
+    #[arg(long, value_name = "ROWS", value_parser = value_parser!(u64).range(1..))]
+    #[arg(conflicts_with_all = ["data", "test", "format", "label", "positive", "ignore", "categorical"])]
+    synthetic: Option<u64>,
+    /// [default: found from the content]
+    #[arg(long)]
+    format: Option<FormatArgument>,
+    /// [default: the column named `label`, or else the last]
+    #[arg(long, value_name = "COLUMN")]
+    label: Option<String>,
+    /// The label that counts as a click [default: labels are 0 and 1, or -1 and 1]
+    #[arg(long, value_name = "VALUE", allow_negative_numbers = true)]
+    positive: Option<String>,
+    /// Leave a column out
+    #[arg(long, value_name = "COLUMN")]
+    ignore: Vec<String>,
+    /// Take a column's numbers as names, such as ids, and do not bucket them
+    #[arg(long, value_name = "COLUMN")]
+    categorical: Vec<String>,
+    #[arg(long, default_value = "lr")]
+    model: ModelArgument,
+    /// The size of each feature's vector in `fm` [default: 8]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
+    factors: Option<u32>,
+    /// Passes over the data, counted from the job's step 0
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
+    epochs: u64,
+    /// Records in each trainer's step
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    batch_size: u32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FormatArgument {
+    /// Fields between commas, semicolons, tabs, bars, `::` or spaces
+    Csv,
+    /// A label, then INDEX:VALUE pairs
+    #[value(alias = "libfm")]
+    Libsvm,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum ModelArgument {
+    /// Logistic regression
+    Lr,
+    /// Factorization machine
+    Fm,
+}
+
+pub(crate) fn train(arguments: TrainArguments) -> Result {
+    let TrainArguments {
+        data,
+        test,
+        synthetic,
+        format,
+        label,
+        positive,
+        ignore,
+        categorical,
+        model,
+        factors,
+        epochs,
+        batch_size,
+    } = arguments;
+    if factors.is_some() && model != ModelArgument::Fm {
+        return Err(Error::bad_input("--factors needs --model fm"));
+    }
+    let format = format.map(|format| match format {
+        FormatArgument::Csv => Format::Csv,
+        FormatArgument::Libsvm => Format::Libsvm,
+    });
+    let files = Files {
+        train: data.unwrap_or_default(),
+        test,
+        format,
+        label,
+        positive,
+        ignore,
+        categorical,
+    };
+    let options = Options {
+        data: synthetic.map_or(Data::Files(files), |rows| Data::Synthetic { rows }),
+        factors: (model == ModelArgument::Fm).then(|| factors.unwrap_or(DEFAULT_FACTORS) as usize),
+        epochs,
+        batch_size: batch_size as usize,
+    };
+    sateen_train::train(&options).map_err(|error| {
+        if error.is_bad_input() { Error::bad_input(error) } else { Error::failed(error) }
+    })
+}

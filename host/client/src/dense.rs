@@ -1,0 +1,87 @@
+//! A dense tensor, sliced over the servers.
+
+use std::sync::Arc;
+
+use sateen_model::{Parameter, Part};
+use sateen_wire::{Parcel, ServerStub};
+
+use crate::handle::Handle;
+use crate::route::{check_finite, slices};
+use crate::{Error, Result};
+
+/// A dense tensor on the servers. Its values travel flattened, in row-major order.
+pub struct Dense {
+    handle: Arc<Handle>,
+    parameter: Arc<Parameter>,
+    /// Keys only.
+    parts: Arc<[Part]>,
+}
+
+impl Dense {
+    pub(crate) fn declare(
+        handle: &Arc<Handle>,
+        parameter: Parameter,
+        initial: &[f32],
+    ) -> Result<Self> {
+        let parts = slices(&parameter, handle.sharding()?);
+        let dense = Self { handle: handle.clone(), parameter: Arc::new(parameter), parts };
+        let initial = dense.cut(initial, "initial values")?;
+        if handle.declare(&dense.parameter)? {
+            let parameter = dense.parameter.clone();
+            handle.call(async move |session| {
+                let call = async |server: &ServerStub, parcel: &Parcel<&Part>| {
+                    server.initialize(parcel).await
+                };
+                session.scatter(&parameter, &initial, call, |_, ()| ()).await
+            })?;
+        }
+        Ok(dense)
+    }
+
+    /// The current values.
+    pub fn pull(&self) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.parameter.dense_len()];
+        self.pull_into(&mut values).map(|()| values)
+    }
+
+    /// As [`Self::pull`], into a buffer of the tensor's size.
+    pub fn pull_into(&self, values: &mut [f32]) -> Result<()> {
+        self.check_len(values)?;
+        self.handle.pull(&self.parameter, &self.parts, |place, pulled| {
+            let mut rest = pulled.as_slice();
+            for range in self.parts[place].keys.iter().map(|&key| self.parameter.slice(key)) {
+                let slice;
+                (slice, rest) = rest.split_at(range.len());
+                values[range].copy_from_slice(slice);
+            }
+        })
+    }
+
+    /// Sends a gradient, in the same way as [`Table::push`](crate::Table::push).
+    pub fn push(&self, gradient: &[f32]) -> Result<()> {
+        self.handle.push(&self.parameter, self.cut(gradient, "gradient")?)
+    }
+
+    fn check_len(&self, values: &[f32]) -> Result<()> {
+        let (tensor, expected, given) = (&self.parameter, self.parameter.dense_len(), values.len());
+        if given == expected {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!("{tensor}: expected {expected} values, got {given}")))
+    }
+
+    fn cut(&self, values: &[f32], what: &str) -> Result<Vec<Part>> {
+        self.check_len(values)?;
+        let fill = |part: &Part| {
+            let mut part = Part {
+                values: Vec::with_capacity(self.parameter.values_of(&part.keys)),
+                ..part.clone()
+            };
+            part.keys
+                .iter()
+                .for_each(|&key| part.values.extend_from_slice(&values[self.parameter.slice(key)]));
+            check_finite(&self.parameter, &part, what).map(|()| part)
+        };
+        self.parts.iter().map(fill).collect()
+    }
+}

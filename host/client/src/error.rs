@@ -1,0 +1,44 @@
+//! The client's one error type.
+
+use std::io;
+
+use sateen_model::Refusal;
+
+/// Why a call failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The call was wrong. It changed nothing, and the client can go on.
+    #[error("{0}")]
+    Invalid(String),
+    /// The job has ended or failed, or no longer accepts this trainer.
+    #[error("{0}")]
+    Failed(String),
+    /// There was no answer within the job's `training.timeout`.
+    #[error("{0}")]
+    TimedOut(String),
+}
+
+// These are functions, not `From` impls, to keep other crates' types out of the public interface.
+impl Error {
+    pub(crate) fn refused(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Invalid(message) => Self::Invalid(message),
+            other => Self::Failed(other.to_string()),
+        }
+    }
+
+    pub(crate) fn io(error: io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+
+    pub(crate) fn no_servers() -> Self {
+        Self::Invalid(
+            "this job has no servers; set `trainer = true` in the group that trains".into(),
+        )
+    }
+
+    pub(crate) fn thread_gone() -> Self {
+        Self::Failed("the client's network thread has ended".into())
+    }
+}

@@ -1,0 +1,145 @@
+//! A connection to a running job.
+
+use std::env;
+use std::path::Path;
+use std::sync::Arc;
+
+use sateen_model::{Init, Kind, Parameter};
+use sateen_spec::{Home, var};
+use sateen_wire::ServerStub;
+
+use crate::handle::{ALL_SERVERS, Handle};
+use crate::metrics::Metrics;
+use crate::{Dense, Error, Result, Table};
+
+/// A running job, as one of its containers or an outside reader sees it.
+pub struct Job {
+    handle: Arc<Handle>,
+    instance: u32,
+    metrics: Metrics,
+}
+
+impl Job {
+    /// Connects as the container that this process runs in.
+    ///
+    /// A trainer has one connection at a time. A new one goes on from its step, and ends the last.
+    pub fn connect() -> Result<Self> {
+        let outside = |name: &str| {
+            Error::Invalid(format!(
+                "this is not a container of a Sateen job: {name} is missing or wrong"
+            ))
+        };
+        let read = |name: &str| env::var(name).map_err(|_| outside(name));
+        let (job, group) = (read(var::JOB)?, read(var::GROUP)?);
+        let instance = read(var::INSTANCE)?.parse().map_err(|_| outside(var::INSTANCE))?;
+        Self::connect_at(
+            Home::from_env().map_err(Error::io)?.path(),
+            &job,
+            Some((&group, instance)),
+        )
+    }
+
+    /// Connects from outside, as a reader, to the job of this name under `SATEEN_HOME`.
+    pub fn connect_to(job: &str) -> Result<Self> {
+        Self::connect_at(Home::from_env().map_err(Error::io)?.path(), job, None)
+    }
+
+    /// Connects without reading the environment: as an instance of a group, or else as a reader.
+    pub fn connect_at(home: &Path, job: &str, instance: Option<(&str, u32)>) -> Result<Self> {
+        let home = Home::at(home).map_err(Error::io)?;
+        let dir = home.job(job).map_err(|unknown| Error::Invalid(unknown.to_string()))?;
+        let handle = Handle::join(dir, instance.map(|(group, id)| (group.to_owned(), id)))?;
+        let instance = instance.map_or(0, |(_, id)| id);
+        Ok(Self { handle: Arc::new(handle), instance, metrics: Metrics::default() })
+    }
+
+    /// This container's number in its group, from 0. It is 0 outside the job.
+    pub fn instance(&self) -> u32 {
+        self.instance
+    }
+
+    /// The size of this container's group. It is 1 outside the job.
+    pub fn instances(&self) -> u32 {
+        self.handle.welcome.instances
+    }
+
+    /// The steps that this trainer has ended, counted on from the checkpoint that the job resumed.
+    /// For anyone else, the steps that all trainers have ended.
+    pub fn current_step(&self) -> Result<u64> {
+        self.handle
+            .pushes
+            .as_ref()
+            .map_or_else(|| self.handle.await_step(0), |pushes| Ok(pushes.step()))
+    }
+
+    /// Opens a table, which the first caller creates. All must give the same arguments.
+    pub fn table(&self, name: &str, dim: usize, optimizer: &str, init: Init) -> Result<Table> {
+        let kind = Kind::Table { dim: dim.try_into().unwrap_or(u32::MAX), init };
+        Table::declare(&self.handle, Parameter::new(name, optimizer, kind).map_err(Error::refused)?)
+    }
+
+    /// Opens a dense tensor, and waits until it has values.
+    ///
+    /// Values from a checkpoint win over `initial`, and the first trainer's win over the others'.
+    pub fn dense(
+        &self,
+        name: &str,
+        shape: &[usize],
+        initial: &[f32],
+        optimizer: &str,
+    ) -> Result<Dense> {
+        let kind = Kind::Dense { shape: shape.iter().map(|&side| side as u64).collect() };
+        Dense::declare(
+            &self.handle,
+            Parameter::new(name, optimizer, kind).map_err(Error::refused)?,
+            initial,
+        )
+    }
+
+    /// Ends this trainer's step, and returns when its pushes are applied.
+    ///
+    /// In sync mode that takes every other trainer's step too. In bounded mode, it waits until this
+    /// trainer is no more than `staleness` steps ahead. After an error, no later step can succeed.
+    pub fn step(&self) -> Result<()> {
+        let pushes = self.handle.trainer()?;
+        let trainer = pushes.trainer;
+        pushes.end_step(|progress| {
+            self.handle.call(async move |session| {
+                let call =
+                    async |server: &ServerStub, epoch| server.end(epoch, trainer, &progress).await;
+                session
+                    .broadcast("the other trainers to end their step", ALL_SERVERS, call)
+                    .await
+                    .map(drop)
+            })
+        })
+    }
+
+    /// Waits until all trainers have ended `step` steps or have finished. Returns the job's step.
+    pub fn wait_for_step(&self, step: u64) -> Result<u64> {
+        self.handle.await_step(step)
+    }
+
+    /// Lets the other trainers go on without this one, which can still pull and report.
+    ///
+    /// Exiting with status 0 does the same. In sync mode, pushes since the last step are dropped.
+    pub fn finish(&self) -> Result<()> {
+        self.report(&[])?;
+        let Some(pushes) = &self.handle.pushes else { return Ok(()) };
+        let trainer = pushes.trainer;
+        if !pushes.finish()? {
+            return Ok(());
+        }
+        self.handle.call(async move |session| {
+            let call = async |server: &ServerStub, _| server.leave(trainer).await;
+            session.broadcast("the servers", ALL_SERVERS, call).await.map(drop)
+        })
+    }
+
+    /// Merges values into the metrics of `sateen status`.
+    ///
+    /// If the master does not answer within two seconds, they go with the next report instead.
+    pub fn report(&self, metrics: &[(&str, f64)]) -> Result<()> {
+        self.metrics.report(&self.handle, metrics)
+    }
+}

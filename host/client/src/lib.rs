@@ -1,0 +1,40 @@
+//! The library that a Sateen job's containers use to pull parameters and push gradients.
+//!
+//! ```no_run
+//! use sateen_client::{Init, Job};
+//!
+//! # fn main() -> Result<(), sateen_client::Error> {
+//! let job = Job::connect()?;
+//! let users = job.table("users", 16, "default", Init::Normal { std: 0.01 })?;
+//! for _ in job.current_step()?..1000 {
+//!     let ids = [7, 42];
+//!     let rows = users.pull(&ids)?;
+//!     let gradients: Vec<f32> = rows.iter().map(|weight| 2.0 * weight).collect();
+//!     users.push(&ids, &gradients)?;
+//!     job.step()?;
+//! }
+//! job.finish()
+//! # }
+//! ```
+//!
+//! Calls block, and any thread may make them. A thread of the client's own does the networking,
+//! reconnects and resends. No call waits longer than the job's `training.timeout`.
+#![warn(missing_docs)]
+
+mod dense;
+mod error;
+mod handle;
+mod job;
+mod metrics;
+mod pushes;
+mod route;
+mod session;
+mod table;
+
+pub use dense::Dense;
+pub use error::Error;
+pub use job::Job;
+pub use sateen_model::Init;
+pub use table::Table;
+
+type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,153 @@
+//! A trainer's pushes in flight, and the step that they belong to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use sateen_model::{MAX_PUSHES_IN_FLIGHT, Mode, ParameterId, Progress, PushId, Stamp, Trainer};
+
+use crate::{Error, Result};
+
+/// A larger push goes alone.
+const MAX_BYTES_IN_FLIGHT: usize = 64 << 20;
+
+/// Every wait here is for a push or an `end`, and so ends within their time limit.
+pub(crate) struct Pushes {
+    pub(crate) trainer: Trainer,
+    /// Pushes are applied on arrival, so the order of their arrival matters.
+    ordered: bool,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    step: u64,
+    next: u64,
+    /// The parameter and size of each, by sequence number.
+    in_flight: BTreeMap<u64, (ParameterId, usize)>,
+    pushed: BTreeSet<ParameterId>,
+    ending: bool,
+    /// Once set, no step can end: it would count a push on some shards only.
+    closed: Option<Error>,
+}
+
+impl State {
+    fn is_pushing(&self, parameter: ParameterId) -> bool {
+        self.in_flight.values().any(|(other, _)| *other == parameter)
+    }
+
+    fn settled(&self) -> u64 {
+        self.in_flight.keys().next().copied().unwrap_or(self.next)
+    }
+
+    fn has_room(&self, bytes: usize) -> bool {
+        let in_flight: usize = self.in_flight.values().map(|(_, bytes)| bytes).sum();
+        self.next - self.settled() < MAX_PUSHES_IN_FLIGHT as u64
+            && (in_flight == 0 || in_flight + bytes <= MAX_BYTES_IN_FLIGHT)
+    }
+
+    fn close(&mut self, error: Error) {
+        // An `Invalid` would tell the caller that it can go on.
+        let error =
+            if let Error::Invalid(message) = error { Error::Failed(message) } else { error };
+        self.closed.get_or_insert(error);
+    }
+}
+
+impl Pushes {
+    pub(crate) fn new(trainer: Trainer, mode: Mode, step: u64) -> Arc<Self> {
+        let state = Mutex::new(State { step, ..State::default() });
+        Arc::new(Self { trainer, ordered: mode != Mode::Sync, state, changed: Condvar::new() })
+    }
+
+    pub(crate) fn step(&self) -> u64 {
+        self.state.lock().step
+    }
+
+    fn when(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, |state| {
+            state.closed.is_none() && (state.ending || !ready(state))
+        });
+        state.closed.clone().map_or(Ok(state), Err)
+    }
+
+    /// Waits for room, and numbers a push.
+    pub(crate) fn begin(self: &Arc<Self>, parameter: ParameterId, bytes: usize) -> Result<Ticket> {
+        let mut state = self.when(|state| {
+            state.has_room(bytes) && !(self.ordered && state.is_pushing(parameter))
+        })?;
+        let id = PushId { trainer: self.trainer, sequence: state.next };
+        let stamp = Stamp { id, settled: state.settled(), step: state.step };
+        state.next += 1;
+        state.in_flight.insert(id.sequence, (parameter, bytes));
+        state.pushed.insert(parameter);
+        Ok(Ticket { pushes: self.clone(), stamp, outcome: None })
+    }
+
+    /// Waits until a read of `parameter` would see this trainer's own applied pushes.
+    pub(crate) fn before_read(&self, parameter: ParameterId) {
+        if self.ordered {
+            self.changed.wait_while(&mut self.state.lock(), |state| state.is_pushing(parameter));
+        }
+    }
+
+    pub(crate) fn drain(&self) {
+        self.changed.wait_while(&mut self.state.lock(), |state| !state.in_flight.is_empty());
+    }
+
+    /// Once every push is acknowledged, tells the servers through `send`, and begins the next step.
+    pub(crate) fn end_step(&self, send: impl FnOnce(Progress) -> Result<()>) -> Result<()> {
+        let mut state = self.when(|state| state.in_flight.is_empty())?;
+        let pushed = std::mem::take(&mut state.pushed).into_iter().collect();
+        let progress = Progress { ended: state.step + 1, pushed };
+        state.ending = true;
+        let sent = MutexGuard::unlocked(&mut state, || send(progress));
+        state.ending = false;
+        match sent {
+            Ok(()) => state.step += 1,
+            Err(error) => state.close(error),
+        }
+        self.changed.notify_all();
+        state.closed.clone().map_or(Ok(()), Err)
+    }
+
+    /// Once every push is acknowledged, refuses any more. False if that was done before.
+    pub(crate) fn finish(&self) -> Result<bool> {
+        let finished = Error::Invalid("this trainer has called `finish`".into());
+        match self.when(|state| state.in_flight.is_empty()) {
+            Ok(mut state) => {
+                state.closed = Some(finished);
+                self.changed.notify_all();
+                Ok(true)
+            }
+            Err(error) if error == finished => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// One push in flight. It counts as failed if it is dropped without an outcome.
+pub(crate) struct Ticket {
+    pushes: Arc<Pushes>,
+    pub(crate) stamp: Stamp,
+    outcome: Option<Result<()>>,
+}
+
+impl Ticket {
+    pub(crate) fn settle(mut self, outcome: Result<()>) {
+        self.outcome = Some(outcome);
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut state = self.pushes.state.lock();
+        state.in_flight.remove(&self.stamp.id.sequence);
+        if let Err(error) = self.outcome.take().unwrap_or_else(|| Err(Error::thread_gone())) {
+            state.close(error);
+        }
+        self.pushes.changed.notify_all();
+    }
+}

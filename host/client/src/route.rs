@@ -1,0 +1,130 @@
+//! Cuts the keys and values of a pull or a push into parts.
+
+use std::sync::Arc;
+
+use sateen_model::{Distinct, MAX_PART_VALUES, Parameter, Part, ShardId, Sharding, all_finite};
+
+use crate::{Error, Result};
+
+/// Files keys under their shards, and starts a further part whenever one is full.
+struct Packer {
+    parts: Vec<Part>,
+    /// By shard: the place of its latest part.
+    open: Vec<Option<u32>>,
+    most_keys: usize,
+    expected_keys: usize,
+}
+
+impl Packer {
+    fn new(parameter: &Parameter, sharding: Sharding, keys: usize) -> Self {
+        let most_keys = MAX_PART_VALUES / parameter.most_values_of_a_key();
+        let expected_keys = (keys / sharding.count() * 5 / 4 + 1).min(most_keys);
+        Self { parts: Vec::new(), open: vec![None; sharding.count()], most_keys, expected_keys }
+    }
+
+    #[inline]
+    fn add(&mut self, shard: ShardId, key: u64) -> Place {
+        let open = &mut self.open[shard.0 as usize];
+        let part = match *open {
+            Some(part) if self.parts[part as usize].keys.len() < self.most_keys => part,
+            full => {
+                let index = full.map_or(0, |part| self.parts[part as usize].index + 1);
+                self.parts.push(Part {
+                    shard,
+                    index,
+                    keys: Vec::with_capacity(self.expected_keys),
+                    values: vec![],
+                });
+                *open.insert(self.parts.len() as u32 - 1)
+            }
+        };
+        let keys = &mut self.parts[part as usize].keys;
+        keys.push(key);
+        Place { part, row: keys.len() as u32 - 1 }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    part: u32,
+    row: u32,
+}
+
+/// Where each id of a batch goes, with duplicates removed.
+pub(crate) struct Route {
+    pub(crate) ids: Vec<u64>,
+    /// Keys only.
+    pub(crate) parts: Arc<[Part]>,
+    /// One for each id.
+    places: Vec<Place>,
+}
+
+impl Route {
+    pub(crate) fn new(
+        table: &Parameter,
+        sharding: Sharding,
+        ids: &[u64],
+        distinct: &mut Distinct,
+    ) -> Self {
+        let mut packer = Packer::new(table, sharding, ids.len());
+        let mut by_number: Vec<Place> = Vec::with_capacity(ids.len());
+        distinct.reset(ids.len());
+        let place = |&id: &u64| {
+            let (number, new) = distinct.insert(id);
+            if new {
+                by_number.push(packer.add(sharding.of_row(id), id));
+            }
+            by_number[number]
+        };
+        let places = ids.iter().map(place).collect();
+        Self { ids: ids.to_vec(), parts: packer.parts.into(), places }
+    }
+
+    /// Copies each id's row from the parts' values.
+    pub(crate) fn spread(&self, values: &[Vec<f32>], dim: usize, rows: &mut [f32]) {
+        for (place, row) in self.places.iter().zip(rows.chunks_exact_mut(dim)) {
+            row.copy_from_slice(&values[place.part as usize][place.row as usize * dim..][..dim]);
+        }
+    }
+
+    /// The parts of a push, with the gradients of equal ids summed in order.
+    pub(crate) fn sum(&self, gradients: &[f32], dim: usize) -> Vec<Part> {
+        let with_room = |part: &Part| Part {
+            values: Vec::with_capacity(part.keys.len() * dim),
+            ..part.clone()
+        };
+        let mut parts: Vec<Part> = self.parts.iter().map(with_room).collect();
+        for (place, gradient) in self.places.iter().zip(gradients.chunks_exact(dim)) {
+            let values = &mut parts[place.part as usize].values;
+            // A part's rows are numbered by first appearance, so a new one is always the next.
+            match values.get_mut(place.row as usize * dim..(place.row as usize + 1) * dim) {
+                Some(sum) => sum.iter_mut().zip(gradient).for_each(|(sum, value)| *sum += value),
+                None => values.extend_from_slice(gradient),
+            }
+        }
+        parts
+    }
+}
+
+/// The parts of a dense tensor, keys only.
+pub(crate) fn slices(tensor: &Parameter, sharding: Sharding) -> Arc<[Part]> {
+    let mut packer = Packer::new(tensor, sharding, tensor.slices() as usize);
+    for key in 0..tensor.slices() {
+        packer.add(sharding.of_key(tensor, key), key);
+    }
+    packer.parts.into()
+}
+
+/// `what` names the values in the message.
+pub(crate) fn check_finite(parameter: &Parameter, part: &Part, what: &str) -> Result<()> {
+    if all_finite(&part.values) {
+        return Ok(());
+    }
+    let first = part.values.iter().position(|value| !value.is_finite()).unwrap_or(0);
+    let place = if parameter.is_table() {
+        format!(" for id {}", part.keys[first / parameter.width()])
+    } else {
+        String::new()
+    };
+    Err(Error::Invalid(format!("{parameter}: {} in the {what}{place}", part.values[first])))
+}

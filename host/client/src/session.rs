@@ -1,0 +1,256 @@
+//! The network thread's side: connections, routing by the shard map, and retries.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use sateen_model::{Epoch, Parameter, Part, Refusal, ServerId, ShardMap};
+use sateen_spec::{JobDir, Token};
+use sateen_wire::{CallError, MasterStub, Parcel, ServerStub, Welcome};
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::{sleep, timeout};
+
+use crate::{Error, Result};
+
+/// Bulk data travels in messages of about this size, several at a time, so that the client, the
+/// network and the server all work at once.
+const MESSAGE_BYTES: usize = 512 << 10;
+const MESSAGES_IN_FLIGHT: usize = 4;
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// The master is off the data path, so a silent one must not hold up a retry.
+const REFRESH_LIMIT: Duration = Duration::from_secs(2);
+
+pub(crate) struct Session {
+    dir: JobDir,
+    token: Token,
+    timeout: Duration,
+    map: RefCell<Option<Rc<ShardMap>>>,
+    /// By address.
+    links: RefCell<HashMap<String, Rc<Link>>>,
+    master: RefCell<Option<MasterStub>>,
+}
+
+struct Link {
+    stub: Mutex<Option<ServerStub>>,
+    window: Semaphore,
+}
+
+/// The state of one operation's retries.
+#[derive(Default)]
+struct Attempts {
+    pause: Duration,
+    last_failure: Option<String>,
+}
+
+impl Attempts {
+    /// `None` if the call should be made again.
+    fn judge<T>(&mut self, outcome: std::result::Result<T, CallError>) -> Result<Option<T>> {
+        match outcome {
+            Ok(value) => return Ok(Some(value)),
+            Err(CallError::Lost(_) | CallError::Refused(Refusal::StaleMap)) => {}
+            Err(CallError::Refused(refusal)) => return Err(Error::refused(refusal)),
+        }
+        self.last_failure = outcome.err().map(|error| error.to_string());
+        Ok(None)
+    }
+
+    async fn pause(&mut self) {
+        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        sleep(self.pause).await;
+    }
+}
+
+impl Session {
+    pub(crate) async fn join(
+        dir: JobDir,
+        instance: Option<(&str, u32)>,
+    ) -> Result<(Self, Welcome)> {
+        let (token, stored) =
+            (dir.token().map_err(Error::io)?, dir.stored_job().map_err(Error::io)?);
+        let (map, links, master) = Default::default();
+        let session = Self { dir, token, timeout: stored.job.timeout, map, links, master };
+        let join = async |attempts: &mut Attempts| loop {
+            let joined = session.on_master(async |master| master.join(instance).await).await;
+            match attempts.judge(joined)? {
+                Some(welcome) => return Ok(welcome),
+                None => attempts.pause().await,
+            }
+        };
+        let welcome = session.limited("the master", join).await?;
+        session.map.replace(welcome.map.clone().map(Rc::new));
+        Ok((session, welcome))
+    }
+
+    async fn limited<T>(
+        &self,
+        awaited: &str,
+        work: impl AsyncFnOnce(&mut Attempts) -> Result<T>,
+    ) -> Result<T> {
+        let mut attempts = Attempts::default();
+        timeout(self.timeout, work(&mut attempts)).await.unwrap_or_else(|_| {
+            let last = attempts
+                .last_failure
+                .map(|failure| format!("; last, {failure}"))
+                .unwrap_or_default();
+            let limit = self.timeout;
+            Err(Error::TimedOut(format!(
+                "waited {limit:?} (`training.timeout`) for {awaited}{last}"
+            )))
+        })
+    }
+
+    /// One attempt.
+    pub(crate) async fn on_master<T>(
+        &self,
+        call: impl AsyncFnOnce(&MasterStub) -> std::result::Result<T, CallError>,
+    ) -> std::result::Result<T, CallError> {
+        // Taken, not borrowed, so that a connection whose call fails or is given up is not reused.
+        let master = match self.master.take() {
+            Some(master) => master,
+            None => MasterStub::connect(&self.dir).await?,
+        };
+        let value = call(&master).await?;
+        self.master.replace(Some(master));
+        Ok(value)
+    }
+
+    fn map(&self) -> Result<Rc<ShardMap>> {
+        self.map.borrow().clone().ok_or_else(Error::no_servers)
+    }
+
+    /// Before a retry: the servers may have changed, or the job may have ended.
+    async fn recover(&self, attempts: &mut Attempts) -> Result<()> {
+        attempts.pause().await;
+        let refresh = self.on_master(async |master| master.shard_map().await);
+        match timeout(REFRESH_LIMIT, refresh).await {
+            Ok(Ok(map)) if map.epoch() >= self.map()?.epoch() => {
+                self.links.borrow_mut().retain(|address, _| map.addresses().contains(address));
+                self.map.replace(Some(Rc::new(map)));
+            }
+            Ok(Err(CallError::Refused(refusal))) => return Err(Error::refused(refusal)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn link(&self, address: &str) -> Rc<Link> {
+        let new =
+            || Rc::new(Link { stub: Mutex::new(None), window: Semaphore::new(MESSAGES_IN_FLIGHT) });
+        self.links.borrow_mut().entry(address.to_owned()).or_insert_with(new).clone()
+    }
+
+    /// One attempt.
+    async fn on_server<T>(
+        &self,
+        address: &str,
+        call: impl AsyncFnOnce(&ServerStub) -> std::result::Result<T, CallError>,
+    ) -> std::result::Result<T, CallError> {
+        let link = self.link(address);
+        let stub = match &mut *link.stub.lock().await {
+            Some(stub) => stub.clone(),
+            none => none.insert(ServerStub::connect(address, &self.token).await?).clone(),
+        };
+        let outcome = call(&stub).await;
+        if let Err(CallError::Lost(reason)) = outcome {
+            link.stub.lock().await.take_if(|current| current.shares_connection_with(&stub));
+            return Err(CallError::Lost(format!(
+                "the server at {address} did not answer: {reason}"
+            )));
+        }
+        outcome
+    }
+
+    /// Calls the first `most` servers, all at once, until all have answered in one round.
+    pub(crate) async fn broadcast<T>(
+        &self,
+        awaited: &str,
+        most: usize,
+        call: impl AsyncFn(&ServerStub, Epoch) -> std::result::Result<T, CallError>,
+    ) -> Result<Vec<T>> {
+        self.limited(awaited, async |attempts| loop {
+            let map = self.map()?;
+            let ask = |address: &'_ String| {
+                let (address, call, epoch) = (address.clone(), &call, map.epoch());
+                async move { self.on_server(&address, async |stub| call(stub, epoch).await).await }
+            };
+            // The first failure ends the round: a server that holds an `end` may be waiting for a
+            // trainer that is itself waiting on the server which this one failed to reach.
+            let round = futures::future::try_join_all(map.addresses().iter().take(most).map(ask)).await;
+            match attempts.judge(round)? {
+                Some(answers) => return Ok(answers),
+                None => self.recover(attempts).await?,
+            }
+        })
+        .await
+    }
+
+    /// Sends each of `parts` to its shard's owner until it is answered. `done` gets each message's
+    /// answer, with the places in `parts` that it is for.
+    pub(crate) async fn scatter<T>(
+        &self,
+        parameter: &Parameter,
+        parts: &[Part],
+        call: impl AsyncFn(&ServerStub, &Parcel<&Part>) -> std::result::Result<T, CallError>,
+        mut done: impl FnMut(Vec<usize>, T),
+    ) -> Result<()> {
+        let mut pending: Vec<usize> = (0..parts.len()).collect();
+        self.limited("the servers", async |attempts| {
+            loop {
+                let map = self.map()?;
+                let send = async |(owner, places): (ServerId, Vec<usize>)| {
+                    let address = &map.addresses()[owner.0 as usize];
+                    let link = self.link(address);
+                    let _turn = link.window.acquire().await;
+                    let parts = places.iter().map(|&place| &parts[place]).collect();
+                    let parcel = Parcel { epoch: map.epoch(), parameter: parameter.id(), parts };
+                    (self.on_server(address, async |stub| call(stub, &parcel).await).await, places)
+                };
+                let messages = messages(&map, parameter, parts, pending.drain(..));
+                let mut answers: FuturesUnordered<_> = messages.into_iter().map(send).collect();
+                while let Some((outcome, places)) = answers.next().await {
+                    match attempts.judge(outcome)? {
+                        Some(answer) => done(places, answer),
+                        None => pending.extend(places),
+                    }
+                }
+                if pending.is_empty() {
+                    return Ok(());
+                }
+                self.recover(attempts).await?;
+            }
+        })
+        .await
+    }
+}
+
+/// Packs the parts at `places` into messages, each for one server.
+fn messages(
+    map: &ShardMap,
+    parameter: &Parameter,
+    parts: &[Part],
+    places: impl Iterator<Item = usize>,
+) -> Vec<(ServerId, Vec<usize>)> {
+    let mut messages: Vec<(ServerId, Vec<usize>)> = Vec::new();
+    // Each server's latest message, and its size.
+    let mut open: BTreeMap<ServerId, (usize, usize)> = BTreeMap::new();
+    for place in places {
+        let Part { shard, keys, .. } = &parts[place];
+        let owner = map.owners()[shard.0 as usize];
+        let bytes = size_of_val(&keys[..]) + parameter.values_of(keys) * size_of::<f32>();
+        match open.get_mut(&owner).filter(|(_, size)| *size < MESSAGE_BYTES) {
+            Some((message, size)) => {
+                messages[*message].1.push(place);
+                *size += bytes;
+            }
+            None => {
+                open.insert(owner, (messages.len(), bytes));
+                messages.push((owner, vec![place]));
+            }
+        }
+    }
+    messages
+}

@@ -1,0 +1,101 @@
+//! Stores a job in its folder, and starts its master.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::Path;
+use std::time::Duration;
+
+use sateen_cluster::{Cluster, Launch};
+use sateen_params::checkpoint::Pending;
+use sateen_spec::{Home, JobDir, Problems, Token, at_path, var, write_atomically, write_versioned};
+use tokio::time::{sleep, timeout};
+
+use crate::control::master_id;
+use crate::master::bare_status;
+use crate::planner::Planner;
+use crate::{Control, Error, MASTER_COMMAND, Prepared};
+
+/// A master listens within milliseconds, unless the machine is starved.
+const LISTEN_LIMIT: Duration = Duration::from_secs(60);
+
+impl Prepared {
+    /// Starts the job, and returns once its master answers. `sateen` is this binary.
+    pub async fn launch(self, home: &Home, sateen: &Path) -> Result<Control, Error> {
+        let job = &self.stored.job;
+        let home_text =
+            home.path().to_str().filter(|text| !text.contains(':')).ok_or_else(|| {
+                Error::bad_input(format!(
+                    "{} must be UTF-8 without a colon, to go on the PATH",
+                    var::HOME
+                ))
+            })?;
+        if let Some(folder) = &job.checkpoints.dir {
+            // Better to learn now than after the training.
+            Pending::begin(folder).map_err(|error| {
+                let message = format!("checkpoints cannot be saved there: {error}");
+                Error::bad_input(Problems::from(self.file.problem(&["checkpoint", "dir"], message)))
+            })?;
+        }
+
+        let dir = home.dir_for(&job.name);
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(dir.root())
+            .map_err(at_path(dir.root()))?;
+        let lock = File::create(dir.lock_file()).map_err(at_path(&dir.lock_file()))?;
+        lock.lock()?;
+        let control = Control::new(dir.clone(), sateen);
+        if !control.cluster.running().is_empty() {
+            let name = &job.name;
+            return Err(Error::bad_input(format!(
+                "the job `{name}` is running; end it with `sateen stop {name}`"
+            )));
+        }
+        self.store(&dir, sateen)?;
+
+        let launch = Launch {
+            command: ["sateen", MASTER_COMMAND, &job.name].map(String::from).into(),
+            folder: dir.run(),
+            env: BTreeMap::from([(var::HOME.to_owned(), home_text.to_owned())]),
+            bin: dir.bin(),
+            spare_daemons: true,
+        };
+        control.cluster.launch(&master_id(), &launch).await?;
+        drop(lock);
+        let listening = async {
+            while dir.master_address().is_none() && control.is_supervised() {
+                sleep(Duration::from_millis(2)).await;
+            }
+        };
+        timeout(LISTEN_LIMIT, listening).await.map_err(|_| {
+            Error::failed(format!("the master did not listen within {LISTEN_LIMIT:?}"))
+        })?;
+        Ok(control)
+    }
+
+    /// Replaces the last run's state. The job's own file comes last, as it marks a job's existence.
+    fn store(&self, dir: &JobDir, sateen: &Path) -> io::Result<()> {
+        match fs::remove_dir_all(dir.run()) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(at_path(&dir.run())(error));
+            }
+            _ => {}
+        }
+        for folder in [dir.bin(), dir.plugins()] {
+            fs::create_dir_all(&folder).map_err(at_path(&folder))?;
+        }
+        symlink(sateen, dir.bin().join("sateen")).map_err(at_path(&dir.bin()))?;
+        for plugin in &self.plugins {
+            write_atomically(&dir.plugin_file(&plugin.digest()), plugin.bytes())?;
+        }
+        Token::generate()?.write(&dir.token_file())?;
+        write_versioned(
+            &dir.status_file(),
+            &bare_status(&self.stored, &Planner::new(&self.stored.job)),
+        )?;
+        write_versioned(&dir.job_file(), &self.stored)
+    }
+}

@@ -1,0 +1,102 @@
+//! The master's connections to the parameter servers.
+
+use std::time::Duration;
+
+use futures::future::{join_all, select_all};
+use sateen_model::{Epoch, ServerId, ShardMap, Sharding, Trainer};
+use sateen_spec::{SERVERS, Token};
+use sateen_wire::{CallError, ServerStub};
+use tokio::time::timeout;
+
+/// A job has one master in its life.
+pub(crate) const MASTER_EPOCH: Epoch = Epoch(1);
+const FIRST_MAP: Epoch = Epoch(1);
+/// For calls that a server answers without touching its shards, however busy it is.
+pub(crate) const ANSWER_LIMIT: Duration = Duration::from_secs(20);
+/// `status` would rather show an old step than wait.
+const STEP_LIMIT: Duration = Duration::from_secs(1);
+
+pub(crate) struct Servers {
+    pub(crate) map: ShardMap,
+    pub(crate) stubs: Vec<ServerStub>,
+}
+
+/// A call's failure, with the server that it went to.
+pub(crate) struct Failure {
+    server: usize,
+    pub(crate) error: CallError,
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.error {
+            CallError::Refused(refusal) => refusal.fmt(f),
+            CallError::Lost(why) => {
+                write!(f, "the parameter server {SERVERS}/{} did not answer: {why}", self.server)
+            }
+        }
+    }
+}
+
+/// Makes one call for each server, all at once, and waits for all of them even if one fails.
+pub(crate) async fn each<T>(
+    limit: Duration,
+    calls: impl Iterator<Item = impl Future<Output = Result<T, CallError>>>,
+) -> Result<Vec<T>, Failure> {
+    let limited = calls.enumerate().map(async |(server, call)| {
+        let late = |_| Err(CallError::Lost(format!("{limit:?} went by")));
+        timeout(limit, call).await.unwrap_or_else(late).map_err(|error| Failure { server, error })
+    });
+    join_all(limited).await.into_iter().collect()
+}
+
+impl Servers {
+    /// Connects to servers that have just started, and gives them the first shard map.
+    pub(crate) async fn assign(
+        sharding: Sharding,
+        addresses: Vec<String>,
+        token: &Token,
+    ) -> Result<Self, Failure> {
+        let stubs =
+            each(ANSWER_LIMIT, addresses.iter().map(|address| ServerStub::connect(address, token)))
+                .await?;
+        let owners: Vec<ServerId> = sharding
+            .shards()
+            .map(|shard| ShardMap::first_owner(shard, stubs.len() as u32))
+            .collect();
+        let map = ShardMap::new(FIRST_MAP, owners, addresses)
+            .expect("each owner is one of these servers");
+        each(ANSWER_LIMIT, stubs.iter().map(|stub| stub.assign(MASTER_EPOCH, &map))).await?;
+        Ok(Self { map, stubs })
+    }
+
+    /// Returns when an optimizer has failed, or a connection is lost.
+    pub(crate) async fn watch(&self) -> Result<String, Failure> {
+        let (fault, server, _) =
+            select_all(self.stubs.iter().map(|stub| Box::pin(stub.watch(MASTER_EPOCH)))).await;
+        fault.map_err(|error| Failure { server, error })
+    }
+
+    /// The job's step, as far as the servers answer.
+    pub(crate) async fn step(&self) -> Option<u64> {
+        let steps =
+            join_all(self.stubs.iter().map(|stub| timeout(STEP_LIMIT, stub.await_step(0)))).await;
+        steps.into_iter().flatten().flatten().min()
+    }
+
+    /// Fences a trainer. If any server saw it end its last step, that step then counts on all.
+    ///
+    /// Returns the steps that it has ended.
+    pub(crate) async fn settle(&self, trainer: Trainer, leaves: bool) -> Result<u64, Failure> {
+        let seen =
+            each(ANSWER_LIMIT, self.stubs.iter().map(|stub| stub.fence(MASTER_EPOCH, trainer)))
+                .await?;
+        let furthest = seen.into_iter().max_by_key(|progress| progress.ended).unwrap_or_default();
+        each(
+            ANSWER_LIMIT,
+            self.stubs.iter().map(|stub| stub.settle(MASTER_EPOCH, trainer, &furthest, leaves)),
+        )
+        .await?;
+        Ok(furthest.ended)
+    }
+}

@@ -1,0 +1,70 @@
+//! Newtypes for the numbers that name things.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Serialize, Deserialize)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+id! {
+    /// One of a job's virtual shards.
+    ShardId(u32)
+}
+id! {
+    /// An instance of the group `servers`.
+    ServerId(u32)
+}
+id! {
+    /// Grows whenever what it stamps, a shard map or a master, is superseded.
+    Epoch(u64)
+}
+id! {
+    /// A hash of a parameter's name, so that all processes agree on it without asking.
+    ParameterId(u64)
+}
+
+impl ParameterId {
+    pub fn of(name: &str) -> Self {
+        Self(xxh3_64(name.as_bytes()))
+    }
+}
+
+/// An instance of a trainer group. Gradients are summed in the order of these ids.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TrainerId {
+    /// The group's place among the job file's trainer groups.
+    pub group: u32,
+    pub instance: u32,
+}
+
+impl fmt::Display for TrainerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "trainer {}", self.instance)?;
+        if self.group > 0 {
+            write!(f, " of trainer group {}", self.group + 1)?;
+        }
+        Ok(())
+    }
+}
+
+/// One life of a trainer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Trainer {
+    pub id: TrainerId,
+    /// Grows each time that the instance joins the job, from 1.
+    pub incarnation: u32,
+}

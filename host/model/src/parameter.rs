@@ -1,0 +1,228 @@
+//! What a table or a dense tensor is.
+
+use std::fmt;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ParameterId, Refusal};
+
+/// Values in a slice of a dense tensor. The last slice also takes the remainder, so that none is
+/// too small to be worth a message, unless the whole tensor is.
+pub const SLICE_VALUES: usize = 8192;
+
+const MAX_NAME_BYTES: usize = 256;
+/// A row must fit one part of a push.
+const MAX_DIM: u32 = 65_536;
+const MAX_DENSE_VALUES: u64 = 1 << 32;
+const MAX_RANK: usize = 16;
+
+/// The values of a row that was never pushed to. They depend only on the job's seed, the table's
+/// name and the row's id.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Init {
+    /// All zero.
+    Zeros,
+    /// Normally distributed around zero.
+    Normal {
+        /// The standard deviation.
+        std: f32,
+    },
+    /// Evenly distributed around zero.
+    Uniform {
+        /// The largest magnitude.
+        bound: f32,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Table { dim: u32, init: Init },
+    Dense { shape: Vec<u64> },
+}
+
+/// A table or a dense tensor, within the limits above. Its keys are row ids or slice numbers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
+pub struct Parameter {
+    name: String,
+    optimizer: String,
+    kind: Kind,
+    #[serde(skip)]
+    id: ParameterId,
+}
+
+#[derive(Deserialize)]
+struct Unchecked {
+    name: String,
+    optimizer: String,
+    kind: Kind,
+}
+
+impl TryFrom<Unchecked> for Parameter {
+    type Error = Refusal;
+
+    fn try_from(Unchecked { name, optimizer, kind }: Unchecked) -> Result<Self, Refusal> {
+        Self::new(&name, &optimizer, kind)
+    }
+}
+
+impl Parameter {
+    pub fn new(name: &str, optimizer: &str, kind: Kind) -> Result<Self, Refusal> {
+        // safetensors keeps `__metadata__` for itself, so a tensor of that name has no export.
+        if name.is_empty() || name.len() > MAX_NAME_BYTES || name == "__metadata__" {
+            return Err(Refusal::Invalid(format!(
+                "a parameter's name takes 1 to {MAX_NAME_BYTES} bytes, and cannot be `__metadata__`"
+            )));
+        }
+        let parameter = Self {
+            name: name.into(),
+            optimizer: optimizer.into(),
+            kind,
+            id: ParameterId::of(name),
+        };
+        match parameter.kind.flaw() {
+            Some(flaw) => Err(parameter.invalid(flaw)),
+            None => Ok(parameter),
+        }
+    }
+
+    pub fn id(&self) -> ParameterId {
+        self.id
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn optimizer(&self) -> &str {
+        &self.optimizer
+    }
+
+    pub fn kind(&self) -> &Kind {
+        &self.kind
+    }
+
+    pub fn is_table(&self) -> bool {
+        matches!(self.kind, Kind::Table { .. })
+    }
+
+    /// Values in a row. Each value of a dense tensor is a row of its own.
+    pub fn width(&self) -> usize {
+        match self.kind {
+            Kind::Table { dim, .. } => dim as usize,
+            Kind::Dense { .. } => 1,
+        }
+    }
+
+    /// All values of a dense tensor; 0 for a table.
+    pub fn dense_len(&self) -> usize {
+        match &self.kind {
+            Kind::Table { .. } => 0,
+            Kind::Dense { shape } => shape.iter().product::<u64>() as usize,
+        }
+    }
+
+    /// The slices of a dense tensor; 0 for a table.
+    pub fn slices(&self) -> u64 {
+        if self.is_table() { 0 } else { (self.dense_len() / SLICE_VALUES).max(1) as u64 }
+    }
+
+    /// Where slice `key`, one of [`Self::slices`], lies in the flattened tensor.
+    pub fn slice(&self, key: u64) -> Range<usize> {
+        let start = key as usize * SLICE_VALUES;
+        start..if key + 1 == self.slices() { self.dense_len() } else { start + SLICE_VALUES }
+    }
+
+    /// The values that `keys` stand for.
+    pub fn values_of(&self, keys: &[u64]) -> usize {
+        match self.kind {
+            Kind::Table { dim, .. } => keys.len() * dim as usize,
+            Kind::Dense { .. } => keys.iter().map(|&key| self.slice(key).len()).sum(),
+        }
+    }
+
+    /// Those of a row, or of the last slice.
+    pub fn most_values_of_a_key(&self) -> usize {
+        self.values_of(&[self.slices().saturating_sub(1)])
+    }
+
+    /// A refusal that names this parameter.
+    pub fn invalid(&self, reason: impl fmt::Display) -> Refusal {
+        Refusal::Invalid(format!("{self}: {reason}"))
+    }
+}
+
+impl Kind {
+    fn flaw(&self) -> Option<String> {
+        match *self {
+            Self::Table { dim, .. } if !(1..=MAX_DIM).contains(&dim) => {
+                Some(format!("dim must be from 1 to {MAX_DIM}, not {dim}"))
+            }
+            Self::Table {
+                init: Init::Normal { std: scale } | Init::Uniform { bound: scale },
+                ..
+            } => {
+                // The bound keeps the far tail of the normal distribution finite.
+                (!(0.0..=1e30).contains(&scale))
+                    .then(|| format!("the scale of `init` must be from 0 to 1e30, not {scale}"))
+            }
+            Self::Table { .. } => None,
+            Self::Dense { ref shape } => {
+                let len = shape.iter().try_fold(1u64, |len, &side| len.checked_mul(side));
+                let fits = len.is_some_and(|len| (1..=MAX_DENSE_VALUES).contains(&len));
+                (!fits || shape.len() > MAX_RANK).then(|| {
+                    format!("needs 1 to {MAX_DENSE_VALUES} values in at most {MAX_RANK} dimensions")
+                })
+            }
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Table { dim, init } => write!(f, "a table of dim {dim} with init {init:?}"),
+            Self::Dense { shape } => write!(f, "a dense tensor of shape {shape:?}"),
+        }
+    }
+}
+
+impl fmt::Display for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} `{}`", if self.is_table() { "table" } else { "dense tensor" }, self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn dense(shape: &[u64]) -> Result<Parameter, Refusal> {
+        Parameter::new("w", "default", Kind::Dense { shape: shape.to_vec() })
+    }
+
+    #[test]
+    fn slices_cover_a_tensor_and_hold_at_least_8192_values() {
+        for len in [1, 8191, 8192, 16_383, 16_384, 100_000] {
+            let tensor = dense(&[len]).unwrap();
+            let mut end = 0;
+            for slice in (0..tensor.slices()).map(|key| tensor.slice(key)) {
+                assert_eq!(slice.start, end);
+                assert!(slice.len() >= 8192.min(len as usize) && slice.len() < 16_384);
+                end = slice.end;
+            }
+            assert_eq!(end as u64, len);
+        }
+    }
+
+    #[test]
+    fn impossible_shapes_are_refused() {
+        assert_eq!(dense(&[]).unwrap().dense_len(), 1);
+        for shape in [&[0][..], &[u64::MAX, 2], &[1; 17], &[1 << 20, 1 << 20]] {
+            assert!(dense(shape).unwrap_err().to_string().contains("dense tensor `w`"));
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! How a pull or a push is cut up and named.
+
+use crate::{ShardId, Trainer};
+
+/// The most values in a [`Part`] (256 KiB), so that large transfers overlap with arithmetic.
+pub const MAX_PART_VALUES: usize = 65_536;
+
+/// Pushes that a trainer may have unacknowledged. It bounds each shard's record of them.
+pub const MAX_PUSHES_IN_FLIGHT: usize = 256;
+
+/// Names a push, however often it is sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PushId {
+    pub trainer: Trainer,
+    /// Counts this incarnation's pushes.
+    pub sequence: u64,
+}
+
+/// What every message of a push carries.
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    pub id: PushId,
+    /// All of this trainer's pushes with a lower sequence number are acknowledged.
+    pub settled: u64,
+    /// The step that the trainer is in.
+    pub step: u64,
+}
+
+/// Distinct keys of one parameter on one shard: what is sent, retried and recorded as a whole.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Part {
+    pub shard: ShardId,
+    /// Tells apart the parts that one push has for one shard.
+    pub index: u32,
+    /// Row ids, or slice numbers.
+    pub keys: Vec<u64>,
+    /// The keys' values, one key after another. Empty in a pull.
+    pub values: Vec<f32>,
+}

@@ -1,0 +1,17 @@
+//! Why a request was not carried out.
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// The sender should fetch the shard map again and resend.
+    #[error("the shard map has changed")]
+    StaleMap,
+    /// The request is wrong, and changed nothing.
+    #[error("{0}")]
+    Invalid(String),
+    /// The sender, a trainer or a master, has left or was superseded.
+    #[error("{0}")]
+    Fenced(String),
+    /// The request was right, but could not be carried out.
+    #[error("{0}")]
+    Failed(String),
+}

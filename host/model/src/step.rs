@@ -1,0 +1,25 @@
+//! How trainers keep pace with each other.
+
+use serde::{Deserialize, Serialize};
+
+use crate::ParameterId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// A step's mean gradient is applied once every trainer has ended the step.
+    Sync,
+    /// A push is applied on arrival.
+    Async,
+    /// Async, but no trainer runs more than `staleness` steps ahead of the slowest.
+    Bounded { staleness: u64 },
+}
+
+/// How far a trainer has come.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// The steps that it has ended, those before a resume included.
+    pub ended: u64,
+    /// The parameters that it pushed to in the last of them.
+    pub pushed: Vec<ParameterId>,
+}

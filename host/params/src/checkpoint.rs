@@ -1,0 +1,62 @@
+//! Checkpoints: a manifest and a file for each shard. docs/checkpoints.md gives the format.
+
+mod digest;
+mod export;
+mod folder;
+mod manifest;
+mod restore;
+mod shard_file;
+
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+pub use export::Export;
+pub use folder::{Pending, prune};
+pub use manifest::{Contents, FORMAT, Manifest, SavedParameter};
+
+/// Always names the file or folder at fault.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {reason}", path.display())]
+pub struct CheckpointError {
+    path: PathBuf,
+    reason: String,
+}
+
+type Result<T> = std::result::Result<T, CheckpointError>;
+
+impl CheckpointError {
+    fn new(path: &Path, reason: impl fmt::Display) -> Self {
+        Self { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    fn damaged(path: &Path, how: impl fmt::Display) -> Self {
+        Self::new(path, format!("the checkpoint is damaged: {how}"))
+    }
+
+    fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |error| Self::new(path, error)
+    }
+}
+
+/// A checkpoint whose manifest is intact. Each shard's file is checked as it is read.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    path: PathBuf,
+    manifest: Manifest,
+}
+
+impl Checkpoint {
+    /// `path` is one checkpoint, or a folder of them, which means its newest.
+    pub fn open(path: &Path) -> Result<Self> {
+        let path = folder::newest(path)?;
+        Ok(Self { manifest: Manifest::read(&path)?, path })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+}

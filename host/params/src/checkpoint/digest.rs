@@ -1,0 +1,60 @@
+//! A digest of a model that does not depend on its shards, or on the order of their rows.
+
+use std::collections::BTreeMap;
+
+use sateen_model::{Kind, ParameterId, ShardId};
+use sha2::{Digest, Sha256};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::shard_file::Run;
+use super::{Checkpoint, Result};
+
+impl Checkpoint {
+    /// Reads and checks every file.
+    pub fn verify(&self) -> Result<()> {
+        self.read_all(|_| ())
+    }
+
+    pub(super) fn read_all(&self, mut visit: impl FnMut(Run<'_>)) -> Result<()> {
+        (0..self.manifest.shards()).try_for_each(|shard| {
+            self.read_shard(ShardId(shard), |run| {
+                visit(run);
+                Ok(())
+            })
+        })
+    }
+
+    /// Verifies the checkpoint, and returns the digest of all its weights and slots.
+    pub fn digest(&self) -> Result<String> {
+        // Adding the keys' hashes makes their order irrelevant, and needs no memory to sort them.
+        let mut sums: BTreeMap<ParameterId, u128> = BTreeMap::new();
+        let mut bytes = Vec::new();
+        self.read_all(|Run { saved, keys, columns, .. }| {
+            let sum = sums.entry(saved.parameter.id()).or_default();
+            for (place, key) in keys.iter().enumerate() {
+                bytes.clear();
+                bytes.extend(key.to_le_bytes());
+                for column in &columns {
+                    let len = column.len() / keys.len();
+                    bytes.extend_from_slice(bytemuck::cast_slice(&column[place * len..][..len]));
+                }
+                *sum = sum.wrapping_add(xxh3_128(&bytes));
+            }
+        })?;
+
+        let mut digest = Sha256::new();
+        for saved in self.manifest.parameters() {
+            let parameter = &saved.parameter;
+            let shape = match parameter.kind() {
+                Kind::Table { dim, .. } => format!("table {dim}"),
+                Kind::Dense { shape } => {
+                    shape.iter().fold("dense".into(), |all, side| format!("{all} {side}"))
+                }
+            };
+            let slots: String = saved.slots.iter().map(|slot| format!(" {}", slot.name)).collect();
+            let (name, sum) = (parameter.name(), sums.get(&parameter.id()).unwrap_or(&0));
+            digest.update(format!("{} {name} {shape}{slots} {sum:032x}\n", name.len()));
+        }
+        Ok(format!("sha256:{}", hex::encode(digest.finalize())))
+    }
+}

@@ -1,0 +1,116 @@
+//! A folder of checkpoints: adding one atomically, finding the newest, and removing old ones.
+//!
+//! Each is named `NUMBER-step-STEP`. The number orders them, because a job that is run again, or
+//! resumed from an older checkpoint, goes through the same steps again.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use super::{CheckpointError, Manifest, Result, manifest};
+
+const PARTIAL: &str = ".partial-";
+/// Locked while a partial checkpoint's writer lives.
+const LOCK: &str = "lock";
+
+/// A checkpoint that is being written, under a name that no reader chooses. Dropping it removes it.
+#[derive(Debug)]
+pub struct Pending {
+    folder: PathBuf,
+    partial: TempDir,
+    _lock: File,
+}
+
+impl Pending {
+    /// Makes `folder` if need be, and clears away what killed writers left in it.
+    pub fn begin(folder: &Path) -> Result<Self> {
+        if is_checkpoint(folder) {
+            return Err(CheckpointError::new(
+                folder,
+                "this is a checkpoint; name a folder to put one in",
+            ));
+        }
+        let begin = || {
+            fs::create_dir_all(folder)?;
+            for entry in fs::read_dir(folder)?.flatten() {
+                let partial = entry.file_name().to_string_lossy().starts_with(PARTIAL);
+                let lock = || File::options().write(true).open(entry.path().join(LOCK));
+                if partial && lock().is_ok_and(|lock| lock.try_lock().is_ok()) {
+                    // A leftover that cannot be removed is no reason to lose this checkpoint.
+                    let _ = fs::remove_dir_all(entry.path());
+                }
+            }
+            let partial = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(folder)?;
+            // It gets its name only once it is locked, or another writer could take it for dead.
+            let lock = tempfile::NamedTempFile::new_in(partial.path())?;
+            lock.as_file().lock()?;
+            let _lock = lock.persist(partial.path().join(LOCK))?;
+            Ok(Self { folder: folder.to_owned(), partial, _lock })
+        };
+        begin().map_err(CheckpointError::io(folder))
+    }
+
+    /// Where the shards' files go.
+    pub fn path(&self) -> &Path {
+        self.partial.path()
+    }
+
+    /// Makes the checkpoint durable and visible in one rename, and returns its path.
+    pub fn commit(mut self, manifest: &Manifest) -> Result<PathBuf> {
+        manifest.write(self.partial.path())?;
+        let mut commit = || {
+            File::open(self.partial.path())?.sync_all()?;
+            let number =
+                numbered(&self.folder)?.last().map_or(1, |(last, _)| last.saturating_add(1));
+            let path = self.folder.join(format!("{number:06}-step-{}", manifest.step));
+            fs::rename(self.partial.path(), &path)?;
+            self.partial.disable_cleanup(true);
+            fs::remove_file(path.join(LOCK))?;
+            File::open(&self.folder)?.sync_all()?;
+            Ok(path)
+        };
+        commit().map_err(CheckpointError::io(&self.folder))
+    }
+}
+
+/// Removes all but the newest `keep` checkpoints of `job`. Others' and unreadable ones stay.
+pub fn prune(folder: &Path, job: &str, keep: usize) -> Result<()> {
+    let all = numbered(folder).map_err(CheckpointError::io(folder))?;
+    let own =
+        all.iter().rev().filter(|(_, path)| Manifest::read(path).is_ok_and(|of| of.job == job));
+    own.skip(keep)
+        .try_for_each(|(_, path)| fs::remove_dir_all(path).map_err(CheckpointError::io(path)))
+}
+
+pub(super) fn newest(path: &Path) -> Result<PathBuf> {
+    if is_checkpoint(path) {
+        return Ok(path.to_owned());
+    }
+    let newest = numbered(path).map_err(CheckpointError::io(path))?.pop().map(|(_, path)| path);
+    newest
+        .ok_or_else(|| CheckpointError::new(path, "there is no complete checkpoint in this folder"))
+}
+
+/// True also for one that has lost its manifest, so that the error names that file.
+fn is_checkpoint(path: &Path) -> bool {
+    path.join(manifest::FILE).is_file() || path.join("shard-0000").is_file()
+}
+
+/// Oldest first.
+fn numbered(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
+    let mut all = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        let parts = name.to_str().and_then(|name| name.split_once("-step-"));
+        if let Some((Ok(number), Ok(_))) =
+            parts.map(|(number, step)| (number.parse(), step.parse::<u64>()))
+        {
+            all.push((number, entry.path()));
+        }
+    }
+    all.sort();
+    Ok(all)
+}

@@ -1,0 +1,137 @@
+//! The file that describes a checkpoint, and vouches for its other files.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
+
+use sateen_model::{Parameter, ShardId, Sharding, Slot};
+use sateen_spec::ActivePlugin;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::{CheckpointError, Result};
+
+/// The version of the format that is written. Every earlier one must stay readable.
+pub const FORMAT: u32 = 1;
+
+pub(super) const FILE: &str = "manifest";
+const MAGIC: &str = "sateen-checkpoint";
+const MAX_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub job: String,
+    pub step: u64,
+    pub seed: u64,
+    pub optimizers: BTreeMap<String, ActivePlugin>,
+    pub contents: Contents,
+}
+
+/// What some shards saved. Those of all shards, merged, go into the manifest.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Contents {
+    pub(super) parameters: BTreeMap<String, SavedParameter>,
+    pub(super) files: BTreeMap<ShardId, SavedFile>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SavedParameter {
+    pub parameter: Parameter,
+    pub slots: Vec<Slot>,
+    /// Rows or slices.
+    pub keys: u64,
+    /// The highest update count of any shard.
+    pub updates: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedFile {
+    pub(super) bytes: u64,
+    pub(super) xxh3_128: String,
+}
+
+impl SavedParameter {
+    /// False for a dense tensor that was still getting its initial values. It counts as absent.
+    pub(super) fn is_whole(&self) -> bool {
+        self.parameter.is_table() || self.keys == self.parameter.slices()
+    }
+}
+
+impl Contents {
+    pub fn merge(&mut self, other: Self) {
+        self.files.extend(other.files);
+        for (name, theirs) in other.parameters {
+            let (keys, updates) = (theirs.keys, theirs.updates);
+            let ours = self.parameters.entry(name).or_insert(SavedParameter { keys: 0, ..theirs });
+            ours.keys += keys;
+            ours.updates = ours.updates.max(updates);
+        }
+    }
+}
+
+impl Manifest {
+    /// Sorted by name.
+    pub fn parameters(&self) -> impl Iterator<Item = &SavedParameter> {
+        self.contents.parameters.values().filter(|saved| saved.is_whole())
+    }
+
+    pub fn shards(&self) -> u32 {
+        self.contents.files.len() as u32
+    }
+
+    /// Of all shards' files.
+    pub fn bytes(&self) -> u64 {
+        self.contents.files.values().fold(0, |sum, file| sum.saturating_add(file.bytes))
+    }
+
+    /// `None` unless there is a file for each shard.
+    pub(super) fn sharding(&self) -> Option<Sharding> {
+        Sharding::new(self.shards())
+            .filter(|all| all.shards().eq(self.contents.files.keys().copied()))
+    }
+
+    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+        let path = folder.join(FILE);
+        if self.sharding().is_none() {
+            return Err(CheckpointError::new(&path, "not every shard was saved"));
+        }
+        let write = || {
+            let body = serde_json::to_string_pretty(self)? + "\n";
+            let mut file = File::create(&path)?;
+            write!(file, "{MAGIC} {FORMAT} {}\n{body}", checksum(xxh3_128(body.as_bytes())))?;
+            file.sync_all()
+        };
+        write().map_err(CheckpointError::io(&path))
+    }
+
+    pub(super) fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(FILE);
+        let damaged = |how: &str| CheckpointError::damaged(&path, how);
+        let mut bytes = Vec::new();
+        File::open(&path)
+            .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
+            .map_err(CheckpointError::io(&path))?;
+        let text = str::from_utf8(&bytes).map_err(|_| damaged("it is not text"))?;
+        let (head, body) = text.split_once('\n').ok_or_else(|| damaged("it is cut short"))?;
+        let [MAGIC, format, sum] = head.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+            return Err(damaged("its first line is wrong"));
+        };
+        if format != FORMAT.to_string() {
+            let reason =
+                format!("it has format {format}, and this version of Sateen reads format {FORMAT}");
+            return Err(CheckpointError::new(&path, reason));
+        }
+        if sum != checksum(xxh3_128(body.as_bytes())) {
+            return Err(damaged("its checksum does not match"));
+        }
+        let manifest: Self =
+            serde_json::from_str(body).map_err(|error| damaged(&error.to_string()))?;
+        manifest.sharding().ok_or_else(|| damaged("it lacks a shard"))?;
+        Ok(manifest)
+    }
+}
+
+pub(super) fn checksum(hash: u128) -> String {
+    format!("{hash:032x}")
+}

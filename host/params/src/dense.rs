@@ -1,0 +1,54 @@
+//! One shard's slices of one dense tensor.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use crate::ApplyError;
+use crate::worker::{Kernel, Update};
+
+/// Each slice's columns, by its number.
+#[derive(Default)]
+pub(crate) struct Dense(BTreeMap<u64, Vec<Vec<f32>>>);
+
+impl Dense {
+    pub(crate) fn slices(&self) -> impl ExactSizeIterator<Item = (u64, &[Vec<f32>])> {
+        self.0.iter().map(|(key, columns)| (*key, columns.as_slice()))
+    }
+
+    pub(crate) fn holds(&self, key: u64) -> bool {
+        self.0.contains_key(&key)
+    }
+
+    pub(crate) fn insert(&mut self, key: u64, columns: Vec<Vec<f32>>) {
+        self.0.insert(key, columns);
+    }
+
+    /// Appends the weights of `keys`, all of which are held.
+    pub(crate) fn pull(&self, keys: &[u64], to: &mut Vec<f32>) {
+        keys.iter().for_each(|key| to.extend_from_slice(&self.0[key][0]));
+    }
+
+    /// Each slice, all of which are held, is one batch.
+    pub(crate) fn apply(
+        &mut self,
+        update: Update<'_>,
+        kernel: &mut Kernel,
+    ) -> Result<(), ApplyError> {
+        let mut rest = update.gradients;
+        for key in update.keys {
+            let Some(columns) = self.0.get_mut(key) else {
+                unreachable!("a part is checked first")
+            };
+            let gradients;
+            (gradients, rest) = rest.split_at(columns[0].len());
+            let result = update.run(&mut *kernel.optimizers, columns, gradients)?;
+            // Swapping saves a copy, and the buffer given away, still in the cache, takes the next
+            // slice's result.
+            for (stored, new) in columns.iter_mut().zip(result) {
+                new.shrink_to_fit();
+                mem::swap(stored, new);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! What is stored for each key of a parameter, and what it holds before the first push.
+
+use std::f32::consts::TAU;
+use std::iter;
+
+use sateen_model::{Init, Kind, Parameter, Slot, mix};
+
+/// A parameter with its optimizer's slots. Its columns are the weights, then each slot.
+#[derive(Clone, Debug)]
+pub struct Schema {
+    pub parameter: Parameter,
+    pub slots: Vec<Slot>,
+    /// The job's seed.
+    pub seed: u64,
+}
+
+impl Schema {
+    /// The values that a row has in each column.
+    pub(crate) fn widths(&self) -> impl Iterator<Item = usize> {
+        column_widths(&self.parameter, &self.slots)
+    }
+
+    /// The memory that storing `keys` takes.
+    pub(crate) fn bytes_of(&self, keys: &[u64]) -> u64 {
+        /// A row's share of an index that has just doubled.
+        const INDEX_BYTES: usize = 32;
+
+        let row = self.widths().sum::<usize>() * size_of::<f32>();
+        let rows = self.parameter.values_of(keys) / self.parameter.width();
+        (rows * row + keys.len() * INDEX_BYTES) as u64
+    }
+
+    /// The weights of a row that is not stored: a function of the seed, the table and the id.
+    pub(crate) fn initial_row(&self, id: u64, row: &mut [f32]) {
+        const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+
+        let mut state = mix(mix(self.seed ^ self.parameter.id().0).wrapping_add(mix(id)));
+        // Strictly between 0 and 1, and exact in f32.
+        let mut unit = || {
+            state = state.wrapping_add(GOLDEN_GAMMA);
+            ((mix(state) >> 41) as f32 + 0.5) / (1 << 23) as f32
+        };
+        match *self.parameter.kind() {
+            Kind::Table { init: Init::Uniform { bound }, .. } => {
+                row.fill_with(|| (2.0 * unit() - 1.0) * bound);
+            }
+            Kind::Table { init: Init::Normal { std }, .. } => {
+                // Box-Muller, through libm because the platform's own functions differ in their
+                // last bits.
+                for pair in row.chunks_mut(2) {
+                    let radius = std * (-2.0 * libm::logf(unit())).sqrt();
+                    let (sin, cos) = libm::sincosf(TAU * unit());
+                    pair.copy_from_slice(&[radius * sin, radius * cos][..pair.len()]);
+                }
+            }
+            _ => row.fill(0.0),
+        }
+    }
+}
+
+pub(crate) fn column_widths(parameter: &Parameter, slots: &[Slot]) -> impl Iterator<Item = usize> {
+    let width = parameter.width();
+    iter::once(width).chain(slots.iter().map(move |slot| slot.width(width)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rows(name: &str, seed: u64, init: Init) -> Vec<f32> {
+        let parameter = Parameter::new(name, "o", Kind::Table { dim: 5, init }).unwrap();
+        let schema = Schema { parameter, slots: vec![], seed };
+        let mut values = vec![0.0; 5 * 20_000];
+        values.chunks_mut(5).zip(0..).for_each(|(row, id)| schema.initial_row(id, row));
+        values
+    }
+
+    #[test]
+    fn initial_rows_have_their_distribution() {
+        let cases =
+            [(Init::Normal { std: 2.0 }, 4.0, 48.0), (Init::Uniform { bound: 3.0 }, 3.0, 16.2)];
+        for (init, variance, fourth) in cases {
+            let values = rows("t", 1, init);
+            let moment = |n| values.iter().map(|&v| f64::from(v).powi(n)).sum::<f64>() / 1e5;
+            assert!(moment(1).abs() < 0.03, "{init:?}");
+            assert!((moment(2) / variance - 1.0).abs() < 0.02, "{init:?}");
+            assert!((moment(4) / fourth - 1.0).abs() < 0.05, "{init:?}");
+        }
+    }
+
+    #[test]
+    fn initial_rows_depend_on_seed_and_table() {
+        let init = Init::Normal { std: 1.0 };
+        assert_eq!(rows("t", 1, init), rows("t", 1, init));
+        assert_ne!(rows("t", 1, init), rows("t", 2, init));
+        assert_ne!(rows("t", 1, init), rows("u", 1, init));
+    }
+}

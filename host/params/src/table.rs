@@ -1,0 +1,148 @@
+//! One shard's rows of one table.
+
+use sateen_model::SLICE_VALUES;
+
+use crate::column::Column;
+use crate::index::{Index, Row};
+use crate::worker::{Kernel, Update};
+use crate::{ApplyError, Schema};
+
+/// Values in one optimizer call: enough to hide its fixed cost, few enough to stay in the cache.
+const BATCH_VALUES: usize = SLICE_VALUES;
+/// How many lookups ahead an index cell is asked for.
+const LOOKAHEAD: usize = 16;
+
+pub(crate) struct Table {
+    index: Index,
+    columns: Vec<Column>,
+}
+
+impl Table {
+    pub(crate) fn new(schema: &Schema) -> Self {
+        Self { index: Index::new(), columns: schema.widths().map(Column::new).collect() }
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.index.rows()
+    }
+
+    pub(crate) fn holds(&self, id: u64) -> bool {
+        self.index.find(id).is_some()
+    }
+
+    /// Looks up `ids`, and starts loading their rows of `columns`.
+    fn find(&self, ids: &[u64], columns: &[Column], rows: &mut Vec<Option<Row>>) {
+        ids.iter().take(LOOKAHEAD).for_each(|&id| self.index.prefetch(id));
+        rows.clear();
+        rows.extend(ids.iter().enumerate().map(|(place, &id)| {
+            if let Some(&ahead) = ids.get(place + LOOKAHEAD) {
+                self.index.prefetch(ahead);
+            }
+            let row = self.index.find(id)?;
+            columns.iter().for_each(|column| column.prefetch(row));
+            Some(row)
+        }));
+    }
+
+    fn gather_weights(
+        &self,
+        schema: &Schema,
+        ids: &[u64],
+        rows: &[Option<Row>],
+        to: &mut Vec<f32>,
+    ) {
+        for (&id, row) in ids.iter().zip(rows) {
+            if let Some(row) = *row {
+                to.extend_from_slice(self.columns[0].row(row));
+            } else {
+                let start = to.len();
+                to.resize(start + schema.parameter.width(), 0.0);
+                schema.initial_row(id, &mut to[start..]);
+            }
+        }
+    }
+
+    /// Appends the weights of `ids`, and stores nothing.
+    pub(crate) fn pull(&self, schema: &Schema, ids: &[u64], to: &mut Vec<f32>) {
+        let mut rows = Vec::new();
+        for ids in ids.chunks(batch_rows(schema)) {
+            self.find(ids, &self.columns[..1], &mut rows);
+            self.gather_weights(schema, ids, &rows, to);
+        }
+    }
+
+    /// A new row is stored only with the optimizer's checked result for it.
+    pub(crate) fn apply(
+        &mut self,
+        update: Update<'_>,
+        kernel: &mut Kernel,
+    ) -> Result<(), ApplyError> {
+        let (schema, width) = (update.schema, update.schema.parameter.width());
+        let Kernel { optimizers, columns, rows } = kernel;
+        if columns.len() < self.columns.len() {
+            columns.resize(self.columns.len(), Vec::new());
+        }
+        let columns = &mut columns[..self.columns.len()];
+
+        let batch = batch_rows(schema);
+        for (ids, gradients) in
+            update.keys.chunks(batch).zip(update.gradients.chunks(batch * width))
+        {
+            self.find(ids, &self.columns, rows);
+            columns.iter_mut().for_each(Vec::clear);
+            self.gather_weights(schema, ids, rows, &mut columns[0]);
+            for ((slot, stored), to) in
+                schema.slots.iter().zip(&self.columns[1..]).zip(&mut columns[1..])
+            {
+                for row in rows.iter() {
+                    match *row {
+                        Some(row) => to.extend_from_slice(stored.row(row)),
+                        None => to.resize(to.len() + slot.width(width), slot.initial),
+                    }
+                }
+            }
+            let result = update.run(&mut **optimizers, columns, gradients)?;
+            for (row, &id) in rows.iter_mut().zip(ids) {
+                row.get_or_insert_with(|| self.index.insert(id));
+            }
+            self.scatter(rows, result);
+        }
+        Ok(())
+    }
+
+    fn scatter(&mut self, rows: &[Option<Row>], columns: &[Vec<f32>]) {
+        for (stored, values) in self.columns.iter_mut().zip(columns) {
+            for (row, values) in rows.iter().flatten().zip(values.chunks_exact(stored.width())) {
+                stored.set(*row, values);
+            }
+        }
+    }
+
+    /// Stores whole rows, as read from a checkpoint.
+    pub(crate) fn insert(&mut self, ids: &[u64], columns: &[Vec<f32>]) {
+        let rows: Vec<_> = ids.iter().map(|&id| Some(self.index.insert(id))).collect();
+        self.scatter(&rows, columns);
+    }
+
+    /// Visits all rows, `run` of them at a time.
+    pub(crate) fn runs<E>(
+        &self,
+        run: usize,
+        mut visit: impl FnMut(&[u64], &[Vec<f32>]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut columns = vec![Vec::new(); self.columns.len()];
+        for (ids, first) in self.index.ids().chunks(run).zip((0..).step_by(run)) {
+            for (to, stored) in columns.iter_mut().zip(&self.columns) {
+                to.clear();
+                (first..first + ids.len())
+                    .for_each(|row| to.extend_from_slice(stored.row(row as Row)));
+            }
+            visit(ids, &columns)?;
+        }
+        Ok(())
+    }
+}
+
+fn batch_rows(schema: &Schema) -> usize {
+    (BATCH_VALUES / schema.parameter.width()).max(1)
+}

@@ -1,0 +1,91 @@
+//! Takes an optimizer's result out of its memory: one pass that both copies and checks.
+
+use std::iter;
+
+use sateen_model::{Slot, copy_finite};
+use wasmtime::StoreContextMut;
+use wasmtime::component::WasmList;
+
+use crate::fault::Violation;
+use crate::guest::Host;
+
+/// Where a result waits until its call has returned.
+#[derive(Default)]
+pub(crate) struct Output {
+    /// What messages call each column.
+    names: Vec<String>,
+    columns: Vec<Vec<f32>>,
+    awaited: bool,
+}
+
+impl Output {
+    pub(super) fn name_columns(&mut self, slots: &[Slot]) {
+        let slots = slots.iter().map(|slot| format!("slot `{}`", slot.name));
+        self.names = iter::once("the weights".to_owned()).chain(slots).collect();
+        self.columns.resize(self.names.len(), Vec::new());
+    }
+
+    /// Gets ready for the result of a batch with these columns.
+    pub(super) fn expect(&mut self, input: &[Vec<f32>]) {
+        assert_eq!(input.len(), self.columns.len(), "a batch holds the weights and every slot");
+        for (column, input) in self.columns.iter_mut().zip(input) {
+            column.resize(input.len(), 0.0);
+        }
+        self.awaited = true;
+    }
+
+    pub(super) fn committed(&self) -> Result<(), Violation> {
+        if self.awaited {
+            Err(Violation("returned without calling `commit`".into()))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn columns(&mut self) -> &mut [Vec<f32>] {
+        &mut self.columns
+    }
+
+    fn take(
+        &mut self,
+        store: &mut StoreContextMut<'_, Host<Self>>,
+        given: &WasmList<WasmList<u32>>,
+    ) -> wasmtime::Result<()> {
+        let violation = |text: String| Err(Violation(text).into());
+        if !std::mem::take(&mut self.awaited) {
+            return violation("called `commit` twice, or outside `update`".into());
+        }
+        if given.len() != self.columns.len() {
+            let (given, expected) = (given.len(), self.columns.len());
+            return violation(format!("returned a wrong length: {given} columns, not {expected}"));
+        }
+        for (place, (column, name)) in self.columns.iter_mut().zip(&self.names).enumerate() {
+            let Some(list) = given.get(&mut *store, place).transpose()? else { break };
+            let values: &[f32] = bytemuck::cast_slice(list.as_le_slice(&*store));
+            if values.len() != column.len() {
+                let (given, expected) = (values.len(), column.len());
+                return violation(format!(
+                    "returned a wrong length for {name}: {given} values, not {expected}"
+                ));
+            }
+            if !copy_finite(values, column) {
+                let what =
+                    if values.iter().any(|value| value.is_nan()) { "NaN" } else { "infinity" };
+                return violation(format!("returned {what} in {name}"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The `commit` import.
+pub(super) fn commit(
+    mut store: StoreContextMut<'_, Host<Output>>,
+    (given,): (WasmList<WasmList<u32>>,),
+) -> wasmtime::Result<()> {
+    // Guest memory and the host's state cannot be borrowed from the store at the same time.
+    let mut output = std::mem::take(&mut store.data_mut().kind);
+    let taken = output.take(&mut store, &given);
+    store.data_mut().kind = output;
+    taken
+}

@@ -1,0 +1,120 @@
+//! A TOML document in which every value knows where it came from.
+
+use toml::de::{DeTable, DeValue};
+
+use crate::Problem;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub(crate) place: String,
+    pub(crate) value: Value,
+    /// What `--set` was given, where a string was probably meant although it reads as a number.
+    pub(crate) typed: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Value {
+    Text(String),
+    /// `None` if it overflows.
+    Integer(Option<i64>),
+    Number(f64),
+    Boolean(bool),
+    Date,
+    List(Vec<Node>),
+    Table(Vec<(String, Node)>),
+}
+
+impl Node {
+    /// `file` is only for messages.
+    pub(crate) fn parse(file: &str, text: &str) -> Result<Self, Problem> {
+        let line_starts: Vec<usize> = text.match_indices('\n').map(|(at, _)| at + 1).collect();
+        let place = |offset: usize| {
+            format!("{file}:{}", line_starts.partition_point(|&start| start <= offset) + 1)
+        };
+        let table = DeTable::parse(text).map_err(|error| Problem {
+            place: error.span().map_or_else(|| file.to_owned(), |span| place(span.start)),
+            message: format!("not valid TOML: {}", error.message()),
+        })?;
+        Ok(Self::convert(DeValue::Table(table.into_inner()), place(0), &place))
+    }
+
+    fn convert(value: DeValue<'_>, place: String, place_of: &dyn Fn(usize) -> String) -> Self {
+        let value = match value {
+            DeValue::String(text) => Value::Text(text.into_owned()),
+            DeValue::Integer(n) => Value::Integer(i64::from_str_radix(n.as_str(), n.radix()).ok()),
+            DeValue::Float(number) => Value::Number(number.as_str().parse().unwrap_or(f64::NAN)),
+            DeValue::Boolean(flag) => Value::Boolean(flag),
+            DeValue::Datetime(_) => Value::Date,
+            DeValue::Array(items) => {
+                let convert = |item: toml::Spanned<DeValue<'_>>| {
+                    let place = place_of(item.span().start);
+                    Self::convert(item.into_inner(), place, place_of)
+                };
+                Value::List(items.into_iter().map(convert).collect())
+            }
+            DeValue::Table(entries) => {
+                let entries = entries.into_iter().map(|(key, value)| {
+                    let node =
+                        Self::convert(value.into_inner(), place_of(key.span().start), place_of);
+                    (key.into_inner().into_owned(), node)
+                });
+                Value::Table(entries.collect())
+            }
+        };
+        Self { place, value, typed: None }
+    }
+
+    /// Applies `--set KEY=VALUE`. A value that is not TOML counts as a string.
+    pub(crate) fn set(&mut self, assignment: &str) -> Result<(), Problem> {
+        /// No key of a job file is deeper, and a tree's depth is what dropping it recurses by.
+        const MAX_DEPTH: usize = 8;
+
+        let place = format!("--set {assignment}");
+        let problem = |message: String| Problem { place: place.clone(), message };
+        let (path, text) = assignment
+            .split_once('=')
+            .map(|(path, text)| (path.trim(), text.trim()))
+            .filter(|(path, _)| path.split('.').count() <= MAX_DEPTH)
+            .ok_or_else(|| problem("expected KEY=VALUE, such as servers.instances=3".into()))?;
+        let mut node = self;
+        for key in path.split('.') {
+            let Value::Table(entries) = &mut node.value else {
+                return Err(problem(format!("what comes before `{key}` is not a table")));
+            };
+            let index = entries.iter().position(|(name, _)| name == key).unwrap_or_else(|| {
+                let table = Self { place: place.clone(), value: Value::Table(vec![]), typed: None };
+                entries.push((key.to_owned(), table));
+                entries.len() - 1
+            });
+            node = &mut entries[index].1;
+        }
+        let value = DeValue::parse(text).map_or(DeValue::String(text.into()), |v| v.into_inner());
+        *node = Self::convert(value, place.clone(), &|_| place.clone());
+        node.typed = Some(text.to_owned());
+        Ok(())
+    }
+
+    /// The place of the key at `path`, or of as much of that path as exists.
+    pub(crate) fn place_of(&self, path: &[&str]) -> &str {
+        let child = match (&self.value, path) {
+            (Value::Table(entries), [key, ..]) => entries.iter().find(|(name, _)| name == key),
+            _ => None,
+        };
+        child.map_or(&self.place, |(_, node)| node.place_of(&path[1..]))
+    }
+
+    /// The value as a message quotes it.
+    pub(crate) fn describe(&self) -> String {
+        match &self.value {
+            Value::Text(text) => format!("{text:?}"),
+            Value::Integer(Some(whole)) => whole.to_string(),
+            Value::Integer(None) => "a number beyond 64 bits".into(),
+            Value::Number(number) => format!("{number:?}"),
+            Value::Boolean(flag) => flag.to_string(),
+            Value::Date => "a date".into(),
+            Value::List(items) if items.is_empty() => "an empty list".into(),
+            Value::List(_) => "this list".into(),
+            Value::Table(_) => "a table".into(),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+use sateen_model::Setting;
+
+use super::*;
+
+const SMALLEST: &str = "name = \"j\"\n[groups.w]\ncommand = [\"true\"]\n";
+
+fn parse(more: &str, overrides: &[&str]) -> Result<Job, String> {
+    let overrides: Vec<String> = overrides.iter().map(|text| text.to_string()).collect();
+    JobFile::parse("job.toml", &format!("{SMALLEST}{more}"), Path::new("/jobs"), &overrides)
+        .map(|file| file.job)
+        .map_err(|problems| problems.to_string())
+}
+
+#[test]
+fn a_name_and_a_command_make_a_job_without_servers() {
+    let job = parse("", &[]).unwrap();
+    assert_eq!((job.servers, job.groups[0].instances, job.optimizers.len()), (None, 1, 0));
+}
+
+#[test]
+fn trainers_get_a_server_and_an_optimizer() {
+    let job = parse("trainer = true", &[]).unwrap();
+    assert_eq!(job.servers.unwrap().instances, 1);
+    assert_eq!(job.optimizers["default"].plugin, "adagrad");
+}
+
+#[test]
+fn overrides_replace_and_add_keys() {
+    let overrides = [
+        "name=2026",
+        "servers.instances=3",
+        "training.mode=async",
+        "optimizers.default.plugin=adam",
+        "optimizers.default.params.betas=[0.5, 1]",
+        "checkpoint.dir=out",
+    ];
+    let job = parse("[servers]\ninstances = 1", &overrides).unwrap();
+    assert_eq!((&*job.name, job.servers.unwrap().instances, job.mode), ("2026", 3, Mode::Async));
+    assert_eq!(job.optimizers["default"].params["betas"], Setting::Numbers(vec![0.5, 1.0]));
+    assert_eq!(job.checkpoints.dir.unwrap(), Path::new("/jobs/out"));
+}
+
+#[test]
+fn each_fault_is_named_with_its_line() {
+    let cases = [
+        (
+            "instanses = 2",
+            "job.toml:4: unknown key `groups.w.instanses`; did you mean `instances`?",
+        ),
+        ("\n[sever]", "job.toml:5: unknown key `sever`; did you mean `servers`?"),
+        ("instances = 0", ":4: `groups.w.instances` must be a whole number from 1 to 1024, not 0"),
+        ("instances = 99999999999999999999", "not a number beyond 64 bits"),
+        ("trainer = \"yes\"", ":4: `groups.w.trainer` must be true or false, not \"yes\""),
+        ("env = { A = 1 }", ":4: `groups.w.env.A` must be a string, not 1"),
+        ("cpus = 1", ":4: `groups.w.cpus` is not supported"),
+        ("[groups.x]", ":4: `groups.x.command` is missing"),
+        ("[groups.x]\ncommand = \"ls -l\"", ":5: `groups.x.command` must be a list of strings"),
+        ("[groups.servers]\ncommand = [\"a\"]", ":4: `groups.servers` is a name that Sateen keeps"),
+        ("[groups.\"a/b\"]\ncommand = [\"a\"]", ":4: `groups.a/b` needs a name"),
+        (
+            "[training]\nmode = \"asinc\"",
+            ":5: `training.mode` cannot be \"asinc\"; did you mean `async`?",
+        ),
+        ("[training]\nmode = \"bounded\"", ":4: `training.staleness` is missing"),
+        ("[training]\nstaleness = 2", ":5: `training.staleness` only has a meaning"),
+        ("[training]\ntimeout = 5", ":5: `training.timeout` must be a time"),
+        ("[servers]\nreplicas = 2", ":5: `servers.replicas` can only be 1"),
+        ("[servers]\ninstances = 3\nshards = 2", ":6: `servers.shards` must be at least"),
+        ("[servers]\nmemory = \"lots\"", ":5: `servers.memory` must be a size"),
+        (
+            "[optimizers.a]\nplugin = \"x\"\nparams.lr = nan",
+            ":6: `optimizers.a.params.lr` must be a finite",
+        ),
+        ("[checkpoint]", ":4: `checkpoint` has nothing to save"),
+        ("\n\nx = = 1", "job.toml:6: not valid TOML"),
+    ];
+    for (more, expected) in cases {
+        let message = parse(more, &[]).unwrap_err();
+        assert!(message.contains(expected) && message.lines().count() == 1, "{more}: {message}");
+    }
+}
+
+#[test]
+fn a_wrong_override_is_quoted() {
+    let message = parse("", &["servers.instance=2"]).unwrap_err();
+    assert!(message.starts_with("--set servers.instance=2: unknown key"), "{message}");
+    assert!(parse("", &["name"]).unwrap_err().contains("expected KEY=VALUE"));
+    assert!(parse("", &["name.x=1"]).unwrap_err().contains("not a table"));
+}
+
+#[test]
+fn all_faults_are_reported_at_once() {
+    assert_eq!(parse("instances = 0\nsevice = true", &[]).unwrap_err().lines().count(), 2);
+}

@@ -1,0 +1,153 @@
+//! Where jobs keep their state.
+
+use std::path::{self, Path, PathBuf};
+use std::{env, fs, io};
+
+use crate::section::is_name;
+use crate::{StoredJob, Token, read_versioned, suggest};
+
+/// The variables that every container is given.
+pub mod var {
+    pub const HOME: &str = "SATEEN_HOME";
+    pub const JOB: &str = "SATEEN_JOB";
+    pub const GROUP: &str = "SATEEN_GROUP";
+    pub const INSTANCE: &str = "SATEEN_INSTANCE";
+    pub const INSTANCES: &str = "SATEEN_INSTANCES";
+}
+
+/// The folder that holds all of a user's jobs.
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+#[derive(Debug, thiserror::Error)]
+#[error("there is no job `{name}` in {}; {hint}", home.display())]
+pub struct UnknownJob {
+    name: String,
+    home: PathBuf,
+    hint: String,
+}
+
+impl Home {
+    pub fn at(path: &Path) -> io::Result<Self> {
+        path::absolute(path).map(Self)
+    }
+
+    /// `SATEEN_HOME`, or `sateen` in the user's state folder.
+    pub fn from_env() -> io::Result<Self> {
+        let set = |name: &str| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let state =
+            || set("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")));
+        let path = set(var::HOME).or_else(|| Some(state()?.join("sateen")));
+        Self::at(
+            &path.ok_or_else(|| io::Error::other("set SATEEN_HOME to a folder for job state"))?,
+        )
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The folder for a job of this name, whether or not there is one yet.
+    pub fn dir_for(&self, name: &str) -> JobDir {
+        JobDir { name: name.to_owned(), root: self.0.join("jobs").join(name) }
+    }
+
+    pub fn job(&self, name: &str) -> Result<JobDir, UnknownJob> {
+        Some(self.dir_for(name)).filter(|dir| is_name(name) && dir.exists()).ok_or_else(|| {
+            let hint = suggest(name, self.jobs().iter().map(JobDir::name));
+            UnknownJob { name: name.to_owned(), home: self.0.clone(), hint }
+        })
+    }
+
+    /// Sorted by name.
+    pub fn jobs(&self) -> Vec<JobDir> {
+        let entries = fs::read_dir(self.0.join("jobs")).into_iter().flatten().flatten();
+        let dirs = entries.map(|entry| self.dir_for(&entry.file_name().to_string_lossy()));
+        let mut jobs: Vec<JobDir> = dirs.filter(JobDir::exists).collect();
+        jobs.sort_by(|a, b| a.name.cmp(&b.name));
+        jobs
+    }
+}
+
+/// One job's state. A new run under the same name replaces [`Self::run`], and keeps the rest.
+#[derive(Clone, Debug)]
+pub struct JobDir {
+    name: String,
+    root: PathBuf,
+}
+
+impl JobDir {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    fn exists(&self) -> bool {
+        self.job_file().is_file()
+    }
+
+    /// Held while a run is being set up.
+    pub fn lock_file(&self) -> PathBuf {
+        self.root.join("lock")
+    }
+
+    /// Where checkpoints go unless the job file names a folder.
+    pub fn checkpoints(&self) -> PathBuf {
+        self.root.join("checkpoints")
+    }
+
+    pub fn run(&self) -> PathBuf {
+        self.root.join("run")
+    }
+
+    pub fn job_file(&self) -> PathBuf {
+        self.run().join("job.json")
+    }
+
+    pub fn status_file(&self) -> PathBuf {
+        self.run().join("status.json")
+    }
+
+    pub fn token_file(&self) -> PathBuf {
+        self.run().join("token")
+    }
+
+    /// Holds the master's address while it listens.
+    pub fn address_file(&self) -> PathBuf {
+        self.run().join("address")
+    }
+
+    /// Holds `sateen`, and comes first on each container's `PATH`.
+    pub fn bin(&self) -> PathBuf {
+        self.run().join("bin")
+    }
+
+    pub fn plugins(&self) -> PathBuf {
+        self.run().join("plugins")
+    }
+
+    /// The job's own copy of a plugin.
+    pub fn plugin_file(&self, digest: &str) -> PathBuf {
+        self.plugins().join(format!("{}.wasm", digest.replace(':', "-")))
+    }
+
+    pub fn containers(&self) -> PathBuf {
+        self.run().join("containers")
+    }
+
+    pub fn stored_job(&self) -> io::Result<StoredJob> {
+        read_versioned(&self.job_file())
+    }
+
+    pub fn token(&self) -> io::Result<Token> {
+        Token::read(&self.token_file())
+    }
+
+    /// `None` unless the master listens, or did when it was killed.
+    pub fn master_address(&self) -> Option<String> {
+        fs::read_to_string(self.address_file()).ok()
+    }
+}

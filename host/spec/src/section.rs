@@ -1,0 +1,225 @@
+//! Reading typed keys from one table of a job file, and noticing those that nobody read.
+
+use std::cell::RefCell;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use sateen_model::Setting;
+
+use crate::document::{Node, Value};
+use crate::{Problem, suggest};
+
+const MAX_NAME_BYTES: usize = 63;
+const DURATIONS: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600);
+
+/// A getter returns `None` for a key that is absent or wrong, and records what was wrong.
+pub(crate) struct Section<'a> {
+    /// The dotted path to this table, with a closing dot; empty at the top.
+    prefix: String,
+    place: &'a str,
+    entries: &'a [(String, Node)],
+    known: Vec<&'a str>,
+    problems: &'a RefCell<Vec<Problem>>,
+}
+
+impl<'a> Section<'a> {
+    /// Reads the whole document with `read`.
+    pub(crate) fn read_root<T>(
+        root: &'a Node,
+        problems: &'a RefCell<Vec<Problem>>,
+        read: impl FnOnce(&mut Self) -> T,
+    ) -> Option<T> {
+        let outer =
+            Self { prefix: String::new(), place: "", entries: &[], known: vec![], problems };
+        outer.enter(String::new(), root, read)
+    }
+
+    fn enter<T>(
+        &self,
+        prefix: String,
+        node: &'a Node,
+        read: impl FnOnce(&mut Self) -> T,
+    ) -> Option<T> {
+        let Value::Table(entries) = &node.value else { return None };
+        let mut section =
+            Self { prefix, place: &node.place, entries, known: vec![], problems: self.problems };
+        let result = read(&mut section);
+        for (key, node) in entries.iter().filter(|(key, _)| !section.known.contains(&key.as_str()))
+        {
+            let hint = suggest(key, section.known.iter().copied());
+            section.report(&node.place, format!("unknown key `{}{key}`; {hint}", section.prefix));
+        }
+        Some(result)
+    }
+
+    fn report(&self, place: &str, message: String) {
+        self.problems.borrow_mut().push(Problem { place: place.to_owned(), message });
+    }
+
+    fn find(&self, key: &str) -> Option<&'a Node> {
+        self.entries.iter().find(|(name, _)| name == key).map(|(_, node)| node)
+    }
+
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.find(key).is_some()
+    }
+
+    /// Records that `key`, present or not, is wrong. `reason` follows its name.
+    pub(crate) fn refuse(&self, key: &str, reason: impl AsRef<str>) {
+        let place = self.find(key).map_or(self.place, |node| &node.place);
+        self.report(place, format!("`{}{key}` {}", self.prefix, reason.as_ref()));
+    }
+
+    pub(crate) fn require(&self, key: &str) {
+        if !self.has(key) {
+            self.refuse(key, "is missing");
+        }
+    }
+
+    /// Refuses keys of the job file's interface that this version cannot honour.
+    pub(crate) fn unsupported(&mut self, keys: &[&'a str]) {
+        for key in keys.iter().filter(|key| self.entries.iter().any(|(name, _)| name == *key)) {
+            self.known.push(key);
+            self.refuse(key, "is not supported by this version of Sateen");
+        }
+    }
+
+    fn get<T>(
+        &mut self,
+        key: &'a str,
+        expected: &str,
+        convert: impl FnOnce(&'a Node) -> Option<T>,
+    ) -> Option<T> {
+        self.known.push(key);
+        let node = self.find(key)?;
+        let value = convert(node);
+        if value.is_none() {
+            self.refuse(key, format!("must be {expected}, not {}", node.describe()));
+        }
+        value
+    }
+
+    pub(crate) fn table<T>(
+        &mut self,
+        key: &'a str,
+        read: impl FnOnce(&mut Self) -> T,
+    ) -> Option<T> {
+        let is_table = |node: &'a Node| matches!(node.value, Value::Table(_)).then_some(node);
+        let node = self.get(key, "a table", is_table)?;
+        self.enter(format!("{}{key}.", self.prefix), node, read)
+    }
+
+    /// Reads a table whose keys are the user's own, calling `read` with each.
+    pub(crate) fn each<T>(
+        &mut self,
+        key: &'a str,
+        mut read: impl FnMut(&mut Self, &'a str) -> Option<T>,
+    ) -> Vec<(String, T)> {
+        let all = |table: &mut Self| {
+            let keys = table.entries.iter().map(|(key, _)| key);
+            keys.filter_map(|key| Some((key.clone(), read(table, key)?))).collect()
+        };
+        self.table(key, all).unwrap_or_default()
+    }
+
+    pub(crate) fn text(&mut self, key: &'a str) -> Option<String> {
+        self.get(key, "a string", text)
+    }
+
+    pub(crate) fn texts(&mut self, key: &'a str, example: &str) -> Option<Vec<String>> {
+        self.get(key, &format!("a list of strings, such as {example}"), |node| match &node.value {
+            Value::List(items) if !items.is_empty() => items.iter().map(text).collect(),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn choice(
+        &mut self,
+        key: &'a str,
+        choices: &[&'static str],
+    ) -> Option<&'static str> {
+        let given = self.text(key)?;
+        let chosen = choices.iter().copied().find(|choice| *choice == given);
+        if chosen.is_none() {
+            let hint = suggest(&given, choices.iter().copied());
+            self.refuse(key, format!("cannot be {given:?}; {hint}"));
+        }
+        chosen
+    }
+
+    pub(crate) fn flag(&mut self, key: &'a str) -> Option<bool> {
+        self.get(key, "true or false", |node| match node.value {
+            Value::Boolean(flag) => Some(flag),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn whole<T>(&mut self, key: &'a str, range: RangeInclusive<T>) -> Option<T>
+    where
+        T: TryFrom<i64> + PartialOrd + std::fmt::Display,
+    {
+        let expected = format!("a whole number from {} to {}", range.start(), range.end());
+        self.get(key, &expected, |node| match node.value {
+            Value::Integer(whole) => T::try_from(whole?).ok().filter(|whole| range.contains(whole)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn duration(&mut self, key: &'a str) -> Option<Duration> {
+        self.get(key, r#"a time from "1ms" to "365d", such as "90s" or "5m""#, |node| {
+            humantime::parse_duration(&text(node)?).ok().filter(|time| DURATIONS.contains(time))
+        })
+    }
+
+    pub(crate) fn bytes(&mut self, key: &'a str) -> Option<u64> {
+        self.get(key, r#"a size of at least "1MiB", such as "2GiB""#, |node| {
+            let size: bytesize::ByteSize = text(node)?.parse().ok()?;
+            (size.as_u64() >= bytesize::MIB).then_some(size.as_u64())
+        })
+    }
+
+    pub(crate) fn setting(&mut self, key: &'a str) -> Option<Setting> {
+        let expected = "a finite number, a list of them, a string, true or false";
+        self.get(key, expected, |node| match &node.value {
+            Value::Boolean(flag) => Some(Setting::Boolean(*flag)),
+            Value::Integer(whole) => whole.map(Setting::Integer),
+            Value::Text(text) => Some(Setting::Text(text.clone())),
+            Value::List(items) => {
+                items.iter().map(number).collect::<Option<_>>().map(Setting::Numbers)
+            }
+            _ => number(node).map(Setting::Number),
+        })
+    }
+
+    /// Checks a name that becomes part of paths and commands. `key` is where to point.
+    pub(crate) fn check_name(&self, key: &str, name: &str) {
+        if !is_name(name) {
+            let rule = "letters, digits, `-`, `_` and `.`, starting with a letter or a digit";
+            self.refuse(key, format!("needs a name of up to {MAX_NAME_BYTES} {rule}"));
+        }
+    }
+}
+
+pub(crate) fn is_name(name: &str) -> bool {
+    name.len() <= MAX_NAME_BYTES
+        && name.starts_with(|letter: char| letter.is_ascii_alphanumeric())
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+}
+
+/// No string of a job file can hold NUL, because each may reach a path or a process.
+fn text(node: &Node) -> Option<String> {
+    match &node.value {
+        Value::Text(text) => (!text.contains('\0')).then(|| text.clone()),
+        Value::List(_) | Value::Table(_) => None,
+        _ => node.typed.clone(),
+    }
+}
+
+fn number(node: &Node) -> Option<f64> {
+    match node.value {
+        Value::Integer(whole) => whole.map(|whole| whole as f64),
+        Value::Number(number) => number.is_finite().then_some(number),
+        _ => None,
+    }
+}

@@ -1,0 +1,81 @@
+//! The files of a job's state: JSON with a format version, replaced whole.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use sateen_model::Setting;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use crate::Job;
+
+/// The version of every file in a job's state folder.
+const FORMAT: u64 = 1;
+
+/// What is wanted of a job, stored before anything is started.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredJob {
+    pub job: Job,
+    /// 0 in a job without servers.
+    pub shards: u32,
+    pub optimizers: BTreeMap<String, ActivePlugin>,
+    /// The checkpoint that the servers start from.
+    pub resume: Option<PathBuf>,
+    /// That checkpoint's step, or 0.
+    pub first_step: u64,
+}
+
+/// A plugin that was found and checked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ActivePlugin {
+    /// As the job file names it.
+    pub plugin: String,
+    /// `sha256:` and the digest of the component.
+    pub digest: String,
+    /// All of them, defaults included.
+    pub params: BTreeMap<String, Setting>,
+}
+
+/// Adds the path to an I/O error's message.
+pub fn at_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+/// Readers see the old content or the new, never a part. Only the owner can read the file.
+pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
+    let write = || {
+        let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        file.write_all(content)?;
+        file.persist(path)?;
+        Ok(())
+    };
+    write().map_err(at_path(path))
+}
+
+pub fn write_versioned<T: Serialize>(path: &Path, content: &T) -> io::Result<()> {
+    #[derive(Serialize)]
+    struct Versioned<'a, T> {
+        format: u64,
+        content: &'a T,
+    }
+    let json = serde_json::to_vec_pretty(&Versioned { format: FORMAT, content });
+    write_atomically(path, &json.map_err(|error| at_path(path)(error.into()))?)
+}
+
+pub fn read_versioned<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u64,
+        content: serde_json::Value,
+    }
+    let read = || {
+        let Versioned { format, content } = serde_json::from_slice(&std::fs::read(path)?)?;
+        if format != FORMAT {
+            return Err(io::Error::other(format!("format {format} needs a newer Sateen")));
+        }
+        Ok(serde_json::from_value(content)?)
+    };
+    read().map_err(at_path(path))
+}

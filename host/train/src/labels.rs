@@ -1,0 +1,84 @@
+//! Tells clicks from the rest.
+
+use crate::lines::{number, quoted};
+
+/// What files put where a value is unknown, in lower case.
+const MISSING: [&[u8]; 6] = [b"", b"?", b"na", b"n/a", b"nan", b"null"];
+
+pub(crate) fn is_missing(text: &[u8]) -> bool {
+    MISSING.iter().any(|missing| text.eq_ignore_ascii_case(missing))
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Labels {
+    /// In its plain form; `None` takes 0 and 1, or -1 and 1.
+    positive: Option<String>,
+}
+
+impl Labels {
+    pub(crate) fn new(positive: Option<&str>) -> Self {
+        Self { positive: positive.map(|text| plain(text.as_bytes())) }
+    }
+
+    pub(crate) fn read(&self, text: &[u8]) -> Result<bool, String> {
+        let Some(positive) = &self.positive else {
+            return match number(text).or_else(|| number(plain(text).as_bytes())) {
+                Some(1.0) => Ok(true),
+                Some(0.0 | -1.0) => Ok(false),
+                _ => Err(format!(
+                    "the label {} is not 0, 1 or -1; see --label and --positive",
+                    quoted(text)
+                )),
+            };
+        };
+        let label = plain(text);
+        let same_number =
+            || number(label.as_bytes()).is_some_and(|own| Some(own) == number(positive.as_bytes()));
+        match label == *positive || same_number() {
+            false if is_missing(label.as_bytes()) => Err("the label is missing".into()),
+            is_positive => Ok(is_positive),
+        }
+    }
+
+    /// Whether `text` can only be a label, and not a column's name.
+    pub(crate) fn is_certain(&self, text: &[u8]) -> bool {
+        number(text).is_some() || self.read(text) == Ok(true)
+    }
+}
+
+/// Without case, spaces or a closing full stop.
+pub(crate) fn plain(text: &[u8]) -> String {
+    let mut plain: String =
+        String::from_utf8_lossy(text).to_lowercase().split_whitespace().collect();
+    if plain.ends_with('.') {
+        plain.pop();
+    }
+    plain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn labels_match_regardless_of_case_spaces_and_a_full_stop() {
+        let labels = Labels::new(Some(">50K"));
+        for (text, label) in
+            [(">50K.", true), ("> 50k", true), ("<=50K.", false), (">50K..", false)]
+        {
+            assert_eq!(labels.read(text.as_bytes()), Ok(label), "{text}");
+        }
+        assert!(labels.read(b"?").is_err());
+        assert_eq!(Labels::new(Some("2")).read(b"2.0"), Ok(true));
+    }
+
+    #[test]
+    fn without_a_positive_value_only_binary_numbers_are_labels() {
+        let labels = Labels::new(None);
+        for (text, label) in [("1", true), ("+1", true), ("1.0", true), ("0", false), ("-1", false)]
+        {
+            assert_eq!(labels.read(text.as_bytes()), Ok(label), "{text}");
+        }
+        assert!(labels.read(b"2").is_err() && labels.read(b"yes").is_err());
+    }
+}

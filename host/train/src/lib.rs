@@ -1,0 +1,70 @@
+//! `sateen train`: logistic regression and a factorization machine, on streamed files or on
+//! generated clicks. It is an ordinary user of the client.
+
+mod csv;
+mod examples;
+mod file;
+mod labels;
+mod libsvm;
+mod lines;
+mod model;
+mod score;
+mod source;
+mod synthetic;
+mod training;
+
+use std::path::PathBuf;
+
+pub use training::train;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub data: Data,
+    /// The size of a feature's factor vector; `None` for logistic regression.
+    pub factors: Option<usize>,
+    pub epochs: u64,
+    /// For each trainer.
+    pub batch_size: usize,
+}
+
+#[derive(Clone, Debug)]
+pub enum Data {
+    Files(Files),
+    Synthetic { rows: u64 },
+}
+
+/// A column is a header name, or a number from 1.
+#[derive(Clone, Debug, Default)]
+pub struct Files {
+    pub train: PathBuf,
+    pub test: Option<PathBuf>,
+    /// `None` finds it from the content.
+    pub format: Option<Format>,
+    pub label: Option<String>,
+    pub positive: Option<String>,
+    pub ignore: Vec<String>,
+    pub categorical: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Csv,
+    Libsvm,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A file or an option is wrong.
+    #[error("{0}")]
+    Input(String),
+    #[error(transparent)]
+    Job(#[from] sateen_client::Error),
+}
+
+impl Error {
+    pub fn is_bad_input(&self) -> bool {
+        matches!(self, Self::Input(_) | Self::Job(sateen_client::Error::Invalid(_)))
+    }
+}
+
+type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,53 @@
+//! The libsvm and libFM format: a label, then `index:value` pairs.
+
+use crate::examples::Examples;
+use crate::labels::Labels;
+use crate::lines::{number, quoted};
+
+fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let before_comment = line.split(|&byte| byte == b'#').next().unwrap_or(line);
+    before_comment.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
+}
+
+fn pairs<'a>(
+    words: impl Iterator<Item = &'a [u8]>,
+) -> impl Iterator<Item = Result<(u64, f32), String>> {
+    words.filter(|word| !word.starts_with(b"qid:")).map(|word| {
+        let pair = || {
+            let (index, value) = str::from_utf8(word).ok()?.split_once(':')?;
+            Some((
+                index.parse().ok()?,
+                Some(number(value.as_bytes())? as f32).filter(|value| value.is_finite())?,
+            ))
+        };
+        pair().ok_or_else(|| format!("{} is not INDEX:VALUE", quoted(word)))
+    })
+}
+
+pub(crate) fn is_comment(line: &[u8]) -> bool {
+    words(line).next().is_none()
+}
+
+/// Whether most of these lines have this format.
+pub(crate) fn fits<'a>(lines: impl Iterator<Item = &'a [u8]>) -> bool {
+    // A label alone is a record too, but says nothing about the format.
+    let telling = lines.filter(|line| !is_comment(line) && number(line.trim_ascii()).is_none());
+    let votes = telling.map(|line| {
+        let mut pairs = pairs(words(line).skip(1)).peekable();
+        let separated =
+            words(line).next().is_some_and(|label| label.iter().any(|byte| b",;".contains(byte)));
+        if !separated && pairs.peek().is_some() && pairs.all(|pair| pair.is_ok()) { 1 } else { -1 }
+    });
+    votes.sum::<i64>() > 0
+}
+
+/// Adds the line's features, and returns its label.
+pub(crate) fn parse(line: &[u8], labels: &Labels, into: &mut Examples) -> Result<bool, String> {
+    let mut words = words(line);
+    let label = words.next().filter(|word| !word.contains(&b':')).ok_or("the label is missing")?;
+    for pair in pairs(words) {
+        let (index, value) = pair?;
+        into.add_feature(index, value);
+    }
+    labels.read(label)
+}

@@ -1,0 +1,141 @@
+# The protocol between one job's processes. After a change, run `cargo xtask generate`.
+@0xd3a1c5b7e9f20486;
+
+struct Outcome(T) {
+  # A refusal is an answer. An exception means that the outcome is unknown.
+  union {
+    done @0 :T;
+    refused @1 :Refusal;
+  }
+}
+
+struct Refusal {
+  union {
+    staleMap @0 :Void;
+    invalid @1 :Text;
+    fenced @2 :Text;
+    failed @3 :Text;
+  }
+}
+
+struct Nothing {}
+struct Count { value @0 :UInt64; }
+struct Flag { value @0 :Bool; }
+struct Bytes { value @0 :Data; }
+struct Words { value @0 :Text; }
+struct Pulled { parts @0 :List(Data); }
+
+struct Trainer {
+  group @0 :UInt32;
+  instance @1 :UInt32;
+  incarnation @2 :UInt32;
+}
+
+struct Progress {
+  ended @0 :UInt64;
+  pushed @1 :List(UInt64);
+}
+
+struct Parameter {
+  name @0 :Text;
+  optimizer @1 :Text;
+  union {
+    table :group {
+      dim @2 :UInt32;
+      init :union {
+        zeros @3 :Void;
+        normal @4 :Float32;
+        uniform @5 :Float32;
+      }
+    }
+    dense @6 :List(UInt64);
+  }
+}
+
+struct Part {
+  shard @0 :UInt32;
+  index @1 :UInt32;
+  keys @2 :Data;    # Little-endian UInt64.
+  values @3 :Data;  # Little-endian Float32.
+}
+
+struct Parcel {
+  # Parts of one parameter, for one server.
+  epoch @0 :UInt64;
+  parameter @1 :UInt64;
+  parts @2 :List(Part);
+}
+
+struct Stamp {
+  trainer @0 :Trainer;
+  sequence @1 :UInt64;
+  settled @2 :UInt64;
+  step @3 :UInt64;
+}
+
+struct ShardMap {
+  epoch @0 :UInt64;
+  owners @1 :List(UInt32);
+  addresses @2 :List(Text);
+}
+
+interface Server {
+  # Every method can be repeated safely. They are described on the `ServerService` trait.
+
+  declare @0 (parameter :Parameter, trainer :Trainer) -> Outcome(Flag);
+  initialize @1 (parcel :Parcel) -> Outcome(Nothing);
+  pull @2 (parcel :Parcel) -> Outcome(Pulled);
+  push @3 (parcel :Parcel, stamp :Stamp) -> Outcome(Nothing);
+  end @4 (epoch :UInt64, trainer :Trainer, progress :Progress) -> Outcome(Nothing);
+  leave @5 (trainer :Trainer) -> Outcome(Nothing);
+  rows @6 (epoch :UInt64, parameter :UInt64) -> Outcome(Count);
+  awaitStep @7 (step :UInt64) -> Outcome(Count);
+
+  # For the master, which presents its epoch.
+  assign @8 (master :UInt64, map :ShardMap) -> Outcome(Nothing);
+  fence @9 (master :UInt64, trainer :Trainer) -> Outcome(Progress);
+  settle @10 (master :UInt64, trainer :Trainer, progress :Progress, leaves :Bool) -> Outcome(Nothing);
+  watch @11 (master :UInt64) -> Outcome(Words);
+  hold @12 (master :UInt64) -> Outcome(Held);
+}
+
+struct Held {
+  step @0 :UInt64;
+  hold @1 :Hold;
+}
+
+interface Hold {
+  # While this capability lives, the server applies no step beyond the held one. So a master that
+  # dies cannot leave training paused.
+
+  save @0 (folder :Data, step :UInt64) -> Outcome(Bytes);
+}
+
+struct Welcome {
+  mode :union {
+    sync @0 :Void;
+    async @1 :Void;
+    bounded @2 :UInt64;
+  }
+  step @3 :UInt64;
+  instances @4 :UInt32;
+  trainer @5 :Trainer;  # Absent unless the caller is one.
+  map @6 :ShardMap;     # Absent in a job without servers.
+}
+
+struct Metric {
+  name @0 :Text;
+  value @1 :Float64;
+}
+
+interface Master {
+  # The methods are described on the `MasterService` trait.
+
+  join @0 (group :Text, instance :UInt32) -> Outcome(Welcome);
+  shardMap @1 () -> Outcome(ShardMap);
+  report @2 (metrics :List(Metric)) -> Outcome(Nothing);
+  publish @3 (server :UInt32, address :Text) -> Outcome(Nothing);
+  status @4 () -> Outcome(Words);
+  stop @5 (force :Bool) -> Outcome(Nothing);
+  save @6 (folder :Data) -> Outcome(Bytes);
+}

@@ -1,0 +1,176 @@
+//! Converts between the generated types and the ones that other crates see.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use bytemuck::Pod;
+use capnp::{Error, Result};
+use sateen_model::{
+    Epoch, Init, Kind, MAX_SHARDS, Mode, Parameter, ParameterId, Part, Progress, PushId, ServerId,
+    ShardId, ShardMap, Stamp, Trainer, TrainerId,
+};
+
+use crate::sateen_capnp::{parameter, parcel, progress, shard_map, stamp, trainer, welcome};
+use crate::{Parcel, Welcome};
+
+/// Empty parts take no room in a message, so its size does not bound their number.
+const MAX_PARTS: u32 = 2 * MAX_SHARDS;
+
+pub(crate) fn read_values<T: Pod>(bytes: &[u8]) -> Result<Vec<T>> {
+    // Cap'n Proto aligns data to eight bytes, so only a wrong length can fail here.
+    match bytemuck::try_cast_slice(bytes) {
+        Ok(values) => Ok(values.to_vec()),
+        Err(_) if bytes.is_empty() => Ok(Vec::new()),
+        Err(_) => {
+            Err(Error::failed(format!("{} bytes are no whole number of values", bytes.len())))
+        }
+    }
+}
+
+pub(crate) fn read_path(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
+}
+
+pub(crate) fn write_trainer(mut to: trainer::Builder<'_>, trainer: Trainer) {
+    to.set_group(trainer.id.group);
+    to.set_instance(trainer.id.instance);
+    to.set_incarnation(trainer.incarnation);
+}
+
+pub(crate) fn read_trainer(from: trainer::Reader<'_>) -> Trainer {
+    let id = TrainerId { group: from.get_group(), instance: from.get_instance() };
+    Trainer { id, incarnation: from.get_incarnation() }
+}
+
+pub(crate) fn write_progress(mut to: progress::Builder<'_>, progress: &Progress) -> Result<()> {
+    to.set_ended(progress.ended);
+    to.set_pushed(progress.pushed.iter().map(|id| id.0).collect::<Vec<_>>().as_slice())
+}
+
+pub(crate) fn read_progress(from: progress::Reader<'_>) -> Result<Progress> {
+    Ok(Progress {
+        ended: from.get_ended(),
+        pushed: from.get_pushed()?.iter().map(ParameterId).collect(),
+    })
+}
+
+pub(crate) fn write_parameter(mut to: parameter::Builder<'_>, parameter: &Parameter) -> Result<()> {
+    to.set_name(parameter.name());
+    to.set_optimizer(parameter.optimizer());
+    match parameter.kind() {
+        Kind::Dense { shape } => to.set_dense(shape.as_slice())?,
+        Kind::Table { dim, init } => {
+            let mut table = to.init_table();
+            table.set_dim(*dim);
+            match *init {
+                Init::Zeros => table.init_init().set_zeros(()),
+                Init::Normal { std } => table.init_init().set_normal(std),
+                Init::Uniform { bound } => table.init_init().set_uniform(bound),
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn read_parameter(from: parameter::Reader<'_>) -> Result<Parameter> {
+    let kind = match from.which()? {
+        parameter::Dense(shape) => Kind::Dense { shape: shape?.iter().collect() },
+        parameter::Table(table) => {
+            let init = match table.get_init().which()? {
+                parameter::table::init::Zeros(()) => Init::Zeros,
+                parameter::table::init::Normal(std) => Init::Normal { std },
+                parameter::table::init::Uniform(bound) => Init::Uniform { bound },
+            };
+            Kind::Table { dim: table.get_dim(), init }
+        }
+    };
+    Parameter::new(from.get_name()?.to_str()?, from.get_optimizer()?.to_str()?, kind)
+        .map_err(|refusal| Error::failed(refusal.to_string()))
+}
+
+pub(crate) fn write_parcel(mut to: parcel::Builder<'_>, parcel: &Parcel<&Part>) {
+    to.set_epoch(parcel.epoch.0);
+    to.set_parameter(parcel.parameter.0);
+    let mut parts = to.init_parts(parcel.parts.len() as u32);
+    for (part, place) in parcel.parts.iter().zip(0..) {
+        let mut to = parts.reborrow().get(place);
+        to.set_shard(part.shard.0);
+        to.set_index(part.index);
+        to.set_keys(bytemuck::cast_slice(&part.keys));
+        to.set_values(bytemuck::cast_slice(&part.values));
+    }
+}
+
+pub(crate) fn read_parcel(from: parcel::Reader<'_>) -> Result<Parcel> {
+    let parts = from.get_parts()?;
+    if parts.len() > MAX_PARTS {
+        return Err(Error::failed(format!("a message can hold at most {MAX_PARTS} parts")));
+    }
+    let parts = parts.iter().map(|part| {
+        Ok(Part {
+            shard: ShardId(part.get_shard()),
+            index: part.get_index(),
+            keys: read_values(part.get_keys()?)?,
+            values: read_values(part.get_values()?)?,
+        })
+    });
+    Ok(Parcel {
+        epoch: Epoch(from.get_epoch()),
+        parameter: ParameterId(from.get_parameter()),
+        parts: parts.collect::<Result<_>>()?,
+    })
+}
+
+pub(crate) fn write_stamp(mut to: stamp::Builder<'_>, stamp: Stamp) {
+    to.set_sequence(stamp.id.sequence);
+    to.set_settled(stamp.settled);
+    to.set_step(stamp.step);
+    write_trainer(to.init_trainer(), stamp.id.trainer);
+}
+
+pub(crate) fn read_stamp(from: stamp::Reader<'_>) -> Result<Stamp> {
+    let id = PushId { trainer: read_trainer(from.get_trainer()?), sequence: from.get_sequence() };
+    Ok(Stamp { id, settled: from.get_settled(), step: from.get_step() })
+}
+
+pub(crate) fn write_map(mut to: shard_map::Builder<'_>, map: &ShardMap) -> Result<()> {
+    to.set_epoch(map.epoch().0);
+    to.set_owners(map.owners().iter().map(|owner| owner.0).collect::<Vec<_>>().as_slice())?;
+    to.set_addresses(map.addresses())
+}
+
+pub(crate) fn read_map(from: shard_map::Reader<'_>) -> Result<ShardMap> {
+    let owners = from.get_owners()?.iter().map(ServerId).collect();
+    let addresses = from.get_addresses()?.iter().map(|address| Ok(address?.to_string()?));
+    ShardMap::new(Epoch(from.get_epoch()), owners, addresses.collect::<Result<_>>()?)
+        .ok_or_else(|| Error::failed("the shard map is inconsistent".into()))
+}
+
+pub(crate) fn write_welcome(mut to: welcome::Builder<'_>, welcome: &Welcome) -> Result<()> {
+    match welcome.mode {
+        Mode::Sync => to.reborrow().init_mode().set_sync(()),
+        Mode::Async => to.reborrow().init_mode().set_async(()),
+        Mode::Bounded { staleness } => to.reborrow().init_mode().set_bounded(staleness),
+    }
+    to.set_step(welcome.step);
+    to.set_instances(welcome.instances);
+    if let Some(trainer) = welcome.trainer {
+        write_trainer(to.reborrow().init_trainer(), trainer);
+    }
+    welcome.map.as_ref().map_or(Ok(()), |map| write_map(to.init_map(), map))
+}
+
+pub(crate) fn read_welcome(from: welcome::Reader<'_>) -> Result<Welcome> {
+    Ok(Welcome {
+        mode: match from.get_mode().which()? {
+            welcome::mode::Sync(()) => Mode::Sync,
+            welcome::mode::Async(()) => Mode::Async,
+            welcome::mode::Bounded(staleness) => Mode::Bounded { staleness },
+        },
+        step: from.get_step(),
+        instances: from.get_instances(),
+        trainer: from.has_trainer().then(|| from.get_trainer().map(read_trainer)).transpose()?,
+        map: from.has_map().then(|| read_map(from.get_map()?)).transpose()?,
+    })
+}

@@ -1,0 +1,22 @@
+//! The RPC between a job's processes. Generated Cap'n Proto types never leave this crate.
+//!
+//! Each interface has a trait for the side that serves it, and a stub for the side that calls it.
+//! Both belong to one thread, and need a [`tokio::task::LocalSet`] such as [`block_on`] gives.
+
+mod codec;
+mod master;
+mod messages;
+mod outcome;
+mod server;
+mod transport;
+
+#[allow(clippy::all, clippy::unwrap_used, unreachable_pub, unused)]
+mod sateen_capnp {
+    include!(concat!(env!("OUT_DIR"), "/sateen_capnp.rs"));
+}
+
+pub use master::{MasterService, MasterStub, check_metrics, serve_master};
+pub use messages::{Parcel, Welcome};
+pub use outcome::CallError;
+pub use server::{HoldService, HoldStub, ServerService, ServerStub, serve_server};
+pub use transport::{GREETING, Listener, MAX_MESSAGE_BYTES, block_on};

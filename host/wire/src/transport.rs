@@ -1,0 +1,225 @@
+//! Connections: the token's handshake, then Cap'n Proto RPC within limits.
+//!
+//! The handshake comes first and has a fixed size, so a peer without the token never reaches the
+//! message parser and makes the listener allocate nothing.
+
+use std::cell::Cell;
+use std::io;
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use capnp::capability::{Client, FromClientHook};
+use capnp::message::ReaderOptions;
+use capnp_rpc::rpc_twoparty_capnp::Side;
+use capnp_rpc::{RpcSystem, twoparty};
+use sateen_model::Refusal;
+use sateen_spec::Token;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::task::{AbortHandle, LocalSet, spawn_local};
+use tokio::time::{sleep, timeout};
+use tokio_util::compat::{TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt};
+use tokio_util::io::InspectWriter;
+
+use crate::CallError;
+
+/// What a caller sends before the token: a name and the protocol's version.
+pub const GREETING: &[u8; 8] = b"sateen\x00\x01";
+const ACCEPTED: u8 = 0;
+const WRONG_TOKEN: u8 = 1;
+const WRONG_GREETING: u8 = 2;
+
+/// Clients cut bulk data into messages of about 1 MiB.
+pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// Further callers wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 8192;
+/// Unanswered calls on one connection.
+const MAX_CALLS: usize = 256;
+/// Bulk answers that a caller has not read yet.
+const MAX_UNSENT_BYTES: usize = 64 << 20;
+/// Small messages share a system call, and large ones bypass the buffer.
+const BUFFER_BYTES: usize = 8 << 10;
+
+/// Runs `future` on this thread, where it can use RPC.
+pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    Ok(LocalSet::new().block_on(&runtime, future))
+}
+
+/// A free port on the loopback interface.
+#[derive(Debug)]
+pub struct Listener {
+    socket: TcpListener,
+    address: String,
+    token: Token,
+}
+
+impl Listener {
+    pub fn bind(token: Token) -> io::Result<Self> {
+        let socket = TcpSocket::new_v4()?;
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        let socket = socket.listen(MAX_CONNECTIONS as u32)?;
+        Ok(Self { address: socket.local_addr()?.to_string(), socket, token })
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Serves each connection on a task of its own, so that whatever ends one ends no other.
+    pub(crate) async fn serve(self, bootstrap: impl Fn(Rc<Load>) -> Client + 'static) {
+        let shared = Rc::new((self.token, bootstrap));
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(place) = room.clone().acquire_owned().await {
+            let (mut stream, peer) = match self.socket.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    // Most likely out of file descriptors, which only time can mend.
+                    tracing::warn!("cannot accept a connection: {error}");
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let shared = shared.clone();
+            spawn_local(async move {
+                let (token, bootstrap) = &*shared;
+                if let Err(error) = within_limit(admit(&mut stream, token)).await {
+                    return tracing::warn!("refused a connection from {peer}: {error}");
+                }
+                let load = Rc::new(Load::default());
+                let system = rpc_system(stream, Side::Server, Some(bootstrap(load.clone())), load);
+                if let Err(error) = system.await {
+                    tracing::warn!("ended the connection from {peer}: {error}");
+                }
+                drop(place);
+            });
+        }
+    }
+}
+
+async fn admit(stream: &mut TcpStream, token: &Token) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let mut greeting = [0; GREETING.len()];
+    stream.read_exact(&mut greeting).await?;
+    let mut verdict = WRONG_GREETING;
+    if greeting == *GREETING {
+        let mut presented = [0; Token::BYTES];
+        stream.read_exact(&mut presented).await?;
+        let right = constant_time_eq::constant_time_eq_32(&presented, token.bytes());
+        verdict = if right { ACCEPTED } else { WRONG_TOKEN };
+    }
+    stream.write_u8(verdict).await?;
+    explain(verdict)
+}
+
+fn explain(verdict: u8) -> io::Result<()> {
+    let reason = match verdict {
+        ACCEPTED => return Ok(()),
+        WRONG_TOKEN => "the token is not this job's",
+        _ => "the peer does not speak this version of Sateen's protocol",
+    };
+    Err(io::Error::new(io::ErrorKind::InvalidData, reason))
+}
+
+async fn within_limit<T>(handshake: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    timeout(HANDSHAKE_LIMIT, handshake).await.map_err(|_| {
+        io::Error::new(io::ErrorKind::TimedOut, format!("no handshake within {HANDSHAKE_LIMIT:?}"))
+    })?
+}
+
+fn rpc_system(
+    stream: TcpStream,
+    side: Side,
+    bootstrap: Option<Client>,
+    load: Rc<Load>,
+) -> RpcSystem<Side> {
+    let (input, output) = stream.into_split();
+    let sent = move |bytes: &[u8]| load.unsent.update(|unsent| unsent.saturating_sub(bytes.len()));
+    let mut options = ReaderOptions::new();
+    options.traversal_limit_in_words(Some(MAX_MESSAGE_BYTES / 8));
+    let network = twoparty::VatNetwork::new(
+        BufReader::with_capacity(BUFFER_BYTES, input).compat(),
+        BufWriter::with_capacity(BUFFER_BYTES, InspectWriter::new(output, sent)).compat_write(),
+        side,
+        options,
+    );
+    RpcSystem::new(Box::new(network), bootstrap)
+}
+
+/// A service, as one connection sees it.
+pub(crate) struct Served<S> {
+    pub(crate) service: Rc<S>,
+    pub(crate) load: Rc<Load>,
+}
+
+/// What one caller has asked for and not yet received. capnp-rpc itself would queue without end.
+#[derive(Debug, Default)]
+pub(crate) struct Load {
+    calls: Cell<usize>,
+    unsent: Cell<usize>,
+}
+
+impl Load {
+    /// Runs a call, unless the connection is at its limits.
+    pub(crate) async fn admit<T>(
+        &self,
+        call: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<T, Refusal> {
+        struct Leave<'a>(&'a Cell<usize>);
+        impl Drop for Leave<'_> {
+            fn drop(&mut self) {
+                self.0.update(|calls| calls - 1);
+            }
+        }
+        if self.calls.get() >= MAX_CALLS || self.unsent.get() > MAX_UNSENT_BYTES {
+            return Err(Refusal::Failed(format!(
+                "a connection can have at most {MAX_CALLS} calls and {} MiB of answers outstanding",
+                MAX_UNSENT_BYTES >> 20
+            )));
+        }
+        self.calls.update(|calls| calls + 1);
+        let _leave = Leave(&self.calls);
+        call.await
+    }
+
+    pub(crate) fn queued(&self, bytes: usize) {
+        self.unsent.update(|unsent| unsent + bytes);
+    }
+}
+
+/// The calling side of a connection, which closes when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Connection(AbortHandle);
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+pub(crate) async fn connect<C: FromClientHook>(
+    address: &str,
+    token: &Token,
+) -> Result<(C, Rc<Connection>), CallError> {
+    let handshake = async {
+        let mut stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        stream.write_all(&[&GREETING[..], token.bytes()].concat()).await?;
+        explain(stream.read_u8().await?)?;
+        Ok(stream)
+    };
+    let stream = within_limit(handshake).await.map_err(|error| {
+        let message = format!("cannot connect to {address}: {error}");
+        match error.kind() {
+            io::ErrorKind::InvalidData => CallError::Refused(Refusal::Fenced(message)),
+            _ => CallError::Lost(message),
+        }
+    })?;
+    let mut system = rpc_system(stream, Side::Client, None, Rc::default());
+    let client = system.bootstrap(Side::Server);
+    Ok((client, Rc::new(Connection(spawn_local(system).abort_handle()))))
+}

@@ -1,0 +1,139 @@
+//! The values that an optimizer works on.
+
+use std::array;
+
+/// Four values that are computed at once, with the usual operators, `sqrt`, `max` and so on.
+pub type Lanes = wide::f32x4;
+
+const LANES: usize = 4;
+
+/// The host checks the time limit once in each turn of a loop. Doing this many [`Lanes`] in a
+/// turn hides that check's cost.
+const UNROLL: usize = 4;
+
+type Block = [[f32; LANES]; UNROLL];
+
+/// State that the host stores beside the weights.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    pub(crate) name: &'static str,
+    pub(crate) per_row: bool,
+    pub(crate) initial: f32,
+}
+
+impl Slot {
+    /// One value for each weight.
+    pub fn per_element(name: &'static str, initial: f32) -> Self {
+        Self { name, per_row: false, initial }
+    }
+
+    /// One value for each row.
+    pub fn per_row(name: &'static str, initial: f32) -> Self {
+        Self { name, per_row: true, initial }
+    }
+}
+
+/// Whole rows of one table or dense tensor.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Batch {
+    /// The weights, row after row.
+    pub weights: Vec<f32>,
+    /// One for each weight.
+    pub gradients: Vec<f32>,
+    /// In the order of [`Optimizer::slots`](crate::Optimizer::slots).
+    pub slots: Vec<Vec<f32>>,
+    /// Weights in a row. In a dense tensor each weight is a row of its own.
+    pub width: usize,
+    /// True for a table, false for a dense tensor.
+    pub sparse: bool,
+    /// The step that the gradients belong to, from 0.
+    pub step: u64,
+    /// How often this table or tensor has been updated, this time included.
+    pub updates: u64,
+}
+
+impl Batch {
+    /// Applies torch.optim's `maximize` and `weight_decay` to the gradients. Free when both are off.
+    pub fn prepare_gradients(&mut self, maximize: bool, weight_decay: f32) {
+        if maximize || weight_decay != 0.0 {
+            let sign = if maximize { -1.0 } else { 1.0 };
+            for (gradient, weight) in self.gradients.iter_mut().zip(&self.weights) {
+                *gradient = sign * *gradient + weight_decay * weight;
+            }
+        }
+    }
+
+    /// Calls `rule` on all weights, with their gradients and their `N` slots.
+    ///
+    /// The last values are padded and go through the same instructions as the rest, so results do
+    /// not depend on where a batch ends.
+    ///
+    /// # Panics
+    ///
+    /// Unless the batch has exactly `N` slots, all per element.
+    #[inline(always)]
+    pub fn each<const N: usize>(&mut self, rule: impl Fn(&mut Lanes, Lanes, &mut [Lanes; N])) {
+        let len = self.weights.len();
+        let slots: &mut [Vec<f32>; N] =
+            self.slots.as_mut_slice().try_into().expect("`each` must take every slot");
+        assert!(slots.iter().all(|slot| slot.len() == len), "`each` needs per-element slots");
+
+        let whole = len - len % (LANES * UNROLL);
+        let weights: &mut [Block] = bytemuck::cast_slice_mut(&mut self.weights[..whole]);
+        let blocks = weights.len();
+        let gradients = &bytemuck::cast_slice::<_, Block>(&self.gradients[..whole])[..blocks];
+        let mut columns = slots
+            .each_mut()
+            .map(|slot| &mut bytemuck::cast_slice_mut::<_, Block>(&mut slot[..whole])[..blocks]);
+        for block in 0..blocks {
+            for lane in 0..UNROLL {
+                let mut weight = Lanes::from(weights[block][lane]);
+                let mut state = array::from_fn(|slot| Lanes::from(columns[slot][block][lane]));
+                rule(&mut weight, Lanes::from(gradients[block][lane]), &mut state);
+                weights[block][lane] = weight.to_array();
+                for (column, value) in columns.iter_mut().zip(state) {
+                    column[block][lane] = value.to_array();
+                }
+            }
+        }
+
+        for start in (whole..len).step_by(LANES) {
+            let end = len.min(start + LANES);
+            let mut weight = padded(&self.weights[start..end]);
+            let mut state = array::from_fn(|slot| padded(&slots[slot][start..end]));
+            rule(&mut weight, padded(&self.gradients[start..end]), &mut state);
+            self.weights[start..end].copy_from_slice(&weight.to_array()[..end - start]);
+            for (slot, value) in slots.iter_mut().zip(state) {
+                slot[start..end].copy_from_slice(&value.to_array()[..end - start]);
+            }
+        }
+    }
+}
+
+fn padded(values: &[f32]) -> Lanes {
+    Lanes::from(array::from_fn(|lane| values.get(lane).copied().unwrap_or(0.0)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_visits_every_value_once_at_any_length() {
+        for len in 0..50 {
+            let ramp = |scale: f32| (0..len).map(|i| i as f32 * scale).collect::<Vec<_>>();
+            let mut batch = Batch {
+                weights: ramp(1.0),
+                gradients: ramp(2.0),
+                slots: vec![ramp(3.0)],
+                ..Batch::default()
+            };
+            batch.each(|weight, gradient, [slot]| {
+                *slot += gradient;
+                *weight += *slot;
+            });
+            assert_eq!((batch.weights, &batch.slots[0]), (ramp(6.0), &ramp(5.0)));
+        }
+    }
+}

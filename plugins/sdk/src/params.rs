@@ -1,0 +1,109 @@
+//! Declaring and reading a plugin's parameters.
+
+use std::ops::{Bound, RangeBounds};
+
+use crate::export::bindings::sateen::optimizer::types::{Invalid, Parameter, Value};
+
+/// The values under `params` in the job file. Reading one declares it, with its default.
+///
+/// A value that is out of range is returned all the same, and the job is refused before it starts.
+#[derive(Debug, Default)]
+pub struct Params {
+    given: Vec<Value>,
+    pub(crate) declared: Vec<Parameter>,
+    pub(crate) invalid: Option<Invalid>,
+}
+
+impl Params {
+    pub(crate) fn given(values: Vec<Value>) -> Self {
+        Self { given: values, ..Self::default() }
+    }
+
+    /// A number within `range`.
+    pub fn number(
+        &mut self,
+        name: &str,
+        default: f64,
+        range: impl RangeBounds<f64>,
+        help: &str,
+    ) -> f64 {
+        let value = match self.declare(name, help, Value::Number(default)) {
+            Some(Value::Number(value)) => *value,
+            _ => default,
+        };
+        self.check_range(name, value, &range);
+        value
+    }
+
+    /// Exactly `N` numbers, each within `range`.
+    pub fn numbers<const N: usize>(
+        &mut self,
+        name: &str,
+        default: [f64; N],
+        range: impl RangeBounds<f64>,
+        help: &str,
+    ) -> [f64; N] {
+        let values = match self.declare(name, help, Value::Numbers(default.to_vec())) {
+            Some(Value::Numbers(values)) => values.as_slice().try_into().ok(),
+            _ => Some(default),
+        };
+        let Some(values) = values else {
+            self.refuse(name, &format!("must hold {N} numbers"));
+            return default;
+        };
+        for value in values {
+            self.check_range(name, value, &range);
+        }
+        values
+    }
+
+    /// True or false.
+    pub fn flag(&mut self, name: &str, default: bool, help: &str) -> bool {
+        match self.declare(name, help, Value::Boolean(default)) {
+            Some(Value::Boolean(value)) => *value,
+            _ => default,
+        }
+    }
+
+    /// Refuses the job because of the parameter `name`. `reason` follows the name in the message.
+    pub fn refuse(&mut self, name: &str, reason: &str) {
+        self.invalid.get_or_insert(Invalid { parameter: name.into(), reason: reason.into() });
+    }
+
+    fn declare(&mut self, name: &str, help: &str, default: Value) -> Option<&Value> {
+        self.declared.push(Parameter { name: name.into(), help: help.into(), default });
+        self.given.get(self.declared.len() - 1)
+    }
+
+    fn check_range(&mut self, name: &str, value: f64, range: &impl RangeBounds<f64>) {
+        if range.contains(&value) {
+            return;
+        }
+        let words = |bound: Bound<&f64>, included: &str, excluded: &str| match bound {
+            Bound::Included(limit) => Some(format!("{included} {limit}")),
+            Bound::Excluded(limit) => Some(format!("{excluded} {limit}")),
+            Bound::Unbounded => None,
+        };
+        let lower = words(range.start_bound(), "at least", "above");
+        let upper = words(range.end_bound(), "at most", "below");
+        let limits: Vec<String> = lower.into_iter().chain(upper).collect();
+        self.refuse(name, &format!("must be {}, not {value}", limits.join(" and ")));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_value_out_of_range_is_reported() {
+        let given = vec![Value::Number(0.5), Value::Numbers(vec![0.9, 1.0]), Value::Number(-1.0)];
+        let mut params = Params::given(given);
+        assert_eq!(params.number("lr", 0.1, 0.0.., ""), 0.5);
+        params.numbers("betas", [0.9, 0.99], 0.0..1.0, "");
+        params.number("eps", 0.1, 0.0.., "");
+        let invalid = params.invalid.unwrap();
+        assert_eq!(invalid.parameter, "betas");
+        assert_eq!(invalid.reason, "must be at least 0 and below 1, not 1");
+    }
+}

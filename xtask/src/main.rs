@@ -1,0 +1,77 @@
+//! `cargo xtask generate` rebuilds the plugins' components and the compiled Cap'n Proto schema.
+//!
+//! They are committed so that building the host needs neither a Wasm target nor `capnp`.
+
+mod sources;
+mod tools;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail};
+use wit_component::ComponentEncoder;
+
+use tools::{Tools, output};
+
+const TARGET: &str = "wasm32-unknown-unknown";
+
+/// Each plugin, and the folder that its component goes to.
+const PLUGINS: [(&str, &str); 4] = [
+    ("sgd", "plugins/built"),
+    ("adagrad", "plugins/built"),
+    ("adam", "plugins/built"),
+    ("faulty", "tests/fixtures"),
+];
+
+fn main() -> Result<()> {
+    if !env::args().skip(1).eq(["generate"]) {
+        bail!("usage: cargo xtask generate");
+    }
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?;
+    env::set_current_dir(root)?;
+    let tools = Tools::find(&root.join("target/tools"))?;
+    build_plugins(root, &tools)?;
+    compile_schema(&tools)?;
+    Ok(fs::write(sources::LIST, sources::digests(root)?)?)
+}
+
+fn build_plugins(root: &Path, tools: &Tools) -> Result<()> {
+    let mut cargo = tools.command("cargo");
+    cargo.args(["build", "--release", "--locked", "--target", TARGET]).current_dir("plugins");
+    cargo.env("CARGO_TARGET_DIR", root.join("plugins/target"));
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", rustflags(root)?.join("\x1f"));
+    output(&mut cargo)
+        .with_context(|| format!("building the plugins needs the {TARGET} target"))?;
+
+    for (name, folder) in PLUGINS {
+        let module = fs::read(format!("plugins/target/{TARGET}/release/{name}.wasm"))?;
+        let component = ComponentEncoder::default().validate(true).module(&module)?.encode()?;
+        let path = format!("{folder}/{name}.wasm");
+        fs::write(&path, &component)?;
+        eprintln!("{path}: {} bytes", component.len());
+    }
+    Ok(())
+}
+
+/// Turns SIMD on, and keeps local paths out of the components so that any machine builds the
+/// same bytes.
+fn rustflags(root: &Path) -> Result<Vec<String>> {
+    let mut flags = vec![
+        "-Ctarget-feature=+simd128".to_owned(),
+        format!("--remap-path-prefix={}=sateen", root.display()),
+    ];
+    output(Command::new(env!("CARGO")).args(["fetch", "--locked"]).current_dir("plugins"))?;
+    let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from).context("CARGO_HOME is unset")?;
+    for registry in fs::read_dir(cargo_home.join("registry/src"))? {
+        flags.push(format!("--remap-path-prefix={}=crates", registry?.path().display()));
+    }
+    Ok(flags)
+}
+
+fn compile_schema(tools: &Tools) -> Result<()> {
+    let mut capnp = tools.command("capnp");
+    capnp.args(["compile", "-o-", "sateen.capnp"]).current_dir("host/wire/schema");
+    let request = output(&mut capnp).context("compiling the schema needs Cap'n Proto's `capnp`")?;
+    Ok(fs::write("host/wire/schema/sateen.bin", request)?)
+}
