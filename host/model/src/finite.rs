@@ -17,9 +17,10 @@ pub fn all_finite(values: &[f32]) -> bool {
 #[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
 pub fn copy_finite(from: &[f32], to: &mut [f32]) -> bool {
     assert_eq!(from.len(), to.len());
-    let mut largest = 0;
+    // If the compiler saw a plain copy, it would split the loop into `memcpy` and a second pass.
+    let (mut largest, no_bits) = (0, std::hint::black_box(0));
     for (to, from) in to.iter_mut().zip(from) {
-        *to = *from;
+        *to = f32::from_bits(from.to_bits() | no_bits);
         largest = largest.max(from.to_bits() & NO_SIGN);
     }
     largest < INFINITY

@@ -3,6 +3,7 @@
 //! Everything here is plain data and arithmetic. Where a row or a slice lives is decided by
 //! [`Sharding`], and checkpoints rely on those functions never changing.
 
+mod cache;
 mod distinct;
 mod finite;
 mod ids;
@@ -13,6 +14,7 @@ mod refusal;
 mod sharding;
 mod step;
 
+pub use cache::prefetch;
 pub use distinct::Distinct;
 pub use finite::{all_finite, copy_finite};
 pub use ids::{Epoch, ParameterId, ServerId, ShardId, Trainer, TrainerId};

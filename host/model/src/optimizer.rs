@@ -83,7 +83,7 @@ impl Slot {
 }
 
 /// Whole rows of one parameter, for one call of its optimizer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Batch<'a> {
     /// The weights, then each slot.
     pub columns: &'a [Vec<f32>],

@@ -1,9 +1,9 @@
 //! The weights of a table's rows, or one of its slots, in chunks that never move once full.
 
 use bytemuck::{Pod, Zeroable};
+use sateen_model::prefetch;
 
 use crate::index::Row;
-use crate::prefetch;
 
 /// 64 KiB.
 const CHUNK_VALUES: usize = 16_384;

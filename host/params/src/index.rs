@@ -3,9 +3,7 @@
 //! A standard hash map cannot start loading a cell ahead of its lookup, and that is where the time
 //! goes in a table larger than the cache.
 
-use sateen_model::mix;
-
-use crate::prefetch;
+use sateen_model::{mix, prefetch};
 
 /// Rows are numbered from 0 in the order of their arrival.
 pub(crate) type Row = u32;

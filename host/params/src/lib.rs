@@ -21,13 +21,3 @@ pub use budget::Budget;
 pub use schema::Schema;
 pub use shard::Shard;
 pub use worker::{ApplyError, Optimizers, Worker};
-
-/// Starts loading `value` into the cache. Lookups in a large table are bound by memory latency,
-/// and this lets those of a batch overlap.
-#[inline(always)]
-fn prefetch<T>(value: &T) {
-    #[cfg(target_arch = "x86_64")]
-    safe_arch::prefetch_t0(value);
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = value;
-}

@@ -2,6 +2,7 @@
 
 mod abi;
 mod commit;
+mod input;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -90,7 +90,7 @@ fn spin() -> ! {
 
 #[inline(never)]
 fn recurse(depth: u64) -> u64 {
-    if depth == u64::MAX { 0 } else { black_box(recurse)(depth + 1) ^ depth }
+    if depth == u64::MAX { 0 } else { black_box(recurse(depth + 1)) }
 }
 
 export!(Faulty);

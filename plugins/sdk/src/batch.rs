@@ -87,15 +87,18 @@ impl Batch {
             .each_mut()
             .map(|slot| &mut bytemuck::cast_slice_mut::<_, Block>(&mut slot[..whole])[..blocks]);
         for block in 0..blocks {
+            // A whole block is read before any of it is written, so that no load waits on a store.
+            let mut new = weights[block].map(Lanes::from);
+            let gradient = gradients[block].map(Lanes::from);
+            let mut states: [[Lanes; N]; UNROLL] =
+                array::from_fn(|lane| array::from_fn(|slot| columns[slot][block][lane].into()));
             for lane in 0..UNROLL {
-                let mut weight = Lanes::from(weights[block][lane]);
-                let mut state = array::from_fn(|slot| Lanes::from(columns[slot][block][lane]));
-                rule(&mut weight, Lanes::from(gradients[block][lane]), &mut state);
-                weights[block][lane] = weight.to_array();
-                for (column, value) in columns.iter_mut().zip(state) {
-                    column[block][lane] = value.to_array();
-                }
+                rule(&mut new[lane], gradient[lane], &mut states[lane]);
             }
+            for (slot, column) in columns.iter_mut().enumerate() {
+                column[block] = states.map(|state| state[slot].to_array());
+            }
+            weights[block] = new.map(Lanes::to_array);
         }
 
         for start in (whole..len).step_by(LANES) {

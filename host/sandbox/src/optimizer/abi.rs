@@ -9,6 +9,7 @@ use wasmtime::component::{
 };
 use wasmtime::{AsContextMut, Result};
 
+use super::input::Input;
 use crate::Declared;
 
 pub(super) const HOST: &str = "sateen:optimizer/host@1.0.0";
@@ -63,18 +64,6 @@ struct Slot {
     initial: f32,
 }
 
-#[derive(ComponentType, Lower)]
-#[component(record)]
-struct Batch<'a> {
-    weights: &'a [f32],
-    gradients: &'a [f32],
-    slots: &'a [Vec<f32>],
-    width: u32,
-    sparse: bool,
-    step: u64,
-    updates: u64,
-}
-
 /// Where a component has the three functions.
 #[derive(Clone)]
 pub(super) struct Exports([ComponentExportIndex; 3]);
@@ -114,7 +103,7 @@ type Configured = Result<Vec<Slot>, Invalid>;
 pub(super) struct Functions {
     parameters: TypedFunc<(), (Vec<Parameter>,)>,
     configure: TypedFunc<(Vec<Value>,), (Configured,)>,
-    update: TypedFunc<(Batch<'static>,), ()>,
+    update: TypedFunc<(Input<'static>,), ()>,
 }
 
 impl Functions {
@@ -160,11 +149,8 @@ impl Functions {
         mut store: impl AsContextMut,
         batch: &model::Batch<'_>,
     ) -> Result<()> {
-        let model::Batch { columns, gradients, width, sparse, step, updates } = *batch;
-        let (weights, slots) = (&columns[0], &columns[1..]);
-        let batch = Batch { weights, gradients, slots, width: width as u32, sparse, step, updates };
         // A `TypedFunc` is covariant in its parameters, so this one takes any borrow.
-        let update: &TypedFunc<(Batch<'_>,), ()> = &self.update;
-        update.call(&mut store, (batch,))
+        let update: &TypedFunc<(Input<'_>,), ()> = &self.update;
+        update.call(&mut store, (Input(*batch),))
     }
 }

@@ -1,0 +1,143 @@
+//! The sparse, dense and small workloads, through the client, loopback TCP and a real server.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use sateen_client::{Init, Job, Table};
+
+use crate::server::Server;
+use crate::timing::{SEED, Spread, gradient, rate};
+
+pub(crate) const DENSE: usize = 4_194_304;
+const ROWS: u64 = 1_000_000;
+const DIM: usize = 16;
+const BATCH: usize = 16_384;
+const BATCHES: usize = 128;
+const ZIPF_EXPONENT: f64 = 1.1;
+const ADAGRAD_LR: f32 = 0.05;
+const ADAGRAD_INITIAL: f32 = 0.1;
+const ADAM_LR: f32 = 0.001;
+
+pub(crate) fn run(sateen: &Path, mode: &str) -> Result<()> {
+    let settings = format!(
+        r#"training.mode = "{mode}"
+        optimizers.sparse = {{ plugin = "adagrad", params = {{ lr = {ADAGRAD_LR}, initial_accumulator_value = {ADAGRAD_INITIAL} }} }}
+        optimizers.dense = {{ plugin = "adam", params = {{ lr = {ADAM_LR} }} }}"#
+    );
+    let server = Server::start(sateen, &settings)?;
+    let job = server.connect()?;
+    println!("One trainer and one server in {mode} mode, in steps a second");
+
+    let table = job.table("sparse", DIM, "sparse", Init::Normal { std: 0.01 })?;
+    let empty = server.memory()?;
+    fill(&job, &table)?;
+    let bytes = (server.memory()? - empty) / ROWS;
+
+    let (zipf, gradients) = (zipf_batches(), gradient(BATCH * DIM));
+    check_adagrad(&job, &table, &zipf[0], &gradients)?;
+    for (name, batches) in [("sparse, Zipf", zipf), ("sparse, uniform", uniform_batches())] {
+        let (mut batches, mut rows) = (batches.iter().cycle(), vec![0.0; BATCH * DIM]);
+        let step = || {
+            let ids = batches.next().map_or(&[][..], Vec::as_slice);
+            table.pull_into(ids, &mut rows)?;
+            table.push(ids, &gradients)?;
+            Ok(job.step()?)
+        };
+        show(name, &rate(step)?);
+    }
+    show("dense", &dense(&job)?);
+
+    let (mut row, mut index) = ([0.0; DIM], 0);
+    let small = rate(|| {
+        index = (index + 1) % ROWS;
+        Ok(table.pull_into(&[spread(index)], &mut row)?)
+    })?;
+    show("one row", &small);
+    println!("  a row takes {bytes} bytes of the server's memory");
+    Ok(())
+}
+
+fn show(name: &str, Spread { median, least, most }: &Spread) {
+    println!("  {name:<18} {median:8.0}  ({least:.0} to {most:.0}; {:.0} µs a step)", 1e6 / median);
+}
+
+/// Maps row numbers one to one onto ids all over the 63-bit space.
+fn spread(index: u64) -> u64 {
+    (index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) & (u64::MAX >> 1)
+}
+
+/// A gradient of zero stores a row, and leaves it and its slot as they began.
+fn fill(job: &Job, table: &Table) -> Result<()> {
+    for ids in (0..ROWS).map(spread).collect::<Vec<_>>().chunks(BATCH) {
+        table.push(ids, &vec![0.0; ids.len() * DIM])?;
+        job.step()?;
+    }
+    ensure!(table.rows()? == ROWS, "the table lacks rows");
+    Ok(())
+}
+
+fn batches(mut index: impl FnMut() -> u64) -> Vec<Vec<u64>> {
+    (0..BATCHES).map(|_| (0..BATCH).map(|_| spread(index())).collect()).collect()
+}
+
+fn uniform_batches() -> Vec<Vec<u64>> {
+    let mut random = fastrand::Rng::with_seed(SEED);
+    batches(|| random.u64(..ROWS))
+}
+
+/// The ranks are scattered over the table.
+fn zipf_batches() -> Vec<Vec<u64>> {
+    let mut random = fastrand::Rng::with_seed(SEED);
+    let mut by_rank: Vec<u64> = (0..ROWS).collect();
+    random.shuffle(&mut by_rank);
+    let mut total = 0.0;
+    let add = |rank: u64| {
+        total += (rank as f64).powf(-ZIPF_EXPONENT);
+        total
+    };
+    let cumulative: Vec<f64> = (1..=ROWS).map(add).collect();
+    batches(|| {
+        let draw = random.f64() * total;
+        by_rank[cumulative.partition_point(|&sum| sum < draw)]
+    })
+}
+
+/// Fails unless a push makes Adagrad's first step with the summed gradients.
+fn check_adagrad(job: &Job, table: &Table, ids: &[u64], gradients: &[f32]) -> Result<()> {
+    let before = table.pull(ids)?;
+    table.push(ids, gradients)?;
+    job.step()?;
+    let after = table.pull(ids)?;
+    let cell = |place: usize| (ids[place / DIM], place % DIM);
+    let mut sums: HashMap<(u64, usize), f32> = HashMap::new();
+    gradients
+        .iter()
+        .enumerate()
+        .for_each(|(place, gradient)| *sums.entry(cell(place)).or_default() += gradient);
+    let is_right = |place: usize| {
+        let sum = sums[&cell(place)];
+        let expected = -ADAGRAD_LR * sum / (ADAGRAD_INITIAL + sum * sum).sqrt();
+        (after[place] - before[place] - expected).abs() < 1e-5
+    };
+    ensure!((0..after.len()).all(is_right), "the server did not apply Adagrad");
+    Ok(())
+}
+
+fn dense(job: &Job) -> Result<Spread> {
+    let (gradients, mut values) = (gradient(DENSE), vec![0.0; DENSE]);
+    let tensor = job.dense("dense", &[DENSE], &values, "dense")?;
+    let step = |values: &mut [f32]| {
+        tensor.push(&gradients)?;
+        job.step()?;
+        anyhow::Ok(tensor.pull_into(values)?)
+    };
+    step(&mut values)?;
+    // Near zero, epsilon shows.
+    let mut clear = values.iter().zip(&gradients).filter(|(_, gradient)| gradient.abs() > 1e-3);
+    ensure!(
+        clear.all(|(value, gradient)| (value + ADAM_LR * gradient.signum()).abs() < 2e-6),
+        "the server did not apply Adam"
+    );
+    rate(|| step(&mut values))
+}

@@ -1,0 +1,214 @@
+//! Saving, resuming, inspecting and exporting.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use safetensors::{Dtype, SafeTensors};
+use sateen_client::{Init, Job};
+
+use crate::harness::process::{self, Signal};
+use crate::harness::{Outcome, SGD, Site, assert_contains, eventually};
+use crate::parameters::scalars;
+
+pub(crate) const ADAM: &str = r#"optimizers.default = { plugin = "adam", params = { lr = 0.1 } }"#;
+
+/// Trains on to step `last`. The gradients depend on the weights, so any error spreads.
+pub(crate) fn train_until(trainer: &Job, last: u64) {
+    const LEN: usize = 17_001;
+    let table = trainer.table("users", 5, "default", Init::Normal { std: 0.5 }).unwrap();
+    let tensor = trainer.dense("layer", &[3, LEN / 3], &[0.25; LEN], "default").unwrap();
+    for step in trainer.current_step().unwrap()..last {
+        let mut random = fastrand::Rng::with_seed(step * 100 + u64::from(trainer.instance()));
+        let ids: Vec<u64> = (0..40).map(|_| random.u64(..150).wrapping_sub(75)).collect();
+        let mut noisy =
+            |weights: Vec<f32>| Vec::from_iter(weights.iter().map(|w| w - random.f32()));
+        table.push(&ids, &noisy(table.pull(&ids).unwrap())).unwrap();
+        // So that its update count differs from the step.
+        if step % 3 != 1 {
+            tensor.push(&noisy(tensor.pull().unwrap())).unwrap();
+        }
+        trainer.step().unwrap();
+    }
+}
+
+/// Runs a job of three trainers to its end, and returns its digest.
+pub(crate) fn digest_after(site: &Site, flags: &str, servers: u32, last: u64) -> String {
+    let job = site.start_with(flags, servers, 3, &[ADAM]);
+    job.train(|trainer| train_until(trainer, last));
+    job.complete();
+    assert_eq!(site.json("checkpoint inspect checkpoints")["step"], last);
+    site.digest("checkpoints")
+}
+
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    BTreeSet::from_iter(entries.map(|entry| entry.path())).into_iter().collect()
+}
+
+#[test]
+fn a_sync_job_ends_with_the_same_digest_on_any_servers_and_shards() {
+    let site = Site::new();
+    let on_one = digest_after(&site, "", 1, 12);
+    assert_eq!(digest_after(&site, "", 2, 12), on_one);
+    assert_eq!(digest_after(&site, "", 5, 12), on_one);
+    assert_eq!(digest_after(&site, "--set servers.shards=7", 3, 12), on_one);
+    assert_ne!(digest_after(&site, "", 1, 11), on_one);
+}
+
+#[test]
+fn a_job_saved_on_three_servers_goes_on_with_the_same_bits_on_two() {
+    let site = Site::new();
+    let unbroken = digest_after(&site, "", 3, 12);
+    let halfway = digest_after(&site, "", 3, 5);
+    assert_eq!(digest_after(&site, "--resume checkpoints", 2, 5), halfway);
+    assert_eq!(digest_after(&site, "--resume checkpoints", 2, 12), unbroken);
+}
+
+#[test]
+fn a_checkpoint_on_request_holds_exactly_one_step_of_a_job_that_trains_on() {
+    let site = Site::new();
+    let job = site.start(3, 2, &[SGD]);
+    let ids = Vec::from_iter(0..500);
+    let saved = std::thread::scope(|scope| {
+        let save = || site.sateen("checkpoint save job saved").succeeds().trim().to_owned();
+        let saver = scope.spawn(move || [(); 4].map(|()| save()));
+        job.train(|trainer| {
+            let table = scalars(trainer);
+            while !saver.is_finished() {
+                table.push(&ids, &[-1.0; 500]).unwrap();
+                trainer.step().unwrap();
+            }
+            trainer.finish().unwrap();
+        });
+        saver.join().unwrap()
+    });
+    let mut steps = Vec::new();
+    for path in saved {
+        let step = site.json(&format!("checkpoint inspect {path}"))["step"].as_u64().unwrap();
+        site.sateen(&format!("checkpoint export {path} model")).succeeds();
+        let bytes = fs::read(site.path("model")).unwrap();
+        if step > 0 {
+            assert_eq!(tensor::<f32>(&bytes, "scalars.weight").2, [step as f32; 500]);
+        }
+        steps.push(step);
+    }
+    assert!(steps.is_sorted() && steps[3] > 0, "{steps:?}");
+}
+
+#[test]
+fn a_save_that_cannot_be_written_fails_and_the_job_goes_on() {
+    let site = Site::new();
+    let job = site.start(2, 1, &[SGD]);
+    site.sateen("checkpoint save job job.toml/inside").exits(1, "job.toml/inside");
+    job.trainer(0).step().unwrap();
+    job.complete();
+    site.sateen("checkpoint save job late").exits(1, "is not running; its last checkpoint is");
+}
+
+#[test]
+fn a_job_killed_while_saving_leaves_its_previous_checkpoint() {
+    let site = Site::new();
+    let job = site.start(2, 1, &[ADAM, "servers.shards = 512"]);
+    let (trainer, master) = (job.trainer(0), job.master_pid());
+    let servers = [job.pid("servers", 0), job.pid("servers", 1)];
+    train_until(&trainer, 1);
+    site.sateen("checkpoint save job saved").succeeds();
+    let is_half_written = || {
+        let partial = |path: &PathBuf| path.to_string_lossy().contains("/.partial-");
+        entries(&site.path("saved")).iter().any(|path| partial(path) && entries(path).len() > 2)
+    };
+
+    // A save that ends before the pause takes hold just becomes the previous checkpoint.
+    let (previous, save) = eventually("a save to be caught half done", || {
+        let previous = site.digest("saved");
+        train_until(&trainer, trainer.current_step().unwrap() + 1);
+        let mut save = site.spawn("checkpoint save job saved");
+        while !is_half_written() && save.try_wait().unwrap().is_none() {}
+        process::pause(master);
+        if is_half_written() {
+            return Some((previous, save));
+        }
+        process::signal(master, Signal::CONT);
+        Outcome::of(save).succeeds();
+        None
+    });
+    servers.into_iter().chain([master]).for_each(|pid| process::signal(pid, Signal::KILL));
+    Outcome::of(save).exits(1, "the checkpoint was not saved");
+    site.sateen("stop job --force").succeeds();
+
+    assert!(is_half_written());
+    assert_eq!(site.digest("saved"), previous);
+    let _resumed = site.start_with("--resume saved", 1, 1, &[ADAM]);
+    site.sateen("checkpoint save job saved").succeeds();
+    assert_eq!((site.digest("saved"), is_half_written()), (previous, false));
+}
+
+#[test]
+fn a_truncated_altered_or_missing_file_is_refused_by_name() {
+    let site = Site::new();
+    digest_after(&site, "--set servers.shards=2", 1, 2);
+    let checkpoint = entries(&site.path("checkpoints")).remove(0);
+    for name in ["manifest", "shard-0001"] {
+        let (path, shown) = (checkpoint.join(name), format!("000001-step-2/{name}: "));
+        let intact = fs::read(&path).unwrap();
+        let flipped = |at: usize| [&intact[..at], &[intact[at] ^ 1], &intact[at + 1..]].concat();
+        let cut = [0, intact.len() / 2, intact.len() - 1].map(|len| intact[..len].to_vec());
+        let altered = [0, 18, 40, 48, 55, intact.len() / 2, intact.len() - 1].map(flipped);
+        for damaged in cut.into_iter().chain(altered).chain([[&intact[..], b"\n"].concat()]) {
+            fs::write(&path, damaged).unwrap();
+            site.sateen("checkpoint inspect checkpoints").exits(2, &shown);
+            site.sateen("checkpoint export checkpoints model").exits(2, &shown);
+        }
+        site.sateen("run job.toml --resume checkpoints").exits(2, &shown);
+        fs::remove_file(&path).unwrap();
+        site.sateen("checkpoint inspect checkpoints").exits(2, &shown);
+        fs::write(&path, intact).unwrap();
+    }
+    assert!(!site.path("model").exists());
+    site.sateen("checkpoint inspect home").exits(2, "there is no complete checkpoint");
+}
+
+fn tensor<T: bytemuck::Pod>(file: &[u8], name: &str) -> (Dtype, Vec<usize>, Vec<T>) {
+    let view = SafeTensors::deserialize(file).unwrap().tensor(name).unwrap();
+    (view.dtype(), view.shape().to_vec(), bytemuck::pod_collect_to_vec(view.data()))
+}
+
+#[test]
+fn an_export_holds_tensors_and_tables_by_ascending_id() {
+    let site = Site::new();
+    let job = site.start(3, 1, &[SGD]);
+    let trainer = job.trainer(0);
+    let ramp = Vec::from_iter((0..40_000).map(|value| value as f32));
+    trainer.dense("layer", &[200, 200], &ramp, "default").unwrap();
+    let table = trainer.table("users", 2, "default", Init::Zeros).unwrap();
+    table.push(&[9, -5i64 as u64, 2], &[-1.0, -2.0, -3.0, -4.0, -5.0, -6.0]).unwrap();
+    trainer.step().unwrap();
+    job.complete();
+
+    site.sateen("checkpoint export checkpoints model.safetensors").succeeds();
+    let file = fs::read(site.path("model.safetensors")).unwrap();
+    assert_eq!(tensor(&file, "layer"), (Dtype::F32, vec![200, 200], ramp));
+    assert_eq!(tensor(&file, "users.ids"), (Dtype::I64, vec![3], vec![-5i64, 2, 9]));
+    let weights = vec![3f32, 4.0, 5.0, 6.0, 1.0, 2.0];
+    assert_eq!(tensor(&file, "users.weight"), (Dtype::F32, vec![3, 2], weights));
+}
+
+#[test]
+fn a_resume_under_another_optimizer_says_which_slots_start_fresh() {
+    let site = Site::new();
+    digest_after(&site, "", 1, 1);
+    let run = site.sateen(
+        "run job.toml --detach --resume checkpoints --set optimizers.default.plugin=adagrad",
+    );
+    assert_contains(&run.err, "slot `sum` of table `users` starts fresh");
+    run.succeeds();
+}
+
+#[test]
+fn only_the_newest_checkpoints_are_kept() {
+    let site = Site::new();
+    (1..=3).for_each(|last| _ = digest_after(&site, "--set checkpoint.keep=2", 1, last));
+    let kept = ["000002-step-2", "000003-step-3"].map(|name| site.path("checkpoints").join(name));
+    assert_eq!(entries(&site.path("checkpoints")), kept);
+}

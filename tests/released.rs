@@ -1,0 +1,61 @@
+//! Committed files: the generated ones are current, and what a release stored still opens.
+//!
+//! Nothing under tests/fixtures/released is ever rebuilt. A new format adds a folder there.
+
+#[path = "../xtask/src/sources.rs"]
+mod sources;
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::checkpoints::digest_after;
+use crate::harness::{Site, assert_contains, in_repository};
+use crate::parameters::scalars;
+
+/// A site that holds a copy of the fixture `name`, as `copy`.
+fn site_with(name: &str, copy: &str) -> Site {
+    let (site, fixture) = (Site::new(), in_repository("tests/fixtures/released").join(name));
+    assert!(
+        Command::new("cp").arg("-R").arg(fixture).arg(site.path(copy)).status().unwrap().success()
+    );
+    site
+}
+
+#[test]
+fn the_generated_files_are_current() {
+    let listed = fs::read_to_string(in_repository(sources::LIST)).unwrap();
+    let found = sources::digests(&in_repository("")).unwrap();
+    assert!(found == listed, "a source has changed; run `cargo xtask generate`");
+}
+
+/// It also pins the hashes that place rows, and their initial values.
+#[test]
+fn a_checkpoint_of_format_1_opens_and_trains_on() {
+    let site = site_with("checkpoint-1", "old");
+    assert_eq!(site.digest("old"), "sha256:21b3674fa34028496fc394bd0b0f5f5852989902e93d1ecc6b194d88826202a8");
+    assert_eq!(digest_after(&site, "--resume old", 2, 6), digest_after(&site, "", 2, 6));
+}
+
+#[test]
+fn job_state_of_format_1_opens() {
+    let site = site_with("home-1", "home");
+    let status = site.json("status old");
+    assert_eq!(json!([status["state"], status["step"]]), json!(["completed", 4]));
+    assert_eq!(status["groups"]["workers"]["instances"][0]["state"], "completed");
+    assert_contains(site.sateen("logs old workers").succeeds(), "test AUC");
+    assert_contains(site.sateen("wait old").succeeds(), "auc: 0.");
+    assert_eq!(site.home().job("old").unwrap().stored_job().unwrap().shards, 64);
+}
+
+#[test]
+fn an_optimizer_built_for_1_0_0_runs() {
+    let site = site_with("optimizer-1.0.0.wasm", "old.wasm");
+    let job = site.start(1, 1, &["optimizers.default = { plugin = 'old.wasm', params.lr = 0.5 }"]);
+    let trainer = job.trainer(0);
+    let table = scalars(&trainer);
+    table.push(&[1], &[3.0]).unwrap();
+    trainer.step().unwrap();
+    assert_eq!(table.pull(&[1]).unwrap(), [-1.5]);
+}
