@@ -34,7 +34,10 @@ fn the_generated_files_are_current() {
 #[test]
 fn a_checkpoint_of_format_1_opens_and_trains_on() {
     let site = site_with("checkpoint-1", "old");
-    assert_eq!(site.digest("old"), "sha256:21b3674fa34028496fc394bd0b0f5f5852989902e93d1ecc6b194d88826202a8");
+    assert_eq!(
+        site.digest("old"),
+        "sha256:21b3674fa34028496fc394bd0b0f5f5852989902e93d1ecc6b194d88826202a8"
+    );
     assert_eq!(digest_after(&site, "--resume old", 2, 6), digest_after(&site, "", 2, 6));
 }
 
