@@ -166,6 +166,10 @@ fn a_truncated_altered_or_missing_file_is_refused_by_name() {
         fs::write(&path, intact).unwrap();
     }
     assert!(!site.path("model").exists());
+    site.write("checkpoints/9-step-9", "a stray file");
+    site.sateen("checkpoint export checkpoints checkpoints/000001-step-2/manifest")
+        .exits(1, "may replace");
+    site.sateen("checkpoint inspect checkpoints").succeeds();
     site.sateen("checkpoint inspect home").exits(2, "there is no complete checkpoint");
 }
 
@@ -195,20 +199,52 @@ fn an_export_holds_tensors_and_tables_by_ascending_id() {
 }
 
 #[test]
-fn a_resume_under_another_optimizer_says_which_slots_start_fresh() {
+fn a_resume_keeps_the_slots_that_still_fit_and_says_which_start_fresh() {
     let site = Site::new();
     digest_after(&site, "", 1, 1);
-    let run = site.sateen(
-        "run job.toml --detach --resume checkpoints --set optimizers.default.plugin=adagrad",
-    );
-    assert_contains(&run.err, "slot `sum` of table `users` starts fresh");
-    run.succeeds();
+    let resume = |change: &str| {
+        let flags = format!("--resume checkpoints/000001-step-1 --set optimizers.default.{change}");
+        let run = site.sateen(&format!("run job.toml --detach {flags}"));
+        let saved = site.sateen("checkpoint save job resumed").succeeds();
+        site.sateen("stop job --force").succeeds();
+        (run.err, site.json(&format!("checkpoint inspect {saved}")))
+    };
+    let (_, kept) = resume("params.lr=0.5");
+    assert_eq!(kept["digest"], site.digest("checkpoints"));
+    assert_eq!(kept["parameters"]["users"]["updates"], 1);
+    let (told, fresh) = resume("plugin=adagrad");
+    assert_contains(told, "slot `sum` of table `users` starts fresh");
+    assert_eq!(fresh["parameters"]["users"]["updates"], 0);
 }
 
 #[test]
-fn only_the_newest_checkpoints_are_kept() {
+fn a_stopped_async_job_resumes_each_trainer_at_its_own_step() {
+    let (site, settings) = (Site::new(), [SGD, r#"training.mode = "async""#]);
+    let job = site.start(2, 2, &settings);
+    let fast = job.trainer(0);
+    for _ in 0..3 {
+        scalars(&fast).push(&[1], &[-1.0]).and_then(|()| fast.step()).unwrap();
+    }
+    site.sateen("stop job").succeeds();
+    let job = site.start_with("--resume checkpoints", 1, 2, &settings);
+    assert_eq!(job.train(|trainer| trainer.current_step().unwrap()), [3, 0]);
+    assert_eq!(scalars(&job.reader()).pull(&[1]).unwrap(), [3.0]);
+}
+
+#[test]
+fn only_a_run_that_completes_removes_old_checkpoints() {
     let site = Site::new();
+    let names = || {
+        Vec::from_iter(
+            entries(&site.path("checkpoints")).iter().map(|it| it.file_name().unwrap().to_owned()),
+        )
+    };
     (1..=3).for_each(|last| _ = digest_after(&site, "--set checkpoint.keep=2", 1, last));
-    let kept = ["000002-step-2", "000003-step-3"].map(|name| site.path("checkpoints").join(name));
-    assert_eq!(entries(&site.path("checkpoints")), kept);
+    assert_eq!(names(), ["000002-step-2", "000003-step-3"]);
+    for steps in [0, 1] {
+        let job = site.start(1, 1, &[SGD, "checkpoint.keep = 1"]);
+        (0..steps).for_each(|_| job.trainer(0).step().unwrap());
+        site.sateen("stop job").succeeds();
+    }
+    assert_eq!(names(), ["000002-step-2", "000003-step-3", "000004-step-1"]);
 }

@@ -140,6 +140,20 @@ fn the_step_of_a_trainer_that_dies_counts_on_every_server_or_on_none() {
 }
 
 #[test]
+fn a_trainer_that_has_left_one_server_is_made_to_leave_all() {
+    let site = Site::new();
+    let job = site.start(2, 2, &[SGD]);
+    let half_leave = async {
+        let bare = Bare::join(&job, 0).await;
+        bare.servers[0].leave(bare.trainer).await.unwrap();
+    };
+    block_on(half_leave).unwrap();
+    job.trainer(0);
+    job.trainer(1).step().unwrap();
+    assert_eq!(job.status()["step"], 1);
+}
+
+#[test]
 fn a_new_incarnation_shuts_out_the_old_one_and_its_open_step() {
     let site = Site::new();
     let job = site.start(2, 1, &[SGD]);

@@ -55,8 +55,9 @@ fn summary(prepared: &Prepared) -> String {
 
 pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) -> Result {
     let mut prepared = prepare(file)?;
-    if let Some(path) = resume {
-        prepared.resume(path)?.into_iter().for_each(note);
+    match resume {
+        Some(path) => prepared.resume(path)?.into_iter().for_each(note),
+        None => prepared.earlier_checkpoint().into_iter().for_each(note),
     }
     let (name, summary) = (prepared.stored().job.name.clone(), summary(&prepared));
     on_this_thread(async {

@@ -154,15 +154,10 @@ impl Handle {
         if parts.is_empty() {
             return Ok(());
         }
-        let ticket = pushes
-            .begin(parameter.id(), parts.iter().map(|part| size_of_val(&part.values[..])).sum())?;
-        let parameter = parameter.clone();
+        let ticket = pushes.begin(parameter, parts)?;
         self.spawn(async move |session| {
-            let stamp = ticket.stamp;
-            let call = async |server: &ServerStub, parcel: &Parcel<&Part>| {
-                server.push(parcel, stamp).await
-            };
-            ticket.settle(session.scatter(&parameter, &parts, call, |_, ()| ()).await);
+            let outcome = session.push(&ticket.push).await;
+            ticket.settle(outcome);
         });
         Ok(())
     }

@@ -23,6 +23,7 @@ impl Job {
     /// Connects as the container that this process runs in.
     ///
     /// A trainer has one connection at a time. A new one goes on from its step, and ends the last.
+    /// After [`Self::finish`], no connection of that trainer can take a step.
     pub fn connect() -> Result<Self> {
         let outside = |name: &str| {
             Error::Invalid(format!(
@@ -103,15 +104,8 @@ impl Job {
     pub fn step(&self) -> Result<()> {
         let pushes = self.handle.trainer()?;
         let trainer = pushes.trainer;
-        pushes.end_step(|progress| {
-            self.handle.call(async move |session| {
-                let call =
-                    async |server: &ServerStub, epoch| server.end(epoch, trainer, &progress).await;
-                session
-                    .broadcast("the other trainers to end their step", ALL_SERVERS, call)
-                    .await
-                    .map(drop)
-            })
+        pushes.end_step(|progress, staged| {
+            self.handle.call(async move |session| session.end(trainer, &progress, &staged).await)
         })
     }
 

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use sateen_model::{MAX_PUSHES_IN_FLIGHT, Mode, ParameterId, Progress, PushId, Stamp, Trainer};
+use sateen_model::{
+    MAX_PUSHES_IN_FLIGHT, Mode, Parameter, ParameterId, Part, Progress, PushId, Stamp, Trainer,
+};
 
 use crate::{Error, Result};
 
@@ -20,6 +22,12 @@ pub(crate) struct Pushes {
     changed: Condvar,
 }
 
+pub(crate) struct Push {
+    pub(crate) parameter: Arc<Parameter>,
+    pub(crate) parts: Vec<Part>,
+    pub(crate) stamp: Stamp,
+}
+
 #[derive(Default)]
 struct State {
     step: u64,
@@ -27,6 +35,8 @@ struct State {
     /// The parameter and size of each, by sequence number.
     in_flight: BTreeMap<u64, (ParameterId, usize)>,
     pushed: BTreeSet<ParameterId>,
+    /// In sync mode, this step's pushes. The servers' memory for staging them bounds it.
+    staged: Vec<Arc<Push>>,
     ending: bool,
     /// Once set, no step can end: it would count a push on some shards only.
     closed: Option<Error>,
@@ -74,7 +84,9 @@ impl Pushes {
     }
 
     /// Waits for room, and numbers a push.
-    pub(crate) fn begin(self: &Arc<Self>, parameter: ParameterId, bytes: usize) -> Result<Ticket> {
+    pub(crate) fn begin(self: &Arc<Self>, of: &Arc<Parameter>, parts: Vec<Part>) -> Result<Ticket> {
+        let parameter = of.id();
+        let bytes = parts.iter().map(|part| size_of_val(&part.values[..])).sum();
         let mut state = self.when(|state| {
             state.has_room(bytes) && !(self.ordered && state.is_pushing(parameter))
         })?;
@@ -83,7 +95,9 @@ impl Pushes {
         state.next += 1;
         state.in_flight.insert(id.sequence, (parameter, bytes));
         state.pushed.insert(parameter);
-        Ok(Ticket { pushes: self.clone(), stamp, outcome: None })
+        let push = Arc::new(Push { parameter: of.clone(), parts, stamp });
+        state.staged.extend((!self.ordered).then(|| push.clone()));
+        Ok(Ticket { pushes: self.clone(), push, outcome: None })
     }
 
     /// Waits until a read of `parameter` would see this trainer's own applied pushes.
@@ -98,12 +112,16 @@ impl Pushes {
     }
 
     /// Once every push is acknowledged, tells the servers through `send`, and begins the next step.
-    pub(crate) fn end_step(&self, send: impl FnOnce(Progress) -> Result<()>) -> Result<()> {
+    pub(crate) fn end_step(
+        &self,
+        send: impl FnOnce(Progress, Vec<Arc<Push>>) -> Result<()>,
+    ) -> Result<()> {
         let mut state = self.when(|state| state.in_flight.is_empty())?;
         let pushed = std::mem::take(&mut state.pushed).into_iter().collect();
         let progress = Progress { ended: state.step + 1, pushed };
+        let staged = std::mem::take(&mut state.staged);
         state.ending = true;
-        let sent = MutexGuard::unlocked(&mut state, || send(progress));
+        let sent = MutexGuard::unlocked(&mut state, || send(progress, staged));
         state.ending = false;
         match sent {
             Ok(()) => state.step += 1,
@@ -131,7 +149,7 @@ impl Pushes {
 /// One push in flight. It counts as failed if it is dropped without an outcome.
 pub(crate) struct Ticket {
     pushes: Arc<Pushes>,
-    pub(crate) stamp: Stamp,
+    pub(crate) push: Arc<Push>,
     outcome: Option<Result<()>>,
 }
 
@@ -144,7 +162,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         let mut state = self.pushes.state.lock();
-        state.in_flight.remove(&self.stamp.id.sequence);
+        state.in_flight.remove(&self.push.stamp.id.sequence);
         if let Err(error) = self.outcome.take().unwrap_or_else(|| Err(Error::thread_gone())) {
             state.close(error);
         }

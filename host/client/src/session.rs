@@ -1,18 +1,21 @@
 //! The network thread's side: connections, routing by the shard map, and retries.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use sateen_model::{Epoch, Parameter, Part, Refusal, ServerId, ShardMap};
+use sateen_model::{Epoch, Parameter, Part, Progress, Refusal, ServerId, ShardMap, Trainer};
 use sateen_spec::{JobDir, Token};
 use sateen_wire::{CallError, MasterStub, Parcel, ServerStub, Welcome};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::{sleep, timeout};
 
+use crate::handle::ALL_SERVERS;
+use crate::pushes::Push;
 use crate::{Error, Result};
 
 /// Bulk data travels in messages of about this size, several at a time, so that the client, the
@@ -29,6 +32,8 @@ pub(crate) struct Session {
     token: Token,
     timeout: Duration,
     map: RefCell<Option<Rc<ShardMap>>>,
+    /// Of the map when this step's pushes began to be staged.
+    step_epoch: Cell<Epoch>,
     /// By address.
     links: RefCell<HashMap<String, Rc<Link>>>,
     master: RefCell<Option<MasterStub>>,
@@ -71,8 +76,9 @@ impl Session {
     ) -> Result<(Self, Welcome)> {
         let (token, stored) =
             (dir.token().map_err(Error::io)?, dir.stored_job().map_err(Error::io)?);
-        let (map, links, master) = Default::default();
-        let session = Self { dir, token, timeout: stored.job.timeout, map, links, master };
+        let (map, step_epoch, links, master) = Default::default();
+        let session =
+            Self { dir, token, timeout: stored.job.timeout, map, step_epoch, links, master };
         let join = async |attempts: &mut Attempts| loop {
             let joined = session.on_master(async |master| master.join(instance).await).await;
             match attempts.judge(joined)? {
@@ -82,6 +88,7 @@ impl Session {
         };
         let welcome = session.limited("the master", join).await?;
         session.map.replace(welcome.map.clone().map(Rc::new));
+        session.step_epoch.set(welcome.map.as_ref().map(ShardMap::epoch).unwrap_or_default());
         Ok((session, welcome))
     }
 
@@ -186,6 +193,37 @@ impl Session {
             }
         })
         .await
+    }
+
+    pub(crate) async fn push(&self, Push { parameter, parts, stamp }: &Push) -> Result<()> {
+        let call =
+            async |server: &ServerStub, parcel: &Parcel<&Part>| server.push(parcel, *stamp).await;
+        self.scatter(parameter, parts, call, |_, ()| ()).await
+    }
+
+    /// Ends a step on all servers. If the shard map has changed since the step began, its pushes
+    /// are first staged again, because a shard's new owner may lack them.
+    pub(crate) async fn end(
+        &self,
+        trainer: Trainer,
+        progress: &Progress,
+        staged: &[Arc<Push>],
+    ) -> Result<()> {
+        loop {
+            let began = self.step_epoch.get();
+            let call = async |server: &ServerStub, epoch| match epoch == began {
+                true => server.end(epoch, trainer, progress).await.map(|()| true),
+                false => Ok(false),
+            };
+            let ended = self.broadcast("the other trainers to end their step", ALL_SERVERS, call);
+            if !ended.await?.contains(&false) {
+                return Ok(());
+            }
+            self.step_epoch.set(self.map()?.epoch());
+            for push in staged {
+                self.push(push).await?;
+            }
+        }
     }
 
     /// Sends each of `parts` to its shard's owner until it is answered. `done` gets each message's

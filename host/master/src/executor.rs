@@ -94,8 +94,8 @@ impl<C: Cluster> Executor<C> {
                 }
                 master.observe(Event::Settled(trainer));
             }
-            Action::Save { even_without_steps } => {
-                master.observe(Event::Saved(master.save_last(even_without_steps).await));
+            Action::Save { completed } => {
+                master.observe(Event::Saved(master.save_last(completed).await));
             }
         }
     }

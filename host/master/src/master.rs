@@ -50,7 +50,7 @@ impl<C: Cluster> Master<C> {
             saving: Mutex::new(()),
             checkpoint: RefCell::default(),
             metrics: RefCell::default(),
-            step: Cell::new(stored.first_step),
+            step: Cell::new(stored.start.step),
             stored,
         })
     }
@@ -99,7 +99,7 @@ pub(crate) fn bare_status(stored: &StoredJob, planner: &Planner) -> Status {
         name: stored.job.name.clone(),
         state: planner.state(),
         reason: planner.reason().map(str::to_owned),
-        step: stored.first_step,
+        step: stored.start.step,
         master: MasterStatus::default(),
         groups: planner.groups(),
         optimizers: stored.optimizers.clone(),

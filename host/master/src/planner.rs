@@ -47,7 +47,7 @@ pub(crate) enum Action {
         leaves: bool,
     },
     Save {
-        even_without_steps: bool,
+        completed: bool,
     },
 }
 
@@ -297,7 +297,7 @@ impl Planner {
                 return;
             }
             if self.save.begin() {
-                actions.push(Action::Save { even_without_steps: ending == Ending::Completed });
+                actions.push(Action::Save { completed: ending == Ending::Completed });
             }
             if self.save != Task::Done {
                 return;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{self, Path};
 
-use sateen_model::Slot;
+use sateen_model::{Mode, Position, Slot};
 use sateen_params::checkpoint::Checkpoint;
 use sateen_sandbox::{ConfigureError, Plugin, Sandbox};
 use sateen_spec::{
@@ -32,7 +32,8 @@ impl Prepared {
             shards,
             optimizers: BTreeMap::new(),
             resume: None,
-            first_step: 0,
+            start: Position::default(),
+            start_updates: 0,
         };
         let mut prepared = Self { file, stored, plugins: Vec::new(), slots: BTreeMap::new() };
 
@@ -92,6 +93,13 @@ impl Prepared {
         Ok(())
     }
 
+    /// What to tell a user who starts from nothing, where the job has saved before.
+    pub fn earlier_checkpoint(&self) -> Option<String> {
+        let checkpoint = Checkpoint::open(self.stored.job.checkpoints.dir.as_ref()?).ok()?;
+        let path = checkpoint.path().display();
+        Some(format!("starting from step 0; `--resume {path}` would go on from there"))
+    }
+
     /// Makes the job start from a checkpoint. Returns what the user should know about the result.
     pub fn resume(&mut self, path: &Path) -> Result<Vec<String>, Error> {
         let checkpoint = Checkpoint::open(path).map_err(Error::bad_input)?;
@@ -137,9 +145,18 @@ impl Prepared {
                 manifest.seed
             ));
         }
+        let job = &self.stored.job;
+        let mut start = Position { step: manifest.step, trainers: manifest.trainers.clone() };
+        if job.mode == Mode::Sync || start.trainers.len() != job.trainers().count() {
+            if start.trainers.iter().any(|&ended| ended > start.step) {
+                notes.push("trainers that were ahead of that step repeat their later steps".into());
+            }
+            start.trainers.clear();
+        }
         checkpoint.verify().map_err(Error::bad_input)?;
         self.stored.resume = Some(path::absolute(checkpoint.path())?);
-        (self.stored.shards, self.stored.first_step) = (shards, manifest.step);
+        (self.stored.shards, self.stored.start) = (shards, start);
+        self.stored.start_updates = manifest.updates();
         Ok(notes)
     }
 }

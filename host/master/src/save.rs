@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use sateen_cluster::Cluster;
-use sateen_model::Mode;
+use sateen_model::{Mode, Position};
 use sateen_params::checkpoint::{Contents, Manifest, Pending, prune};
 use sateen_wire::HoldStub;
 use tokio::task::spawn_blocking;
@@ -15,6 +15,10 @@ impl<C: Cluster> Master<C> {
     /// Adds a checkpoint to `folder`, and returns its path.
     pub(crate) async fn save(&self, folder: &Path) -> Result<PathBuf, String> {
         let _alone = self.saving.lock().await;
+        self.commit(self.write(folder).await?).await
+    }
+
+    async fn write(&self, folder: &Path) -> Result<(Pending, Manifest), String> {
         let (job, servers) =
             (&self.stored.job, self.servers.get().ok_or("the servers are not ready")?);
         let folder = folder.to_owned();
@@ -22,10 +26,7 @@ impl<C: Cluster> Master<C> {
 
         let holds = servers.stubs.iter().map(|stub| stub.hold(MASTER_EPOCH));
         let holds = each(ANSWER_LIMIT, holds).await.map_err(|failure| failure.to_string())?;
-        let steps = holds.iter().map(HoldStub::step);
-        // In sync mode, a step that one server has closed is one that all can. In the others there
-        // is no such moment, and the step only says what the checkpoint holds at least.
-        let step = if job.mode == Mode::Sync { steps.max() } else { steps.min() }.unwrap_or(0);
+        let Position { step, trainers } = agree(job.mode, holds.iter().map(HoldStub::position));
         let shares =
             each(job.timeout, holds.iter().map(|hold| hold.save(pending.path(), step))).await;
         drop(holds);
@@ -35,8 +36,12 @@ impl<C: Cluster> Master<C> {
             contents.merge(serde_json::from_slice(&share).map_err(|error| error.to_string())?);
         }
         let optimizers = self.stored.optimizers.clone();
-        let manifest =
-            Manifest { job: job.name.clone(), step, seed: job.seed, optimizers, contents };
+        let (job, seed) = (job.name.clone(), job.seed);
+        Ok((pending, Manifest { job, step, trainers, seed, optimizers, contents }))
+    }
+
+    async fn commit(&self, (pending, manifest): (Pending, Manifest)) -> Result<PathBuf, String> {
+        let step = manifest.step;
         let path = off_thread(move || pending.commit(&manifest)).await?;
         tracing::info!("saved the checkpoint {}", path.display());
         self.step.update(|known| known.max(step));
@@ -45,24 +50,33 @@ impl<C: Cluster> Master<C> {
     }
 
     /// Saves to the job's own folder of checkpoints, as it ends.
-    pub(crate) async fn save_last(&self, even_without_steps: bool) -> Result<(), String> {
-        let job = &self.stored.job;
-        self.refresh_step().await;
-        if !even_without_steps && self.step.get() == self.stored.first_step {
-            // It would only hide the last checkpoint that is worth resuming.
-            return Ok(());
-        }
+    pub(crate) async fn save_last(&self, completed: bool) -> Result<(), String> {
+        let _alone = self.saving.lock().await;
+        let (job, stored) = (&self.stored.job, &self.stored);
+        let save = async |folder: &Path| {
+            let (pending, manifest) = self.write(folder).await?;
+            let trained =
+                manifest.step > stored.start.step || manifest.updates() != stored.start_updates;
+            // Otherwise it would only hide the last checkpoint that is worth resuming.
+            if completed || trained {
+                self.commit((pending, manifest)).await.map(Some)
+            } else {
+                Ok(None)
+            }
+        };
         let fallback = self.dir.checkpoints();
         let folder = job.checkpoints.dir.clone().unwrap_or_else(|| fallback.clone());
-        if let Err(error) = self.save(&folder).await {
-            let rescue = if folder == fallback { None } else { self.save(&fallback).await.ok() };
+        if let Err(error) = save(&folder).await {
+            let rescue =
+                if folder == fallback { None } else { save(&fallback).await.unwrap_or(None) };
             let rescue = rescue.map(|path| format!("; it is in {} instead", path.display()));
             return Err(format!(
                 "the last checkpoint could not be saved: {error}{}",
                 rescue.unwrap_or_default()
             ));
         }
-        if let Some(keep) = job.checkpoints.keep {
+        // A run that broke off must not cost the model of one that completed.
+        if let Some(keep) = job.checkpoints.keep.filter(|_| completed) {
             let name = job.name.clone();
             if let Err(error) = off_thread(move || prune(&folder, &name, keep as usize)).await {
                 tracing::warn!("cannot remove an old checkpoint: {error}");
@@ -70,6 +84,20 @@ impl<C: Cluster> Master<C> {
         }
         Ok(())
     }
+}
+
+/// The position of a checkpoint, from those at which the servers are held.
+fn agree<'a>(mode: Mode, held: impl Iterator<Item = &'a Position>) -> Position {
+    if mode == Mode::Sync {
+        // A step that one server has closed is one that all can.
+        return Position { step: held.map(|it| it.step).max().unwrap_or(0), trainers: Vec::new() };
+    }
+    // There is no such moment here, so this only says what the checkpoint holds at least.
+    let least = |a: Position, b: Position| Position {
+        step: a.step.min(b.step),
+        trainers: a.trainers.into_iter().zip(b.trainers).map(|(a, b)| a.min(b)).collect(),
+    };
+    held.cloned().reduce(least).unwrap_or_default()
 }
 
 /// A slow disk must not keep the master from answering.

@@ -84,14 +84,16 @@ impl Servers {
         steps.into_iter().flatten().flatten().min()
     }
 
-    /// Fences a trainer. If any server saw it end its last step, that step then counts on all.
+    /// Fences a trainer. If any server saw it end its last step, that step then counts on all,
+    /// and likewise its leaving.
     ///
     /// Returns the steps that it has ended.
     pub(crate) async fn settle(&self, trainer: Trainer, leaves: bool) -> Result<u64, Failure> {
         let seen =
             each(ANSWER_LIMIT, self.stubs.iter().map(|stub| stub.fence(MASTER_EPOCH, trainer)))
                 .await?;
-        let furthest = seen.into_iter().max_by_key(|progress| progress.ended).unwrap_or_default();
+        let leaves = leaves || seen.iter().any(|(_, left)| *left);
+        let (furthest, _) = seen.into_iter().max_by_key(|(seen, _)| seen.ended).unwrap_or_default();
         each(
             ANSWER_LIMIT,
             self.stubs.iter().map(|stub| stub.settle(MASTER_EPOCH, trainer, &furthest, leaves)),

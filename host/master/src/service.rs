@@ -42,7 +42,7 @@ impl<C: Cluster> Service<C> {
     async fn admit(&self, id: TrainerId) -> Result<(Trainer, u64), Refusal> {
         let mut latest = self.0.incarnations[&id].lock().await;
         let step = match *latest {
-            0 => self.0.stored.first_step,
+            0 => self.0.stored.trainers().find(|(other, _)| *other == id).map_or(0, |it| it.1),
             incarnation => {
                 let settled =
                     self.servers().await?.settle(Trainer { id, incarnation }, false).await;

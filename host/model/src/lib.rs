@@ -23,7 +23,7 @@ pub use parameter::{Init, Kind, Parameter, SLICE_VALUES};
 pub use push::{MAX_PART_VALUES, MAX_PUSHES_IN_FLIGHT, Part, PushId, Stamp};
 pub use refusal::Refusal;
 pub use sharding::{MAX_SHARDS, ShardMap, Sharding, mix};
-pub use step::{Mode, Progress};
+pub use step::{Mode, Position, Progress};
 
 // Values cross the wire, the sandbox and checkpoint files as the bytes that they are in memory.
 #[cfg(target_endian = "big")]

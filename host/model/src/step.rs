@@ -23,3 +23,12 @@ pub struct Progress {
     /// The parameters that it pushed to in the last of them.
     pub pushed: Vec<ParameterId>,
 }
+
+/// How far a job has come.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    /// The steps that all trainers have ended.
+    pub step: u64,
+    /// The steps that each has ended, in their order. Outside sync mode they differ.
+    pub trainers: Vec<u64>,
+}

@@ -48,17 +48,27 @@ pub enum Admission {
 pub struct HoldId(u64);
 
 impl Barrier {
-    /// All `trainers` are members from `step` on, whether or not they have connected.
-    pub fn new(mode: Mode, trainers: impl IntoIterator<Item = TrainerId>, step: u64) -> Self {
+    /// All `trainers` are members from `step` on, whether or not they have connected. Each comes
+    /// with the steps that it has ended, which in sync mode are `step`.
+    pub fn new(
+        mode: Mode,
+        trainers: impl IntoIterator<Item = (TrainerId, u64)>,
+        step: u64,
+    ) -> Self {
         let member =
-            || Member { progress: Progress { ended: step, pushed: vec![] }, ..Member::default() };
-        let members = trainers.into_iter().map(|id| (id, member())).collect();
+            |ended| Member { progress: Progress { ended, pushed: vec![] }, ..Member::default() };
+        let members = trainers.into_iter().map(|(id, ended)| (id, member(ended))).collect();
         Self { mode, members, applied: step, applying: false, holds: BTreeMap::new(), next_hold: 0 }
     }
 
     /// The job's step: how many steps every trainer has had applied.
     pub fn step(&self) -> u64 {
         if self.mode == Mode::Sync { self.applied } else { self.ended_by_all() }
+    }
+
+    /// The steps that each trainer has ended, in their order.
+    pub fn ended(&self) -> Vec<u64> {
+        self.members.values().map(|member| member.progress.ended).collect()
     }
 
     /// Whether the job's step is final.
@@ -82,7 +92,7 @@ impl Barrier {
         let id = trainer.id;
         let member = self.members.get(&id).ok_or_else(|| unknown(id))?;
         if member.left {
-            return Err(Refusal::Fenced(format!("{id} has left the job")));
+            return Err(Refusal::Fenced(format!("{id} has finished, and can take no more steps")));
         }
         if trainer.incarnation <= member.fenced {
             return Err(Refusal::Fenced(format!("{id} has ended, or has connected again since")));
@@ -127,10 +137,11 @@ impl Barrier {
         Ok(())
     }
 
-    pub fn fence(&mut self, trainer: Trainer) -> Result<Progress, Refusal> {
+    /// Returns how far the trainer came, and whether it has left.
+    pub fn fence(&mut self, trainer: Trainer) -> Result<(Progress, bool), Refusal> {
         let member = self.member(trainer.id)?;
         member.fenced = member.fenced.max(trainer.incarnation);
-        Ok(member.progress.clone())
+        Ok((member.progress.clone(), member.left))
     }
 
     /// Takes the `end` that a fenced trainer sent to some servers only. Its pushes are all here,

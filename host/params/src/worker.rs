@@ -72,8 +72,13 @@ impl Update<'_> {
             Batch { columns, gradients, width, sparse, step: self.step, updates: self.updates };
         optimizers.update(parameter, &batch).map_err(|fault| {
             let (optimizer, step) = (parameter.optimizer(), self.step);
+            let largest = gradients.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+            let hint = match (largest * largest).is_infinite() {
+                true => format!(" (with a gradient of {largest:e}, whose square overflows)"),
+                false => String::new(),
+            };
             ApplyError::Fault(format!(
-                "optimizer `{optimizer}`, on {parameter} in step {step}: {fault}"
+                "optimizer `{optimizer}`, on {parameter} in step {step}{hint}: {fault}"
             ))
         })
     }

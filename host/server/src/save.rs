@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use sateen_model::Refusal;
+use sateen_model::{Position, Refusal};
 use sateen_params::{Barrier, HoldId};
 use sateen_wire::HoldService;
 
@@ -16,9 +16,9 @@ pub(crate) struct Hold {
 }
 
 impl Hold {
-    pub(crate) fn take(steps: &Rc<Steps>) -> (u64, Self) {
+    pub(crate) fn take(steps: &Rc<Steps>) -> (Position, Self) {
         let (id, step) = steps.change(Barrier::hold);
-        (step, Self { steps: steps.clone(), id })
+        (Position { step, trainers: steps.read(Barrier::ended) }, Self { steps: steps.clone(), id })
     }
 }
 

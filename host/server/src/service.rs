@@ -9,8 +9,8 @@ use std::thread;
 
 use anyhow::Context;
 use sateen_model::{
-    Epoch, Mode, Parameter, ParameterId, Progress, Refusal, ServerId, ShardMap, Sharding, Stamp,
-    Trainer,
+    Epoch, Mode, Parameter, ParameterId, Position, Progress, Refusal, ServerId, ShardMap, Sharding,
+    Stamp, Trainer,
 };
 use sateen_params::checkpoint::Checkpoint;
 use sateen_params::{Admission, Barrier, Schema};
@@ -59,7 +59,8 @@ impl Service {
         let (workers, slots) = optimizers::load(dir, stored, sateen, threads)?;
         let shards =
             Shards::new(sharding, &owned, servers.memory.unwrap_or_else(machine_memory), workers)?;
-        let steps = Steps::new(shards, Barrier::new(job.mode, job.trainers(), stored.first_step));
+        let steps =
+            Steps::new(shards, Barrier::new(job.mode, stored.trainers(), stored.start.step));
         let (epoch, master) = Default::default();
         let service = Self { id, mode: job.mode, seed: job.seed, slots, steps, epoch, master };
         if let Some(path) = &stored.resume {
@@ -211,7 +212,7 @@ impl ServerService for Service {
         Ok(())
     }
 
-    async fn fence(&self, master: Epoch, trainer: Trainer) -> Result<Progress, Refusal> {
+    async fn fence(&self, master: Epoch, trainer: Trainer) -> Result<(Progress, bool), Refusal> {
         self.check_master(master)?;
         self.steps.change(|barrier| barrier.fence(trainer))
     }
@@ -236,7 +237,7 @@ impl ServerService for Service {
         Ok(fault)
     }
 
-    fn hold(&self, master: Epoch) -> Result<(u64, Hold), Refusal> {
+    fn hold(&self, master: Epoch) -> Result<(Position, Hold), Refusal> {
         self.check_master(master)?;
         Ok(Hold::take(&self.steps))
     }

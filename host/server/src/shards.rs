@@ -1,6 +1,7 @@
 //! The shards that this server owns, and the threads that work on them.
 
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
@@ -8,10 +9,11 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use sateen_model::{Mode, ParameterId, Part, Refusal, ShardId, Sharding, Stamp};
-use sateen_params::checkpoint::{Checkpoint, Contents};
+use sateen_params::checkpoint::{Checkpoint, CheckpointError, Contents};
 use sateen_params::{ApplyError, Budget, Closing, Schema, Shard, Worker};
 use sateen_wire::MAX_MESSAGE_BYTES;
 use tokio::sync::{Notify, oneshot};
+use tokio::task::spawn_blocking;
 
 /// A pull up to this size takes less time than handing it to another thread.
 const SMALL_PULL_VALUES: usize = 1024;
@@ -239,18 +241,20 @@ impl Shards {
         folder: PathBuf,
         schemas: Vec<Arc<Schema>>,
     ) -> Result<Contents, Refusal> {
-        self.on_pool(move |shared| {
-            let saved =
-                shared.shards.par_iter().map(|(_, shard)| shard.lock().save(&folder, &schemas));
-            let contents = saved.try_reduce(Contents::default, |mut all, more| {
-                all.merge(more);
-                Ok(all)
-            });
-            // In async mode, training has gone on meanwhile.
-            shared.check_health()?;
-            contents.map_err(|error| Refusal::Failed(error.to_string()))
-        })
-        .await
+        let shared = self.shared.clone();
+        // Not on the pool, and with one shard locked at a time, so that async training goes on.
+        let save = move || {
+            let mut contents = Contents::default();
+            for shard in shared.shards.values() {
+                let written = shard.lock().save(&folder, &schemas);
+                contents.merge(written?.sync()?);
+            }
+            Ok::<_, CheckpointError>(contents)
+        };
+        let failed = |error: &dyn Error| Refusal::Failed(error.to_string());
+        let saved = spawn_blocking(save).await.map_err(|error| failed(&error))?;
+        self.check_health()?;
+        saved.map_err(|error| failed(&error))
     }
 
     pub(crate) async fn restore(

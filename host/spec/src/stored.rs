@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use sateen_model::Setting;
+use sateen_model::{Position, Setting, TrainerId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -23,8 +23,18 @@ pub struct StoredJob {
     pub optimizers: BTreeMap<String, ActivePlugin>,
     /// The checkpoint that the servers start from.
     pub resume: Option<PathBuf>,
-    /// That checkpoint's step, or 0.
-    pub first_step: u64,
+    /// Where it goes on from. `trainers` is empty if they all do so from the same step.
+    pub start: Position,
+    /// The sum of that checkpoint's update counts.
+    pub start_updates: u64,
+}
+
+impl StoredJob {
+    /// Each trainer, with the step that it starts from.
+    pub fn trainers(&self) -> impl Iterator<Item = (TrainerId, u64)> {
+        let steps = self.start.trainers.iter().copied().chain(std::iter::repeat(self.start.step));
+        self.job.trainers().zip(steps)
+    }
 }
 
 /// A plugin that was found and checked.

@@ -115,6 +115,17 @@ impl Layout {
             Some(_) => head.assume_header(),
             None => head.find_header(label, labels),
         }
+        let is_feature = |role: &Role| !matches!(role, Role::Label | Role::Ignored);
+        let mut features = columns.iter().enumerate().filter(|(_, (_, role))| is_feature(role));
+        if self.header_line.and(head.header_line()).is_some()
+            && let Some((at, (name, _))) =
+                features.find(|(at, (name, _))| !head.has_name(*at, name))
+        {
+            let (number, own) = (at + 1, head.name(at));
+            return Err(format!(
+                "its column {number} is `{own}`, and the training file's is `{name}`"
+            ));
+        }
         Ok(Self { separator: head.separator, header_line: head.header_line(), columns })
     }
 

@@ -60,9 +60,7 @@ impl DataFile {
             &labels,
             &sample,
         )?;
-        if let Some(positive) = &options.positive {
-            train.check_has_positive(positive)?;
-        }
+        train.check_has_positive(options.positive.as_deref())?;
         let test = options.test.as_ref().map(|path| {
             let sample = Lines::sample(path)?;
             let layout = train.layout.as_ref().map(|layout| layout.adapt(&sample, &labels));
@@ -92,18 +90,16 @@ impl DataFile {
         }
     }
 
-    /// A misspelled `--positive` would otherwise train a model in which nobody clicks.
-    fn check_has_positive(&self, positive: &str) -> Result<()> {
+    /// A wrong `--label` or `--positive` would otherwise train a model in which nobody clicks.
+    fn check_has_positive(&self, positive: Option<&str>) -> Result<()> {
         let mut lines = Lines::open(&self.path)?;
         while lines.advance()? {
             if self.parse(lines.line(), &mut Examples::default()) == Ok(true) {
                 return Ok(());
             }
         }
-        Err(in_file(
-            &self.path,
-            format!("no label matches --positive {positive:?}; found {}", self.describe_layout()),
-        ))
+        let wanted = positive.map_or("is 1".into(), |it| format!("matches --positive {it:?}"));
+        Err(in_file(&self.path, format!("no label {wanted}; found {}", self.describe_layout())))
     }
 
     fn describe_layout(&self) -> String {

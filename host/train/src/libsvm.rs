@@ -4,6 +4,9 @@ use crate::examples::Examples;
 use crate::labels::Labels;
 use crate::lines::{number, quoted};
 
+/// A gradient can grow with the square of a value, and optimizers square it again, in `f32`.
+const MAX_VALUE: f32 = 1e9;
+
 fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
     let before_comment = line.split(|&byte| byte == b'#').next().unwrap_or(line);
     before_comment.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
@@ -47,6 +50,9 @@ pub(crate) fn parse(line: &[u8], labels: &Labels, into: &mut Examples) -> Result
     let label = words.next().filter(|word| !word.contains(&b':')).ok_or("the label is missing")?;
     for pair in pairs(words) {
         let (index, value) = pair?;
+        if value.abs() > MAX_VALUE {
+            return Err(format!("feature {index} is {value:e}; scale it to {MAX_VALUE:e} or less"));
+        }
         into.add_feature(index, value);
     }
     labels.read(label)

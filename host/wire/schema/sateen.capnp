@@ -93,15 +93,21 @@ interface Server {
 
   # For the master, which presents its epoch.
   assign @8 (master :UInt64, map :ShardMap) -> Outcome(Nothing);
-  fence @9 (master :UInt64, trainer :Trainer) -> Outcome(Progress);
+  fence @9 (master :UInt64, trainer :Trainer) -> Outcome(Fenced);
   settle @10 (master :UInt64, trainer :Trainer, progress :Progress, leaves :Bool) -> Outcome(Nothing);
   watch @11 (master :UInt64) -> Outcome(Words);
   hold @12 (master :UInt64) -> Outcome(Held);
 }
 
+struct Fenced {
+  progress @0 :Progress;
+  left @1 :Bool;
+}
+
 struct Held {
   step @0 :UInt64;
   hold @1 :Hold;
+  ended @2 :List(UInt64);  # By each trainer.
 }
 
 interface Hold {

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use sateen_model::{Epoch, Parameter, ParameterId, Progress, Refusal, ShardMap, Stamp, Trainer};
 
 use crate::Parcel;
+use sateen_model::Position;
 pub use serve::serve_server;
 pub use stub::{HoldStub, ServerStub};
 
@@ -43,8 +44,9 @@ pub trait ServerService: 'static {
 
     async fn assign(&self, master: Epoch, map: ShardMap) -> Result<(), Refusal>;
 
-    /// Refuses this and earlier incarnations from now on, and tells how far the trainer came.
-    async fn fence(&self, master: Epoch, trainer: Trainer) -> Result<Progress, Refusal>;
+    /// Refuses this and earlier incarnations from now on, and tells how far the trainer came, and
+    /// whether it has left.
+    async fn fence(&self, master: Epoch, trainer: Trainer) -> Result<(Progress, bool), Refusal>;
 
     /// Brings a fenced trainer to the furthest progress that any server saw.
     async fn settle(
@@ -59,7 +61,7 @@ pub trait ServerService: 'static {
     async fn watch(&self, master: Epoch) -> Result<String, Refusal>;
 
     /// Applies no step beyond the returned one while the hold lives.
-    fn hold(&self, master: Epoch) -> Result<(u64, Self::Hold), Refusal>;
+    fn hold(&self, master: Epoch) -> Result<(Position, Self::Hold), Refusal>;
 }
 
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]

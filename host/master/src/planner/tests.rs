@@ -62,10 +62,7 @@ fn servers_stop_only_after_the_last_checkpoint() {
     let (mut planner, server, trainer) = running();
     let settle = Action::Settle { trainer: trainer.clone(), leaves: true };
     assert_eq!(after(&mut planner, Event::Exited(trainer.clone(), status(0))), [settle]);
-    assert_eq!(
-        after(&mut planner, Event::Settled(trainer)),
-        [Action::Save { even_without_steps: true }]
-    );
+    assert_eq!(after(&mut planner, Event::Settled(trainer)), [Action::Save { completed: true }]);
     assert_eq!(
         after(&mut planner, Event::Saved(Ok(()))),
         [Action::Signal(server.clone(), Signal::Terminate)]

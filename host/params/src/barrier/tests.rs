@@ -5,7 +5,7 @@ fn trainer(instance: u32) -> Trainer {
 }
 
 fn barrier(mode: Mode, trainers: u32) -> Barrier {
-    Barrier::new(mode, (0..trainers).map(|instance| trainer(instance).id), 0)
+    Barrier::new(mode, (0..trainers).map(|instance| (trainer(instance).id, 0)), 0)
 }
 
 fn ended(ended: u64) -> Progress {
@@ -86,8 +86,9 @@ fn servers_close_the_same_steps_whatever_the_order_and_whoever_dies() {
             let place = random.usize(..alive.len());
             let (instance, step) = alive[place];
             if random.u32(..40) == 0 {
-                let seen =
-                    servers.iter_mut().map(|(server, _)| server.fence(trainer(instance)).unwrap());
+                let seen = servers
+                    .iter_mut()
+                    .map(|(server, _)| server.fence(trainer(instance)).unwrap().0);
                 let furthest = seen.max_by_key(|progress| progress.ended).unwrap();
                 for (server, _) in &mut servers {
                     server.settle(trainer(instance), furthest.clone(), true).unwrap();

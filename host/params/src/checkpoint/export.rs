@@ -103,6 +103,12 @@ impl Export<'_> {
     /// Replaces `file` whole, or leaves it as it was.
     pub fn write(&self, file: &Path) -> Result<()> {
         let Checkpoint { path, manifest } = self.checkpoint;
+        if file.exists() && (!file.is_file() || is_of_checkpoint(file)) {
+            return Err(CheckpointError::new(
+                file,
+                "this is not a file that an export may replace",
+            ));
+        }
         let metadata = HashMap::from([("step".to_owned(), manifest.step.to_string())]);
         safetensors::serialize_to_file(&self.tensors, Some(metadata), file)
             .map_err(|error| CheckpointError::new(file, error))?;
@@ -112,4 +118,10 @@ impl Export<'_> {
         mode.and_then(|mode| fs::set_permissions(file, Permissions::from_mode(mode)))
             .map_err(CheckpointError::io(file))
     }
+}
+
+fn is_of_checkpoint(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    (name == manifest::FILE || name.starts_with("shard-"))
+        && file.parent().is_some_and(super::folder::is_checkpoint)
 }

@@ -94,7 +94,7 @@ pub(super) fn newest(path: &Path) -> Result<PathBuf> {
 }
 
 /// True also for one that has lost its manifest, so that the error names that file.
-fn is_checkpoint(path: &Path) -> bool {
+pub(super) fn is_checkpoint(path: &Path) -> bool {
     path.join(manifest::FILE).is_file() || path.join("shard-0000").is_file()
 }
 
@@ -107,6 +107,7 @@ fn numbered(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
         let parts = name.to_str().and_then(|name| name.split_once("-step-"));
         if let Some((Ok(number), Ok(_))) =
             parts.map(|(number, step)| (number.parse(), step.parse::<u64>()))
+            && entry.path().is_dir()
         {
             all.push((number, entry.path()));
         }

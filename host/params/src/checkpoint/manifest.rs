@@ -23,6 +23,8 @@ const MAX_BYTES: u64 = 64 << 20;
 pub struct Manifest {
     pub job: String,
     pub step: u64,
+    /// The steps that each trainer had ended. Empty in sync mode, where `step` says it all.
+    pub trainers: Vec<u64>,
     pub seed: u64,
     pub optimizers: BTreeMap<String, ActivePlugin>,
     pub contents: Contents,
@@ -74,6 +76,11 @@ impl Manifest {
     /// Sorted by name.
     pub fn parameters(&self) -> impl Iterator<Item = &SavedParameter> {
         self.contents.parameters.values().filter(|saved| saved.is_whole())
+    }
+
+    /// It grows with every update.
+    pub fn updates(&self) -> u64 {
+        self.parameters().fold(0, |sum, saved| sum.saturating_add(saved.updates))
     }
 
     pub fn shards(&self) -> u32 {

@@ -37,14 +37,28 @@ fn run_keys(parameter: &Parameter) -> usize {
     if parameter.is_table() { (RUN_VALUES / parameter.width()).max(1) } else { 1 }
 }
 
+/// A shard's file that may not be on disk yet. Waiting for that needs no lock on the shard.
+pub struct Written {
+    path: PathBuf,
+    file: File,
+    contents: Contents,
+}
+
+impl Written {
+    pub fn sync(self) -> Result<Contents> {
+        self.file.sync_all().map_err(CheckpointError::io(&self.path))?;
+        Ok(self.contents)
+    }
+}
+
 impl Shard {
-    /// Writes this shard's share of `schemas` to `folder`, and waits until it is on disk.
-    pub fn save(&self, folder: &Path, schemas: &[Arc<Schema>]) -> Result<Contents> {
+    /// Writes this shard's share of `schemas` to `folder`.
+    pub fn save(&self, folder: &Path, schemas: &[Arc<Schema>]) -> Result<Written> {
         let path = path_of(folder, self.id);
         self.write(&path, schemas).map_err(CheckpointError::io(&path))
     }
 
-    fn write(&self, path: &Path, schemas: &[Arc<Schema>]) -> io::Result<Contents> {
+    fn write(&self, path: &Path, schemas: &[Arc<Schema>]) -> io::Result<Written> {
         let mut contents = Contents::default();
         let mut file = Hashed::new(BufWriter::new(File::create_new(path)?));
         file.put(&[MAGIC, FORMAT.into(), self.id.0.into(), schemas.len() as u64])?;
@@ -73,8 +87,7 @@ impl Shard {
             contents.parameters.insert(parameter.name().to_owned(), saved);
         }
         contents.files.insert(self.id, file.summary());
-        file.inner.into_inner()?.sync_all()?;
-        Ok(contents)
+        Ok(Written { path: path.to_owned(), file: file.inner.into_inner()?, contents })
     }
 }
 

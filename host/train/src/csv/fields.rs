@@ -6,6 +6,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use crate::lines::number;
+
 pub(super) type Fields<'a> = Vec<Cow<'a, [u8]>>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,7 +30,12 @@ impl Separator {
         }
         let close =
             tried.into_iter().filter(|(_, (_, lines))| *lines > 0 && lines * 10 >= most_lines * 9);
-        close.map(|(separator, (fields, _))| (separator, fields)).max_by_key(|(_, fields)| *fields)
+        // Commas inside fields can be as regular as separators, but a header has none of them.
+        let rank = |&(separator, fields): &(Self, usize)| {
+            let first = lines.iter().filter_map(|line| separator.split(line).ok()).next();
+            (first.is_some_and(|first| first.len() == fields), separator.0 == "\t", fields)
+        };
+        close.map(|(separator, (fields, _))| (separator, fields)).max_by_key(rank)
     }
 
     /// The commonest number of fields above one, and how many lines have it.
@@ -60,6 +67,7 @@ impl Separator {
             let bare = rest[..end.unwrap_or(rest.len())].trim_ascii();
             fields.push(match quoted {
                 Some((text, _)) => Cow::Owned([text.trim_ascii(), bare].concat()),
+                None if self.0 == ";" => with_decimal_point(bare),
                 None => Cow::Borrowed(bare),
             });
             match end {
@@ -68,6 +76,14 @@ impl Separator {
             }
         }
     }
+}
+
+/// Files have semicolons where the comma is the decimal sign.
+fn with_decimal_point(field: &[u8]) -> Cow<'_, [u8]> {
+    let pointed = field.contains(&b',').then(|| {
+        field.iter().map(|&byte| if byte == b',' { b'.' } else { byte }).collect::<Vec<u8>>()
+    });
+    pointed.filter(|text| number(text).is_some()).map_or(Cow::Borrowed(field), Cow::Owned)
 }
 
 /// The text up to the closing quote, and what follows that. Two quotes stand for one.
@@ -103,6 +119,8 @@ mod tests {
         let cases = [
             ("a title, really\n1, x y, 2\n3, z w, 4\n5, u, 6", ",", 3),
             ("1,5;2,5;1\n2,5;3,5;0", ";", 3),
+            (&format!("a;b;y{}", "\n1,5;2,5;1,0".repeat(20)), ";", 3),
+            ("1\t0,1,1\n0\t1,0,1", "\t", 2),
             ("a,b\t\t1\nc,d\te\t0", "\t", 3),
             ("1::0110912::9\n2::0110913::7", "::", 3),
             ("x|y,1,2\nx|z,3,4", ",", 3),

@@ -40,6 +40,7 @@ fn the_same_records_give_the_same_features_however_they_are_written() {
         "\u{feff}31;red;1\r\n\r\n47.0;\"blue\";-1\r\n?;red;-1\r\n",
         "My data\nage\tcolour\tlabel\n31\tred\t1\n47\tblue\t0\n?\tred\t0\n",
         "31, red, 1\n47, blue, 0\n?, red, 0\n\n",
+        "31,0;red;1,0\n47,0;blue;0,0\n?;red;0,0\n",
         "31::red::1\n47::blue::0\n?::red::0\n",
     ] {
         assert_eq!(plain(text).as_ref(), Ok(&clean), "{text}");
@@ -129,6 +130,12 @@ fn what_cannot_work_is_refused_before_training() {
             read(named, "age,clicked\n1,1", Files::default()),
             "test: it lacks the training file's column `colour`",
         ),
+        (
+            read(named, "colour,age,target\nred,31,1", Files::default()),
+            "test: its column 1 is `colour`, and the training file's is `age`",
+        ),
+        (read("1,a,0\n2,b,0", CLEAN, Files::default()), "train: no label is 1"),
+        (read("1 1:1e30", CLEAN, Files::default()), "train:1: feature 1 is 1e30; scale it"),
         (read("1 1:1", CLEAN, label("1")), "a libsvm file has no columns"),
         (read("1,a,1\r2,b,0\r", CLEAN, Files::default()), "carriage return alone"),
     ];

@@ -135,8 +135,10 @@ impl<S: ServerService> server::Server for Served<S> {
         let params = params.get()?;
         let trainer = read_trainer(params.get_trainer()?);
         let call = self.service.fence(Epoch(params.get_master()), trainer);
-        answer(results, self.load.admit(call).await, |to, progress| {
-            write_progress(to.init_done(), &progress)
+        answer(results, self.load.admit(call).await, |to, (progress, left)| {
+            let mut fenced = to.init_done();
+            fenced.set_left(left);
+            write_progress(fenced.init_progress(), &progress)
         })
     }
 
@@ -168,9 +170,10 @@ impl<S: ServerService> server::Server for Served<S> {
         results: server::HoldResults,
     ) -> capnp::Result<()> {
         let held = self.service.hold(Epoch(params.get()?.get_master()));
-        answer(results, held, |to, (step, service)| {
+        answer(results, held, |to, (position, service)| {
             let mut held = to.init_done();
-            held.set_step(step);
+            held.set_step(position.step);
+            held.set_ended(position.trainers.as_slice())?;
             held.set_hold(capnp_rpc::new_client(Served {
                 service: Rc::new(service),
                 load: self.load.clone(),

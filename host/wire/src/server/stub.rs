@@ -4,7 +4,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 
-use sateen_model::{Epoch, Parameter, ParameterId, Part, Progress, ShardMap, Stamp, Trainer};
+use sateen_model::{
+    Epoch, Parameter, ParameterId, Part, Position, Progress, ShardMap, Stamp, Trainer,
+};
 use sateen_spec::Token;
 
 use crate::codec::{
@@ -100,11 +102,12 @@ impl ServerStub {
         call(request, |_| Ok(())).await
     }
 
-    pub async fn fence(&self, master: Epoch, trainer: Trainer) -> Result<Progress> {
+    pub async fn fence(&self, master: Epoch, trainer: Trainer) -> Result<(Progress, bool)> {
         let mut request = self.client.fence_request();
         request.get().set_master(master.0);
         write_trainer(request.get().init_trainer(), trainer);
-        call(request, read_progress).await
+        call(request, |fenced| Ok((read_progress(fenced.get_progress()?)?, fenced.get_left())))
+            .await
     }
 
     pub async fn settle(
@@ -131,19 +134,26 @@ impl ServerStub {
     pub async fn hold(&self, master: Epoch) -> Result<HoldStub> {
         let mut request = self.client.hold_request();
         request.get().set_master(master.0);
-        call(request, |held| Ok(HoldStub { step: held.get_step(), client: held.get_hold()? })).await
+        call(request, |held| {
+            let trainers = held.get_ended()?.iter().collect();
+            Ok(HoldStub {
+                position: Position { step: held.get_step(), trainers },
+                client: held.get_hold()?,
+            })
+        })
+        .await
     }
 }
 
 /// Dropping it lets the server go on.
 pub struct HoldStub {
-    step: u64,
+    position: Position,
     client: hold::Client,
 }
 
 impl HoldStub {
-    pub fn step(&self) -> u64 {
-        self.step
+    pub fn position(&self) -> &Position {
+        &self.position
     }
 
     pub async fn save(&self, folder: &Path, step: u64) -> Result<Vec<u8>> {
