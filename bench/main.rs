@@ -1,9 +1,10 @@
-//! `cargo bench` measures Adam in the sandbox, and steps through a real server.
+//! `cargo bench` measures Adam in the sandbox, steps through a real server, and the master.
 //!
 //! Arguments choose benchmarks by name. docs/performance.md has the method.
 
 mod adam;
-mod server;
+mod job;
+mod master;
 mod timing;
 mod workloads;
 
@@ -15,11 +16,14 @@ const SATEEN: &str = env!("CARGO_BIN_EXE_sateen");
 
 type Benchmark = fn(&Path) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 4] = [
+const BENCHMARKS: [(&str, Benchmark); 7] = [
     ("adam", adam::compare),
     ("load", adam::load),
     ("async", |sateen| workloads::run(sateen, "async")),
     ("sync", |sateen| workloads::run(sateen, "sync")),
+    ("restart", master::restart),
+    ("launch", master::launch),
+    ("place", master::place),
 ];
 
 fn main() -> Result<()> {

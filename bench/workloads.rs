@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use sateen_client::{Init, Job, Table};
 
-use crate::server::Server;
+use crate::job::Running;
 use crate::timing::{SEED, Spread, gradient, rate};
 
 pub(crate) const DENSE: usize = 4_194_304;
@@ -25,14 +25,21 @@ pub(crate) fn run(sateen: &Path, mode: &str) -> Result<()> {
         optimizers.sparse = {{ plugin = "adagrad", params = {{ lr = {ADAGRAD_LR}, initial_accumulator_value = {ADAGRAD_INITIAL} }} }}
         optimizers.dense = {{ plugin = "adam", params = {{ lr = {ADAM_LR} }} }}"#
     );
-    let server = Server::start(sateen, &settings)?;
-    let job = server.connect()?;
+    // The container only keeps the trainer's place, for as long as this process lives.
+    let keeper = format!("['tail', '--pid={}', '-f', '/dev/null']", std::process::id());
+    let group = format!("groups.trainer = {{ trainer = true, command = {keeper} }}");
+    let running = Running::start(sateen, &format!("{settings}\n{group}"))?;
+    let job = running.connect("trainer")?;
+    let memory = || {
+        let bytes = running.status()?["groups"]["servers"]["instances"][0]["memory_bytes"].as_u64();
+        bytes.context("the server is not running")
+    };
     println!("One trainer and one server in {mode} mode, in steps a second");
 
     let table = job.table("sparse", DIM, "sparse", Init::Normal { std: 0.01 })?;
-    let empty = server.memory()?;
+    let empty = memory()?;
     fill(&job, &table)?;
-    let bytes = (server.memory()? - empty) / ROWS;
+    let bytes = (memory()? - empty) / ROWS;
 
     let (zipf, gradients) = (zipf_batches(), gradient(BATCH * DIM));
     check_adagrad(&job, &table, &zipf[0], &gradients)?;

@@ -111,7 +111,7 @@ fn a_job_killed_while_saving_leaves_its_previous_checkpoint() {
     let site = Site::new();
     let job = site.start(2, 1, &[ADAM, "servers.shards = 512"]);
     let (trainer, master) = (job.trainer(0), job.master_pid());
-    let servers = [job.pid("servers", 0), job.pid("servers", 1)];
+    let servers = [job.pid("servers/0"), job.pid("servers/1")];
     train_until(&trainer, 1);
     site.sateen("checkpoint save job saved").succeeds();
     let is_half_written = || {
@@ -134,7 +134,7 @@ fn a_job_killed_while_saving_leaves_its_previous_checkpoint() {
         None
     });
     servers.into_iter().chain([master]).for_each(|pid| process::signal(pid, Signal::KILL));
-    Outcome::of(save).exits(1, "the checkpoint was not saved");
+    Outcome::of(save).exits(1, "did not answer");
     site.sateen("stop job --force").succeeds();
 
     assert!(is_half_written());

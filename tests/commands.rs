@@ -17,7 +17,7 @@ fn a_wrong_job_file_exits_2_with_its_line_and_the_nearest_spelling() {
             "plugin = 'adam'\nparms = {}".into(),
             ":5: unknown key `optimizers.a.parms`; did you mean `params`?",
         ),
-        ("plugin = 'adagard'".into(), ":4: no plugin `adagard` is bundled"),
+        ("plugin = 'adagard'".into(), ":4: no plugin `adagard` of this kind is bundled"),
         ("plugin = 'adagard'".into(), "did you mean `adagrad`?"),
         (params("beta = 1"), ":5: plugin `adam` has no parameter `beta`; did you mean `betas`?"),
         (params("lr = -1"), ":5: parameter `lr` of plugin `adam` must be at least 0, not -1"),
@@ -88,7 +88,7 @@ fn status_shows_a_running_job_and_its_name_is_taken() {
     let shown = json!([servers["expected"], server["id"], server["state"], server["restarts"]]);
     assert_eq!(shown, json!([2, 1, "running", 0]));
     assert!(server["memory_bytes"].as_u64().unwrap() > 1 << 20 && server["node"].is_string());
-    assert!(process::is_alive(job.pid("servers", 1)) && process::is_alive(job.master_pid()));
+    assert!(process::is_alive(job.pid("servers/1")) && process::is_alive(job.master_pid()));
     assert_contains(site.sateen("status job").succeeds(), "job: running at step 1");
     site.sateen("run job.toml").exits(2, "the job `job` is running");
 }
@@ -140,7 +140,7 @@ fn a_dead_server_fails_the_job_and_frees_its_trainers() {
         let trainer = job.trainer(0);
         std::thread::scope(|scope| {
             let waiting = scope.spawn(|| trainer.step());
-            process::signal(job.pid("servers", 1), signal);
+            process::signal(job.pid("servers/1"), signal);
             assert!(matches!(waiting.join().unwrap(), Err(sateen_client::Error::Failed(_))));
         });
         job.wait().exits(1, &format!("servers/1 {how}; it held the only copy of its shards"));
@@ -152,7 +152,7 @@ fn a_dead_server_fails_the_job_and_frees_its_trainers() {
 #[test]
 fn a_failed_trainer_fails_the_job_and_its_whole_steps_are_saved() {
     let site = Site::new();
-    let job = site.start(2, 2, &[SGD]);
+    let job = site.start_with("--set groups.workers.max_restarts=0", 2, 2, &[SGD]);
     job.train(|trainer| trainer.step().unwrap());
     job.exit(1, 3);
     job.wait().exits(1, "workers/1 exited with status 3");

@@ -13,7 +13,7 @@ use serde_json::{Value, from_value};
 use crate::harness::{SATEEN, Site, assert_contains, assert_near, in_repository};
 use crate::parameters::scalars;
 
-const FAULTY: &str = "tests/fixtures/faulty.wasm";
+const FAULTY: &str = "tests/fixtures/plugins/faulty-optimizer.wasm";
 
 /// Each fault of the fixture's `update`, and how it is told.
 const FAULTS: [(&str, &str); 12] = [
@@ -156,7 +156,7 @@ fn nothing_of_a_faulty_call_is_stored() {
             let told = apply(1).unwrap_err();
             assert_contains(&told, &format!("plugin `mine` {message}"));
             if fault == "trap" {
-                assert_contains(&told, "in faulty::give_up");
+                assert_contains(&told, "in faulty_optimizer::give_up");
             }
             assert_eq!(shard.pull(&schema, &keys).unwrap(), [-1.0; 2], "{fault}");
         }

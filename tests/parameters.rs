@@ -49,7 +49,7 @@ fn a_trainer_that_finishes_early_leaves_the_barrier_and_the_divisor() {
             let seen: Vec<f32> = (0..batches).map(step).collect();
             match says_so {
                 true => trainer.finish().unwrap(),
-                false => job.exit(trainer.instance() as usize, 0),
+                false => job.exit(trainer.instance(), 0),
             }
             seen
         });
@@ -251,7 +251,8 @@ fn a_table_grows_and_no_two_ids_share_a_row() {
 #[test]
 fn a_push_beyond_the_servers_memory_fails_its_step_and_nothing_else() {
     let site = Site::new();
-    let job = site.start(1, 1, &[SGD, r#"servers.memory = "1MiB""#]);
+    let job =
+        site.start(1, 1, &[SGD, "servers.memory = '1GiB'", "servers.reserved_memory = '1023MiB'"]);
     let trainer = job.trainer(0);
     let table = scalars(&trainer);
     table.push(&[1], &[1.0]).unwrap();

@@ -111,6 +111,6 @@ fn a_line_that_is_no_record_is_reported_and_many_fail_the_job() {
 
     site.write("data.csv", format!("{good}{}", "1,2,maybe\n".repeat(100)));
     train(&site, "--data data.csv", "").exits(1, "are no records; the first is data.csv:301: ");
-    train(&site, "--data absent.csv", "").exits(1, "absent.csv: No such file");
+    train(&site, "--data absent.csv", "").exits(1, "gave up: absent.csv: No such file");
     site.sateen("train --synthetic 10").exits(2, "not a container of a Sateen job");
 }

@@ -1,5 +1,6 @@
 //! What the scenarios share.
 
+mod app;
 mod job;
 pub(crate) mod process;
 mod site;
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub(crate) use app::{App, GATED, IDLE};
 pub(crate) use job::{Running, SGD};
 pub(crate) use site::{Outcome, SATEEN, Site};
 

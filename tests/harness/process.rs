@@ -16,6 +16,11 @@ fn state(pid: u32) -> Option<char> {
     fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
 }
 
+pub(crate) fn parent(pid: u32) -> u32 {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    stat.rsplit_once(") ").unwrap().1.split(' ').nth(1).unwrap().parse().unwrap()
+}
+
 pub(crate) fn is_alive(pid: u32) -> bool {
     state(pid).is_some_and(|state| state != 'Z')
 }
@@ -34,4 +39,15 @@ pub(super) fn under(home: &Path) -> Vec<u32> {
     };
     let entries = fs::read_dir("/proc").unwrap().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(is_marked).collect()
+}
+
+/// The command lines and environments of those processes, except for the master's shim, which has
+/// the user's own.
+pub(crate) fn descriptions(home: &Path) -> String {
+    let read = |pid: u32, file: &str| fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let describe = |pid: u32| match read(pid, "cmdline") {
+        line if line.ends_with(b"/master/0\0") => line,
+        line => [line, read(pid, "environ")].concat(),
+    };
+    String::from_utf8_lossy(&Vec::from_iter(under(home).into_iter().flat_map(describe))).into()
 }

@@ -16,14 +16,6 @@ use tools::{Tools, output};
 
 const TARGET: &str = "wasm32-unknown-unknown";
 
-/// Each plugin, and the folder that its component goes to.
-const PLUGINS: [(&str, &str); 4] = [
-    ("sgd", "plugins/built"),
-    ("adagrad", "plugins/built"),
-    ("adam", "plugins/built"),
-    ("faulty", "tests/fixtures"),
-];
-
 fn main() -> Result<()> {
     if !env::args().skip(1).eq(["generate"]) {
         bail!("usage: cargo xtask generate");
@@ -44,8 +36,14 @@ fn build_plugins(root: &Path, tools: &Tools) -> Result<()> {
     output(&mut cargo)
         .with_context(|| format!("building the plugins needs the {TARGET} target"))?;
 
-    for (name, folder) in PLUGINS {
-        let module = fs::read(format!("plugins/target/{TARGET}/release/{name}.wasm"))?;
+    for entry in fs::read_dir("plugins")? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        if name == "sdk" || !Path::new("plugins").join(&name).join("Cargo.toml").exists() {
+            continue;
+        }
+        let folder = if name.starts_with("faulty-") { "tests/fixtures/plugins" } else { "plugins/built" };
+        let library = name.replace('-', "_");
+        let module = fs::read(format!("plugins/target/{TARGET}/release/{library}.wasm"))?;
         let component = ComponentEncoder::default().validate(true).module(&module)?.encode()?;
         let path = format!("{folder}/{name}.wasm");
         fs::write(&path, &component)?;

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 pub(crate) const LIST: &str = "xtask/generated.sha256";
 
-const ROOTS: [&str; 4] = ["host/wire/schema", "plugins", "tests/fixtures/faulty.wasm", "wit"];
+const ROOTS: [&str; 4] = ["host/wire/schema", "plugins", "tests/fixtures/plugins", "wit"];
 const ENDINGS: [&str; 7] = ["bin", "capnp", "lock", "rs", "toml", "wasm", "wit"];
 
 /// A line for each file, as `sha256sum` prints it.

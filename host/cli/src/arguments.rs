@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use sateen_spec::var;
 
+use crate::live::{LiveCommand, selector};
 use crate::train::TrainArguments;
 
 /// An elastic parameter server with its own application master.
@@ -48,7 +50,20 @@ pub(crate) enum Command {
     /// Show a job's state, containers and metrics
     Status {
         job: String,
-        /// Print a JSON object
+        /// Show it again as it changes, until the job ends
+        #[arg(short, long)]
+        watch: bool,
+        /// Print a JSON object; with --watch, one a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show what has happened in a job
+    Events {
+        job: String,
+        /// Go on until the job ends
+        #[arg(short, long)]
+        follow: bool,
+        /// Print a JSON object for each event
         #[arg(long)]
         json: bool,
     },
@@ -56,8 +71,8 @@ pub(crate) enum Command {
     Logs {
         job: String,
         /// Only these, such as `workers/0`, `servers` or `master`
-        #[arg(value_name = "GROUP[/ID]")]
-        containers: Option<String>,
+        #[arg(value_name = "GROUP[/ID]", value_parser = selector)]
+        containers: Option<(String, Option<u32>)>,
         /// Go on until the job ends
         #[arg(short, long)]
         follow: bool,
@@ -74,17 +89,26 @@ pub(crate) enum Command {
         #[arg(long)]
         force: bool,
     },
+    #[command(flatten)]
+    Live(LiveCommand),
     /// Save, inspect or export a checkpoint
     #[command(subcommand)]
     Checkpoint(CheckpointCommand),
     /// The built-in trainer, used as a group's command
     Train(Box<TrainArguments>),
+    /// In a container: say that it is ready, for a group with ready = "signalled"
+    Ready,
 
     // The roles that Sateen starts itself in.
     #[command(name = sateen_master::MASTER_COMMAND, hide = true)]
     Master { job: String },
-    #[command(name = sateen_master::SERVER_COMMAND, hide = true)]
-    Server { job: String, instance: u32 },
+    #[command(name = sateen_spec::SERVER_COMMAND, hide = true)]
+    Server {
+        #[arg(env = var::JOB)]
+        job: String,
+        #[arg(env = var::INSTANCE)]
+        instance: u32,
+    },
     #[command(name = sateen_cluster::SHIM_COMMAND, hide = true)]
     Shim { folder: PathBuf },
     #[command(name = sateen_sandbox::COMPILE_COMMAND, hide = true)]

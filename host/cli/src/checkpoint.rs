@@ -1,10 +1,11 @@
 //! `sateen checkpoint`.
 
-use std::path::Path;
+use std::path::{self, Path};
 
 use sateen_master::Error;
 use sateen_model::Kind;
 use sateen_params::checkpoint::{Checkpoint, FORMAT, SavedParameter};
+use sateen_wire::Command;
 use serde_json::{Map, Value, json};
 
 use crate::arguments::CheckpointCommand;
@@ -14,7 +15,8 @@ use crate::{Result, jobs, on_this_thread};
 pub(crate) fn dispatch(command: CheckpointCommand) -> Result {
     match command {
         CheckpointCommand::Save { job, dir } => {
-            on_this_thread(async { say(jobs::open(&job)?.save(&dir).await?.display()) })
+            let save = Command::Save(path::absolute(dir)?);
+            on_this_thread(async { say(jobs::open(&job)?.command(&save).await?) })
         }
         CheckpointCommand::Inspect { dir, json } => inspect(&dir, json),
         CheckpointCommand::Export { dir, file } => {
@@ -51,7 +53,7 @@ fn inspect(dir: &Path, json: bool) -> Result {
     manifest
         .optimizers
         .iter()
-        .try_for_each(|(name, active)| say(output::optimizer(name, active)))?;
+        .try_for_each(|(name, active)| say(output::plugin("optimizer", name, active)))?;
     let row = |saved: &SavedParameter| {
         let (parameter, (kind, shape)) = (&saved.parameter, kind_and_shape(saved));
         [

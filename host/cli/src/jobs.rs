@@ -1,16 +1,18 @@
 //! The commands that take a job's name.
 
-use std::env;
 use std::io::{self, BufWriter, Write};
 use std::time::Duration;
+use std::{env, iter};
 
-use sateen_master::{Control, Error, JobState, Status};
+use sateen_cluster::LogLine;
+use sateen_master::{Control, Error, JobState, Recorded, Status};
 use sateen_spec::Home;
 use serde_json::json;
 use tokio::time::sleep;
 
 use crate::Result;
-use crate::output::{self, note, say, say_json, table, unless_closed};
+use crate::output::{note, say, say_json, table, unless_closed};
+use crate::status::{headline, results};
 
 /// Logs are plain files, which tell nobody when they grow.
 pub(crate) const LOG_POLL: Duration = Duration::from_millis(100);
@@ -34,59 +36,53 @@ pub(crate) async fn list(json: bool) -> Result {
     say(table(["JOB", "STATE", "STEP"], all.into_iter().map(row)))
 }
 
-pub(crate) async fn status(job: &str, json: bool) -> Result {
-    let status = open(job)?.status().await?;
-    if json {
-        return say_json(&status);
-    }
-    say(format_args!("{}: {} at step {}", status.name, status.state, status.step))?;
-    status.reason.iter().try_for_each(|reason| say(format_args!("reason: {reason}")))?;
-    status.optimizers.iter().try_for_each(|(name, active)| say(output::optimizer(name, active)))?;
-    say_results(&status)?;
-    let rows = status.groups.iter().flat_map(|(name, group)| {
-        group.instances.iter().map(move |instance| {
-            let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
-            [
-                format!("{name}/{}", instance.id),
-                instance.state.to_string(),
-                or_dash(instance.pid.map(|pid| pid.to_string())),
-                or_dash(instance.memory_bytes.map(output::bytes)),
-                or_dash(instance.exit.clone()),
-            ]
-        })
-    });
-    say(format_args!("\n{}", table(["CONTAINER", "STATE", "PID", "MEMORY", "END"], rows)))
-}
-
-fn say_results(status: &Status) -> Result {
-    status
-        .metrics
-        .iter()
-        .try_for_each(|(name, value)| say(format_args!("{name}: {}", output::metric(*value))))?;
-    status
-        .checkpoint
-        .iter()
-        .try_for_each(|path| say(format_args!("checkpoint: {}", path.display())))
-}
-
-pub(crate) async fn logs(job: &str, containers: Option<&str>, follow: bool, json: bool) -> Result {
+pub(crate) async fn logs(
+    job: &str,
+    containers: Option<(String, Option<u32>)>,
+    follow: bool,
+    json: bool,
+) -> Result {
     let control = open(job)?;
-    let mut logs = containers
-        .map_or_else(|| Ok(control.logs(|_| true)), |selector| control.logs_of(selector))?;
+    let mut logs = match containers {
+        Some((group, instance)) => control.logs_of(&group, instance).await?,
+        None => control.logs(|_| true),
+    };
+    let write_new = |out: &mut dyn Write| {
+        logs.read_new(|id, LogLine { time, stream, text }| match json {
+            true => {
+                let (group, instance) = (&id.group, id.instance);
+                let line = json!({"time": time, "group": group, "instance": instance, "stream": stream, "text": text});
+                writeln!(out, "{line}")
+            }
+            false => writeln!(out, "{time} {id} | {text}"),
+        })
+    };
+    print(&control, follow, write_new).await
+}
+
+pub(crate) async fn events(job: &str, follow: bool, json: bool) -> Result {
+    let control = open(job)?;
+    let mut events = control.events();
+    let write_new = |out: &mut dyn Write| {
+        iter::from_fn(|| events.read()).try_for_each(|recorded: Recorded| match json {
+            true => writeln!(out, "{}", serde_json::to_string(&recorded)?),
+            false => writeln!(out, "{} {}", recorded.time, recorded.event),
+        })
+    };
+    print(&control, follow, write_new).await
+}
+
+/// Prints what there is, and with `follow`, what comes until the job ends.
+async fn print(
+    control: &Control,
+    follow: bool,
+    mut write_new: impl FnMut(&mut dyn Write) -> io::Result<()>,
+) -> Result {
     let mut out = BufWriter::new(io::stdout());
     loop {
         // Asked first, so that the last round reads the last line.
         let more = follow && control.is_supervised();
-        let written = logs.read_new(|id, line| {
-            if json {
-                let (time, stream, text) = (&line.time, line.stream, &line.text);
-                let object = json!({"time": time, "group": id.group, "instance": id.instance, "stream": stream, "text": text});
-                writeln!(out, "{object}")
-            } else {
-                writeln!(out, "{} {id} | {}", line.time, line.text)
-            }
-        });
-        match written.and_then(|()| out.flush()) {
+        match write_new(&mut out).and_then(|()| out.flush()) {
             Ok(()) if more => sleep(LOG_POLL).await,
             done => return unless_closed(done),
         }
@@ -101,15 +97,15 @@ pub(crate) async fn wait(job: &str) -> Result {
 
 /// Prints how a job ended, and fails unless it completed.
 pub(crate) fn conclude(status: &Status) -> Result {
-    let Status { name, state, step, reason, .. } = status;
+    let Status { name, state, reason, .. } = status;
     if *state == JobState::Completed {
-        say(format_args!("{name}: completed at step {step}"))?;
+        say(headline(status))?;
     }
-    say_results(status)?;
+    results(status).try_for_each(say)?;
     match (state, reason) {
         (JobState::Completed, _) => Ok(()),
         (_, Some(reason)) => Err(Error::failed(format!("the job `{name}` failed: {reason}"))),
-        (_, None) => Err(Error::failed(format!("the job `{name}` was stopped at step {step}"))),
+        (_, None) => Err(Error::failed(format!("the job `{name}` was stopped"))),
     }
 }
 
@@ -123,6 +119,5 @@ pub(crate) async fn stop(job: &str, force: bool) -> Result {
     if was_running && !force && status.state == JobState::Failed {
         return conclude(&status);
     }
-    say(format_args!("{}: {} at step {}", status.name, status.state, status.step))?;
-    say_results(&status)
+    iter::once(headline(&status)).chain(results(&status)).try_for_each(say)
 }

@@ -3,9 +3,12 @@
 
 mod arguments;
 mod checkpoint;
+mod daemon;
 mod jobs;
+mod live;
 mod output;
 mod run;
+mod status;
 mod train;
 
 use std::env;
@@ -22,6 +25,7 @@ type Result<T = ()> = std::result::Result<T, Error>;
 
 /// Runs the command that this process was given.
 pub fn main() -> ExitCode {
+    daemon::allow_many_files();
     let Err(error) = dispatch(arguments::Arguments::parse().command) else {
         return ExitCode::SUCCESS;
     };
@@ -38,20 +42,26 @@ fn dispatch(command: Command) -> Result {
         Command::Check(file) => run::check(&file),
         Command::Run { file, detach, resume } => run::run(&file, detach, resume.as_deref()),
         Command::List { json } => on_this_thread(jobs::list(json)),
-        Command::Status { job, json } => on_this_thread(jobs::status(&job, json)),
+        Command::Status { job, watch, json } => on_this_thread(status::status(&job, watch, json)),
+        Command::Events { job, follow, json } => on_this_thread(jobs::events(&job, follow, json)),
         Command::Logs { job, containers, follow, json } => {
-            on_this_thread(jobs::logs(&job, containers.as_deref(), follow, json))
+            on_this_thread(jobs::logs(&job, containers, follow, json))
         }
         Command::Wait { job } => on_this_thread(jobs::wait(&job)),
         Command::Stop { job, force } => on_this_thread(jobs::stop(&job, force)),
+        Command::Live(command) => on_this_thread(live::dispatch(command)),
+        Command::Ready => {
+            sateen_client::Job::connect().map_err(Error::bad_input)?.ready().map_err(Error::failed)
+        }
         Command::Checkpoint(command) => checkpoint::dispatch(command),
         Command::Train(arguments) => train::train(*arguments),
         Command::Master { job } => {
-            let home = daemon()?;
-            Ok(sateen_master::run(&home, &home.dir_for(&job), &env::current_exe()?)?)
+            let (home, set_levels) = (Home::from_env()?, daemon::start_logging());
+            Ok(sateen_master::run(&home, &home.dir_for(&job), &env::current_exe()?, set_levels)?)
         }
         Command::Server { job, instance } => {
-            sateen_server::run(&daemon()?.dir_for(&job), ServerId(instance), &env::current_exe()?)
+            let (dir, set_levels) = (Home::from_env()?.dir_for(&job), daemon::start_logging());
+            sateen_server::run(&dir, ServerId(instance), &env::current_exe()?, set_levels)
                 .map_err(|error| Error::failed(format!("{error:#}")))
         }
         Command::Shim { folder } => Ok(sateen_cluster::run_shim(&folder)?),
@@ -61,10 +71,4 @@ fn dispatch(command: Command) -> Result {
 
 fn on_this_thread(command: impl Future<Output = Result>) -> Result {
     sateen_wire::block_on(command)?
-}
-
-/// Sets up a process whose output goes to a shim, which adds the time.
-fn daemon() -> Result<Home> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
-    Ok(Home::from_env()?)
 }

@@ -1,14 +1,14 @@
 //! The commands that take a job file.
 
-use std::env;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{env, iter};
 
 use sateen_cluster::Logs;
-use sateen_master::{Control, Error, Prepared};
-use sateen_spec::{Home, MASTER, SERVERS, at_path};
+use sateen_master::{Control, Error, Event, Prepared, Recorded};
+use sateen_spec::{Home, JournalReader, MASTER, SERVERS, at_path};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
 
@@ -35,21 +35,14 @@ fn prepare(file: &JobFileArguments) -> Result<Prepared> {
 
 pub(crate) fn check(file: &JobFileArguments) -> Result {
     let prepared = prepare(file)?;
+    prepared.check_files()?;
     say(format_args!("{} is valid: {}", file.file.display(), summary(&prepared)))?;
-    prepared
-        .stored()
-        .optimizers
-        .iter()
-        .try_for_each(|(name, active)| say(output::optimizer(name, active)))
+    output::plugins(&prepared.stored().plugins).try_for_each(say)
 }
 
 fn summary(prepared: &Prepared) -> String {
     let job = &prepared.stored().job;
-    let servers = job.servers.iter().map(|servers| (SERVERS, servers.instances));
-    let groups =
-        servers.chain(job.groups.iter().map(|group| (group.name.as_str(), group.instances)));
-    let groups: Vec<String> =
-        groups.map(|(name, instances)| format!("{name}={instances}")).collect();
+    let groups = Vec::from_iter(job.all_groups().map(|it| format!("{}={}", it.name, it.instances)));
     format!("job `{}` with {}", job.name, groups.join(", "))
 }
 
@@ -71,14 +64,15 @@ pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) 
 
 /// Shows a job's progress until its end, and stops it on a signal.
 async fn attend(control: &Control, signals: [Signal; 2]) -> Result {
-    let mut logs = control.logs(|id| ![MASTER, SERVERS].contains(&id.group.as_str()));
+    let logs = control.logs(|id| ![MASTER, SERVERS].contains(&id.group.as_str()));
+    let mut news = News { logs, events: control.events() };
     tokio::select! {
         () = control.ended() => {}
         () = stop_on(signals, control) => {}
-        () = show_progress(control, &mut logs) => {}
+        () = show_progress(control, &mut news) => {}
     }
     control.clean_up(false).await;
-    show_logs(&mut logs);
+    news.show(control).await;
     conclude(&control.status().await?)
 }
 
@@ -100,11 +94,11 @@ async fn stop_on([mut interrupt, mut terminate]: [Signal; 2], control: &Control)
     }
 }
 
-async fn show_progress(control: &Control, logs: &mut Logs) {
+async fn show_progress(control: &Control, news: &mut News) {
     let (mut last_output, mut last_step) = (Instant::now(), 0);
     loop {
         sleep(LOG_POLL).await;
-        if show_logs(logs) {
+        if news.show(control).await {
             last_output = Instant::now();
         } else if last_output.elapsed() >= QUIET {
             last_output = Instant::now();
@@ -122,13 +116,38 @@ async fn show_progress(control: &Control, logs: &mut Logs) {
     }
 }
 
-/// Returns whether there was anything new.
-fn show_logs(logs: &mut Logs) -> bool {
-    let mut any = false;
-    // A closed terminal is no reason to leave the job alone.
-    let _ = logs.read_new(|id, line| {
-        any = true;
-        io::stderr().write_all(format!("{id} | {}\n", line.text).as_bytes())
-    });
-    any
+/// What the groups write, and what goes wrong with them.
+struct News {
+    logs: Logs,
+    events: JournalReader,
+}
+
+impl News {
+    /// Returns whether there was anything new.
+    async fn show(&mut self, control: &Control) -> bool {
+        // Read first and shown last, so that a container's last words come before its failure.
+        let events = iter::from_fn(|| self.events.read()).map(|recorded: Recorded| recorded.event);
+        let trouble = Vec::from_iter(events.filter(Event::is_trouble));
+        let mut any = !trouble.is_empty();
+        // A closed terminal is no reason to leave the job alone.
+        let _ = self.logs.read_new(|id, line| {
+            any = true;
+            io::stderr().write_all(format!("{id} | {}\n", line.text).as_bytes())
+        });
+        for event in trouble {
+            note(format_args!("warning: {event}"));
+            if let Event::LaunchTimeout { .. } = event
+                && let Ok(status) = control.status().await
+            {
+                for (name, group) in &status.groups {
+                    let first =
+                        group.instances.iter().find_map(|it| Some((it.id, it.pending.as_ref()?)));
+                    first.into_iter().for_each(|(id, why)| {
+                        note(format_args!("  {name}/{id} is pending: {}", why.reason))
+                    });
+                }
+            }
+        }
+        any
+    }
 }

@@ -1,13 +1,14 @@
 //! The callers' side of the network thread: what a job, its tables and its tensors share.
 
 use std::rc::Rc;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
 use futures::future::LocalBoxFuture;
-use sateen_model::{Mode, Parameter, Part, Sharding};
+use sateen_model::{ContainerId, Mode, Parameter, Part, Sharding};
 use sateen_spec::JobDir;
-use sateen_wire::{Parcel, ServerStub, Welcome};
+use sateen_wire::{Caller, Notice, Parcel, ServerStub, Welcome};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::spawn_local;
 
@@ -23,6 +24,10 @@ pub(crate) struct Handle {
     /// It holds at most one task for each blocked caller, and the pushes in flight.
     tasks: UnboundedSender<Task>,
     pub(crate) welcome: Welcome,
+    /// `None` outside the job.
+    caller: Option<Caller>,
+    /// As last heard.
+    pub(crate) instances: AtomicU32,
     /// `None` unless this is a trainer.
     pub(crate) pushes: Option<Arc<Pushes>>,
 }
@@ -31,6 +36,7 @@ impl Handle {
     /// Starts the network thread, which ends when this is dropped.
     pub(crate) fn join(dir: JobDir, instance: Option<(String, u32)>) -> Result<Self> {
         let (tasks, mut queue) = unbounded_channel::<Task>();
+        let id = instance.as_ref().map(|(group, instance)| ContainerId::new(group, *instance));
         let (joined, welcome) = mpsc::sync_channel(1);
         let serve = async move || {
             let instance = instance.as_ref().map(|(group, id)| (group.as_str(), *id));
@@ -50,7 +56,8 @@ impl Handle {
         let welcome: Welcome = welcome.recv().map_err(|_| Error::thread_gone())??;
         let pushes =
             welcome.trainer.map(|trainer| Pushes::new(trainer, welcome.mode, welcome.step));
-        let handle = Self { tasks, welcome, pushes };
+        let caller = id.map(|id| Caller { id, launch: welcome.launch });
+        let handle = Self { tasks, instances: welcome.instances.into(), welcome, caller, pushes };
         let rejoined = handle.welcome.trainer.is_some_and(|trainer| trainer.incarnation > 1);
         if rejoined && handle.welcome.mode == Mode::Sync {
             // Its predecessor may have ended a step that is not applied yet.
@@ -72,6 +79,17 @@ impl Handle {
         let (done, result) = mpsc::sync_channel(1);
         self.spawn(async move |session| drop(done.send(task(session).await)));
         result.recv().map_err(|_| Error::thread_gone())?
+    }
+
+    pub(crate) fn caller(&self) -> Result<Caller> {
+        self.caller.clone().ok_or_else(|| Error::Invalid("only a container can do this".into()))
+    }
+
+    pub(crate) fn tell(&self, notice: Notice) -> Result<()> {
+        let caller = self.caller()?;
+        self.call(async move |session| {
+            session.ask_master(async |master| master.tell(&caller, &notice).await).await
+        })
     }
 
     pub(crate) fn sharding(&self) -> Result<Sharding> {

@@ -3,20 +3,23 @@
 use std::env;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sateen_model::{Init, Kind, Parameter};
-use sateen_spec::{Home, var};
-use sateen_wire::ServerStub;
+use sateen_spec::{Home, Secrets, var};
+use sateen_wire::{Notice, ServerStub};
 
+use crate::events::shorten;
 use crate::handle::{ALL_SERVERS, Handle};
 use crate::metrics::Metrics;
-use crate::{Dense, Error, Result, Table};
+use crate::{Dense, Error, Events, Result, Table};
 
 /// A running job, as one of its containers or an outside reader sees it.
 pub struct Job {
     handle: Arc<Handle>,
     instance: u32,
     metrics: Metrics,
+    secrets: Secrets,
 }
 
 impl Job {
@@ -49,9 +52,10 @@ impl Job {
     pub fn connect_at(home: &Path, job: &str, instance: Option<(&str, u32)>) -> Result<Self> {
         let home = Home::at(home).map_err(Error::io)?;
         let dir = home.job(job).map_err(|unknown| Error::Invalid(unknown.to_string()))?;
+        let secrets = dir.secrets();
         let handle = Handle::join(dir, instance.map(|(group, id)| (group.to_owned(), id)))?;
         let instance = instance.map_or(0, |(_, id)| id);
-        Ok(Self { handle: Arc::new(handle), instance, metrics: Metrics::default() })
+        Ok(Self { handle: Arc::new(handle), instance, metrics: Metrics::default(), secrets })
     }
 
     /// This container's number in its group, from 0. It is 0 outside the job.
@@ -60,8 +64,39 @@ impl Job {
     }
 
     /// The size of this container's group. It is 1 outside the job.
+    ///
+    /// It follows a scaling only as [`Events`] tell of it.
     pub fn instances(&self) -> u32 {
-        self.handle.welcome.instances
+        self.handle.instances.load(Relaxed)
+    }
+
+    /// Says that this container is ready, for a group with `ready = "signalled"`.
+    pub fn ready(&self) -> Result<()> {
+        self.handle.tell(Notice::Ready)
+    }
+
+    /// Says that this container cannot initialize. Exit next: it counts as failed, whatever its
+    /// status, and is not restarted.
+    pub fn give_up(&self, reason: &str) -> Result<()> {
+        self.handle.tell(Notice::GiveUp(shorten(reason)))
+    }
+
+    /// Asks for the whole job to be stopped in order, as `sateen stop` does.
+    pub fn stop_job(&self) -> Result<()> {
+        self.handle.tell(Notice::StopJob)
+    }
+
+    /// Starts to listen for messages and changes.
+    ///
+    /// From now on, this container is told to stop by [`Event::Stop`](crate::Event::Stop). SIGTERM
+    /// follows only when half of its `stop_grace` has passed.
+    pub fn events(&self) -> Result<Events> {
+        Events::open(&self.handle)
+    }
+
+    /// A secret's current value.
+    pub fn secret(&self, name: &str) -> Option<Vec<u8>> {
+        self.secrets.get(name)
     }
 
     /// The steps that this trainer has ended, counted on from the checkpoint that the job resumed.

@@ -18,11 +18,13 @@
 //! ```
 //!
 //! Calls block, and any thread may make them. A thread of the client's own does the networking,
-//! reconnects and resends. No call waits longer than the job's `training.timeout`.
+//! reconnects and resends. No call waits longer than the job's `training.timeout`, except for an
+//! event.
 #![warn(missing_docs)]
 
 mod dense;
 mod error;
+mod events;
 mod handle;
 mod job;
 mod metrics;
@@ -33,8 +35,9 @@ mod table;
 
 pub use dense::Dense;
 pub use error::Error;
+pub use events::{Event, Events, Message};
 pub use job::Job;
-pub use sateen_model::Init;
+pub use sateen_model::{Init, Level, Levels};
 pub use table::Table;
 
 type Result<T> = std::result::Result<T, Error>;

@@ -36,7 +36,7 @@ pub(crate) struct Session {
     step_epoch: Cell<Epoch>,
     /// By address.
     links: RefCell<HashMap<String, Rc<Link>>>,
-    master: RefCell<Option<MasterStub>>,
+    master: RefCell<Option<Rc<MasterStub>>>,
 }
 
 struct Link {
@@ -79,14 +79,7 @@ impl Session {
         let (map, step_epoch, links, master) = Default::default();
         let session =
             Self { dir, token, timeout: stored.job.timeout, map, step_epoch, links, master };
-        let join = async |attempts: &mut Attempts| loop {
-            let joined = session.on_master(async |master| master.join(instance).await).await;
-            match attempts.judge(joined)? {
-                Some(welcome) => return Ok(welcome),
-                None => attempts.pause().await,
-            }
-        };
-        let welcome = session.limited("the master", join).await?;
+        let welcome = session.ask_master(async |master| master.join(instance).await).await?;
         session.map.replace(welcome.map.clone().map(Rc::new));
         session.step_epoch.set(welcome.map.as_ref().map(ShardMap::epoch).unwrap_or_default());
         Ok((session, welcome))
@@ -110,19 +103,51 @@ impl Session {
         })
     }
 
+    /// Calls the master until it answers.
+    pub(crate) async fn ask_master<T>(
+        &self,
+        call: impl AsyncFn(&MasterStub) -> std::result::Result<T, CallError>,
+    ) -> Result<T> {
+        self.limited("the master", async |attempts| self.retry_master(attempts, call).await).await
+    }
+
+    /// As [`Self::ask_master`], without a time limit.
+    pub(crate) async fn await_master<T>(
+        &self,
+        call: impl AsyncFn(&MasterStub) -> std::result::Result<T, CallError>,
+    ) -> Result<T> {
+        self.retry_master(&mut Attempts::default(), call).await
+    }
+
+    async fn retry_master<T>(
+        &self,
+        attempts: &mut Attempts,
+        call: impl AsyncFn(&MasterStub) -> std::result::Result<T, CallError>,
+    ) -> Result<T> {
+        loop {
+            match attempts.judge(self.on_master(&call).await)? {
+                Some(answer) => return Ok(answer),
+                None => attempts.pause().await,
+            }
+        }
+    }
+
     /// One attempt.
     pub(crate) async fn on_master<T>(
         &self,
         call: impl AsyncFnOnce(&MasterStub) -> std::result::Result<T, CallError>,
     ) -> std::result::Result<T, CallError> {
-        // Taken, not borrowed, so that a connection whose call fails or is given up is not reused.
-        let master = match self.master.take() {
+        let known = self.master.borrow().clone();
+        let master = match known {
             Some(master) => master,
-            None => MasterStub::connect(&self.dir).await?,
+            None => Rc::new(MasterStub::connect(&self.dir).await?),
         };
-        let value = call(&master).await?;
-        self.master.replace(Some(master));
-        Ok(value)
+        self.master.replace(Some(master.clone()));
+        let outcome = call(&master).await;
+        if let Err(CallError::Lost(_)) = outcome {
+            self.master.borrow_mut().take_if(|current| Rc::ptr_eq(current, &master));
+        }
+        outcome
     }
 
     fn map(&self) -> Result<Rc<ShardMap>> {

@@ -1,20 +1,28 @@
 //! Runs containers, and knows nothing of what runs in them.
 
 mod local;
+mod stage;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::{fmt, io};
 
+use bytesize::ByteSize;
+use sateen_model::{ContainerId, Node};
+use sateen_spec::Rotation;
 use serde::{Deserialize, Serialize};
 
 pub use local::{Local, LogLine, Logs, SHIM_COMMAND, Stream, run_shim};
+pub use stage::stage;
 
 /// Where containers run.
 #[allow(async_fn_in_trait, reason = "the master has one thread, so no future needs to be Send")]
 pub trait Cluster: 'static {
-    /// Returns once the container runs. It does not depend on the caller's life.
-    async fn launch(&self, id: &ContainerId, launch: &Launch) -> io::Result<Placed>;
+    /// The cluster's nodes, given those that the job file names.
+    fn nodes(&self, named: &[Node]) -> Vec<Node>;
+
+    /// Returns its process id once the container runs. It does not depend on the caller's life.
+    async fn launch(&self, id: &ContainerId, launch: &Launch) -> io::Result<u32>;
 
     /// Returns once no process of the container is left.
     async fn wait(&self, id: &ContainerId) -> Exit;
@@ -22,46 +30,39 @@ pub trait Cluster: 'static {
     /// Does nothing to a container that has ended.
     fn signal(&self, id: &ContainerId, signal: Signal);
 
-    /// The resident memory of a running container's first process.
-    fn memory(&self, id: &ContainerId) -> Option<u64>;
+    /// What each running container uses now, the master's included.
+    async fn usage(&self) -> BTreeMap<ContainerId, Usage>;
+
+    /// Kills containers that go over their memory, until the future is dropped.
+    async fn enforce_limits(&self);
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ContainerId {
-    pub group: String,
-    pub instance: u32,
-}
-
-impl ContainerId {
-    pub fn new(group: &str, instance: u32) -> Self {
-        Self { group: group.to_owned(), instance }
-    }
-}
-
-impl fmt::Display for ContainerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.group, self.instance)
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Launch {
     pub command: Vec<String>,
     pub folder: PathBuf,
     /// Added to the launcher's own environment.
     pub env: BTreeMap<String, String>,
+    /// Taken out of the launcher's own environment.
+    pub unset: Vec<String>,
     /// Put at the front of the `PATH`.
     pub bin: PathBuf,
     /// Whether processes that have left its process group live on after it, as the containers that
     /// a master launched must.
     pub spare_daemons: bool,
+    /// In bytes, for all its processes together.
+    pub memory_limit: Option<u64>,
+    /// A folder that [`stage`] has filled, and where the container gets a fresh copy of it.
+    pub files: Option<(PathBuf, PathBuf)>,
+    pub logs: Rotation,
+    /// A file of texts that its log must not show.
+    pub hidden: PathBuf,
 }
 
-/// Where a container runs.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Placed {
-    pub node: String,
-    pub pid: u32,
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub memory_bytes: u64,
+    pub cpu_seconds: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +81,9 @@ pub enum Exit {
         last_words: Option<String>,
     },
     Signal(i32),
+    OutOfMemory {
+        limit: u64,
+    },
     NotStarted(String),
     /// Whatever watched over it was killed.
     Lost,
@@ -99,6 +103,9 @@ impl fmt::Display for Exit {
             }
             Self::Status { code, .. } => write!(f, "exited with status {code}"),
             Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
+            Self::OutOfMemory { limit } => {
+                write!(f, "was killed for using more than its {} of memory", ByteSize(*limit))
+            }
             Self::NotStarted(reason) => write!(f, "could not be started: {reason}"),
             Self::Lost => f.write_str("was killed because its shim died"),
         }

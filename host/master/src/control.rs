@@ -1,18 +1,18 @@
 //! A job, running or finished, as the commands see it from outside.
 
 use std::fs::{self, File};
-use std::path::{self, Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sateen_cluster::{Cluster, ContainerId, Local, Logs, Signal};
-use sateen_model::Refusal;
-use sateen_spec::{JobDir, MASTER, read_versioned, suggest};
-use sateen_wire::{CallError, MasterStub};
+use sateen_cluster::{Cluster, Local, Logs, Signal};
+use sateen_model::ContainerId;
+use sateen_spec::{JobDir, JournalReader, MASTER, read_versioned};
+use sateen_wire::{CallError, Command, MasterStub};
 use tokio::time::timeout;
 
-use crate::planner::GRACE;
-use crate::{Error, InstanceState, JobState, Status};
+use crate::planner::{unknown_group, unknown_instance};
+use crate::{Error, InstanceState, JobState, Status, staging};
 
 /// For what a master answers without waiting on anything but a server's step.
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
@@ -46,19 +46,11 @@ impl Control {
         self.cluster.is_watched(&master_id())
     }
 
-    async fn ask<T>(
-        &self,
-        call: impl AsyncFnOnce(&MasterStub) -> Result<T, CallError>,
-    ) -> Option<T> {
-        if !self.is_supervised() {
-            return None;
-        }
-        let call = async { call(&MasterStub::connect(&self.dir).await?).await };
-        timeout(ANSWER_LIMIT, call).await.ok()?.ok()
-    }
-
     pub async fn status(&self) -> Result<Status, Error> {
-        if let Some(json) = self.ask(async |master| master.status().await).await {
+        let ask = async { MasterStub::connect(&self.dir).await?.status().await };
+        if self.is_supervised()
+            && let Ok(Ok(json)) = timeout(ANSWER_LIMIT, ask).await
+        {
             return serde_json::from_str(&json).map_err(Error::failed);
         }
         // In this order, because a master records the job's end before it exits.
@@ -79,9 +71,11 @@ impl Control {
         }
         (status.state, status.reason) = (JobState::Failed, Some(reason));
         for (name, group) in &mut status.groups {
-            for instance in group.instances.iter_mut().filter(|instance| instance.exit.is_none()) {
+            for instance in group.instances.iter_mut().filter(|instance| !instance.state.is_final())
+            {
                 let id = ContainerId::new(name, instance.id);
                 instance.exit = self.cluster.exit(&id).map(|exit| exit.to_string());
+                (instance.ready, instance.pending) = (false, None);
                 instance.state = if running.contains(&id) {
                     InstanceState::Running
                 } else {
@@ -98,7 +92,7 @@ impl Control {
 
     /// Asks the job to stop. With `force`, its containers are killed and nothing is saved.
     pub async fn begin_stop(&self, force: bool) {
-        if self.ask(async |master| master.stop(force).await).await.is_none() {
+        if self.command(&Command::Stop { force }).await.is_err() {
             self.cluster.signal(&master_id(), if force { Signal::Kill } else { Signal::Terminate });
         }
     }
@@ -110,38 +104,59 @@ impl Control {
             left.iter().for_each(|id| self.cluster.signal(id, signal));
             join_all(left.iter().map(|id| self.cluster.wait(id))).await
         };
-        if force || timeout(GRACE, stop(Signal::Terminate)).await.is_err() {
+        let grace =
+            self.dir.stored_job().map(|stored| stored.job.longest_grace()).unwrap_or_default();
+        if force || timeout(grace, stop(Signal::Terminate)).await.is_err() {
             stop(Signal::Kill).await;
         }
-        // Tells clients that are still retrying that the job is over. Usually it is gone already.
-        if !self.is_supervised() {
-            let _ = fs::remove_file(self.dir.address_file());
+        // Usually these are gone already. The first tells clients that the job is over.
+        if let Ok(lock) = File::open(self.dir.lock_file())
+            && lock.try_lock().is_ok()
+            && !self.is_supervised()
+        {
+            let _ = (fs::remove_file(self.dir.address_file()), staging::remove(&self.dir));
         }
     }
 
-    /// Adds a checkpoint to `folder`, and returns its path.
-    pub async fn save(&self, folder: &Path) -> Result<PathBuf, Error> {
+    /// Returns once the command has taken effect, with a line for the user.
+    pub async fn command(&self, command: &Command) -> Result<String, Error> {
         let name = self.dir.name();
         if !self.is_supervised() {
-            let last = self.status().await?.checkpoint;
+            let last =
+                self.status().await?.checkpoint.filter(|_| matches!(command, Command::Save(_)));
             let last = last.map(|path| format!("; its last checkpoint is {}", path.display()));
             return Err(Error::failed(format!(
                 "the job `{name}` is not running{}",
                 last.unwrap_or_default()
             )));
         }
-        // The servers may first have to start, and an earlier save to end.
-        let (folder, limit) =
-            (path::absolute(folder)?, self.dir.stored_job()?.job.timeout * 3 + ANSWER_LIMIT);
-        let save = async { MasterStub::connect(&self.dir).await?.save(&folder).await };
-        match timeout(limit, save).await {
-            Ok(Ok(path)) => Ok(path),
-            Ok(Err(CallError::Refused(Refusal::Invalid(reason)))) => Err(Error::BadInput(reason)),
-            Ok(Err(error)) => Err(Error::failed(format!("the checkpoint was not saved: {error}"))),
+        let job = self.dir.stored_job()?.job;
+        let limit = ANSWER_LIMIT.saturating_add(match command {
+            // The servers may first have to start, and an earlier save to end.
+            Command::Save(_) => job.timeout * 3,
+            // Containers that it takes away again have their grace after its limit.
+            Command::Change { limit, .. } => {
+                limit.unwrap_or_else(|| job.change_limit()).saturating_add(job.longest_grace())
+            }
+            Command::Send { limit, .. } => *limit,
+            _ => Duration::ZERO,
+        });
+        let ask = async { MasterStub::connect_to_command(&self.dir).await?.command(command).await };
+        match timeout(limit, ask).await {
+            Ok(Ok(line)) => Ok(line),
+            Ok(Err(CallError::Refused(refusal))) => Err(refusal.into()),
+            Ok(Err(lost)) => {
+                Err(Error::failed(format!("the master of `{name}` did not answer: {lost}")))
+            }
             Err(_) => Err(Error::failed(format!(
                 "the master of `{name}` did not answer within {limit:?}"
             ))),
         }
+    }
+
+    /// Reads [`Recorded`](crate::Recorded) events, oldest first.
+    pub fn events(&self) -> JournalReader {
+        JournalReader::new(&self.dir.events())
     }
 
     /// The logs of the containers that `wanted` accepts.
@@ -149,32 +164,22 @@ impl Control {
         self.cluster.logs(wanted)
     }
 
-    /// The logs of `GROUP` or `GROUP/ID`.
-    pub fn logs_of(&self, selector: &str) -> Result<Logs, Error> {
-        let status: Status = read_versioned(&self.dir.status_file())?;
-        let sizes = status
-            .groups
-            .iter()
-            .map(|(name, group)| (name.as_str(), group.expected))
-            .chain([(MASTER, 1)]);
-        let (name, instance) =
-            selector.split_once('/').map_or((selector, None), |(name, id)| (name, Some(id)));
-        let Some((_, size)) = sizes.clone().find(|(known, _)| *known == name) else {
-            let hint = suggest(name, sizes.map(|(known, _)| known));
-            return Err(Error::bad_input(format!("the job has no group `{name}`; {hint}")));
-        };
-        let number = |id: &str| {
-            let unknown = || {
-                Error::bad_input(format!(
-                    "`{name}` has no instance `{id}`; they go from 0 to {}",
-                    size - 1
-                ))
-            };
-            id.parse::<u32>().ok().filter(|&id| id < size).ok_or_else(unknown)
-        };
-        let (name, instance) = (name.to_owned(), instance.map(number).transpose()?);
-        Ok(self.logs(move |id| {
-            id.group == name && instance.is_none_or(|wanted| wanted == id.instance)
-        }))
+    /// The logs of a group or one of its instances, which may have been scaled away since.
+    pub async fn logs_of(&self, group: &str, instance: Option<u32>) -> Result<Logs, Error> {
+        let status = self.status().await?;
+        let names = status.groups.keys().map(String::as_str).chain([MASTER]);
+        if !names.clone().any(|known| known == group) {
+            return Err(unknown_group(group, names).into());
+        }
+        let launched = self.cluster.known().into_iter().filter(|id| id.group == group);
+        let sizes = launched
+            .map(|id| id.instance + 1)
+            .chain(status.groups.get(group).map(|it| it.expected));
+        let size = sizes.max().unwrap_or(0);
+        if let Some(unknown) = instance.filter(|&instance| instance >= size) {
+            return Err(unknown_instance(group, unknown, size).into());
+        }
+        let group = group.to_owned();
+        Ok(self.logs(move |id| id.group == group && instance.is_none_or(|it| it == id.instance)))
     }
 }

@@ -6,144 +6,227 @@ use std::rc::Rc;
 use std::time::Duration;
 use std::{fs, io};
 
-use sateen_cluster::{Cluster, ContainerId, Exit, Launch, Local};
-use sateen_model::{Sharding, Trainer};
-use sateen_spec::{Home, JobDir, var, write_atomically, write_versioned};
+use sateen_cluster::{Cluster, Exit, Launch, Local};
+use sateen_model::{ContainerId, Levels, Sharding, Trainer};
+use sateen_spec::{Group, Home, JobDir, var, write_atomically, write_versioned};
 use sateen_wire::{CallError, Listener, serve_master};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_local;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{sleep, sleep_until, timeout};
 
-use crate::SERVER_COMMAND;
-use crate::master::Master;
-use crate::planner::{Action, Event};
+use crate::master::{Master, off_thread};
+use crate::planner::{Action, Input};
 use crate::servers::{Failure, Servers};
 use crate::service::Service;
+use crate::{Event, JobState, Status, handlers, staging};
 
 /// A dead server's connection closes a moment before its exit is known, and the exit says more.
 const EXIT_LAG: Duration = Duration::from_secs(3);
+/// The stored status is read only if the master dies, so a burst of changes can share one write.
+const STATUS_PAUSE: Duration = Duration::from_millis(250);
+/// For the last answers to reach their commands, before the master exits.
+const FAREWELL: Duration = Duration::from_secs(1);
 
 /// Runs the job that is stored in `dir` to its end. `sateen` is this binary.
-pub fn run(home: &Home, dir: &JobDir, sateen: &Path) -> io::Result<()> {
+pub fn run(
+    home: &Home,
+    dir: &JobDir,
+    sateen: &Path,
+    set_levels: impl Fn(&Levels) + 'static,
+) -> io::Result<()> {
     sateen_wire::block_on(async {
-        let master = Rc::new(Master::new(dir, Local::new(&dir.containers(), sateen))?);
+        let cluster = Local::new(&dir.containers(), sateen);
+        let master = Rc::new(Master::new(dir, cluster, sateen, Box::new(set_levels))?);
         for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
             let (mut signals, master) = (signal(kind)?, master.clone());
             spawn_local(async move {
                 while signals.recv().await.is_some() {
-                    master.observe(Event::Stop { force: false });
+                    master.observe(Input::Stop { force: false });
                 }
             });
         }
-        let listener = Listener::bind(master.token.clone())?;
+        let listener = Listener::bind(master.token.clone())?.with_master_token(dir.master_token()?);
         write_atomically(&dir.address_file(), listener.address().as_bytes())?;
+        let commanders_gone = listener.commanders_gone();
         spawn_local(serve_master(listener, Rc::new(Service(master.clone()))));
 
-        let executor = Executor { master, home: home.path().to_string_lossy().into() };
-        let recorded = executor.reconcile().await;
-        fs::remove_file(dir.address_file()).and(recorded)
+        let groups =
+            master.stored.job.all_groups().map(|group| (group.name.clone(), group)).collect();
+        let executor =
+            Rc::new(Executor { master, groups, home: home.path().to_string_lossy().into() });
+        let recorded = executor.run().await;
+        let gone = fs::remove_file(dir.address_file());
+        let _ = timeout(FAREWELL, commanders_gone).await;
+        recorded.and(gone)
     })?
 }
 
 struct Executor<C> {
     master: Rc<Master<C>>,
-    home: Rc<str>,
+    groups: BTreeMap<String, Group>,
+    home: String,
 }
 
 impl<C: Cluster> Executor<C> {
-    async fn reconcile(&self) -> io::Result<()> {
-        let (master, start) = (&self.master, Instant::now());
+    async fn run(self: &Rc<Self>) -> io::Result<()> {
+        let master = &self.master;
+        let handlers = handlers::start(master);
+        let state = tokio::select! {
+            state = self.reconcile() => state,
+            _ = async { tokio::join!(self.keep_status(), master.cluster.enforce_limits()) } => unreachable!("neither returns"),
+        };
+        master.tickets.take();
+        let ending = match (state, master.planner.borrow().reason()) {
+            (JobState::Completed, _) => Event::JobCompleted,
+            (_, None) => Event::JobStopped,
+            (_, Some(reason)) => Event::JobFailed { reason: reason.into() },
+        };
+        master.record(ending.clone());
+        handlers::finish(master, handlers, ending).await;
+        let dir = master.dir.clone();
+        if let Err(error) = off_thread(move || staging::remove(&dir)).await {
+            tracing::warn!("cannot remove the staging folder: {error}");
+        }
+        write_versioned(&master.dir.status_file(), &Status { state, ..master.status() })
+    }
+
+    /// Plans whenever something has happened or a deadline has come, until the job has ended.
+    async fn reconcile(self: &Rc<Self>) -> JobState {
+        let master = &self.master;
         loop {
             let changed = master.changed.notified();
-            let actions = master.planner.borrow_mut().plan(start.elapsed());
-            for action in actions {
-                spawn_local(
-                    Self { master: master.clone(), home: self.home.clone() }.execute(action),
-                );
-            }
-            let status = master.status();
-            let recorded = write_versioned(&master.dir.status_file(), &status);
-            if status.state.is_final() {
-                let reason = status.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-                tracing::info!("the job has {}{reason}", status.state);
-                return recorded;
-            }
-            if let Err(error) = recorded {
-                tracing::warn!("cannot record the status: {error}");
+            let actions = master.planner.borrow_mut().plan(master.now());
+            actions.into_iter().for_each(|action| self.execute(action));
+            master.planned.notify_waiters();
+            if let Some(state) = master.planner.borrow().outcome() {
+                return state;
             }
             let deadline = master.planner.borrow().deadline();
             tokio::select! {
                 () = changed => {}
-                () = sleep_until(start + deadline.unwrap_or_default()), if deadline.is_some() => {}
+                () = sleep_until(master.began + deadline.unwrap_or_default()), if deadline.is_some() => {}
             }
         }
     }
 
-    async fn execute(self, action: Action) {
+    async fn keep_status(&self) {
         let master = &self.master;
+        loop {
+            let planned = master.planned.notified();
+            if let Err(error) = write_versioned(&master.dir.status_file(), &master.status()) {
+                tracing::warn!("cannot record the status: {error}");
+            }
+            tokio::join!(planned, sleep(STATUS_PAUSE));
+        }
+    }
+
+    /// What takes time goes on a task of its own, whose outcome the planner observes.
+    fn execute(self: &Rc<Self>, action: Action) {
+        let (master, this) = (&self.master, self.clone());
         match action {
-            Action::Launch(id) => self.supervise(id).await,
-            Action::Signal(id, signal) => master.cluster.signal(&id, signal),
-            Action::Assign => match self.assign_and_watch().await {
-                Ok(fault) => master.observe(Event::Broken(fault)),
-                Err(failure) => self.broken(failure).await,
-            },
-            Action::Settle { trainer, leaves } => {
-                if let Err(failure) = self.settle(&trainer, leaves).await {
-                    self.broken(failure).await;
-                }
-                master.observe(Event::Settled(trainer));
+            Action::Record(event) => master.record(event),
+            Action::Answer(ticket, answer) => {
+                // Whoever asked may have gone.
+                drop(master.tickets.borrow_mut().remove(&ticket).map(|asker| asker.send(answer)));
             }
+            Action::Signal(id, signal) => {
+                tracing::debug!("sending {signal:?} to {id}");
+                master.cluster.signal(&id, signal);
+            }
+            Action::Place { policy, request } => self.observe(async move {
+                tracing::debug!(
+                    "asking `{policy}` about {} on {} nodes",
+                    request.container,
+                    request.nodes.len()
+                );
+                Input::Ranked { ranking: this.master.rank(&policy, request).await, policy }
+            }),
+            Action::Launch { id, node, instances } => {
+                let launch = self.launch(&id, node, instances);
+                self.observe(
+                    async move { Input::Exited(id.clone(), this.supervise(id, launch).await) },
+                );
+            }
+            Action::Assign => self.observe(async move {
+                match this.assign_and_watch().await {
+                    Ok(fault) => Input::Broken(fault),
+                    Err(failure) => broken(failure).await,
+                }
+            }),
+            Action::Settle { trainer, leaves } => self.observe(async move {
+                if let Err(failure) = this.settle(&trainer, leaves).await {
+                    this.master.observe(broken(failure).await);
+                }
+                Input::Settled(trainer)
+            }),
             Action::Save { completed } => {
-                master.observe(Event::Saved(master.save_last(completed).await));
+                self.observe(async move { Input::Saved(this.master.save_last(completed).await) })
             }
         }
     }
 
-    async fn supervise(&self, id: ContainerId) {
+    fn observe(&self, outcome: impl Future<Output = Input> + 'static) {
+        let master = self.master.clone();
+        spawn_local(async move { master.observe(outcome.await) });
+    }
+
+    async fn supervise(&self, id: ContainerId, launch: Launch) -> Exit {
         let master = &self.master;
-        let exit = match master.cluster.launch(&id, &self.launch(&id)).await {
-            Ok(placed) => {
-                tracing::info!("{id} runs as process {}", placed.pid);
-                master.observe(Event::Launched(id.clone(), placed));
+        let exit = match master.cluster.launch(&id, &launch).await {
+            Ok(pid) => {
+                master.observe(Input::Launched(id.clone(), pid));
                 master.cluster.wait(&id).await
             }
             Err(error) => Exit::NotStarted(error.to_string()),
         };
-        tracing::info!("{id} {exit}");
-        // This may end the job, and the servers with it, so their step is read first.
-        master.refresh_step().await;
-        master.observe(Event::Exited(id, exit));
+        if self.groups[&id.group].trainer {
+            // This may end the job, and the servers with it, so their step is read first.
+            master.refresh_step().await;
+        }
+        exit
     }
 
-    fn launch(&self, id: &ContainerId) -> Launch {
-        let job = &self.master.stored.job;
-        let (command, mut env, instances) = match job.group(&id.group) {
-            Some(group) => (group.command.clone(), group.env.clone(), group.instances),
-            None => {
-                let command = ["sateen", SERVER_COMMAND, &job.name, &id.instance.to_string()]
-                    .map(String::from);
-                (
-                    command.into(),
-                    BTreeMap::new(),
-                    job.servers.as_ref().map_or(0, |servers| servers.instances),
-                )
-            }
-        };
+    fn launch(&self, id: &ContainerId, node: String, instances: u32) -> Launch {
+        let (dir, job, group) =
+            (&self.master.dir, &self.master.stored.job, &self.groups[&id.group]);
+        let (files, secrets, asks) =
+            (staging::folders(dir, id), dir.secrets(), group.needs.resources);
         let own = [
-            (var::HOME, self.home.to_string()),
-            (var::JOB, job.name.clone()),
-            (var::GROUP, id.group.clone()),
-            (var::INSTANCE, id.instance.to_string()),
-            (var::INSTANCES, instances.to_string()),
+            (var::HOME, Some(self.home.clone())),
+            (var::JOB, Some(job.name.clone())),
+            (var::GROUP, Some(id.group.clone())),
+            (var::INSTANCE, Some(id.instance.to_string())),
+            (var::INSTANCES, Some(instances.to_string())),
+            (var::NODE, Some(node)),
+            (var::FILES, Some(files.1.to_string_lossy().into())),
+            (var::SECRETS, Some(secrets.folder().to_string_lossy().into())),
+            (var::LOG, Some(self.master.levels.borrow().of(&id.group).to_string())),
+            (var::CPUS, (asks.millicpus > 0).then(|| asks.cpus().to_string())),
+            (var::MEMORY, group.needs.usable_memory().map(|bytes| bytes.to_string())),
         ];
-        env.extend(own.map(|(name, value)| (name.to_owned(), value)));
+        let mut env = job.env.clone();
+        env.extend(group.env.clone());
+        let mut unset = Vec::new();
+        for (name, value) in own {
+            match value {
+                Some(value) => _ = env.insert(name.into(), value),
+                None => {
+                    env.remove(name);
+                    unset.push(name.into());
+                }
+            }
+        }
         Launch {
-            command,
+            command: group.command.clone(),
             folder: job.folder.clone(),
             env,
-            bin: self.master.dir.bin(),
+            unset,
+            bin: dir.bin(),
             spare_daemons: false,
+            memory_limit: (asks.memory > 0).then_some(asks.memory),
+            files: Some(files),
+            logs: job.logs,
+            hidden: secrets.hidden_file().to_owned(),
         }
     }
 
@@ -155,7 +238,7 @@ impl<C: Cluster> Executor<C> {
         let addresses = master.addresses.borrow().values().cloned().collect();
         let servers = Servers::assign(sharding, addresses, &master.token).await?;
         let servers = master.servers.get_or_init(|| servers);
-        master.observe(Event::Assigned);
+        master.observe(Input::Assigned);
         let fault = servers.watch().await;
         master.refresh_step().await;
         fault
@@ -168,11 +251,11 @@ impl<C: Cluster> Executor<C> {
         let latest = master.incarnations[&id].lock().await;
         servers.settle(Trainer { id, incarnation: *latest }, leaves).await.map(drop)
     }
+}
 
-    async fn broken(&self, failure: Failure) {
-        if matches!(failure.error, CallError::Lost(_)) {
-            sleep(EXIT_LAG).await;
-        }
-        self.master.observe(Event::Broken(failure.to_string()));
+async fn broken(failure: Failure) -> Input {
+    if matches!(failure.error, CallError::Lost(_)) {
+        sleep(EXIT_LAG).await;
     }
+    Input::Broken(failure.to_string())
 }

@@ -8,14 +8,17 @@ use std::path::Path;
 use std::time::Duration;
 
 use sateen_cluster::{Cluster, Launch};
+use sateen_model::Node;
 use sateen_params::checkpoint::Pending;
-use sateen_spec::{Home, JobDir, Problems, Token, at_path, var, write_atomically, write_versioned};
+use sateen_spec::{
+    Home, JobDir, Problems, SecretSource, Token, at_path, var, write_atomically, write_versioned,
+};
 use tokio::time::{sleep, timeout};
 
 use crate::control::master_id;
 use crate::master::bare_status;
 use crate::planner::Planner;
-use crate::{Control, Error, MASTER_COMMAND, Prepared};
+use crate::{Control, Error, MASTER_COMMAND, Prepared, staging};
 
 /// A master listens within milliseconds, unless the machine is starved.
 const LISTEN_LIMIT: Duration = Duration::from_secs(60);
@@ -39,6 +42,8 @@ impl Prepared {
             })?;
         }
 
+        let secrets = staging::read_secrets(&self.file).map_err(Error::bad_input)?;
+
         let dir = home.dir_for(&job.name);
         DirBuilder::new()
             .recursive(true)
@@ -54,14 +59,29 @@ impl Prepared {
                 "the job `{name}` is running; end it with `sateen stop {name}`"
             )));
         }
-        self.store(&dir, sateen)?;
+        // Beside the last run's state, which a bad archive must not cost.
+        let incoming = dir.root().join("incoming");
+        staging::remove_folder(&incoming).and_then(|()| fs::create_dir(&incoming))?;
+        if let Err(problems) = staging::gather_files(&self.file, &incoming) {
+            staging::remove_folder(&incoming)?;
+            return Err(Error::bad_input(problems));
+        }
+        self.store(&dir, &incoming, &secrets, control.cluster.nodes(&job.nodes), sateen)?;
 
         let launch = Launch {
             command: ["sateen", MASTER_COMMAND, &job.name].map(String::from).into(),
             folder: dir.run(),
-            env: BTreeMap::from([(var::HOME.to_owned(), home_text.to_owned())]),
+            env: BTreeMap::from(
+                [(var::HOME, home_text), (var::LOG, "info")]
+                    .map(|(name, value)| (name.into(), value.into())),
+            ),
             bin: dir.bin(),
+            // So that a secret reaches containers one way only, which can renew it.
+            unset: job.secrets.values().filter_map(SecretSource::variable).collect(),
             spare_daemons: true,
+            logs: job.logs,
+            hidden: dir.secrets().hidden_file().to_owned(),
+            ..Launch::default()
         };
         control.cluster.launch(&master_id(), &launch).await?;
         drop(lock);
@@ -77,13 +97,15 @@ impl Prepared {
     }
 
     /// Replaces the last run's state. The job's own file comes last, as it marks a job's existence.
-    fn store(&self, dir: &JobDir, sateen: &Path) -> io::Result<()> {
-        match fs::remove_dir_all(dir.run()) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                return Err(at_path(&dir.run())(error));
-            }
-            _ => {}
-        }
+    fn store(
+        &self,
+        dir: &JobDir,
+        incoming: &Path,
+        secrets: &[(String, Vec<u8>)],
+        nodes: Vec<Node>,
+        sateen: &Path,
+    ) -> io::Result<()> {
+        staging::remove_folder(&dir.run())?;
         for folder in [dir.bin(), dir.plugins()] {
             fs::create_dir_all(&folder).map_err(at_path(&folder))?;
         }
@@ -91,10 +113,14 @@ impl Prepared {
         for plugin in &self.plugins {
             write_atomically(&dir.plugin_file(&plugin.digest()), plugin.bytes())?;
         }
+        fs::rename(incoming, dir.staging()).map_err(at_path(incoming))?;
+        dir.secrets().create()?;
+        secrets.iter().try_for_each(|(name, value)| dir.secrets().set(name, value))?;
         Token::generate()?.write(&dir.token_file())?;
+        Token::generate()?.write(&dir.master_token_file())?;
         write_versioned(
             &dir.status_file(),
-            &bare_status(&self.stored, &Planner::new(&self.stored.job)),
+            &bare_status(&self.stored, &Planner::new(&self.stored.job, nodes)),
         )?;
         write_versioned(&dir.job_file(), &self.stored)
     }

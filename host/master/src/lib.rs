@@ -3,26 +3,34 @@
 //! The planner decides, from what was observed and the time. The executor carries its actions out
 //! and decides nothing.
 
+mod commands;
 mod control;
+mod events;
 mod executor;
+mod handlers;
 mod launch;
+mod levels;
 mod master;
 mod planner;
+mod policies;
 mod prepare;
 mod save;
 mod servers;
 mod service;
+mod staging;
 mod status;
 
 pub use control::Control;
+pub use events::{Event, Recorded, Shortage};
 pub use executor::run;
 pub use prepare::Prepared;
-pub use status::{GroupStatus, InstanceState, InstanceStatus, JobState, MasterStatus, Status};
+pub use status::{
+    GroupStatus, InstanceState, InstanceStatus, JobState, MasterStatus, NodeStatus, PendingStatus,
+    Status,
+};
 
 /// The subcommand under which the binary must call [`run`], with the job's name.
 pub const MASTER_COMMAND: &str = "master";
-/// The subcommand under which the binary must run a server, with the job's name and the instance.
-pub const SERVER_COMMAND: &str = "server";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -46,5 +54,14 @@ impl Error {
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         Self::failed(error)
+    }
+}
+
+impl From<sateen_model::Refusal> for Error {
+    fn from(refusal: sateen_model::Refusal) -> Self {
+        match refusal {
+            sateen_model::Refusal::Invalid(reason) => Self::BadInput(reason),
+            other => Self::failed(other),
+        }
     }
 }

@@ -1,28 +1,58 @@
 //! Decides what the master does next. It opens no socket and reads no clock.
 //!
-//! A job starts its servers, then its other groups. It ends in the reverse order: the groups stop,
-//! their trainers' last steps are settled, a checkpoint is saved, and the servers stop.
+//! [`Planner::observe`] takes in what has happened, and [`Planner::plan`] compares the result with
+//! what is wanted. The modules below each hold one part of that.
+
+mod changes;
+mod ending;
+mod group;
+mod instance;
+mod mail;
+mod nodes;
+mod placing;
+mod report;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sateen_cluster::{ContainerId, Exit, Placed, Signal};
-use sateen_spec::{Job, SERVERS};
+use sateen_cluster::{Exit, Signal};
+use sateen_model::{ContainerId, Message, Node, Refusal};
+use sateen_sandbox::placement::{Ranking, Request};
+use sateen_spec::{Job, Readiness, SERVERS};
+use sateen_wire::Change;
 
-use crate::{GroupStatus, InstanceState, InstanceStatus, JobState};
+use crate::Event;
+use changes::Changes;
+use ending::Ending;
+use group::Group;
+use instance::{Instance, Life};
+use mail::Mail;
+use nodes::Nodes;
+use placing::Policy;
 
-/// From SIGTERM to SIGKILL.
-pub(crate) const GRACE: Duration = Duration::from_secs(10);
-
-/// Time since the master started.
+/// Time since the job began.
 pub(crate) type Time = Duration;
 
+/// Names a command until it is answered, which happens exactly once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket(pub(crate) u64);
+
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Event {
-    Launched(ContainerId, Placed),
+pub(crate) enum Input {
+    /// The handlers are initialized, so containers may start.
+    Begin,
+    /// The answer to [`Action::Place`], or the policy's fault.
+    Ranked {
+        policy: String,
+        ranking: Result<Ranking, String>,
+    },
+    /// With its process id.
+    Launched(ContainerId, u32),
+    Reached(ContainerId, Readiness),
+    /// It can be asked to stop without a signal.
+    Listening(ContainerId),
+    GaveUp(ContainerId, String),
     Exited(ContainerId, Exit),
-    /// A server is ready.
-    Published(u32),
     /// Every server has the shard map.
     Assigned,
     Settled(ContainerId),
@@ -33,15 +63,41 @@ pub(crate) enum Event {
     Stop {
         force: bool,
     },
+    Abort(String),
+    Change {
+        ticket: Ticket,
+        change: Change,
+        limit: Duration,
+    },
+    Send {
+        ticket: Ticket,
+        group: Option<String>,
+        message: Message,
+        limit: Duration,
+    },
+    Answered {
+        id: ContainerId,
+        message: Ticket,
+        outcome: Result<(), String>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
-    Launch(ContainerId),
+    /// A policy has one of these at a time.
+    Place {
+        policy: String,
+        request: Request,
+    },
+    Launch {
+        id: ContainerId,
+        node: String,
+        instances: u32,
+    },
     Signal(ContainerId, Signal),
     Assign,
     /// Makes the servers agree on the last step of a trainer that has exited. Unless it `leaves`,
-    /// no later step can close, so a checkpoint holds only steps that all trainers took part in.
+    /// no later step can close without it, so a checkpoint holds only steps that all took part in.
     Settle {
         trainer: ContainerId,
         leaves: bool,
@@ -49,6 +105,8 @@ pub(crate) enum Action {
     Save {
         completed: bool,
     },
+    Answer(Ticket, Result<String, Refusal>),
+    Record(Event),
 }
 
 /// Something that is asked of the executor once.
@@ -60,10 +118,6 @@ enum Task {
 }
 
 impl Task {
-    fn needed(needed: bool) -> Self {
-        if needed { Self::Due } else { Self::Done }
-    }
-
     /// True the first time, if the task is needed.
     fn begin(&mut self) -> bool {
         let due = *self == Self::Due;
@@ -74,246 +128,114 @@ impl Task {
     }
 }
 
-/// Of two endings, the later in this list wins, so that a report names the root cause: a trainer
-/// that fails because the servers did is only a symptom.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-enum Ending {
-    Completed,
-    Stopped,
-    Failed,
-    Broken,
-}
-
-#[derive(Debug)]
-struct Instance {
-    id: ContainerId,
-    /// Groups stop in the reverse order of this. The servers have 0.
-    rank: usize,
-    service: bool,
-    launch: Task,
-    placed: Option<Placed>,
-    published: bool,
-    /// What it was last sent, and when.
-    signalled: Option<(Signal, Time)>,
-    exit: Option<Exit>,
-    settle: Task,
-}
-
-impl Instance {
-    fn is_server(&self) -> bool {
-        self.rank == 0
-    }
-
-    fn is_alive(&self) -> bool {
-        self.launch != Task::Due && self.exit.is_none()
-    }
-
-    fn state(&self, ending: bool) -> InstanceState {
-        match &self.exit {
-            None if self.placed.is_some() => InstanceState::Running,
-            None if ending && self.launch == Task::Due => InstanceState::Stopped,
-            None => InstanceState::Pending,
-            Some(_) if self.signalled.is_some() => InstanceState::Stopped,
-            Some(exit) if exit.is_success() && !self.is_server() => InstanceState::Completed,
-            Some(_) => InstanceState::Failed,
-        }
-    }
-
-    fn stop(&mut self, force: bool, now: Time) -> Option<Action> {
-        self.placed.as_ref().filter(|_| self.exit.is_none())?;
-        let signal = match self.signalled {
-            Some((Signal::Kill, _)) => return None,
-            _ if force => Signal::Kill,
-            Some((Signal::Terminate, since)) => (now >= since + GRACE).then_some(Signal::Kill)?,
-            None => Signal::Terminate,
-        };
-        self.signalled = Some((signal, now));
-        Some(Action::Signal(self.id.clone(), signal))
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Planner {
-    instances: Vec<Instance>,
+    /// The servers, if there are any, come first.
+    groups: Vec<Group>,
+    nodes: Nodes,
+    policies: BTreeMap<String, Policy>,
+    changes: Changes,
+    mail: Mail,
+    launch_timeout: Duration,
     /// By when the servers must be ready.
     start_limit: Time,
+    begun: bool,
+    /// Everything that can run has been launched once.
+    running: bool,
+    /// All so far, which numbers them.
+    launches: u64,
     assign: Task,
     save: Task,
     ending: Option<(Ending, Option<String>)>,
     force: bool,
+    now: Time,
+    actions: Vec<Action>,
 }
 
 impl Planner {
-    pub(crate) fn new(job: &Job) -> Self {
-        let servers =
-            (SERVERS, job.servers.as_ref().map_or(0, |servers| servers.instances), true, false);
-        let groups = job
-            .groups
-            .iter()
-            .map(|group| (&*group.name, group.instances, group.service, group.trainer));
-        let mut instances = Vec::new();
-        for (rank, (group, count, service, trainer)) in
-            [servers].into_iter().chain(groups).enumerate()
-        {
-            instances.extend((0..count).map(|instance| Instance {
-                id: ContainerId::new(group, instance),
-                rank,
-                service,
-                launch: Task::Due,
-                placed: None,
-                published: false,
-                signalled: None,
-                exit: None,
-                settle: Task::needed(trainer),
-            }));
-        }
-        let with_servers = Task::needed(job.servers.is_some());
+    pub(crate) fn new(job: &Job, nodes: Vec<Node>) -> Self {
+        let with_servers = if job.servers.is_some() { Task::Due } else { Task::Done };
+        let policy = |(name, used): (&String, &sateen_spec::PluginUse)| {
+            (name.clone(), Policy::new(&used.plugin, nodes.len()))
+        };
         Self {
-            instances,
+            groups: Group::all(job),
+            policies: job.placements.iter().map(policy).collect(),
+            nodes: Nodes::new(nodes),
+            changes: Changes::default(),
+            mail: Mail::default(),
+            launch_timeout: job.launch_timeout,
             start_limit: job.timeout,
+            begun: false,
+            running: false,
+            launches: 0,
             assign: with_servers,
             save: with_servers,
             ending: None,
             force: false,
+            now: Time::ZERO,
+            actions: Vec::new(),
         }
     }
 
-    fn instance(&mut self, id: &ContainerId) -> Option<&mut Instance> {
-        self.instances.iter_mut().find(|instance| instance.id == *id)
-    }
-
-    fn end(&mut self, ending: Ending, reason: Option<String>) {
-        if self.ending.as_ref().is_none_or(|(earlier, _)| ending > *earlier) {
-            self.ending = Some((ending, reason));
-        }
-    }
-
-    pub(crate) fn observe(&mut self, event: Event) {
-        let mut update =
-            |id: &ContainerId, change: &dyn Fn(&mut Instance)| self.instance(id).map(change);
-        match event {
-            Event::Launched(id, placed) => _ = update(&id, &|it| it.placed = Some(placed.clone())),
-            Event::Published(server) => {
-                _ = update(&ContainerId::new(SERVERS, server), &|it| it.published = true)
+    pub(crate) fn observe(&mut self, input: Input, now: Time) {
+        self.now = now;
+        match input {
+            Input::Begin if self.is_ending() => {}
+            Input::Begin => {
+                self.begun = true;
+                self.record(Event::JobStarted);
             }
-            Event::Settled(id) => _ = update(&id, &|it| it.settle = Task::Done),
-            Event::Exited(id, exit) => self.exited(&id, exit),
-            Event::Assigned => self.assign = Task::Done,
-            // Once they are told to stop, the servers are expected to go silent.
-            Event::Broken(_)
-                if self.instances.iter().any(|it| it.is_server() && it.signalled.is_some()) => {}
-            Event::Broken(reason) => self.end(Ending::Broken, Some(reason)),
-            Event::Saved(saved) => {
-                self.save = Task::Done;
-                if let (Err(reason), false) = (saved, self.force) {
-                    self.end(Ending::Failed, Some(reason));
-                }
+            Input::Ranked { policy, ranking } => self.ranked(&policy, ranking),
+            Input::Launched(id, pid) => self.launched(&id, pid),
+            Input::Reached(id, readiness) => self.reached(&id, readiness),
+            // A server listens only for its log levels.
+            Input::Listening(id) => self.with_life(&id, |life| life.listens = id.group != SERVERS),
+            Input::GaveUp(id, reason) => self.with_life(&id, |life| life.give_up(reason, now)),
+            Input::Exited(id, exit) => self.exited(&id, &exit),
+            Input::Assigned => self.assign = Task::Done,
+            Input::Settled(id) => {
+                self.instance_mut(&id).into_iter().for_each(|it| it.settling = false)
             }
-            Event::Stop { force } => {
-                self.force |= force;
-                // A job that has completed stays so, unless it loses its checkpoint now.
-                if self.ending.is_none() || (force && self.save != Task::Done) {
-                    self.end(Ending::Stopped, None);
-                }
+            Input::Broken(reason) => self.broken(reason),
+            Input::Saved(saved) => self.saved(saved),
+            Input::Stop { force } => self.stop(force),
+            Input::Abort(_) if self.is_ending() => {}
+            Input::Abort(reason) => self.end(Ending::Failed, Some(reason)),
+            Input::Change { ticket, change, limit } => self.queue_change(ticket, change, limit),
+            Input::Send { ticket, group, message, limit } => {
+                self.post(ticket, group.as_deref(), message, limit)
             }
-        }
-    }
-
-    fn exited(&mut self, id: &ContainerId, exit: Exit) {
-        let ready = self.is_ready();
-        let Some(instance) = self.instance(id) else { return };
-        let reason = format!("{id} {exit}");
-        instance.exit = Some(exit);
-        match (instance.state(false), instance.is_server()) {
-            (InstanceState::Failed, true) if self.save == Task::Done => {}
-            (InstanceState::Failed, true) => {
-                let loss = if ready { "; it held the only copy of its shards" } else { "" };
-                self.end(Ending::Broken, Some(format!("the parameter server {reason}{loss}")));
-            }
-            // While a job is being stopped, its groups lose each other.
-            (InstanceState::Failed, false) if self.ending.is_none() => {
-                self.end(Ending::Failed, Some(reason))
-            }
-            _ => {}
+            Input::Answered { id, message, outcome } => self.mail.answered(&id, message, outcome),
         }
     }
 
     pub(crate) fn plan(&mut self, now: Time) -> Vec<Action> {
-        if self.ending.is_none() && !self.is_ready() && now >= self.start_limit {
-            let limit = self.start_limit;
-            self.end(
-                Ending::Broken,
-                Some(format!("the servers were not ready within {limit:?} (`training.timeout`)")),
-            );
+        self.now = now;
+        self.advance_changes();
+        if self.begun && !self.is_ending() {
+            self.start_groups();
         }
-        if self.ending.is_none() && self.has_completed() {
-            self.end(Ending::Completed, None);
+        self.end_if_due();
+        if self.is_ending() {
+            self.wind_down();
+        } else if self.begun {
+            self.place();
+            self.notice_shortages();
+            self.running = self.running || self.has_started();
         }
-        let leaves = self.ending.as_ref().is_none_or(|(ending, _)| *ending == Ending::Completed);
-        let mut actions = Vec::new();
-        for trainer in self.instances.iter_mut().filter(|instance| instance.exit.is_some()) {
-            if trainer.settle.begin() {
-                let leaves = leaves && trainer.signalled.is_none();
-                actions.push(Action::Settle { trainer: trainer.id.clone(), leaves });
-            }
-        }
-        match self.ending {
-            None => self.start(&mut actions),
-            Some((ending, _)) => self.wind_down(ending, now, &mut actions),
-        }
-        actions
-    }
-
-    fn has_completed(&self) -> bool {
-        let others = self.instances.iter().filter(|instance| !instance.is_server());
-        // A job of nothing but services runs until they exit, or it is stopped.
-        let only_services = others.clone().all(|instance| instance.service);
-        others
-            .filter(|instance| only_services || !instance.service)
-            .all(|instance| instance.exit.is_some())
-    }
-
-    fn start(&mut self, actions: &mut Vec<Action>) {
-        let ready = self.is_ready();
-        for instance in self.instances.iter_mut().filter(|instance| ready || instance.is_server()) {
-            if instance.launch.begin() {
-                actions.push(Action::Launch(instance.id.clone()));
-            }
-        }
-        let published =
-            self.instances.iter().all(|instance| instance.published || !instance.is_server());
-        if published && self.assign.begin() {
-            actions.push(Action::Assign);
-        }
-    }
-
-    fn wind_down(&mut self, ending: Ending, now: Time, actions: &mut Vec<Action>) {
-        let Some(last) = self.instances.iter().filter(|it| it.is_alive()).map(|it| it.rank).max()
-        else {
-            return;
-        };
-        if last == 0 && !self.force && self.is_ready() && ending != Ending::Broken {
-            if self.instances.iter().any(|instance| instance.settle == Task::Begun) {
-                return;
-            }
-            if self.save.begin() {
-                actions.push(Action::Save { completed: ending == Ending::Completed });
-            }
-            if self.save != Task::Done {
-                return;
-            }
-        }
-        let due = self.instances.iter_mut().filter(|instance| self.force || instance.rank == last);
-        actions.extend(due.filter_map(|instance| instance.stop(self.force, now)));
+        self.send_signals();
+        self.settle_mail();
+        std::mem::take(&mut self.actions)
     }
 
     /// When [`Self::plan`] must be called again, even if nothing has happened.
     pub(crate) fn deadline(&self) -> Option<Time> {
-        let kills = self.instances.iter().filter_map(|instance| match instance.signalled {
-            Some((Signal::Terminate, since)) if instance.is_alive() => Some(since + GRACE),
-            _ => None,
-        });
-        kills.chain((self.ending.is_none() && !self.is_ready()).then_some(self.start_limit)).min()
+        let groups = self.groups.iter().flat_map(|group| group.deadlines(self.launch_timeout));
+        let start = (!self.is_ready()).then_some(self.start_limit);
+        let all = groups.chain(start).chain(self.changes.deadlines()).chain(self.mail.deadlines());
+        // What was due and is still there waits for an input, not for time.
+        all.filter(|&deadline| deadline > self.now).min()
     }
 
     /// Whether the servers, if there are any, have been ready.
@@ -321,48 +243,51 @@ impl Planner {
         self.assign == Task::Done
     }
 
-    pub(crate) fn is_ending(&self) -> bool {
-        self.ending.is_some()
+    fn record(&mut self, event: Event) {
+        self.actions.push(Action::Record(event));
     }
 
-    pub(crate) fn is_broken(&self) -> bool {
-        matches!(self.ending, Some((Ending::Broken, _)))
+    /// A group's place in `groups`.
+    fn find(&self, name: &str) -> Result<usize, Refusal> {
+        let names = self.groups.iter().map(|group| group.spec.name.as_str());
+        names.clone().position(|known| known == name).ok_or_else(|| unknown_group(name, names))
     }
 
-    pub(crate) fn reason(&self) -> Option<&str> {
-        self.ending.as_ref()?.1.as_deref()
+    fn group(&self, name: &str) -> Option<&Group> {
+        self.groups.iter().find(|group| group.spec.name == name)
     }
 
-    /// Final only once no container is left.
-    pub(crate) fn state(&self) -> JobState {
-        match self.ending.as_ref().filter(|_| !self.instances.iter().any(Instance::is_alive)) {
-            Some((Ending::Completed, _)) => JobState::Completed,
-            Some((Ending::Stopped, _)) => JobState::Stopped,
-            Some((Ending::Failed | Ending::Broken, _)) => JobState::Failed,
-            None if self.instances.iter().all(|it| it.placed.is_some() || it.exit.is_some()) => {
-                JobState::Running
-            }
-            None => JobState::Starting,
-        }
+    fn instance(&self, id: &ContainerId) -> Option<&Instance> {
+        self.group(&id.group)?.instances.get(id.instance as usize)
     }
 
-    pub(crate) fn groups(&self) -> BTreeMap<String, GroupStatus> {
-        let mut groups: BTreeMap<String, GroupStatus> = BTreeMap::new();
-        for instance in &self.instances {
-            let group = groups.entry(instance.id.group.clone()).or_default();
-            group.expected += 1;
-            group.instances.push(InstanceStatus {
-                id: instance.id.instance,
-                state: instance.state(self.is_ending()),
-                node: instance.placed.as_ref().map(|placed| placed.node.clone()),
-                pid: instance.placed.as_ref().map(|placed| placed.pid),
-                restarts: 0,
-                memory_bytes: None,
-                exit: instance.exit.as_ref().map(Exit::to_string),
-            });
-        }
-        groups
+    fn instance_mut(&mut self, id: &ContainerId) -> Option<&mut Instance> {
+        let group = self.groups.iter_mut().find(|group| group.spec.name == id.group)?;
+        group.instances.get_mut(id.instance as usize)
     }
+
+    fn with_life(&mut self, id: &ContainerId, change: impl FnOnce(&mut Life)) {
+        self.instance_mut(id).and_then(Instance::life_mut).map(change);
+    }
+}
+
+pub(crate) fn unknown_group<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Refusal {
+    Refusal::Invalid(format!(
+        "the job has no group `{name}`; {}",
+        sateen_spec::choices(name, known)
+    ))
+}
+
+pub(crate) fn unknown_instance(
+    group: &str,
+    instance: impl std::fmt::Display,
+    size: u32,
+) -> Refusal {
+    Refusal::Invalid(match size {
+        0 => format!("`{group}` has no instances"),
+        1 => format!("`{group}` has no instance `{instance}`; its only one is 0"),
+        _ => format!("`{group}` has no instance `{instance}`; they go from 0 to {}", size - 1),
+    })
 }
 
 #[cfg(test)]

@@ -5,12 +5,12 @@ use std::path::{self, Path};
 
 use sateen_model::{Mode, Position, Slot};
 use sateen_params::checkpoint::Checkpoint;
-use sateen_sandbox::{ConfigureError, Plugin, Sandbox};
+use sateen_sandbox::{ConfigureError, LoadError, Plugin, Role, Sandbox, Settings, Signature};
 use sateen_spec::{
-    ActivePlugin, JobFile, PluginUse, Problem, Problems, Servers, StoredJob, suggest,
+    ActivePlugin, JobFile, PluginUse, Plugins, Problem, Problems, Servers, StoredJob, suggest,
 };
 
-use crate::Error;
+use crate::{Error, staging};
 
 /// A job that is known to be able to start.
 pub struct Prepared {
@@ -30,7 +30,7 @@ impl Prepared {
         let stored = StoredJob {
             job: job.clone(),
             shards,
-            optimizers: BTreeMap::new(),
+            plugins: Plugins::default(),
             resume: None,
             start: Position::default(),
             start_updates: 0,
@@ -38,57 +38,76 @@ impl Prepared {
         let mut prepared = Self { file, stored, plugins: Vec::new(), slots: BTreeMap::new() };
 
         let sandbox = Sandbox::new(sateen)?;
-        let checked = job
-            .optimizers
-            .iter()
-            .map(|(name, wanted)| prepared.add_optimizer(&sandbox, name, wanted));
-        let problems: Vec<Problem> =
-            checked.filter_map(Result::err).flat_map(|problems| problems.0).collect();
+        let mut problems = Vec::new();
+        for (role, uses) in [
+            (Role::Optimizer, &job.optimizers),
+            (Role::Placement, &job.placements),
+            (Role::Handler, &job.handlers),
+        ] {
+            let checked =
+                uses.iter().map(|(name, wanted)| prepared.add(&sandbox, role, name, wanted));
+            problems.extend(checked.filter_map(Result::err).flat_map(|problems| problems.0));
+        }
         if problems.is_empty() { Ok(prepared) } else { Err(Error::bad_input(Problems(problems))) }
+    }
+
+    /// Tries out the groups' files, as starting the job would.
+    pub fn check_files(&self) -> Result<(), Error> {
+        staging::gather_files(&self.file, tempfile::tempdir()?.path()).map_err(Error::bad_input)
     }
 
     pub fn stored(&self) -> &StoredJob {
         &self.stored
     }
 
-    fn add_optimizer(
+    fn add(
         &mut self,
         sandbox: &Sandbox,
+        role: Role,
         name: &str,
         wanted: &PluginUse,
     ) -> Result<(), Problems> {
-        let at_plugin =
-            |message: String| self.file.problem(&["optimizers", name, "plugin"], message);
-        let plugin = find_plugin(&wanted.plugin, &self.file.job.folder).map_err(at_plugin)?;
-        let loaded =
-            sandbox.load_optimizer(&plugin).map_err(|error| at_plugin(error.to_string()))?;
-
-        let locate = |error: ConfigureError| {
-            let (parameter, hint) = match &error {
-                ConfigureError::Fault(fault) => return at_plugin(fault.to_string()),
-                ConfigureError::Invalid { parameter, .. } => (parameter, String::new()),
-                ConfigureError::Unknown { parameter, .. } => {
-                    let known = loaded.parameters().iter().map(|declared| declared.name.as_str());
-                    (parameter, format!("; {}", suggest(parameter, known)))
-                }
-            };
-            self.file.problem(&["optimizers", name, "params", parameter], format!("{error}{hint}"))
+        let (table, all) = match role {
+            Role::Optimizer => ("optimizers", &mut self.stored.plugins.optimizers),
+            Role::Placement => ("placements", &mut self.stored.plugins.placements),
+            Role::Handler => ("handlers", &mut self.stored.plugins.handlers),
         };
-        let refused = wanted
-            .params
-            .iter()
-            .filter_map(|(parameter, value)| loaded.accept(parameter, value).err());
-        let problems: Vec<Problem> = refused.map(locate).collect();
-        if !problems.is_empty() {
-            return Err(Problems(problems));
-        }
-        let optimizer = loaded.configure(&wanted.params).map_err(locate)?;
-
-        let params = optimizer.settings().clone();
-        let active =
-            ActivePlugin { plugin: wanted.plugin.clone(), digest: plugin.digest(), params };
-        self.stored.optimizers.insert(name.to_owned(), active);
-        self.slots.insert(name.to_owned(), optimizer.slots().to_vec());
+        let usage = Usage { file: &self.file, table, name, wanted };
+        let plugin = find_plugin(&wanted.plugin, role, &self.file.job.folder)
+            .map_err(|why| usage.at_plugin(why))?;
+        let params = match role {
+            Role::Placement => {
+                usage
+                    .configure(
+                        sandbox.load_placement(&plugin),
+                        |it| it.signature(),
+                        |it, params| it.configure(params),
+                    )?
+                    .0
+            }
+            Role::Handler => {
+                usage
+                    .configure(
+                        sandbox.load_handler(&plugin),
+                        |it| it.signature(),
+                        |it, params| it.configure(params),
+                    )?
+                    .0
+            }
+            Role::Optimizer => {
+                let (params, optimizer) = usage.configure(
+                    sandbox.load_optimizer(&plugin),
+                    |it| it.signature(),
+                    |it, params| it.configure(params),
+                )?;
+                self.slots.insert(name.to_owned(), optimizer.slots().to_vec());
+                params
+            }
+        };
+        all.insert(
+            name.to_owned(),
+            ActivePlugin { plugin: wanted.plugin.clone(), digest: plugin.digest(), params },
+        );
         self.plugins.push(plugin);
         Ok(())
     }
@@ -161,14 +180,66 @@ impl Prepared {
     }
 }
 
-fn find_plugin(name: &str, folder: &Path) -> Result<Plugin, String> {
+/// One use of a plugin, and where the job file has it.
+struct Usage<'a> {
+    file: &'a JobFile,
+    table: &'a str,
+    name: &'a str,
+    wanted: &'a PluginUse,
+}
+
+impl Usage<'_> {
+    fn at_plugin(&self, message: impl ToString) -> Problem {
+        self.file.problem(&[self.table, self.name, "plugin"], message.to_string())
+    }
+
+    fn locate(&self, error: &ConfigureError, hint: &str) -> Problem {
+        match error {
+            ConfigureError::Fault(fault) => self.at_plugin(fault),
+            ConfigureError::Invalid { parameter, .. }
+            | ConfigureError::Unknown { parameter, .. } => self
+                .file
+                .problem(&[self.table, self.name, "params", parameter], format!("{error}{hint}")),
+        }
+    }
+
+    /// Returns every parameter's value, and the configured plugin.
+    fn configure<P, T>(
+        &self,
+        loaded: Result<P, LoadError>,
+        signature: impl Fn(&P) -> &Signature,
+        configure: impl FnOnce(P, &Settings) -> Result<T, ConfigureError>,
+    ) -> Result<(Settings, T), Problems> {
+        let loaded = loaded.map_err(|error| self.at_plugin(error))?;
+        let signature = signature(&loaded);
+        let refusal = |(parameter, value): (&String, _)| {
+            let error = signature.accept(parameter, value).err()?;
+            let known = signature.parameters().iter().map(|declared| declared.name.as_str());
+            let hint = matches!(error, ConfigureError::Unknown { .. })
+                .then(|| format!("; {}", suggest(parameter, known)));
+            Some(self.locate(&error, &hint.unwrap_or_default()))
+        };
+        let problems: Vec<Problem> = self.wanted.params.iter().filter_map(refusal).collect();
+        if !problems.is_empty() {
+            return Err(Problems(problems));
+        }
+        let configured = signature
+            .complete(&self.wanted.params)
+            .and_then(|params| configure(loaded, &params).map(|it| (params, it)));
+        configured.map_err(|error| self.locate(&error, "").into())
+    }
+}
+
+fn find_plugin(name: &str, role: Role, folder: &Path) -> Result<Plugin, String> {
     if name.contains('/') || name.ends_with(".wasm") {
         return Plugin::read(name, &folder.join(name)).map_err(|error| error.to_string());
     }
-    Plugin::bundled(name).ok_or_else(|| {
-        format!(
-            "no plugin `{name}` is bundled, and it is no path to a .wasm file; {}",
-            suggest(name, Plugin::bundled_names())
-        )
-    })
+    Plugin::bundled(name)
+        .filter(|_| Plugin::bundled_names(role).any(|known| known == name))
+        .ok_or_else(|| {
+            format!(
+                "no plugin `{name}` of this kind is bundled, and it is no path to a .wasm file; {}",
+                suggest(name, Plugin::bundled_names(role))
+            )
+        })
 }

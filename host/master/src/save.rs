@@ -6,9 +6,9 @@ use sateen_cluster::Cluster;
 use sateen_model::{Mode, Position};
 use sateen_params::checkpoint::{Contents, Manifest, Pending, prune};
 use sateen_wire::HoldStub;
-use tokio::task::spawn_blocking;
 
-use crate::master::Master;
+use crate::Event;
+use crate::master::{Master, off_thread};
 use crate::servers::{ANSWER_LIMIT, MASTER_EPOCH, each};
 
 impl<C: Cluster> Master<C> {
@@ -35,7 +35,7 @@ impl<C: Cluster> Master<C> {
         for share in shares.map_err(|failure| failure.to_string())? {
             contents.merge(serde_json::from_slice(&share).map_err(|error| error.to_string())?);
         }
-        let optimizers = self.stored.optimizers.clone();
+        let optimizers = self.stored.plugins.optimizers.clone();
         let (job, seed) = (job.name.clone(), job.seed);
         Ok((pending, Manifest { job, step, trainers, seed, optimizers, contents }))
     }
@@ -43,7 +43,7 @@ impl<C: Cluster> Master<C> {
     async fn commit(&self, (pending, manifest): (Pending, Manifest)) -> Result<PathBuf, String> {
         let step = manifest.step;
         let path = off_thread(move || pending.commit(&manifest)).await?;
-        tracing::info!("saved the checkpoint {}", path.display());
+        self.record(Event::CheckpointSaved { path: path.clone(), step });
         self.step.update(|known| known.max(step));
         self.checkpoint.replace(Some(path.clone()));
         Ok(path)
@@ -98,13 +98,4 @@ fn agree<'a>(mode: Mode, held: impl Iterator<Item = &'a Position>) -> Position {
         trainers: a.trainers.into_iter().zip(b.trainers).map(|(a, b)| a.min(b)).collect(),
     };
     held.cloned().reduce(least).unwrap_or_default()
-}
-
-/// A slow disk must not keep the master from answering.
-async fn off_thread<T: Send + 'static, E: ToString>(
-    work: impl FnOnce() -> Result<T, E> + Send + 'static,
-) -> Result<T, String> {
-    spawn_blocking(|| work().map_err(|error| error.to_string()))
-        .await
-        .map_err(|error| error.to_string())?
 }

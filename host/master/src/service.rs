@@ -1,43 +1,20 @@
 //! Answers the master's RPC interface.
 
-use std::path::PathBuf;
 use std::rc::Rc;
 
 use sateen_cluster::Cluster;
-use sateen_model::{Refusal, ServerId, ShardMap, Trainer, TrainerId};
-use sateen_spec::suggest;
-use sateen_wire::{MasterService, Welcome, check_metrics};
-use tokio::task::spawn_local;
+use sateen_model::{ContainerId, Refusal, ServerId, ShardMap, Trainer, TrainerId};
+use sateen_spec::{Readiness, SERVERS};
+use sateen_wire::{
+    Caller, Command, Conditions, MasterService, News, Notice, Seen, Welcome, check_metrics,
+};
 
 use crate::master::Master;
-use crate::planner::Event;
-use crate::servers::Servers;
+use crate::planner::{Input, Ticket};
 
 pub(crate) struct Service<C>(pub(crate) Rc<Master<C>>);
 
 impl<C: Cluster> Service<C> {
-    /// Waits until the servers are ready, which the planner limits. `None` if the job has none.
-    async fn ready(&self) -> Result<Option<&Servers>, Refusal> {
-        loop {
-            let changed = self.0.changed.notified();
-            {
-                let planner = self.0.planner.borrow();
-                if planner.is_broken() || (planner.is_ending() && !planner.is_ready()) {
-                    let reason = planner.reason().unwrap_or("it was stopped");
-                    return Err(Refusal::Failed(format!("the job is ending: {reason}")));
-                }
-                if planner.is_ready() {
-                    return Ok(self.0.servers.get());
-                }
-            }
-            changed.await;
-        }
-    }
-
-    async fn servers(&self) -> Result<&Servers, Refusal> {
-        self.ready().await?.ok_or_else(|| Refusal::Invalid("this job has no servers".into()))
-    }
-
     /// The trainer's new incarnation, and the step that it goes on with.
     async fn admit(&self, id: TrainerId) -> Result<(Trainer, u64), Refusal> {
         let mut latest = self.0.incarnations[&id].lock().await;
@@ -45,7 +22,7 @@ impl<C: Cluster> Service<C> {
             0 => self.0.stored.trainers().find(|(other, _)| *other == id).map_or(0, |it| it.1),
             incarnation => {
                 let settled =
-                    self.servers().await?.settle(Trainer { id, incarnation }, false).await;
+                    self.0.await_servers().await?.settle(Trainer { id, incarnation }, false).await;
                 settled.map_err(|failure| Refusal::Failed(failure.to_string()))?
             }
         };
@@ -56,19 +33,16 @@ impl<C: Cluster> Service<C> {
 
 impl<C: Cluster> MasterService for Service<C> {
     async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal> {
-        let job = &self.0.stored.job;
-        let map = self.ready().await?.map(|servers| servers.map.clone());
-        let mut welcome = Welcome { mode: job.mode, step: 0, instances: 1, trainer: None, map };
-        let Some((name, instance)) = instance else { return Ok(welcome) };
-        let Some(group) = job.group(name) else {
-            let hint = suggest(name, job.groups.iter().map(|group| group.name.as_str()));
-            return Err(Refusal::Invalid(format!("the job has no group `{name}`; {hint}")));
-        };
-        if instance >= group.instances {
-            return Err(Refusal::Invalid(format!("the group `{name}` has no instance {instance}")));
-        }
-        welcome.instances = group.instances;
-        if let Some(id) = job.trainer(name, instance) {
+        let (master, job) = (&self.0, &self.0.stored.job);
+        let map = master.await_ready().await?.map(|servers| servers.map.clone());
+        let mut welcome =
+            Welcome { mode: job.mode, step: 0, instances: 1, trainer: None, map, launch: 0 };
+        let Some((group, instance)) = instance else { return Ok(welcome) };
+        let id = ContainerId::new(group, instance);
+        welcome.launch = master.until(|planner| planner.launch_of(&id)).await?;
+        welcome.instances = master.planner.borrow().size(group)?;
+        master.observe(Input::Reached(id, Readiness::Connected));
+        if let Some(id) = job.trainer(group, instance) {
             let (trainer, step) = self.admit(id).await?;
             (welcome.trainer, welcome.step) = (Some(trainer), step);
         }
@@ -76,7 +50,7 @@ impl<C: Cluster> MasterService for Service<C> {
     }
 
     async fn shard_map(&self) -> Result<ShardMap, Refusal> {
-        Ok(self.servers().await?.map.clone())
+        Ok(self.0.await_servers().await?.map.clone())
     }
 
     fn report(&self, new: Vec<(String, f64)>) -> Result<(), Refusal> {
@@ -90,11 +64,10 @@ impl<C: Cluster> MasterService for Service<C> {
     }
 
     fn publish(&self, server: ServerId, address: String) -> Result<(), Refusal> {
-        if self.0.stored.job.servers.as_ref().is_none_or(|servers| server.0 >= servers.instances) {
-            return Err(Refusal::Invalid(format!("the job has no server {server}")));
-        }
+        let id = ContainerId::new(SERVERS, server.0);
+        self.0.planner.borrow().launch_of(&id)?;
         self.0.addresses.borrow_mut().entry(server.0).or_insert(address);
-        self.0.observe(Event::Published(server.0));
+        self.0.observe(Input::Reached(id, Readiness::Signalled));
         Ok(())
     }
 
@@ -103,22 +76,46 @@ impl<C: Cluster> MasterService for Service<C> {
             .map_err(|error| Refusal::Failed(error.to_string()))
     }
 
-    fn stop(&self, force: bool) -> Result<(), Refusal> {
-        self.0.observe(Event::Stop { force });
+    fn tell(&self, caller: Caller, notice: Notice) -> Result<(), Refusal> {
+        self.0.planner.borrow().is_stopping(&caller)?;
+        let id = caller.id;
+        self.0.observe(match notice {
+            Notice::Ready => Input::Reached(id, Readiness::Signalled),
+            Notice::GiveUp(reason) => Input::GaveUp(id, self.0.fit_to_show(&reason)),
+            Notice::Answer { message, outcome } => {
+                let outcome = outcome.map_err(|reason| self.0.fit_to_show(&reason));
+                Input::Answered { id, message: Ticket(message), outcome }
+            }
+            Notice::StopJob => {
+                tracing::info!("{id} asks for the job to be stopped");
+                Input::Stop { force: false }
+            }
+        });
         Ok(())
     }
 
-    async fn save(&self, folder: PathBuf) -> Result<PathBuf, Refusal> {
-        self.servers().await?;
-        if self.0.planner.borrow().is_ending() {
-            return Err(Refusal::Failed(
-                "the job is ending, and saves its last checkpoint itself".into(),
-            ));
+    async fn listen(&self, caller: Caller, seen: Seen) -> Result<News, Refusal> {
+        let (master, group) = (&self.0, &caller.id.group);
+        master.planner.borrow().is_stopping(&caller)?;
+        if seen.conditions.is_none() {
+            master.observe(Input::Listening(caller.id.clone()));
         }
-        // On a task of its own, so that a caller who leaves does not pull the folder from under
-        // the servers.
-        let master = self.0.clone();
-        let saved = spawn_local(async move { master.save(&folder).await }).await;
-        saved.unwrap_or_else(|error| Err(error.to_string())).map_err(Refusal::Failed)
+        master
+            .until(|planner| {
+                let conditions = Conditions {
+                    stopping: planner.is_stopping(&caller)?,
+                    instances: planner.size(group)?,
+                    levels: master.levels.borrow().of(group),
+                    secrets: master.secrets.borrow().clone(),
+                };
+                let message = seen.conditions.as_ref().and_then(|_| planner.fetch(&caller, &seen));
+                let is_news = message.is_some() || seen.conditions.as_ref() != Some(&conditions);
+                Ok(is_news.then_some(News { conditions, message }))
+            })
+            .await
+    }
+
+    async fn command(&self, command: Command) -> Result<String, Refusal> {
+        self.0.command(command).await
     }
 }

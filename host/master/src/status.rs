@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use sateen_spec::ActivePlugin;
+use sateen_spec::Plugins;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,21 +16,48 @@ pub struct Status {
     pub step: u64,
     pub master: MasterStatus,
     pub groups: BTreeMap<String, GroupStatus>,
-    pub optimizers: BTreeMap<String, ActivePlugin>,
+    pub nodes: Vec<NodeStatus>,
+    #[serde(flatten)]
+    pub plugins: Plugins,
+    /// Their names.
+    pub secrets: Vec<String>,
     /// `None` stands for NaN or infinity, which JSON lacks.
     pub metrics: BTreeMap<String, Option<f64>>,
     /// The last one that this run saved.
     pub checkpoint: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// The master runs on the machine that started the job, and takes nothing of a node's capacity.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MasterStatus {
+    pub node: String,
     pub pid: Option<u32>,
+    pub cpu_seconds: Option<f64>,
+    pub memory_bytes: Option<u64>,
+}
+
+impl Default for MasterStatus {
+    fn default() -> Self {
+        Self { node: "local".into(), pid: None, cpu_seconds: None, memory_bytes: None }
+    }
+}
+
+/// A capacity of `None` has no limit.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: String,
+    pub rack: String,
+    pub containers: usize,
+    pub cpus: Option<f64>,
+    pub cpus_taken: f64,
+    pub memory_bytes: Option<u64>,
+    pub memory_taken_bytes: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GroupStatus {
     pub expected: u32,
+    pub log_levels: String,
     pub instances: Vec<InstanceStatus>,
 }
 
@@ -38,12 +65,33 @@ pub struct GroupStatus {
 pub struct InstanceStatus {
     pub id: u32,
     pub state: InstanceState,
+    pub ready: bool,
     pub node: Option<String>,
     pub pid: Option<u32>,
     pub restarts: u32,
+    /// What its group asks for.
+    pub cpus: Option<f64>,
+    pub memory_limit_bytes: Option<u64>,
+    /// What its processes use, while it runs.
+    pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
-    /// How it ended, in words.
+    pub pending: Option<PendingStatus>,
+    /// How its last launch ended, in words.
     pub exit: Option<String>,
+}
+
+/// Why an instance does not run yet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PendingStatus {
+    pub reason: String,
+    /// By node, if no node takes it.
+    pub nodes: BTreeMap<String, String>,
+}
+
+impl PendingStatus {
+    pub(crate) fn because(reason: String) -> Self {
+        Self { reason, nodes: BTreeMap::new() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +117,12 @@ pub enum InstanceState {
 impl JobState {
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Starting | Self::Running)
+    }
+}
+
+impl InstanceState {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
     }
 }
 

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{io, thread};
 
-use wasmtime::component::Component;
 use wasmtime::{Config, Engine};
 
-use crate::{LoadError, OptimizerPlugin, Plugin, compiler};
+use crate::linked::{Kind, Linked};
+use crate::{HandlerPlugin, LoadError, OptimizerPlugin, PlacementPlugin, Plugin, compiler};
 
 /// How often a running guest's CPU time is looked at.
 const TICK: Duration = Duration::from_millis(100);
@@ -34,12 +34,20 @@ impl Sandbox {
     }
 
     pub fn load_optimizer(&self, plugin: &Plugin) -> Result<OptimizerPlugin, LoadError> {
-        OptimizerPlugin::link(plugin, &self.compile(plugin)?)
+        self.load(plugin).map(OptimizerPlugin)
     }
 
-    fn compile(&self, plugin: &Plugin) -> Result<Component, LoadError> {
-        compiler::compile(&self.engine, &self.compiler, plugin.bytes())
-            .map_err(|reason| plugin.refuse(reason))
+    pub fn load_placement(&self, plugin: &Plugin) -> Result<PlacementPlugin, LoadError> {
+        self.load(plugin).map(PlacementPlugin)
+    }
+
+    pub fn load_handler(&self, plugin: &Plugin) -> Result<HandlerPlugin, LoadError> {
+        self.load(plugin).map(HandlerPlugin)
+    }
+
+    fn load<K: Kind>(&self, plugin: &Plugin) -> Result<Linked<K>, LoadError> {
+        let component = compiler::compile(&self.engine, &self.compiler, plugin.bytes());
+        Linked::new(plugin, &component.map_err(|reason| plugin.refuse(reason))?)
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 
 use wasmtime::{Trap, WasmBacktrace};
 
+use crate::ConfigureError;
 use crate::guest::one_line;
 
 /// A call that trapped, broke a limit or gave bad output. Nothing of its output was kept.
@@ -38,6 +39,21 @@ impl Fault {
             None => format!("function {}", frame.func_index()),
         });
         Self { plugin: plugin.to_owned(), cause, backtrace: backtrace.collect() }
+    }
+}
+
+impl From<ConfigureError> for Fault {
+    /// For an instance that is made again, with settings that the plugin has accepted before.
+    fn from(error: ConfigureError) -> Self {
+        match error {
+            ConfigureError::Fault(fault) => fault,
+            ConfigureError::Unknown { ref plugin, .. }
+            | ConfigureError::Invalid { ref plugin, .. } => Self {
+                plugin: plugin.clone(),
+                cause: format!("failed: {error}"),
+                backtrace: vec![],
+            },
+        }
     }
 }
 

@@ -10,10 +10,29 @@ use sha2::{Digest, Sha256};
 /// A component made from Python takes about 18 MB.
 pub(crate) const MAX_PLUGIN_BYTES: u64 = 128 << 20;
 
-const BUNDLED: [(&str, &[u8]); 3] = [
-    ("sgd", include_bytes!("../../../plugins/built/sgd.wasm")),
-    ("adagrad", include_bytes!("../../../plugins/built/adagrad.wasm")),
-    ("adam", include_bytes!("../../../plugins/built/adam.wasm")),
+/// The kinds of plugin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Optimizer,
+    Placement,
+    Handler,
+}
+
+macro_rules! bundle {
+    ($role:ident, $name:literal) => {
+        (Role::$role, $name, include_bytes!(concat!("../../../plugins/built/", $name, ".wasm")))
+    };
+}
+
+const BUNDLED: [(Role, &str, &[u8]); 8] = [
+    bundle!(Optimizer, "sgd"),
+    bundle!(Optimizer, "adagrad"),
+    bundle!(Optimizer, "adam"),
+    bundle!(Placement, "pack"),
+    bundle!(Placement, "spread"),
+    bundle!(Placement, "prefer"),
+    bundle!(Handler, "abort-on-timeout"),
+    bundle!(Handler, "circuit-breaker"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -32,12 +51,12 @@ pub struct Plugin {
 
 impl Plugin {
     pub fn bundled(name: &str) -> Option<Self> {
-        let (_, bytes) = BUNDLED.iter().find(|(bundled, _)| *bundled == name)?;
+        let (_, _, bytes) = BUNDLED.iter().find(|(_, bundled, _)| *bundled == name)?;
         Some(Self { name: name.to_owned(), bytes: Cow::Borrowed(bytes) })
     }
 
-    pub fn bundled_names() -> impl Iterator<Item = &'static str> {
-        BUNDLED.iter().map(|(name, _)| *name)
+    pub fn bundled_names(role: Role) -> impl Iterator<Item = &'static str> {
+        BUNDLED.iter().filter(move |(own, ..)| *own == role).map(|(_, name, _)| *name)
     }
 
     /// `name` is what messages call the plugin.
@@ -57,6 +76,15 @@ impl Plugin {
             plugin: name.to_owned(),
             reason: format!("{}: {error}", path.display()),
         })
+    }
+
+    /// Reads a job's own copy, which must still have its digest.
+    pub fn read_kept(name: &str, path: &Path, digest: &str) -> Result<Self, LoadError> {
+        let plugin = Self::read(name, path)?;
+        match plugin.digest() == digest {
+            true => Ok(plugin),
+            false => Err(plugin.refuse(format!("{} was altered", path.display()))),
+        }
     }
 
     pub fn name(&self) -> &str {

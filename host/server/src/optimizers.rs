@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use sateen_model::{Batch, Parameter, Slot};
 use sateen_params::{Optimizers, Worker};
 use sateen_sandbox::{Optimizer, Plugin, Sandbox};
@@ -38,10 +38,9 @@ pub(crate) fn load(
     let sandbox = Sandbox::new(sateen)?;
     let mut all: Vec<Instances> = (0..threads).map(|_| Instances::default()).collect();
     let mut slots = Slots::new();
-    for (name, active) in &stored.optimizers {
+    for (name, active) in &stored.plugins.optimizers {
         let path = dir.plugin_file(&active.digest);
-        let plugin = Plugin::read(&active.plugin, &path)?;
-        ensure!(plugin.digest() == active.digest, "{} was altered", path.display());
+        let plugin = Plugin::read_kept(&active.plugin, &path, &active.digest)?;
         let plugin = sandbox.load_optimizer(&plugin)?;
         for instances in &mut all {
             let optimizer = plugin.configure(&active.params)?;

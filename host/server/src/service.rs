@@ -57,8 +57,12 @@ impl Service {
         let threads =
             thread::available_parallelism().map_or(1, NonZero::get).min(owned.len()).max(1);
         let (workers, slots) = optimizers::load(dir, stored, sateen, threads)?;
-        let shards =
-            Shards::new(sharding, &owned, servers.memory.unwrap_or_else(machine_memory), workers)?;
+        let shards = Shards::new(
+            sharding,
+            &owned,
+            servers.needs.usable_memory().unwrap_or_else(machine_memory),
+            workers,
+        )?;
         let steps =
             Steps::new(shards, Barrier::new(job.mode, stored.trainers(), stored.start.step));
         let (epoch, master) = Default::default();

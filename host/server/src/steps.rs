@@ -63,6 +63,7 @@ impl Steps {
 
     async fn apply(self: Rc<Self>, closing: Closing) {
         let pushed = closing.pushed.iter().filter_map(|&id| self.schema(id).ok()).collect();
+        tracing::debug!("applying step {} from {} trainers", closing.step, closing.trainers.len());
         // A failure is an optimizer's fault, which every waiter learns from the shards.
         if self.shards.close(closing, pushed).await.is_ok() {
             self.change(Barrier::applied);

@@ -1,5 +1,8 @@
 //! The keys of a job file: their types, ranges and defaults.
 
+mod cluster;
+mod groups;
+
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,15 +14,19 @@ use sateen_model::{MAX_SHARDS, Mode};
 
 use crate::document::Node;
 use crate::section::Section;
-use crate::{Checkpoints, Group, Job, MASTER, PluginUse, Problem, Problems, SERVERS, Servers};
+use crate::{
+    Checkpoints, DEFAULT, Job, MAX_CONTAINERS, MAX_INSTANCES, Needs, PluginUse, Problem, Problems,
+    Rotation, SecretSource, Servers,
+};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// Servers or instances of one group. Each trainer holds a connection to each server.
-const MAX_INSTANCES: u32 = 1024;
 /// Long enough for one trainer to evaluate a model while the others wait.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// The usual choice for the sparse features of click models.
 const DEFAULT_OPTIMIZER: &str = "adagrad";
+const DEFAULT_PLACEMENT: &str = "pack";
+/// Of each kind. Each handler and policy may keep a thread busy.
+const MAX_PLUGIN_USES: usize = 64;
 
 /// A valid job, which can still point to the line of any key. Its plugins are not checked here.
 #[derive(Debug)]
@@ -80,26 +87,32 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
     top.require("name");
     let name = top.text("name").inspect(|name| top.check_name("name", name)).unwrap_or_default();
     let (mode, seed, timeout) = top.table("training", training).unwrap_or((Mode::Sync, 0, None));
-    let mut optimizers = BTreeMap::from_iter(top.each("optimizers", |all, name| {
-        all.check_name(name, name);
-        all.table(name, plugin_use)
-    }));
-    let servers = top.table("servers", servers);
-    let groups = groups(top);
+    let mut optimizers = plugin_uses(top, "optimizers");
+    let mut placements = plugin_uses(top, "placements");
+    placements.entry(DEFAULT.into()).or_insert_with(|| bundled(DEFAULT_PLACEMENT));
+    let handlers = plugin_uses(top, "handlers");
+    let policies: Vec<&str> = placements.keys().map(String::as_str).collect();
+    let servers = top.table("servers", |table| servers(table, &policies));
+    let groups = groups::read(top, folder, &policies, mode);
     let checkpoints = top.table("checkpoint", |table| checkpoints(table, folder));
-    top.unsupported(&["placements", "handlers", "cluster", "coordination"]);
+    let cluster = top.table("cluster", cluster::read).unwrap_or_default();
+    let (env, secrets) = (groups::env(top), secrets(top, folder));
+    let logs = top.table("logs", logs).unwrap_or_default();
+    top.unsupported(&["coordination"]);
 
     let has_parameters = !optimizers.is_empty() || groups.iter().any(|group| group.trainer);
-    let servers =
-        servers.or(has_parameters.then_some(Servers { instances: 1, shards: None, memory: None }));
+    let servers = servers.or(has_parameters.then_some(Servers {
+        instances: 1,
+        shards: None,
+        needs: Needs::default(),
+    }));
     if servers.is_some() && optimizers.is_empty() {
-        let plugin = PluginUse { plugin: DEFAULT_OPTIMIZER.into(), params: BTreeMap::new() };
-        optimizers.insert("default".into(), plugin);
+        optimizers.insert(DEFAULT.into(), bundled(DEFAULT_OPTIMIZER));
     }
     if servers.is_none() && checkpoints.is_some() {
         top.refuse("checkpoint", "has nothing to save: the job has no trainers and no [servers]");
     }
-    Job {
+    let job = Job {
         name,
         folder: folder.to_owned(),
         mode,
@@ -109,7 +122,18 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
         servers,
         groups,
         checkpoints: checkpoints.unwrap_or_default(),
+        env,
+        secrets,
+        placements,
+        handlers,
+        nodes: cluster.nodes,
+        launch_timeout: cluster.launch_timeout,
+        logs,
+    };
+    if job.all_groups().map(|group| group.instances).sum::<u32>() > MAX_CONTAINERS {
+        top.refuse("groups", format!("can have at most {MAX_CONTAINERS} instances in all"));
     }
+    job
 }
 
 fn training(table: &mut Section<'_>) -> (Mode, u64, Option<Duration>) {
@@ -130,6 +154,21 @@ fn training(table: &mut Section<'_>) -> (Mode, u64, Option<Duration>) {
     (mode, table.whole("seed", 0..=i64::MAX as u64).unwrap_or(0), table.duration("timeout"))
 }
 
+fn bundled(plugin: &str) -> PluginUse {
+    PluginUse { plugin: plugin.into(), params: BTreeMap::new() }
+}
+
+fn plugin_uses<'a>(top: &mut Section<'a>, kind: &'a str) -> BTreeMap<String, PluginUse> {
+    let uses = top.each(kind, |all, name| {
+        all.check_name(name, name);
+        all.table(name, plugin_use)
+    });
+    if uses.len() > MAX_PLUGIN_USES {
+        top.refuse(kind, format!("can have at most {MAX_PLUGIN_USES} entries"));
+    }
+    uses.into_iter().collect()
+}
+
 fn plugin_use(table: &mut Section<'_>) -> PluginUse {
     table.require("plugin");
     PluginUse {
@@ -138,7 +177,7 @@ fn plugin_use(table: &mut Section<'_>) -> PluginUse {
     }
 }
 
-fn servers(table: &mut Section<'_>) -> Servers {
+fn servers(table: &mut Section<'_>, policies: &[&str]) -> Servers {
     let instances = table.whole("instances", 1..=MAX_INSTANCES).unwrap_or(1);
     let shards = table.whole("shards", 1..=MAX_SHARDS);
     if shards.is_some_and(|shards| shards < instances) {
@@ -147,47 +186,39 @@ fn servers(table: &mut Section<'_>) -> Servers {
     if table.whole("replicas", 1..=MAX_INSTANCES).is_some_and(|replicas| replicas != 1) {
         table.refuse("replicas", "can only be 1 in this version of Sateen");
     }
-    Servers { instances, shards, memory: table.bytes("memory") }
+    let mut needs = groups::needs(table, policies);
+    if !table.has("reserved_memory") {
+        // For the binary, its plugins, and messages on their way.
+        let memory = needs.resources.memory;
+        needs.reserved_memory = ((128 << 20) + memory / 16).min(memory / 2);
+    }
+    Servers { instances, shards, needs }
 }
 
-fn groups(top: &mut Section<'_>) -> Vec<Group> {
-    let mut named = 0;
-    let groups = top.each("groups", |all, name| {
-        named += 1;
+fn secrets(top: &mut Section<'_>, folder: &Path) -> BTreeMap<String, SecretSource> {
+    let secrets = top.each("secrets", |all, name| {
         all.check_name(name, name);
-        if [SERVERS, MASTER].contains(&name) {
-            all.refuse(name, "is a name that Sateen keeps for its own processes");
+        // Not `table`, whose message would quote a secret that was written in its place.
+        let sources =
+            all.is_table(name).then(|| all.table(name, |it| (it.text("env"), it.text("file"))));
+        match sources.flatten() {
+            Some((Some(variable), None)) => Some(SecretSource::Env(variable)),
+            Some((None, Some(file))) => Some(SecretSource::File(folder.join(file))),
+            _ => {
+                all.refuse(name, r#"must be { env = "VARIABLE" } or { file = "PATH" }"#);
+                None
+            }
         }
-        all.table(name, |table| group(table, name))
     });
-    if named == 0 {
-        top.refuse("groups", "needs at least one group, such as [groups.workers] with a `command`");
-    }
-    groups.into_iter().map(|(_, group)| group).collect()
+    secrets.into_iter().collect()
 }
 
-fn group(table: &mut Section<'_>, name: &str) -> Group {
-    table.require("command");
-    let command = table.texts("command", r#"["python", "train.py"]"#).unwrap_or_default();
-    if command.first().is_some_and(String::is_empty) {
-        table.refuse("command", "must start with a program");
+fn logs(table: &mut Section<'_>) -> Rotation {
+    let default = Rotation::default();
+    Rotation {
+        file_bytes: table.bytes("file_size").unwrap_or(default.file_bytes),
+        files: table.whole("files", 2..=1000).unwrap_or(default.files),
     }
-    let env = table.each("env", |env, variable| {
-        if variable.is_empty() || variable.contains(['=', '\0']) {
-            env.refuse(variable, "cannot be the name of a variable");
-        }
-        env.text(variable)
-    });
-    let group = Group {
-        name: name.to_owned(),
-        command,
-        instances: table.whole("instances", 1..=MAX_INSTANCES).unwrap_or(1),
-        trainer: table.flag("trainer").unwrap_or(false),
-        service: table.flag("service").unwrap_or(false),
-        env: env.into_iter().collect(),
-    };
-    table.unsupported(&["cpus", "memory", "files", "after", "ready", "max_restarts", "placement"]);
-    group
 }
 
 fn checkpoints(table: &mut Section<'_>, folder: &Path) -> Checkpoints {

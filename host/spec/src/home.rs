@@ -4,7 +4,7 @@ use std::path::{self, Path, PathBuf};
 use std::{env, fs, io};
 
 use crate::section::is_name;
-use crate::{StoredJob, Token, read_versioned, suggest};
+use crate::{Secrets, StoredJob, Token, choices, read_versioned};
 
 /// The variables that every container is given.
 pub mod var {
@@ -13,6 +13,13 @@ pub mod var {
     pub const GROUP: &str = "SATEEN_GROUP";
     pub const INSTANCE: &str = "SATEEN_INSTANCE";
     pub const INSTANCES: &str = "SATEEN_INSTANCES";
+    pub const NODE: &str = "SATEEN_NODE";
+    pub const FILES: &str = "SATEEN_FILES";
+    pub const SECRETS: &str = "SATEEN_SECRETS";
+    pub const LOG: &str = "SATEEN_LOG";
+    /// These two only where the group asks for some.
+    pub const CPUS: &str = "SATEEN_CPUS";
+    pub const MEMORY: &str = "SATEEN_MEMORY";
 }
 
 /// The folder that holds all of a user's jobs.
@@ -54,7 +61,7 @@ impl Home {
 
     pub fn job(&self, name: &str) -> Result<JobDir, UnknownJob> {
         Some(self.dir_for(name)).filter(|dir| is_name(name) && dir.exists()).ok_or_else(|| {
-            let hint = suggest(name, self.jobs().iter().map(JobDir::name));
+            let hint = choices(name, self.jobs().iter().map(JobDir::name));
             UnknownJob { name: name.to_owned(), home: self.0.clone(), hint }
         })
     }
@@ -115,6 +122,21 @@ impl JobDir {
         self.run().join("token")
     }
 
+    /// Holds the token that commands need, which is never given to a container.
+    pub fn master_token_file(&self) -> PathBuf {
+        self.run().join("master-token")
+    }
+
+    /// A journal.
+    pub fn events(&self) -> PathBuf {
+        self.run().join("events")
+    }
+
+    /// What is removed when the job ends: secrets and containers' files.
+    pub fn staging(&self) -> PathBuf {
+        self.run().join("staging")
+    }
+
     /// Holds the master's address while it listens.
     pub fn address_file(&self) -> PathBuf {
         self.run().join("address")
@@ -144,6 +166,14 @@ impl JobDir {
 
     pub fn token(&self) -> io::Result<Token> {
         Token::read(&self.token_file())
+    }
+
+    pub fn master_token(&self) -> io::Result<Token> {
+        Token::read(&self.master_token_file())
+    }
+
+    pub fn secrets(&self) -> Secrets {
+        Secrets::at(&self.staging())
     }
 
     /// `None` unless the master listens, or did when it was killed.

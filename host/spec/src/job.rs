@@ -4,13 +4,25 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sateen_model::{Mode, Setting, TrainerId};
+use sateen_model::{Mode, Node, Resources, Setting, TrainerId};
 use serde::{Deserialize, Serialize};
+
+use crate::Rotation;
 
 /// The group that the parameter servers form.
 pub const SERVERS: &str = "servers";
 /// Stands for the master where a group's name is expected, as in `sateen logs`.
 pub const MASTER: &str = "master";
+/// The optimizer and the placement policy that are used where none is named.
+pub const DEFAULT: &str = "default";
+/// The subcommand under which the binary must run a server.
+pub const SERVER_COMMAND: &str = "server";
+/// Of one group. Each trainer holds a connection to each server.
+pub const MAX_INSTANCES: u32 = 1024;
+/// Of all groups together. It keeps a job's status within one message.
+pub const MAX_CONTAINERS: u32 = 4096;
+/// Time enough to flush and close, yet short enough to wait out at a terminal.
+const STOP_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -27,6 +39,32 @@ pub struct Job {
     /// In the order of the file.
     pub groups: Vec<Group>,
     pub checkpoints: Checkpoints,
+    /// For every container.
+    pub env: BTreeMap<String, String>,
+    pub secrets: BTreeMap<String, SecretSource>,
+    /// It has each that a group names.
+    pub placements: BTreeMap<String, PluginUse>,
+    pub handlers: BTreeMap<String, PluginUse>,
+    /// Empty if the file names none.
+    pub nodes: Vec<Node>,
+    /// How long a group may be short of instances before that is an event.
+    pub launch_timeout: Duration,
+    pub logs: Rotation,
+}
+
+/// Where `sateen run` finds a secret's first value.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SecretSource {
+    Env(String),
+    /// Absolute.
+    File(PathBuf),
+}
+
+impl SecretSource {
+    pub fn variable(&self) -> Option<String> {
+        if let Self::Env(variable) = self { Some(variable.clone()) } else { None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,8 +79,49 @@ pub struct Servers {
     pub instances: u32,
     /// `None` leaves it to the checkpoint that the job resumes from, or to the default.
     pub shards: Option<u32>,
-    /// Bytes that each server may spend on parameters, slots and staged pushes.
-    pub memory: Option<u64>,
+    pub needs: Needs,
+}
+
+/// What each container of a group asks of its node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Needs {
+    /// Zero stands for no request, and for memory also for no limit.
+    pub resources: Resources,
+    /// The bytes of that memory that the program should not plan with.
+    pub reserved_memory: u64,
+    /// One of the job's `placements`.
+    pub placement: String,
+}
+
+impl Default for Needs {
+    fn default() -> Self {
+        Self { resources: Resources::default(), reserved_memory: 0, placement: DEFAULT.into() }
+    }
+}
+
+impl Needs {
+    /// The bytes that the program can plan with, if it has a limit.
+    pub fn usable_memory(&self) -> Option<u64> {
+        let memory = self.resources.memory;
+        (memory > 0).then(|| memory - self.reserved_memory)
+    }
+}
+
+/// When an instance counts as ready. Each of these implies those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Readiness {
+    Started,
+    Connected,
+    Signalled,
+}
+
+/// What a group waits for in another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Condition {
+    Ready,
+    Completed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +133,39 @@ pub struct Group {
     pub trainer: bool,
     pub service: bool,
     pub env: BTreeMap<String, String>,
+    pub needs: Needs,
+    /// Absolute.
+    pub files: Vec<PathBuf>,
+    /// Other groups of the job, with no cycle among them.
+    pub after: BTreeMap<String, Condition>,
+    pub ready: Readiness,
+    /// For each instance, after failures.
+    pub max_restarts: u32,
+    /// An instance that has failed for good does not fail the job.
+    pub may_fail: bool,
+    /// From being asked to stop to being killed.
+    pub stop_grace: Duration,
+}
+
+impl Group {
+    /// With every default.
+    pub fn new(name: &str, command: Vec<String>) -> Self {
+        Self {
+            name: name.to_owned(),
+            command,
+            instances: 1,
+            trainer: false,
+            service: false,
+            env: BTreeMap::new(),
+            needs: Needs::default(),
+            files: Vec::new(),
+            after: BTreeMap::new(),
+            ready: Readiness::Started,
+            max_restarts: 3,
+            may_fail: false,
+            stop_grace: STOP_GRACE,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -79,6 +191,29 @@ impl Servers {
 impl Job {
     pub fn group(&self, name: &str) -> Option<&Group> {
         self.groups.iter().find(|group| group.name == name)
+    }
+
+    /// The servers, if there are any, and then the file's own groups.
+    pub fn all_groups(&self) -> impl Iterator<Item = Group> {
+        let servers = self.servers.iter().map(|servers| Group {
+            instances: servers.instances,
+            service: true,
+            needs: servers.needs.clone(),
+            ready: Readiness::Signalled,
+            max_restarts: 0,
+            ..Group::new(SERVERS, vec!["sateen".into(), SERVER_COMMAND.into()])
+        });
+        servers.chain(self.groups.iter().cloned())
+    }
+
+    /// The longest that any container is given to stop.
+    pub fn longest_grace(&self) -> Duration {
+        self.all_groups().map(|group| group.stop_grace).max().unwrap_or_default()
+    }
+
+    /// The default limit of a scaling or a restart, whose containers must stop and get ready.
+    pub fn change_limit(&self) -> Duration {
+        self.longest_grace() + self.launch_timeout
     }
 
     /// `None` unless `group` is a group of trainers.

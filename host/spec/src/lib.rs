@@ -4,16 +4,24 @@ mod document;
 mod file;
 mod home;
 mod job;
+mod journal;
 mod problem;
+mod secrets;
 mod section;
 mod stored;
 mod token;
 
 pub use file::JobFile;
 pub use home::{Home, JobDir, UnknownJob, var};
-pub use job::{Checkpoints, Group, Job, MASTER, PluginUse, SERVERS, Servers};
-pub use problem::{Problem, Problems, suggest};
+pub use job::{
+    Checkpoints, Condition, DEFAULT, Group, Job, MASTER, MAX_CONTAINERS, MAX_INSTANCES, Needs,
+    PluginUse, Readiness, SERVER_COMMAND, SERVERS, SecretSource, Servers,
+};
+pub use journal::{JournalReader, JournalWriter, Rotation, timestamp};
+pub use problem::{Problem, Problems, choices, suggest};
+pub use secrets::{Hidden, Secrets};
+pub use section::{NAME_RULE, is_name};
 pub use stored::{
-    ActivePlugin, StoredJob, at_path, read_versioned, write_atomically, write_versioned,
+    ActivePlugin, Plugins, StoredJob, at_path, read_versioned, write_atomically, write_versioned,
 };
 pub use token::Token;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// Names no more alternatives than a person will read.
-const MAX_LISTED: usize = 12;
+const MAX_LISTED: usize = 20;
 
 /// One fault, in the form `job.toml:7: what is wrong`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,22 +33,33 @@ impl fmt::Display for Problems {
 /// The end of a message about an unknown name: the nearest right spelling, or else the choices.
 pub fn suggest<'a>(wrong: &str, right: impl IntoIterator<Item = &'a str>) -> String {
     let right: Vec<&str> = right.into_iter().collect();
+    nearest(wrong, &right).unwrap_or_else(|| list(&right))
+}
+
+/// As [`suggest`], but always with the choices, for names that no manual lists.
+pub fn choices<'a>(wrong: &str, right: impl IntoIterator<Item = &'a str>) -> String {
+    let right: Vec<&str> = right.into_iter().collect();
+    let nearest = nearest(wrong, &right).map(|nearest| format!("; {nearest}"));
+    list(&right) + &nearest.unwrap_or_default()
+}
+
+fn nearest(wrong: &str, right: &[&str]) -> Option<String> {
     let lower = wrong.to_lowercase();
     let likeness = |name: &str| {
         let typo = strsim::damerau_levenshtein(&lower, name) <= 1.max(name.len() / 4);
         let spelled_out = lower.split(['_', '-']).flat_map(|word| word.get(..1)).eq(letters(name));
         strsim::jaro_winkler(&lower, name) + if typo || spelled_out { 1.0 } else { 0.0 }
     };
-    let nearest = right.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    match nearest {
-        None => "there are none".to_owned(),
-        Some(name) if likeness(name) > 0.8 => format!("did you mean `{name}`?"),
-        Some(_) => {
-            let listed: Vec<String> =
-                right.iter().take(MAX_LISTED).map(|n| format!("`{n}`")).collect();
-            let more = if right.len() > MAX_LISTED { ", …" } else { "" };
-            format!("the choices are {}{more}", listed.join(", "))
-        }
+    let nearest = right.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    (likeness(nearest) > 0.8).then(|| format!("did you mean `{nearest}`?"))
+}
+
+fn list(right: &[&str]) -> String {
+    let listed: Vec<String> = right.iter().take(MAX_LISTED).map(|it| format!("`{it}`")).collect();
+    match right.len() {
+        0 => "there are none".into(),
+        1..=MAX_LISTED => format!("the choices are {}", listed.join(", ")),
+        _ => format!("the choices are {}, …", listed.join(", ")),
     }
 }
 

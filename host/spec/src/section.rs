@@ -10,6 +10,8 @@ use crate::document::{Node, Value};
 use crate::{Problem, suggest};
 
 const MAX_NAME_BYTES: usize = 63;
+pub const NAME_RULE: &str =
+    "up to 63 letters, digits, `-`, `_` and `.`, starting with a letter or a digit";
 const DURATIONS: RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600);
 
@@ -65,10 +67,21 @@ impl<'a> Section<'a> {
         self.find(key).is_some()
     }
 
+    /// It counts as reading the key.
+    pub(crate) fn is_table(&mut self, key: &'a str) -> bool {
+        self.known.push(key);
+        self.find(key).is_some_and(|node| matches!(node.value, Value::Table(_)))
+    }
+
+    /// Records a fault at the key that `path` leads to from this table.
+    pub(crate) fn refuse_below(&self, path: &[&str], reason: impl AsRef<str>) {
+        let place = self.find(path[0]).map_or(self.place, |node| node.place_of(&path[1..]));
+        self.report(place, format!("`{}{}` {}", self.prefix, path.join("."), reason.as_ref()));
+    }
+
     /// Records that `key`, present or not, is wrong. `reason` follows its name.
     pub(crate) fn refuse(&self, key: &str, reason: impl AsRef<str>) {
-        let place = self.find(key).map_or(self.place, |node| &node.place);
-        self.report(place, format!("`{}{key}` {}", self.prefix, reason.as_ref()));
+        self.refuse_below(&[key], reason);
     }
 
     pub(crate) fn require(&self, key: &str) {
@@ -123,6 +136,24 @@ impl<'a> Section<'a> {
         self.table(key, all).unwrap_or_default()
     }
 
+    /// Reads a list of tables, calling `read` with each.
+    pub(crate) fn tables<T>(
+        &mut self,
+        key: &'a str,
+        mut read: impl FnMut(&mut Self) -> T,
+    ) -> Option<Vec<T>> {
+        let items = self.get(key, "a list of tables", |node| match &node.value {
+            Value::List(items) => Some(items).filter(|items| {
+                !items.is_empty() && items.iter().all(|item| matches!(item.value, Value::Table(_)))
+            }),
+            _ => None,
+        })?;
+        items
+            .iter()
+            .map(|item| self.enter(format!("{}{key}.", self.prefix), item, &mut read))
+            .collect()
+    }
+
     pub(crate) fn text(&mut self, key: &'a str) -> Option<String> {
         self.get(key, "a string", text)
     }
@@ -166,6 +197,14 @@ impl<'a> Section<'a> {
         })
     }
 
+    pub(crate) fn cpus(&mut self, key: &'a str) -> Option<u64> {
+        self.get(key, "a number from 0.001 to 1000000", |node| {
+            number(node)
+                .filter(|cpus| (1e-3..=1e6).contains(cpus))
+                .map(|cpus| (cpus * 1e3).round() as u64)
+        })
+    }
+
     pub(crate) fn duration(&mut self, key: &'a str) -> Option<Duration> {
         self.get(key, r#"a time from "1ms" to "365d", such as "90s" or "5m""#, |node| {
             humantime::parse_duration(&text(node)?).ok().filter(|time| DURATIONS.contains(time))
@@ -180,13 +219,20 @@ impl<'a> Section<'a> {
     }
 
     pub(crate) fn setting(&mut self, key: &'a str) -> Option<Setting> {
-        let expected = "a finite number, a list of them, a string, true or false";
+        let expected =
+            "a finite number, a string, a list of either, a table of strings, true or false";
         self.get(key, expected, |node| match &node.value {
             Value::Boolean(flag) => Some(Setting::Boolean(*flag)),
             Value::Integer(whole) => whole.map(Setting::Integer),
             Value::Text(text) => Some(Setting::Text(text.clone())),
             Value::List(items) => {
-                items.iter().map(number).collect::<Option<_>>().map(Setting::Numbers)
+                let numbers = items.iter().map(number).collect::<Option<_>>().map(Setting::Numbers);
+                numbers
+                    .or_else(|| items.iter().map(text).collect::<Option<_>>().map(Setting::Texts))
+            }
+            Value::Table(entries) => {
+                let entries = entries.iter().map(|(key, value)| Some((key.clone(), text(value)?)));
+                entries.collect::<Option<_>>().map(Setting::Table)
             }
             _ => number(node).map(Setting::Number),
         })
@@ -195,13 +241,13 @@ impl<'a> Section<'a> {
     /// Checks a name that becomes part of paths and commands. `key` is where to point.
     pub(crate) fn check_name(&self, key: &str, name: &str) {
         if !is_name(name) {
-            let rule = "letters, digits, `-`, `_` and `.`, starting with a letter or a digit";
-            self.refuse(key, format!("needs a name of up to {MAX_NAME_BYTES} {rule}"));
+            self.refuse(key, format!("needs a name of {NAME_RULE}"));
         }
     }
 }
 
-pub(crate) fn is_name(name: &str) -> bool {
+/// Whether `name` follows [`NAME_RULE`], and so can be part of a path.
+pub fn is_name(name: &str) -> bool {
     name.len() <= MAX_NAME_BYTES
         && name.starts_with(|letter: char| letter.is_ascii_alphanumeric())
         && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))

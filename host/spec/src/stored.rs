@@ -20,7 +20,7 @@ pub struct StoredJob {
     pub job: Job,
     /// 0 in a job without servers.
     pub shards: u32,
-    pub optimizers: BTreeMap<String, ActivePlugin>,
+    pub plugins: Plugins,
     /// The checkpoint that the servers start from.
     pub resume: Option<PathBuf>,
     /// Where it goes on from. `trainers` is empty if they all do so from the same step.
@@ -35,6 +35,14 @@ impl StoredJob {
         let steps = self.start.trainers.iter().copied().chain(std::iter::repeat(self.start.step));
         self.job.trainers().zip(steps)
     }
+}
+
+/// Each kind's, by the names that the job file gives their uses.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Plugins {
+    pub optimizers: BTreeMap<String, ActivePlugin>,
+    pub placements: BTreeMap<String, ActivePlugin>,
+    pub handlers: BTreeMap<String, ActivePlugin>,
 }
 
 /// A plugin that was found and checked.

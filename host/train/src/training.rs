@@ -18,6 +18,15 @@ const TEST_BATCH: usize = 1024;
 /// Trains as one instance of a trainer group. Instance 0 also shows progress, and runs the test.
 pub fn train(options: &Options) -> Result<()> {
     let job = Job::connect()?;
+    let trained = train_in(&job, options);
+    if let Some(error) = trained.as_ref().err().filter(|error| error.is_bad_input()) {
+        // A restart would meet the same input. If the master cannot be told, it finds that out.
+        let _ = job.give_up(&error.to_string());
+    }
+    trained
+}
+
+fn train_in(job: &Job, options: &Options) -> Result<()> {
     let leads = job.instance() == 0;
     let (mut data, test): (Box<dyn Source>, Option<Box<dyn Source>>) = match &options.data {
         Data::Synthetic { rows } => {
@@ -31,7 +40,7 @@ pub fn train(options: &Options) -> Result<()> {
             (Box::new(train), test.map(|test| Box::new(test) as _))
         }
     };
-    let model = Model::declare(&job, options.factors)?;
+    let model = Model::declare(job, options.factors)?;
     let share = Share {
         reader: job.instance() as usize,
         readers: job.instances() as usize,
@@ -50,11 +59,11 @@ pub fn train(options: &Options) -> Result<()> {
                 job.step()?;
             }
             if leads && progress.since.elapsed() >= PROGRESS_EVERY {
-                progress.show(&job, epoch, options.epochs, step)?;
+                progress.show(job, epoch, options.epochs, step)?;
             }
         }
         if leads {
-            progress.show(&job, epoch, options.epochs, step)?;
+            progress.show(job, epoch, options.epochs, step)?;
         }
     }
     job.finish()?;
@@ -66,7 +75,7 @@ pub fn train(options: &Options) -> Result<()> {
     if let Some(mut test) = test.filter(|_| leads) {
         // In async mode the others may still be training.
         job.wait_for_step(step)?;
-        evaluate(&job, &model, &mut *test)?;
+        evaluate(job, &model, &mut *test)?;
     }
     Ok(())
 }

@@ -127,6 +127,7 @@ struct Welcome {
   instances @4 :UInt32;
   trainer @5 :Trainer;  # Absent unless the caller is one.
   map @6 :ShardMap;     # Absent in a job without servers.
+  launch @7 :UInt64;
 }
 
 struct Metric {
@@ -134,14 +135,25 @@ struct Metric {
   value @1 :Float64;
 }
 
+struct Caller {
+  # One launch of a container.
+  group @0 :Text;
+  instance @1 :UInt32;
+  launch @2 :UInt64;
+}
+
 interface Master {
-  # The methods are described on the `MasterService` trait.
+  # The methods are described on the `MasterService` trait. Those that carry JSON are off the data
+  # path, and their types are in src/messages.rs.
 
   join @0 (group :Text, instance :UInt32) -> Outcome(Welcome);
   shardMap @1 () -> Outcome(ShardMap);
   report @2 (metrics :List(Metric)) -> Outcome(Nothing);
   publish @3 (server :UInt32, address :Text) -> Outcome(Nothing);
   status @4 () -> Outcome(Words);
-  stop @5 (force :Bool) -> Outcome(Nothing);
-  save @6 (folder :Data) -> Outcome(Bytes);
+  tell @5 (caller :Caller, json :Text) -> Outcome(Nothing);
+  listen @6 (caller :Caller, json :Text) -> Outcome(Words);
+
+  # Needs the master's token.
+  command @7 (json :Text) -> Outcome(Words);
 }

@@ -7,12 +7,16 @@ use std::path::PathBuf;
 use bytemuck::Pod;
 use capnp::{Error, Result};
 use sateen_model::{
-    Epoch, Init, Kind, MAX_SHARDS, Mode, Parameter, ParameterId, Part, Progress, PushId, ServerId,
-    ShardId, ShardMap, Stamp, Trainer, TrainerId,
+    ContainerId, Epoch, Init, Kind, MAX_SHARDS, Mode, Parameter, ParameterId, Part, Progress,
+    PushId, ServerId, ShardId, ShardMap, Stamp, Trainer, TrainerId,
 };
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::sateen_capnp::{parameter, parcel, progress, shard_map, stamp, trainer, welcome};
-use crate::{Parcel, Welcome};
+use crate::sateen_capnp::{
+    caller, parameter, parcel, progress, shard_map, stamp, trainer, welcome,
+};
+use crate::{Caller, Parcel, Welcome};
 
 /// Empty parts take no room in a message, so its size does not bound their number.
 const MAX_PARTS: u32 = 2 * MAX_SHARDS;
@@ -30,6 +34,26 @@ pub(crate) fn read_values<T: Pod>(bytes: &[u8]) -> Result<Vec<T>> {
 
 pub(crate) fn read_path(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
+}
+
+pub(crate) fn json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|error| Error::failed(error.to_string()))
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(text: capnp::text::Reader<'_>) -> Result<T> {
+    // Serde's own message could quote a secret.
+    serde_json::from_slice(text.as_bytes()).map_err(|_| Error::failed("the JSON is wrong".into()))
+}
+
+pub(crate) fn write_caller(mut to: caller::Builder<'_>, caller: &Caller) {
+    to.set_group(&caller.id.group);
+    to.set_instance(caller.id.instance);
+    to.set_launch(caller.launch);
+}
+
+pub(crate) fn read_caller(from: caller::Reader<'_>) -> Result<Caller> {
+    let id = ContainerId::new(from.get_group()?.to_str()?, from.get_instance());
+    Ok(Caller { id, launch: from.get_launch() })
 }
 
 pub(crate) fn write_trainer(mut to: trainer::Builder<'_>, trainer: Trainer) {
@@ -154,6 +178,7 @@ pub(crate) fn write_welcome(mut to: welcome::Builder<'_>, welcome: &Welcome) -> 
         Mode::Bounded { staleness } => to.reborrow().init_mode().set_bounded(staleness),
     }
     to.set_step(welcome.step);
+    to.set_launch(welcome.launch);
     to.set_instances(welcome.instances);
     if let Some(trainer) = welcome.trainer {
         write_trainer(to.reborrow().init_trainer(), trainer);
@@ -170,6 +195,7 @@ pub(crate) fn read_welcome(from: welcome::Reader<'_>) -> Result<Welcome> {
         },
         step: from.get_step(),
         instances: from.get_instances(),
+        launch: from.get_launch(),
         trainer: from.has_trainer().then(|| from.get_trainer().map(read_trainer)).transpose()?,
         map: from.has_map().then(|| read_map(from.get_map()?)).transpose()?,
     })

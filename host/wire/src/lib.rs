@@ -16,7 +16,7 @@ mod sateen_capnp {
 }
 
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};
-pub use messages::{Parcel, Welcome};
+pub use messages::{Caller, Change, Command, Conditions, News, Notice, Parcel, Seen, Welcome};
 pub use outcome::CallError;
 pub use server::{HoldService, HoldStub, ServerService, ServerStub, serve_server};
 pub use transport::{GREETING, Listener, MAX_MESSAGE_BYTES, block_on};

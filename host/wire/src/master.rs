@@ -3,11 +3,9 @@
 mod serve;
 mod stub;
 
-use std::path::PathBuf;
-
 use sateen_model::{Refusal, ServerId, ShardMap};
 
-use crate::Welcome;
+use crate::{Caller, Command, News, Notice, Seen, Welcome};
 pub use serve::serve_master;
 pub use stub::MasterStub;
 
@@ -32,7 +30,7 @@ pub fn check_metrics<'a>(
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait MasterService: 'static {
     /// Greets an instance of a group, or a caller from outside the job, once the servers are
-    /// ready. A trainer gets a new incarnation, which supersedes its last.
+    /// ready and that instance is launched. A trainer gets a new incarnation, which supersedes its last.
     async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal>;
 
     async fn shard_map(&self) -> Result<ShardMap, Refusal>;
@@ -46,9 +44,11 @@ pub trait MasterService: 'static {
     /// What `sateen status --json` prints.
     async fn status(&self) -> Result<String, Refusal>;
 
-    /// Begins to stop the job. With `force`, it kills every container and saves nothing.
-    fn stop(&self, force: bool) -> Result<(), Refusal>;
+    fn tell(&self, caller: Caller, notice: Notice) -> Result<(), Refusal>;
 
-    /// Adds a checkpoint to `folder`, and returns its path.
-    async fn save(&self, folder: PathBuf) -> Result<PathBuf, Refusal>;
+    /// Waits for something that the listener has not seen.
+    async fn listen(&self, caller: Caller, seen: Seen) -> Result<News, Refusal>;
+
+    /// Returns once the command has taken effect, with a line for the user.
+    async fn command(&self, command: Command) -> Result<String, Refusal>;
 }

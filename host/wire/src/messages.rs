@@ -1,6 +1,13 @@
 //! What the interfaces carry, beyond the model's own types.
 
-use sateen_model::{Epoch, Mode, ParameterId, Part, ShardMap, Trainer};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sateen_model::{
+    ContainerId, Epoch, Level, Levels, Message, Mode, ParameterId, Part, ShardMap, Trainer,
+};
+use serde::{Deserialize, Serialize};
 
 /// Parts of one parameter, for one server. A sender lends its parts, and a receiver owns them.
 #[derive(Clone, Debug)]
@@ -22,4 +29,98 @@ pub struct Welcome {
     pub trainer: Option<Trainer>,
     /// `None` in a job without servers.
     pub map: Option<ShardMap>,
+    /// For [`Caller`]; 0 outside the job.
+    pub launch: u64,
+}
+
+/// One launch of a container, so that a late call is not taken for its successor's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub id: ContainerId,
+    pub launch: u64,
+}
+
+/// What a container tells the master. Each can be repeated.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Notice {
+    Ready,
+    /// It cannot initialize, and a restart would not help.
+    GiveUp(String),
+    /// It has handled a message, or says why it could not.
+    Answer {
+        message: u64,
+        outcome: Result<(), String>,
+    },
+    StopJob,
+}
+
+/// What a listener has seen. It gets [`News`] once that is out of date.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Seen {
+    /// Random. Of a container's listeners, only one gets each message.
+    pub listener: u64,
+    /// The number of its last message.
+    pub message: u64,
+    /// `None` asks for them at once.
+    pub conditions: Option<Conditions>,
+}
+
+/// What can change around a container while it runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Conditions {
+    pub instances: u32,
+    pub levels: Levels,
+    /// For each secret, a number that changes with its value.
+    pub secrets: BTreeMap<String, u64>,
+    pub stopping: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct News {
+    pub conditions: Conditions,
+    /// The next one, with its number.
+    pub message: Option<(u64, Message)>,
+}
+
+/// What a user asks of a running job. It has no `Debug`, since it can hold a secret.
+#[derive(Serialize, Deserialize)]
+pub enum Command {
+    /// Answered when the job begins to stop. With `force`, it is killed and saves nothing.
+    Stop {
+        force: bool,
+    },
+    /// Adds a checkpoint to this folder. The answer is its path.
+    Save(PathBuf),
+    /// Without a `limit`, it has the job's launch time-out and the grace of its containers.
+    Change {
+        change: Change,
+        limit: Option<Duration>,
+    },
+    Send {
+        group: Option<String>,
+        message: Message,
+        limit: Duration,
+    },
+    /// No level takes back what was set.
+    LogLevel {
+        group: Option<String>,
+        logger: Option<String>,
+        level: Option<Level>,
+    },
+    /// No value removes it.
+    Secret {
+        name: String,
+        value: Option<Vec<u8>>,
+    },
+}
+
+/// These run one at a time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    Scale {
+        group: String,
+        instances: u32,
+    },
+    /// Each is a whole group, or one of its instances.
+    Restart(Vec<(String, Option<u32>)>),
 }

@@ -14,11 +14,12 @@ use capnp::capability::{Client, FromClientHook};
 use capnp::message::ReaderOptions;
 use capnp_rpc::rpc_twoparty_capnp::Side;
 use capnp_rpc::{RpcSystem, twoparty};
+use constant_time_eq::constant_time_eq_32;
 use sateen_model::Refusal;
 use sateen_spec::Token;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::{AbortHandle, LocalSet, spawn_local};
 use tokio::time::{sleep, timeout};
 use tokio_util::compat::{TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt};
@@ -55,7 +56,10 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
 pub struct Listener {
     socket: TcpListener,
     address: String,
-    token: Token,
+    /// The job's, and then any that also allows commands.
+    tokens: Vec<Token>,
+    /// Each connection that may give commands subscribes to it.
+    commanders: watch::Sender<()>,
 }
 
 impl Listener {
@@ -63,7 +67,24 @@ impl Listener {
         let socket = TcpSocket::new_v4()?;
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
         let socket = socket.listen(MAX_CONNECTIONS as u32)?;
-        Ok(Self { address: socket.local_addr()?.to_string(), socket, token })
+        Ok(Self {
+            address: socket.local_addr()?.to_string(),
+            socket,
+            tokens: vec![token],
+            commanders: watch::Sender::default(),
+        })
+    }
+
+    /// Also admits callers with this token, who may give commands.
+    pub fn with_master_token(mut self, token: Token) -> Self {
+        self.tokens.push(token);
+        self
+    }
+
+    /// Returns when no caller that may give commands is connected, and so none awaits an answer.
+    pub fn commanders_gone(&self) -> impl Future<Output = ()> + use<> {
+        let commanders = self.commanders.clone();
+        async move { commanders.closed().await }
     }
 
     pub fn address(&self) -> &str {
@@ -72,7 +93,7 @@ impl Listener {
 
     /// Serves each connection on a task of its own, so that whatever ends one ends no other.
     pub(crate) async fn serve(self, bootstrap: impl Fn(Rc<Load>) -> Client + 'static) {
-        let shared = Rc::new((self.token, bootstrap));
+        let shared = Rc::new((self.tokens, self.commanders, bootstrap));
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(place) = room.clone().acquire_owned().await {
             let (mut stream, peer) = match self.socket.accept().await {
@@ -86,11 +107,16 @@ impl Listener {
             };
             let shared = shared.clone();
             spawn_local(async move {
-                let (token, bootstrap) = &*shared;
-                if let Err(error) = within_limit(admit(&mut stream, token)).await {
-                    return tracing::warn!("refused a connection from {peer}: {error}");
-                }
-                let load = Rc::new(Load::default());
+                let (tokens, commanders, bootstrap) = &*shared;
+                let commands = match within_limit(admit(&mut stream, tokens)).await {
+                    Ok(token) => token > 0,
+                    Err(error) => {
+                        return tracing::warn!("refused a connection from {peer}: {error}");
+                    }
+                };
+                tracing::debug!("accepted a connection from {peer}");
+                let _counted = commands.then(|| commanders.subscribe());
+                let load = Rc::new(Load { commands, ..Load::default() });
                 let system = rpc_system(stream, Side::Server, Some(bootstrap(load.clone())), load);
                 if let Err(error) = system.await {
                     tracing::warn!("ended the connection from {peer}: {error}");
@@ -101,19 +127,20 @@ impl Listener {
     }
 }
 
-async fn admit(stream: &mut TcpStream, token: &Token) -> io::Result<()> {
+/// Returns the place of the caller's token.
+async fn admit(stream: &mut TcpStream, tokens: &[Token]) -> io::Result<usize> {
     stream.set_nodelay(true)?;
     let mut greeting = [0; GREETING.len()];
     stream.read_exact(&mut greeting).await?;
-    let mut verdict = WRONG_GREETING;
+    let (mut verdict, mut place) = (WRONG_GREETING, None);
     if greeting == *GREETING {
         let mut presented = [0; Token::BYTES];
         stream.read_exact(&mut presented).await?;
-        let right = constant_time_eq::constant_time_eq_32(&presented, token.bytes());
-        verdict = if right { ACCEPTED } else { WRONG_TOKEN };
+        place = tokens.iter().position(|token| constant_time_eq_32(&presented, token.bytes()));
+        verdict = if place.is_some() { ACCEPTED } else { WRONG_TOKEN };
     }
     stream.write_u8(verdict).await?;
-    explain(verdict)
+    explain(verdict).map(|()| place.unwrap_or(0))
 }
 
 fn explain(verdict: u8) -> io::Result<()> {
@@ -159,6 +186,8 @@ pub(crate) struct Served<S> {
 /// What one caller has asked for and not yet received. capnp-rpc itself would queue without end.
 #[derive(Debug, Default)]
 pub(crate) struct Load {
+    /// It presented the master's token.
+    pub(crate) commands: bool,
     calls: Cell<usize>,
     unsent: Cell<usize>,
 }

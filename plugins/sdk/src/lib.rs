@@ -1,56 +1,27 @@
-//! Write a Sateen optimizer: implement [`Optimizer`] and call [`export_optimizer!`].
+//! Write a Sateen plugin: implement one trait, and call its macro.
 //!
-//! ```
-//! use sateen_sdk::{Batch, Lanes, Optimizer, Params};
-//!
-//! struct Descent {
-//!     lr: f32,
-//! }
-//!
-//! impl Optimizer for Descent {
-//!     fn new(params: &mut Params) -> Self {
-//!         Self { lr: params.number("lr", 0.01, 0.0.., "Learning rate") as f32 }
-//!     }
-//!
-//!     fn update(&self, batch: &mut Batch) {
-//!         let lr = Lanes::splat(self.lr);
-//!         batch.each(|weight, gradient, []| *weight -= lr * gradient);
-//!     }
-//! }
-//!
-//! sateen_sdk::export_optimizer!(Descent);
-//! ```
+//! | Trait | Macro |
+//! |---|---|
+//! | [`Optimizer`] | [`export_optimizer!`] |
+//! | [`Placement`] | [`export_placement!`] |
+//! | [`Handler`] | [`export_handler!`] |
 #![warn(missing_docs)]
 
 mod batch;
 #[doc(hidden)]
 pub mod export;
+mod handler;
+mod optimizer;
 mod params;
+mod placement;
 
 pub use batch::{Batch, Lanes, Slot};
+pub use handler::{Container, Event, Handler, Job, Shortage};
+pub use optimizer::Optimizer;
 pub use params::Params;
-
-/// The arithmetic that turns gradients into new weights.
-pub trait Optimizer: Sized + 'static {
-    /// Reads the optimizer's parameters, which also declares them.
-    ///
-    /// It must read the same parameters in the same order, whatever their values.
-    fn new(params: &mut Params) -> Self;
-
-    /// The state that the host should store beside the weights.
-    fn slots(&self) -> Vec<Slot> {
-        Vec::new()
-    }
-
-    /// Updates weights and slots in place. A row's result must depend on that row alone.
-    fn update(&self, batch: &mut Batch);
-}
+pub use placement::{Capacity, Placement, Request, Verdict};
 
 /// Writes a line to the job's log, or to standard error outside WebAssembly.
 pub fn log(message: &str) {
-    if cfg!(target_family = "wasm") {
-        export::bindings::sateen::optimizer::host::log(message);
-    } else {
-        eprintln!("{message}");
-    }
+    export::LOG.get()(message);
 }

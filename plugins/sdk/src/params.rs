@@ -1,8 +1,33 @@
 //! Declaring and reading a plugin's parameters.
 
 use std::ops::{Bound, RangeBounds};
+use std::time::Duration;
 
-use crate::export::bindings::sateen::optimizer::types::{Invalid, Parameter, Value};
+// Each WIT package has these three types, and the bindings of all use the ones here.
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Boolean(bool),
+    Integer(i64),
+    Number(f64),
+    Text(String),
+    Numbers(Vec<f64>),
+    Texts(Vec<String>),
+    Table(Vec<(String, String)>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    pub name: String,
+    pub help: String,
+    pub default: Value,
+}
+
+#[derive(Clone, Debug)]
+pub struct Invalid {
+    pub parameter: String,
+    pub reason: String,
+}
 
 /// The values under `params` in the job file. Reading one declares it, with its default.
 ///
@@ -19,7 +44,7 @@ impl Params {
         Self { given: values, ..Self::default() }
     }
 
-    /// A number within `range`.
+    /// A number within `range`, and within that of `f32`.
     pub fn number(
         &mut self,
         name: &str,
@@ -32,6 +57,9 @@ impl Params {
             _ => default,
         };
         self.check_range(name, value, &range);
+        if (value as f32).is_infinite() {
+            self.refuse(name, "is too large for a 32-bit float");
+        }
         value
     }
 
@@ -65,6 +93,55 @@ impl Params {
         }
     }
 
+    /// A whole number within `range`.
+    pub fn integer(
+        &mut self,
+        name: &str,
+        default: i64,
+        range: impl RangeBounds<i64>,
+        help: &str,
+    ) -> i64 {
+        let value = match self.declare(name, help, Value::Integer(default)) {
+            Some(Value::Integer(value)) => *value,
+            _ => default,
+        };
+        self.check_range(name, value, &range);
+        value
+    }
+
+    /// A string.
+    pub fn text(&mut self, name: &str, default: &str, help: &str) -> String {
+        match self.declare(name, help, Value::Text(default.into())) {
+            Some(Value::Text(value)) => value.clone(),
+            _ => default.into(),
+        }
+    }
+
+    /// A list of strings, empty by default.
+    pub fn texts(&mut self, name: &str, help: &str) -> Vec<String> {
+        match self.declare(name, help, Value::Texts(Vec::new())) {
+            Some(Value::Texts(values)) => values.clone(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The keys and values of a table of strings, empty by default.
+    pub fn table(&mut self, name: &str, help: &str) -> Vec<(String, String)> {
+        match self.declare(name, help, Value::Table(Vec::new())) {
+            Some(Value::Table(entries)) => entries.clone(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// A time, written as `"90s"` or `"5m"`.
+    pub fn duration(&mut self, name: &str, default: &str, help: &str) -> Duration {
+        let text = self.text(name, default, help);
+        humantime::parse_duration(&text).unwrap_or_else(|_| {
+            self.refuse(name, &format!(r#"must be a time, such as "90s" or "5m", not "{text}""#));
+            Duration::ZERO
+        })
+    }
+
     /// Refuses the job because of the parameter `name`. `reason` follows the name in the message.
     pub fn refuse(&mut self, name: &str, reason: &str) {
         self.invalid.get_or_insert(Invalid { parameter: name.into(), reason: reason.into() });
@@ -75,11 +152,14 @@ impl Params {
         self.given.get(self.declared.len() - 1)
     }
 
-    fn check_range(&mut self, name: &str, value: f64, range: &impl RangeBounds<f64>) {
+    fn check_range<T>(&mut self, name: &str, value: T, range: &impl RangeBounds<T>)
+    where
+        T: PartialOrd + std::fmt::Display,
+    {
         if range.contains(&value) {
             return;
         }
-        let words = |bound: Bound<&f64>, included: &str, excluded: &str| match bound {
+        let words = |bound: Bound<&T>, included: &str, excluded: &str| match bound {
             Bound::Included(limit) => Some(format!("{included} {limit}")),
             Bound::Excluded(limit) => Some(format!("{excluded} {limit}")),
             Bound::Unbounded => None,

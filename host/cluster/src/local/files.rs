@@ -5,11 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, mkfifoat, open};
+use sateen_model::ContainerId;
 use sateen_spec::{at_path, read_versioned, write_versioned};
 use serde::{Deserialize, Serialize};
 
 use super::process::Process;
-use crate::{ContainerId, Exit};
+use crate::Exit;
 
 pub(super) struct Files(pub(super) PathBuf);
 
@@ -43,6 +44,14 @@ impl Files {
 
     pub(super) fn set_state(&self, state: &State) -> io::Result<()> {
         write_versioned(&self.0.join("state.json"), state)
+    }
+
+    /// Only the log goes on from one launch to the next.
+    pub(super) fn forget_last_launch(&self) {
+        for name in ["state.json", "control"] {
+            // Usually there was none. If one stays, making the new pipe fails and says why.
+            let _ = fs::remove_file(self.0.join(name));
+        }
     }
 
     /// The container's first process, if it still runs.

@@ -1,21 +1,23 @@
-//! A container's output: written as one JSON object a line, and read back merged by time.
+//! A container's output: written to a journal without its secrets, and read back merged by time.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
-use std::fs::File;
-use std::io::{self, BufRead, Write};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use sateen_model::ContainerId;
+use sateen_spec::{Hidden, JournalReader, JournalWriter, Rotation, timestamp};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::Receiver;
 
 use super::files::{self, Files};
-use crate::ContainerId;
 
 /// A longer line is stored as several.
 const MAX_LINE_BYTES: u64 = 16 << 10;
+/// Of the line that a failure is explained with.
+const LAST_WORDS_CHARS: usize = 400;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -32,52 +34,39 @@ pub struct LogLine {
     pub text: String,
 }
 
-/// Copies `pipe` to `log` until its end, and returns the last line that was not blank.
-pub(super) async fn record(pipe: Receiver, stream: Stream, mut log: File) -> Option<String> {
-    let mut pipe = BufReader::new(pipe);
-    let (mut bytes, mut last) = (Vec::new(), None);
-    while (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await.is_ok_and(|n| n > 0)
-    {
-        let text = String::from_utf8_lossy(&bytes).trim_end_matches(['\n', '\r']).to_owned();
-        let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        let line = LogLine { time, stream, text };
-        if let Ok(json) = serde_json::to_string(&line) {
-            // A full disk costs log lines, but must not block or end the container.
-            let _ = log.write_all((json + "\n").as_bytes());
-        }
-        if !line.text.trim().is_empty() {
-            last = Some(line.text);
-        }
-        bytes.clear();
+/// The log that a container's two streams share.
+pub(super) struct Recorder(Mutex<(JournalWriter, Hidden)>);
+
+impl Recorder {
+    pub(super) fn open(path: &Path, rotation: Rotation, hidden: &Path) -> io::Result<Self> {
+        Ok(Self(Mutex::new((JournalWriter::open(path, rotation)?, Hidden::in_file(hidden)))))
     }
-    last
+
+    /// Records `pipe` until its end, and returns the last line that was not blank.
+    pub(super) async fn record(self: Arc<Self>, pipe: Receiver, stream: Stream) -> Option<String> {
+        let mut pipe = BufReader::new(pipe);
+        let (mut bytes, mut last) = (Vec::new(), None);
+        while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await {
+            let (journal, hidden) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            hidden.hide(&mut bytes);
+            let text = String::from_utf8_lossy(&bytes).trim_end_matches(['\n', '\r']).to_owned();
+            let line = LogLine { time: timestamp(), stream, text };
+            // A full disk costs log lines, but must not block or end the container.
+            let _ = journal.append(&line);
+            if !line.text.trim().is_empty() {
+                last = Some(line.text);
+            }
+            bytes.clear();
+        }
+        Some(last?.chars().take(LAST_WORDS_CHARS).collect())
+    }
 }
 
 /// A position in the logs of some containers.
 pub struct Logs {
     root: PathBuf,
     wanted: Box<dyn Fn(&ContainerId) -> bool>,
-    sources: BTreeMap<ContainerId, Source>,
-}
-
-struct Source {
-    file: io::BufReader<File>,
-    /// The start of a line that is still being written.
-    partial: Vec<u8>,
-}
-
-impl Source {
-    fn next(&mut self) -> Option<LogLine> {
-        while self.file.read_until(b'\n', &mut self.partial).is_ok()
-            && self.partial.ends_with(b"\n")
-        {
-            // A line that a full disk cut short is passed over.
-            if let Ok(line) = serde_json::from_slice(&std::mem::take(&mut self.partial)) {
-                return Some(line);
-            }
-        }
-        None
-    }
+    sources: BTreeMap<ContainerId, JournalReader>,
 }
 
 impl Logs {
@@ -90,28 +79,23 @@ impl Logs {
         &mut self,
         mut show: impl FnMut(&ContainerId, &LogLine) -> io::Result<()>,
     ) -> io::Result<()> {
-        for id in files::list(&self.root) {
-            if (self.wanted)(&id)
-                && !self.sources.contains_key(&id)
-                && let Ok(file) = File::open(Files::of(&self.root, &id).log())
-            {
-                self.sources
-                    .insert(id, Source { file: io::BufReader::new(file), partial: Vec::new() });
-            }
+        for id in files::list(&self.root).into_iter().filter(&self.wanted) {
+            let reader = |id: &ContainerId| JournalReader::new(&Files::of(&self.root, id).log());
+            self.sources.entry(id).or_insert_with_key(reader);
         }
-        let began = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
+        let began = timestamp();
         let mut sources: Vec<_> = self.sources.iter_mut().collect();
         let firsts = sources
             .iter_mut()
             .enumerate()
-            .map(|(place, (_, source))| Some(Reverse((source.next()?, place))));
+            .map(|(place, (_, source))| Some(Reverse((source.read::<LogLine>()?, place))));
         let mut heads: BinaryHeap<_> = firsts.flatten().collect();
         while let Some(Reverse((line, place))) = heads.pop() {
             let (id, source) = &mut sources[place];
             show(id, &line)?;
             // Or a container that never stops writing would keep the caller here.
             if line.time <= began {
-                heads.extend(source.next().map(|line| Reverse((line, place))));
+                heads.extend(source.read::<LogLine>().map(|line| Reverse((line, place))));
             }
         }
         Ok(())

@@ -8,17 +8,20 @@ use serde::{Deserialize, Serialize};
 use crate::Signal;
 
 /// With its start time, a process id names one process for good.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Process {
     pub(super) pid: u32,
     started: u64,
 }
 
-struct Stat {
+pub(super) struct Stat {
     zombie: bool,
-    parent: u32,
+    pub(super) parent: u32,
     started: u64,
-    resident_pages: u64,
+    pub(super) resident_pages: u64,
+    /// Its own processor time, and that of the children that it has reaped.
+    pub(super) ticks: u64,
+    pub(super) reaped_ticks: u64,
 }
 
 impl Stat {
@@ -29,11 +32,16 @@ impl Stat {
         // The second field is the program's name in brackets, and can hold anything.
         let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
         let field = |number: usize| fields.get(number - 3).copied();
+        let sum = |a: usize, b: usize| {
+            Some(field(a)?.parse::<u64>().ok()? + field(b)?.parse::<u64>().ok()?)
+        };
         Some(Self {
             zombie: field(3)? == "Z",
             parent: field(4)?.parse().ok()?,
             started: field(22)?.parse().ok()?,
             resident_pages: field(24)?.parse().ok()?,
+            ticks: sum(14, 15)?,
+            reaped_ticks: sum(16, 17)?,
         })
     }
 }
@@ -44,16 +52,12 @@ impl Process {
         Self { pid, started: Stat::of(pid).map_or(0, |stat| stat.started) }
     }
 
-    fn stat(&self) -> Option<Stat> {
+    pub(super) fn stat(&self) -> Option<Stat> {
         Stat::of(self.pid).filter(|stat| stat.started == self.started && !stat.zombie)
     }
 
     pub(super) fn is_alive(&self) -> bool {
         self.stat().is_some()
-    }
-
-    pub(super) fn resident_bytes(&self) -> Option<u64> {
-        Some(self.stat()?.resident_pages * rustix::param::page_size() as u64)
     }
 
     /// Signals the process group that this process leads.
@@ -71,11 +75,15 @@ impl Process {
     }
 }
 
-/// The children of this process, those that it has adopted included.
-pub(super) fn children() -> Vec<Pid> {
+/// Every process of the machine, by its id.
+pub(super) fn all() -> impl Iterator<Item = (u32, Stat)> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let own =
-        pids.filter(|&pid| Stat::of(pid).is_some_and(|stat| stat.parent == std::process::id()));
-    own.filter_map(|pid| Pid::from_raw(pid as i32)).collect()
+    pids.filter_map(|pid| Some((pid, Stat::of(pid)?)))
+}
+
+/// The children of this process, those that it has adopted included.
+pub(super) fn children() -> Vec<Pid> {
+    let own = all().filter(|(_, stat)| stat.parent == std::process::id());
+    own.filter_map(|(pid, _)| Pid::from_raw(pid as i32)).collect()
 }

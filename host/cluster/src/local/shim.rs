@@ -1,12 +1,12 @@
 //! The process that owns one container, so that the container does not depend on the master.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{env, iter};
 
@@ -18,8 +18,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 use super::files::{Files, State};
-use super::logs::{Stream, record};
+use super::logs::{Recorder, Stream};
 use super::process::{Process, children};
+use crate::stage::copy_afresh;
 use crate::{Exit, Launch, Signal};
 
 /// The subcommand under which the binary must call [`run_shim`], with the container's folder.
@@ -28,11 +29,13 @@ pub const SHIM_COMMAND: &str = "shim";
 /// For output that is still in the pipes when the container has ended.
 const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 
-pub(super) fn command(signal: Signal) -> u8 {
-    match signal {
-        Signal::Terminate => b't',
-        Signal::Kill => b'k',
-    }
+/// A byte on the control pipe.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(super) enum Order {
+    Terminate = b't',
+    Kill = b'k',
+    KillForMemory = b'm',
 }
 
 /// Standard input is the control pipe. A byte on standard output says that the container runs.
@@ -56,13 +59,16 @@ async fn supervise(files: &Files, state: &mut State) -> io::Result<Exit> {
     let mut child_ended = signal(SignalKind::child())?;
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let log = File::options().create(true).append(true).open(files.log())?;
+    let log = Arc::new(Recorder::open(&files.log(), launch.logs, &launch.hidden)?);
+    if let Some((staged, own)) = &launch.files {
+        copy_afresh(staged, own)?;
+    }
 
     let mut child = spawn(&launch)?;
     let first = Process::of_child(child.id());
     let follow = |pipe: Option<OwnedFd>, stream: Stream| {
         let pipe = Receiver::from_owned_fd(pipe.ok_or(io::ErrorKind::BrokenPipe)?)?;
-        io::Result::Ok(tokio::spawn(record(pipe, stream, log.try_clone()?)))
+        io::Result::Ok(tokio::spawn(log.clone().record(pipe, stream)))
     };
     let mut announce = || {
         let out = follow(child.stdout.take().map(Into::into), Stream::Stdout)?;
@@ -74,6 +80,7 @@ async fn supervise(files: &Files, state: &mut State) -> io::Result<Exit> {
     // The launcher may be gone already, which changes nothing.
     let _ = io::stdout().write_all(b"\n");
 
+    let mut exceeded = None;
     let status = loop {
         if let Some(status) = reap(first.pid) {
             break status;
@@ -83,7 +90,11 @@ async fn supervise(files: &Files, state: &mut State) -> io::Result<Exit> {
             _ = interrupt.recv() => first.signal_group(Signal::Terminate),
             _ = terminate.recv() => first.signal_group(Signal::Terminate),
             Ok(byte) = control.read_u8() => {
-                first.signal_group(if byte == command(Signal::Kill) { Signal::Kill } else { Signal::Terminate });
+                if byte == Order::KillForMemory as u8 {
+                    exceeded = launch.memory_limit;
+                }
+                let gently = byte == Order::Terminate as u8;
+                first.signal_group(if gently { Signal::Terminate } else { Signal::Kill });
             }
         }
     };
@@ -92,7 +103,7 @@ async fn supervise(files: &Files, state: &mut State) -> io::Result<Exit> {
 
     let last_words = timeout(DRAIN_LIMIT, async { out.await.and(err.await).ok().flatten() }).await;
     Ok(match status.terminating_signal() {
-        Some(signal) => Exit::Signal(signal),
+        Some(signal) => exceeded.map_or(Exit::Signal(signal), |limit| Exit::OutOfMemory { limit }),
         None => Exit::Status {
             code: status.exit_status().unwrap_or(1),
             last_words: last_words.ok().flatten(),
@@ -106,7 +117,9 @@ fn spawn(launch: &Launch) -> io::Result<Child> {
     let path = iter::once(launch.bin.clone()).chain(path.iter().flat_map(env::split_paths));
     // Here, not in the child, so that a relative program is found in this folder too.
     env::set_current_dir(&launch.folder).map_err(at_path(&launch.folder))?;
-    Command::new(program)
+    let mut command = Command::new(program);
+    launch.unset.iter().for_each(|name| _ = command.env_remove(name));
+    command
         .args(arguments)
         .env("PWD", &launch.folder)
         .envs(&launch.env)

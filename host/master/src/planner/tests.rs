@@ -1,165 +1,136 @@
-use std::collections::BTreeSet;
+mod world;
 
-use sateen_model::Mode;
-use sateen_spec::{Group, Servers};
+use sateen_spec::JobFile;
 
 use super::*;
+use crate::JobState;
 
-fn job(servers: u32, groups: &[(&str, u32, bool, bool)]) -> Job {
-    let group = |&(name, instances, trainer, service): &(&str, u32, bool, bool)| Group {
-        name: name.into(),
-        command: vec![],
-        instances,
-        trainer,
-        service,
-        env: BTreeMap::new(),
-    };
-    Job {
-        name: "job".into(),
-        folder: "/".into(),
-        mode: Mode::Sync,
-        seed: 0,
-        timeout: Duration::from_secs(3600),
-        optimizers: BTreeMap::new(),
-        servers: (servers > 0).then_some(Servers {
-            instances: servers,
-            shards: None,
-            memory: None,
-        }),
-        groups: groups.iter().map(group).collect(),
-        checkpoints: Default::default(),
-    }
+const GRACE: Duration = Duration::from_secs(10);
+
+fn job(text: &str) -> Job {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("name = 'job'\n{text}")).unwrap();
+    JobFile::load(file.path(), &[]).unwrap_or_else(|problems| panic!("{problems}\n{text}")).job
 }
 
 fn status(code: i32) -> Exit {
     Exit::Status { code, last_words: None }
 }
 
-fn launched(id: &ContainerId) -> Event {
-    Event::Launched(id.clone(), Placed { node: "n".into(), pid: 1 })
-}
+/// A planner on one node, whose containers are placed and launched at once.
+struct Story(Planner);
 
-fn after(planner: &mut Planner, event: Event) -> Vec<Action> {
-    planner.observe(event);
-    planner.plan(Time::ZERO)
-}
+impl Story {
+    fn begin(text: &str) -> Self {
+        let mut story = Self(Planner::new(&job(text), vec![Node::default()]));
+        story.after(Input::Begin);
+        story
+    }
 
-/// One server and one trainer, both running.
-fn running() -> (Planner, ContainerId, ContainerId) {
-    let mut planner = Planner::new(&job(1, &[("w", 1, true, false)]));
-    let (server, trainer) = (ContainerId::new(SERVERS, 0), ContainerId::new("w", 0));
-    assert_eq!(planner.plan(Time::ZERO), [Action::Launch(server.clone())]);
-    assert_eq!(after(&mut planner, launched(&server)), []);
-    assert_eq!(after(&mut planner, Event::Published(0)), [Action::Assign]);
-    assert_eq!(after(&mut planner, Event::Assigned), [Action::Launch(trainer.clone())]);
-    assert_eq!(after(&mut planner, launched(&trainer)), []);
-    assert_eq!(planner.state(), JobState::Running);
-    (planner, server, trainer)
+    /// One server and one trainer, both running.
+    fn training() -> (Self, ContainerId, ContainerId) {
+        let mut story = Self::begin("groups.w = { command = ['a'], trainer = true }");
+        let (server, trainer) = (ContainerId::new(SERVERS, 0), ContainerId::new("w", 0));
+        assert_eq!(
+            story.after(Input::Reached(server.clone(), Readiness::Signalled)),
+            [Action::Assign]
+        );
+        assert_eq!(story.0.state(), JobState::Starting);
+        story.after(Input::Assigned);
+        assert_eq!(story.0.state(), JobState::Running);
+        (story, server, trainer)
+    }
+
+    fn after(&mut self, input: Input) -> Vec<Action> {
+        self.0.observe(input, self.0.now);
+        self.at(self.0.now)
+    }
+
+    /// The actions other than placing, launching and recording.
+    fn at(&mut self, now: Time) -> Vec<Action> {
+        let mut rest = Vec::new();
+        for action in self.0.plan(now) {
+            let ranking = Ok(Ranking { verdicts: vec![Ok(0.0)], ask_again: None });
+            match action {
+                Action::Place { policy, .. } => {
+                    rest.extend(self.after(Input::Ranked { policy, ranking }))
+                }
+                Action::Launch { id, .. } => rest.extend(self.after(Input::Launched(id, 1))),
+                Action::Record(_) => {}
+                action => rest.push(action),
+            }
+        }
+        rest
+    }
 }
 
 #[test]
 fn servers_stop_only_after_the_last_checkpoint() {
-    let (mut planner, server, trainer) = running();
+    let (mut story, server, trainer) = Story::training();
     let settle = Action::Settle { trainer: trainer.clone(), leaves: true };
-    assert_eq!(after(&mut planner, Event::Exited(trainer.clone(), status(0))), [settle]);
-    assert_eq!(after(&mut planner, Event::Settled(trainer)), [Action::Save { completed: true }]);
+    assert_eq!(story.after(Input::Exited(trainer.clone(), status(0))), [settle]);
+    assert_eq!(story.after(Input::Settled(trainer)), [Action::Save { completed: true }]);
     assert_eq!(
-        after(&mut planner, Event::Saved(Ok(()))),
+        story.after(Input::Saved(Ok(()))),
         [Action::Signal(server.clone(), Signal::Terminate)]
     );
-    assert_eq!(after(&mut planner, Event::Exited(server, status(0))), []);
-    assert_eq!(planner.state(), JobState::Completed);
+    assert_eq!(story.after(Input::Exited(server, status(0))), []);
+    assert_eq!(story.0.outcome(), Some(JobState::Completed));
 }
 
 #[test]
-fn a_container_that_ignores_sigterm_is_killed_after_the_grace_period() {
-    let (mut planner, _, trainer) = running();
-    let stop = after(&mut planner, Event::Stop { force: false });
-    assert_eq!(stop, [Action::Signal(trainer.clone(), Signal::Terminate)]);
-    assert_eq!((planner.deadline(), planner.plan(GRACE / 2)), (Some(GRACE), vec![]));
-    assert_eq!(planner.plan(GRACE), [Action::Signal(trainer, Signal::Kill)]);
+fn a_container_is_asked_then_signalled_then_killed() {
+    for (listens, signalled) in [(false, Time::ZERO), (true, GRACE / 2)] {
+        let (mut story, _, trainer) = Story::training();
+        if listens {
+            story.after(Input::Listening(trainer.clone()));
+            assert_eq!(story.after(Input::Stop { force: false }), []);
+            assert_eq!(story.0.deadline(), Some(signalled));
+        }
+        story.0.observe(Input::Stop { force: false }, Time::ZERO);
+        assert_eq!(story.at(signalled), [Action::Signal(trainer.clone(), Signal::Terminate)]);
+        assert_eq!(story.0.deadline(), Some(GRACE));
+        assert_eq!(story.at(GRACE), [Action::Signal(trainer, Signal::Kill)]);
+    }
 }
 
 #[test]
 fn a_fault_explains_the_failure_that_it_caused_even_if_it_is_seen_later() {
-    let (mut planner, server, trainer) = running();
-    after(&mut planner, Event::Exited(trainer, status(1)));
-    let actions = after(&mut planner, Event::Broken("the plugin trapped".into()));
+    let (mut story, server, trainer) = Story::training();
+    story.after(Input::GaveUp(trainer.clone(), "no answer".into()));
+    story.after(Input::Exited(trainer, status(1)));
+    let actions = story.after(Input::Broken("the plugin trapped".into()));
     assert_eq!(actions, [Action::Signal(server, Signal::Terminate)]);
-    assert_eq!(planner.reason(), Some("the plugin trapped"));
+    assert_eq!(story.0.reason(), Some("the plugin trapped"));
 }
 
 #[test]
 fn servers_that_never_get_ready_fail_the_job() {
-    let mut planner = Planner::new(&job(1, &[("w", 1, true, false)]));
-    planner.plan(Time::ZERO);
-    planner.plan(planner.deadline().unwrap());
-    assert!(planner.reason().unwrap().contains("not ready within 3600s"));
+    let mut story = Story::begin("groups.w = { command = ['a'], trainer = true }");
+    while !story.0.is_ending() {
+        story.at(story.0.deadline().unwrap());
+    }
+    assert!(story.0.reason().unwrap().contains("not ready within 1800s"));
 }
 
-/// An executor that answers in a random order, in a world where anything can die at any time.
 #[test]
-fn every_job_ends_with_nothing_running_and_completes_only_when_saved() {
-    let mut seen = BTreeSet::new();
-    for seed in 0..3000 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let servers = random.u32(..3);
-        let groups = [("a", random.u32(1..3), servers > 0, false), ("b", 1, false, random.bool())];
-        let mut planner = Planner::new(&job(servers, &groups));
-        let (mut now, mut answers, mut saved) = (Time::ZERO, Vec::new(), false);
-        let (mut ever, mut alive) = (BTreeSet::new(), Vec::new());
-        for turn in 0.. {
-            for action in planner.plan(now) {
-                match action {
-                    Action::Launch(id) => {
-                        assert!(ever.insert(id.clone()), "seed {seed}: {id} ran twice");
-                        answers.push(launched(&id));
-                    }
-                    Action::Signal(id, signal) => {
-                        if (signal == Signal::Kill || random.bool()) && alive.contains(&id) {
-                            alive.retain(|other| *other != id);
-                            answers.push(Event::Exited(id, Exit::Signal(9)));
-                        }
-                    }
-                    Action::Assign => answers.push(Event::Assigned),
-                    Action::Settle { trainer, .. } => answers.push(Event::Settled(trainer)),
-                    Action::Save { .. } => {
-                        assert!(alive.iter().all(|id| id.group == SERVERS), "seed {seed}");
-                        answers.push(Event::Saved(if random.u8(..9) > 0 {
-                            Ok(())
-                        } else {
-                            Err("full".into())
-                        }));
-                    }
-                }
-            }
-            if planner.state().is_final() {
-                break;
-            }
-            assert!(turn < 10_000, "seed {seed}: the job hangs");
-            let victim = (!alive.is_empty()).then(|| random.usize(..alive.len()));
-            let event = match (random.u8(..100), victim) {
-                (0, _) => Event::Stop { force: random.bool() },
-                (1, Some(victim)) => Event::Exited(alive.remove(victim), status(1)),
-                (2..30, Some(victim)) if alive[victim].group != SERVERS => {
-                    Event::Exited(alive.remove(victim), status(0))
-                }
-                _ if answers.is_empty() => {
-                    now = planner.deadline().unwrap_or(now);
-                    continue;
-                }
-                _ => answers.remove(random.usize(..answers.len())),
-            };
-            saved |= event == Event::Saved(Ok(()));
-            if let Event::Launched(id, _) = &event {
-                alive.push(id.clone());
-                answers.extend((id.group == SERVERS).then_some(Event::Published(id.instance)));
-            }
-            planner.observe(event);
+fn the_pause_before_a_restart_doubles_and_a_steady_run_resets_it() {
+    let mut story = Story::begin("groups.w = { command = ['a'], max_restarts = 99 }");
+    let id = ContainerId::new("w", 0);
+    let mut crash_after = |seconds: u64| {
+        let crashed = story.0.now + Duration::from_secs(seconds);
+        story.at(crashed);
+        story.after(Input::Exited(id.clone(), status(1)));
+        while story.0.launch_of(&id) == Ok(None) {
+            story.at(story.0.deadline().unwrap());
         }
-        assert!(alive.is_empty(), "seed {seed}: {alive:?} outlive the job");
-        assert!(planner.state() != JobState::Completed || saved || servers == 0, "seed {seed}");
-        seen.insert(planner.state().to_string());
-    }
-    assert_eq!(seen.len(), 3, "the seeds reach every ending");
+        (story.0.now - crashed).as_millis()
+    };
+    let pauses = [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 60, 1].map(&mut crash_after);
+    assert_eq!(pauses, [0, 250, 500, 1000, 2000, 4000, 8000, 16_000, 30_000, 30_000, 0, 250]);
+}
+
+#[test]
+fn an_idle_job_has_no_deadline() {
+    assert_eq!(Story::training().0.0.deadline(), None);
 }

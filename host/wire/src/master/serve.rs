@@ -1,12 +1,11 @@
 //! Decodes calls for a [`MasterService`], and encodes its answers.
 
-use std::os::unix::ffi::OsStringExt;
 use std::rc::Rc;
 
-use sateen_model::ServerId;
+use sateen_model::{Refusal, ServerId};
 
-use crate::codec::{read_path, write_map, write_welcome};
-use crate::outcome::{answer, data, nothing, text};
+use crate::codec::{json, read_caller, read_json, write_map, write_welcome};
+use crate::outcome::{answer, nothing, text};
 use crate::sateen_capnp::master;
 use crate::transport::Served;
 use crate::{Listener, MasterService};
@@ -76,22 +75,37 @@ impl<S: MasterService> master::Server for Served<S> {
         answer(results, self.load.admit(self.service.status()).await, text)
     }
 
-    async fn stop(
+    async fn tell(
         self: Rc<Self>,
-        params: master::StopParams,
-        results: master::StopResults,
+        params: master::TellParams,
+        results: master::TellResults,
     ) -> capnp::Result<()> {
-        answer(results, self.service.stop(params.get()?.get_force()), nothing)
+        let params = params.get()?;
+        let (caller, notice) = (read_caller(params.get_caller()?)?, read_json(params.get_json()?)?);
+        answer(results, self.service.tell(caller, notice), nothing)
     }
 
-    async fn save(
+    async fn listen(
         self: Rc<Self>,
-        params: master::SaveParams,
-        results: master::SaveResults,
+        params: master::ListenParams,
+        results: master::ListenResults,
     ) -> capnp::Result<()> {
-        let call = self.service.save(read_path(params.get()?.get_folder()?));
-        answer(results, self.load.admit(call).await, |to, path| {
-            data(to, path.into_os_string().into_vec())
-        })
+        let params = params.get()?;
+        let (caller, seen) = (read_caller(params.get_caller()?)?, read_json(params.get_json()?)?);
+        let news = self.load.admit(self.service.listen(caller, seen)).await;
+        answer(results, news, |to, news| text(to, json(&news)?))
+    }
+
+    async fn command(
+        self: Rc<Self>,
+        params: master::CommandParams,
+        results: master::CommandResults,
+    ) -> capnp::Result<()> {
+        if !self.load.commands {
+            let refusal = Refusal::Fenced("a command needs the master's token".into());
+            return answer(results, Err(refusal), text);
+        }
+        let call = self.service.command(read_json(params.get()?.get_json()?)?);
+        answer(results, self.load.admit(call).await, text)
     }
 }

@@ -1,17 +1,16 @@
 //! Calls a master. The methods are described on [`crate::MasterService`].
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::io;
 use std::rc::Rc;
 
 use sateen_model::{Refusal, ServerId, ShardMap};
-use sateen_spec::JobDir;
+use sateen_spec::{JobDir, Token};
 
-use crate::codec::{read_map, read_path, read_welcome};
+use crate::codec::{json, read_json, read_map, read_welcome, write_caller};
 use crate::outcome::call;
 use crate::sateen_capnp::master;
 use crate::transport::{Connection, connect};
-use crate::{CallError, Welcome};
+use crate::{CallError, Caller, Command, News, Notice, Seen, Welcome};
 
 type Result<T> = std::result::Result<T, CallError>;
 
@@ -24,9 +23,18 @@ pub struct MasterStub {
 impl MasterStub {
     /// Looks up where the job's master listens now.
     pub async fn connect(job: &JobDir) -> Result<Self> {
+        Self::present(job, job.token()).await
+    }
+
+    /// As [`Self::connect`], with the token that commands need.
+    pub async fn connect_to_command(job: &JobDir) -> Result<Self> {
+        Self::present(job, job.master_token()).await
+    }
+
+    async fn present(job: &JobDir, token: io::Result<Token>) -> Result<Self> {
         let not_running = || Refusal::Failed(format!("the job `{}` is not running", job.name()));
         let address = job.master_address().ok_or_else(not_running)?;
-        let token = job.token().map_err(|error| Refusal::Failed(error.to_string()))?;
+        let token = token.map_err(|error| Refusal::Failed(error.to_string()))?;
         let (client, _connection) = connect(&address, &token).await?;
         Ok(Self { client, _connection })
     }
@@ -66,15 +74,23 @@ impl MasterStub {
         call(self.client.status_request(), |json| Ok(json.get_value()?.to_string()?)).await
     }
 
-    pub async fn stop(&self, force: bool) -> Result<()> {
-        let mut request = self.client.stop_request();
-        request.get().set_force(force);
+    pub async fn tell(&self, caller: &Caller, notice: &Notice) -> Result<()> {
+        let mut request = self.client.tell_request();
+        write_caller(request.get().init_caller(), caller);
+        request.get().set_json(json(notice)?);
         call(request, |_| Ok(())).await
     }
 
-    pub async fn save(&self, folder: &Path) -> Result<PathBuf> {
-        let mut request = self.client.save_request();
-        request.get().set_folder(folder.as_os_str().as_bytes());
-        call(request, |path| Ok(read_path(path.get_value()?))).await
+    pub async fn listen(&self, caller: &Caller, seen: &Seen) -> Result<News> {
+        let mut request = self.client.listen_request();
+        write_caller(request.get().init_caller(), caller);
+        request.get().set_json(json(seen)?);
+        call(request, |news| read_json(news.get_value()?)).await
+    }
+
+    pub async fn command(&self, command: &Command) -> Result<String> {
+        let mut request = self.client.command_request();
+        request.get().set_json(json(command)?);
+        call(request, |line| Ok(line.get_value()?.to_string()?)).await
     }
 }

@@ -1,0 +1,161 @@
+//! The commands that change a running job.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use sateen_master::Error;
+use sateen_model::Message;
+use sateen_spec::Secrets;
+use sateen_wire::{Change, Command};
+
+use crate::output::say;
+use crate::{Result, jobs};
+
+const LONGEST_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Subcommand)]
+pub(crate) enum LiveCommand {
+    /// Resize a group, and wait until its new instances are ready
+    Scale {
+        job: String,
+        #[arg(value_name = "GROUP=N", value_parser = size)]
+        size: (String, u32),
+        #[command(flatten)]
+        limit: ChangeLimit,
+    },
+    /// Restart groups or instances, and wait until they are ready again
+    Restart {
+        job: String,
+        #[arg(value_name = "GROUP[/ID]", required = true, value_parser = selector)]
+        containers: Vec<(String, Option<u32>)>,
+        #[command(flatten)]
+        limit: ChangeLimit,
+    },
+    /// Send a message to all groups or one, and wait until every instance has handled it
+    #[command(
+        override_usage = "sateen send [OPTIONS] <JOB> [GROUP] --message <NAME> [KEY=VALUE]..."
+    )]
+    Send {
+        job: String,
+        /// A group, if it is not for all, and then the message's values
+        #[arg(value_name = "GROUP|KEY=VALUE")]
+        words: Vec<String>,
+        #[arg(long, value_name = "NAME")]
+        message: String,
+        /// How long to wait for the instances
+        #[arg(long, value_name = "TIME", default_value = "30s", value_parser = time)]
+        timeout: Duration,
+    },
+    /// Change how much all groups or one should log
+    #[command(override_usage = "sateen log-level [OPTIONS] <JOB> [GROUP] <LEVEL>")]
+    LogLevel {
+        job: String,
+        /// A group, if it is not for all, and then error, warn, info, debug, trace or reset
+        #[arg(value_name = "GROUP|LEVEL", required = true, num_args = 1..=2)]
+        words: Vec<String>,
+        /// Only for the logger of this name
+        #[arg(long, value_name = "NAME")]
+        logger: Option<String>,
+    },
+    /// Set or renew a secret from standard input; without a name, list the names
+    Secret {
+        job: String,
+        name: Option<String>,
+        /// Read the value from this file instead
+        #[arg(long, value_name = "FILE", requires = "name")]
+        from_file: Option<PathBuf>,
+        #[arg(long, requires = "name", conflicts_with = "from_file")]
+        remove: bool,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct ChangeLimit {
+    /// When to give up [default: the job's launch_timeout and its longest stop_grace]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    timeout: Option<Duration>,
+}
+
+type Parsed<T> = std::result::Result<T, String>;
+
+pub(crate) fn selector(text: &str) -> Parsed<(String, Option<u32>)> {
+    let Some((group, id)) = text.split_once('/') else { return Ok((text.into(), None)) };
+    Ok((group.into(), Some(id.parse().map_err(|_| "an instance is a number from 0")?)))
+}
+
+fn size(text: &str) -> Parsed<(String, u32)> {
+    let size =
+        text.split_once('=').and_then(|(group, size)| Some((group.into(), size.parse().ok()?)));
+    size.ok_or_else(|| "expected a group and a whole number, such as workers=3".into())
+}
+
+fn time(text: &str) -> Parsed<Duration> {
+    let time = humantime::parse_duration(text)
+        .ok()
+        .filter(|time| !time.is_zero() && *time <= LONGEST_LIMIT);
+    time.ok_or_else(|| "expected a time of up to a year, such as 90s or 5m".into())
+}
+
+pub(crate) async fn dispatch(command: LiveCommand) -> Result {
+    let (LiveCommand::Scale { job, .. }
+    | LiveCommand::Restart { job, .. }
+    | LiveCommand::Send { job, .. }
+    | LiveCommand::LogLevel { job, .. }
+    | LiveCommand::Secret { job, .. }) = &command;
+    let control = jobs::open(job)?;
+    let command = match command {
+        LiveCommand::Scale { size: (group, instances), limit, .. } => {
+            Command::Change { change: Change::Scale { group, instances }, limit: limit.timeout }
+        }
+        LiveCommand::Restart { containers, limit, .. } => {
+            Command::Change { change: Change::Restart(containers), limit: limit.timeout }
+        }
+        LiveCommand::Send { words, message, timeout, .. } => send(&words, message, timeout)?,
+        LiveCommand::LogLevel { mut words, logger, .. } => {
+            let level = words.pop().filter(|level| level != "reset").map(|level| level.parse());
+            Command::LogLevel {
+                level: level.transpose().map_err(Error::BadInput)?,
+                group: words.pop(),
+                logger,
+            }
+        }
+        LiveCommand::Secret { name: None, .. } => {
+            return control.status().await?.secrets.iter().try_for_each(say);
+        }
+        LiveCommand::Secret { name: Some(name), remove: true, .. } => {
+            Command::Secret { name, value: None }
+        }
+        LiveCommand::Secret { name: Some(name), from_file, .. } => {
+            Command::Secret { name, value: Some(secret(from_file).map_err(Error::bad_input)?) }
+        }
+    };
+    say(control.command(&command).await?)
+}
+
+fn send(words: &[String], name: String, limit: Duration) -> Result<Command> {
+    let group = words.first().filter(|word| !word.contains('=')).cloned();
+    let mut message = Message { name, ..Message::default() };
+    for word in &words[group.iter().len()..] {
+        let pair = word.split_once('=').filter(|(key, _)| !key.is_empty());
+        let (key, value) =
+            pair.ok_or_else(|| Error::bad_input(format!("`{word}` is not KEY=VALUE")))?;
+        if message.values.insert(key.into(), value.into()).is_some() {
+            return Err(Error::bad_input(format!("`{key}` is given twice")));
+        }
+    }
+    message.check()?;
+    Ok(Command::Send { group, message, limit })
+}
+
+/// A value is never an argument, which any user of the machine could read.
+fn secret(file: Option<PathBuf>) -> io::Result<Vec<u8>> {
+    match file {
+        Some(file) => Secrets::read_file(&file),
+        None if io::stdin().is_terminal() => {
+            Err(io::Error::other("pipe the value in, or give --from-file"))
+        }
+        None => Secrets::read_value(io::stdin()),
+    }
+}

@@ -1,0 +1,148 @@
+//! `sateen status`.
+
+use std::fmt::Write as _;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use sateen_master::{Error, InstanceStatus, NodeStatus, Status};
+use sateen_spec::MASTER;
+use tokio::time::timeout;
+
+use crate::output::{self, say, say_json, table, unless_closed};
+use crate::{Result, jobs};
+
+/// Use of memory and processors tells nobody when it changes.
+const REFRESH: Duration = Duration::from_millis(500);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+pub(crate) async fn status(job: &str, watch: bool, json: bool) -> Result {
+    let control = jobs::open(job)?;
+    if !watch {
+        let status = control.status().await?;
+        return if json { say_json(&status) } else { say(describe(&status)) };
+    }
+    let (redraws, mut shown) = (io::stdout().is_terminal() && !json, String::new());
+    loop {
+        let status = control.status().await?;
+        let text = match (json, redraws) {
+            (true, _) => serde_json::to_string(&status).map_err(Error::failed)?,
+            (_, true) => format!("{CLEAR_SCREEN}{}", describe(&status)),
+            _ => describe(&status) + "\n",
+        };
+        if text != shown
+            && let closed @ Err(_) = writeln!(io::stdout(), "{text}")
+        {
+            return unless_closed(closed);
+        }
+        if status.state.is_final() {
+            return Ok(());
+        }
+        shown = text;
+        let _ = timeout(REFRESH, control.ended()).await;
+    }
+}
+
+/// The metrics and the last checkpoint, a line each.
+pub(crate) fn results(status: &Status) -> impl Iterator<Item = String> {
+    let metrics =
+        status.metrics.iter().map(|(name, value)| format!("{name}: {}", output::metric(*value)));
+    metrics.chain(status.checkpoint.iter().map(|path| format!("checkpoint: {}", path.display())))
+}
+
+/// Such as "clicks: running at step 7". A job without servers has no steps.
+pub(crate) fn headline(Status { name, state, step, plugins, .. }: &Status) -> String {
+    match plugins.optimizers.is_empty() {
+        true => format!("{name}: {state}"),
+        false => format!("{name}: {state} at step {step}"),
+    }
+}
+
+fn describe(status: &Status) -> String {
+    let mut lines = vec![headline(status)];
+    lines.extend(status.reason.iter().map(|reason| format!("reason: {reason}")));
+    lines.extend(output::plugins(&status.plugins));
+    lines.extend(results(status));
+
+    let instances = || {
+        let groups = status.groups.iter();
+        groups.flat_map(|(name, group)| {
+            group.instances.iter().map(move |it| (format!("{name}/{}", it.id), it))
+        })
+    };
+    let master = &status.master;
+    let master = master.memory_bytes.map(|memory| {
+        let (pid, time) = (or_dash(master.pid), or_dash(master.cpu_seconds.map(seconds)));
+        [MASTER, "running", &master.node, &pid, "0", "-", &time, &output::bytes(memory), ""]
+            .map(String::from)
+    });
+    let header = [
+        "CONTAINER",
+        "STATE",
+        "NODE",
+        "PID",
+        "RESTARTS",
+        "CPUS",
+        "CPU TIME",
+        "MEMORY",
+        "LAST EXIT",
+    ];
+    lines.push(format!("\n{}", table(header, master.into_iter().chain(instances().map(row)))));
+
+    for (name, pending) in instances().filter_map(|(name, it)| Some((name, it.pending.as_ref()?))) {
+        let mut why = format!("\n{name} is pending: {}", pending.reason);
+        if !pending.nodes.is_empty() {
+            why = format!("\n{name} is pending, because no node takes it:");
+        }
+        pending.nodes.iter().for_each(|(node, reason)| _ = write!(why, "\n  {node}: {reason}"));
+        if !pending.nodes.is_empty() && pending.nodes.len() < status.nodes.len() {
+            _ = write!(why, "\n  in all, {}", pending.reason);
+        }
+        lines.push(why);
+    }
+    let in_use =
+        Vec::from_iter(status.nodes.iter().filter(|node| node.containers > 0).map(node_row));
+    if status.nodes.len() > 1 && !in_use.is_empty() {
+        lines.push(format!(
+            "\n{}",
+            table(["NODE", "RACK", "CONTAINERS", "CPUS", "MEMORY"], in_use.into_iter())
+        ));
+    }
+    lines.join("\n")
+}
+
+fn row((name, it): (String, &InstanceStatus)) -> [String; 9] {
+    let unready = it.state == sateen_master::InstanceState::Running && !it.ready;
+    [
+        name,
+        if unready { "running, not ready".into() } else { it.state.to_string() },
+        or_dash(it.node.as_ref()),
+        or_dash(it.pid),
+        it.restarts.to_string(),
+        or_dash(it.cpus),
+        or_dash(it.cpu_seconds.map(seconds)),
+        of(or_dash(it.memory_bytes.map(output::bytes)), it.memory_limit_bytes.map(output::bytes)),
+        it.exit.clone().unwrap_or_default(),
+    ]
+}
+
+fn node_row(node: &NodeStatus) -> [String; 5] {
+    [
+        node.name.clone(),
+        node.rack.clone(),
+        node.containers.to_string(),
+        of(node.cpus_taken.to_string(), node.cpus.map(|cpus| cpus.to_string())),
+        of(output::bytes(node.memory_taken_bytes), node.memory_bytes.map(output::bytes)),
+    ]
+}
+
+fn of(used: String, limit: Option<String>) -> String {
+    limit.map_or(used.clone(), |limit| format!("{used} of {limit}"))
+}
+
+fn seconds(seconds: f64) -> String {
+    format!("{seconds:.1} s")
+}
+
+fn or_dash(cell: Option<impl ToString>) -> String {
+    cell.map_or("-".into(), |cell| cell.to_string())
+}

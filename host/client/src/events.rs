@@ -1,0 +1,175 @@
+//! What a container hears from the master: messages, changes around it, and the request to stop.
+//!
+//! The master keeps the current conditions and the unanswered messages, and a listener fetches what
+//! it has not seen. So nothing queues here, however slowly it reads.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use sateen_model::Levels;
+use sateen_wire::{Conditions, News, Notice, Seen};
+use tokio::time::timeout;
+
+use crate::Result;
+use crate::handle::Handle;
+
+/// So that a reason fits a message. The master shows less of it.
+const MAX_REASON_CHARS: usize = 1 << 16;
+
+/// Something that has happened. Changes that follow each other quickly can come as one.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// From `sateen send` or a handler. Each comes once, and in order.
+    Message(Message),
+    /// This container's group has a new size.
+    Instances(u32),
+    /// The secret of this name was added, renewed or removed.
+    Secret(String),
+    /// This container has new log levels.
+    LogLevels(Levels),
+    /// This container should exit now.
+    Stop,
+}
+
+/// A container's events, from [`Job::events`](crate::Job::events).
+pub struct Events {
+    handle: Arc<Handle>,
+    listener: u64,
+    /// What the caller has been told, and what is true.
+    told: Conditions,
+    latest: Conditions,
+    last_message: u64,
+    message: Option<Message>,
+}
+
+impl Events {
+    pub(crate) fn open(handle: &Arc<Handle>) -> Result<Self> {
+        let (caller, listener) = (handle.caller()?, fastrand::u64(..));
+        let News { conditions, .. } = handle.call(async move |session| {
+            let seen = Seen { listener, ..Seen::default() };
+            session.ask_master(async |master| master.listen(&caller, &seen).await).await
+        })?;
+        let instances = handle.instances.load(Relaxed);
+        let told = Conditions { instances, stopping: false, ..conditions.clone() };
+        let handle = handle.clone();
+        Ok(Self { handle, listener, told, latest: conditions, last_message: 0, message: None })
+    }
+
+    /// This container's log levels, as of the last event.
+    pub fn log_levels(&self) -> &Levels {
+        &self.told.levels
+    }
+
+    /// Waits for the next event, for as long as the job lives.
+    pub fn wait(&mut self) -> Result<Event> {
+        loop {
+            if let Some(event) = self.wait_for(Duration::MAX)? {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// Returns `None` if there is no event within `limit`, which must allow for a round trip.
+    pub fn wait_for(&mut self, limit: Duration) -> Result<Option<Event>> {
+        if let Some(event) = self.take() {
+            return Ok(Some(event));
+        }
+        let (caller, conditions) = (self.handle.caller()?, Some(self.latest.clone()));
+        let seen = Seen { listener: self.listener, message: self.last_message, conditions };
+        let news = self.handle.call(async move |session| {
+            let news = session.await_master(async |master| master.listen(&caller, &seen).await);
+            timeout(limit, news).await.ok().transpose()
+        })?;
+        let Some(News { conditions, message }) = news else { return Ok(None) };
+        self.latest = conditions;
+        if let Some((number, content)) = message {
+            self.last_message = number;
+            self.message = Some(Message { handle: Some(self.handle.clone()), number, content });
+        }
+        Ok(self.take())
+    }
+
+    fn take(&mut self) -> Option<Event> {
+        let Self { told, latest, .. } = self;
+        if told.instances != latest.instances {
+            told.instances = latest.instances;
+            self.handle.instances.store(told.instances, Relaxed);
+            return Some(Event::Instances(told.instances));
+        }
+        if told.levels != latest.levels {
+            told.levels = latest.levels.clone();
+            return Some(Event::LogLevels(told.levels.clone()));
+        }
+        let mut names = told.secrets.keys().chain(latest.secrets.keys());
+        if let Some(name) =
+            names.find(|it| told.secrets.get(*it) != latest.secrets.get(*it)).cloned()
+        {
+            match latest.secrets.get(&name) {
+                Some(&version) => told.secrets.insert(name.clone(), version),
+                None => told.secrets.remove(&name),
+            };
+            return Some(Event::Secret(name));
+        }
+        if let Some(message) = self.message.take() {
+            return Some(Event::Message(message));
+        }
+        let stop = latest.stopping && !told.stopping;
+        told.stopping = latest.stopping;
+        stop.then_some(Event::Stop)
+    }
+}
+
+/// A message whose sender waits for an answer. Dropping it without one rejects it.
+pub struct Message {
+    /// `None` once it is answered.
+    handle: Option<Arc<Handle>>,
+    number: u64,
+    content: sateen_model::Message,
+}
+
+impl Message {
+    /// What `--message` was given.
+    pub fn name(&self) -> &str {
+        &self.content.name
+    }
+
+    /// Its `KEY=VALUE` pairs.
+    pub fn values(&self) -> &BTreeMap<String, String> {
+        &self.content.values
+    }
+
+    /// Says that it has been handled.
+    pub fn acknowledge(mut self) -> Result<()> {
+        self.answer(Ok(()))
+    }
+
+    /// Says that it could not be handled, which fails the sender's command.
+    pub fn reject(mut self, reason: &str) -> Result<()> {
+        self.answer(Err(shorten(reason)))
+    }
+
+    fn answer(&mut self, outcome: std::result::Result<(), String>) -> Result<()> {
+        let notice = Notice::Answer { message: self.number, outcome };
+        self.handle.take().map_or(Ok(()), |handle| handle.tell(notice))
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        // If this cannot be delivered, the sender's time limit says the same.
+        let _ = self.answer(Err("it dropped the message without acknowledging it".into()));
+    }
+}
+
+impl std::fmt::Debug for Message {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.content.fmt(f)
+    }
+}
+
+pub(crate) fn shorten(reason: &str) -> String {
+    reason.chars().take(MAX_REASON_CHARS).collect()
+}

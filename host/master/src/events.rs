@@ -1,0 +1,154 @@
+//! What `sateen events` prints, and handlers are told.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use sateen_model::{ContainerId, Level};
+use serde::{Deserialize, Serialize};
+
+/// A restart of more containers than this is told by their number.
+const LISTED_CONTAINERS: usize = 8;
+
+/// A line of a job's journal.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recorded {
+    pub time: String,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Event {
+    JobStarted,
+    ContainerLaunched {
+        #[serde(flatten)]
+        container: ContainerId,
+        node: String,
+        pid: u32,
+        restarts: u32,
+    },
+    /// Only in a group for which having started is not enough.
+    ContainerReady {
+        #[serde(flatten)]
+        container: ContainerId,
+    },
+    ContainerStopped {
+        #[serde(flatten)]
+        container: ContainerId,
+        node: String,
+        failed: bool,
+        reason: String,
+    },
+    LaunchTimeout {
+        groups: Vec<Shortage>,
+    },
+    ScaleFinished {
+        group: String,
+        from: u32,
+        to: u32,
+    },
+    ScaleRolledBack {
+        group: String,
+        from: u32,
+        to: u32,
+        reason: String,
+    },
+    RestartFinished {
+        containers: Vec<String>,
+    },
+    LogLevelChanged {
+        group: Option<String>,
+        logger: Option<String>,
+        level: Option<Level>,
+    },
+    SecretChanged {
+        name: String,
+        removed: bool,
+    },
+    /// `name` is the job file's name for this use of the plugin.
+    PluginFault {
+        name: String,
+        plugin: String,
+        reason: String,
+    },
+    CheckpointSaved {
+        path: PathBuf,
+        step: u64,
+    },
+    JobCompleted,
+    JobStopped,
+    JobFailed {
+        reason: String,
+    },
+}
+
+/// A group with instances that should be ready and are not.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shortage {
+    pub group: String,
+    pub expected: u32,
+    pub actual: u32,
+    /// When the earliest of the missing ones was requested, from the job's beginning.
+    pub requested_ms: u64,
+}
+
+impl Event {
+    /// Whether something has gone wrong that the job may yet survive.
+    pub fn is_trouble(&self) -> bool {
+        matches!(
+            self,
+            Self::ContainerStopped { failed: true, .. }
+                | Self::LaunchTimeout { .. }
+                | Self::ScaleRolledBack { .. }
+                | Self::PluginFault { .. }
+        )
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::JobStarted => write!(f, "the job has started"),
+            Self::ContainerLaunched { container, node, pid, .. } => {
+                write!(f, "{container} runs on `{node}` as process {pid}")
+            }
+            Self::ContainerReady { container } => write!(f, "{container} is ready"),
+            Self::ContainerStopped { container, reason, .. } => write!(f, "{container} {reason}"),
+            Self::LaunchTimeout { groups } => {
+                let short = groups
+                    .iter()
+                    .map(|it| format!("`{}` has {} of {}", it.group, it.actual, it.expected));
+                write!(f, "instances are late: {}", Vec::from_iter(short).join(", "))
+            }
+            Self::ScaleFinished { group, from, to } => {
+                write!(f, "scaled `{group}` from {from} to {to}")
+            }
+            Self::ScaleRolledBack { group, from, to, reason } => {
+                write!(f, "scaling `{group}` from {from} to {to} was rolled back: {reason}")
+            }
+            Self::RestartFinished { containers } => match containers.len() {
+                1..=LISTED_CONTAINERS => write!(f, "restarted {}", containers.join(", ")),
+                count => write!(f, "restarted {count} instances"),
+            },
+            Self::LogLevelChanged { group, logger, level } => {
+                f.write_str("the log level")?;
+                logger.iter().try_for_each(|logger| write!(f, " of `{logger}`"))?;
+                group.iter().try_for_each(|group| write!(f, " in `{group}`"))?;
+                match level {
+                    Some(level) => write!(f, " is {level}"),
+                    None => write!(f, " is reset"),
+                }
+            }
+            Self::SecretChanged { name, removed: true } => write!(f, "secret `{name}` is removed"),
+            Self::SecretChanged { name, .. } => write!(f, "secret `{name}` is set"),
+            Self::PluginFault { name, reason, .. } => write!(f, "`{name}` has faulted: {reason}"),
+            Self::CheckpointSaved { path, .. } => {
+                write!(f, "saved the checkpoint {}", path.display())
+            }
+            Self::JobCompleted => write!(f, "the job has completed"),
+            Self::JobStopped => write!(f, "the job has stopped"),
+            Self::JobFailed { reason } => write!(f, "the job has failed: {reason}"),
+        }
+    }
+}

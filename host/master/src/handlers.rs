@@ -1,0 +1,225 @@
+//! Runs the event handlers. Each has its own queue, state and timer, and none can hold up the
+//! master or another handler.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use sateen_cluster::Cluster;
+use sateen_model::ContainerId;
+use sateen_sandbox::handler::{self, Act, Container, Handler, View};
+use sateen_wire::{Change, Command};
+use tokio::sync::mpsc::{Receiver, Sender, channel};
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{Instant, sleep_until};
+
+use crate::master::{Master, off_thread};
+use crate::planner::{Input, Time};
+use crate::{Event, Recorded, Shortage};
+
+/// A handler that falls this far behind misses events, though never the job's end.
+const MAX_QUEUED: usize = 32_768;
+/// What is still queued this long after the job's end is skipped.
+const CATCH_UP: Duration = Duration::from_secs(5);
+/// Bounds on a timer. The lower one keeps a handler from spinning.
+const SOONEST_TIMER: Duration = Duration::from_millis(10);
+const LATEST_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
+/// For the instances to acknowledge a handler's message.
+const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
+
+pub(crate) type Queue = Sender<(handler::Event, Time)>;
+
+/// Initializes the handlers, and then lets the job begin. Their task ends after [`finish`].
+pub(crate) fn start<C: Cluster>(master: &Rc<Master<C>>) -> JoinHandle<()> {
+    let (queues, events): (Vec<_>, Vec<_>) =
+        master.stored.plugins.handlers.keys().map(|_| channel(MAX_QUEUED)).unzip();
+    master.handlers.replace(queues);
+    let master = master.clone();
+    spawn_local(async move {
+        let names = master.stored.plugins.handlers.keys();
+        let runners = join_all(names.map(|name| Runner::initialize(&master, name))).await;
+        master.observe(Input::Begin);
+        let runners = runners
+            .into_iter()
+            .zip(events)
+            .filter_map(|(runner, events)| Some(runner?.run(events)));
+        join_all(runners).await;
+    })
+}
+
+/// Queues an event for every handler.
+pub(crate) fn tell(queues: &[Queue], recorded: &Recorded, time: Time) {
+    let Some(event) = queues.first().and_then(|_| translate(recorded)) else { return };
+    for queue in queues {
+        if queue.try_send((event.clone(), time)).is_ok() && queue.capacity() == 0 {
+            tracing::warn!("a handler is {MAX_QUEUED} events behind, and misses further ones");
+        }
+    }
+}
+
+/// Tells the handlers how the job has ended, and waits until they are destroyed.
+pub(crate) async fn finish<C: Cluster>(master: &Master<C>, task: JoinHandle<()>, ending: Event) {
+    master.ending.set((ending, Instant::now())).expect("a job ends once");
+    master.handlers.take();
+    if let Err(error) = task.await {
+        tracing::error!("the handlers' task has failed: {error}");
+    }
+}
+
+/// `None` for what handlers learn otherwise, and for faults, which could then cause each other.
+fn translate(recorded: &Recorded) -> Option<handler::Event> {
+    let container = |id: &ContainerId, node: &str| Container {
+        group: id.group.clone(),
+        instance: id.instance,
+        node: node.into(),
+    };
+    Some(match &recorded.event {
+        Event::PluginFault { .. }
+        | Event::JobCompleted
+        | Event::JobStopped
+        | Event::JobFailed { .. } => return None,
+        Event::JobStarted => handler::Event::Started,
+        Event::ContainerLaunched { container: id, node, .. } => {
+            handler::Event::ContainerLaunched(container(id, node))
+        }
+        Event::ContainerStopped { container: id, node, failed, reason } => {
+            let (container, failed, how) = (container(id, node), *failed, reason.clone());
+            handler::Event::ContainerStopped(handler::Exit { container, failed, how })
+        }
+        Event::LaunchTimeout { groups } => handler::Event::LaunchTimeout(shortages(groups.clone())),
+        _ => {
+            let json = serde_json::to_value(recorded).ok()?;
+            handler::Event::Other((json["kind"].as_str()?.to_owned(), json.to_string()))
+        }
+    })
+}
+
+fn shortages(all: Vec<Shortage>) -> Vec<handler::Shortage> {
+    let convert = |Shortage { group, expected, actual, requested_ms }| handler::Shortage {
+        group,
+        expected,
+        actual,
+        requested: requested_ms,
+    };
+    all.into_iter().map(convert).collect()
+}
+
+struct Runner<'a, C> {
+    master: &'a Rc<Master<C>>,
+    name: &'a str,
+    /// With its state. It is taken out while it runs.
+    handler: Option<(Handler, Vec<u8>)>,
+    timer: Option<Instant>,
+}
+
+impl<'a, C: Cluster> Runner<'a, C> {
+    /// `None` if it cannot be loaded.
+    async fn initialize(master: &'a Rc<Master<C>>, name: &'a str) -> Option<Self> {
+        let (loader, active) =
+            (master.loader.clone(), master.stored.plugins.handlers[name].clone());
+        let load = move || {
+            let plugin = loader
+                .sandbox
+                .load_handler(&loader.read(&active)?)
+                .map_err(|error| error.to_string())?;
+            plugin.configure(&active.params).map_err(|error| error.to_string())
+        };
+        let mut runner = Self { master, name, handler: None, timer: None };
+        let initialize = async {
+            runner.handler = Some((off_thread(load).await?, Vec::new()));
+            runner.handle(handler::Event::Initialize, master.now()).await
+        };
+        if let Err(fault) = initialize.await {
+            master.observe(Input::Abort(format!("handler `{name}` could not initialize: {fault}")));
+        }
+        runner.handler.is_some().then_some(runner)
+    }
+
+    async fn run(mut self, mut events: Receiver<(handler::Event, Time)>) {
+        let master = self.master;
+        loop {
+            let timer = self.timer.filter(|_| !master.planner.borrow().is_ending());
+            let next = tokio::select! {
+                next = events.recv() => next,
+                () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {
+                    self.timer = None;
+                    Some((handler::Event::Timer, master.now()))
+                }
+            };
+            let overdue = master.ending.get().is_some_and(|(_, since)| since.elapsed() > CATCH_UP);
+            let Some((event, time)) = next.filter(|_| !overdue) else { break };
+            // A fault is recorded, and costs only that call.
+            let _ = self.handle(event, time).await;
+        }
+        let ending = match master.ending.get() {
+            Some((Event::JobCompleted, _)) => handler::Event::Completed,
+            Some((Event::JobFailed { reason }, _)) => handler::Event::Aborted(reason.clone()),
+            _ => handler::Event::Killed,
+        };
+        for event in [ending, handler::Event::Destroy] {
+            let _ = self.handle(event, master.now()).await;
+        }
+    }
+
+    async fn handle(&mut self, event: handler::Event, time: Time) -> Result<(), String> {
+        let (mut handler, mut state) = self.handler.take().ok_or("it has crashed the sandbox")?;
+        let view = self.view().await;
+        let call = move || {
+            Ok::<_, String>((handler.handle(event, time, view, &mut state), (handler, state)))
+        };
+        let (acts, handler) = off_thread(call).await?;
+        self.handler = Some(handler);
+        let acts = acts.map_err(|fault| fault.to_string()).inspect_err(|reason| {
+            let plugin = self.master.stored.plugins.handlers[self.name].plugin.clone();
+            self.master.record(Event::PluginFault {
+                name: self.name.into(),
+                plugin,
+                reason: reason.clone(),
+            });
+        })?;
+        if !self.master.planner.borrow().is_ending() {
+            acts.into_iter().for_each(|act| self.act(act));
+        }
+        Ok(())
+    }
+
+    async fn view(&self) -> View {
+        let master = self.master;
+        master.refresh_step().await;
+        let planner = master.planner.borrow();
+        View {
+            name: master.stored.job.name.clone(),
+            now: master.now(),
+            step: master.step.get(),
+            metrics: master.metrics.borrow().clone(),
+            groups: planner.group_views(),
+            shortages: shortages(planner.shortages()),
+        }
+    }
+
+    fn act(&mut self, act: Act) {
+        let (master, name) = (self.master.clone(), self.name.to_owned());
+        let change = |change| Command::Change { change, limit: None };
+        let command = match act {
+            Act::Abort(why) => {
+                return master.observe(Input::Abort(format!("handler `{name}` aborted it: {why}")));
+            }
+            Act::CheckAgain(after) => {
+                return self.timer =
+                    Some(Instant::now() + after.clamp(SOONEST_TIMER, LATEST_TIMER));
+            }
+            Act::Scale { group, instances } => change(Change::Scale { group, instances }),
+            Act::Restart { group, instance } => change(Change::Restart(vec![(group, instance)])),
+            Act::Send { group, message } => Command::Send { group, message, limit: MESSAGE_LIMIT },
+        };
+        // Tasks start in the order of their spawning, so the actions keep theirs.
+        spawn_local(async move {
+            match master.command(command).await {
+                Ok(done) => tracing::info!("handler `{name}`: {done}"),
+                Err(refusal) => {
+                    tracing::warn!("an action of handler `{name}` has failed: {refusal}")
+                }
+            }
+        });
+    }
+}

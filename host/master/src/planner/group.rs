@@ -1,0 +1,262 @@
+//! Groups: when they start, what becomes of their containers, and when they are short.
+
+use std::time::Duration;
+
+use sateen_cluster::Exit;
+use sateen_model::ContainerId;
+use sateen_spec::{self as spec, Condition, Job, Readiness, SERVERS};
+
+use super::instance::{Ended, Instance, Phase, Search};
+use super::{Action, Ending, Planner, Task, Time};
+use crate::{Event, InstanceState, Shortage};
+
+#[derive(Debug)]
+pub(super) struct Group {
+    pub(super) spec: spec::Group,
+    /// Above that of every group that it waits for. The servers have 0.
+    pub(super) depth: usize,
+    pub(super) size: u32,
+    /// By id. Those from `size` on are being scaled away.
+    pub(super) instances: Vec<Instance>,
+    /// What it waits for has happened. A restart does not wait again.
+    pub(super) started: bool,
+    /// Its current shortage has been reported.
+    timed_out: bool,
+}
+
+impl Group {
+    pub(super) fn all(job: &Job) -> Vec<Self> {
+        let new = |spec: spec::Group| Self {
+            depth: usize::from(spec.name != SERVERS),
+            size: spec.instances,
+            instances: (0..spec.instances).map(|_| Instance::default()).collect(),
+            started: false,
+            timed_out: false,
+            spec,
+        };
+        let mut groups: Vec<Self> = job.all_groups().map(new).collect();
+        // No chain of groups is longer than their number.
+        for place in (0..groups.len()).cycle().take(groups.len().pow(2)) {
+            let after = &groups[place].spec.after;
+            let earlier = groups.iter().filter(|other| after.contains_key(&other.spec.name));
+            groups[place].depth =
+                earlier.map(|it| it.depth + 1).max().unwrap_or(groups[place].depth);
+        }
+        groups
+    }
+
+    pub(super) fn is_servers(&self) -> bool {
+        self.depth == 0
+    }
+
+    /// Whether its size is fixed, and it cannot be restarted on request.
+    pub(super) fn is_fixed(&self) -> bool {
+        self.is_servers() || self.spec.trainer
+    }
+
+    pub(super) fn id(&self, instance: usize) -> ContainerId {
+        ContainerId::new(&self.spec.name, instance as u32)
+    }
+
+    pub(super) fn members(&self) -> &[Instance] {
+        &self.instances[..self.size as usize]
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        self.instances.iter().any(|instance| instance.life().is_some())
+    }
+
+    /// One that has finished still counts.
+    pub(super) fn actual(&self) -> u32 {
+        self.members().iter().filter(|it| it.is_ready() || it.is_done()).count() as u32
+    }
+
+    pub(super) fn is(&self, condition: Condition) -> bool {
+        self.started
+            && match condition {
+                Condition::Ready => self.actual() == self.size,
+                Condition::Completed => self.instances.iter().all(Instance::is_done),
+            }
+    }
+
+    pub(super) fn short_since(&self) -> Option<Time> {
+        self.members().iter().filter_map(|instance| instance.requested).min()
+    }
+
+    pub(super) fn deadlines(&self, launch_timeout: Duration) -> impl Iterator<Item = Time> {
+        let instances = self.instances.iter().filter_map(|it| it.deadline(self.spec.stop_grace));
+        instances.chain(self.short_since().map(|since| since + launch_timeout))
+    }
+}
+
+impl Planner {
+    /// The first thing that keeps a group from starting.
+    pub(super) fn awaited_by<'a>(&self, group: &'a Group) -> Option<(&'a str, Condition)> {
+        if !group.is_servers() && !self.is_ready() {
+            return Some((SERVERS, Condition::Ready));
+        }
+        let mut after =
+            group.spec.after.iter().map(|(name, condition)| (name.as_str(), *condition));
+        after.find(|(name, condition)| self.group(name).is_some_and(|other| !other.is(*condition)))
+    }
+
+    /// Whether a group cannot start before another has completed, which may take any time.
+    pub(super) fn is_held_back(&self, group: &Group) -> bool {
+        match self.awaited_by(group).filter(|_| !group.started) {
+            Some((_, Condition::Completed)) => true,
+            Some((other, _)) => self.group(other).is_some_and(|other| self.is_held_back(other)),
+            None => false,
+        }
+    }
+
+    pub(super) fn start_groups(&mut self) {
+        let now = self.now;
+        // Again after each, because a group of no instances is at once ready for the next.
+        while let Some(place) =
+            self.groups.iter().position(|group| !group.started && self.awaited_by(group).is_none())
+        {
+            self.groups[place].started = true;
+        }
+        let started = self.groups.iter_mut().filter(|group| group.started);
+        for instance in started.flat_map(|group| &mut group.instances) {
+            if let Phase::Waiting(until) = instance.phase {
+                instance.requested.get_or_insert(now);
+                if now >= until && !instance.settling {
+                    instance.phase = Phase::Unplaced(Search {
+                        since: now,
+                        retry: Some(now),
+                        ..Search::default()
+                    });
+                }
+            }
+        }
+        if self.group(SERVERS).is_some_and(|it| it.is(Condition::Ready)) && self.assign.begin() {
+            self.actions.push(Action::Assign);
+        }
+    }
+
+    /// Whether something has run, and all that has not is held back by its order or its placement.
+    pub(super) fn has_started(&self) -> bool {
+        let instances = self.groups.iter().filter(|it| it.started).flat_map(Group::members);
+        let has_run = |it: &Instance| it.state() != InstanceState::Pending || it.last.is_some();
+        let is_refused =
+            |it: &Instance| matches!(it.phase, Phase::Unplaced(Search { why: Some(_), .. }));
+        self.is_ready()
+            && instances.clone().any(has_run)
+            && instances.clone().all(|it| has_run(it) || is_refused(it))
+    }
+
+    pub(super) fn launched(&mut self, id: &ContainerId, pid: u32) {
+        let Some(instance) = self.instance_mut(id) else { return };
+        let restarts = instance.restarts;
+        let Some(life) = instance.life_mut() else { return };
+        life.pid = Some(pid);
+        let node = life.node;
+        let node = self.nodes.name(node).to_owned();
+        self.record(Event::ContainerLaunched { container: id.clone(), node, pid, restarts });
+        self.reached(id, Readiness::Started);
+    }
+
+    pub(super) fn reached(&mut self, id: &ContainerId, readiness: Readiness) {
+        let Some(needed) = self.group(&id.group).map(|group| group.spec.ready) else { return };
+        let Some(instance) = self.instance_mut(id).filter(|it| !it.is_ready()) else { return };
+        let Some(life) = instance.life_mut() else { return };
+        life.reached = life.reached.max(Some(readiness));
+        // A quick container can be heard from before its launch is.
+        if life.pid.is_some() && life.reached >= Some(needed) {
+            (instance.ready_launch, instance.requested) = (instance.launch, None);
+            if needed != Readiness::Started {
+                self.record(Event::ContainerReady { container: id.clone() });
+            }
+        }
+    }
+
+    pub(super) fn exited(&mut self, id: &ContainerId, exit: &Exit) {
+        let (now, ending, Ok(place)) = (self.now, self.is_ending(), self.find(&id.group)) else {
+            return;
+        };
+        let Group { spec, size, instances, .. } = &mut self.groups[place];
+        let Some(instance) =
+            instances.get_mut(id.instance as usize).filter(|it| it.life().is_some())
+        else {
+            return;
+        };
+        let Phase::Alive(life) = std::mem::take(&mut instance.phase) else { return };
+
+        let is_server = spec.name == SERVERS;
+        let told = life.stopping.is_some() && life.gave_up.is_none();
+        let hopeless = life.gave_up.is_some() || matches!(exit, Exit::NotStarted(_));
+        let failed = !told && (hopeless || is_server || !exit.is_success());
+        let how = life.gave_up.map_or_else(|| exit.to_string(), |why| format!("gave up: {why}"));
+        let wanted = !ending && id.instance < *size;
+        match (told, failed) {
+            (true, _) if wanted => instance.restart(now),
+            (true, _) => instance.finish(InstanceState::Stopped),
+            (_, false) => instance.finish(InstanceState::Completed),
+            _ if wanted && !hopeless && instance.failures < spec.max_restarts => {
+                instance.restart_after_failure(life.since, now);
+            }
+            _ => instance.finish(InstanceState::Failed),
+        }
+        instance.last = Some(Ended { node: life.node, pid: life.pid, how: how.clone() });
+        instance.settling = spec.trainer;
+
+        // While a job is being stopped, its groups lose each other, and that is no further failure.
+        let fatal = wanted && instance.state() == InstanceState::Failed && !spec.may_fail;
+        let reason = match instance.failures {
+            0 => format!("{id} {how}"),
+            restarts => format!("{id} failed {} times; last, it {how}", u64::from(restarts) + 1),
+        };
+        let leaves = instance.is_done() && !told && !fatal && !ending;
+        let settle = spec.trainer.then(|| Action::Settle { trainer: id.clone(), leaves });
+
+        self.release(place, id, life.node);
+        let node = self.nodes.name(life.node).to_owned();
+        self.record(Event::ContainerStopped { container: id.clone(), node, failed, reason: how });
+        self.actions.extend(settle);
+        if is_server && failed && self.save != Task::Done {
+            let loss = if self.is_ready() { "; it held the only copy of its shards" } else { "" };
+            self.end(Ending::Broken, Some(format!("the parameter server {reason}{loss}")));
+        } else if fatal {
+            self.end(Ending::Failed, Some(reason));
+        }
+    }
+
+    pub(super) fn send_signals(&mut self) {
+        for Group { spec, instances, .. } in &mut self.groups {
+            for (id, instance) in instances.iter_mut().enumerate().rev() {
+                let due = instance
+                    .life_mut()
+                    .and_then(|it| it.signal(spec.stop_grace, self.force, self.now));
+                let id = || ContainerId::new(&spec.name, id as u32);
+                self.actions.extend(due.map(|signal| Action::Signal(id(), signal)));
+            }
+        }
+    }
+
+    pub(crate) fn shortages(&self) -> Vec<Shortage> {
+        let shortage = |group: &Group| {
+            let (requested_ms, expected) = (group.short_since()?.as_millis() as u64, group.size);
+            Some(Shortage {
+                group: group.spec.name.clone(),
+                expected,
+                actual: group.actual(),
+                requested_ms,
+            })
+        };
+        self.groups.iter().filter_map(shortage).collect()
+    }
+
+    pub(super) fn notice_shortages(&mut self) {
+        let mut news = false;
+        for group in &mut self.groups {
+            let overdue =
+                group.short_since().is_some_and(|since| self.now >= since + self.launch_timeout);
+            news |= overdue && !group.timed_out;
+            group.timed_out = overdue;
+        }
+        if news {
+            self.record(Event::LaunchTimeout { groups: self.shortages() });
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! One instance, through all its launches.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sateen_cluster::Signal;
+
+use super::Time;
+use crate::{InstanceState, PendingStatus};
+
+/// The first restart is at once. This is the pause before the second, and it doubles from there.
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+/// A failure after this long is no part of a crash loop.
+const STEADY: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Default)]
+pub(super) struct Instance {
+    pub(super) phase: Phase,
+    /// Since when it should be ready, and is not.
+    pub(super) requested: Option<Time>,
+    /// The number of its latest launch, and of the latest that got ready. 0 for none.
+    pub(super) launch: u64,
+    pub(super) ready_launch: u64,
+    pub(super) restarts: u32,
+    /// Those that count against `max_restarts`.
+    pub(super) failures: u32,
+    /// Those in the current crash loop.
+    streak: u32,
+    /// The servers are being told of this trainer's exit.
+    pub(super) settling: bool,
+    pub(super) last: Option<Ended>,
+}
+
+#[derive(Debug)]
+pub(super) enum Phase {
+    /// For its group to start, or for this time after a failure.
+    Waiting(Time),
+    Unplaced(Search),
+    Alive(Life),
+    Done(InstanceState),
+}
+
+impl Default for Phase {
+    fn default() -> Self {
+        Self::Waiting(Time::ZERO)
+    }
+}
+
+/// The search for a node.
+#[derive(Debug, Default)]
+pub(super) struct Search {
+    pub(super) since: Time,
+    /// It is tried again at this time, or when the count of released containers is another.
+    pub(super) retry: Option<Time>,
+    pub(super) releases: Option<u64>,
+    pub(super) faults: u32,
+    pub(super) why: Option<Arc<PendingStatus>>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Life {
+    pub(super) node: usize,
+    pub(super) since: Time,
+    /// `None` until it runs.
+    pub(super) pid: Option<u32>,
+    pub(super) reached: Option<sateen_spec::Readiness>,
+    pub(super) listens: bool,
+    pub(super) gave_up: Option<String>,
+    /// Since when it should stop.
+    pub(super) stopping: Option<Time>,
+    signalled: Option<Signal>,
+}
+
+#[derive(Debug)]
+pub(super) struct Ended {
+    pub(super) node: usize,
+    pub(super) pid: Option<u32>,
+    pub(super) how: String,
+}
+
+/// Doubles with each of `earlier` failures.
+pub(super) fn backoff(first: Duration, earlier: u32) -> Duration {
+    first.saturating_mul(1 << earlier.min(16)).min(LONGEST_BACKOFF)
+}
+
+impl Instance {
+    pub(super) fn life(&self) -> Option<&Life> {
+        if let Phase::Alive(life) = &self.phase { Some(life) } else { None }
+    }
+
+    pub(super) fn life_mut(&mut self) -> Option<&mut Life> {
+        if let Phase::Alive(life) = &mut self.phase { Some(life) } else { None }
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        matches!(self.phase, Phase::Done(_))
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        self.life().is_some() && self.ready_launch == self.launch
+    }
+
+    pub(super) fn state(&self) -> InstanceState {
+        match &self.phase {
+            Phase::Done(state) => *state,
+            Phase::Alive(Life { pid: Some(_), .. }) => InstanceState::Running,
+            _ => InstanceState::Pending,
+        }
+    }
+
+    pub(super) fn finish(&mut self, state: InstanceState) {
+        (self.phase, self.requested) = (Phase::Done(state), None);
+    }
+
+    /// Stops it for good, unless it has finished.
+    pub(super) fn retire(&mut self, now: Time) {
+        match &mut self.phase {
+            Phase::Alive(life) => life.stop(now),
+            Phase::Done(_) => {}
+            _ => self.finish(InstanceState::Stopped),
+        }
+    }
+
+    /// Launches it again as soon as it has stopped, with a clean record.
+    pub(super) fn restart(&mut self, now: Time) {
+        (self.failures, self.streak) = (0, 0);
+        match &mut self.phase {
+            Phase::Alive(life) => life.stop(now),
+            Phase::Unplaced(_) => {}
+            _ => self.phase = Phase::Waiting(now),
+        }
+    }
+
+    pub(super) fn restart_after_failure(&mut self, launched: Time, now: Time) {
+        if now - launched >= STEADY {
+            self.streak = 0;
+        }
+        let pause = self.streak.checked_sub(1).map(|earlier| backoff(FIRST_BACKOFF, earlier));
+        self.phase = Phase::Waiting(now + pause.unwrap_or_default());
+        (self.failures, self.streak) = (self.failures + 1, self.streak + 1);
+    }
+
+    pub(super) fn deadline(&self, grace: Duration) -> Option<Time> {
+        match &self.phase {
+            Phase::Waiting(until) => Some(*until),
+            Phase::Unplaced(search) => search.retry,
+            Phase::Alive(life) => life.next_signal(grace).map(|(_, due)| due),
+            Phase::Done(_) => None,
+        }
+    }
+}
+
+impl Life {
+    pub(super) fn new(node: usize, since: Time) -> Self {
+        Self { node, since, ..Self::default() }
+    }
+
+    fn stop(&mut self, now: Time) {
+        self.stopping.get_or_insert(now);
+    }
+
+    /// It is about to exit by itself, and gets the time for that which a listener gets.
+    pub(super) fn give_up(&mut self, reason: String, now: Time) {
+        (self.gave_up, self.listens) = (Some(reason), true);
+        self.stop(now);
+    }
+
+    fn next_signal(&self, grace: Duration) -> Option<(Signal, Time)> {
+        let since = self.pid.and(self.stopping)?;
+        match self.signalled {
+            None if self.listens => Some((Signal::Terminate, since + grace / 2)),
+            None => Some((Signal::Terminate, since)),
+            Some(Signal::Terminate) => Some((Signal::Kill, since + grace)),
+            Some(Signal::Kill) => None,
+        }
+    }
+
+    /// The signal that is due, which then counts as sent.
+    pub(super) fn signal(&mut self, grace: Duration, force: bool, now: Time) -> Option<Signal> {
+        let (signal, due) = self.next_signal(grace)?;
+        self.signalled = Some(if force { Signal::Kill } else { (now >= due).then_some(signal)? });
+        self.signalled
+    }
+}

@@ -1,0 +1,233 @@
+//! Finds nodes for containers: the host filters by capacity, and a policy scores what is left.
+//!
+//! Each policy is asked about one container at a time, so that it sees where the last one went.
+//! Policies do not wait for each other, so capacity is checked again when an answer comes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sateen_model::{ContainerId, Resources};
+use sateen_sandbox::placement::{Ranking, Request};
+
+use super::instance::{Life, Phase, Search, backoff};
+use super::{Action, Planner, Time};
+use crate::{Event, PendingStatus};
+
+/// Bounds on when a policy that refused every node is asked again, if no container has ended.
+const SOONEST_RETRY: Duration = Duration::from_millis(10);
+const LATEST_RETRY: Duration = Duration::from_secs(5);
+const FIRST_RETRY_AFTER_FAULT: Duration = Duration::from_millis(500);
+/// For one pending container.
+const LISTED_NODES: usize = 64;
+const LISTED_REASONS: usize = 3;
+
+#[derive(Debug)]
+pub(super) struct Policy {
+    plugin: String,
+    /// Its containers, by node and by rack.
+    on_node: Vec<u32>,
+    in_rack: Vec<u32>,
+    asked: Option<Question>,
+    /// Its last answer, if that was a fault. Retries that fault in the same way are no new event.
+    fault: Option<String>,
+}
+
+#[derive(Debug)]
+struct Question {
+    group: usize,
+    instance: usize,
+    /// Tells this search from a later one for the same instance.
+    since: Time,
+    nodes: Vec<usize>,
+    releases: u64,
+    at: Time,
+}
+
+impl Policy {
+    pub(super) fn new(plugin: &str, nodes: usize) -> Self {
+        let (on_node, in_rack) = (vec![0; nodes], vec![0; nodes]);
+        Self { plugin: plugin.to_owned(), on_node, in_rack, asked: None, fault: None }
+    }
+}
+
+impl Planner {
+    fn policy_of(&mut self, group: usize) -> &mut Policy {
+        let name = &self.groups[group].spec.needs.placement;
+        self.policies.get_mut(name).expect("a job has each policy that its groups name")
+    }
+
+    fn search(&mut self, group: usize, instance: usize) -> Option<&mut Search> {
+        match &mut self.groups[group].instances.get_mut(instance)?.phase {
+            Phase::Unplaced(search) => Some(search),
+            _ => None,
+        }
+    }
+
+    pub(super) fn place(&mut self) {
+        let (now, releases) = (self.now, self.nodes.releases);
+        let is_due = |search: &Search| {
+            search.retry.is_some_and(|retry| now >= retry)
+                || search.releases.is_some_and(|seen| seen != releases)
+        };
+        for group in 0..self.groups.len() {
+            let (asks, mut no_room) = (self.groups[group].spec.needs.resources, None);
+            for instance in 0..self.groups[group].instances.len() {
+                if self.policy_of(group).asked.is_some() {
+                    break;
+                }
+                let Some(since) =
+                    self.search(group, instance).filter(|it| is_due(it)).map(|it| it.since)
+                else {
+                    continue;
+                };
+                if no_room.is_none() {
+                    let nodes = Vec::from_iter(
+                        self.nodes.places().filter(|&node| self.nodes.fits(node, asks)),
+                    );
+                    if !nodes.is_empty() {
+                        self.ask(Question { group, instance, since, nodes, releases, at: now });
+                        break;
+                    }
+                    no_room = Some(self.explain(asks, BTreeMap::new()));
+                }
+                let why = no_room.clone();
+                self.groups[group].instances[instance].phase = Phase::Unplaced(Search {
+                    since,
+                    releases: Some(releases),
+                    why,
+                    ..Search::default()
+                });
+            }
+        }
+    }
+
+    fn ask(&mut self, question: Question) {
+        let group = &self.groups[question.group];
+        let name = group.spec.needs.placement.clone();
+        let Policy { on_node, in_rack, .. } = &self.policies[&name];
+        let candidate = |&node: &usize| {
+            self.nodes.candidate(node, on_node[node], in_rack[self.nodes.rack(node)])
+        };
+        let request = Request {
+            container: group.id(question.instance),
+            asks: group.spec.needs.resources,
+            waited: self.now - question.since,
+            nodes: question.nodes.iter().map(candidate).collect(),
+        };
+        self.actions.push(Action::Place { policy: name, request });
+        let group = question.group;
+        self.policy_of(group).asked = Some(question);
+    }
+
+    pub(super) fn ranked(&mut self, name: &str, ranking: Result<Ranking, String>) {
+        let Some(policy) = self.policies.get_mut(name) else { return };
+        let Some(question) = policy.asked.take() else { return };
+        let earlier = std::mem::replace(&mut policy.fault, ranking.as_ref().err().cloned());
+        if let Some(reason) = policy.fault.clone().filter(|fault| Some(fault) != earlier.as_ref()) {
+            let (name, plugin) = (name.to_owned(), policy.plugin.clone());
+            self.record(Event::PluginFault { name, plugin, reason });
+        }
+
+        let Question { group, instance, since, nodes, releases, at } = question;
+        let Some(faults) =
+            self.search(group, instance).filter(|it| it.since == since).map(|it| it.faults)
+        else {
+            return;
+        };
+        let Ranking { verdicts, ask_again } = match ranking {
+            Ok(ranking) => ranking,
+            Err(fault) => {
+                let cause = fault.lines().next().unwrap_or_default();
+                let why =
+                    PendingStatus::because(format!("placement `{name}` is tried again: {cause}"));
+                let retry = Some(self.now + backoff(FIRST_RETRY_AFTER_FAULT, faults));
+                let search = Search {
+                    since,
+                    retry,
+                    releases: None,
+                    faults: faults + 1,
+                    why: Some(why.into()),
+                };
+                self.groups[group].instances[instance].phase = Phase::Unplaced(search);
+                return;
+            }
+        };
+
+        let asks = self.groups[group].spec.needs.resources;
+        let scored = nodes
+            .iter()
+            .zip(&verdicts)
+            .filter_map(|(&node, verdict)| Some((node, *verdict.as_ref().ok()?)));
+        let best = scored.reduce(|best, next| if next.1 > best.1 { next } else { best });
+        match best {
+            Some((node, _)) if self.nodes.fits(node, asks) => self.launch(group, instance, node),
+            // Another policy has taken that room meanwhile, and the search is still due.
+            Some(_) => {}
+            None => {
+                let refusal = |why: String| format!("refused by `{name}`: {why}");
+                let refusals = nodes
+                    .into_iter()
+                    .zip(verdicts.into_iter().filter_map(Result::err).map(refusal));
+                let why = Some(self.explain(asks, refusals.collect()));
+                let retry =
+                    Some(at + ask_again.unwrap_or(LATEST_RETRY).clamp(SOONEST_RETRY, LATEST_RETRY));
+                let search = Search { since, retry, releases: Some(releases), faults: 0, why };
+                self.groups[group].instances[instance].phase = Phase::Unplaced(search);
+            }
+        }
+    }
+
+    /// Why no node takes a container, given the policy's reasons by node.
+    fn explain(
+        &self,
+        asks: Resources,
+        mut refusals: BTreeMap<usize, String>,
+    ) -> Arc<PendingStatus> {
+        let (mut nodes, mut tally) = (BTreeMap::new(), BTreeMap::<String, usize>::new());
+        for node in self.nodes.places() {
+            let Some(why) = refusals.remove(&node).or_else(|| self.nodes.why_not(node, asks))
+            else {
+                continue;
+            };
+            if nodes.len() < LISTED_NODES {
+                nodes.insert(self.nodes.name(node).to_owned(), why.clone());
+            }
+            *tally.entry(why).or_default() += 1;
+        }
+        let mut tally = Vec::from_iter(tally);
+        tally.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+        let commonest =
+            tally.iter().take(LISTED_REASONS).map(|(why, count)| format!("on {count}, {why}"));
+        let more = if tally.len() > LISTED_REASONS { "; …" } else { "" };
+        let reason = format!("no node takes it: {}{more}", Vec::from_iter(commonest).join("; "));
+        Arc::new(PendingStatus { reason, nodes })
+    }
+
+    fn launch(&mut self, place: usize, instance: usize, node: usize) {
+        self.count_peer(place, node, 1);
+        let group = &mut self.groups[place];
+        let id = group.id(instance);
+        self.nodes.take(node, &id, group.spec.needs.resources);
+        self.launches += 1;
+        let instance = &mut group.instances[instance];
+        instance.restarts += u32::from(instance.launch > 0);
+        (instance.launch, instance.phase) =
+            (self.launches, Phase::Alive(Life::new(node, self.now)));
+        let node = self.nodes.name(node).to_owned();
+        self.actions.push(Action::Launch { id, node, instances: group.size });
+    }
+
+    pub(super) fn release(&mut self, group: usize, id: &ContainerId, node: usize) {
+        self.count_peer(group, node, -1);
+        self.nodes.release(node, id, self.groups[group].spec.needs.resources);
+    }
+
+    fn count_peer(&mut self, group: usize, node: usize, change: i32) {
+        let rack = self.nodes.rack(node);
+        let policy = self.policy_of(group);
+        for count in [&mut policy.on_node[node], &mut policy.in_rack[rack]] {
+            *count = count.strict_add_signed(change);
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Containers, and the nodes that they run on.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// An instance of a group, through all its restarts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ContainerId {
+    pub group: String,
+    pub instance: u32,
+}
+
+impl ContainerId {
+    pub fn new(group: &str, instance: u32) -> Self {
+        Self { group: group.to_owned(), instance }
+    }
+}
+
+impl fmt::Display for ContainerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.group, self.instance)
+    }
+}
+
+/// Whole numbers, so that ten requests for a tenth of a CPU fit one CPU exactly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resources {
+    pub millicpus: u64,
+    /// In bytes.
+    pub memory: u64,
+}
+
+impl Resources {
+    pub fn cpus(self) -> f64 {
+        self.millicpus as f64 / 1e3
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub name: String,
+    pub rack: String,
+    pub labels: BTreeMap<String, String>,
+    /// `None` where there is no limit.
+    pub millicpus: Option<u64>,
+    pub memory: Option<u64>,
+}

@@ -1,0 +1,131 @@
+//! What a handler can see of its job, and ask of it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use sateen_model::Message;
+use wasmtime::Result;
+use wasmtime::component::{LinkerInstance, Resource};
+
+use super::Shortage;
+use crate::fault::Violation;
+use crate::guest::{Host, one_line};
+use crate::linked::{Kind, Methods, millis};
+
+/// In one call.
+const MAX_ACTS: usize = 64;
+
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    pub name: String,
+    pub now: Duration,
+    pub step: u64,
+    pub metrics: BTreeMap<String, Option<f64>>,
+    pub groups: Vec<GroupView>,
+    pub shortages: Vec<Shortage>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GroupView {
+    pub name: String,
+    pub expected: u32,
+    pub actual: u32,
+    /// The size that it can be scaled up to. `None` if it cannot be scaled or restarted.
+    pub most: Option<u32>,
+    pub takes_messages: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Act {
+    Abort(String),
+    CheckAgain(Duration),
+    Scale { group: String, instances: u32 },
+    Restart { group: String, instance: Option<u32> },
+    Send { group: Option<String>, message: Message },
+}
+
+/// One call's view, and the actions that it has asked for so far.
+#[derive(Default)]
+pub(crate) struct Call {
+    pub(super) view: View,
+    pub(super) acts: Vec<Act>,
+}
+
+impl Call {
+    fn group(&self, name: &str) -> Result<&GroupView, Violation> {
+        let unknown = || Violation(format!("named `{}`, which is no group", one_line(name)));
+        self.view.groups.iter().find(|group| group.name == name).ok_or_else(unknown)
+    }
+
+    fn check(&self, act: &Act) -> Result<(), Violation> {
+        let fixed = |group| Violation(format!("cannot scale or restart `{group}`"));
+        let flaw = match act {
+            _ if self.acts.len() >= MAX_ACTS => Some(format!("asked for over {MAX_ACTS} actions")),
+            Act::Abort(_) | Act::CheckAgain(_) => None,
+            Act::Scale { group, instances } => {
+                let most = self.group(group)?.most.ok_or_else(|| fixed(group))?;
+                (*instances > most).then(|| format!("cannot scale `{group}` beyond {most}"))
+            }
+            Act::Restart { group, instance } => {
+                let GroupView { expected, most, .. } = self.group(group)?;
+                most.ok_or_else(|| fixed(group))?;
+                let unknown = instance.filter(|instance| instance >= expected);
+                unknown.map(|instance| format!("named {group}/{instance}, which is no instance"))
+            }
+            Act::Send { group: Some(group), .. } if !self.group(group)?.takes_messages => {
+                Some(format!("cannot send a message to `{group}`"))
+            }
+            Act::Send { message, .. } => {
+                message.check().err().map(|refusal| format!("broke a limit: {refusal}"))
+            }
+        };
+        flaw.map_or(Ok(()), |flaw| Err(Violation(flaw)))
+    }
+
+    fn ask(&mut self, act: Act) -> Result<()> {
+        self.check(&act)?;
+        self.acts.push(act);
+        Ok(())
+    }
+}
+
+type Job = Resource<Call>;
+type Values = Vec<(String, String)>;
+
+impl Kind for Call {
+    const PACKAGE: &str = "handler";
+    const CALL: &str = "handle";
+
+    fn link(imports: &mut LinkerInstance<'_, Host<Self>>) -> Result<()> {
+        let mut job = Methods::of(imports, "job")?;
+        job.getter("name", |call| call.view.name.clone())?;
+        job.getter("now", |call| millis(call.view.now))?;
+        job.getter("step", |call| call.view.step)?;
+        job.getter("shortages", |call| call.view.shortages.clone())?;
+        job.getter("groups", |call| {
+            Vec::from_iter(call.view.groups.iter().map(|it| it.name.clone()))
+        })?;
+        job.define("metric", |call, (_, name): (Job, String)| {
+            Ok((call.view.metrics.get(&name).copied().flatten(),))
+        })?;
+        job.define("expected", |call, (_, group): (Job, String)| {
+            Ok((call.group(&group)?.expected,))
+        })?;
+        job.define("actual", |call, (_, group): (Job, String)| Ok((call.group(&group)?.actual,)))?;
+
+        job.define("abort", |call, (_, why): (Job, String)| call.ask(Act::Abort(one_line(&why))))?;
+        job.define("check-again", |call, (_, after): (Job, u64)| {
+            call.ask(Act::CheckAgain(Duration::from_millis(after)))
+        })?;
+        job.define("scale", |call, (_, group, instances): (Job, _, _)| {
+            call.ask(Act::Scale { group, instances })
+        })?;
+        job.define("restart", |call, (_, group, instance): (Job, _, _)| {
+            call.ask(Act::Restart { group, instance })
+        })?;
+        job.define("send", |call, (_, group, name, values): (Job, _, _, Values)| {
+            let message = Message { name, values: values.into_iter().collect() };
+            call.ask(Act::Send { group, message })
+        })
+    }
+}

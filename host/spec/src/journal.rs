@@ -1,0 +1,141 @@
+//! A stream of JSON lines in a bounded number of files: a container's output, or a job's events.
+//!
+//! The files are `PATH`, `PATH.1`, `PATH.2` and so on, of which the oldest are removed. None is
+//! ever renamed, so a reader can follow the writer without a lock.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::at_path;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rotation {
+    /// A file that has reached this size gets no more lines.
+    pub file_bytes: u64,
+    pub files: u32,
+}
+
+impl Default for Rotation {
+    fn default() -> Self {
+        Self { file_bytes: 16 << 20, files: 4 }
+    }
+}
+
+/// Now, in RFC 3339 and UTC, always of one length so that it sorts as text.
+pub fn timestamp() -> String {
+    humantime::format_rfc3339_micros(SystemTime::now()).to_string()
+}
+
+fn file_of(path: &Path, number: u64) -> PathBuf {
+    if number == 0 { path.to_owned() } else { path.with_extension(number.to_string()) }
+}
+
+/// The numbers of the files that exist.
+fn numbers(path: &Path) -> impl Iterator<Item = u64> {
+    let entries = fs::read_dir(path.parent().unwrap_or(path)).into_iter().flatten().flatten();
+    let own = entries.map(|entry| entry.path()).filter(|it| it.file_stem() == path.file_name());
+    own.filter_map(|it| it.extension().map_or(Some(0), |number| number.to_str()?.parse().ok()))
+}
+
+pub struct JournalWriter {
+    path: PathBuf,
+    rotation: Rotation,
+    number: u64,
+    file: File,
+    bytes: u64,
+}
+
+impl JournalWriter {
+    /// Goes on where the last writer stopped.
+    pub fn open(path: &Path, rotation: Rotation) -> io::Result<Self> {
+        Self::open_file(path, rotation, numbers(path).max().unwrap_or(0))
+    }
+
+    fn open_file(path: &Path, rotation: Rotation, number: u64) -> io::Result<Self> {
+        let file = File::options().create(true).append(true).open(file_of(path, number));
+        let file = file.map_err(at_path(path))?;
+        Ok(Self { path: path.to_owned(), rotation, number, bytes: file.metadata()?.len(), file })
+    }
+
+    pub fn append(&mut self, entry: &impl Serialize) -> io::Result<()> {
+        if self.bytes >= self.rotation.file_bytes {
+            *self = Self::open_file(&self.path, self.rotation, self.number + 1)?;
+            if let Some(oldest) = self.number.checked_sub(self.rotation.files.into()) {
+                fs::remove_file(file_of(&self.path, oldest))?;
+            }
+        }
+        let mut line = serde_json::to_vec(entry)?;
+        line.push(b'\n');
+        self.bytes += line.len() as u64;
+        self.file.write_all(&line)
+    }
+}
+
+/// Starts at the oldest line that is kept, and passes over files that are removed before its turn.
+pub struct JournalReader {
+    path: PathBuf,
+    file: Option<(u64, BufReader<File>)>,
+    /// The start of a line that is still being written.
+    partial: Vec<u8>,
+}
+
+impl JournalReader {
+    pub fn new(path: &Path) -> Self {
+        Self { path: path.to_owned(), file: None, partial: Vec::new() }
+    }
+
+    /// `None` until more is written.
+    pub fn read<T: DeserializeOwned>(&mut self) -> Option<T> {
+        loop {
+            if let Some(entry) = self.read_from_file() {
+                return Some(entry);
+            }
+            let is_later = |number: &u64| self.file.as_ref().is_none_or(|(own, _)| number > own);
+            let next = numbers(&self.path).filter(is_later).min()?;
+            // Only now is it certain that this file gets no more.
+            if let Some(entry) = self.read_from_file() {
+                return Some(entry);
+            }
+            self.partial.clear();
+            match File::open(file_of(&self.path, next)) {
+                Ok(file) => self.file = Some((next, BufReader::new(file))),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(_) => return None,
+            }
+        }
+    }
+
+    fn read_from_file<T: DeserializeOwned>(&mut self) -> Option<T> {
+        let (_, file) = self.file.as_mut()?;
+        while file.read_until(b'\n', &mut self.partial).is_ok() && self.partial.ends_with(b"\n") {
+            // A line that a full disk cut short is passed over.
+            if let Ok(entry) = serde_json::from_slice(&std::mem::take(&mut self.partial)) {
+                return Some(entry);
+            }
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_follower_sees_every_line_and_a_latecomer_the_newest() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, rotation) = (folder.path().join("log"), Rotation { file_bytes: 40, files: 3 });
+        let mut follower = JournalReader::new(&path);
+        for number in 100..225 {
+            JournalWriter::open(&path, rotation).unwrap().append(&number).unwrap();
+            assert_eq!([follower.read(), follower.read()], [Some(number), None]);
+        }
+        let mut latecomer = JournalReader::new(&path);
+        assert!(std::iter::from_fn(|| latecomer.read::<u32>()).eq(200..225));
+    }
+}

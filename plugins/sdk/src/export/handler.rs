@@ -1,0 +1,54 @@
+//! The handler world.
+
+use bindings::exports::sateen::handler::handler::Guest;
+use bindings::sateen::handler::{host, types};
+
+use super::{Exported, configure, parameters, with_plugin};
+use crate::params::{Invalid, Parameter, Value};
+use crate::{Event, Handler, Job};
+
+#[allow(missing_docs)]
+pub mod bindings {
+    wit_bindgen::generate!({
+        path: "../../wit/handler",
+        pub_export_macro: true,
+        with: {
+            "sateen:handler/types@1.0.0/value": crate::params::Value,
+            "sateen:handler/types@1.0.0/parameter": crate::params::Parameter,
+            "sateen:handler/types@1.0.0/invalid": crate::params::Invalid,
+        },
+    });
+}
+
+/// Makes a type that implements [`Handler`](crate::Handler) this component's plugin.
+#[macro_export]
+macro_rules! export_handler {
+    ($plugin:ty) => {
+        $crate::export_as!(handler, Handler, $plugin);
+    };
+}
+
+impl<T: Handler> Guest for Exported<T> {
+    fn parameters() -> Vec<Parameter> {
+        parameters(host::log, T::new)
+    }
+
+    fn configure(values: Vec<Value>) -> Result<(), Invalid> {
+        configure(host::log, T::new, values)
+    }
+
+    fn handle(
+        event: types::Event,
+        time: u64,
+        job: &host::Job,
+        state: Vec<u8>,
+    ) -> Result<Vec<u8>, String> {
+        let mut state = match &state[..] {
+            [] => T::State::default(),
+            saved => postcard::from_bytes(saved).map_err(|error| format!("its state: {error}"))?,
+        };
+        let (event, time) = (Event::of(event), std::time::Duration::from_millis(time));
+        with_plugin(|handler: &T| handler.handle(&event, time, &Job(job), &mut state))?;
+        postcard::to_allocvec(&state).map_err(|error| format!("its state: {error}"))
+    }
+}

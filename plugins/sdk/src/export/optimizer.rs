@@ -1,0 +1,54 @@
+//! The optimizer world.
+
+use bindings::exports::sateen::optimizer::optimizer::Guest;
+use bindings::sateen::optimizer::{host, types};
+
+use super::{Exported, configure, parameters, with_plugin};
+use crate::params::{Invalid, Parameter, Value};
+use crate::{Batch, Optimizer};
+
+#[allow(missing_docs)]
+pub mod bindings {
+    wit_bindgen::generate!({
+        path: "../../wit/optimizer",
+        pub_export_macro: true,
+        with: {
+            "sateen:optimizer/types@1.0.0/value": crate::params::Value,
+            "sateen:optimizer/types@1.0.0/parameter": crate::params::Parameter,
+            "sateen:optimizer/types@1.0.0/invalid": crate::params::Invalid,
+        },
+    });
+}
+
+/// Makes a type that implements [`Optimizer`](crate::Optimizer) this component's plugin.
+#[macro_export]
+macro_rules! export_optimizer {
+    ($plugin:ty) => {
+        $crate::export_as!(optimizer, Optimizer, $plugin);
+    };
+}
+
+impl<T: Optimizer> Guest for Exported<T> {
+    fn parameters() -> Vec<Parameter> {
+        parameters(host::log, T::new)
+    }
+
+    fn configure(values: Vec<Value>) -> Result<Vec<types::Slot>, Invalid> {
+        configure(host::log, T::new, values)?;
+        let slots = with_plugin(T::slots).into_iter().map(|slot| types::Slot {
+            name: slot.name.into(),
+            shape: if slot.per_row { types::SlotShape::Row } else { types::SlotShape::Element },
+            initial: slot.initial,
+        });
+        Ok(slots.collect())
+    }
+
+    fn update(batch: types::Batch) {
+        let types::Batch { weights, gradients, slots, width, sparse, step, updates } = batch;
+        let mut batch =
+            Batch { weights, gradients, slots, width: width as usize, sparse, step, updates };
+        with_plugin(|optimizer: &T| optimizer.update(&mut batch));
+        let columns = std::iter::once(batch.weights).chain(batch.slots);
+        host::commit(&columns.map(bytemuck::cast_vec).collect::<Vec<Vec<u32>>>());
+    }
+}
