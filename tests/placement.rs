@@ -127,6 +127,7 @@ fn a_policy_sees_only_the_nodes_that_have_room_and_what_runs_on_them() {
         &format!("groups.g = {{ {IDLE}, instances = 2, memory = '2GiB', placement = 'mine' }}"),
     );
     app.logged("master", r#"("g", 1) fits ["a", "b"] with [[], [("g", 0)]]"#);
+    app.logged("master", r#"in ["r1", "r1"], with [None, Some("yes")]"#);
     assert_eq!(app.when_in("g/1", "running")["node"], "b");
 }
 

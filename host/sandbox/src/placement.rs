@@ -1,5 +1,6 @@
 //! The typed handle on a placement policy.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -108,6 +109,20 @@ impl Kind for View {
         request.define("node-labels", |view, (_, key): (Resource<Self>, String)| {
             Ok((view.each(|it| it.node.labels.get(&key).cloned()),))
         })?;
+        request.define("is-named", |view, (_, names): (Resource<Self>, Vec<String>)| {
+            let names = BTreeSet::from_iter(names);
+            Ok((view.each(|it| names.contains(&it.node.name)),))
+        })?;
+        request.define("is-in-racks", |view, (_, racks): (Resource<Self>, Vec<String>)| {
+            let racks = BTreeSet::from_iter(racks);
+            Ok((view.each(|it| racks.contains(&it.node.rack)),))
+        })?;
+        request.define(
+            "has-label",
+            |view, (_, key, value): (Resource<Self>, String, String)| {
+                Ok((view.each(|it| it.node.labels.get(&key) == Some(&value)),))
+            },
+        )?;
         request.define("occupants", |view, (_, node): (Resource<Self>, u32)| {
             let nodes = &view.request.nodes;
             let unknown = || Violation(format!("named node {node}, but has only {}", nodes.len()));

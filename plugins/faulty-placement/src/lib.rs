@@ -30,6 +30,7 @@ impl Placement for Faulty {
         let occupants: Vec<_> = nodes.map(|node| request.occupants(node)).collect();
         let (container, names) = (request.container(), request.node_names());
         log(&format!("{container:?} fits {names:?} with {occupants:?}"));
+        log(&format!("in {:?}, with {:?}", request.node_racks(), request.node_labels("gpu")));
         verdicts
     }
 }

@@ -1,13 +1,12 @@
 //! Places on one of some hosts, or else in one of some racks, and only where all labels match.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sateen_sdk::{Params, Placement, Request, Verdict};
 
 struct Prefer {
-    hosts: BTreeSet<String>,
-    racks: BTreeSet<String>,
+    hosts: Vec<String>,
+    racks: Vec<String>,
     labels: Vec<(String, String)>,
     required: bool,
     relax_after: Duration,
@@ -16,8 +15,8 @@ struct Prefer {
 impl Placement for Prefer {
     fn new(params: &mut Params) -> Self {
         let prefer = Self {
-            hosts: params.texts("hosts", "Names of nodes").into_iter().collect(),
-            racks: params.texts("racks", "Names of racks").into_iter().collect(),
+            hosts: params.texts("hosts", "Names of nodes"),
+            racks: params.texts("racks", "Names of racks"),
             labels: params.table("labels", "Labels that the node must all have"),
             required: params.flag("required", false, "Stay pending rather than go elsewhere"),
             relax_after: params.duration("relax_after", "5s", "The wait before any node will do"),
@@ -29,21 +28,14 @@ impl Placement for Prefer {
     }
 
     fn place(&self, request: &Request) -> Vec<Verdict> {
-        let mut fits = vec![Fit::default(); request.node_count()];
-        if !self.hosts.is_empty() {
-            for (fit, name) in fits.iter_mut().zip(request.node_names()) {
-                fit.host = self.hosts.contains(&name);
-            }
-        }
-        if !self.racks.is_empty() {
-            for (fit, rack) in fits.iter_mut().zip(request.node_racks()) {
-                fit.rack = self.racks.contains(&rack);
-            }
-        }
-        for (key, wanted) in &self.labels {
-            let missing = fits.iter_mut().zip(request.node_labels(key));
-            for (fit, _) in missing.filter(|(_, value)| value.as_ref() != Some(wanted)) {
-                fit.lacks.get_or_insert((key, wanted));
+        let places =
+            request.is_named(&self.hosts).into_iter().zip(request.is_in_racks(&self.racks));
+        let mut fits = Vec::from_iter(places.map(|(host, rack)| Fit { host, rack, lacks: None }));
+        for (key, value) in &self.labels {
+            for (fit, _) in
+                fits.iter_mut().zip(request.has_label(key, value)).filter(|(_, has)| !has)
+            {
+                fit.lacks.get_or_insert((key, value));
             }
         }
 
@@ -65,7 +57,6 @@ impl Placement for Prefer {
 }
 
 /// How one node meets the preferences.
-#[derive(Clone, Default)]
 struct Fit<'a> {
     host: bool,
     rack: bool,

@@ -87,6 +87,21 @@ impl Request<'_> {
         self.0.node_labels(key)
     }
 
+    /// Whether each node has one of these names. It is far cheaper than [`Self::node_names`].
+    pub fn is_named(&self, names: &[String]) -> Vec<bool> {
+        self.0.is_named(names)
+    }
+
+    /// Whether each node is in one of these racks. It is far cheaper than [`Self::node_racks`].
+    pub fn is_in_racks(&self, racks: &[String]) -> Vec<bool> {
+        self.0.is_in_racks(racks)
+    }
+
+    /// Whether each node has this label. It is far cheaper than [`Self::node_labels`].
+    pub fn has_label(&self, key: &str, value: &str) -> Vec<bool> {
+        self.0.has_label(key, value)
+    }
+
     /// Each node's CPUs.
     pub fn node_cpus(&self) -> Vec<Capacity> {
         self.0.node_cpus()
