@@ -103,6 +103,25 @@ fn a_scaling_that_cannot_finish_is_rolled_back() {
 }
 
 #[test]
+fn a_new_instance_that_fails_for_good_costs_the_scaling_and_not_the_job() {
+    let site = Site::new();
+    let app = site.app(&format!("groups.g = {{ {GATED}, ready = 'connected', max_restarts = 0 }}"));
+    app.connect("g/0");
+    app.end("g/1", 3);
+    site.sateen("scale job g=2").exits(1, "was rolled back: g/1 exited with status 3");
+    assert_eq!(app.column("g", "state"), json!(["running"]));
+}
+
+#[test]
+fn a_job_of_services_can_be_scaled_to_nothing_and_back() {
+    let site = Site::new();
+    let app = site.app(&format!("groups.g = {{ {IDLE}, service = true }}"));
+    site.sateen("scale job g=0").succeeds();
+    site.sateen("scale job g=2").succeeds();
+    assert_eq!(app.column("g", "state"), json!(["running", "running"]));
+}
+
+#[test]
 fn a_command_for_something_unknown_or_fixed_exits_2_and_names_what_exists() {
     let site = Site::new();
     let job = site.start(1, 1, &[SGD, &format!("groups.web = {{ {IDLE}, instances = 2 }}")]);

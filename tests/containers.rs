@@ -136,7 +136,7 @@ fn each_launch_gets_its_own_copy_of_the_files_as_they_were_at_the_start() {
     let app = site.app(
         "[groups.g]
         command = ['sh', '-c', '''cd $SATEEN_FILES; echo $(cat plain folder/inner words/en; ./greet)
-            echo spoilt > plain; sateen ready; exec sleep 600''']
+            echo spoilt > plain; chmod a-w folder; sateen ready; exec sleep 600''']
         files = ['plain', 'folder', 'words.zip', 'tools.tar.gz']
         ready = 'signalled'",
     );
@@ -146,6 +146,7 @@ fn each_launch_gets_its_own_copy_of_the_files_as_they_were_at_the_start() {
     site.sateen("restart job g/0").succeeds();
     site.sateen("stop job").succeeds();
     assert_eq!(app.log("g"), ["plain inner zipped hello"; 3]);
+    assert!(!app.dir().staging().exists());
 }
 
 #[test]

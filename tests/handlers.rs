@@ -211,3 +211,14 @@ fn circuit_breaker_counts_only_failures_within_its_window() {
     [1, 1, 1, 1, 0].into_iter().for_each(|code| app.end("g/0", code));
     app.wait().succeeds();
 }
+
+#[test]
+fn a_handler_can_still_act_on_the_last_containers_exit() {
+    let site = Site::new();
+    let job =
+        |on, act| site.app(&(handler(&site, "h", on, &[act]) + "groups.g.command = ['true']"));
+    job("ContainerStopped", "abort").wait().exits(1, "handler `h` aborted it");
+    let app = job("4: ContainerStopped", "scale g 2");
+    app.wait().succeeds();
+    assert_eq!(app.column("g", "state"), json!(["completed", "completed"]));
+}

@@ -182,6 +182,7 @@ fn the_job_ends_when_only_services_are_left_and_stays_readable_without_its_stagi
     let placed = app.log("work").remove(0);
     assert!(placed.starts_with(app.dir().staging().to_str().unwrap()), "{placed}");
     assert!(!app.dir().staging().exists());
+    site.sateen("scale job wrok=2").exits(2, "the choices are `service`, `work`");
     site.sateen("scale job work=2").exits(1, "the job `job` is not running");
     site.assert_no_process_is_left();
 }

@@ -130,6 +130,19 @@ fn secrets_reach_every_container_are_renewed_live_and_show_nowhere() {
 }
 
 #[test]
+fn a_secret_is_hidden_wherever_a_long_line_is_cut() {
+    let site = Site::new();
+    site.write("short", "hunter2");
+    site.write("long", "z".repeat(40_000));
+    let app = site.app(
+        "secrets = { short.file = 'short', long.file = 'long' }
+        groups.g.command = ['sh', '-c', 'printf %16380s; cat short; echo; cat long long']",
+    );
+    app.wait().succeeds();
+    assert_eq!(app.log("g").concat().trim(), "[secret]".repeat(3));
+}
+
+#[test]
 fn a_containers_token_cannot_give_commands() {
     let site = Site::new();
     let app = site.app(&format!("groups.g.{IDLE}"));

@@ -156,6 +156,21 @@ fn a_faulty_policy_costs_one_event_and_places_nothing() {
 }
 
 #[test]
+fn faults_that_differ_in_their_words_are_still_one_event() {
+    let site = Site::new();
+    let group = |memory| format!("{{ {IDLE}, memory = '{memory}GiB', placement = 'mine' }}");
+    let app = faulty(
+        &site,
+        "fault = 'unknown'",
+        &format!("groups.x = {}\ngroups.y = {}", group(1), group(2)),
+    );
+    app.when("y/0", |it| it["pending"]["reason"].to_string().contains("named node 2"));
+    assert_eq!(app.events("plugin-fault").len(), 1);
+    let check = site.sateen("check job.toml --set groups.x.cpus=5");
+    assert_contains(check.err, "warning: no node is large enough for `x`");
+}
+
+#[test]
 fn after_a_fault_the_container_is_tried_again() {
     let site = Site::new();
     let app = faulty(

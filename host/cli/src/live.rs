@@ -116,7 +116,9 @@ pub(crate) async fn dispatch(command: LiveCommand) -> Result {
         LiveCommand::LogLevel { mut words, logger, .. } => {
             let level = words.pop().filter(|level| level != "reset").map(|level| level.parse());
             Command::LogLevel {
-                level: level.transpose().map_err(Error::BadInput)?,
+                level: level.transpose().map_err(|why: String| {
+                    Error::BadInput(format!("the last argument must be a level or `reset`: {why}"))
+                })?,
                 group: words.pop(),
                 logger,
             }

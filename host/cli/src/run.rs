@@ -30,7 +30,9 @@ pub(crate) fn init(dir: &Path) -> Result {
 }
 
 fn prepare(file: &JobFileArguments) -> Result<Prepared> {
-    Prepared::check(&file.file, &file.overrides, &env::current_exe()?)
+    let prepared = Prepared::check(&file.file, &file.overrides, &env::current_exe()?)?;
+    prepared.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    Ok(prepared)
 }
 
 pub(crate) fn check(file: &JobFileArguments) -> Result {

@@ -86,7 +86,7 @@ impl Job {
         self.handle.tell(Notice::StopJob)
     }
 
-    /// Starts to listen for messages and changes.
+    /// Starts to listen for messages and changes. Read secrets after this, to miss no renewal.
     ///
     /// From now on, this container is told to stop by [`Event::Stop`](crate::Event::Stop). SIGTERM
     /// follows only when half of its `stop_grace` has passed.

@@ -13,7 +13,7 @@ use sateen_spec::Rotation;
 use serde::{Deserialize, Serialize};
 
 pub use local::{Local, LogLine, Logs, SHIM_COMMAND, Stream, run_shim};
-pub use stage::stage;
+pub use stage::{remove_folder, stage};
 
 /// Where containers run.
 #[allow(async_fn_in_trait, reason = "the master has one thread, so no future needs to be Send")]

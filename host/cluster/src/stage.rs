@@ -43,14 +43,32 @@ pub fn stage(source: &Path, folder: &Path) -> io::Result<()> {
 /// Makes `own` a copy of `staged`, which need not exist, whatever an earlier launch left there.
 pub(crate) fn copy_afresh(staged: &Path, own: &Path) -> io::Result<()> {
     let copy_all = || {
-        if own.exists() {
-            fs::remove_dir_all(own)?;
-        }
+        remove_folder(own)?;
         fs::create_dir_all(own)?;
         let mut target = Target { root: own, bytes: u64::MAX - 1, entries: u64::MAX };
         if staged.exists() { copy(staged, Path::new(""), &mut target) } else { Ok(()) }
     };
     copy_all().map_err(at_path(own))
+}
+
+/// Removes a folder, which need not exist, even if a container has made parts of it read-only.
+pub fn remove_folder(folder: &Path) -> io::Result<()> {
+    let removed = fs::remove_dir_all(folder).or_else(|error| match error.kind() {
+        io::ErrorKind::NotFound => Ok(()),
+        _ => make_writable(folder).and_then(|()| fs::remove_dir_all(folder)),
+    });
+    removed.map_err(at_path(folder))
+}
+
+fn make_writable(folder: &Path) -> io::Result<()> {
+    let mut pending = vec![folder.to_owned()];
+    while let Some(path) = pending.pop() {
+        if fs::symlink_metadata(&path)?.is_dir() {
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o700))?;
+            pending.extend(fs::read_dir(path)?.flatten().map(|entry| entry.path()));
+        }
+    }
+    Ok(())
 }
 
 fn copy(source: &Path, name: &Path, target: &mut Target<'_>) -> io::Result<()> {

@@ -68,6 +68,8 @@ impl Control {
         let mut reason = format!("the master {how}");
         if !running.is_empty() {
             reason += &format!("; its containers run on until `sateen stop {}`", status.name);
+        } else if self.dir.staging().exists() {
+            reason += &format!("; `sateen stop {}` removes its secrets and files", status.name);
         }
         (status.state, status.reason) = (JobState::Failed, Some(reason));
         for (name, group) in &mut status.groups {
@@ -121,16 +123,24 @@ impl Control {
     /// Returns once the command has taken effect, with a line for the user.
     pub async fn command(&self, command: &Command) -> Result<String, Error> {
         let name = self.dir.name();
+        let job = self.dir.stored_job()?.job;
         if !self.is_supervised() {
-            let last =
-                self.status().await?.checkpoint.filter(|_| matches!(command, Command::Save(_)));
+            let status = self.status().await?;
+            let known = || status.groups.keys().map(String::as_str);
+            if let Some(group) = command
+                .groups()
+                .into_iter()
+                .find(|&it| it != MASTER && !known().any(|own| own == it))
+            {
+                return Err(unknown_group(group, known()).into());
+            }
+            let last = status.checkpoint.filter(|_| matches!(command, Command::Save(_)));
             let last = last.map(|path| format!("; its last checkpoint is {}", path.display()));
             return Err(Error::failed(format!(
                 "the job `{name}` is not running{}",
                 last.unwrap_or_default()
             )));
         }
-        let job = self.dir.stored_job()?.job;
         let limit = ANSWER_LIMIT.saturating_add(match command {
             // The servers may first have to start, and an earlier save to end.
             Command::Save(_) => job.timeout * 3,

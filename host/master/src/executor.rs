@@ -147,6 +147,10 @@ impl<C: Cluster> Executor<C> {
                     async move { Input::Exited(id.clone(), this.supervise(id, launch).await) },
                 );
             }
+            Action::Confer(events) => self.observe(async move {
+                handlers::catch_up(&this.master).await;
+                Input::Conferred(events)
+            }),
             Action::Assign => self.observe(async move {
                 match this.assign_and_watch().await {
                     Ok(fault) => Input::Broken(fault),

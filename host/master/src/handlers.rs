@@ -10,8 +10,9 @@ use sateen_model::ContainerId;
 use sateen_sandbox::handler::{self, Act, Container, Handler, View};
 use sateen_wire::{Change, Command};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
+use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::master::{Master, off_thread};
 use crate::planner::{Input, Time};
@@ -19,7 +20,7 @@ use crate::{Event, Recorded, Shortage};
 
 /// A handler that falls this far behind misses events, though never the job's end.
 const MAX_QUEUED: usize = 32_768;
-/// What is still queued this long after the job's end is skipped.
+/// How long handlers may catch up before the job completes, and again after it has ended.
 const CATCH_UP: Duration = Duration::from_secs(5);
 /// Bounds on a timer. The lower one keeps a handler from spinning.
 const SOONEST_TIMER: Duration = Duration::from_millis(10);
@@ -27,7 +28,13 @@ const LATEST_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// For the instances to acknowledge a handler's message.
 const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
 
-pub(crate) type Queue = Sender<(handler::Event, Time)>;
+pub(crate) type Queue = Sender<Item>;
+
+pub(crate) enum Item {
+    Event(handler::Event, Time),
+    /// Dropped when all before it is handled.
+    Mark(#[expect(dead_code, reason = "dropping it is the signal")] oneshot::Sender<()>),
+}
 
 /// Initializes the handlers, and then lets the job begin. Their task ends after [`finish`].
 pub(crate) fn start<C: Cluster>(master: &Rc<Master<C>>) -> JoinHandle<()> {
@@ -51,10 +58,22 @@ pub(crate) fn start<C: Cluster>(master: &Rc<Master<C>>) -> JoinHandle<()> {
 pub(crate) fn tell(queues: &[Queue], recorded: &Recorded, time: Time) {
     let Some(event) = queues.first().and_then(|_| translate(recorded)) else { return };
     for queue in queues {
-        if queue.try_send((event.clone(), time)).is_ok() && queue.capacity() == 0 {
+        if queue.try_send(Item::Event(event.clone(), time)).is_ok() && queue.capacity() == 0 {
             tracing::warn!("a handler is {MAX_QUEUED} events behind, and misses further ones");
         }
     }
+}
+
+/// Returns when the handlers have acted on every event so far, or have had their time for that.
+pub(crate) async fn catch_up<C: Cluster>(master: &Master<C>) {
+    let mark = |queue: &Queue| {
+        let (mark, reached) = oneshot::channel();
+        // A full queue drops it at once, and that handler is too far behind to wait for.
+        let _ = queue.try_send(Item::Mark(mark));
+        reached
+    };
+    let marks = Vec::from_iter(master.handlers.borrow().iter().map(mark));
+    let _ = timeout(CATCH_UP, join_all(marks)).await;
 }
 
 /// Tells the handlers how the job has ended, and waits until they are destroyed.
@@ -135,7 +154,7 @@ impl<'a, C: Cluster> Runner<'a, C> {
         runner.handler.is_some().then_some(runner)
     }
 
-    async fn run(mut self, mut events: Receiver<(handler::Event, Time)>) {
+    async fn run(mut self, mut events: Receiver<Item>) {
         let master = self.master;
         loop {
             let timer = self.timer.filter(|_| !master.planner.borrow().is_ending());
@@ -143,11 +162,12 @@ impl<'a, C: Cluster> Runner<'a, C> {
                 next = events.recv() => next,
                 () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {
                     self.timer = None;
-                    Some((handler::Event::Timer, master.now()))
+                    Some(Item::Event(handler::Event::Timer, master.now()))
                 }
             };
             let overdue = master.ending.get().is_some_and(|(_, since)| since.elapsed() > CATCH_UP);
-            let Some((event, time)) = next.filter(|_| !overdue) else { break };
+            let Some(item) = next.filter(|_| !overdue) else { break };
+            let Item::Event(event, time) = item else { continue };
             // A fault is recorded, and costs only that call.
             let _ = self.handle(event, time).await;
         }

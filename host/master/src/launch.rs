@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::Path;
 use std::time::Duration;
 
-use sateen_cluster::{Cluster, Launch};
+use sateen_cluster::{Cluster, Launch, remove_folder};
 use sateen_model::Node;
 use sateen_params::checkpoint::Pending;
 use sateen_spec::{
@@ -61,9 +61,9 @@ impl Prepared {
         }
         // Beside the last run's state, which a bad archive must not cost.
         let incoming = dir.root().join("incoming");
-        staging::remove_folder(&incoming).and_then(|()| fs::create_dir(&incoming))?;
+        remove_folder(&incoming).and_then(|()| fs::create_dir(&incoming))?;
         if let Err(problems) = staging::gather_files(&self.file, &incoming) {
-            staging::remove_folder(&incoming)?;
+            remove_folder(&incoming)?;
             return Err(Error::bad_input(problems));
         }
         self.store(&dir, &incoming, &secrets, control.cluster.nodes(&job.nodes), sateen)?;
@@ -105,7 +105,12 @@ impl Prepared {
         nodes: Vec<Node>,
         sateen: &Path,
     ) -> io::Result<()> {
-        staging::remove_folder(&dir.run())?;
+        if dir.run().exists() {
+            // Set aside first, so that what cannot be removed of it does not block this run.
+            let old = tempfile::Builder::new().prefix("old-").tempdir_in(dir.root())?.keep();
+            fs::rename(dir.run(), &old).map_err(at_path(&old))?;
+            let _ = remove_folder(&old);
+        }
         for folder in [dir.bin(), dir.plugins()] {
             fs::create_dir_all(&folder).map_err(at_path(&folder))?;
         }

@@ -53,6 +53,8 @@ pub(crate) enum Input {
     Listening(ContainerId),
     GaveUp(ContainerId, String),
     Exited(ContainerId, Exit),
+    /// The answer to [`Action::Confer`].
+    Conferred(u64),
     /// Every server has the shard map.
     Assigned,
     Settled(ContainerId),
@@ -95,6 +97,8 @@ pub(crate) enum Action {
         instances: u32,
     },
     Signal(ContainerId, Signal),
+    /// Lets the handlers catch up with this many events, on which they may yet act.
+    Confer(u64),
     Assign,
     /// Makes the servers agree on the last step of a trainer that has exited. Unless it `leaves`,
     /// no later step can close without it, so a checkpoint holds only steps that all took part in.
@@ -144,6 +148,10 @@ pub(crate) struct Planner {
     running: bool,
     /// All so far, which numbers them.
     launches: u64,
+    /// The events so far, and how many of them the handlers were asked to catch up with, and have.
+    /// The pair is `None` in a job without handlers.
+    events: u64,
+    conference: Option<(u64, u64)>,
     assign: Task,
     save: Task,
     ending: Option<(Ending, Option<String>)>,
@@ -169,6 +177,8 @@ impl Planner {
             begun: false,
             running: false,
             launches: 0,
+            events: 0,
+            conference: (!job.handlers.is_empty()).then_some((0, 0)),
             assign: with_servers,
             save: with_servers,
             ending: None,
@@ -193,6 +203,9 @@ impl Planner {
             Input::Listening(id) => self.with_life(&id, |life| life.listens = id.group != SERVERS),
             Input::GaveUp(id, reason) => self.with_life(&id, |life| life.give_up(reason, now)),
             Input::Exited(id, exit) => self.exited(&id, &exit),
+            Input::Conferred(events) => {
+                self.conference.iter_mut().for_each(|(_, seen)| *seen = events.max(*seen))
+            }
             Input::Assigned => self.assign = Task::Done,
             Input::Settled(id) => {
                 self.instance_mut(&id).into_iter().for_each(|it| it.settling = false)
@@ -244,6 +257,7 @@ impl Planner {
     }
 
     fn record(&mut self, event: Event) {
+        self.events += 1;
         self.actions.push(Action::Record(event));
     }
 

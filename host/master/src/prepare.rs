@@ -7,7 +7,8 @@ use sateen_model::{Mode, Position, Slot};
 use sateen_params::checkpoint::Checkpoint;
 use sateen_sandbox::{ConfigureError, LoadError, Plugin, Role, Sandbox, Settings, Signature};
 use sateen_spec::{
-    ActivePlugin, JobFile, PluginUse, Plugins, Problem, Problems, Servers, StoredJob, suggest,
+    ActivePlugin, Group, JobFile, Needs, PluginUse, Plugins, Problem, Problems, Servers, StoredJob,
+    suggest,
 };
 
 use crate::{Error, staging};
@@ -49,6 +50,25 @@ impl Prepared {
             problems.extend(checked.filter_map(Result::err).flat_map(|problems| problems.0));
         }
         if problems.is_empty() { Ok(prepared) } else { Err(Error::bad_input(Problems(problems))) }
+    }
+
+    /// What is allowed, but can hardly be meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let job = &self.stored.job;
+        let is_too_large = |Group { needs: Needs { resources: asks, .. }, .. }: &Group| {
+            let lacks = |has: Option<u64>, asked: u64| has.is_some_and(|has| has < asked);
+            !job.nodes.is_empty()
+                && job
+                    .nodes
+                    .iter()
+                    .all(|it| lacks(it.millicpus, asks.millicpus) || lacks(it.memory, asks.memory))
+        };
+        let too_large = job.all_groups().filter(is_too_large);
+        too_large
+            .map(|group| {
+                format!("no node is large enough for `{}`, so it will stay pending", group.name)
+            })
+            .collect()
     }
 
     /// Tries out the groups' files, as starting the job would.

@@ -4,8 +4,9 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use sateen_cluster::remove_folder;
 use sateen_model::ContainerId;
-use sateen_spec::{JobDir, JobFile, Problems, SecretSource, Secrets, at_path};
+use sateen_spec::{JobDir, JobFile, Problems, SecretSource, Secrets};
 
 const GROUPS: &str = "groups";
 
@@ -52,12 +53,4 @@ pub(crate) fn remove(dir: &JobDir) -> io::Result<()> {
     let secrets = dir.secrets();
     let _ = (fs::remove_dir_all(secrets.folder()), fs::remove_file(secrets.hidden_file()));
     remove_folder(&dir.staging())
-}
-
-/// It need not exist.
-pub(crate) fn remove_folder(folder: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at_path(folder)(error)),
-        _ => Ok(()),
-    }
 }

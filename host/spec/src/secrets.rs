@@ -129,6 +129,11 @@ impl Hidden {
         ))
     }
 
+    /// The bytes of the longest text, as of the last [`Self::hide`].
+    pub fn longest(&self) -> usize {
+        self.read.as_ref().map_or(0, |(_, texts)| texts.max_pattern_len())
+    }
+
     pub fn hide(&mut self, line: &mut Vec<u8>) {
         let is_current = |file: &File| file.metadata().is_ok_and(|file| file.nlink() > 0);
         if !self.read.as_ref().is_some_and(|(file, _)| is_current(file)) {

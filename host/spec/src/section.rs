@@ -212,9 +212,9 @@ impl<'a> Section<'a> {
     }
 
     pub(crate) fn bytes(&mut self, key: &'a str) -> Option<u64> {
-        self.get(key, r#"a size of at least "1MiB", such as "2GiB""#, |node| {
+        self.get(key, r#"a size from "1MiB" to "1PiB", such as "2GiB""#, |node| {
             let size: bytesize::ByteSize = text(node)?.parse().ok()?;
-            (size.as_u64() >= bytesize::MIB).then_some(size.as_u64())
+            Some(size.as_u64()).filter(|size| (bytesize::MIB..=bytesize::PIB).contains(size))
         })
     }
 

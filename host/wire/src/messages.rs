@@ -114,6 +114,22 @@ pub enum Command {
     },
 }
 
+impl Command {
+    /// The groups that it names.
+    pub fn groups(&self) -> Vec<&str> {
+        match self {
+            Self::Change { change: Change::Scale { group, .. }, .. } => vec![group],
+            Self::Change { change: Change::Restart(all), .. } => {
+                all.iter().map(|it| &*it.0).collect()
+            }
+            Self::Send { group, .. } | Self::LogLevel { group, .. } => {
+                Vec::from_iter(group.as_deref())
+            }
+            Self::Stop { .. } | Self::Save(_) | Self::Secret { .. } => Vec::new(),
+        }
+    }
+}
+
 /// These run one at a time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {

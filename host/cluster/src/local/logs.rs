@@ -11,11 +11,14 @@ use sateen_spec::{Hidden, JournalReader, JournalWriter, Rotation, timestamp};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::Receiver;
+use tokio::task::yield_now;
 
 use super::files::{self, Files};
 
 /// A longer line is stored as several.
 const MAX_LINE_BYTES: u64 = 16 << 10;
+/// Between two looks at signals, however fast a container writes.
+const LINES_A_TURN: u64 = 64;
 /// Of the line that a failure is explained with.
 const LAST_WORDS_CHARS: usize = 400;
 
@@ -46,19 +49,34 @@ impl Recorder {
     pub(super) async fn record(self: Arc<Self>, pipe: Receiver, stream: Stream) -> Option<String> {
         let mut pipe = BufReader::new(pipe);
         let (mut bytes, mut last) = (Vec::new(), None);
-        while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await {
-            let (journal, hidden) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            hidden.hide(&mut bytes);
-            let text = String::from_utf8_lossy(&bytes).trim_end_matches(['\n', '\r']).to_owned();
-            let line = LogLine { time: timestamp(), stream, text };
-            // A full disk costs log lines, but must not block or end the container.
-            let _ = journal.append(&line);
-            if !line.text.trim().is_empty() {
-                last = Some(line.text);
+        for turn in 1u64.. {
+            let read = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await;
+            let read = read.unwrap_or(0) as u64;
+            let goes_on = read == MAX_LINE_BYTES && !bytes.ends_with(b"\n");
+            let line = self.write(&mut bytes, stream, goes_on);
+            last = line.filter(|text| !text.trim().is_empty()).or(last);
+            if read == 0 {
+                break;
             }
-            bytes.clear();
+            if turn % LINES_A_TURN == 0 {
+                yield_now().await;
+            }
         }
         Some(last?.chars().take(LAST_WORDS_CHARS).collect())
+    }
+
+    /// Writes `bytes` as a line. Of one that goes on, it leaves what may be a secret's beginning.
+    fn write(&self, bytes: &mut Vec<u8>, stream: Stream, goes_on: bool) -> Option<String> {
+        let (journal, hidden) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        hidden.hide(bytes);
+        let kept = if goes_on { hidden.longest() } else { 0 };
+        let end = bytes.len().checked_sub(kept).filter(|&end| end > 0)?;
+        let text = String::from_utf8_lossy(bytes.drain(..end).as_slice()).into_owned();
+        let line =
+            LogLine { time: timestamp(), stream, text: text.trim_end_matches(['\n', '\r']).into() };
+        // A full disk costs log lines, but must not block or end the container.
+        let _ = journal.append(&line);
+        Some(line.text)
     }
 }
 

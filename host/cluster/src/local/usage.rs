@@ -35,28 +35,21 @@ impl Census {
 
     pub(super) fn usage(&self, first: Process) -> Option<Usage> {
         let processes = self.container(first);
-        let memory_bytes = match processes[..] {
-            [] => return None,
-            [(_, only)] => resident(only),
-            _ => processes.iter().map(|process| share(process, &["Pss:"])).sum(),
-        };
+        let memory_bytes = (!processes.is_empty()).then(|| memory(&processes))?;
         let ticks = processes.iter().map(|(_, stat)| stat.ticks + stat.reaped_ticks).sum();
         Some(Usage { memory_bytes, cpu_seconds: seconds(ticks) })
     }
 
     pub(super) fn alone(&self, process: Process) -> Option<Usage> {
-        let stat = process.stat()?;
-        Some(Usage { memory_bytes: resident(&stat), cpu_seconds: seconds(stat.ticks) })
+        let process = (process.pid, process.stat()?);
+        Some(Usage { memory_bytes: memory(&[&process]), cpu_seconds: seconds(process.1.ticks) })
     }
 
-    /// Pages of files do not count, since the kernel can take them back. Pages that forked workers
-    /// share count once.
     pub(super) fn exceeds(&self, first: Process, limit: u64) -> bool {
         let processes = self.container(first);
         // The first sum is too high, but far cheaper to get.
         processes.iter().map(|(_, stat)| resident(stat)).sum::<u64>() > limit
-            && processes.iter().map(|it| share(it, &["Pss_Anon:", "Pss_Shmem:"])).sum::<u64>()
-                > limit
+            && memory(&processes) > limit
     }
 }
 
@@ -68,10 +61,21 @@ fn seconds(ticks: u64) -> f64 {
     ticks as f64 / clock_ticks_per_second() as f64
 }
 
-/// The bytes of some kinds of memory, with each page divided among the processes that share it.
-fn share((pid, stat): &(u32, Stat), kinds: &[&str]) -> u64 {
-    let summary = match fs::read_to_string(format!("/proc/{pid}/smaps_rollup")) {
-        Ok(summary) => summary,
+/// Pages of files do not count, since the kernel can take them back. Pages that forked workers share
+/// count once, which takes a walk through their page tables.
+fn memory(processes: &[&(u32, Stat)]) -> u64 {
+    match processes {
+        [only] => sum_of(only, "status", ["RssAnon:", "RssShmem:"]),
+        _ => {
+            processes.iter().map(|it| sum_of(it, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"])).sum()
+        }
+    }
+}
+
+/// The bytes in some lines of a process's `file`.
+fn sum_of((pid, stat): &(u32, Stat), file: &str, kinds: [&str; 2]) -> u64 {
+    let summary = match fs::read(format!("/proc/{pid}/{file}")) {
+        Ok(summary) => String::from_utf8_lossy(&summary).into_owned(),
         Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
             return resident(stat);
         }

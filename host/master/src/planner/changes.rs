@@ -52,6 +52,11 @@ impl Changes {
         self.active.is_none() && self.queued.is_empty()
     }
 
+    /// Whether this instance is being added, so that its failure only rolls that back.
+    pub(super) fn is_adding(&self, place: usize, instance: u32) -> bool {
+        matches!(self.active, Some((.., Stage::Growing { group, from })) if group == place && instance >= from)
+    }
+
     pub(super) fn deadlines(&self) -> impl Iterator<Item = Time> {
         self.queued.iter().map(|it| it.1).chain(self.active.iter().map(|it| it.1))
     }
@@ -260,11 +265,11 @@ impl Planner {
             let group = &self.groups[group];
             let (instance, id) = (&group.instances[id], group.id(id));
             match instance.state() {
-                _ if instance.ready_launch > launch => {}
-                InstanceState::Completed => {}
                 InstanceState::Failed => {
                     return Some(Err(format!("{id} {}", instance.last.as_ref()?.how)));
                 }
+                InstanceState::Completed => {}
+                _ if instance.ready_launch > launch => {}
                 _ if late => {
                     let why =
                         self.why_pending(group, instance).map(|why| format!(": {}", why.reason));

@@ -63,13 +63,26 @@ impl Planner {
         // A job of nothing but services runs until they exit, or it is stopped.
         let only_services = others.clone().all(|group| group.spec.service);
         let mut awaited = others.filter(|group| only_services || !group.spec.service);
-        if self.changes.is_idle() && awaited.all(|group| group.is(Condition::Completed)) {
-            self.end(Ending::Completed, None);
+        let is_over = |it: &Group| it.is(Condition::Completed) && (it.size > 0 || !it.spec.service);
+        if self.changes.is_idle() && awaited.all(is_over) {
+            self.complete();
         } else if !self.is_ready() && self.now >= self.start_limit {
             let limit = self.start_limit;
             let reason =
                 format!("the servers were not ready within {limit:?} (`training.timeout`)");
             self.end(Ending::Broken, Some(reason));
+        }
+    }
+
+    /// The last container's exit may be what makes a handler abort the job, or go on with it.
+    fn complete(&mut self) {
+        match &mut self.conference {
+            Some((asked, seen)) if *seen < self.events => {
+                if std::mem::replace(asked, self.events) < self.events {
+                    self.actions.push(Action::Confer(self.events));
+                }
+            }
+            _ => self.end(Ending::Completed, None),
         }
     }
 

@@ -202,7 +202,8 @@ impl Planner {
         instance.settling = spec.trainer;
 
         // While a job is being stopped, its groups lose each other, and that is no further failure.
-        let fatal = wanted && instance.state() == InstanceState::Failed && !spec.may_fail;
+        let excused = spec.may_fail || self.changes.is_adding(place, id.instance);
+        let fatal = wanted && instance.state() == InstanceState::Failed && !excused;
         let reason = match instance.failures {
             0 => format!("{id} {how}"),
             restarts => format!("{id} failed {} times; last, it {how}", u64::from(restarts) + 1),

@@ -29,8 +29,6 @@ pub(super) struct Policy {
     on_node: Vec<u32>,
     in_rack: Vec<u32>,
     asked: Option<Question>,
-    /// Its last answer, if that was a fault. Retries that fault in the same way are no new event.
-    fault: Option<String>,
 }
 
 #[derive(Debug)]
@@ -47,7 +45,7 @@ struct Question {
 impl Policy {
     pub(super) fn new(plugin: &str, nodes: usize) -> Self {
         let (on_node, in_rack) = (vec![0; nodes], vec![0; nodes]);
-        Self { plugin: plugin.to_owned(), on_node, in_rack, asked: None, fault: None }
+        Self { plugin: plugin.to_owned(), on_node, in_rack, asked: None }
     }
 }
 
@@ -123,10 +121,9 @@ impl Planner {
     pub(super) fn ranked(&mut self, name: &str, ranking: Result<Ranking, String>) {
         let Some(policy) = self.policies.get_mut(name) else { return };
         let Some(question) = policy.asked.take() else { return };
-        let earlier = std::mem::replace(&mut policy.fault, ranking.as_ref().err().cloned());
-        if let Some(reason) = policy.fault.clone().filter(|fault| Some(fault) != earlier.as_ref()) {
-            let (name, plugin) = (name.to_owned(), policy.plugin.clone());
-            self.record(Event::PluginFault { name, plugin, reason });
+        let plugin = policy.plugin.clone();
+        if let Some(reason) = ranking.as_ref().err().filter(|_| !self.is_faulting(name)) {
+            self.record(Event::PluginFault { name: name.into(), plugin, reason: reason.clone() });
         }
 
         let Question { group, instance, since, nodes, releases, at } = question;
@@ -176,6 +173,13 @@ impl Planner {
                 self.groups[group].instances[instance].phase = Phase::Unplaced(search);
             }
         }
+    }
+
+    /// Whether a container is pending for a fault of this policy. Further ones are no new event.
+    fn is_faulting(&self, policy: &str) -> bool {
+        let groups = self.groups.iter().filter(|group| group.spec.needs.placement == policy);
+        let mut instances = groups.flat_map(|group| &group.instances);
+        instances.any(|it| matches!(it.phase, Phase::Unplaced(Search { faults: 1.., .. })))
     }
 
     /// Why no node takes a container, given the policy's reasons by node.

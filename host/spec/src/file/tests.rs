@@ -53,6 +53,7 @@ fn each_fault_is_named_with_its_line() {
         ("trainer = \"yes\"", ":4: `groups.w.trainer` must be true or false, not \"yes\""),
         ("env = { A = 1 }", ":4: `groups.w.env.A` must be a string, not 1"),
         ("[coordination]", ":4: `coordination` is not supported"),
+        ("memory = '7EiB'", ":4: `groups.w.memory` must be a size from"),
         ("cpus = 0", ":4: `groups.w.cpus` must be a number from 0.001"),
         ("reserved_memory = '1GiB'", ":4: `groups.w.reserved_memory` must be less than `memory`"),
         ("ready = 'signaled'", "did you mean `signalled`?"),

@@ -26,6 +26,7 @@ fn random_job(random: &mut Rng) -> Job {
         )
     };
     writeln!(text, "cluster.nodes = [{}]", Vec::from_iter((0..3).map(node)).join(", ")).unwrap();
+    text += if random.bool() { "handlers.h.plugin = 'h'\n" } else { "" };
     let mut earlier: Vec<(u8, bool)> = Vec::new();
     for name in 0..random.u8(1..4) {
         let (trainer, service) = (name == 0 && random.u8(..3) == 0, random.u8(..4) == 0);
@@ -88,6 +89,7 @@ impl World {
                 Action::Place { policy, request } => self.rank(policy, &request),
                 Action::Launch { id, node, instances } => self.launch(id, node, instances),
                 Action::Signal(id, signal) => self.signal(&id, signal),
+                Action::Confer(events) => self.answers.push(Input::Conferred(events)),
                 Action::Assign => self.answers.push(Input::Assigned),
                 Action::Settle { trainer, .. } => self.answers.push(Input::Settled(trainer)),
                 Action::Save { .. } => {
