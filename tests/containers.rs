@@ -12,7 +12,7 @@ use crate::harness::{GATED, IDLE, Outcome, Site, assert_contains};
 
 /// Shell words that keep `megabytes` in memory, in a process of their own.
 fn hog(megabytes: u32) -> String {
-    format!("(head -c {megabytes}M /dev/zero; exec sleep 600) | tail -c {megabytes}M")
+    format!("(head -c {megabytes}M /dev/zero; exec sleep 600) | tail -c {megabytes}M > /dev/null")
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use aho_corasick::{AhoCorasick, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
 use crate::{NAME_RULE, at_path, is_name, write_atomically};
 
@@ -123,10 +123,10 @@ impl Hidden {
         let (mut file, mut lines) = (File::open(&self.path).ok()?, Vec::new());
         file.read_to_end(&mut lines).ok()?;
         let texts = lines.split(|&byte| byte == b'\n').filter(|text| !text.is_empty());
-        Some((
-            file,
-            AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(texts).ok()?,
-        ))
+        let mut builder = AhoCorasick::builder();
+        // The default, a DFA, takes quadratic time to build for a long text that repeats itself.
+        builder.kind(Some(AhoCorasickKind::ContiguousNFA)).match_kind(MatchKind::LeftmostLongest);
+        Some((file, builder.build(texts).ok()?))
     }
 
     /// The bytes of the longest text, as of the last [`Self::hide`].
