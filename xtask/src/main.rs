@@ -41,7 +41,8 @@ fn build_plugins(root: &Path, tools: &Tools) -> Result<()> {
         if name == "sdk" || !Path::new("plugins").join(&name).join("Cargo.toml").exists() {
             continue;
         }
-        let folder = if name.starts_with("faulty-") { "tests/fixtures/plugins" } else { "plugins/built" };
+        let folder =
+            if name.starts_with("faulty-") { "tests/fixtures/plugins" } else { "plugins/built" };
         let library = name.replace('-', "_");
         let module = fs::read(format!("plugins/target/{TARGET}/release/{library}.wasm"))?;
         let component = ComponentEncoder::default().validate(true).module(&module)?.encode()?;

@@ -98,10 +98,6 @@ impl ShardMap {
     pub fn addresses(&self) -> &[String] {
         &self.addresses
     }
-
-    pub fn servers(&self) -> impl Iterator<Item = ServerId> + use<> {
-        (0..self.addresses.len() as u32).map(ServerId)
-    }
 }
 
 #[cfg(test)]
