@@ -7,13 +7,11 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use sateen_master::Error;
 use sateen_model::Message;
-use sateen_spec::Secrets;
+use sateen_spec::{LONGEST_TIME, Secrets};
 use sateen_wire::{Change, Command};
 
 use crate::output::say;
 use crate::{Result, jobs};
-
-const LONGEST_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Subcommand)]
 pub(crate) enum LiveCommand {
@@ -94,7 +92,7 @@ fn size(text: &str) -> Parsed<(String, u32)> {
 fn time(text: &str) -> Parsed<Duration> {
     let time = humantime::parse_duration(text)
         .ok()
-        .filter(|time| !time.is_zero() && *time <= LONGEST_LIMIT);
+        .filter(|time| !time.is_zero() && *time <= LONGEST_TIME);
     time.ok_or_else(|| "expected a time of up to a year, such as 90s or 5m".into())
 }
 

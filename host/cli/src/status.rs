@@ -1,10 +1,9 @@
 //! `sateen status`.
 
-use std::fmt::Write as _;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use sateen_master::{Error, InstanceStatus, NodeStatus, Status};
+use sateen_master::{Error, InstanceStatus, NodeStatus, PendingStatus, Status};
 use sateen_spec::MASTER;
 use tokio::time::timeout;
 
@@ -89,15 +88,14 @@ fn describe(status: &Status) -> String {
     lines.push(format!("\n{}", table(header, master.into_iter().chain(instances().map(row)))));
 
     for (name, pending) in instances().filter_map(|(name, it)| Some((name, it.pending.as_ref()?))) {
-        let mut why = format!("\n{name} is pending: {}", pending.reason);
-        if !pending.nodes.is_empty() {
-            why = format!("\n{name} is pending, because no node takes it:");
+        let PendingStatus { reason, nodes } = pending;
+        if nodes.is_empty() {
+            lines.push(format!("\n{name} is pending: {reason}"));
+            continue;
         }
-        pending.nodes.iter().for_each(|(node, reason)| _ = write!(why, "\n  {node}: {reason}"));
-        if !pending.nodes.is_empty() && pending.nodes.len() < status.nodes.len() {
-            _ = write!(why, "\n  in all, {}", pending.reason);
-        }
-        lines.push(why);
+        lines.push(format!("\n{name} is pending, because no node takes it:"));
+        lines.extend(nodes.iter().map(|(node, reason)| format!("  {node}: {reason}")));
+        lines.extend((nodes.len() < status.nodes.len()).then(|| format!("  in all, {reason}")));
     }
     let in_use =
         Vec::from_iter(status.nodes.iter().filter(|node| node.containers > 0).map(node_row));

@@ -12,7 +12,7 @@ use sateen_model::{ContainerId, Node};
 use sateen_spec::Rotation;
 use serde::{Deserialize, Serialize};
 
-pub use local::{Local, LogLine, Logs, SHIM_COMMAND, Stream, run_shim};
+pub use local::{Local, LogLine, Logs, SHIM_COMMAND, Stream, machine_memory, run_shim};
 pub use stage::{remove_folder, stage};
 
 /// Where containers run.

@@ -83,7 +83,7 @@ impl Local {
     /// The containers that still have a process, whoever launched them.
     pub fn running(&self) -> Vec<ContainerId> {
         let runs = |id: &ContainerId| self.is_watched(id) || self.files(id).process().is_some();
-        files::list(&self.root).into_iter().filter(runs).collect()
+        self.known().into_iter().filter(runs).collect()
     }
 
     /// `None` until the container has ended, and if its shim was killed.
@@ -99,8 +99,7 @@ impl Local {
 impl Cluster for Local {
     /// Named nodes are shares of this machine. Without any, it is one that never lacks CPUs.
     fn nodes(&self, named: &[Node]) -> Vec<Node> {
-        let machine = rustix::system::sysinfo();
-        let memory = Some((machine.totalram as u64).saturating_mul(machine.mem_unit.into()));
+        let memory = Some(machine_memory());
         let whole = Node { name: NODE.into(), rack: NODE.into(), memory, ..Node::default() };
         if named.is_empty() { vec![whole] } else { named.to_vec() }
     }
@@ -199,6 +198,12 @@ impl Cluster for Local {
             sleep(PATROL.max(start.elapsed() * PATROL_REST).min(10 * PATROL)).await;
         }
     }
+}
+
+/// In bytes.
+pub fn machine_memory() -> u64 {
+    let machine = rustix::system::sysinfo();
+    (machine.totalram as u64).saturating_mul(machine.mem_unit.into())
 }
 
 /// Returns when a pipe has no reader left.

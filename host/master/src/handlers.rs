@@ -8,6 +8,7 @@ use futures::future::join_all;
 use sateen_cluster::Cluster;
 use sateen_model::ContainerId;
 use sateen_sandbox::handler::{self, Act, Container, Handler, View};
+use sateen_spec::LONGEST_TIME;
 use sateen_wire::{Change, Command};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::sync::oneshot;
@@ -22,9 +23,8 @@ use crate::{Event, Recorded, Shortage};
 const MAX_QUEUED: usize = 32_768;
 /// How long handlers may catch up before the job completes, and again after it has ended.
 const CATCH_UP: Duration = Duration::from_secs(5);
-/// Bounds on a timer. The lower one keeps a handler from spinning.
+/// It keeps a handler from spinning.
 const SOONEST_TIMER: Duration = Duration::from_millis(10);
-const LATEST_TIMER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// For the instances to acknowledge a handler's message.
 const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
 
@@ -226,7 +226,7 @@ impl<'a, C: Cluster> Runner<'a, C> {
             }
             Act::CheckAgain(after) => {
                 return self.timer =
-                    Some(Instant::now() + after.clamp(SOONEST_TIMER, LATEST_TIMER));
+                    Some(Instant::now() + after.clamp(SOONEST_TIMER, LONGEST_TIME));
             }
             Act::Scale { group, instances } => change(Change::Scale { group, instances }),
             Act::Restart { group, instance } => change(Change::Restart(vec![(group, instance)])),

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::Context;
+use sateen_cluster::machine_memory;
 use sateen_model::{
     Epoch, Mode, Parameter, ParameterId, Position, Progress, Refusal, ServerId, ShardMap, Sharding,
     Stamp, Trainer,
@@ -245,9 +246,4 @@ impl ServerService for Service {
         self.check_master(master)?;
         Ok(Hold::take(&self.steps))
     }
-}
-
-fn machine_memory() -> u64 {
-    let machine = rustix::system::sysinfo();
-    (machine.totalram as u64).saturating_mul(machine.mem_unit.into())
 }

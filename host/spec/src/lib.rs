@@ -20,7 +20,7 @@ pub use job::{
 pub use journal::{JournalReader, JournalWriter, Rotation, timestamp};
 pub use problem::{Problem, Problems, choices, suggest};
 pub use secrets::{Hidden, Secrets};
-pub use section::{NAME_RULE, is_name};
+pub use section::{LONGEST_TIME, NAME_RULE, is_name};
 pub use stored::{
     ActivePlugin, Plugins, StoredJob, at_path, read_versioned, write_atomically, write_versioned,
 };

@@ -12,8 +12,9 @@ use crate::{Problem, suggest};
 const MAX_NAME_BYTES: usize = 63;
 pub const NAME_RULE: &str =
     "up to 63 letters, digits, `-`, `_` and `.`, starting with a letter or a digit";
-const DURATIONS: RangeInclusive<Duration> =
-    Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600);
+/// Of any time that a user or a plugin names, so that no deadline overflows.
+pub const LONGEST_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
+const DURATIONS: RangeInclusive<Duration> = Duration::from_millis(1)..=LONGEST_TIME;
 
 /// A getter returns `None` for a key that is absent or wrong, and records what was wrong.
 pub(crate) struct Section<'a> {

@@ -42,8 +42,8 @@ impl Planner {
 
     pub(super) fn broken(&mut self, reason: String) {
         // Once they are told to stop, the servers are expected to go silent.
-        let servers = self.group(SERVERS).into_iter().flat_map(|servers| &servers.instances);
-        if servers.into_iter().any(|it| it.life().is_some_and(|life| life.stopping.is_none())) {
+        let mut servers = self.group(SERVERS).into_iter().flat_map(|servers| &servers.instances);
+        if servers.any(|it| it.life().is_some_and(|life| life.stopping.is_none())) {
             self.end(Ending::Broken, Some(reason));
         }
     }
