@@ -9,7 +9,7 @@ use sateen_spec::{Home, JobDir};
 use serde_json::Value;
 use tempfile::TempDir;
 
-const NAME: &str = "bench";
+pub(crate) const NAME: &str = "bench";
 
 /// The job is killed when this is dropped.
 pub(crate) struct Running {
@@ -26,7 +26,7 @@ impl Running {
         Ok(job)
     }
 
-    fn sateen(&self, arguments: &[&str]) -> Result<Vec<u8>> {
+    pub(crate) fn sateen(&self, arguments: &[&str]) -> Result<Vec<u8>> {
         let home = self.home.path();
         let output = Command::new(&self.sateen)
             .args(arguments)

@@ -16,13 +16,14 @@ const SATEEN: &str = env!("CARGO_BIN_EXE_sateen");
 
 type Benchmark = fn(&Path) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 7] = [
+const BENCHMARKS: [(&str, Benchmark); 8] = [
     ("adam", adam::compare),
     ("load", adam::load),
     ("async", |sateen| workloads::run(sateen, "async")),
     ("sync", |sateen| workloads::run(sateen, "sync")),
     ("restart", master::restart),
     ("launch", master::launch),
+    ("takeover", master::takeover),
     ("place", master::place),
 ];
 

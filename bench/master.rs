@@ -1,4 +1,4 @@
-//! How soon the master restarts, launches and places containers.
+//! How soon the master restarts, launches and places containers, and is replaced itself.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use sateen_sandbox::{Plugin, Sandbox, Settings};
 use sateen_spec::JournalReader;
 use serde_json::Value;
 
-use crate::job::Running;
+use crate::job::{NAME, Running};
 use crate::timing::{SEED, Spread, seconds};
 
 const CRASHES: usize = 21;
@@ -97,6 +97,34 @@ pub(crate) fn launch(sateen: &Path) -> Result<()> {
         (0..5).map(launch).collect::<Result<_>>()?,
         "3 s",
     );
+    Ok(())
+}
+
+pub(crate) fn takeover(sateen: &Path) -> Result<()> {
+    let file = format!(
+        "servers.instances = 2
+        groups.idle = {{ command = ['sleep', '600'], instances = {CONTAINERS} }}
+        [groups.workers]
+        command = ['sateen', 'train', '--synthetic', '1000000', '--epochs', '100000']
+        instances = 2
+        trainer = true"
+    );
+    let job = Running::start(sateen, &file)?;
+    let mut launches = Launches::of(&job)?;
+    (0..CONTAINERS + 4).try_for_each(|_| launches.next().map(drop))?;
+    let crash = |_| {
+        // A shim lets a master that dies within 100 ms rest for the remainder.
+        sleep(Duration::from_millis(300));
+        let pid = job.status()?["master"]["pid"].as_i64().and_then(|pid| Pid::from_raw(pid as i32));
+        seconds(|| {
+            kill_process(pid.context("no master")?, Signal::KILL)?;
+            job.sateen(&["log-level", NAME, "idle", "debug"]).map(drop)
+        })
+    };
+    let samples = (0..CRASHES).map(crash).collect::<Result<_>>()?;
+    let status = job.status()?;
+    ensure!(status["master"]["epoch"] == CRASHES + 1 && status["step"] != 0, "{status}");
+    show("From a master's SIGKILL to a command's answer", samples, "2 s");
     Ok(())
 }
 

@@ -134,8 +134,8 @@ fn a_job_killed_while_saving_leaves_its_previous_checkpoint() {
         None
     });
     servers.into_iter().chain([master]).for_each(|pid| process::signal(pid, Signal::KILL));
-    Outcome::of(save).exits(1, "did not answer");
-    site.sateen("stop job --force").succeeds();
+    assert_eq!(Outcome::of(save).code, Some(1));
+    job.wait().exits(1, "it held the only copy of its shards");
 
     assert!(is_half_written());
     assert_eq!(site.digest("saved"), previous);

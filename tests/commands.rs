@@ -191,18 +191,6 @@ fn ctrl_c_stops_everything_even_a_process_that_left_its_group() {
 }
 
 #[test]
-fn containers_outlive_a_killed_master_until_stop_ends_them() {
-    let site = Site::new();
-    let job = site.start(2, 1, &[SGD]);
-    let trainer = job.trainer(0);
-    process::signal(job.master_pid(), Signal::KILL);
-    job.wait().exits(1, "the master was killed by signal 9; its containers run on");
-    trainer.step().unwrap();
-    site.sateen("stop job").succeeds();
-    site.assert_no_process_is_left();
-}
-
-#[test]
 fn training_goes_on_while_the_master_is_paused() {
     let site = Site::new();
     let job = site.start(2, 1, &[SGD]);

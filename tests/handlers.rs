@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::harness::{App, GATED, IDLE, SGD, Site, assert_contains, in_repository, until};
 
 /// A handler that does `acts` on each event whose description contains `on`.
-fn handler(site: &Site, name: &str, on: &str, acts: &[&str]) -> String {
+pub(crate) fn handler(site: &Site, name: &str, on: &str, acts: &[&str]) -> String {
     let fixture = in_repository("tests/fixtures/plugins/faulty-handler.wasm");
     fs::copy(fixture, site.path(&format!("{name}.wasm"))).unwrap();
     format!(
@@ -17,7 +17,7 @@ fn handler(site: &Site, name: &str, on: &str, acts: &[&str]) -> String {
 }
 
 /// Each event that a handler has logged, as its number and its kind.
-fn seen(app: &App<'_>, name: &str) -> Vec<String> {
+pub(crate) fn seen(app: &App<'_>, name: &str) -> Vec<String> {
     let mark = format!("plugin `{name}.wasm`: event ");
     let kind =
         |line: &String| Some(line.split_once(&mark)?.1.split(['(', '{']).next()?.trim().to_owned());

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::checkpoints::{ADAM, digest_after, train_until};
 use crate::harness::process::{self, Signal};
-use crate::harness::{GATED, IDLE, Outcome, SATEEN, Site, assert_contains, in_repository, until};
+use crate::harness::{GATED, IDLE, Outcome, Site, assert_contains, example, in_repository, until};
 
 #[test]
 fn groups_start_in_their_declared_order_and_stop_in_reverse() {
@@ -189,15 +189,9 @@ fn the_job_ends_when_only_services_are_left_and_stays_readable_without_its_stagi
 
 #[test]
 fn the_echo_example_starts_its_clients_after_its_service_and_takes_commands() {
-    // `cargo test` builds the examples beside the binary, unless it is given a target.
-    let program = std::path::Path::new(SATEEN).with_file_name("examples").join("echo");
-    assert!(program.exists(), "run `cargo build --examples`");
     let site = Site::new();
     let file = fs::read_to_string(in_repository("examples/echo/job.toml")).unwrap();
-    site.write(
-        "job.toml",
-        file.replace("../../target/release/examples/echo", program.to_str().unwrap()),
-    );
+    site.write("job.toml", file.replace("../../target/release/examples/echo", &example("echo")));
     let run = site.sateen("run job.toml");
     assert_eq!(run.err.matches("| echo from ").count(), 2 * 2 * 3, "{}", run.err);
     run.succeeds();
@@ -206,6 +200,6 @@ fn the_echo_example_starts_its_clients_after_its_service_and_takes_commands() {
     site.sateen("send echo --message prefix to=hello").succeeds();
     until("a new answer", || site.sateen("logs echo clients").succeeds().contains("hello from 1"));
     site.sateen("send echo service --message dance").exits(1, "expected `prefix to=WORD`");
+    assert_eq!(site.json("status echo")["services"]["echo"][1]["container"], "service/1");
     site.sateen("stop echo").succeeds();
-    assert!(fs::read_dir(site.path("sockets")).unwrap().next().is_none());
 }

@@ -147,7 +147,7 @@ fn a_containers_token_cannot_give_commands() {
     let site = Site::new();
     let app = site.app(&format!("groups.g.{IDLE}"));
     let command = async {
-        MasterStub::connect(&app.dir()).await?.command(&Command::Stop { force: true }).await
+        MasterStub::connect(&app.dir()).await?.command(1, &Command::Stop { force: true }).await
     };
     assert_contains(block_on(command).unwrap().unwrap_err(), "a command needs the master's token");
 }

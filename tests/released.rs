@@ -8,10 +8,13 @@ mod sources;
 use std::fs;
 use std::process::Command;
 
+use sateen_coord::{Client, Host};
+use sateen_model::LaunchId;
+use sateen_wire::block_on;
 use serde_json::json;
 
 use crate::checkpoints::digest_after;
-use crate::harness::{Site, assert_contains, in_repository};
+use crate::harness::{PATIENCE, Site, assert_contains, in_repository};
 use crate::parameters::scalars;
 
 /// A site that holds a copy of the fixture `name`, as `copy`.
@@ -50,6 +53,38 @@ fn job_state_of_format_1_opens() {
     assert_contains(site.sateen("logs old workers").succeeds(), "test AUC");
     assert_contains(site.sateen("wait old").succeeds(), "auc: 0.");
     assert_eq!(site.home().job("old").unwrap().stored_job().unwrap().shards, 64);
+}
+
+/// Its master was killed in the middle of a scaling, and then its containers completed.
+#[test]
+fn a_master_goes_on_from_a_store_of_format_1() {
+    let site = Site::new();
+    let archive = fs::File::open(in_repository("tests/fixtures/released/store-1.tar.gz")).unwrap();
+    tar::Archive::new(flate2::read::GzDecoder::new(archive)).unpack(site.path("home")).unwrap();
+    let shared = site.home().job("old").unwrap().store().join("shared.redb");
+    let read = async {
+        let host = Host::open(&shared, PATIENCE).unwrap();
+        let client = Client::start(host.backend(), LaunchId::default());
+        tokio::select! {
+            found = client.get("/count") => found.unwrap().unwrap(),
+            error = host.run() => panic!("{error}"),
+        }
+    };
+    let count = block_on(read).unwrap();
+    assert_eq!((&count.data[..], count.stat.version), (&b"5"[..], 4));
+
+    site.sateen("master old 0").succeeds();
+    let status = site.json("status old");
+    assert_eq!(
+        json!([
+            status["state"],
+            status["master"]["epoch"],
+            status["metrics"],
+            status["groups"]["g"]["log_levels"]
+        ]),
+        json!(["completed", 2, {"count": 5.0}, "debug"])
+    );
+    assert_contains(site.sateen("events old").succeeds(), "scaled `g` from 1 to 2");
 }
 
 #[test]

@@ -1,16 +1,15 @@
 //! Both programs of the echo job: `serve` answers lines on a socket, and `call` sends some.
 
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
 use sateen_client::{Event, Job, Level};
 
-const SOCKETS: &str = "sockets";
+const SERVICE: &str = "echo";
 
 fn main() -> Result<()> {
     let job = Job::connect()?;
@@ -22,13 +21,11 @@ fn main() -> Result<()> {
 }
 
 fn serve(job: &Job) -> Result<()> {
-    let path = PathBuf::from(SOCKETS).join(job.instance().to_string());
-    // An instance that was killed has left its socket.
-    let _ = fs::remove_file(&path);
-    let listener = match fs::create_dir_all(SOCKETS).and_then(|()| UnixListener::bind(&path)) {
+    let listener = match TcpListener::bind("127.0.0.1:0") {
         Ok(listener) => listener,
-        Err(error) => return Ok(job.give_up(&format!("cannot listen on {path:?}: {error}"))?),
+        Err(error) => return Ok(job.give_up(&format!("cannot listen: {error}"))?),
     };
+    let _announcement = job.announce(SERVICE, &listener.local_addr()?.to_string())?;
     let prefix = Arc::new(RwLock::new(String::from("echo")));
     let (shared, instance) = (prefix.clone(), job.instance());
     thread::spawn(move || {
@@ -59,7 +56,7 @@ fn serve(job: &Job) -> Result<()> {
                 _ => message.reject("expected `prefix to=WORD`")?,
             },
             Event::Instances(instances) => println!("there are {instances} of us"),
-            Event::Stop => return Ok(fs::remove_file(path)?),
+            Event::Stop => return Ok(()),
             _ => {}
         }
     }
@@ -70,15 +67,15 @@ fn call(job: &Job) -> Result<()> {
     let calls: u64 = env::var("CALLS")?.parse().context("CALLS must be a whole number")?;
     let mut events = job.events()?;
     for call in 1..=calls {
-        for socket in fs::read_dir(SOCKETS)?.flatten() {
+        for endpoint in job.discover(SERVICE)?.current() {
             let ask = || {
-                let mut stream = UnixStream::connect(socket.path())?;
+                let mut stream = TcpStream::connect(&endpoint.address)?;
                 writeln!(stream, "call {call} of client {}", job.instance())?;
                 std::io::read_to_string(stream)
             };
             match ask() {
                 Ok(answer) => print!("{answer}"),
-                Err(error) => eprintln!("{}: {error}", socket.path().display()),
+                Err(error) => eprintln!("{}: {error}", endpoint.address),
             }
         }
         match events.wait_for(Duration::from_millis(200))? {

@@ -9,7 +9,8 @@ use sateen_client::Job;
 use sateen_spec::JobDir;
 use serde_json::Value;
 
-use super::{Outcome, Site, eventually};
+use super::process::{self, Signal};
+use super::{Outcome, Site, eventually, until};
 
 pub(super) const NAME: &str = "job";
 /// A command that runs until it is stopped.
@@ -102,8 +103,49 @@ impl App<'_> {
         self.when_in(container, "running")["pid"].as_u64().unwrap() as u32
     }
 
+    /// Connects from outside the job.
+    pub(crate) fn reader(&self) -> Job {
+        Job::connect_at(self.site.home().path(), NAME, None).unwrap()
+    }
+
     pub(crate) fn master_pid(&self) -> u32 {
-        self.status()["master"]["pid"].as_u64().unwrap() as u32
+        self.masters()[0]
+    }
+
+    /// The one that leads and then its standbys, once all are there.
+    pub(crate) fn masters(&self) -> Vec<u32> {
+        let standbys = self.dir().stored_job().unwrap().job.coordination.standby_masters as usize;
+        eventually("the masters", || {
+            let master = &self.status()["master"];
+            let pids = [&master["pid"]].into_iter().chain(master["standbys"].as_array()?);
+            let pids = Vec::from_iter(pids.filter_map(|pid| Some(pid.as_u64()? as u32)));
+            let is_whole = master["memory_bytes"].is_u64() && pids.len() == 1 + standbys;
+            (is_whole && pids.iter().all(|&pid| process::is_alive(pid))).then_some(pids)
+        })
+    }
+
+    /// Kills the master, and keeps others from taking over until `meanwhile` has returned.
+    pub(crate) fn without_master<T>(&self, meanwhile: impl FnOnce() -> T) -> T {
+        let masters = self.masters();
+        let held_up = [&[process::parent(masters[0])], &masters[1..]].concat();
+        let _paused = Vec::from_iter(held_up.into_iter().map(process::Paused::new));
+        process::signal(masters[0], Signal::KILL);
+        until("the master to die", || !process::is_alive(masters[0]));
+        meanwhile()
+    }
+
+    pub(crate) fn replace_master(&self) {
+        self.without_master(|| ());
+    }
+
+    /// Kills the masters and their shims.
+    pub(crate) fn kill_supervision(&self) {
+        let masters = self.masters();
+        let shims = Vec::from_iter(masters.iter().map(|&master| process::parent(master)));
+        for pid in [shims, masters].concat() {
+            process::signal(pid, Signal::KILL);
+            until("a process to die", || !process::is_alive(pid));
+        }
     }
 
     pub(crate) fn events(&self, kind: &str) -> Vec<Value> {

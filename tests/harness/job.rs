@@ -5,7 +5,6 @@ use std::thread;
 
 use sateen_client::Job;
 
-use super::app::NAME;
 use super::{App, GATED, PATIENCE, Site, until};
 
 /// A weight then holds minus the sum of its gradients.
@@ -57,10 +56,6 @@ impl Site {
 impl Running<'_> {
     pub(crate) fn trainer(&self, instance: u32) -> Job {
         self.connect(&format!("workers/{instance}"))
-    }
-
-    pub(crate) fn reader(&self) -> Job {
-        Job::connect_at(self.site.home().path(), NAME, None).unwrap()
     }
 
     /// Runs `train` as each trainer at once, and returns the results in their order.

@@ -1,6 +1,7 @@
 //! What the scenarios share.
 
 mod app;
+mod backend;
 mod job;
 pub(crate) mod process;
 mod site;
@@ -10,6 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub(crate) use app::{App, GATED, IDLE};
+pub(crate) use backend::{Backend, on_both_backends};
 pub(crate) use job::{Running, SGD};
 pub(crate) use site::{Outcome, SATEEN, Site};
 
@@ -51,4 +53,11 @@ pub(crate) fn assert_near(values: &[f32], expected: &[f32]) {
 
 pub(crate) fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// `cargo test` builds the examples beside the binary, unless it is given a target.
+pub(crate) fn example(name: &str) -> String {
+    let program = Path::new(SATEEN).with_file_name("examples").join(name);
+    assert!(program.exists(), "run `cargo build --examples`");
+    program.to_str().unwrap().into()
 }

@@ -30,6 +30,24 @@ pub(crate) fn pause(pid: u32) {
     until("a process to pause", || state(pid) == Some('T'));
 }
 
+/// Dropping it wakes the process, so that a failed test can still stop its job.
+pub(crate) struct Paused(u32);
+
+impl Paused {
+    pub(crate) fn new(pid: u32) -> Self {
+        pause(pid);
+        Self(pid)
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        if state(self.0) == Some('T') {
+            signal(self.0, Signal::CONT);
+        }
+    }
+}
+
 /// Every process that has inherited `home` as its `SATEEN_HOME`.
 pub(super) fn under(home: &Path) -> Vec<u32> {
     let mark = format!("SATEEN_HOME={}", home.display());
@@ -39,6 +57,18 @@ pub(super) fn under(home: &Path) -> Vec<u32> {
     };
     let entries = fs::read_dir("/proc").unwrap().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(is_marked).collect()
+}
+
+/// Kills those of them whose command line begins so.
+pub(crate) fn kill_all(home: &Path, command: &str) {
+    for pid in under(home) {
+        if fs::read(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|it| it.starts_with(command.as_bytes()))
+        {
+            // It may have ended since.
+            let _ = kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL);
+        }
+    }
 }
 
 /// The command lines and environments of those processes, except for the master's shim, which has

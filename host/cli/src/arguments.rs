@@ -101,7 +101,12 @@ pub(crate) enum Command {
 
     // The roles that Sateen starts itself in.
     #[command(name = sateen_master::MASTER_COMMAND, hide = true)]
-    Master { job: String },
+    Master {
+        job: String,
+        slot: u32,
+        #[arg(long)]
+        rescue: bool,
+    },
     #[command(name = sateen_spec::SERVER_COMMAND, hide = true)]
     Server {
         #[arg(env = var::JOB)]

@@ -22,7 +22,7 @@ pub(crate) fn allow_many_files() {
 }
 
 /// Logs to a shim, which adds the time. Returns what changes the levels.
-pub(crate) fn start_logging() -> impl Fn(&Levels) {
+pub(crate) fn start_logging() -> impl Fn(&Levels) + Send {
     let first = env::var(var::LOG).ok().and_then(|text| text.parse().ok()).unwrap_or_default();
     let (filter, handle) = reload::Layer::new(targets(&first));
     let lines = fmt::layer().with_writer(io::stderr).without_time().with_target(false);
@@ -41,5 +41,8 @@ fn targets(levels: &Levels) -> Targets {
         Level::Trace => LevelFilter::TRACE,
     };
     let loggers = levels.loggers.iter().map(|(logger, &level)| (logger, filter(level)));
-    Targets::new().with_default(filter(levels.default)).with_targets(loggers)
+    // It tells of every attempt to connect, and Sateen of what comes of them.
+    let zookeeper = filter(if levels.default > Level::Info { Level::Info } else { Level::Error });
+    let targets = Targets::new().with_target("zookeeper_client", zookeeper);
+    targets.with_default(filter(levels.default)).with_targets(loggers)
 }

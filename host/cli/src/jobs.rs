@@ -112,9 +112,7 @@ pub(crate) fn conclude(status: &Status) -> Result {
 pub(crate) async fn stop(job: &str, force: bool) -> Result {
     let control = open(job)?;
     let was_running = control.is_supervised();
-    control.begin_stop(force).await;
-    control.ended().await;
-    control.clean_up(force).await;
+    control.stop(force).await?;
     let status = control.status().await?;
     if was_running && !force && status.state == JobState::Failed {
         return conclude(&status);

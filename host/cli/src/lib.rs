@@ -15,7 +15,7 @@ use std::env;
 use std::process::ExitCode;
 
 use clap::Parser;
-use sateen_master::Error;
+use sateen_master::{Error, Parting, Role};
 use sateen_model::ServerId;
 use sateen_spec::Home;
 
@@ -55,9 +55,15 @@ fn dispatch(command: Command) -> Result {
         }
         Command::Checkpoint(command) => checkpoint::dispatch(command),
         Command::Train(arguments) => train::train(*arguments),
-        Command::Master { job } => {
-            let (home, set_levels) = (Home::from_env()?, daemon::start_logging());
-            Ok(sateen_master::run(&home, &home.dir_for(&job), &env::current_exe()?, set_levels)?)
+        Command::Master { job, slot, rescue } => {
+            let (dir, role) = (Home::from_env()?.dir_for(&job), Role { slot, rescues: rescue });
+            match sateen_master::run(&dir, role, &env::current_exe()?, daemon::start_logging()) {
+                Err(parting @ Parting::Superseded(_)) => {
+                    output::note(parting);
+                    std::process::exit(sateen_cluster::GIVES_WAY)
+                }
+                outcome => outcome.map_err(Error::failed),
+            }
         }
         Command::Server { job, instance } => {
             let (dir, set_levels) = (Home::from_env()?.dir_for(&job), daemon::start_logging());

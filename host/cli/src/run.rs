@@ -68,31 +68,49 @@ pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) 
 async fn attend(control: &Control, signals: [Signal; 2]) -> Result {
     let logs = control.logs(|id| ![MASTER, SERVERS].contains(&id.group.as_str()));
     let mut news = News { logs, events: control.events() };
-    tokio::select! {
-        () = control.ended() => {}
-        () = stop_on(signals, control) => {}
-        () = show_progress(control, &mut news) => {}
+    let ended = async {
+        control.ended().await;
+        control.rescue().await;
+    };
+    let kill = tokio::select! {
+        () = ended => false,
+        () = stop_on(signals, control) => true,
+        () = show_progress(control, &mut news) => false,
+    };
+    if kill {
+        note("killing the job");
+        control.stop(true).await?;
     }
-    control.clean_up(false).await;
     news.show(control).await;
     conclude(&control.status().await?)
 }
 
+/// Begins to stop the job at the first signal, and returns at the second.
 async fn stop_on([mut interrupt, mut terminate]: [Signal; 2], control: &Control) {
-    let mut first: Option<Instant> = None;
-    loop {
+    let mut signal = async || {
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
+    };
+    signal().await;
+    let first = Instant::now();
+    note("stopping the job; Ctrl-C again kills it without a checkpoint");
+    let stop = async {
+        if let Err(error) = control.begin_stop(false).await {
+            note(format_args!("warning: {error}"));
+        }
+        std::future::pending().await
+    };
+    let again = async {
         // Wrappers such as `timeout` deliver one signal twice, which must not cost the checkpoint.
-        let force = first.get_or_insert_with(Instant::now).elapsed() > Duration::from_millis(250);
-        note(if force {
-            "killing the job"
-        } else {
-            "stopping the job; Ctrl-C again kills it without a checkpoint"
-        });
-        control.begin_stop(force).await;
+        while first.elapsed() <= Duration::from_millis(250) {
+            signal().await;
+        }
+    };
+    tokio::select! {
+        () = stop => {}
+        () = again => {}
     }
 }
 

@@ -59,6 +59,8 @@ pub(crate) fn headline(Status { name, state, step, plugins, .. }: &Status) -> St
 fn describe(status: &Status) -> String {
     let mut lines = vec![headline(status)];
     lines.extend(status.reason.iter().map(|reason| format!("reason: {reason}")));
+    let zookeeper = status.store.iter().filter(|store| status.supervised && *store != "embedded");
+    lines.extend(zookeeper.map(|store| format!("ZooKeeper: {store}")));
     lines.extend(output::plugins(&status.plugins));
     lines.extend(results(status));
 
@@ -69,11 +71,17 @@ fn describe(status: &Status) -> String {
         })
     };
     let master = &status.master;
-    let master = master.memory_bytes.map(|memory| {
+    let restarts = master.epoch.saturating_sub(1).to_string();
+    let leader = master.memory_bytes.map(|memory| {
         let (pid, time) = (or_dash(master.pid), or_dash(master.cpu_seconds.map(seconds)));
-        [MASTER, "running", &master.node, &pid, "0", "-", &time, &output::bytes(memory), ""]
+        [MASTER, "running", &master.node, &pid, &restarts, "-", &time, &output::bytes(memory), ""]
             .map(String::from)
     });
+    let standbys = master.standbys.iter().map(|pid| {
+        [MASTER, "standing by", &master.node, &pid.to_string(), "-", "-", "-", "-", ""]
+            .map(String::from)
+    });
+    let masters = leader.into_iter().chain(standbys);
     let header = [
         "CONTAINER",
         "STATE",
@@ -85,7 +93,15 @@ fn describe(status: &Status) -> String {
         "MEMORY",
         "LAST EXIT",
     ];
-    lines.push(format!("\n{}", table(header, master.into_iter().chain(instances().map(row)))));
+    lines.push(format!("\n{}", table(header, masters.chain(instances().map(row)))));
+    if !status.services.is_empty() {
+        let rows = status.services.iter().flat_map(|(name, endpoints)| {
+            endpoints
+                .iter()
+                .map(|it| [name.clone(), or_dash(it.container.as_ref()), it.address.clone()])
+        });
+        lines.push(format!("\n{}", table(["SERVICE", "CONTAINER", "ADDRESS"], rows)));
+    }
 
     for (name, pending) in instances().filter_map(|(name, it)| Some((name, it.pending.as_ref()?))) {
         let PendingStatus { reason, nodes } = pending;

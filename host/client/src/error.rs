@@ -3,6 +3,7 @@
 use std::io;
 
 use sateen_model::Refusal;
+use sateen_model::store::{Conflict, StoreError};
 
 /// Why a call failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,6 +18,17 @@ pub enum Error {
     /// There was no answer within the job's `training.timeout`.
     #[error("{0}")]
     TimedOut(String),
+    /// A commit did not fit what the store holds at `path`, and changed nothing.
+    #[error("{path}: {conflict}")]
+    Conflict {
+        /// Of the first operation that failed.
+        path: String,
+        /// What was in its way.
+        conflict: Conflict,
+    },
+    /// A commit got no answer, so it may or may not have happened. A read tells which.
+    #[error("{0}")]
+    InDoubt(String),
 }
 
 // These are functions, not `From` impls, to keep other crates' types out of the public interface.
@@ -25,6 +37,16 @@ impl Error {
         match refusal {
             Refusal::Invalid(message) => Self::Invalid(message),
             other => Self::Failed(other.to_string()),
+        }
+    }
+
+    pub(crate) fn store(error: StoreError) -> Self {
+        match error {
+            StoreError::Invalid(message) => Self::Invalid(message),
+            StoreError::Lost(_) | StoreError::Expired => {
+                Self::InDoubt(format!("{error}, so the commit may or may not have happened"))
+            }
+            StoreError::Conflict(..) | StoreError::Failed(_) => Self::Failed(error.to_string()),
         }
     }
 

@@ -3,12 +3,12 @@
 use std::rc::Rc;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, mpsc};
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use futures::future::LocalBoxFuture;
-use sateen_model::{ContainerId, Mode, Parameter, Part, Sharding};
+use sateen_model::{ContainerId, LaunchId, Mode, Parameter, Part, Sharding};
 use sateen_spec::JobDir;
-use sateen_wire::{Caller, Notice, Parcel, ServerStub, Welcome};
+use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::spawn_local;
 
@@ -23,13 +23,24 @@ pub(crate) const ALL_SERVERS: usize = usize::MAX;
 pub(crate) struct Handle {
     /// It holds at most one task for each blocked caller, and the pushes in flight.
     tasks: UnboundedSender<Task>,
+    /// After `tasks`, whose end is the thread's signal.
+    _thread: NetworkThread,
     pub(crate) welcome: Welcome,
     /// `None` outside the job.
-    caller: Option<Caller>,
+    caller: Option<LaunchId>,
     /// As last heard.
     pub(crate) instances: AtomicU32,
     /// `None` unless this is a trainer.
     pub(crate) pushes: Option<Arc<Pushes>>,
+}
+
+/// Dropping it waits until the thread has taken its leave.
+struct NetworkThread(Option<JoinHandle<std::io::Result<()>>>);
+
+impl Drop for NetworkThread {
+    fn drop(&mut self) {
+        drop(self.0.take().map(JoinHandle::join));
+    }
 }
 
 impl Handle {
@@ -45,19 +56,26 @@ impl Handle {
                 Err(error) => return drop(joined.send(Err(error))),
             };
             drop(joined.send(Ok(welcome)));
+            let shared = session.clone();
+            spawn_local(
+                async move { tokio::join!(shared.stay_live(), shared.keep_storing_metrics()) },
+            );
             while let Some(task) = queue.recv().await {
                 spawn_local(task(session.clone()));
             }
+            session.leave().await;
         };
         // The future is not `Send` once it runs, so it is made on the thread.
         let run = move || sateen_wire::block_on(serve());
-        thread::Builder::new().name("sateen-client".into()).spawn(run).map_err(Error::io)?;
+        let thread = thread::Builder::new().name("sateen-client".into()).spawn(run);
+        let _thread = NetworkThread(Some(thread.map_err(Error::io)?));
 
         let welcome: Welcome = welcome.recv().map_err(|_| Error::thread_gone())??;
         let pushes =
             welcome.trainer.map(|trainer| Pushes::new(trainer, welcome.mode, welcome.step));
-        let caller = id.map(|id| Caller { id, launch: welcome.launch });
-        let handle = Self { tasks, instances: welcome.instances.into(), welcome, caller, pushes };
+        let caller = id.map(|id| LaunchId { id, launch: welcome.launch });
+        let instances = welcome.instances.into();
+        let handle = Self { tasks, _thread, instances, welcome, caller, pushes };
         let rejoined = handle.welcome.trainer.is_some_and(|trainer| trainer.incarnation > 1);
         if rejoined && handle.welcome.mode == Mode::Sync {
             // Its predecessor may have ended a step that is not applied yet.
@@ -81,7 +99,7 @@ impl Handle {
         result.recv().map_err(|_| Error::thread_gone())?
     }
 
-    pub(crate) fn caller(&self) -> Result<Caller> {
+    pub(crate) fn caller(&self) -> Result<LaunchId> {
         self.caller.clone().ok_or_else(|| Error::Invalid("only a container can do this".into()))
     }
 

@@ -11,14 +11,15 @@ use sateen_wire::{Notice, ServerStub};
 
 use crate::events::shorten;
 use crate::handle::{ALL_SERVERS, Handle};
-use crate::metrics::Metrics;
 use crate::{Dense, Error, Events, Result, Table};
 
 /// A running job, as one of its containers or an outside reader sees it.
+///
+/// While a container is connected, the client sends heartbeats for it. If its process is paused for
+/// the job's `heartbeat_timeout`, the container is killed, and counts as failed.
 pub struct Job {
-    handle: Arc<Handle>,
+    pub(crate) handle: Arc<Handle>,
     instance: u32,
-    metrics: Metrics,
     secrets: Secrets,
 }
 
@@ -55,7 +56,7 @@ impl Job {
         let secrets = dir.secrets();
         let handle = Handle::join(dir, instance.map(|(group, id)| (group.to_owned(), id)))?;
         let instance = instance.map_or(0, |(_, id)| id);
-        Ok(Self { handle: Arc::new(handle), instance, metrics: Metrics::default(), secrets })
+        Ok(Self { handle: Arc::new(handle), instance, secrets })
     }
 
     /// This container's number in its group, from 0. It is 0 outside the job.
@@ -153,7 +154,6 @@ impl Job {
     ///
     /// Exiting with status 0 does the same. In sync mode, pushes since the last step are dropped.
     pub fn finish(&self) -> Result<()> {
-        self.report(&[])?;
         let Some(pushes) = &self.handle.pushes else { return Ok(()) };
         let trainer = pushes.trainer;
         if !pushes.finish()? {
@@ -167,8 +167,10 @@ impl Job {
 
     /// Merges values into the metrics of `sateen status`.
     ///
-    /// If the master does not answer within two seconds, they go with the next report instead.
+    /// It waits at most two seconds, and once, for a master that is silent. What is not delivered
+    /// follows in the background, and dropping the connection waits for that.
     pub fn report(&self, metrics: &[(&str, f64)]) -> Result<()> {
-        self.metrics.report(&self.handle, metrics)
+        let metrics = metrics.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
+        self.handle.call(async move |session| session.report(metrics).await)
     }
 }

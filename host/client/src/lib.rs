@@ -19,7 +19,7 @@
 //!
 //! Calls block, and any thread may make them. A thread of the client's own does the networking,
 //! reconnects and resends. No call waits longer than the job's `training.timeout`, except for an
-//! event.
+//! event or a change that is watched.
 #![warn(missing_docs)]
 
 mod dense;
@@ -27,17 +27,26 @@ mod error;
 mod events;
 mod handle;
 mod job;
+mod membership;
 mod metrics;
 mod pushes;
+mod recipes;
 mod route;
 mod session;
+mod store;
 mod table;
+mod watch;
 
 pub use dense::Dense;
 pub use error::Error;
 pub use events::{Event, Events, Message};
 pub use job::Job;
+pub use recipes::{Announcement, Candidacy, Endpoint, Leader, Lock};
+pub use sateen_coord::Fence;
+pub use sateen_model::store::{Conflict, Creation, Op};
 pub use sateen_model::{Init, Level, Levels};
+pub use store::{Entry, Store};
 pub use table::Table;
+pub use watch::Watch;
 
 type Result<T> = std::result::Result<T, Error>;

@@ -1,42 +1,84 @@
-//! Reports metrics without letting training depend on the master.
+//! Reports metrics without letting training depend on the master, or wait for its disk.
 
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use sateen_model::Refusal;
-use sateen_wire::CallError;
-use tokio::time::timeout;
+use sateen_wire::{CallError, MasterStub};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
-use crate::handle::Handle;
+use crate::session::Session;
 use crate::{Error, Result};
 
 const REPORT_LIMIT: Duration = Duration::from_secs(2);
+/// A trainer that reports every step costs the master one write in this time.
+const STORE_EVERY: Duration = Duration::from_secs(1);
 
-/// Values that the master has not acknowledged.
 #[derive(Default)]
-pub(crate) struct Metrics(Mutex<BTreeMap<String, f64>>);
+pub(crate) struct Metrics {
+    /// Values that a new master might not have.
+    unstored: RefCell<BTreeMap<String, f64>>,
+    has_unstored: Notify,
+    /// Only the first report waits for a master that does not answer.
+    is_silent: Cell<bool>,
+}
 
 impl Metrics {
-    pub(crate) fn report(&self, handle: &Handle, new: &[(&str, f64)]) -> Result<()> {
-        let mut unsent = self.0.lock();
-        let mut all = unsent.clone();
-        all.extend(new.iter().map(|&(name, value)| (name.to_owned(), value)));
-        if all.is_empty() {
+    /// Sends the values as they are now, so that a repeat never brings an old one back.
+    async fn send(&self, master: &MasterStub, durably: bool) -> std::result::Result<(), CallError> {
+        let sent = Vec::from_iter(self.unstored.borrow().clone());
+        let outcome = master.report(&sent, durably).await;
+        if (durably && outcome.is_ok())
+            || matches!(outcome, Err(CallError::Refused(Refusal::Invalid(_))))
+        {
+            let mut unstored = self.unstored.borrow_mut();
+            for (name, value) in sent {
+                if unstored.get(&name).is_some_and(|now| now.to_bits() == value.to_bits()) {
+                    unstored.remove(&name);
+                }
+            }
+        }
+        outcome
+    }
+}
+
+impl Session {
+    pub(crate) async fn report(&self, new: Vec<(String, f64)>) -> Result<()> {
+        let (metrics, mut all) = (&self.metrics, self.metrics.unstored.borrow().clone());
+        all.extend(new);
+        sateen_wire::check_metrics(all.keys()).map_err(Error::refused)?;
+        metrics.unstored.replace(all);
+        metrics.has_unstored.notify_one();
+        if metrics.is_silent.get() {
             return Ok(());
         }
-        sateen_wire::check_metrics(all.keys()).map_err(Error::refused)?;
-        let message: Vec<(String, f64)> = all.clone().into_iter().collect();
-        let delivered = handle.call(async move |session| {
-            let report = session.on_master(async |master| master.report(&message).await);
-            match timeout(REPORT_LIMIT, report).await {
-                Ok(Err(CallError::Refused(refusal @ Refusal::Invalid(_)))) => {
-                    Err(Error::refused(refusal))
-                }
-                outcome => Ok(matches!(outcome, Ok(Ok(())))),
+        let report = self.on_master(async |master| metrics.send(master, false).await);
+        match timeout(REPORT_LIMIT, report).await {
+            Ok(Err(CallError::Refused(refusal @ Refusal::Invalid(_)))) => {
+                Err(Error::refused(refusal))
             }
-        });
-        *unsent = if delivered == Ok(false) { all } else { BTreeMap::new() };
-        delivered.map(drop)
+            outcome => {
+                metrics.is_silent.set(outcome.is_err());
+                Ok(())
+            }
+        }
+    }
+
+    /// Returns when a master has stored all reports, or the job is over.
+    pub(crate) async fn store_metrics(&self) {
+        if !self.metrics.unstored.borrow().is_empty() {
+            drop(self.await_master(async |master| self.metrics.send(master, true).await).await);
+        }
+        self.metrics.is_silent.set(false);
+    }
+
+    pub(crate) async fn keep_storing_metrics(&self) {
+        loop {
+            self.metrics.has_unstored.notified().await;
+            self.store_metrics().await;
+            sleep(STORE_EVERY).await;
+        }
     }
 }

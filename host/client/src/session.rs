@@ -1,6 +1,6 @@
 //! The network thread's side: connections, routing by the shard map, and retries.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,13 +8,16 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use sateen_model::{Epoch, Parameter, Part, Progress, Refusal, ServerId, ShardMap, Trainer};
-use sateen_spec::{JobDir, Token};
+use sateen_model::{
+    ContainerId, Epoch, LaunchId, Parameter, Part, Progress, Refusal, ServerId, ShardMap, Trainer,
+};
+use sateen_spec::{Coordination, JobDir, Token};
 use sateen_wire::{CallError, MasterStub, Parcel, ServerStub, Welcome};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use crate::handle::ALL_SERVERS;
+use crate::metrics::Metrics;
 use crate::pushes::Push;
 use crate::{Error, Result};
 
@@ -28,9 +31,14 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const REFRESH_LIMIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Session {
-    dir: JobDir,
+    pub(crate) dir: JobDir,
     token: Token,
-    timeout: Duration,
+    pub(crate) timeout: Duration,
+    pub(crate) coordination: Coordination,
+    /// Its group is empty outside the job.
+    pub(crate) owner: LaunchId,
+    pub(crate) store: OnceCell<Result<Rc<sateen_coord::Client>>>,
+    pub(crate) metrics: Metrics,
     map: RefCell<Option<Rc<ShardMap>>>,
     /// Of the map when this step's pushes began to be staged.
     step_epoch: Cell<Epoch>,
@@ -76,10 +84,26 @@ impl Session {
     ) -> Result<(Self, Welcome)> {
         let (token, stored) =
             (dir.token().map_err(Error::io)?, dir.stored_job().map_err(Error::io)?);
-        let (map, step_epoch, links, master) = Default::default();
-        let session =
-            Self { dir, token, timeout: stored.job.timeout, map, step_epoch, links, master };
+        let (map, step_epoch, links, master, owner, store, metrics) = Default::default();
+        let (timeout, coordination) = (stored.job.timeout, stored.job.coordination);
+        let mut session = Self {
+            dir,
+            token,
+            timeout,
+            coordination,
+            owner,
+            store,
+            metrics,
+            map,
+            step_epoch,
+            links,
+            master,
+        };
         let welcome = session.ask_master(async |master| master.join(instance).await).await?;
+        if let Some((group, instance)) = instance {
+            session.owner =
+                LaunchId { id: ContainerId::new(group, instance), launch: welcome.launch };
+        }
         session.map.replace(welcome.map.clone().map(Rc::new));
         session.step_epoch.set(welcome.map.as_ref().map(ShardMap::epoch).unwrap_or_default());
         Ok((session, welcome))
@@ -140,9 +164,12 @@ impl Session {
         let known = self.master.borrow().clone();
         let master = match known {
             Some(master) => master,
-            None => Rc::new(MasterStub::connect(&self.dir).await?),
+            None => {
+                let new = Rc::new(MasterStub::connect(&self.dir).await?);
+                // Another call may have connected meanwhile, and calls keep their order on one.
+                self.master.borrow_mut().get_or_insert(new).clone()
+            }
         };
-        self.master.replace(Some(master.clone()));
         let outcome = call(&master).await;
         if let Err(CallError::Lost(_)) = outcome {
             self.master.borrow_mut().take_if(|current| Rc::ptr_eq(current, &master));

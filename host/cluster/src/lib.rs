@@ -5,14 +5,15 @@ mod stage;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 use std::{fmt, io};
 
 use bytesize::ByteSize;
-use sateen_model::{ContainerId, Node};
+use sateen_model::{ContainerId, LaunchId, Node};
 use sateen_spec::Rotation;
 use serde::{Deserialize, Serialize};
 
-pub use local::{Local, LogLine, Logs, SHIM_COMMAND, Stream, machine_memory, run_shim};
+pub use local::{GIVES_WAY, Local, LogLine, Logs, SHIM_COMMAND, Stream, machine_memory, run_shim};
 pub use stage::{remove_folder, stage};
 
 /// Where containers run.
@@ -22,13 +23,16 @@ pub trait Cluster: 'static {
     fn nodes(&self, named: &[Node]) -> Vec<Node>;
 
     /// Returns its process id once the container runs. It does not depend on the caller's life.
-    async fn launch(&self, id: &ContainerId, launch: &Launch) -> io::Result<u32>;
+    ///
+    /// A launch happens once, whoever asks and however often, and never after a later one. So this
+    /// also adopts a container, whether it still runs or has ended.
+    async fn launch(&self, which: &LaunchId, launch: &Launch) -> io::Result<u32>;
 
-    /// Returns once no process of the container is left.
-    async fn wait(&self, id: &ContainerId) -> Exit;
+    /// Returns once no process of this launch is left.
+    async fn wait(&self, which: &LaunchId) -> Exit;
 
-    /// Does nothing to a container that has ended.
-    fn signal(&self, id: &ContainerId, signal: Signal);
+    /// Does nothing to a launch that has ended, or has had this signal.
+    fn signal(&self, which: &LaunchId, signal: Signal);
 
     /// What each running container uses now, the master's included.
     async fn usage(&self) -> BTreeMap<ContainerId, Usage>;
@@ -50,6 +54,8 @@ pub struct Launch {
     /// Whether processes that have left its process group live on after it, as the containers that
     /// a master launched must.
     pub spare_daemons: bool,
+    /// For a master: it is started again when it fails, or calls [`Local::beat`] no more for this long.
+    pub revive: Option<Duration>,
     /// In bytes, for all its processes together.
     pub memory_limit: Option<u64>,
     /// A folder that [`stage`] has filled, and where the container gets a fresh copy of it.

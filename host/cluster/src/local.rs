@@ -7,6 +7,7 @@
 mod files;
 mod logs;
 mod process;
+mod revival;
 mod shim;
 mod usage;
 
@@ -18,9 +19,9 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use sateen_model::{ContainerId, Node};
-use sateen_spec::{MASTER, at_path, write_versioned};
-use tokio::io::{AsyncReadExt, Interest};
+use sateen_model::{ContainerId, LaunchId, Node};
+use sateen_spec::{MASTER, at_path, var};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::unix::pipe::Sender;
 use tokio::process::{Child, Command};
 use tokio::sync::Notify;
@@ -31,6 +32,7 @@ use crate::{Cluster, Exit, Launch, Signal, Usage};
 use files::Files;
 pub use logs::{LogLine, Logs, Stream};
 use process::Process;
+pub use revival::GIVES_WAY;
 use shim::Order;
 pub use shim::{SHIM_COMMAND, run_shim};
 use usage::Census;
@@ -41,14 +43,18 @@ const PATROL: Duration = Duration::from_millis(100);
 /// With many processes a look is slow, and the pause after it is this many times as long, up to a
 /// second.
 const PATROL_REST: u32 = 20;
+/// Nothing tells when a process without a shim ends.
+const ORPHAN_POLL: Duration = Duration::from_millis(20);
+/// A process that SIGKILL has not ended by then is stuck in the kernel, or is another user's.
+const ORPHAN_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct Local {
     root: PathBuf,
     sateen: PathBuf,
     /// Those that this process launched, and so has to reap.
-    shims: RefCell<BTreeMap<ContainerId, Child>>,
+    shims: RefCell<BTreeMap<LaunchId, Child>>,
     /// The first process and the memory limit of each of those that has one.
-    limits: RefCell<BTreeMap<ContainerId, (Process, u64)>>,
+    limits: RefCell<BTreeMap<LaunchId, (Process, u64)>>,
     limited: Notify,
 }
 
@@ -63,27 +69,54 @@ impl Local {
         Files::of(&self.root, id)
     }
 
-    fn order(&self, id: &ContainerId, order: Order) {
-        if let Some(mut control) = self.files(id).open_control() {
+    fn order(&self, which: &LaunchId, order: Order) {
+        if let Some(mut control) = self.files(&which.id).open_control(which.launch) {
             // It fails only if the shim has just ended.
             let _ = control.write_all(&[order as u8]);
         }
     }
 
-    /// Whether the container's shim lives, whoever launched it.
-    pub fn is_watched(&self, id: &ContainerId) -> bool {
-        self.files(id).open_control().is_some()
+    /// A master's sign of life, for its shim.
+    pub fn beat(&self, which: &LaunchId) {
+        self.order(which, Order::Beat);
     }
 
-    /// Every container that was ever launched.
-    pub fn known(&self) -> Vec<ContainerId> {
-        files::list(&self.root)
+    /// Its number is 0 if there was none.
+    pub fn latest(&self, id: &ContainerId) -> LaunchId {
+        LaunchId { id: id.clone(), launch: self.files(id).state().launch }
     }
 
-    /// The containers that still have a process, whoever launched them.
-    pub fn running(&self) -> Vec<ContainerId> {
-        let runs = |id: &ContainerId| self.is_watched(id) || self.files(id).process().is_some();
-        self.known().into_iter().filter(runs).collect()
+    /// The container's first process, if it runs.
+    pub fn pid(&self, id: &ContainerId) -> Option<u32> {
+        self.files(id).state().process().map(|first| first.pid)
+    }
+
+    /// Whether the container's shim or its first process lives, whoever launched it.
+    pub fn is_alive(&self, id: &ContainerId) -> bool {
+        let (files, state) = (self.files(id), self.files(id).state());
+        files.open_control(state.launch).is_some() || state.process().is_some()
+    }
+
+    /// Returns when neither does. Unlike [`Cluster::wait`], it kills nothing.
+    pub async fn outlive(&self, id: &ContainerId) {
+        if let Some(control) = self.files(id).open_control(self.latest(id).launch) {
+            closed(control).await;
+        }
+        while self.is_alive(id) {
+            sleep(ORPHAN_POLL).await;
+        }
+    }
+
+    /// Every container of a group that was ever launched.
+    pub fn known_of(&self, group: &str) -> Vec<ContainerId> {
+        files::list_group(&self.root, group)
+    }
+
+    /// The launches that still have a process, whoever made them.
+    pub fn running(&self) -> Vec<LaunchId> {
+        let runs =
+            |id: &ContainerId| self.is_alive(id) || !self.files(id).state().orphans().is_empty();
+        files::list(&self.root).into_iter().filter(runs).map(|id| self.latest(&id)).collect()
     }
 
     /// `None` until the container has ended, and if its shim was killed.
@@ -93,6 +126,33 @@ impl Local {
 
     pub fn logs(&self, wanted: impl Fn(&ContainerId) -> bool + 'static) -> Logs {
         Logs::new(&self.root, Box::new(wanted))
+    }
+
+    /// Returns once the launch has happened or failed, through this shim or an earlier one.
+    async fn start_shim(&self, which: &LaunchId, launch: &Launch) -> io::Result<()> {
+        let files = self.files(&which.id);
+        fs::create_dir_all(files.folder()).map_err(at_path(files.folder()))?;
+        let orders = serde_json::to_vec(&(which.launch, launch))?;
+        let mut shim = Command::new(&self.sateen)
+            .arg(SHIM_COMMAND)
+            .arg(files.folder())
+            .current_dir("/")
+            .env_remove(var::LAUNCH)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .map_err(at_path(&self.sateen))?;
+        // A shim that has died meanwhile shows in its files.
+        if let Some(mut input) = shim.stdin.take() {
+            let _ = input.write_all(&orders).await;
+        }
+        if let Some(mut started) = shim.stdout.take() {
+            // One byte when the container runs, or else the end of the pipe.
+            let _ = started.read_u8().await;
+        }
+        self.shims.borrow_mut().insert(which.clone(), shim);
+        Ok(())
     }
 }
 
@@ -104,60 +164,51 @@ impl Cluster for Local {
         if named.is_empty() { vec![whole] } else { named.to_vec() }
     }
 
-    async fn launch(&self, id: &ContainerId, launch: &Launch) -> io::Result<u32> {
-        let files = self.files(id);
-        fs::create_dir_all(files.folder()).map_err(at_path(files.folder()))?;
-        files.forget_last_launch();
-        write_versioned(&files.launch(), launch)?;
-        let mut shim = Command::new(&self.sateen)
-            .arg(SHIM_COMMAND)
-            .arg(files.folder())
-            .current_dir("/")
-            .stdin(files.create_control()?)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .map_err(at_path(&self.sateen))?;
-        if let Some(mut started) = shim.stdout.take() {
-            // One byte when the container runs, or the end of the pipe when it could not start.
-            let _ = started.read_u8().await;
+    async fn launch(&self, which: &LaunchId, launch: &Launch) -> io::Result<u32> {
+        let files = self.files(&which.id);
+        let first = || Some(files.state()).filter(|it| it.launch == which.launch)?.process;
+        if first().is_none() {
+            self.start_shim(which, launch).await?;
         }
-        self.shims.borrow_mut().insert(id.clone(), shim);
-        match files.state().process {
-            Some(process) => {
-                if let Some(limit) = launch.memory_limit {
-                    self.limits.borrow_mut().insert(id.clone(), (process, limit));
-                    self.limited.notify_one();
-                }
-                Ok(process.pid)
-            }
-            None => Err(io::Error::other(match self.wait(id).await {
+        let Some(first) = first() else {
+            return Err(io::Error::other(match self.wait(which).await {
                 Exit::NotStarted(reason) => reason,
                 _ => "its shim died".into(),
-            })),
+            }));
+        };
+        if let Some(limit) = launch.memory_limit {
+            self.limits.borrow_mut().insert(which.clone(), (first, limit));
+            self.limited.notify_one();
         }
+        Ok(first.pid)
     }
 
-    async fn wait(&self, id: &ContainerId) -> Exit {
-        let files = self.files(id);
-        if let Some(control) = files.open_control() {
+    async fn wait(&self, which: &LaunchId) -> Exit {
+        let files = self.files(&which.id);
+        if let Some(control) = files.open_control(which.launch) {
             closed(control).await;
         }
-        self.limits.borrow_mut().remove(id);
-        let shim = self.shims.borrow_mut().remove(id);
+        self.limits.borrow_mut().remove(which);
+        let shim = self.shims.borrow_mut().remove(which);
         if let Some(mut shim) = shim {
             let _ = shim.wait().await;
         }
-        files.state().exit.unwrap_or_else(|| {
-            if let Some(orphan) = files.process() {
-                orphan.signal_group(Signal::Kill);
-            }
-            Exit::Lost
-        })
+        let (state, since) = (files.state(), Instant::now());
+        if state.launch != which.launch {
+            return Exit::Lost;
+        }
+        // Again and again, since they can fork meanwhile.
+        while let orphans @ [_, ..] = &state.orphans()[..]
+            && since.elapsed() < ORPHAN_LIMIT
+        {
+            orphans.iter().for_each(Process::kill);
+            sleep(ORPHAN_POLL).await;
+        }
+        state.exit.unwrap_or(Exit::Lost)
     }
 
-    fn signal(&self, id: &ContainerId, signal: Signal) {
-        self.order(id, if signal == Signal::Kill { Order::Kill } else { Order::Terminate });
+    fn signal(&self, which: &LaunchId, signal: Signal) {
+        self.order(which, if signal == Signal::Kill { Order::Kill } else { Order::Terminate });
     }
 
     async fn usage(&self) -> BTreeMap<ContainerId, Usage> {
@@ -165,7 +216,7 @@ impl Cluster for Local {
         let measure = move || {
             let census = Census::take();
             let measure = |id: ContainerId| {
-                let first = Files::of(&root, &id).process()?;
+                let first = Files::of(&root, &id).state().process()?;
                 // The master's descendants are the other containers.
                 let usage =
                     if id.group == MASTER { census.alone(first) } else { census.usage(first) };
@@ -189,11 +240,8 @@ impl Cluster for Local {
                     limits.into_iter().filter(|(_, (first, limit))| census.exceeds(*first, *limit)),
                 )
             };
-            for (id, looked_at) in spawn_blocking(find).await.unwrap_or_default() {
-                // It may have been restarted meanwhile.
-                if self.limits.borrow().get(&id) == Some(&looked_at) {
-                    self.order(&id, Order::KillForMemory);
-                }
+            for (which, _) in spawn_blocking(find).await.unwrap_or_default() {
+                self.order(&which, Order::KillForMemory);
             }
             sleep(PATROL.max(start.elapsed() * PATROL_REST).min(10 * PATROL)).await;
         }

@@ -7,65 +7,78 @@ use sateen_cluster::Cluster;
 use sateen_model::{Level, Refusal};
 use sateen_spec::{MASTER, Secrets, choices};
 use sateen_wire::Command;
-use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
 use crate::Event;
+use crate::book::Asker;
 use crate::master::Master;
-use crate::planner::{Input, Ticket};
+use crate::planner::Input;
 
 impl<C: Cluster> Master<C> {
     /// Returns once the command has taken effect, which it goes on to do if the future is dropped.
-    pub(crate) async fn command(self: &Rc<Self>, command: Command) -> Result<String, Refusal> {
+    pub(crate) async fn command(
+        self: &Rc<Self>,
+        request: u64,
+        command: Command,
+    ) -> Result<String, Refusal> {
+        let answer = || self.book.borrow().commands.answer(request);
+        if answer().is_none() && !self.book.borrow().commands.is_open(request) {
+            self.begin(Asker::User(request), command);
+        }
+        self.until(|_| answer().transpose()).await
+    }
+
+    /// A successor finishes what is the planner's. The rest is done at once, or else not at all.
+    pub(crate) fn begin(self: &Rc<Self>, asker: Asker, command: Command) {
+        let (ticket, master) = (self.book.borrow_mut().commands.open(asker), self.clone());
         match command {
             Command::Stop { force } => {
                 self.observe(Input::Stop { force });
-                Ok(String::new())
+                self.answer(ticket, Ok(String::new()));
             }
-            Command::Save(folder) => self.save_on_request(folder).await,
             Command::Change { change, limit } => {
                 let limit = limit.unwrap_or_else(|| self.stored.job.change_limit());
-                self.ask_planner(|ticket| Input::Change { ticket, change, limit }).await
+                self.observe(Input::Change { ticket, change, limit });
             }
             Command::Send { group, message, limit } => {
-                self.ask_planner(|ticket| Input::Send { ticket, group, message, limit }).await
+                self.observe(Input::Send { ticket, group, message, limit });
             }
             Command::LogLevel { group, logger, level } => {
-                self.set_level(group, logger, level).map(|event| self.announce(event))
+                self.answer(
+                    ticket,
+                    self.set_level(group, logger, level).map(|event| self.announce(event)),
+                );
+            }
+            Command::Save(folder) => {
+                spawn_local(
+                    async move { master.answer(ticket, master.save_on_request(folder).await) },
+                );
             }
             Command::Secret { name, value } => {
-                self.set_secret(name, value.as_deref()).map(|event| self.announce(event))
+                spawn_local(async move {
+                    // Secrets are files, and only a master that still leads may change those.
+                    master.durable().await;
+                    let set = master.set_secret(name, value.as_deref());
+                    master.answer(ticket, set.map(|event| master.announce(event)));
+                });
             }
         }
     }
 
-    async fn ask_planner(&self, input: impl FnOnce(Ticket) -> Input) -> Result<String, Refusal> {
-        let (ticket, (answer, answered)) = (Ticket(self.next_number()), oneshot::channel());
-        self.tickets.borrow_mut().insert(ticket, answer);
-        self.observe(input(ticket));
-        answered.await.unwrap_or_else(|_| Err(self.planner.borrow().ending_refusal()))
-    }
-
-    async fn save_on_request(self: &Rc<Self>, folder: PathBuf) -> Result<String, Refusal> {
+    async fn save_on_request(&self, folder: PathBuf) -> Result<String, Refusal> {
         self.await_servers().await?;
         if self.planner.borrow().is_ending() {
             return Err(Refusal::Failed(
                 "the job is ending, and saves its last checkpoint itself".into(),
             ));
         }
-        // On a task of its own, so that a caller who leaves does not pull the folder from under
-        // the servers.
-        let master = self.clone();
-        let saved = spawn_local(async move { master.save(&folder).await }).await;
-        let path = saved.unwrap_or_else(|error| Err(error.to_string()));
-        path.map(|path| path.display().to_string())
-            .map_err(|why| Refusal::Failed(format!("the checkpoint was not saved: {why}")))
+        let path = self.save(&folder).await.map(|path| path.display().to_string());
+        path.map_err(|why| Refusal::Failed(format!("the checkpoint was not saved: {why}")))
     }
 
     fn announce(&self, event: Event) -> String {
         let line = event.to_string();
         self.record(event);
-        self.changed.notify_waiters();
         line
     }
 
@@ -78,27 +91,27 @@ impl<C: Cluster> Master<C> {
         if let Some(group) = group.as_ref().filter(|group| *group != MASTER) {
             self.planner.borrow().size(group)?;
         }
-        let mut levels = self.levels.borrow_mut();
+        let levels = &mut self.book.borrow_mut().levels;
         levels.set(group.clone(), logger.clone(), level)?;
         (self.set_own_levels)(&levels.of(MASTER));
         Ok(Event::LogLevelChanged { group, logger, level })
     }
 
     fn set_secret(&self, name: String, value: Option<&[u8]>) -> Result<Event, Refusal> {
-        let (files, mut versions) = (self.dir.secrets(), self.secrets.borrow_mut());
-        let names = Vec::from_iter(versions.keys().cloned());
+        let (files, names) = (self.dir.secrets(), self.dir.secrets().names());
         let changed = match value {
             Some(value) => {
                 Secrets::check(&name, value, &names).map_err(Refusal::Invalid)?;
-                files.set(&name, value).map(|()| versions.insert(name.clone(), self.next_number()))
+                files.set(&name, value)
             }
-            None if names.contains(&name) => files.remove(&name).map(|()| versions.remove(&name)),
+            None if names.contains(&name) => files.remove(&name),
             None => {
                 let hint = choices(&name, names.iter().map(String::as_str));
                 return Err(Refusal::Invalid(format!("the job has no secret `{name}`; {hint}")));
             }
         };
         changed.map_err(|error| Refusal::Failed(error.to_string()))?;
+        self.secrets.replace(files.versions());
         Ok(Event::SecretChanged { name, removed: value.is_none() })
     }
 }

@@ -1,29 +1,31 @@
 //! A job, running or finished, as the commands see it from outside.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sateen_cluster::{Cluster, Local, Logs, Signal};
+use sateen_cluster::{Local, Logs};
 use sateen_model::ContainerId;
 use sateen_spec::{JobDir, JournalReader, MASTER, read_versioned};
 use sateen_wire::{CallError, Command, MasterStub};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::planner::{unknown_group, unknown_instance};
-use crate::{Error, InstanceState, JobState, Status, staging};
+use crate::{Error, InstanceState, JobState, MasterStatus, Status};
 
-/// For what a master answers without waiting on anything but a server's step.
-const ANSWER_LIMIT: Duration = Duration::from_secs(5);
+/// For what a master answers without waiting on anything but a server's step and the store.
+pub(crate) const ANSWER_LIMIT: Duration = Duration::from_secs(5);
+/// Between two attempts to reach a master.
+const RETRY: Duration = Duration::from_millis(10);
 
-/// The master runs under a shim like any container, which keeps its log and shows that it lives.
-pub(crate) fn master_id() -> ContainerId {
-    ContainerId::new(MASTER, 0)
+/// Whether a master has recorded the job's end.
+pub(crate) fn has_ended(dir: &JobDir) -> bool {
+    read_versioned(&dir.status_file()).is_ok_and(|status: Status| status.state.is_final())
 }
 
 pub struct Control {
-    dir: JobDir,
+    pub(crate) dir: JobDir,
     pub(crate) cluster: Local,
 }
 
@@ -41,13 +43,54 @@ impl Control {
         Self::new(dir, sateen)
     }
 
-    /// Whether the master lives.
+    pub(crate) fn masters(&self) -> Vec<ContainerId> {
+        self.cluster.known_of(MASTER)
+    }
+
+    /// Whether a master lives, or a shim that will start one.
     pub fn is_supervised(&self) -> bool {
-        self.cluster.is_watched(&master_id())
+        self.masters().iter().any(|id| self.cluster.is_alive(id))
+    }
+
+    /// Connects to the master that leads, and waits while there is hope of one.
+    async fn reach(&self) -> Result<MasterStub, CallError> {
+        loop {
+            match MasterStub::connect_to_command(&self.dir).await {
+                Err(CallError::Refused(_)) if self.is_supervised() && !has_ended(&self.dir) => {}
+                Err(CallError::Lost(_)) if self.is_supervised() => {}
+                outcome => return outcome,
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    /// Makes `call` on one master after another, until one answers. Each must come within `patience`.
+    pub(crate) async fn ask<T>(
+        &self,
+        patience: Duration,
+        call: impl AsyncFn(&MasterStub) -> Result<T, CallError>,
+    ) -> Result<T, CallError> {
+        loop {
+            let late = |_| CallError::Lost(format!("{} within {patience:?}", self.absence()));
+            match call(&timeout(patience, self.reach()).await.map_err(late)??).await {
+                Err(CallError::Lost(_)) => sleep(RETRY).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// For a job that is supervised, where no master answers.
+    fn absence(&self) -> String {
+        match self.dir.stored_job().ok().and_then(|stored| stored.job.coordination.zookeeper) {
+            Some(ensemble) => {
+                format!("no master has been elected in ZooKeeper at {}", ensemble.servers)
+            }
+            None => "no master has taken over".into(),
+        }
     }
 
     pub async fn status(&self) -> Result<Status, Error> {
-        let ask = async { MasterStub::connect(&self.dir).await?.status().await };
+        let ask = self.ask(ANSWER_LIMIT, async |master| master.status().await);
         if self.is_supervised()
             && let Ok(Ok(json)) = timeout(ANSWER_LIMIT, ask).await
         {
@@ -56,71 +99,66 @@ impl Control {
         // In this order, because a master records the job's end before it exits.
         let supervised = self.is_supervised();
         let mut status: Status = read_versioned(&self.dir.status_file())?;
-        if !supervised && !status.state.is_final() {
-            self.explain_lost_master(&mut status);
+        if !status.state.is_final() {
+            self.do_without_master(&mut status, supervised);
         }
         Ok(status)
     }
 
-    fn explain_lost_master(&self, status: &mut Status) {
-        let running = self.cluster.running();
-        let how = self.cluster.exit(&master_id()).map_or("is gone".into(), |exit| exit.to_string());
-        let mut reason = format!("the master {how}");
-        if !running.is_empty() {
-            reason += &format!("; its containers run on until `sateen stop {}`", status.name);
-        } else if self.dir.staging().exists() {
-            reason += &format!("; `sateen stop {}` removes its secrets and files", status.name);
-        }
-        (status.state, status.reason) = (JobState::Failed, Some(reason));
+    /// Brings the last status that a master recorded up to date.
+    pub(crate) fn do_without_master(&self, status: &mut Status, supervised: bool) {
+        let running = Vec::from_iter(self.cluster.running().into_iter().map(|which| which.id));
+        let (name, epoch) = (&status.name, status.master.epoch);
+        let pid = status
+            .master
+            .pid
+            .filter(|&pid| self.masters().iter().any(|id| self.cluster.pid(id) == Some(pid)));
+        (status.supervised, status.master) =
+            (supervised, MasterStatus { pid, epoch, ..MasterStatus::default() });
+        status.reason = Some(if supervised {
+            format!(
+                "the master does not answer, and {} yet; see `sateen logs {name} master`",
+                self.absence()
+            )
+        } else {
+            status.state = JobState::Failed;
+            let exit = self.masters().iter().find_map(|id| self.cluster.exit(id));
+            let how = exit.map_or("is gone".into(), |exit| exit.to_string());
+            let left = match () {
+                () if !running.is_empty() => {
+                    format!("; its containers run on until `sateen stop {name}`")
+                }
+                () if self.dir.staging().exists() => {
+                    format!("; `sateen stop {name}` removes its secrets and files")
+                }
+                () => String::new(),
+            };
+            format!("nothing supervises the job: its master {how}{left}")
+        });
         for (name, group) in &mut status.groups {
-            for instance in group.instances.iter_mut().filter(|instance| !instance.state.is_final())
-            {
+            for instance in group.instances.iter_mut().filter(|it| !it.state.is_final()) {
                 let id = ContainerId::new(name, instance.id);
-                instance.exit = self.cluster.exit(&id).map(|exit| exit.to_string());
-                (instance.ready, instance.pending) = (false, None);
-                instance.state = if running.contains(&id) {
-                    InstanceState::Running
-                } else {
-                    InstanceState::Stopped
+                let exit = self.cluster.exit(&id);
+                instance.state = match () {
+                    () if running.contains(&id) => InstanceState::Running,
+                    () if supervised => InstanceState::Pending,
+                    () => InstanceState::Stopped,
                 };
+                instance.exit = exit.map(|exit| exit.to_string());
+                instance.ready &= instance.state == InstanceState::Running;
+                instance.pending = None;
             }
         }
     }
 
-    /// Returns when the master has ended.
+    /// Returns when no master is left.
     pub async fn ended(&self) {
-        self.cluster.wait(&master_id()).await;
-    }
-
-    /// Asks the job to stop. With `force`, its containers are killed and nothing is saved.
-    pub async fn begin_stop(&self, force: bool) {
-        if self.command(&Command::Stop { force }).await.is_err() {
-            self.cluster.signal(&master_id(), if force { Signal::Kill } else { Signal::Terminate });
+        while self.is_supervised() {
+            join_all(self.masters().iter().map(|id| self.cluster.outlive(id))).await;
         }
     }
 
-    /// Once the master has ended, stops whatever it did not.
-    pub async fn clean_up(&self, force: bool) {
-        let left = self.cluster.running();
-        let stop = async |signal: Signal| {
-            left.iter().for_each(|id| self.cluster.signal(id, signal));
-            join_all(left.iter().map(|id| self.cluster.wait(id))).await
-        };
-        let grace =
-            self.dir.stored_job().map(|stored| stored.job.longest_grace()).unwrap_or_default();
-        if force || timeout(grace, stop(Signal::Terminate)).await.is_err() {
-            stop(Signal::Kill).await;
-        }
-        // Usually these are gone already. The first tells clients that the job is over.
-        if let Ok(lock) = File::open(self.dir.lock_file())
-            && lock.try_lock().is_ok()
-            && !self.is_supervised()
-        {
-            let _ = (fs::remove_file(self.dir.address_file()), staging::remove(&self.dir));
-        }
-    }
-
-    /// Returns once the command has taken effect, with a line for the user.
+    /// Returns once the command has taken effect, with a line for the user. It outlasts its master.
     pub async fn command(&self, command: &Command) -> Result<String, Error> {
         let name = self.dir.name();
         let job = self.dir.stored_job()?.job;
@@ -141,7 +179,8 @@ impl Control {
                 last.unwrap_or_default()
             )));
         }
-        let limit = ANSWER_LIMIT.saturating_add(match command {
+        let takeover = job.coordination.takeover_limit();
+        let limit = takeover.saturating_add(match command {
             // The servers may first have to start, and an earlier save to end.
             Command::Save(_) => job.timeout * 3,
             // Containers that it takes away again have their grace after its limit.
@@ -151,7 +190,8 @@ impl Control {
             Command::Send { limit, .. } => *limit,
             _ => Duration::ZERO,
         });
-        let ask = async { MasterStub::connect_to_command(&self.dir).await?.command(command).await };
+        let request = fastrand::u64(..);
+        let ask = self.ask(takeover, async |master| master.command(request, command).await);
         match timeout(limit, ask).await {
             Ok(Ok(line)) => Ok(line),
             Ok(Err(CallError::Refused(refusal))) => Err(refusal.into()),
@@ -181,7 +221,7 @@ impl Control {
         if !names.clone().any(|known| known == group) {
             return Err(unknown_group(group, names).into());
         }
-        let launched = self.cluster.known().into_iter().filter(|id| id.group == group);
+        let launched = self.cluster.known_of(group).into_iter();
         let sizes = launched
             .map(|id| id.instance + 1)
             .chain(status.groups.get(group).map(|it| it.expected));

@@ -13,6 +13,9 @@ const LISTED_CONTAINERS: usize = 8;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recorded {
     pub time: String,
+    /// From 1, through all of the job's masters.
+    #[serde(default)]
+    pub number: u64,
     #[serde(flatten)]
     pub event: Event,
 }
@@ -21,6 +24,10 @@ pub struct Recorded {
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Event {
     JobStarted,
+    MasterChanged {
+        epoch: u64,
+        pid: u32,
+    },
     ContainerLaunched {
         #[serde(flatten)]
         container: ContainerId,
@@ -99,6 +106,7 @@ impl Event {
         matches!(
             self,
             Self::ContainerStopped { failed: true, .. }
+                | Self::MasterChanged { .. }
                 | Self::LaunchTimeout { .. }
                 | Self::ScaleRolledBack { .. }
                 | Self::PluginFault { .. }
@@ -110,6 +118,9 @@ impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::JobStarted => write!(f, "the job has started"),
+            Self::MasterChanged { epoch, pid } => {
+                write!(f, "a new master has taken over as process {pid}, at epoch {epoch}")
+            }
             Self::ContainerLaunched { container, node, pid, .. } => {
                 write!(f, "{container} runs on `{node}` as process {pid}")
             }

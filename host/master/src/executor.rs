@@ -1,122 +1,177 @@
-//! The master's process: asks the planner, carries out its actions, and reports what happens.
+//! Asks the planner, has the outcome stored, and only then carries out its actions.
+//!
+//! So a successor knows of all that was done, and a master that was superseded does nothing new:
+//! the store refuses it.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::io;
 use std::rc::Rc;
 use std::time::Duration;
-use std::{fs, io};
 
-use sateen_cluster::{Cluster, Exit, Launch, Local};
-use sateen_model::{ContainerId, Levels, Sharding, Trainer};
-use sateen_spec::{Group, Home, JobDir, var, write_atomically, write_versioned};
-use sateen_wire::{CallError, Listener, serve_master};
-use tokio::signal::unix::{SignalKind, signal};
+use sateen_cluster::{Cluster, Exit, Launch};
+use sateen_coord::{Records, StateLog};
+use sateen_model::{ContainerId, LaunchId, Trainer};
+use sateen_spec::{Group, var, write_versioned};
+use sateen_wire::CallError;
+use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::time::sleep;
 
+use crate::heartbeats::TICKS;
 use crate::master::{Master, off_thread};
 use crate::planner::{Action, Input};
 use crate::servers::{Failure, Servers};
-use crate::service::Service;
-use crate::{Event, JobState, Status, handlers, staging};
+use crate::{Event, JobState, Parting, Status, handlers, staging};
 
 /// A dead server's connection closes a moment before its exit is known, and the exit says more.
 const EXIT_LAG: Duration = Duration::from_secs(3);
-/// The stored status is read only if the master dies, so a burst of changes can share one write.
+/// The stored status is read only if no master answers, so a burst of changes can share one write.
 const STATUS_PAUSE: Duration = Duration::from_millis(250);
-/// For the last answers to reach their commands, before the master exits.
-const FAREWELL: Duration = Duration::from_secs(1);
 
-/// Runs the job that is stored in `dir` to its end. `sateen` is this binary.
-pub fn run(
-    home: &Home,
-    dir: &JobDir,
-    sateen: &Path,
-    set_levels: impl Fn(&Levels) + 'static,
-) -> io::Result<()> {
-    sateen_wire::block_on(async {
-        let cluster = Local::new(&dir.containers(), sateen);
-        let master = Rc::new(Master::new(dir, cluster, sateen, Box::new(set_levels))?);
-        for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-            let (mut signals, master) = (signal(kind)?, master.clone());
-            spawn_local(async move {
-                while signals.recv().await.is_some() {
-                    master.observe(Input::Stop { force: false });
-                }
-            });
-        }
-        let listener = Listener::bind(master.token.clone())?.with_master_token(dir.master_token()?);
-        write_atomically(&dir.address_file(), listener.address().as_bytes())?;
-        let commanders_gone = listener.commanders_gone();
-        spawn_local(serve_master(listener, Rc::new(Service(master.clone()))));
-
-        let groups =
-            master.stored.job.all_groups().map(|group| (group.name.clone(), group)).collect();
-        let executor =
-            Rc::new(Executor { master, groups, home: home.path().to_string_lossy().into() });
-        let recorded = executor.run().await;
-        let gone = fs::remove_file(dir.address_file());
-        let _ = timeout(FAREWELL, commanders_gone).await;
-        recorded.and(gone)
-    })?
-}
-
-struct Executor<C> {
+pub(crate) struct Executor<C> {
     master: Rc<Master<C>>,
     groups: BTreeMap<String, Group>,
-    home: String,
+    /// The actions that wait for the store.
+    outbox: RefCell<Vec<Action>>,
+    /// There may be something to store, and there was.
+    unstored: Notify,
+    stored: Notify,
 }
 
 impl<C: Cluster> Executor<C> {
-    async fn run(self: &Rc<Self>) -> io::Result<()> {
+    pub(crate) fn new(master: Rc<Master<C>>) -> Rc<Self> {
+        let groups =
+            master.stored.job.all_groups().map(|group| (group.name.clone(), group)).collect();
+        let (outbox, unstored, stored) = Default::default();
+        let this = Rc::new(Self { master, groups, outbox, unstored, stored });
+        // It goes on after the job's end, to answer late commands.
+        spawn_local(this.clone().reconcile());
+        this
+    }
+
+    /// Returns when the job's end is recorded. It needs [`Self::keep_storing`] beside it.
+    pub(crate) async fn run(self: &Rc<Self>) -> io::Result<()> {
         let master = &self.master;
         let handlers = handlers::start(master);
-        let state = tokio::select! {
-            state = self.reconcile() => state,
-            _ = async { tokio::join!(self.keep_status(), master.cluster.enforce_limits()) } => unreachable!("neither returns"),
+        let chores = async {
+            let (limits, registry) = (master.cluster.enforce_limits(), master.keep_registry());
+            tokio::join!(self.keep_status(), self.find_silent(), limits, registry)
         };
-        master.tickets.take();
+        let state = tokio::select! {
+            Ok(state) = master.until(|planner| Ok(planner.outcome())) => state,
+            _ = chores => unreachable!("none returns"),
+        };
         let ending = match (state, master.planner.borrow().reason()) {
             (JobState::Completed, _) => Event::JobCompleted,
             (_, None) => Event::JobStopped,
             (_, Some(reason)) => Event::JobFailed { reason: reason.into() },
         };
-        master.record(ending.clone());
+        if !std::mem::replace(&mut master.book.borrow_mut().tally.concluded, true) {
+            master.record(ending.clone());
+        }
+        master.durable().await;
         handlers::finish(master, handlers, ending).await;
+        master.durable().await;
         let dir = master.dir.clone();
         if let Err(error) = off_thread(move || staging::remove(&dir)).await {
             tracing::warn!("cannot remove the staging folder: {error}");
         }
-        write_versioned(&master.dir.status_file(), &Status { state, ..master.status() })
+        let status = Status { state, supervised: false, ..master.status() };
+        write_versioned(&master.dir.status_file(), &status)
     }
 
-    /// Plans whenever something has happened or a deadline has come, until the job has ended.
-    async fn reconcile(self: &Rc<Self>) -> JobState {
+    /// Plans whenever something has happened or a deadline has come.
+    async fn reconcile(self: Rc<Self>) {
         let master = &self.master;
         loop {
             let changed = master.changed.notified();
-            let actions = master.planner.borrow_mut().plan(master.now());
-            actions.into_iter().for_each(|action| self.execute(action));
-            master.planned.notify_waiters();
-            if let Some(state) = master.planner.borrow().outcome() {
-                return state;
-            }
+            self.plan();
+            self.unstored.notify_one();
             let deadline = master.planner.borrow().deadline();
             tokio::select! {
                 () = changed => {}
-                () = sleep_until(master.began + deadline.unwrap_or_default()), if deadline.is_some() => {}
+                () = sleep(deadline.unwrap_or_default().saturating_sub(master.now())), if deadline.is_some() => {}
             }
         }
+    }
+
+    fn plan(self: &Rc<Self>) {
+        let master = &self.master;
+        let actions = master.planner.borrow_mut().plan(master.now());
+        for action in actions {
+            match action {
+                // These reach nothing outside the master.
+                Action::Record(_) | Action::Answer(..) | Action::Place { .. } => {
+                    self.execute(action)
+                }
+                _ => self.outbox.borrow_mut().push(action),
+            }
+        }
+        master.planned.notify_waiters();
+    }
+
+    /// Planning goes on while the store is written, so a burst of changes shares a few commits.
+    pub(crate) async fn keep_storing(self: &Rc<Self>, mut log: StateLog) -> Parting {
+        loop {
+            self.unstored.notified().await;
+            if let Err(parting) = self.store(&mut log).await {
+                return parting;
+            }
+        }
+    }
+
+    async fn store(self: &Rc<Self>, log: &mut StateLog) -> Result<(), Parting> {
+        let master = &self.master;
+        self.plan();
+        let (changes, actions) = (master.changes.get(), self.outbox.take());
+        let (records, events) = self.records(log).map_err(io::Error::other)?;
+        if !(log.holds(&records) && actions.is_empty() && master.leads()) {
+            log.replace(records).await?;
+            self.stored.notify_one();
+        }
+        master.publish_events(events);
+        actions.into_iter().for_each(|action| self.execute(action));
+        master.stored_changes.send_replace(changes);
+        Ok(())
+    }
+
+    /// The master's whole state, and how many events it holds.
+    fn records(&self, log: &StateLog) -> serde_json::Result<(Records, usize)> {
+        let (master, mut records) = (&self.master, Records::default());
+        let (planner, mut book) = (master.planner.borrow(), master.book.borrow_mut());
+        if planner.is_ending() {
+            book.tally.step = master.step.get();
+        }
+        planner.store(&mut records)?;
+        book.store(&mut records)?;
+        if !log.holds(&records) {
+            book.tally.time = master.now();
+            records.put("tally", &book.tally)?;
+        }
+        Ok((records, book.events.len()))
     }
 
     async fn keep_status(&self) {
         let master = &self.master;
         loop {
-            let planned = master.planned.notified();
-            if let Err(error) = write_versioned(&master.dir.status_file(), &master.status()) {
+            self.stored.notified().await;
+            if master.tenure.claim.won().await.is_ok()
+                && let Err(error) = write_versioned(&master.dir.status_file(), &master.status())
+            {
                 tracing::warn!("cannot record the status: {error}");
             }
-            tokio::join!(planned, sleep(STATUS_PAUSE));
+            sleep(STATUS_PAUSE).await;
+        }
+    }
+
+    async fn find_silent(&self) {
+        let master = &self.master;
+        loop {
+            sleep(master.stored.job.coordination.heartbeat_timeout / TICKS).await;
+            let has_ended = |which: &LaunchId| master.planner.borrow().has_ended(which);
+            let silent = master.book.borrow_mut().heartbeats.tick(has_ended);
+            silent.into_iter().for_each(|which| master.observe(Input::Silent(which.id)));
         }
     }
 
@@ -125,13 +180,10 @@ impl<C: Cluster> Executor<C> {
         let (master, this) = (&self.master, self.clone());
         match action {
             Action::Record(event) => master.record(event),
-            Action::Answer(ticket, answer) => {
-                // Whoever asked may have gone.
-                drop(master.tickets.borrow_mut().remove(&ticket).map(|asker| asker.send(answer)));
-            }
-            Action::Signal(id, signal) => {
-                tracing::debug!("sending {signal:?} to {id}");
-                master.cluster.signal(&id, signal);
+            Action::Answer(ticket, answer) => master.answer(ticket, answer),
+            Action::Signal(which, signal) => {
+                tracing::debug!("sending {signal:?} to {}", which.id);
+                master.cluster.signal(&which, signal);
             }
             Action::Place { policy, request } => self.observe(async move {
                 tracing::debug!(
@@ -141,11 +193,13 @@ impl<C: Cluster> Executor<C> {
                 );
                 Input::Ranked { ranking: this.master.rank(&policy, request).await, policy }
             }),
-            Action::Launch { id, node, instances } => {
-                let launch = self.launch(&id, node, instances);
-                self.observe(
-                    async move { Input::Exited(id.clone(), this.supervise(id, launch).await) },
-                );
+            Action::Launch { which, node, instances } => {
+                let launch = self.launch(&which.id, node, instances);
+                self.observe(async move {
+                    let exit = this.supervise(&which, launch).await;
+                    this.master.has_leftovers.notify_one();
+                    Input::Exited(which.id, exit)
+                });
             }
             Action::Confer(events) => self.observe(async move {
                 handlers::catch_up(&this.master).await;
@@ -174,12 +228,12 @@ impl<C: Cluster> Executor<C> {
         spawn_local(async move { master.observe(outcome.await) });
     }
 
-    async fn supervise(&self, id: ContainerId, launch: Launch) -> Exit {
-        let master = &self.master;
-        let exit = match master.cluster.launch(&id, &launch).await {
+    async fn supervise(&self, which: &LaunchId, launch: Launch) -> Exit {
+        let (master, id) = (&self.master, &which.id);
+        let exit = match master.cluster.launch(which, &launch).await {
             Ok(pid) => {
                 master.observe(Input::Launched(id.clone(), pid));
-                master.cluster.wait(&id).await
+                master.cluster.wait(which).await
             }
             Err(error) => Exit::NotStarted(error.to_string()),
         };
@@ -196,7 +250,7 @@ impl<C: Cluster> Executor<C> {
         let (files, secrets, asks) =
             (staging::folders(dir, id), dir.secrets(), group.needs.resources);
         let own = [
-            (var::HOME, Some(self.home.clone())),
+            (var::HOME, Some(dir.home().to_string_lossy().into())),
             (var::JOB, Some(job.name.clone())),
             (var::GROUP, Some(id.group.clone())),
             (var::INSTANCE, Some(id.instance.to_string())),
@@ -204,7 +258,7 @@ impl<C: Cluster> Executor<C> {
             (var::NODE, Some(node)),
             (var::FILES, Some(files.1.to_string_lossy().into())),
             (var::SECRETS, Some(secrets.folder().to_string_lossy().into())),
-            (var::LOG, Some(self.master.levels.borrow().of(&id.group).to_string())),
+            (var::LOG, Some(self.master.book.borrow().levels.of(&id.group).to_string())),
             (var::CPUS, (asks.millicpus > 0).then(|| asks.cpus().to_string())),
             (var::MEMORY, group.needs.usable_memory().map(|bytes| bytes.to_string())),
         ];
@@ -227,6 +281,7 @@ impl<C: Cluster> Executor<C> {
             unset,
             bin: dir.bin(),
             spare_daemons: false,
+            revive: None,
             memory_limit: (asks.memory > 0).then_some(asks.memory),
             files: Some(files),
             logs: job.logs,
@@ -236,12 +291,14 @@ impl<C: Cluster> Executor<C> {
 
     async fn assign_and_watch(&self) -> Result<String, Failure> {
         let master = &self.master;
-        let Some(sharding) = Sharding::new(master.stored.shards) else {
-            return Ok("the stored job has no valid number of shards".into());
+        let map = match master.shard_map().await {
+            Ok(map) => map,
+            Err(why) => return Ok(why),
         };
-        let addresses = master.addresses.borrow().values().cloned().collect();
-        let servers = Servers::assign(sharding, addresses, &master.token).await?;
-        let servers = master.servers.get_or_init(|| servers);
+        master.durable().await;
+        let servers =
+            master.servers.get_or_init(|| Servers::new(map, master.tenure.epoch, &master.token));
+        servers.stubs().await?;
         master.observe(Input::Assigned);
         let fault = servers.watch().await;
         master.refresh_step().await;
@@ -252,8 +309,9 @@ impl<C: Cluster> Executor<C> {
         let master = &self.master;
         let id = master.stored.job.trainer(&container.group, container.instance);
         let Some((id, servers)) = id.zip(master.servers.get()) else { return Ok(()) };
-        let latest = master.incarnations[&id].lock().await;
-        servers.settle(Trainer { id, incarnation: *latest }, leaves).await.map(drop)
+        let _alone = master.settling[&id].lock().await;
+        let trainer = Trainer { id, incarnation: master.incarnation(container) };
+        servers.settle(trainer, leaves).await.map(drop)
     }
 }
 

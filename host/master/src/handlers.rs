@@ -1,5 +1,8 @@
 //! Runs the event handlers. Each has its own queue, state and timer, and none can hold up the
 //! master or another handler.
+//!
+//! A call's new state and actions are stored together with the number of its event. So across
+//! masters, each event has its effect once, though the call may be made again.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,11 +13,13 @@ use sateen_model::ContainerId;
 use sateen_sandbox::handler::{self, Act, Container, Handler, View};
 use sateen_spec::LONGEST_TIME;
 use sateen_wire::{Change, Command};
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use crate::book::{Asker, since_1970};
 use crate::master::{Master, off_thread};
 use crate::planner::{Input, Time};
 use crate::{Event, Recorded, Shortage};
@@ -30,20 +35,51 @@ const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
 
 pub(crate) type Queue = Sender<Item>;
 
+/// What a handler has come to.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Memory {
+    stage: Stage,
+    #[serde(with = "hex")]
+    state: Vec<u8>,
+    timer: Option<Time>,
+    /// The number of the last event that it was given.
+    seen: u64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+enum Stage {
+    #[default]
+    New,
+    Initialized,
+    ToldOfEnd,
+    Destroyed,
+}
+
 pub(crate) enum Item {
-    Event(handler::Event, Time),
+    /// With its time and its number.
+    Event(handler::Event, Time, u64),
     /// Dropped when all before it is handled.
     Mark(#[expect(dead_code, reason = "dropping it is the signal")] oneshot::Sender<()>),
 }
 
 /// Initializes the handlers, and then lets the job begin. Their task ends after [`finish`].
 pub(crate) fn start<C: Cluster>(master: &Rc<Master<C>>) -> JoinHandle<()> {
-    let (queues, events): (Vec<_>, Vec<_>) =
-        master.stored.plugins.handlers.keys().map(|_| channel(MAX_QUEUED)).unzip();
+    let names = Vec::from_iter(master.book.borrow().plugins.handlers.keys().cloned());
+    let (queues, events): (Vec<_>, Vec<_>) = names.iter().map(|_| channel(MAX_QUEUED)).unzip();
+    let (book, recent) = (master.book.borrow(), master.recent_events.take());
+    for (name, queue) in names.iter().zip(&queues) {
+        let seen = book.handlers.get(name).map_or(0, |memory| memory.seen);
+        for missed in recent.iter().filter(|event| event.number > seen) {
+            let time = humantime::parse_rfc3339(&missed.time).map(since_1970).unwrap_or_default();
+            let time = time.saturating_sub(book.tally.began).min(master.now());
+            tell(std::slice::from_ref(queue), missed, time);
+        }
+    }
     master.handlers.replace(queues);
     let master = master.clone();
     spawn_local(async move {
-        let names = master.stored.plugins.handlers.keys();
+        let names = names.iter();
         let runners = join_all(names.map(|name| Runner::initialize(&master, name))).await;
         master.observe(Input::Begin);
         let runners = runners
@@ -58,7 +94,9 @@ pub(crate) fn start<C: Cluster>(master: &Rc<Master<C>>) -> JoinHandle<()> {
 pub(crate) fn tell(queues: &[Queue], recorded: &Recorded, time: Time) {
     let Some(event) = queues.first().and_then(|_| translate(recorded)) else { return };
     for queue in queues {
-        if queue.try_send(Item::Event(event.clone(), time)).is_ok() && queue.capacity() == 0 {
+        if queue.try_send(Item::Event(event.clone(), time, recorded.number)).is_ok()
+            && queue.capacity() == 0
+        {
             tracing::warn!("a handler is {MAX_QUEUED} events behind, and misses further ones");
         }
     }
@@ -126,16 +164,17 @@ fn shortages(all: Vec<Shortage>) -> Vec<handler::Shortage> {
 struct Runner<'a, C> {
     master: &'a Rc<Master<C>>,
     name: &'a str,
-    /// With its state. It is taken out while it runs.
-    handler: Option<(Handler, Vec<u8>)>,
-    timer: Option<Instant>,
+    /// It is taken out while it runs.
+    handler: Option<Handler>,
+    /// The book gets it when a call is over.
+    memory: Memory,
 }
 
 impl<'a, C: Cluster> Runner<'a, C> {
     /// `None` if it cannot be loaded.
     async fn initialize(master: &'a Rc<Master<C>>, name: &'a str) -> Option<Self> {
         let (loader, active) =
-            (master.loader.clone(), master.stored.plugins.handlers[name].clone());
+            (master.loader.clone(), master.book.borrow().plugins.handlers[name].clone());
         let load = move || {
             let plugin = loader
                 .sandbox
@@ -143,10 +182,11 @@ impl<'a, C: Cluster> Runner<'a, C> {
                 .map_err(|error| error.to_string())?;
             plugin.configure(&active.params).map_err(|error| error.to_string())
         };
-        let mut runner = Self { master, name, handler: None, timer: None };
+        let memory = master.book.borrow().handlers.get(name).cloned().unwrap_or_default();
+        let mut runner = Self { master, name, handler: None, memory };
         let initialize = async {
-            runner.handler = Some((off_thread(load).await?, Vec::new()));
-            runner.handle(handler::Event::Initialize, master.now()).await
+            runner.handler = Some(off_thread(load).await?);
+            runner.reach(Stage::Initialized, handler::Event::Initialize).await
         };
         if let Err(fault) = initialize.await {
             master.observe(Input::Abort(format!("handler `{name}` could not initialize: {fault}")));
@@ -156,18 +196,19 @@ impl<'a, C: Cluster> Runner<'a, C> {
 
     async fn run(mut self, mut events: Receiver<Item>) {
         let master = self.master;
-        loop {
-            let timer = self.timer.filter(|_| !master.planner.borrow().is_ending());
+        while self.memory.stage < Stage::ToldOfEnd {
+            let timer = self.memory.timer.filter(|_| !master.planner.borrow().is_ending());
             let next = tokio::select! {
                 next = events.recv() => next,
-                () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {
-                    self.timer = None;
-                    Some(Item::Event(handler::Event::Timer, master.now()))
+                () = sleep(timer.unwrap_or_default().saturating_sub(master.now())), if timer.is_some() => {
+                    self.memory.timer = None;
+                    Some(Item::Event(handler::Event::Timer, master.now(), self.memory.seen))
                 }
             };
             let overdue = master.ending.get().is_some_and(|(_, since)| since.elapsed() > CATCH_UP);
             let Some(item) = next.filter(|_| !overdue) else { break };
-            let Item::Event(event, time) = item else { continue };
+            let Item::Event(event, time, number) = item else { continue };
+            self.memory.seen = number;
             // A fault is recorded, and costs only that call.
             let _ = self.handle(event, time).await;
         }
@@ -176,31 +217,41 @@ impl<'a, C: Cluster> Runner<'a, C> {
             Some((Event::JobFailed { reason }, _)) => handler::Event::Aborted(reason.clone()),
             _ => handler::Event::Killed,
         };
-        for event in [ending, handler::Event::Destroy] {
-            let _ = self.handle(event, master.now()).await;
+        let _ = self.reach(Stage::ToldOfEnd, ending).await;
+        let _ = self.reach(Stage::Destroyed, handler::Event::Destroy).await;
+    }
+
+    /// Tells it of an event that comes once in a job, unless an earlier master has.
+    async fn reach(&mut self, stage: Stage, event: handler::Event) -> Result<(), String> {
+        if self.memory.stage >= stage {
+            return Ok(());
         }
+        self.memory.stage = stage;
+        self.handle(event, self.master.now()).await
     }
 
     async fn handle(&mut self, event: handler::Event, time: Time) -> Result<(), String> {
-        let (mut handler, mut state) = self.handler.take().ok_or("it has crashed the sandbox")?;
-        let view = self.view().await;
+        let master = self.master;
+        let mut handler = self.handler.take().ok_or("it has crashed the sandbox")?;
+        let (view, mut state) = (self.view().await, self.memory.state.clone());
         let call = move || {
-            Ok::<_, String>((handler.handle(event, time, view, &mut state), (handler, state)))
+            Ok::<_, String>((handler.handle(event, time, view, &mut state), handler, state))
         };
-        let (acts, handler) = off_thread(call).await?;
-        self.handler = Some(handler);
-        let acts = acts.map_err(|fault| fault.to_string()).inspect_err(|reason| {
-            let plugin = self.master.stored.plugins.handlers[self.name].plugin.clone();
-            self.master.record(Event::PluginFault {
-                name: self.name.into(),
-                plugin,
-                reason: reason.clone(),
-            });
-        })?;
-        if !self.master.planner.borrow().is_ending() {
-            acts.into_iter().for_each(|act| self.act(act));
+        let (acts, handler, state) = off_thread(call).await?;
+        // Nothing is awaited from here on, so it is all stored together.
+        (self.handler, self.memory.state) = (Some(handler), state);
+        let outcome = acts.map_err(|fault| fault.to_string()).map(|acts| {
+            if !master.planner.borrow().is_ending() {
+                acts.into_iter().for_each(|act| self.act(act));
+            }
+        });
+        if let Err(reason) = outcome.clone() {
+            let plugin = master.book.borrow().plugins.handlers[self.name].plugin.clone();
+            master.record(Event::PluginFault { name: self.name.into(), plugin, reason });
         }
-        Ok(())
+        master.book.borrow_mut().handlers.insert(self.name.into(), self.memory.clone());
+        master.touch();
+        outcome
     }
 
     async fn view(&self) -> View {
@@ -211,35 +262,27 @@ impl<'a, C: Cluster> Runner<'a, C> {
             name: master.stored.job.name.clone(),
             now: master.now(),
             step: master.step.get(),
-            metrics: master.metrics.borrow().clone(),
+            metrics: master.book.borrow().metrics.clone(),
             groups: planner.group_views(),
             shortages: shortages(planner.shortages()),
         }
     }
 
     fn act(&mut self, act: Act) {
-        let (master, name) = (self.master.clone(), self.name.to_owned());
+        let (master, name) = (self.master, self.name.to_owned());
         let change = |change| Command::Change { change, limit: None };
         let command = match act {
             Act::Abort(why) => {
                 return master.observe(Input::Abort(format!("handler `{name}` aborted it: {why}")));
             }
             Act::CheckAgain(after) => {
-                return self.timer =
-                    Some(Instant::now() + after.clamp(SOONEST_TIMER, LONGEST_TIME));
+                return self.memory.timer =
+                    Some(master.now() + after.clamp(SOONEST_TIMER, LONGEST_TIME));
             }
             Act::Scale { group, instances } => change(Change::Scale { group, instances }),
             Act::Restart { group, instance } => change(Change::Restart(vec![(group, instance)])),
             Act::Send { group, message } => Command::Send { group, message, limit: MESSAGE_LIMIT },
         };
-        // Tasks start in the order of their spawning, so the actions keep theirs.
-        spawn_local(async move {
-            match master.command(command).await {
-                Ok(done) => tracing::info!("handler `{name}`: {done}"),
-                Err(refusal) => {
-                    tracing::warn!("an action of handler `{name}` has failed: {refusal}")
-                }
-            }
-        });
+        master.begin(Asker::Handler(name), command);
     }
 }

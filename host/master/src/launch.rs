@@ -8,32 +8,31 @@ use std::path::Path;
 use std::time::Duration;
 
 use sateen_cluster::{Cluster, Launch, remove_folder};
-use sateen_model::Node;
+use sateen_model::{ContainerId, Node};
 use sateen_params::checkpoint::Pending;
 use sateen_spec::{
-    Home, JobDir, Problems, SecretSource, Token, at_path, var, write_atomically, write_versioned,
+    Home, Job, JobDir, MASTER, Problems, SecretSource, Token, at_path, var, write_atomically,
+    write_versioned,
 };
 use tokio::time::{sleep, timeout};
 
-use crate::control::master_id;
-use crate::master::bare_status;
+use crate::measure::bare_status;
 use crate::planner::Planner;
-use crate::{Control, Error, MASTER_COMMAND, Prepared, staging};
+use crate::{Control, Error, MASTER_COMMAND, Prepared, Role, staging, stores};
 
 /// A master listens within milliseconds, unless the machine is starved.
 const LISTEN_LIMIT: Duration = Duration::from_secs(60);
+/// A standby takes over from a silent master, which is left this many time-outs to wake and exit.
+const SPARED_TIMEOUTS: u32 = 10;
 
 impl Prepared {
     /// Starts the job, and returns once its master answers. `sateen` is this binary.
     pub async fn launch(self, home: &Home, sateen: &Path) -> Result<Control, Error> {
         let job = &self.stored.job;
-        let home_text =
-            home.path().to_str().filter(|text| !text.contains(':')).ok_or_else(|| {
-                Error::bad_input(format!(
-                    "{} must be UTF-8 without a colon, to go on the PATH",
-                    var::HOME
-                ))
-            })?;
+        if home.path().to_str().is_none_or(|text| text.contains(':')) {
+            let why = "must be UTF-8 without a colon, to go on the PATH";
+            return Err(Error::bad_input(format!("{} {why}", var::HOME)));
+        }
         if let Some(folder) = &job.checkpoints.dir {
             // Better to learn now than after the training.
             Pending::begin(folder).map_err(|error| {
@@ -66,24 +65,20 @@ impl Prepared {
             remove_folder(&incoming)?;
             return Err(Error::bad_input(problems));
         }
-        self.store(&dir, &incoming, &secrets, control.cluster.nodes(&job.nodes), sateen)?;
+        let tokens = [Token::generate()?, Token::generate()?];
+        if let Some(ensemble) = &job.coordination.zookeeper
+            && let Err(error) = stores::plant_in_zookeeper(ensemble, &job.name, &tokens).await
+        {
+            remove_folder(&incoming)?;
+            return Err(error.into());
+        }
+        // There is something only if the last run had no orderly end, and it is no reason to fail.
+        let _ = stores::remove(&dir).await;
+        self.store(&dir, &incoming, &secrets, &tokens, control.cluster.nodes(&job.nodes), sateen)?;
 
-        let launch = Launch {
-            command: ["sateen", MASTER_COMMAND, &job.name].map(String::from).into(),
-            folder: dir.run(),
-            env: BTreeMap::from(
-                [(var::HOME, home_text), (var::LOG, "info")]
-                    .map(|(name, value)| (name.into(), value.into())),
-            ),
-            bin: dir.bin(),
-            // So that a secret reaches containers one way only, which can renew it.
-            unset: job.secrets.values().filter_map(SecretSource::variable).collect(),
-            spare_daemons: true,
-            logs: job.logs,
-            hidden: dir.secrets().hidden_file().to_owned(),
-            ..Launch::default()
-        };
-        control.cluster.launch(&master_id(), &launch).await?;
+        for slot in 0..=job.coordination.standby_masters {
+            control.launch_master(job, Role { slot, rescues: false }).await?;
+        }
         drop(lock);
         let listening = async {
             while dir.master_address().is_none() && control.is_supervised() {
@@ -102,6 +97,7 @@ impl Prepared {
         dir: &JobDir,
         incoming: &Path,
         secrets: &[(String, Vec<u8>)],
+        [token, master_token]: &[Token; 2],
         nodes: Vec<Node>,
         sateen: &Path,
     ) -> io::Result<()> {
@@ -121,12 +117,44 @@ impl Prepared {
         fs::rename(incoming, dir.staging()).map_err(at_path(incoming))?;
         dir.secrets().create()?;
         secrets.iter().try_for_each(|(name, value)| dir.secrets().set(name, value))?;
-        Token::generate()?.write(&dir.token_file())?;
-        Token::generate()?.write(&dir.master_token_file())?;
+        token.write(&dir.token_file())?;
+        master_token.write(&dir.master_token_file())?;
+        stores::plant_in_folder(dir, &self.stored.job.coordination)?;
         write_versioned(
             &dir.status_file(),
-            &bare_status(&self.stored, &Planner::new(&self.stored.job, nodes)),
+            &bare_status(dir, &self.stored, &Planner::new(&self.stored.job, nodes)),
         )?;
         write_versioned(&dir.job_file(), &self.stored)
+    }
+}
+
+impl Control {
+    /// Under the job's lock. A master runs under a shim like any container, which keeps its log.
+    pub(crate) async fn launch_master(&self, job: &Job, role: Role) -> io::Result<()> {
+        let (dir, config) = (&self.dir, &job.coordination);
+        let mut command = Vec::from(
+            ["sateen", MASTER_COMMAND, &job.name, &role.slot.to_string()].map(String::from),
+        );
+        command.extend(role.rescues.then(|| "--rescue".into()));
+        let spared = if config.standby_masters > 0 { SPARED_TIMEOUTS } else { 1 };
+        let launch = Launch {
+            command,
+            folder: dir.run(),
+            env: BTreeMap::from(
+                [(var::HOME, &*dir.home().to_string_lossy()), (var::LOG, "info")]
+                    .map(|(name, value)| (name.into(), value.into())),
+            ),
+            bin: dir.bin(),
+            // So that a secret reaches containers one way only, which can renew it.
+            unset: job.secrets.values().filter_map(SecretSource::variable).collect(),
+            spare_daemons: true,
+            revive: (!role.rescues).then(|| config.heartbeat_timeout * spared),
+            logs: job.logs,
+            hidden: dir.secrets().hidden_file().to_owned(),
+            ..Launch::default()
+        };
+        let mut next = self.cluster.latest(&ContainerId::new(MASTER, role.slot));
+        next.launch += 1;
+        self.cluster.launch(&next, &launch).await.map(drop)
     }
 }

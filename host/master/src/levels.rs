@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use sateen_model::{Level, Levels, Refusal};
+use serde::{Deserialize, Serialize};
 
 const MAX_SET: usize = 256;
 const MAX_LOGGER_BYTES: usize = 128;
 
 /// By group and logger, where none stands for all.
-#[derive(Default)]
-pub(crate) struct LogLevels(BTreeMap<(Option<String>, Option<String>), Level>);
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct LogLevels(
+    #[serde(with = "crate::pairs")] BTreeMap<(Option<String>, Option<String>), Level>,
+);
 
 impl LogLevels {
     /// A change for all groups replaces what single groups had for that logger.

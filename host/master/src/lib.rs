@@ -1,35 +1,44 @@
 //! A job's application master, and the operations that start, watch and stop one from outside.
 //!
 //! The planner decides, from what was observed and the time. The executor carries its actions out
-//! and decides nothing.
+//! and decides nothing. Both keep their state in the coordination store, for the next master.
 
+mod book;
 mod commands;
 mod control;
 mod events;
 mod executor;
 mod handlers;
+mod heartbeats;
 mod launch;
 mod levels;
 mod master;
+mod measure;
+mod pairs;
 mod planner;
 mod policies;
 mod prepare;
+mod process;
+mod registry;
 mod save;
 mod servers;
 mod service;
 mod staging;
 mod status;
+mod stopping;
+mod stores;
 
 pub use control::Control;
 pub use events::{Event, Recorded, Shortage};
-pub use executor::run;
 pub use prepare::Prepared;
+pub use process::{Parting, Role, run};
 pub use status::{
-    GroupStatus, InstanceState, InstanceStatus, JobState, MasterStatus, NodeStatus, PendingStatus,
-    Status,
+    EndpointStatus, GroupStatus, InstanceState, InstanceStatus, JobState, MasterStatus, NodeStatus,
+    PendingStatus, Status,
 };
 
-/// The subcommand under which the binary must call [`run`], with the job's name.
+/// The subcommand under which the binary must call [`run`], with the job's name, the slot, and
+/// perhaps `--rescue`.
 pub const MASTER_COMMAND: &str = "master";
 
 #[derive(Debug, thiserror::Error)]

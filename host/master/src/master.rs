@@ -2,125 +2,205 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::time::SystemTime;
+use std::{io, iter};
 
 use sateen_cluster::Cluster;
-use sateen_model::{ContainerId, Levels, Refusal, TrainerId};
+use sateen_coord::{Claim, Endpoint, Records};
+use sateen_model::{ContainerId, Epoch, Levels, Refusal, TrainerId};
 use sateen_sandbox::Sandbox;
-use sateen_spec::{Hidden, JobDir, JournalWriter, StoredJob, Token, timestamp};
-use tokio::sync::{Mutex, Notify, oneshot};
+use sateen_spec::{
+    Hidden, JobDir, JournalReader, JournalWriter, MASTER, StoredJob, Token, timestamp,
+};
+use tokio::sync::{Mutex, Notify, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
-use crate::control::master_id;
-use crate::levels::LogLevels;
+use crate::book::{Answer, Book, since_1970};
 use crate::planner::{Input, Planner, Ticket, Time};
 use crate::policies::{Loader, Policies};
 use crate::servers::Servers;
-use crate::{Event, GroupStatus, InstanceState, MasterStatus, Recorded, Status, handlers};
+use crate::stores::Stores;
+use crate::{Event, Recorded, handlers};
+
+/// How far back a new master reads the journal. It holds more events than a handler can be behind.
+const RECENT_EVENT_BYTES: u64 = 8 << 20;
+
+/// What makes a master the one that leads.
+pub(crate) struct Tenure {
+    pub(crate) id: ContainerId,
+    pub(crate) epoch: Epoch,
+    pub(crate) claim: Claim,
+    pub(crate) stores: Rc<Stores>,
+}
 
 pub(crate) struct Master<C> {
     pub(crate) dir: JobDir,
     pub(crate) stored: StoredJob,
     pub(crate) token: Token,
+    pub(crate) tenure: Tenure,
     pub(crate) cluster: C,
-    pub(crate) began: Instant,
+    /// When this master began, by its own clock and by the job's.
+    began: (Instant, Time),
+
+    // These two are stored, and all below is not.
     pub(crate) planner: RefCell<Planner>,
+    pub(crate) book: RefCell<Book>,
+
     /// There is something new to plan with, and then a new plan.
     pub(crate) changed: Notify,
     pub(crate) planned: Notify,
+    /// How many changes there have been, and how many of them are stored.
+    pub(crate) changes: Cell<u64>,
+    pub(crate) stored_changes: watch::Sender<u64>,
     /// How and when the job has ended.
     pub(crate) ending: OnceCell<(Event, Instant)>,
     journal: RefCell<JournalWriter>,
+    /// The journal's end, for the handlers to catch up with.
+    pub(crate) recent_events: Cell<Vec<Recorded>>,
 
     pub(crate) loader: Loader,
     pub(crate) policies: RefCell<Policies>,
     pub(crate) handlers: RefCell<Vec<handlers::Queue>>,
 
-    numbers: Cell<u64>,
-    /// The commands that wait for the planner.
-    pub(crate) tickets: RefCell<BTreeMap<Ticket, oneshot::Sender<Result<String, Refusal>>>>,
-    pub(crate) levels: RefCell<LogLevels>,
+    pub(crate) connections: Cell<u64>,
     pub(crate) set_own_levels: Box<dyn Fn(&Levels)>,
     /// For each, a number that changes with its value.
     pub(crate) secrets: RefCell<BTreeMap<String, u64>>,
-    pub(crate) metrics: RefCell<BTreeMap<String, Option<f64>>>,
+    pub(crate) services: RefCell<BTreeMap<String, Vec<Endpoint>>>,
+    /// A container has ended, and may have entries in the store.
+    pub(crate) has_leftovers: Notify,
 
-    /// By server, as they are published.
-    pub(crate) addresses: RefCell<BTreeMap<u32, String>>,
     pub(crate) servers: OnceCell<Servers>,
-    /// Each trainer's latest. It is locked while the trainer is settled.
-    pub(crate) incarnations: BTreeMap<TrainerId, Mutex<u32>>,
+    /// Locked while a trainer is settled.
+    pub(crate) settling: BTreeMap<TrainerId, Mutex<()>>,
     /// Held while a checkpoint is saved.
     pub(crate) saving: Mutex<()>,
-    pub(crate) checkpoint: RefCell<Option<PathBuf>>,
     /// The highest that the servers have told.
     pub(crate) step: Cell<u64>,
 }
 
 impl<C: Cluster> Master<C> {
+    /// Goes on from `records`, which are empty for a job's first master.
     pub(crate) fn new(
         dir: &JobDir,
+        stored: StoredJob,
+        tenure: Tenure,
+        records: &Records,
         cluster: C,
         sateen: &Path,
         set_own_levels: Box<dyn Fn(&Levels)>,
     ) -> io::Result<Self> {
-        let stored = dir.stored_job()?;
-        Ok(Self {
+        let damaged = |error| io::Error::other(format!("the master's state is damaged: {error}"));
+        let planner = Planner::restore(&stored.job, cluster.nodes(&stored.job.nodes), records);
+        let (planner, mut book) =
+            (planner.map_err(damaged)?, Book::restore(&stored, records).map_err(damaged)?);
+        book.commands.keep_open(|ticket| planner.has_ticket(ticket));
+        let mut journal = JournalReader::recent(&dir.events(), RECENT_EVENT_BYTES)?;
+        let recent: Vec<Recorded> = iter::from_fn(|| journal.read()).collect();
+        let journaled = recent.iter().map(|it| it.number).max().unwrap_or(0);
+        book.events.retain(|event| event.number > journaled);
+        set_own_levels(&book.levels.of(MASTER));
+
+        let (token, epoch) = (dir.token()?, tenure.epoch);
+        let servers = book.map.clone().map(|map| Servers::new(map, epoch, &token));
+        let elapsed = since_1970(SystemTime::now()).saturating_sub(book.tally.began);
+        let master = Self {
             dir: dir.clone(),
-            token: dir.token()?,
-            began: Instant::now(),
-            planner: RefCell::new(Planner::new(&stored.job, cluster.nodes(&stored.job.nodes))),
-            cluster,
+            began: (Instant::now(), elapsed.max(book.tally.time)),
             changed: Notify::new(),
             planned: Notify::new(),
+            changes: Cell::new(0),
+            stored_changes: watch::Sender::new(0),
             ending: OnceCell::new(),
             journal: JournalWriter::open(&dir.events(), Default::default())?.into(),
+            recent_events: Cell::new(recent),
             loader: Loader { sandbox: Arc::new(Sandbox::new(sateen)?), dir: dir.clone() },
             policies: RefCell::default(),
             handlers: RefCell::default(),
-            numbers: Cell::new(0),
-            tickets: RefCell::default(),
-            levels: RefCell::default(),
-            set_own_levels,
-            secrets: RefCell::new(
-                dir.secrets().names().into_iter().map(|name| (name, 0)).collect(),
-            ),
-            metrics: RefCell::default(),
-            addresses: RefCell::default(),
-            servers: OnceCell::new(),
-            incarnations: stored.job.trainers().map(|id| (id, Mutex::new(0))).collect(),
+            connections: Cell::new(0),
+            secrets: RefCell::new(dir.secrets().versions()),
+            services: RefCell::default(),
+            has_leftovers: Notify::new(),
+            servers: servers.map(OnceCell::from).unwrap_or_default(),
+            settling: stored.job.trainers().map(|id| (id, Mutex::new(()))).collect(),
             saving: Mutex::new(()),
-            checkpoint: RefCell::default(),
-            step: Cell::new(stored.start.step),
+            step: Cell::new(book.tally.step),
+            planner: RefCell::new(planner),
+            book: RefCell::new(book),
+            set_own_levels,
             stored,
-        })
+            token,
+            tenure,
+            cluster,
+        };
+        if !records.is_empty() {
+            master.record(Event::MasterChanged { epoch: epoch.0, pid: std::process::id() });
+            master.has_leftovers.notify_one();
+        }
+        Ok(master)
     }
 
     pub(crate) fn now(&self) -> Time {
-        self.began.elapsed()
+        self.began.1 + self.began.0.elapsed()
     }
 
-    /// Counts up from 1.
-    pub(crate) fn next_number(&self) -> u64 {
-        self.numbers.update(|number| number + 1);
-        self.numbers.get()
+    /// Whether it is certain that no other master has taken over.
+    pub(crate) fn leads(&self) -> bool {
+        self.tenure.claim.fence().is_some()
+    }
+
+    /// The planner or the book has changed, or may have.
+    pub(crate) fn touch(&self) {
+        self.changes.update(|changes| changes + 1);
+        self.changed.notify_waiters();
+    }
+
+    /// Returns when the state as it is now would outlive this master, and this master still leads.
+    /// Whatever is told to others or done to the world comes after it.
+    pub(crate) async fn durable(&self) {
+        self.touch();
+        let changes = self.changes.get();
+        drop(self.stored_changes.subscribe().wait_for(|&stored| stored >= changes).await);
     }
 
     pub(crate) fn observe(&self, input: Input) {
         self.planner.borrow_mut().observe(input, self.now());
-        self.changed.notify_waiters();
+        self.touch();
     }
 
+    pub(crate) fn answer(&self, ticket: Ticket, answer: Answer) {
+        self.book.borrow_mut().commands.close(ticket, answer);
+        self.touch();
+    }
+
+    /// It reaches the journal and the handlers once it is stored, with the change that it tells of.
     pub(crate) fn record(&self, event: Event) {
-        tracing::info!("{event}");
-        let recorded = Recorded { time: timestamp(), event };
-        if let Err(error) = self.journal.borrow_mut().append(&recorded) {
-            tracing::warn!("cannot record an event: {error}");
+        let mut book = self.book.borrow_mut();
+        book.tally.events += 1;
+        let number = book.tally.events;
+        book.events.push(Recorded { time: timestamp(), number, event });
+        self.touch();
+    }
+
+    /// The first `count` of the book's events are stored.
+    pub(crate) fn publish_events(&self, count: usize) {
+        let events = Vec::from_iter(self.book.borrow_mut().events.drain(..count));
+        for recorded in events {
+            tracing::info!("{}", recorded.event);
+            if let Err(error) = self.journal.borrow_mut().append(&recorded) {
+                tracing::warn!("cannot record an event: {error}");
+            }
+            handlers::tell(&self.handlers.borrow(), &recorded, self.now());
         }
-        handlers::tell(&self.handlers.borrow(), &recorded, self.now());
+    }
+
+    /// A trainer's latest, or 0.
+    pub(crate) fn incarnation(&self, trainer: &ContainerId) -> u32 {
+        self.book.borrow().incarnations.get(&trainer.to_string()).copied().unwrap_or(0)
     }
 
     /// Makes a container's own words fit for a status: short, on one line, and without secrets.
@@ -167,57 +247,6 @@ impl<C: Cluster> Master<C> {
         {
             self.step.update(|known| known.max(step));
         }
-    }
-
-    /// Its state is never a final one, which comes only once the master has done all else.
-    pub(crate) fn status(&self) -> Status {
-        let mut status = Status {
-            step: self.step.get(),
-            master: MasterStatus { pid: Some(std::process::id()), ..MasterStatus::default() },
-            secrets: self.secrets.borrow().keys().cloned().collect(),
-            metrics: self.metrics.borrow().clone(),
-            checkpoint: self.checkpoint.borrow().clone(),
-            ..bare_status(&self.stored, &self.planner.borrow())
-        };
-        for (name, GroupStatus { log_levels, .. }) in &mut status.groups {
-            *log_levels = self.levels.borrow().of(name).to_string();
-        }
-        status
-    }
-
-    /// The status, with what has to be asked for.
-    pub(crate) async fn measure(&self) -> Status {
-        // Taken first, so that whatever it shows as running has begun when it is measured.
-        let mut status = self.status();
-        let (usage, ()) = tokio::join!(self.cluster.usage(), self.refresh_step());
-        status.step = self.step.get();
-        let of = |id: ContainerId| {
-            usage.get(&id).map(|used| (used.memory_bytes, used.cpu_seconds)).unzip()
-        };
-        (status.master.memory_bytes, status.master.cpu_seconds) = of(master_id());
-        for (name, group) in &mut status.groups {
-            for it in group.instances.iter_mut().filter(|it| it.state == InstanceState::Running) {
-                (it.memory_bytes, it.cpu_seconds) = of(ContainerId::new(name, it.id));
-            }
-        }
-        status
-    }
-}
-
-/// What can be said of a job without a master.
-pub(crate) fn bare_status(stored: &StoredJob, planner: &Planner) -> Status {
-    Status {
-        name: stored.job.name.clone(),
-        state: planner.state(),
-        reason: planner.reason().map(str::to_owned),
-        step: stored.start.step,
-        master: MasterStatus::default(),
-        groups: planner.groups(),
-        nodes: planner.nodes(),
-        plugins: stored.plugins.clone(),
-        secrets: Vec::new(),
-        metrics: BTreeMap::new(),
-        checkpoint: None,
     }
 }
 

@@ -11,15 +11,17 @@ mod mail;
 mod nodes;
 mod placing;
 mod report;
+mod stored;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sateen_cluster::{Exit, Signal};
-use sateen_model::{ContainerId, Message, Node, Refusal};
+use sateen_model::{ContainerId, LaunchId, Message, Node, Refusal};
 use sateen_sandbox::placement::{Ranking, Request};
 use sateen_spec::{Job, Readiness, SERVERS};
 use sateen_wire::Change;
+use serde::{Deserialize, Serialize};
 
 use crate::Event;
 use changes::Changes;
@@ -34,7 +36,7 @@ use placing::Policy;
 pub(crate) type Time = Duration;
 
 /// Names a command until it is answered, which happens exactly once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Ticket(pub(crate) u64);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -52,6 +54,8 @@ pub(crate) enum Input {
     /// It can be asked to stop without a signal.
     Listening(ContainerId),
     GaveUp(ContainerId, String),
+    /// Its heartbeats have stopped.
+    Silent(ContainerId),
     Exited(ContainerId, Exit),
     /// The answer to [`Action::Confer`].
     Conferred(u64),
@@ -91,14 +95,16 @@ pub(crate) enum Action {
         policy: String,
         request: Request,
     },
+    /// A new master repeats it for each launch that is not known to have ended.
     Launch {
-        id: ContainerId,
+        which: LaunchId,
         node: String,
         instances: u32,
     },
-    Signal(ContainerId, Signal),
+    Signal(LaunchId, Signal),
     /// Lets the handlers catch up with this many events, on which they may yet act.
     Confer(u64),
+    /// Gives the servers the shard map and this master's epoch, and watches them from then on.
     Assign,
     /// Makes the servers agree on the last step of a trainer that has exited. Unless it `leaves`,
     /// no later step can close without it, so a checkpoint holds only steps that all took part in.
@@ -141,6 +147,7 @@ pub(crate) struct Planner {
     changes: Changes,
     mail: Mail,
     launch_timeout: Duration,
+    heartbeat_timeout: Duration,
     /// By when the servers must be ready.
     start_limit: Time,
     begun: bool,
@@ -173,6 +180,7 @@ impl Planner {
             changes: Changes::default(),
             mail: Mail::default(),
             launch_timeout: job.launch_timeout,
+            heartbeat_timeout: job.coordination.heartbeat_timeout,
             start_limit: job.timeout,
             begun: false,
             running: false,
@@ -191,7 +199,7 @@ impl Planner {
     pub(crate) fn observe(&mut self, input: Input, now: Time) {
         self.now = now;
         match input {
-            Input::Begin if self.is_ending() => {}
+            Input::Begin if self.begun || self.is_ending() => {}
             Input::Begin => {
                 self.begun = true;
                 self.record(Event::JobStarted);
@@ -202,13 +210,14 @@ impl Planner {
             // A server listens only for its log levels.
             Input::Listening(id) => self.with_life(&id, |life| life.listens = id.group != SERVERS),
             Input::GaveUp(id, reason) => self.with_life(&id, |life| life.give_up(reason, now)),
+            Input::Silent(id) => self.with_life(&id, |life| life.silent = true),
             Input::Exited(id, exit) => self.exited(&id, &exit),
             Input::Conferred(events) => {
                 self.conference.iter_mut().for_each(|(_, seen)| *seen = events.max(*seen))
             }
             Input::Assigned => self.assign = Task::Done,
             Input::Settled(id) => {
-                self.instance_mut(&id).into_iter().for_each(|it| it.settling = false)
+                self.instance_mut(&id).into_iter().for_each(|it| it.settling = None)
             }
             Input::Broken(reason) => self.broken(reason),
             Input::Saved(saved) => self.saved(saved),

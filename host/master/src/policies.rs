@@ -40,7 +40,7 @@ impl<C: Cluster> Master<C> {
             Some(policy) => policy,
             None => {
                 let (loader, active) =
-                    (self.loader.clone(), self.stored.plugins.placements[name].clone());
+                    (self.loader.clone(), self.book.borrow().plugins.placements[name].clone());
                 off_thread(move || loader.policy(&active)).await?
             }
         };

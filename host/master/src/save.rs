@@ -9,7 +9,7 @@ use sateen_wire::HoldStub;
 
 use crate::Event;
 use crate::master::{Master, off_thread};
-use crate::servers::{ANSWER_LIMIT, MASTER_EPOCH, each};
+use crate::servers::{ANSWER_LIMIT, each};
 
 impl<C: Cluster> Master<C> {
     /// Adds a checkpoint to `folder`, and returns its path.
@@ -24,7 +24,8 @@ impl<C: Cluster> Master<C> {
         let folder = folder.to_owned();
         let pending = off_thread(move || Pending::begin(&folder)).await?;
 
-        let holds = servers.stubs.iter().map(|stub| stub.hold(MASTER_EPOCH));
+        let stubs = servers.stubs().await.map_err(|failure| failure.to_string())?;
+        let holds = stubs.iter().map(|stub| stub.hold(self.tenure.epoch));
         let holds = each(ANSWER_LIMIT, holds).await.map_err(|failure| failure.to_string())?;
         let Position { step, trainers } = agree(job.mode, holds.iter().map(HoldStub::position));
         let shares =
@@ -35,17 +36,18 @@ impl<C: Cluster> Master<C> {
         for share in shares.map_err(|failure| failure.to_string())? {
             contents.merge(serde_json::from_slice(&share).map_err(|error| error.to_string())?);
         }
-        let optimizers = self.stored.plugins.optimizers.clone();
+        let optimizers = self.book.borrow().plugins.optimizers.clone();
         let (job, seed) = (job.name.clone(), job.seed);
         Ok((pending, Manifest { job, step, trainers, seed, optimizers, contents }))
     }
 
     async fn commit(&self, (pending, manifest): (Pending, Manifest)) -> Result<PathBuf, String> {
         let step = manifest.step;
+        self.durable().await;
         let path = off_thread(move || pending.commit(&manifest)).await?;
         self.record(Event::CheckpointSaved { path: path.clone(), step });
         self.step.update(|known| known.max(step));
-        self.checkpoint.replace(Some(path.clone()));
+        self.book.borrow_mut().tally.checkpoint = Some(path.clone());
         Ok(path)
     }
 
@@ -78,6 +80,7 @@ impl<C: Cluster> Master<C> {
         // A run that broke off must not cost the model of one that completed.
         if let Some(keep) = job.checkpoints.keep.filter(|_| completed) {
             let name = job.name.clone();
+            self.durable().await;
             if let Err(error) = off_thread(move || prune(&folder, &name, keep as usize)).await {
                 tracing::warn!("cannot remove an old checkpoint: {error}");
             }

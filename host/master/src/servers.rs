@@ -3,14 +3,12 @@
 use std::time::Duration;
 
 use futures::future::{join_all, select_all};
-use sateen_model::{Epoch, ServerId, ShardMap, Sharding, Trainer};
+use sateen_model::{Epoch, ShardMap, Trainer};
 use sateen_spec::{SERVERS, Token};
 use sateen_wire::{CallError, ServerStub};
+use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-/// A job has one master in its life.
-pub(crate) const MASTER_EPOCH: Epoch = Epoch(1);
-const FIRST_MAP: Epoch = Epoch(1);
 /// For calls that a server answers without touching its shards, however busy it is.
 pub(crate) const ANSWER_LIMIT: Duration = Duration::from_secs(20);
 /// `status` would rather show an old step than wait.
@@ -18,7 +16,10 @@ const STEP_LIMIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Servers {
     pub(crate) map: ShardMap,
-    pub(crate) stubs: Vec<ServerStub>,
+    /// This master's.
+    epoch: Epoch,
+    token: Token,
+    stubs: OnceCell<Vec<ServerStub>>,
 }
 
 /// A call's failure, with the server that it went to.
@@ -51,36 +52,33 @@ pub(crate) async fn each<T>(
 }
 
 impl Servers {
-    /// Connects to servers that have just started, and gives them the first shard map.
-    pub(crate) async fn assign(
-        sharding: Sharding,
-        addresses: Vec<String>,
-        token: &Token,
-    ) -> Result<Self, Failure> {
-        let stubs =
-            each(ANSWER_LIMIT, addresses.iter().map(|address| ServerStub::connect(address, token)))
-                .await?;
-        let owners: Vec<ServerId> = sharding
-            .shards()
-            .map(|shard| ShardMap::first_owner(shard, stubs.len() as u32))
-            .collect();
-        let map = ShardMap::new(FIRST_MAP, owners, addresses)
-            .expect("each owner is one of these servers");
-        each(ANSWER_LIMIT, stubs.iter().map(|stub| stub.assign(MASTER_EPOCH, &map))).await?;
-        Ok(Self { map, stubs })
+    pub(crate) fn new(map: ShardMap, epoch: Epoch, token: &Token) -> Self {
+        Self { map, epoch, token: token.clone(), stubs: OnceCell::new() }
+    }
+
+    /// The first call connects, and gives the servers the map. They refuse earlier masters from then on.
+    pub(crate) async fn stubs(&self) -> Result<&[ServerStub], Failure> {
+        let connect = async || {
+            let stubs = self.map.addresses().iter().map(|it| ServerStub::connect(it, &self.token));
+            let stubs = each(ANSWER_LIMIT, stubs).await?;
+            each(ANSWER_LIMIT, stubs.iter().map(|stub| stub.assign(self.epoch, &self.map))).await?;
+            Ok(stubs)
+        };
+        self.stubs.get_or_try_init(connect).await.map(Vec::as_slice)
     }
 
     /// Returns when an optimizer has failed, or a connection is lost.
     pub(crate) async fn watch(&self) -> Result<String, Failure> {
-        let (fault, server, _) =
-            select_all(self.stubs.iter().map(|stub| Box::pin(stub.watch(MASTER_EPOCH)))).await;
+        let watches = self.stubs().await?.iter().map(|stub| Box::pin(stub.watch(self.epoch)));
+        let (fault, server, _) = select_all(watches).await;
         fault.map_err(|error| Failure { server, error })
     }
 
     /// The job's step, as far as the servers answer.
     pub(crate) async fn step(&self) -> Option<u64> {
+        let stubs = timeout(STEP_LIMIT, self.stubs()).await.ok()?.ok()?;
         let steps =
-            join_all(self.stubs.iter().map(|stub| timeout(STEP_LIMIT, stub.await_step(0)))).await;
+            join_all(stubs.iter().map(|stub| timeout(STEP_LIMIT, stub.await_step(0)))).await;
         steps.into_iter().flatten().flatten().min()
     }
 
@@ -89,14 +87,14 @@ impl Servers {
     ///
     /// Returns the steps that it has ended.
     pub(crate) async fn settle(&self, trainer: Trainer, leaves: bool) -> Result<u64, Failure> {
+        let stubs = self.stubs().await?;
         let seen =
-            each(ANSWER_LIMIT, self.stubs.iter().map(|stub| stub.fence(MASTER_EPOCH, trainer)))
-                .await?;
+            each(ANSWER_LIMIT, stubs.iter().map(|stub| stub.fence(self.epoch, trainer))).await?;
         let leaves = leaves || seen.iter().any(|(_, left)| *left);
         let (furthest, _) = seen.into_iter().max_by_key(|(seen, _)| seen.ended).unwrap_or_default();
         each(
             ANSWER_LIMIT,
-            self.stubs.iter().map(|stub| stub.settle(MASTER_EPOCH, trainer, &furthest, leaves)),
+            stubs.iter().map(|stub| stub.settle(self.epoch, trainer, &furthest, leaves)),
         )
         .await?;
         Ok(furthest.ended)

@@ -1,89 +1,101 @@
-//! Answers the master's RPC interface.
+//! Answers the master's RPC interface. No answer shows what a successor would not know.
 
 use std::rc::Rc;
 
 use sateen_cluster::Cluster;
-use sateen_model::{ContainerId, Refusal, ServerId, ShardMap, Trainer, TrainerId};
+use sateen_coord::Attachment;
+use sateen_model::{ContainerId, LaunchId, Refusal, ShardMap, Trainer, TrainerId};
 use sateen_spec::{Readiness, SERVERS};
-use sateen_wire::{
-    Caller, Command, Conditions, MasterService, News, Notice, Seen, Welcome, check_metrics,
-};
+use sateen_wire::{Command, Conditions, MasterService, News, Notice, Seen, Welcome, check_metrics};
 
 use crate::master::Master;
 use crate::planner::{Input, Ticket};
 
-pub(crate) struct Service<C>(pub(crate) Rc<Master<C>>);
+/// One connection.
+pub(crate) struct Service<C: Cluster> {
+    master: Rc<Master<C>>,
+    connection: u64,
+}
 
-impl<C: Cluster> Service<C> {
-    /// The trainer's new incarnation, and the step that it goes on with.
-    async fn admit(&self, id: TrainerId) -> Result<(Trainer, u64), Refusal> {
-        let mut latest = self.0.incarnations[&id].lock().await;
-        let step = match *latest {
-            0 => self.0.stored.trainers().find(|(other, _)| *other == id).map_or(0, |it| it.1),
-            incarnation => {
-                let settled =
-                    self.0.await_servers().await?.settle(Trainer { id, incarnation }, false).await;
-                settled.map_err(|failure| Refusal::Failed(failure.to_string()))?
-            }
-        };
-        *latest += 1;
-        Ok((Trainer { id, incarnation: *latest }, step))
+impl<C: Cluster> Drop for Service<C> {
+    fn drop(&mut self) {
+        if self.master.book.borrow_mut().heartbeats.hang_up(self.connection) {
+            self.master.touch();
+        }
     }
 }
 
-impl<C: Cluster> MasterService for Service<C> {
-    async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal> {
-        let (master, job) = (&self.0, &self.0.stored.job);
-        let map = master.await_ready().await?.map(|servers| servers.map.clone());
+impl<C: Cluster> Service<C> {
+    pub(crate) fn new(master: Rc<Master<C>>) -> Self {
+        master.connections.update(|connections| connections + 1);
+        Self { connection: master.connections.get(), master }
+    }
+
+    async fn once_stored<T>(&self, answer: T) -> T {
+        self.master.durable().await;
+        answer
+    }
+
+    fn hear(&self, caller: &LaunchId) {
+        if self.master.book.borrow_mut().heartbeats.hear(caller, self.connection) {
+            self.master.touch();
+        }
+    }
+
+    async fn welcome(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal> {
+        let (master, job) = (&self.master, &self.master.stored.job);
+        let map = match instance {
+            // They cannot be ready before they have joined.
+            Some((SERVERS, _)) => None,
+            _ => master.await_ready().await?.map(|servers| servers.map.clone()),
+        };
         let mut welcome =
             Welcome { mode: job.mode, step: 0, instances: 1, trainer: None, map, launch: 0 };
         let Some((group, instance)) = instance else { return Ok(welcome) };
         let id = ContainerId::new(group, instance);
         welcome.launch = master.until(|planner| planner.launch_of(&id)).await?;
         welcome.instances = master.planner.borrow().size(group)?;
-        master.observe(Input::Reached(id, Readiness::Connected));
-        if let Some(id) = job.trainer(group, instance) {
-            let (trainer, step) = self.admit(id).await?;
+        master.observe(Input::Reached(id.clone(), Readiness::Connected));
+        if let Some(trainer) = job.trainer(group, instance) {
+            let (trainer, step) = self.admit(&id, trainer).await?;
             (welcome.trainer, welcome.step) = (Some(trainer), step);
         }
+        self.hear(&LaunchId { id, launch: welcome.launch });
         Ok(welcome)
     }
 
-    async fn shard_map(&self) -> Result<ShardMap, Refusal> {
-        Ok(self.0.await_servers().await?.map.clone())
+    /// The trainer's new incarnation, and the step that it goes on with.
+    async fn admit(
+        &self,
+        container: &ContainerId,
+        id: TrainerId,
+    ) -> Result<(Trainer, u64), Refusal> {
+        let master = &self.master;
+        let _alone = master.settling[&id].lock().await;
+        let incarnation = master.incarnation(container);
+        let step = match incarnation {
+            0 => master.stored.trainers().find(|(other, _)| *other == id).map_or(0, |it| it.1),
+            _ => {
+                // A successor must not hand out an incarnation that is fenced.
+                master.durable().await;
+                let settled =
+                    master.await_servers().await?.settle(Trainer { id, incarnation }, false);
+                settled.await.map_err(|failure| Refusal::Failed(failure.to_string()))?
+            }
+        };
+        master.book.borrow_mut().incarnations.insert(container.to_string(), incarnation + 1);
+        Ok((Trainer { id, incarnation: incarnation + 1 }, step))
     }
 
-    fn report(&self, new: Vec<(String, f64)>) -> Result<(), Refusal> {
-        let mut metrics = self.0.metrics.borrow().clone();
-        metrics.extend(
-            new.into_iter().map(|(name, value)| (name, value.is_finite().then_some(value))),
-        );
-        check_metrics(metrics.keys())?;
-        self.0.metrics.replace(metrics);
-        Ok(())
-    }
-
-    fn publish(&self, server: ServerId, address: String) -> Result<(), Refusal> {
-        let id = ContainerId::new(SERVERS, server.0);
-        self.0.planner.borrow().launch_of(&id)?;
-        self.0.addresses.borrow_mut().entry(server.0).or_insert(address);
-        self.0.observe(Input::Reached(id, Readiness::Signalled));
-        Ok(())
-    }
-
-    async fn status(&self) -> Result<String, Refusal> {
-        serde_json::to_string(&self.0.measure().await)
-            .map_err(|error| Refusal::Failed(error.to_string()))
-    }
-
-    fn tell(&self, caller: Caller, notice: Notice) -> Result<(), Refusal> {
-        self.0.planner.borrow().is_stopping(&caller)?;
+    fn notice(&self, caller: LaunchId, notice: Notice) -> Result<(), Refusal> {
+        let master = &self.master;
+        master.planner.borrow().is_stopping(&caller)?;
         let id = caller.id;
-        self.0.observe(match notice {
+        master.observe(match notice {
             Notice::Ready => Input::Reached(id, Readiness::Signalled),
-            Notice::GiveUp(reason) => Input::GaveUp(id, self.0.fit_to_show(&reason)),
+            Notice::GiveUp(reason) => Input::GaveUp(id, master.fit_to_show(&reason)),
             Notice::Answer { message, outcome } => {
-                let outcome = outcome.map_err(|reason| self.0.fit_to_show(&reason));
+                let outcome = outcome.map_err(|reason| master.fit_to_show(&reason));
                 Input::Answered { id, message: Ticket(message), outcome }
             }
             Notice::StopJob => {
@@ -94,8 +106,8 @@ impl<C: Cluster> MasterService for Service<C> {
         Ok(())
     }
 
-    async fn listen(&self, caller: Caller, seen: Seen) -> Result<News, Refusal> {
-        let (master, group) = (&self.0, &caller.id.group);
+    async fn news(&self, caller: LaunchId, seen: Seen) -> Result<News, Refusal> {
+        let (master, group) = (&self.master, &caller.id.group);
         master.planner.borrow().is_stopping(&caller)?;
         if seen.conditions.is_none() {
             master.observe(Input::Listening(caller.id.clone()));
@@ -105,7 +117,7 @@ impl<C: Cluster> MasterService for Service<C> {
                 let conditions = Conditions {
                     stopping: planner.is_stopping(&caller)?,
                     instances: planner.size(group)?,
-                    levels: master.levels.borrow().of(group),
+                    levels: master.book.borrow().levels.of(group),
                     secrets: master.secrets.borrow().clone(),
                 };
                 let message = seen.conditions.as_ref().and_then(|_| planner.fetch(&caller, &seen));
@@ -114,8 +126,61 @@ impl<C: Cluster> MasterService for Service<C> {
             })
             .await
     }
+}
 
-    async fn command(&self, command: Command) -> Result<String, Refusal> {
-        self.0.command(command).await
+impl<C: Cluster> MasterService for Service<C> {
+    type Store = Attachment;
+
+    async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal> {
+        self.once_stored(self.welcome(instance).await).await
+    }
+
+    async fn shard_map(&self) -> Result<ShardMap, Refusal> {
+        self.once_stored(self.master.await_servers().await.map(|it| it.map.clone())).await
+    }
+
+    async fn report(&self, new: Vec<(String, f64)>, durably: bool) -> Result<(), Refusal> {
+        let mut metrics = self.master.book.borrow().metrics.clone();
+        metrics.extend(
+            new.into_iter().map(|(name, value)| (name, value.is_finite().then_some(value))),
+        );
+        check_metrics(metrics.keys())?;
+        self.master.book.borrow_mut().metrics = metrics;
+        if durably {
+            self.master.durable().await;
+        }
+        Ok(())
+    }
+
+    fn beat(&self, caller: LaunchId) -> Result<(), Refusal> {
+        if self.master.planner.borrow().has_ended(&caller) {
+            return Err(Refusal::Fenced(format!("this launch of {} has ended", caller.id)));
+        }
+        if self.master.planner.borrow().is_stopping(&caller).is_ok() {
+            self.hear(&caller);
+        }
+        Ok(())
+    }
+
+    fn store(&self) -> Result<Attachment, Refusal> {
+        let host = self.master.tenure.stores.hosts.first();
+        Ok(host.ok_or_else(|| Refusal::Invalid("this job's store is ZooKeeper".into()))?.attach())
+    }
+
+    async fn status(&self) -> Result<String, Refusal> {
+        serde_json::to_string(&self.master.measure().await)
+            .map_err(|error| Refusal::Failed(error.to_string()))
+    }
+
+    async fn tell(&self, caller: LaunchId, notice: Notice) -> Result<(), Refusal> {
+        self.once_stored(self.notice(caller, notice)).await
+    }
+
+    async fn listen(&self, caller: LaunchId, seen: Seen) -> Result<News, Refusal> {
+        self.once_stored(self.news(caller, seen).await).await
+    }
+
+    async fn command(&self, request: u64, command: Command) -> Result<String, Refusal> {
+        self.once_stored(self.master.command(request, command).await).await
     }
 }

@@ -11,12 +11,20 @@ use serde::{Deserialize, Serialize};
 pub struct Status {
     pub name: String,
     pub state: JobState,
-    /// Why the job failed.
+    /// Why the job failed, or else what keeps its master from acting.
     pub reason: Option<String>,
     pub step: u64,
+    /// Whether a master, or a shim that will start one, lives.
+    #[serde(default)]
+    pub supervised: bool,
     pub master: MasterStatus,
+    /// `embedded`, or ZooKeeper's addresses and the root of the job's tree.
+    pub store: Option<String>,
     pub groups: BTreeMap<String, GroupStatus>,
     pub nodes: Vec<NodeStatus>,
+    /// What is announced, by service.
+    #[serde(default)]
+    pub services: BTreeMap<String, Vec<EndpointStatus>>,
     #[serde(flatten)]
     pub plugins: Plugins,
     /// Their names.
@@ -29,17 +37,30 @@ pub struct Status {
 
 /// The master runs on the machine that started the job, and takes nothing of a node's capacity.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
 pub struct MasterStatus {
     pub node: String,
     pub pid: Option<u32>,
+    /// 1 for the job's first master.
+    pub epoch: u64,
+    /// The process ids of those that wait to take over.
+    pub standbys: Vec<u32>,
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
 }
 
 impl Default for MasterStatus {
     fn default() -> Self {
-        Self { node: "local".into(), pid: None, cpu_seconds: None, memory_bytes: None }
+        let (pid, epoch, standbys, cpu_seconds, memory_bytes) = Default::default();
+        Self { node: "local".into(), pid, epoch, standbys, cpu_seconds, memory_bytes }
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EndpointStatus {
+    /// `None` for a program outside the job.
+    pub container: Option<String>,
+    pub address: String,
 }
 
 /// A capacity of `None` has no limit.

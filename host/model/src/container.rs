@@ -24,6 +24,14 @@ impl fmt::Display for ContainerId {
     }
 }
 
+/// One launch of a container, so that what a launch does late is not taken for its successor's.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LaunchId {
+    pub id: ContainerId,
+    /// A later launch of the container has a higher one.
+    pub launch: u64,
+}
+
 /// Whole numbers, so that ten requests for a tenth of a CPU fit one CPU exactly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {

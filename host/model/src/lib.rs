@@ -17,9 +17,10 @@ mod refusal;
 mod setting;
 mod sharding;
 mod step;
+pub mod store;
 
 pub use cache::prefetch;
-pub use container::{ContainerId, Node, Resources};
+pub use container::{ContainerId, LaunchId, Node, Resources};
 pub use distinct::Distinct;
 pub use finite::{all_finite, copy_finite};
 pub use ids::{Epoch, ParameterId, ServerId, ShardId, Trainer, TrainerId};

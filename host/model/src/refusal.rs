@@ -1,6 +1,8 @@
 //! Why a request was not carried out.
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Refusal {
     /// The sender should fetch the shard map again and resend.
     #[error("the shard map has changed")]

@@ -1,5 +1,7 @@
 //! Which shard holds a key, and which server holds a shard.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Epoch, Kind, Parameter, ServerId, ShardId};
 
 /// Each shard costs an optimizer call for every push, and a file in every checkpoint.
@@ -60,12 +62,29 @@ impl Sharding {
 }
 
 /// The owner of every shard, and the address of every owner.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
 pub struct ShardMap {
     epoch: Epoch,
+    #[serde(skip_serializing)]
     sharding: Sharding,
     owners: Vec<ServerId>,
     addresses: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Unchecked {
+    epoch: Epoch,
+    owners: Vec<ServerId>,
+    addresses: Vec<String>,
+}
+
+impl TryFrom<Unchecked> for ShardMap {
+    type Error = &'static str;
+
+    fn try_from(Unchecked { epoch, owners, addresses }: Unchecked) -> Result<Self, &'static str> {
+        Self::new(epoch, owners, addresses).ok_or("not a shard map")
+    }
 }
 
 impl ShardMap {

@@ -197,8 +197,15 @@ impl Barrier {
     }
 
     /// Lets this server catch up with one that was held at a later step.
-    pub fn move_hold(&mut self, hold: HoldId, step: u64) {
-        self.holds.entry(hold).and_modify(|last| *last = step.max(*last));
+    pub fn move_hold(&mut self, hold: HoldId, step: u64) -> Result<(), Refusal> {
+        let released = || Refusal::Fenced("a later master has released this hold".into());
+        let last = self.holds.get_mut(&hold).ok_or_else(released)?;
+        *last = step.max(*last);
+        Ok(())
+    }
+
+    pub fn release_all(&mut self) {
+        self.holds.clear();
     }
 
     pub fn release(&mut self, hold: HoldId) {

@@ -7,27 +7,32 @@ mod service;
 mod shards;
 mod steps;
 
-use std::convert::Infallible;
 use std::path::Path;
 use std::rc::Rc;
+use std::thread;
 
 use anyhow::{Context, Result};
-use sateen_model::{ContainerId, Levels, ServerId};
+use sateen_client::{Event, Job};
+use sateen_model::{Levels, ServerId};
 use sateen_spec::{JobDir, SERVERS};
-use sateen_wire::{CallError, Caller, Listener, MasterStub, Seen, serve_server};
+use sateen_wire::{Listener, serve_server};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::timeout;
+use tokio::sync::oneshot;
 
 use service::Service;
 
 /// Serves until SIGINT or SIGTERM. `sateen` is this binary.
-pub fn run(dir: &JobDir, id: ServerId, sateen: &Path, set_levels: impl Fn(&Levels)) -> Result<()> {
+pub fn run(
+    dir: &JobDir,
+    id: ServerId,
+    sateen: &Path,
+    set_levels: impl Fn(&Levels) + Send + 'static,
+) -> Result<()> {
     sateen_wire::block_on(async {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
         tokio::select! {
-            served = serve(dir, id, sateen) => served?,
-            () = follow_levels(dir, id, set_levels) => {}
+            served = serve(dir, id, sateen, set_levels) => served?,
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
@@ -36,33 +41,46 @@ pub fn run(dir: &JobDir, id: ServerId, sateen: &Path, set_levels: impl Fn(&Level
     })?
 }
 
-async fn serve(dir: &JobDir, id: ServerId, sateen: &Path) -> Result<()> {
+async fn serve(
+    dir: &JobDir,
+    id: ServerId,
+    sateen: &Path,
+    set_levels: impl Fn(&Levels) + Send + 'static,
+) -> Result<()> {
     let stored = dir.stored_job()?;
     let service = Service::start(dir, &stored, id, sateen).await?;
 
     // Only now, with plugins compiled and shards restored, may anyone learn of this server.
     let listener = Listener::bind(dir.token()?)?;
-    let publish = async { MasterStub::connect(dir).await?.publish(id, listener.address()).await };
-    timeout(stored.job.timeout, publish).await?.context("cannot publish the server's address")?;
-    tracing::info!("serving on {}", listener.address());
-    serve_server(listener, Rc::new(service)).await;
-    Ok(())
+    let (address, (failed, failure)) = (listener.address().to_owned(), oneshot::channel());
+    thread::Builder::new().spawn(move || failed.send(take_part(&address, set_levels)))?;
+    tokio::select! {
+        () = serve_server(listener, Rc::new(service)) => Ok(()),
+        Ok(error) = failure => Err(error).context("cannot announce the server"),
+    }
 }
 
-/// Never returns, because serving does not depend on the master.
-async fn follow_levels(dir: &JobDir, id: ServerId, set_levels: impl Fn(&Levels)) {
-    let follow = async {
-        let master = MasterStub::connect(dir).await?;
-        let launch = master.join(Some((SERVERS, id.0))).await?.launch;
-        let caller = Caller { id: ContainerId::new(SERVERS, id.0), launch };
-        let mut seen = Seen::default();
+/// Does what any container that uses the client does. It returns only if it cannot begin to,
+/// because serving does not depend on the master.
+fn take_part(address: &str, set_levels: impl Fn(&Levels)) -> sateen_client::Error {
+    let joined = Job::connect().and_then(|job| Ok((job.announce(SERVERS, address)?, job)));
+    let (_announcement, job) = match joined {
+        Ok(joined) => joined,
+        Err(error) => return error,
+    };
+    tracing::info!("serving on {address}");
+    let follow = || {
+        let mut events = job.events()?;
+        set_levels(events.log_levels());
         loop {
-            let conditions = master.listen(&caller, &seen).await?.conditions;
-            set_levels(&conditions.levels);
-            seen.conditions = Some(conditions);
+            if let Event::LogLevels(levels) = events.wait()? {
+                set_levels(&levels);
+            }
         }
     };
-    let Err::<Infallible, CallError>(error) = follow.await;
+    let Err::<std::convert::Infallible, sateen_client::Error>(error) = follow();
     tracing::debug!("no longer following the log levels: {error}");
-    std::future::pending().await
+    loop {
+        thread::park();
+    }
 }

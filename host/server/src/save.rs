@@ -24,10 +24,12 @@ impl Hold {
 
 impl HoldService for Hold {
     async fn save(&self, folder: PathBuf, step: u64) -> Result<Vec<u8>, Refusal> {
-        self.steps.change(|barrier| barrier.move_hold(self.id, step));
+        self.steps.change(|barrier| barrier.move_hold(self.id, step))?;
         self.steps.until(|barrier| barrier.step() >= step).await?;
         let schemas = self.steps.schemas.borrow().values().cloned().collect();
         let contents = self.steps.shards.save(folder, schemas).await?;
+        // If it was released meanwhile, the shards are of different steps.
+        self.steps.change(|barrier| barrier.move_hold(self.id, step))?;
         serde_json::to_vec(&contents).map_err(|error| Refusal::Failed(error.to_string()))
     }
 }

@@ -119,7 +119,10 @@ impl Service {
                 self.master.get()
             )));
         }
-        self.master.set(master);
+        if self.master.replace(master) < master {
+            // A master that is paused keeps its connection, and would keep training paused too.
+            self.steps.change(Barrier::release_all);
+        }
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! The keys of a job file: their types, ranges and defaults.
 
 mod cluster;
+mod coordination;
 mod groups;
 
 use std::cell::RefCell;
@@ -98,7 +99,7 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
     let cluster = top.table("cluster", cluster::read).unwrap_or_default();
     let (env, secrets) = (groups::env(top), secrets(top, folder));
     let logs = top.table("logs", logs).unwrap_or_default();
-    top.unsupported(&["coordination"]);
+    let coordination = top.table("coordination", coordination::read).unwrap_or_default();
 
     let has_parameters = !optimizers.is_empty() || groups.iter().any(|group| group.trainer);
     let servers = servers.or(has_parameters.then_some(Servers {
@@ -129,6 +130,7 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
         nodes: cluster.nodes,
         launch_timeout: cluster.launch_timeout,
         logs,
+        coordination,
     };
     if job.all_groups().map(|group| group.instances).sum::<u32>() > MAX_CONTAINERS {
         top.refuse("groups", format!("can have at most {MAX_CONTAINERS} instances in all"));

@@ -17,6 +17,8 @@ pub mod var {
     pub const FILES: &str = "SATEEN_FILES";
     pub const SECRETS: &str = "SATEEN_SECRETS";
     pub const LOG: &str = "SATEEN_LOG";
+    /// Random for each launch. By it, the processes of a container that has lost its shim are found.
+    pub const LAUNCH: &str = "SATEEN_LAUNCH";
     /// These two only where the group asks for some.
     pub const CPUS: &str = "SATEEN_CPUS";
     pub const MEMORY: &str = "SATEEN_MEMORY";
@@ -92,6 +94,10 @@ impl JobDir {
         &self.root
     }
 
+    pub fn home(&self) -> &Path {
+        self.root.ancestors().nth(2).unwrap_or(&self.root)
+    }
+
     fn exists(&self) -> bool {
         self.job_file().is_file()
     }
@@ -135,6 +141,11 @@ impl JobDir {
     /// What is removed when the job ends: secrets and containers' files.
     pub fn staging(&self) -> PathBuf {
         self.run().join("staging")
+    }
+
+    /// The files of the embedded coordination store.
+    pub fn store(&self) -> PathBuf {
+        self.run().join("store")
     }
 
     /// Holds the master's address while it listens.

@@ -50,6 +50,46 @@ pub struct Job {
     /// How long a group may be short of instances before that is an event.
     pub launch_timeout: Duration,
     pub logs: Rotation,
+    #[serde(default)]
+    pub coordination: Coordination,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Coordination {
+    /// `None` for the store that the master hosts.
+    pub zookeeper: Option<Ensemble>,
+    pub standby_masters: u32,
+    /// After this much silence, a session's locks, leaderships and announcements pass to others.
+    pub session_timeout: Duration,
+    /// After this much silence, a process is killed.
+    pub heartbeat_timeout: Duration,
+}
+
+impl Default for Coordination {
+    /// A session outlasts a ZooKeeper election. A process gets longer, since killing it costs more.
+    fn default() -> Self {
+        Self {
+            zookeeper: None,
+            standby_masters: 0,
+            session_timeout: Duration::from_secs(10),
+            heartbeat_timeout: Duration::from_secs(20),
+        }
+    }
+}
+
+impl Coordination {
+    /// By when a master that has died or gone silent has a successor, if the store is there.
+    pub fn takeover_limit(&self) -> Duration {
+        self.heartbeat_timeout + self.session_timeout + Duration::from_secs(5)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ensemble {
+    /// Their addresses, with commas between them.
+    pub servers: String,
+    /// A path, or empty for ZooKeeper's own root.
+    pub chroot: String,
 }
 
 /// Where `sateen run` finds a secret's first value.

@@ -4,7 +4,7 @@
 //! ever renamed, so a reader can follow the writer without a lock.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -89,6 +89,24 @@ impl JournalReader {
         Self { path: path.to_owned(), file: None, partial: Vec::new() }
     }
 
+    /// Starts about `bytes` before the end.
+    pub fn recent(path: &Path, mut bytes: u64) -> io::Result<Self> {
+        let (mut reader, mut newest_first) = (Self::new(path), Vec::from_iter(numbers(path)));
+        newest_first.sort_by_key(|&number| std::cmp::Reverse(number));
+        for number in newest_first {
+            let mut file = File::open(file_of(path, number)).map_err(at_path(path))?;
+            let size = file.metadata()?.len();
+            // A line that this cuts is passed over.
+            file.seek(SeekFrom::Start(size.saturating_sub(bytes)))?;
+            reader.file = Some((number, BufReader::new(file)));
+            bytes = bytes.saturating_sub(size);
+            if bytes == 0 {
+                break;
+            }
+        }
+        Ok(reader)
+    }
+
     /// `None` until more is written.
     pub fn read<T: DeserializeOwned>(&mut self) -> Option<T> {
         loop {
@@ -137,5 +155,7 @@ mod tests {
         }
         let mut latecomer = JournalReader::new(&path);
         assert!(std::iter::from_fn(|| latecomer.read::<u32>()).eq(200..225));
+        let mut recent = JournalReader::recent(&path, 48).unwrap();
+        assert!(std::iter::from_fn(|| recent.read::<u32>()).eq(213..225));
     }
 }

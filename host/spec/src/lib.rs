@@ -14,8 +14,8 @@ mod token;
 pub use file::JobFile;
 pub use home::{Home, JobDir, UnknownJob, var};
 pub use job::{
-    Checkpoints, Condition, DEFAULT, Group, Job, MASTER, MAX_CONTAINERS, MAX_INSTANCES, Needs,
-    PluginUse, Readiness, SERVER_COMMAND, SERVERS, SecretSource, Servers,
+    Checkpoints, Condition, Coordination, DEFAULT, Ensemble, Group, Job, MASTER, MAX_CONTAINERS,
+    MAX_INSTANCES, Needs, PluginUse, Readiness, SERVER_COMMAND, SERVERS, SecretSource, Servers,
 };
 pub use journal::{JournalReader, JournalWriter, Rotation, timestamp};
 pub use problem::{Problem, Problems, choices, suggest};

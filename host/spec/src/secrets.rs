@@ -1,11 +1,13 @@
 //! A job's secrets: a file for each, and a list of the texts that logs must not show.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use sateen_model::mix;
 
 use crate::{NAME_RULE, at_path, is_name, write_atomically};
 
@@ -50,6 +52,18 @@ impl Secrets {
         let mut names: Vec<String> = names.filter(|name| is_name(name)).collect();
         names.sort();
         names
+    }
+
+    /// For each, a number that changes with its value and outlives a master.
+    pub fn versions(&self) -> BTreeMap<String, u64> {
+        let version = |name: String| {
+            let file = fs::metadata(self.folder.join(&name)).ok()?;
+            let written =
+                (file.mtime() as u64).wrapping_mul(1_000_000_000) ^ file.mtime_nsec() as u64;
+            // The clock of files is coarse, but a new value never has its predecessor's inode.
+            Some((name, mix(written) ^ file.ino()))
+        };
+        self.names().into_iter().filter_map(version).collect()
     }
 
     pub fn get(&self, name: &str) -> Option<Vec<u8>> {

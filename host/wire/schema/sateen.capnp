@@ -135,8 +135,7 @@ struct Metric {
   value @1 :Float64;
 }
 
-struct Caller {
-  # One launch of a container.
+struct LaunchId {
   group @0 :Text;
   instance @1 :UInt32;
   launch @2 :UInt64;
@@ -148,12 +147,75 @@ interface Master {
 
   join @0 (group :Text, instance :UInt32) -> Outcome(Welcome);
   shardMap @1 () -> Outcome(ShardMap);
-  report @2 (metrics :List(Metric)) -> Outcome(Nothing);
-  publish @3 (server :UInt32, address :Text) -> Outcome(Nothing);
+  report @2 (metrics :List(Metric), durably :Bool) -> Outcome(Nothing);
+  beat @3 (caller :LaunchId) -> Outcome(Nothing);
   status @4 () -> Outcome(Words);
-  tell @5 (caller :Caller, json :Text) -> Outcome(Nothing);
-  listen @6 (caller :Caller, json :Text) -> Outcome(Words);
+  tell @5 (caller :LaunchId, json :Text) -> Outcome(Nothing);
+  listen @6 (caller :LaunchId, json :Text) -> Outcome(Words);
+  store @8 () -> Outcome(Hosted);
 
   # Needs the master's token.
-  command @7 (json :Text) -> Outcome(Words);
+  command @7 (json :Text, request :UInt64) -> Outcome(Words);
 }
+
+struct Hosted { store @0 :Store; }
+
+interface Store {
+  # The embedded coordination store. The methods are described on the `StoreService` trait.
+
+  open @0 () -> Reply(Count);
+  renew @1 (session :UInt64) -> Reply(Nothing);
+  close @2 (session :UInt64) -> Reply(Nothing);
+  read @3 (session :UInt64, path :Text, children :Bool, waits :Bool, seen :UInt64) -> Reply(Lookup);
+  commit @4 (session :UInt64, ops :List(Op)) -> Reply(Paths);
+}
+
+struct Reply(T) {
+  union {
+    done @0 :T;
+    conflict :group {
+      op @1 :UInt32;
+      kind @2 :Conflict;
+    }
+    invalid @3 :Text;
+    failed @4 :Text;
+    lost @5 :Text;
+    expired @6 :Void;
+  }
+}
+
+enum Conflict {
+  missing @0;
+  exists @1;
+  version @2;
+  hasChildren @3;
+  ephemeralParent @4;
+}
+
+struct Lookup {
+  exists @0 :Bool;
+  created @1 :UInt64;
+  modified @2 :UInt64;
+  childrenChanged @3 :UInt64;
+  version @4 :UInt32;
+  session @5 :UInt64;  # 0 unless it is ephemeral.
+  data @6 :Data;
+  children @7 :List(Text);
+}
+
+struct Op {
+  path @0 :Text;
+  data @1 :Data;
+  version @2 :Int64;  # Negative for any.
+  union {
+    create :group {
+      ephemeral @3 :Bool;
+      sequential @4 :Bool;
+    }
+    set @5 :Void;
+    delete @6 :Void;
+    check @7 :Void;
+  }
+}
+
+struct Paths { paths @0 :List(Text); }

@@ -7,16 +7,16 @@ use std::path::PathBuf;
 use bytemuck::Pod;
 use capnp::{Error, Result};
 use sateen_model::{
-    ContainerId, Epoch, Init, Kind, MAX_SHARDS, Mode, Parameter, ParameterId, Part, Progress,
-    PushId, ServerId, ShardId, ShardMap, Stamp, Trainer, TrainerId,
+    ContainerId, Epoch, Init, Kind, LaunchId, MAX_SHARDS, Mode, Parameter, ParameterId, Part,
+    Progress, PushId, ServerId, ShardId, ShardMap, Stamp, Trainer, TrainerId,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::sateen_capnp::{
-    caller, parameter, parcel, progress, shard_map, stamp, trainer, welcome,
+    launch_id, parameter, parcel, progress, shard_map, stamp, trainer, welcome,
 };
-use crate::{Caller, Parcel, Welcome};
+use crate::{Parcel, Welcome};
 
 /// Empty parts take no room in a message, so its size does not bound their number.
 const MAX_PARTS: u32 = 2 * MAX_SHARDS;
@@ -45,15 +45,15 @@ pub(crate) fn read_json<T: DeserializeOwned>(text: capnp::text::Reader<'_>) -> R
     serde_json::from_slice(text.as_bytes()).map_err(|_| Error::failed("the JSON is wrong".into()))
 }
 
-pub(crate) fn write_caller(mut to: caller::Builder<'_>, caller: &Caller) {
+pub(crate) fn write_caller(mut to: launch_id::Builder<'_>, caller: &LaunchId) {
     to.set_group(&caller.id.group);
     to.set_instance(caller.id.instance);
     to.set_launch(caller.launch);
 }
 
-pub(crate) fn read_caller(from: caller::Reader<'_>) -> Result<Caller> {
+pub(crate) fn read_caller(from: launch_id::Reader<'_>) -> Result<LaunchId> {
     let id = ContainerId::new(from.get_group()?.to_str()?, from.get_instance());
-    Ok(Caller { id, launch: from.get_launch() })
+    Ok(LaunchId { id, launch: from.get_launch() })
 }
 
 pub(crate) fn write_trainer(mut to: trainer::Builder<'_>, trainer: Trainer) {

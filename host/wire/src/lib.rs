@@ -8,6 +8,7 @@ mod master;
 mod messages;
 mod outcome;
 mod server;
+mod store;
 mod transport;
 
 #[allow(clippy::all, clippy::unwrap_used, unreachable_pub, unused)]
@@ -16,7 +17,8 @@ mod sateen_capnp {
 }
 
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};
-pub use messages::{Caller, Change, Command, Conditions, News, Notice, Parcel, Seen, Welcome};
+pub use messages::{Change, Command, Conditions, News, Notice, Parcel, Seen, Welcome};
 pub use outcome::CallError;
 pub use server::{HoldService, HoldStub, ServerService, ServerStub, serve_server};
+pub use store::{StoreService, StoreStub};
 pub use transport::{GREETING, Listener, MAX_MESSAGE_BYTES, block_on};

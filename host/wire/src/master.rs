@@ -3,9 +3,9 @@
 mod serve;
 mod stub;
 
-use sateen_model::{Refusal, ServerId, ShardMap};
+use sateen_model::{LaunchId, Refusal, ShardMap};
 
-use crate::{Caller, Command, News, Notice, Seen, Welcome};
+use crate::{Command, News, Notice, Seen, StoreService, Welcome};
 pub use serve::serve_master;
 pub use stub::MasterStub;
 
@@ -26,29 +26,35 @@ pub fn check_metrics<'a>(
     )))
 }
 
-/// A call is dropped at an `await` when its caller goes away.
+/// One connection to a master, which is dropped when that closes. So is a call, at an `await`.
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait MasterService: 'static {
+    type Store: StoreService;
+
     /// Greets an instance of a group, or a caller from outside the job, once the servers are
     /// ready and that instance is launched. A trainer gets a new incarnation, which supersedes its last.
     async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal>;
 
     async fn shard_map(&self) -> Result<ShardMap, Refusal>;
 
-    /// Merges values into the job's metrics.
-    fn report(&self, metrics: Vec<(String, f64)>) -> Result<(), Refusal>;
+    /// Merges values into the job's metrics. `durably`, it returns once they are stored.
+    async fn report(&self, metrics: Vec<(String, f64)>, durably: bool) -> Result<(), Refusal>;
 
-    /// A server is ready at this address.
-    fn publish(&self, server: ServerId, address: String) -> Result<(), Refusal>;
+    /// A sign of life. After it or a `join`, silence on this connection is the container's failure.
+    fn beat(&self, caller: LaunchId) -> Result<(), Refusal>;
+
+    /// The job's coordination store, if this master hosts it.
+    fn store(&self) -> Result<Self::Store, Refusal>;
 
     /// What `sateen status --json` prints.
     async fn status(&self) -> Result<String, Refusal>;
 
-    fn tell(&self, caller: Caller, notice: Notice) -> Result<(), Refusal>;
+    async fn tell(&self, caller: LaunchId, notice: Notice) -> Result<(), Refusal>;
 
     /// Waits for something that the listener has not seen.
-    async fn listen(&self, caller: Caller, seen: Seen) -> Result<News, Refusal>;
+    async fn listen(&self, caller: LaunchId, seen: Seen) -> Result<News, Refusal>;
 
-    /// Returns once the command has taken effect, with a line for the user.
-    async fn command(&self, command: Command) -> Result<String, Refusal>;
+    /// Returns once the command has taken effect, with a line for the user. Sent again with the
+    /// same random `request`, even to a later master, it is not carried out again.
+    async fn command(&self, request: u64, command: Command) -> Result<String, Refusal>;
 }

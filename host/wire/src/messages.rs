@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sateen_model::{
-    ContainerId, Epoch, Level, Levels, Message, Mode, ParameterId, Part, ShardMap, Trainer,
-};
+use sateen_model::{Epoch, Level, Levels, Message, Mode, ParameterId, Part, ShardMap, Trainer};
 use serde::{Deserialize, Serialize};
 
 /// Parts of one parameter, for one server. A sender lends its parts, and a receiver owns them.
@@ -29,14 +27,7 @@ pub struct Welcome {
     pub trainer: Option<Trainer>,
     /// `None` in a job without servers.
     pub map: Option<ShardMap>,
-    /// For [`Caller`]; 0 outside the job.
-    pub launch: u64,
-}
-
-/// One launch of a container, so that a late call is not taken for its successor's.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Caller {
-    pub id: ContainerId,
+    /// The caller's own, for its later calls; 0 outside the job.
     pub launch: u64,
 }
 

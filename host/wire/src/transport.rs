@@ -222,11 +222,25 @@ impl Load {
 
 /// The calling side of a connection, which closes when this is dropped.
 #[derive(Debug)]
-pub(crate) struct Connection(AbortHandle);
+pub(crate) struct Connection {
+    task: AbortHandle,
+    /// The task has the sender.
+    open: watch::Receiver<()>,
+}
+
+impl Connection {
+    pub(crate) fn is_closed(&self) -> bool {
+        self.task.is_finished()
+    }
+
+    pub(crate) async fn closed(&self) {
+        let _ = self.open.clone().changed().await;
+    }
+}
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.0.abort();
+        self.task.abort();
     }
 }
 
@@ -250,5 +264,7 @@ pub(crate) async fn connect<C: FromClientHook>(
     })?;
     let mut system = rpc_system(stream, Side::Client, None, Rc::default());
     let client = system.bootstrap(Side::Server);
-    Ok((client, Rc::new(Connection(spawn_local(system).abort_handle()))))
+    let (is_open, open) = watch::channel(());
+    let task = spawn_local(async move { drop((system.await, is_open)) }).abort_handle();
+    Ok((client, Rc::new(Connection { task, open })))
 }

@@ -65,6 +65,11 @@ impl Recorder {
         Some(last?.chars().take(LAST_WORDS_CHARS).collect())
     }
 
+    /// Adds a line of the shim's own.
+    pub(super) fn note(&self, text: String) {
+        self.write(&mut text.into_bytes(), Stream::Stderr, false);
+    }
+
     /// Writes `bytes` as a line. Of one that goes on, it leaves what may be a secret's beginning.
     fn write(&self, bytes: &mut Vec<u8>, stream: Stream, goes_on: bool) -> Option<String> {
         let (journal, hidden) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);

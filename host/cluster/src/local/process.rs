@@ -1,8 +1,10 @@
 //! What Linux tells about a process.
 
 use std::fs;
+use std::sync::OnceLock;
 
-use rustix::process::{self, Pid};
+use rustix::process::{self, Pid, PidfdFlags};
+use sateen_spec::var;
 use serde::{Deserialize, Serialize};
 
 use crate::Signal;
@@ -17,6 +19,7 @@ pub(super) struct Process {
 pub(super) struct Stat {
     zombie: bool,
     pub(super) parent: u32,
+    group: u32,
     started: u64,
     pub(super) resident_pages: u64,
     /// Its own processor time, and that of the children that it has reaped.
@@ -38,6 +41,7 @@ impl Stat {
         Some(Self {
             zombie: field(3)? == "Z",
             parent: field(4)?.parse().ok()?,
+            group: field(5)?.parse().ok()?,
             started: field(22)?.parse().ok()?,
             resident_pages: field(24)?.parse().ok()?,
             ticks: sum(14, 15)?,
@@ -60,7 +64,21 @@ impl Process {
         self.stat().is_some()
     }
 
-    /// Signals the process group that this process leads.
+    /// Kills this very process, though another may take its id at any moment.
+    pub(super) fn kill(&self) {
+        let pid = Pid::from_raw(self.pid as i32);
+        // The descriptor is of the process that had the id when it was opened, which is this one if
+        // this one has it still.
+        if let Some(Ok(held)) = pid.map(|pid| process::pidfd_open(pid, PidfdFlags::empty()))
+            && self.is_alive()
+        {
+            // It fails only if the process has ended.
+            let _ = process::pidfd_send_signal(held, process::Signal::KILL);
+        }
+    }
+
+    /// Signals the process group that this process leads. Only its parent knows that the id is
+    /// still that group's.
     pub(super) fn signal_group(&self, signal: Signal) {
         let signals = match signal {
             // A paused process acts on SIGTERM only once it runs again.
@@ -80,6 +98,25 @@ pub(super) fn all() -> impl Iterator<Item = (u32, Stat)> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     pids.filter_map(|pid| Some((pid, Stat::of(pid)?)))
+}
+
+/// What tells this run of the machine from every other.
+pub(super) fn boot() -> &'static str {
+    static BOOT: OnceLock<String> = OnceLock::new();
+    let read = || fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    BOOT.get_or_init(read).trim()
+}
+
+/// The processes in the group of `first`, and those that have inherited `mark`.
+pub(super) fn of_launch(first: Option<Process>, mark: &str) -> Vec<Process> {
+    let variable = format!("{}={mark}", var::LAUNCH);
+    let is_marked = |pid: u32| {
+        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        environment.split(|&byte| byte == 0).any(|entry| entry == variable.as_bytes())
+    };
+    let is_in_group = |stat: &Stat| first.is_some_and(|it| it.pid == stat.group && it.is_alive());
+    let own = all().filter(|(pid, stat)| !stat.zombie && (is_in_group(stat) || is_marked(*pid)));
+    own.map(|(pid, stat)| Process { pid, started: stat.started }).collect()
 }
 
 /// The children of this process, those that it has adopted included.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use sateen_model::Refusal;
 use sateen_spec::{MAX_CONTAINERS, MAX_INSTANCES};
 use sateen_wire::Change;
+use serde::{Deserialize, Serialize};
 
 use super::group::Group;
 use super::instance::Instance;
@@ -14,13 +15,13 @@ use crate::{Event, InstanceState};
 
 const MAX_QUEUED: usize = 64;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Changes {
     queued: VecDeque<(Ticket, Time, Change)>,
     active: Option<(Ticket, Time, Stage)>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 enum Stage {
     /// New instances must get ready, or else are taken away again.
     Growing {
@@ -40,7 +41,7 @@ enum Stage {
 }
 
 /// An instance that must get ready in a launch after this one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Awaited {
     group: usize,
     instance: usize,
@@ -55,6 +56,10 @@ impl Changes {
     /// Whether this instance is being added, so that its failure only rolls that back.
     pub(super) fn is_adding(&self, place: usize, instance: u32) -> bool {
         matches!(self.active, Some((.., Stage::Growing { group, from })) if group == place && instance >= from)
+    }
+
+    pub(super) fn has(&self, ticket: Ticket) -> bool {
+        self.queued.iter().any(|it| it.0 == ticket) || self.active.iter().any(|it| it.0 == ticket)
     }
 
     pub(super) fn deadlines(&self) -> impl Iterator<Item = Time> {

@@ -3,6 +3,7 @@
 
 use sateen_model::Refusal;
 use sateen_spec::{Condition, SERVERS};
+use serde::{Deserialize, Serialize};
 
 use super::group::Group;
 use super::{Action, Planner, Task};
@@ -10,7 +11,7 @@ use crate::JobState;
 
 /// Of two endings, the later in this list wins, so that a report names the root cause: a trainer
 /// that fails because the servers did is only a symptom.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub(super) enum Ending {
     Completed,
     Stopped,
@@ -91,7 +92,8 @@ impl Planner {
         let alive = self.groups.iter().filter(|group| group.is_alive());
         let Some(last) = alive.map(|group| group.depth).max() else { return };
         if last == 0 && !self.force && self.is_ready() && !self.is_broken() {
-            let settling = self.groups.iter().flat_map(|it| &it.instances).any(|it| it.settling);
+            let settling =
+                self.groups.iter().flat_map(|it| &it.instances).any(|it| it.settling.is_some());
             if !settling && self.save.begin() {
                 let completed = matches!(self.ending, Some((Ending::Completed, _)));
                 self.actions.push(Action::Save { completed });

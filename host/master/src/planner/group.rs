@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sateen_cluster::Exit;
-use sateen_model::ContainerId;
+use sateen_model::{ContainerId, LaunchId};
 use sateen_spec::{self as spec, Condition, Job, Readiness, SERVERS};
 
 use super::instance::{Ended, Instance, Phase, Search};
@@ -21,7 +21,7 @@ pub(super) struct Group {
     /// What it waits for has happened. A restart does not wait again.
     pub(super) started: bool,
     /// Its current shortage has been reported.
-    timed_out: bool,
+    pub(super) timed_out: bool,
 }
 
 impl Group {
@@ -121,7 +121,7 @@ impl Planner {
         for instance in started.flat_map(|group| &mut group.instances) {
             if let Phase::Waiting(until) = instance.phase {
                 instance.requested.get_or_insert(now);
-                if now >= until && !instance.settling {
+                if now >= until && instance.settling.is_none() {
                     instance.phase = Phase::Unplaced(Search {
                         since: now,
                         retry: Some(now),
@@ -149,7 +149,8 @@ impl Planner {
     pub(super) fn launched(&mut self, id: &ContainerId, pid: u32) {
         let Some(instance) = self.instance_mut(id) else { return };
         let restarts = instance.restarts;
-        let Some(life) = instance.life_mut() else { return };
+        // A container that is adopted may be known to run already.
+        let Some(life) = instance.life_mut().filter(|life| life.pid.is_none()) else { return };
         life.pid = Some(pid);
         let node = life.node;
         let node = self.nodes.name(node).to_owned();
@@ -187,7 +188,13 @@ impl Planner {
         let told = life.stopping.is_some() && life.gave_up.is_none();
         let hopeless = life.gave_up.is_some() || matches!(exit, Exit::NotStarted(_));
         let failed = !told && (hopeless || is_server || !exit.is_success());
-        let how = life.gave_up.map_or_else(|| exit.to_string(), |why| format!("gave up: {why}"));
+        let how = match life.gave_up {
+            Some(why) => format!("gave up: {why}"),
+            None if life.silent && matches!(exit, Exit::Signal(_)) => {
+                format!("was killed after {:?} without a heartbeat", self.heartbeat_timeout)
+            }
+            None => exit.to_string(),
+        };
         let wanted = !ending && id.instance < *size;
         match (told, failed) {
             (true, _) if wanted => instance.restart(now),
@@ -199,7 +206,6 @@ impl Planner {
             _ => instance.finish(InstanceState::Failed),
         }
         instance.last = Some(Ended { node: life.node, pid: life.pid, how: how.clone() });
-        instance.settling = spec.trainer;
 
         // While a job is being stopped, its groups lose each other, and that is no further failure.
         let excused = spec.may_fail || self.changes.is_adding(place, id.instance);
@@ -209,6 +215,7 @@ impl Planner {
             restarts => format!("{id} failed {} times; last, it {how}", u64::from(restarts) + 1),
         };
         let leaves = instance.is_done() && !told && !fatal && !ending;
+        instance.settling = spec.trainer.then_some(leaves);
         let settle = spec.trainer.then(|| Action::Settle { trainer: id.clone(), leaves });
 
         self.release(place, id, life.node);
@@ -229,8 +236,11 @@ impl Planner {
                 let due = instance
                     .life_mut()
                     .and_then(|it| it.signal(spec.stop_grace, self.force, self.now));
-                let id = || ContainerId::new(&spec.name, id as u32);
-                self.actions.extend(due.map(|signal| Action::Signal(id(), signal)));
+                let which = || LaunchId {
+                    id: ContainerId::new(&spec.name, id as u32),
+                    launch: instance.launch,
+                };
+                self.actions.extend(due.map(|signal| Action::Signal(which(), signal)));
             }
         }
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sateen_cluster::Signal;
+use serde::{Deserialize, Serialize};
 
 use super::Time;
 use crate::{InstanceState, PendingStatus};
@@ -14,7 +15,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 /// A failure after this long is no part of a crash loop.
 const STEADY: Duration = Duration::from_secs(60);
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Instance {
     pub(super) phase: Phase,
     /// Since when it should be ready, and is not.
@@ -27,12 +29,12 @@ pub(super) struct Instance {
     pub(super) failures: u32,
     /// Those in the current crash loop.
     streak: u32,
-    /// The servers are being told of this trainer's exit.
-    pub(super) settling: bool,
+    /// The servers are being told of this trainer's exit, and of whether it leaves.
+    pub(super) settling: Option<bool>,
     pub(super) last: Option<Ended>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Phase {
     /// For its group to start, or for this time after a failure.
     Waiting(Time),
@@ -48,17 +50,22 @@ impl Default for Phase {
 }
 
 /// The search for a node.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Search {
     pub(super) since: Time,
     /// It is tried again at this time, or when the count of released containers is another.
+    #[serde(skip)]
     pub(super) retry: Option<Time>,
+    #[serde(skip)]
     pub(super) releases: Option<u64>,
     pub(super) faults: u32,
+    #[serde(skip)]
     pub(super) why: Option<Arc<PendingStatus>>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Life {
     pub(super) node: usize,
     pub(super) since: Time,
@@ -67,12 +74,15 @@ pub(super) struct Life {
     pub(super) reached: Option<sateen_spec::Readiness>,
     pub(super) listens: bool,
     pub(super) gave_up: Option<String>,
+    pub(super) silent: bool,
     /// Since when it should stop.
     pub(super) stopping: Option<Time>,
+    /// A new master sends it again, in case its predecessor only meant to.
+    #[serde(skip)]
     signalled: Option<Signal>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Ended {
     pub(super) node: usize,
     pub(super) pid: Option<u32>,
@@ -167,7 +177,11 @@ impl Life {
     }
 
     fn next_signal(&self, grace: Duration) -> Option<(Signal, Time)> {
-        let since = self.pid.and(self.stopping)?;
+        self.pid?;
+        if self.silent {
+            return (self.signalled != Some(Signal::Kill)).then_some((Signal::Kill, Time::ZERO));
+        }
+        let since = self.stopping?;
         match self.signalled {
             None if self.listens => Some((Signal::Terminate, since + grace / 2)),
             None => Some((Signal::Terminate, since)),

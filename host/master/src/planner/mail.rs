@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sateen_model::{ContainerId, Message, Refusal};
-use sateen_wire::{Caller, Seen};
+use sateen_model::{ContainerId, LaunchId, Message, Refusal};
+use sateen_wire::Seen;
+use serde::{Deserialize, Serialize};
 
 use super::{Action, Planner, Ticket, Time};
 
@@ -14,14 +15,15 @@ const LISTED_FAILURES: usize = 8;
 
 /// A message has its ticket's number.
 #[derive(Debug, Default)]
-pub(super) struct Mail(BTreeMap<Ticket, Letter>);
+pub(super) struct Mail(pub(super) BTreeMap<Ticket, Letter>);
 
-#[derive(Debug)]
-struct Letter {
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Letter {
     message: Message,
     deadline: Time,
     recipients: usize,
     /// Those that have not answered, each with the launch and the listener that took it, if any.
+    #[serde(with = "crate::pairs")]
     open: BTreeMap<ContainerId, Option<(u64, u64)>>,
     failures: Vec<String>,
 }
@@ -90,7 +92,7 @@ impl Planner {
     }
 
     /// A listener's next message, which from now on no other gets.
-    pub(crate) fn fetch(&mut self, caller: &Caller, seen: &Seen) -> Option<(u64, Message)> {
+    pub(crate) fn fetch(&mut self, caller: &LaunchId, seen: &Seen) -> Option<(u64, Message)> {
         let own = (caller.launch, seen.listener);
         let mut later = self.mail.0.iter_mut().filter(|(number, _)| number.0 > seen.message);
         later.find_map(|(number, letter)| {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sateen_model::{ContainerId, Resources};
+use sateen_model::{ContainerId, LaunchId, Resources};
 use sateen_sandbox::placement::{Ranking, Request};
 
 use super::instance::{Life, Phase, Search, backoff};
@@ -208,18 +208,22 @@ impl Planner {
         Arc::new(PendingStatus { reason, nodes })
     }
 
-    fn launch(&mut self, place: usize, instance: usize, node: usize) {
-        self.count_peer(place, node, 1);
-        let group = &mut self.groups[place];
-        let id = group.id(instance);
-        self.nodes.take(node, &id, group.spec.needs.resources);
+    fn launch(&mut self, group: usize, instance: usize, node: usize) {
         self.launches += 1;
-        let instance = &mut group.instances[instance];
-        instance.restarts += u32::from(instance.launch > 0);
-        (instance.launch, instance.phase) =
-            (self.launches, Phase::Alive(Life::new(node, self.now)));
+        let it = &mut self.groups[group].instances[instance];
+        it.restarts += u32::from(it.launch > 0);
+        (it.launch, it.phase) = (self.launches, Phase::Alive(Life::new(node, self.now)));
+        self.occupy(group, instance, node);
+    }
+
+    /// Books the room of an instance's current launch, and has that carried out.
+    pub(super) fn occupy(&mut self, place: usize, instance: usize, node: usize) {
+        self.count_peer(place, node, 1);
+        let group = &self.groups[place];
+        let which = LaunchId { id: group.id(instance), launch: group.instances[instance].launch };
+        self.nodes.take(node, &which.id, group.spec.needs.resources);
         let node = self.nodes.name(node).to_owned();
-        self.actions.push(Action::Launch { id, node, instances: group.size });
+        self.actions.push(Action::Launch { which, node, instances: group.size });
     }
 
     pub(super) fn release(&mut self, group: usize, id: &ContainerId, node: usize) {

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{ContainerId, Refusal};
+use sateen_model::{ContainerId, LaunchId, Refusal};
 use sateen_sandbox::handler::GroupView;
 use sateen_spec::Condition;
-use sateen_wire::Caller;
 
 use super::group::Group;
 use super::instance::{Instance, Phase};
@@ -117,8 +116,14 @@ impl Planner {
         }
     }
 
+    /// Whether this is one of the job's launches, and is over.
+    pub(crate) fn has_ended(&self, which: &LaunchId) -> bool {
+        let is_own = self.group(&which.id.group).is_some() && which.launch <= self.launches;
+        is_own && self.is_stopping(which).is_err()
+    }
+
     /// Refuses a launch that has ended, and otherwise tells whether it should stop.
-    pub(crate) fn is_stopping(&self, Caller { id, launch }: &Caller) -> Result<bool, Refusal> {
+    pub(crate) fn is_stopping(&self, LaunchId { id, launch }: &LaunchId) -> Result<bool, Refusal> {
         let life = self.instance(id).filter(|it| it.launch == *launch).and_then(Instance::life);
         let ended = || Refusal::Fenced(format!("this launch of {id} has ended"));
         Ok(life.ok_or_else(ended)?.stopping.is_some())

@@ -17,6 +17,11 @@ fn status(code: i32) -> Exit {
     Exit::Status { code, last_words: None }
 }
 
+/// In [`Story::training`], the server's launch is the first.
+fn signal(id: &ContainerId, signal: Signal) -> Action {
+    Action::Signal(LaunchId { id: id.clone(), launch: 1 + u64::from(id.group != SERVERS) }, signal)
+}
+
 /// A planner on one node, whose containers are placed and launched at once.
 struct Story(Planner);
 
@@ -55,7 +60,9 @@ impl Story {
                 Action::Place { policy, .. } => {
                     rest.extend(self.after(Input::Ranked { policy, ranking }))
                 }
-                Action::Launch { id, .. } => rest.extend(self.after(Input::Launched(id, 1))),
+                Action::Launch { which, .. } => {
+                    rest.extend(self.after(Input::Launched(which.id, 1)))
+                }
                 Action::Record(_) => {}
                 action => rest.push(action),
             }
@@ -70,10 +77,7 @@ fn servers_stop_only_after_the_last_checkpoint() {
     let settle = Action::Settle { trainer: trainer.clone(), leaves: true };
     assert_eq!(story.after(Input::Exited(trainer.clone(), status(0))), [settle]);
     assert_eq!(story.after(Input::Settled(trainer)), [Action::Save { completed: true }]);
-    assert_eq!(
-        story.after(Input::Saved(Ok(()))),
-        [Action::Signal(server.clone(), Signal::Terminate)]
-    );
+    assert_eq!(story.after(Input::Saved(Ok(()))), [signal(&server, Signal::Terminate)]);
     assert_eq!(story.after(Input::Exited(server, status(0))), []);
     assert_eq!(story.0.outcome(), Some(JobState::Completed));
 }
@@ -88,9 +92,9 @@ fn a_container_is_asked_then_signalled_then_killed() {
             assert_eq!(story.0.deadline(), Some(signalled));
         }
         story.0.observe(Input::Stop { force: false }, Time::ZERO);
-        assert_eq!(story.at(signalled), [Action::Signal(trainer.clone(), Signal::Terminate)]);
+        assert_eq!(story.at(signalled), [signal(&trainer, Signal::Terminate)]);
         assert_eq!(story.0.deadline(), Some(GRACE));
-        assert_eq!(story.at(GRACE), [Action::Signal(trainer, Signal::Kill)]);
+        assert_eq!(story.at(GRACE), [signal(&trainer, Signal::Kill)]);
     }
 }
 
@@ -100,7 +104,7 @@ fn a_fault_explains_the_failure_that_it_caused_even_if_it_is_seen_later() {
     story.after(Input::GaveUp(trainer.clone(), "no answer".into()));
     story.after(Input::Exited(trainer, status(1)));
     let actions = story.after(Input::Broken("the plugin trapped".into()));
-    assert_eq!(actions, [Action::Signal(server, Signal::Terminate)]);
+    assert_eq!(actions, [signal(&server, Signal::Terminate)]);
     assert_eq!(story.0.reason(), Some("the plugin trapped"));
 }
 

@@ -56,7 +56,7 @@ fn a_hold_stops_steps_until_it_moves_or_ends() {
     let (hold, step) = barrier.hold();
     barrier.end(trainer(0), ended(1)).unwrap();
     assert_eq!((step, close(&mut barrier)), (0, None));
-    barrier.move_hold(hold, 1);
+    barrier.move_hold(hold, 1).unwrap();
     assert!(close(&mut barrier).is_some());
     barrier.end(trainer(0), ended(2)).unwrap();
     assert_eq!(close(&mut barrier), None);

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use sateen_model::{Refusal, ServerId};
+use sateen_model::Refusal;
 
 use crate::codec::{json, read_caller, read_json, write_map, write_welcome};
 use crate::outcome::{answer, nothing, text};
@@ -10,13 +10,11 @@ use crate::sateen_capnp::master;
 use crate::transport::Served;
 use crate::{Listener, MasterService};
 
-/// Serves until the future is dropped.
-pub async fn serve_master(listener: Listener, service: Rc<impl MasterService>) {
+/// Serves until the future is dropped, with a service from `connect` for each connection.
+pub async fn serve_master<S: MasterService>(listener: Listener, connect: impl Fn() -> S + 'static) {
+    let served = move |load| Served { service: Rc::new(connect()), load };
     listener
-        .serve(move |load| {
-            capnp_rpc::new_client::<master::Client, _>(Served { service: service.clone(), load })
-                .client
-        })
+        .serve(move |load| capnp_rpc::new_client::<master::Client, _>(served(load)).client)
         .await;
 }
 
@@ -49,22 +47,34 @@ impl<S: MasterService> master::Server for Served<S> {
         params: master::ReportParams,
         results: master::ReportResults,
     ) -> capnp::Result<()> {
+        let params = params.get()?;
         let metrics = params
-            .get()?
             .get_metrics()?
             .iter()
             .map(|metric| Ok((metric.get_name()?.to_string()?, metric.get_value())));
-        answer(results, self.service.report(metrics.collect::<capnp::Result<_>>()?), nothing)
+        let call =
+            self.service.report(metrics.collect::<capnp::Result<_>>()?, params.get_durably());
+        answer(results, self.load.admit(call).await, nothing)
     }
 
-    async fn publish(
+    async fn beat(
         self: Rc<Self>,
-        params: master::PublishParams,
-        results: master::PublishResults,
+        params: master::BeatParams,
+        results: master::BeatResults,
     ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let address = params.get_address()?.to_string()?;
-        answer(results, self.service.publish(ServerId(params.get_server()), address), nothing)
+        answer(results, self.service.beat(read_caller(params.get()?.get_caller()?)?), nothing)
+    }
+
+    async fn store(
+        self: Rc<Self>,
+        _: master::StoreParams,
+        results: master::StoreResults,
+    ) -> capnp::Result<()> {
+        answer(results, self.service.store(), |to, store| {
+            let served = Served { service: Rc::new(store), load: self.load.clone() };
+            to.init_done().set_store(capnp_rpc::new_client(served));
+            Ok(())
+        })
     }
 
     async fn status(
@@ -82,7 +92,7 @@ impl<S: MasterService> master::Server for Served<S> {
     ) -> capnp::Result<()> {
         let params = params.get()?;
         let (caller, notice) = (read_caller(params.get_caller()?)?, read_json(params.get_json()?)?);
-        answer(results, self.service.tell(caller, notice), nothing)
+        answer(results, self.load.admit(self.service.tell(caller, notice)).await, nothing)
     }
 
     async fn listen(
@@ -105,7 +115,8 @@ impl<S: MasterService> master::Server for Served<S> {
             let refusal = Refusal::Fenced("a command needs the master's token".into());
             return answer(results, Err(refusal), text);
         }
-        let call = self.service.command(read_json(params.get()?.get_json()?)?);
+        let params = params.get()?;
+        let call = self.service.command(params.get_request(), read_json(params.get_json()?)?);
         answer(results, self.load.admit(call).await, text)
     }
 }

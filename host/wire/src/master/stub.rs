@@ -2,22 +2,48 @@
 
 use std::io;
 use std::rc::Rc;
+use std::time::Duration;
 
-use sateen_model::{Refusal, ServerId, ShardMap};
+use sateen_model::{LaunchId, Refusal, ShardMap};
 use sateen_spec::{JobDir, Token};
+use tokio::time::sleep;
 
 use crate::codec::{json, read_json, read_map, read_welcome, write_caller};
 use crate::outcome::call;
 use crate::sateen_capnp::master;
 use crate::transport::{Connection, connect};
-use crate::{CallError, Caller, Command, News, Notice, Seen, Welcome};
+use crate::{CallError, Command, News, Notice, Seen, StoreStub, Welcome};
 
 type Result<T> = std::result::Result<T, CallError>;
 
-/// Calls have no time limit of their own.
+/// How often a call that waits looks whether its master has a successor.
+const LOOKUP_EVERY: Duration = Duration::from_millis(500);
+
+/// Calls have no time limit of their own, but are lost once another master has taken over.
 pub struct MasterStub {
     client: master::Client,
-    _connection: Rc<Connection>,
+    connection: Rc<Connection>,
+    job: JobDir,
+    address: String,
+}
+
+/// A paused master keeps its connections open, so only its job's folder shows that it is replaced.
+async fn unless_replaced<T>(
+    job: &JobDir,
+    address: &str,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let replaced = async {
+        sleep(LOOKUP_EVERY).await;
+        while job.master_address().is_none_or(|current| current == address) {
+            sleep(LOOKUP_EVERY).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        outcome = call => outcome,
+        () = replaced => Err(CallError::Lost("another master has taken over".into())),
+    }
 }
 
 impl MasterStub {
@@ -35,8 +61,19 @@ impl MasterStub {
         let not_running = || Refusal::Failed(format!("the job `{}` is not running", job.name()));
         let address = job.master_address().ok_or_else(not_running)?;
         let token = token.map_err(|error| Refusal::Failed(error.to_string()))?;
-        let (client, _connection) = connect(&address, &token).await?;
-        Ok(Self { client, _connection })
+        // Whoever refuses the job's own token is not its master, but has a dead one's port.
+        let connected = unless_replaced(job, &address, connect(&address, &token)).await;
+        let (client, connection) = connected.map_err(|error| CallError::Lost(error.to_string()))?;
+        Ok(Self { client, connection, job: job.clone(), address })
+    }
+
+    /// Returns when the master has closed the connection, or has died.
+    pub async fn closed(&self) {
+        self.connection.closed().await;
+    }
+
+    async fn await_answer<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        unless_replaced(&self.job, &self.address, call).await
     }
 
     pub async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome> {
@@ -45,52 +82,64 @@ impl MasterStub {
             request.get().set_group(group);
             request.get().set_instance(instance);
         }
-        call(request, read_welcome).await
+        self.await_answer(call(request, read_welcome)).await
     }
 
     pub async fn shard_map(&self) -> Result<ShardMap> {
-        call(self.client.shard_map_request(), read_map).await
+        self.await_answer(call(self.client.shard_map_request(), read_map)).await
     }
 
-    pub async fn report(&self, metrics: &[(String, f64)]) -> Result<()> {
+    pub async fn report(&self, metrics: &[(String, f64)], durably: bool) -> Result<()> {
         let mut request = self.client.report_request();
+        request.get().set_durably(durably);
         let mut list = request.get().init_metrics(metrics.len() as u32);
         for ((name, value), place) in metrics.iter().zip(0..) {
             let mut metric = list.reborrow().get(place);
             metric.set_name(name);
             metric.set_value(*value);
         }
-        call(request, |_| Ok(())).await
+        self.await_answer(call(request, |_| Ok(()))).await
     }
 
-    pub async fn publish(&self, server: ServerId, address: &str) -> Result<()> {
-        let mut request = self.client.publish_request();
-        request.get().set_server(server.0);
-        request.get().set_address(address);
-        call(request, |_| Ok(())).await
+    pub async fn beat(&self, caller: &LaunchId) -> Result<()> {
+        let mut request = self.client.beat_request();
+        write_caller(request.get().init_caller(), caller);
+        self.await_answer(call(request, |_| Ok(()))).await
+    }
+
+    pub async fn store(&self) -> Result<StoreStub> {
+        let client = call(self.client.store_request(), |hosted| hosted.get_store());
+        Ok(StoreStub {
+            client: self.await_answer(client).await?,
+            connection: self.connection.clone(),
+        })
     }
 
     pub async fn status(&self) -> Result<String> {
-        call(self.client.status_request(), |json| Ok(json.get_value()?.to_string()?)).await
+        self.await_answer(call(self.client.status_request(), |json| {
+            Ok(json.get_value()?.to_string()?)
+        }))
+        .await
     }
 
-    pub async fn tell(&self, caller: &Caller, notice: &Notice) -> Result<()> {
+    pub async fn tell(&self, caller: &LaunchId, notice: &Notice) -> Result<()> {
         let mut request = self.client.tell_request();
         write_caller(request.get().init_caller(), caller);
         request.get().set_json(json(notice)?);
-        call(request, |_| Ok(())).await
+        self.await_answer(call(request, |_| Ok(()))).await
     }
 
-    pub async fn listen(&self, caller: &Caller, seen: &Seen) -> Result<News> {
+    pub async fn listen(&self, caller: &LaunchId, seen: &Seen) -> Result<News> {
         let mut request = self.client.listen_request();
         write_caller(request.get().init_caller(), caller);
         request.get().set_json(json(seen)?);
-        call(request, |news| read_json(news.get_value()?)).await
+        self.await_answer(call(request, |news| read_json(news.get_value()?))).await
     }
 
-    pub async fn command(&self, command: &Command) -> Result<String> {
+    pub async fn command(&self, id: u64, command: &Command) -> Result<String> {
         let mut request = self.client.command_request();
+        request.get().set_request(id);
         request.get().set_json(json(command)?);
-        call(request, |line| Ok(line.get_value()?.to_string()?)).await
+        self.await_answer(call(request, |line| Ok(line.get_value()?.to_string()?))).await
     }
 }

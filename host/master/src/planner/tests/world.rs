@@ -1,13 +1,15 @@
 //! Random jobs in a world that answers in any order, and where anything can fail at any time.
 //!
-//! The world keeps its own books, and checks every action against them.
+//! The world keeps its own books, and checks every action against them. Its masters die too, with
+//! any part of their last actions undone.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use fastrand::Rng;
+use sateen_coord::Records;
 use sateen_model::Resources;
-use sateen_wire::{Caller, Seen};
+use sateen_wire::Seen;
 
 use super::*;
 
@@ -65,6 +67,8 @@ struct World {
     answers: Vec<Input>,
     /// From its launch until its exit is observed, each container's node.
     alive: BTreeMap<ContainerId, String>,
+    /// Each container's latest launch, and what a master that asks would learn of it.
+    launches: BTreeMap<ContainerId, (u64, Vec<Input>)>,
     /// Those whose process can still exit.
     running: Vec<ContainerId>,
     /// The nodes that a container's policy last allowed.
@@ -84,11 +88,38 @@ impl World {
     }
 
     fn plan(&mut self) {
-        for action in self.planner.plan(self.now) {
+        let actions = self.planner.plan(self.now);
+        self.execute(actions);
+        assert!(self.tickets.values().all(|&limit| self.now <= limit), "a command is overdue");
+    }
+
+    fn replace_master(&mut self) {
+        let (mut actions, mut records) = (self.planner.plan(self.now), Records::default());
+        self.planner.store(&mut records).unwrap();
+        let is_stored = |it: &Action| matches!(it, Action::Record(_) | Action::Answer(..));
+        actions.retain(|action| is_stored(action) || self.random.bool());
+        self.execute(actions);
+        // Only what containers say is sent again.
+        self.answers.retain(|it| matches!(it, Input::Reached(..)));
+        self.answers.push(Input::Begin);
+        self.planner = Planner::restore(&self.job, self.job.nodes.clone(), &records).unwrap();
+
+        let mut again = Records::default();
+        let actions = std::mem::take(&mut self.planner.actions);
+        self.planner.store(&mut again).unwrap();
+        assert_eq!(
+            serde_json::to_string(&again).unwrap(),
+            serde_json::to_string(&records).unwrap()
+        );
+        self.execute(actions);
+    }
+
+    fn execute(&mut self, actions: Vec<Action>) {
+        for action in actions {
             match action {
                 Action::Place { policy, request } => self.rank(policy, &request),
-                Action::Launch { id, node, instances } => self.launch(id, node, instances),
-                Action::Signal(id, signal) => self.signal(&id, signal),
+                Action::Launch { which, node, instances } => self.launch(which, node, instances),
+                Action::Signal(which, signal) => self.signal(&which, signal),
                 Action::Confer(events) => self.answers.push(Input::Conferred(events)),
                 Action::Assign => self.answers.push(Input::Assigned),
                 Action::Settle { trainer, .. } => self.answers.push(Input::Settled(trainer)),
@@ -117,7 +148,6 @@ impl World {
                 }
             }
         }
-        assert!(self.tickets.values().all(|&limit| self.now <= limit), "a command is overdue");
     }
 
     fn rank(&mut self, policy: String, request: &Request) {
@@ -136,9 +166,16 @@ impl World {
         self.answers.push(Input::Ranked { policy, ranking });
     }
 
-    fn launch(&mut self, id: ContainerId, node: String, instances: u32) {
+    fn launch(&mut self, LaunchId { id, launch }: LaunchId, node: String, instances: u32) {
+        if let Some((known, told)) = self.launches.get(&id).filter(|(known, _)| *known >= launch) {
+            assert!(*known == launch && self.alive[&id] == node, "an old launch came back");
+            self.seen.insert("adopted".into());
+            return self.answers.push(told[0].clone());
+        }
+        // One that is being scaled away is still launched if an earlier master had meant to.
+        let leaves = self.planner.is_stopping(&LaunchId { id: id.clone(), launch }) == Ok(true);
         assert!(
-            id.instance < instances && self.allowed[&id].contains(&node),
+            (id.instance < instances || leaves) && self.allowed[&id].contains(&node),
             "placed against its policy"
         );
         assert!(self.alive.insert(id.clone(), node.clone()).is_none(), "{id} runs twice");
@@ -147,13 +184,16 @@ impl World {
             asks.fold((0, 0), |sum, asks| (sum.0 + asks.millicpus, sum.1 + asks.memory));
         let node = self.job.nodes.iter().find(|it| it.name == node).unwrap();
         assert!(Some(cpus) <= node.millicpus && Some(memory) <= node.memory, "over capacity");
-        self.answers.push(match self.random.u8(..40) {
-            0 => Input::Exited(id, Exit::NotStarted("missing".into())),
-            _ => Input::Launched(id, 1),
-        });
+        let outcome = match self.random.u8(..40) {
+            0 => Input::Exited(id.clone(), Exit::NotStarted("missing".into())),
+            _ => Input::Launched(id.clone(), 1),
+        };
+        self.answers.push(outcome.clone());
+        self.launches.insert(id, (launch, vec![outcome]));
     }
 
-    fn signal(&mut self, id: &ContainerId, signal: Signal) {
+    fn signal(&mut self, LaunchId { id, launch }: &LaunchId, signal: Signal) {
+        assert_eq!(self.launches[id].0, *launch);
         if id.group == SERVERS && !self.planner.force {
             assert!(self.alive.keys().all(|id| id.group == SERVERS), "servers stop last");
         }
@@ -164,13 +204,21 @@ impl World {
 
     fn exit(&mut self, id: &ContainerId, exit: Exit) {
         if let Some(place) = self.running.iter().position(|other| other == id) {
-            self.answers.push(Input::Exited(self.running.remove(place), exit));
+            let exited = Input::Exited(self.running.remove(place), exit);
+            self.launches.get_mut(id).unwrap().1.push(exited.clone());
+            // A master learns that a container runs before it learns of its end.
+            if !self.answers.contains(&Input::Launched(id.clone(), 1)) {
+                self.answers.push(exited);
+            }
         }
     }
 
     fn observe(&mut self, input: Input) {
         match &input {
-            Input::Launched(id, _) => {
+            Input::Launched(id, _) if self.launches[id].1.len() > 1 => {
+                self.answers.push(self.launches[id].1[1].clone());
+            }
+            Input::Launched(id, _) if !self.running.contains(id) => {
                 self.running.push(id.clone());
                 let signals = id.group == SERVERS || self.random.u8(..10) > 0;
                 self.answers
@@ -213,7 +261,7 @@ impl World {
     /// A new listener fetches a message, and perhaps answers.
     fn listen(&mut self, id: ContainerId) {
         let caller =
-            Caller { launch: self.planner.launch_of(&id).unwrap().unwrap(), id: id.clone() };
+            LaunchId { launch: self.planner.launch_of(&id).unwrap().unwrap(), id: id.clone() };
         let seen = Seen { listener: self.random.u64(..), ..Seen::default() };
         if let Some((number, _)) = self.planner.fetch(&caller, &seen) {
             assert!(self.delivered.insert((number, id.clone())), "a message came twice");
@@ -232,6 +280,8 @@ impl World {
             }
             (1, Some(id)) if id.group != SERVERS => self.observe(Input::GaveUp(id, "no".into())),
             (2, Some(id)) => self.exit(&id, status(1)),
+            (65..67, Some(id)) if id.group != SERVERS => self.observe(Input::Silent(id)),
+            (67..75, _) => self.replace_master(),
             (3..20, Some(id)) if id.group != SERVERS => self.exit(&id, status(1)),
             (20..30, Some(id)) if id.group != SERVERS => self.exit(&id, status(0)),
             (30..35, Some(id)) => self.observe(Input::Listening(id)),
@@ -286,7 +336,7 @@ fn no_node_is_over_capacity_no_id_runs_twice_and_every_command_is_answered() {
     for seed in 0..SEEDS {
         let (_seed, mut random) = (TellSeed(seed), Rng::with_seed(seed));
         let job = random_job(&mut random);
-        let (alive, allowed, tickets, delivered) = Default::default();
+        let (alive, launches, allowed, tickets, delivered) = Default::default();
         let mut world = World {
             planner: Planner::new(&job, job.nodes.clone()),
             now: Time::ZERO,
@@ -297,6 +347,7 @@ fn no_node_is_over_capacity_no_id_runs_twice_and_every_command_is_answered() {
             random,
             job,
             alive,
+            launches,
             allowed,
             tickets,
             delivered,
@@ -310,6 +361,6 @@ fn no_node_is_over_capacity_no_id_runs_twice_and_every_command_is_answered() {
         seen = world.seen;
         seen.insert(outcome.to_string());
     }
-    let expected = "completed failed stopped scaled restarted handled scale-rolled-back launch-timeout plugin-fault";
+    let expected = "adopted completed failed stopped scaled restarted handled scale-rolled-back launch-timeout plugin-fault";
     assert!(expected.split(' ').all(|it| seen.contains(it)), "the seeds reach only {seen:?}");
 }

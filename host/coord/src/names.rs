@@ -1,0 +1,59 @@
+//! Where the recipes keep their entries. Each entry's name tells the launch that made it.
+
+use sateen_model::store::StoreError;
+use sateen_model::{ContainerId, LaunchId};
+use sateen_spec::{NAME_RULE, is_name};
+
+use crate::{Client, Result};
+
+/// Everything of the recipes is below this.
+pub const RECIPES: &str = "/sateen";
+pub(crate) const LIVE: &str = "/sateen/live";
+pub(crate) const SERVICES: &str = "/sateen/services";
+pub(crate) const ELECTIONS: &str = "/sateen/elections";
+pub(crate) const LOCKS: &str = "/sateen/locks";
+
+/// The folder of one service, election or lock.
+pub(crate) fn folder(kind: &str, name: &str) -> Result<String> {
+    if is_name(name) {
+        return Ok(format!("{kind}/{name}"));
+    }
+    let shown: String = name.chars().take(80).collect();
+    Err(StoreError::Invalid(format!("{shown:?} is not a name of {NAME_RULE}")))
+}
+
+/// `GROUP@INSTANCE@LAUNCH@TAG`. By the random tag, a creator finds an entry whose answer was lost.
+pub(crate) fn fresh_name(LaunchId { id, launch }: &LaunchId) -> String {
+    format!("{}@{}@{launch}@{:016x}", id.group, id.instance, fastrand::u64(..))
+}
+
+pub(crate) fn owner_of(name: &str) -> Option<LaunchId> {
+    let mut parts = name.split('@');
+    let id = ContainerId::new(parts.next()?, parts.next()?.parse().ok()?);
+    Some(LaunchId { id, launch: parts.next()?.parse().ok()? })
+}
+
+/// An entry of a recipe.
+pub struct Owned {
+    pub owner: LaunchId,
+    pub path: String,
+}
+
+impl Client {
+    /// Every live entry, announcement, candidacy and lock. One who knows that its owner has ended
+    /// can [`discard`](Self::discard) it, which spares the others the wait for an expiry.
+    pub async fn owned(&self) -> Result<Vec<Owned>> {
+        let mut folders = vec![LIVE.to_owned()];
+        for kind in [SERVICES, ELECTIONS, LOCKS] {
+            folders.extend(self.children(kind).await?.iter().map(|name| format!("{kind}/{name}")));
+        }
+        let mut all = Vec::new();
+        for folder in folders {
+            let owned = |name: String| {
+                Some(Owned { owner: owner_of(&name)?, path: format!("{folder}/{name}") })
+            };
+            all.extend(self.children(&folder).await?.into_iter().filter_map(owned));
+        }
+        Ok(all)
+    }
+}

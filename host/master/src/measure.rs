@@ -1,0 +1,94 @@
+//! Puts a job's status together.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use sateen_cluster::Cluster;
+use sateen_model::ContainerId;
+use sateen_spec::{JobDir, StoredJob};
+use tokio::time::timeout;
+
+use crate::master::Master;
+use crate::planner::Planner;
+use crate::process::ELECTION;
+use crate::{GroupStatus, InstanceState, MasterStatus, Status, stores};
+
+/// `status` would rather say that the store is silent than wait for it.
+const STORE_LIMIT: Duration = Duration::from_secs(3);
+
+impl<C: Cluster> Master<C> {
+    /// Its state is never a final one, which comes only once the master has done all else.
+    pub(crate) fn status(&self) -> Status {
+        let book = self.book.borrow();
+        let (pid, epoch) = (Some(std::process::id()), self.tenure.epoch.0);
+        let mut status = Status {
+            step: self.step.get(),
+            master: MasterStatus { pid, epoch, ..MasterStatus::default() },
+            plugins: book.plugins.clone(),
+            secrets: self.secrets.borrow().keys().cloned().collect(),
+            metrics: book.metrics.clone(),
+            checkpoint: book.tally.checkpoint.clone(),
+            ..bare_status(&self.dir, &self.stored, &self.planner.borrow())
+        };
+        for (name, GroupStatus { log_levels, .. }) in &mut status.groups {
+            *log_levels = book.levels.of(name).to_string();
+        }
+        status
+    }
+
+    /// The status, with what has to be asked for.
+    pub(crate) async fn measure(&self) -> Status {
+        // Taken first, so that whatever it shows is stored, and has begun when it is measured.
+        let mut status = self.status();
+        let from_store = async {
+            let candidates = self.tenure.stores.own.candidates(ELECTION);
+            let (_, _, candidates) =
+                tokio::join!(self.durable(), self.refresh_services(), candidates);
+            candidates.unwrap_or_default()
+        };
+        let (usage, (), candidates) = tokio::join!(
+            self.cluster.usage(),
+            self.refresh_step(),
+            timeout(STORE_LIMIT, from_store)
+        );
+        match candidates {
+            Ok(all) => {
+                status.master.standbys = all.iter().skip(1).map(|it| it.launch as u32).collect()
+            }
+            Err(_) => {
+                _ = status.reason.get_or_insert_with(|| "the master waits for the store".into())
+            }
+        }
+        (status.step, status.services) = (self.step.get(), self.services());
+        let of = |id: &ContainerId| {
+            usage.get(id).map(|used| (used.memory_bytes, used.cpu_seconds)).unzip()
+        };
+        (status.master.memory_bytes, status.master.cpu_seconds) = of(&self.tenure.id);
+        for (name, group) in &mut status.groups {
+            for it in group.instances.iter_mut().filter(|it| it.state == InstanceState::Running) {
+                (it.memory_bytes, it.cpu_seconds) = of(&ContainerId::new(name, it.id));
+            }
+        }
+        status
+    }
+}
+
+/// What can be said of a job without a master.
+pub(crate) fn bare_status(dir: &JobDir, stored: &StoredJob, planner: &Planner) -> Status {
+    Status {
+        name: stored.job.name.clone(),
+        state: planner.state(),
+        reason: planner.reason().map(str::to_owned),
+        step: stored.start.step,
+        supervised: true,
+        master: MasterStatus::default(),
+        store: stores::describe(dir, &stored.job.coordination).ok(),
+        groups: planner.groups(),
+        nodes: planner.nodes(),
+        services: BTreeMap::new(),
+        plugins: stored.plugins.clone(),
+        secrets: Vec::new(),
+        metrics: BTreeMap::new(),
+        checkpoint: None,
+    }
+}

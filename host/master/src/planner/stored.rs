@@ -1,0 +1,122 @@
+//! What a planner leaves to its successor. The types that it names are part of the stored format.
+//!
+//! A successor cannot know which of the last actions were carried out. So it repeats all that may
+//! be unfinished, and the executor makes each of them safe to repeat.
+
+use sateen_coord::Records;
+use sateen_model::Node;
+use sateen_spec::Job;
+use serde::de::Error as _;
+use serde::{Deserialize, Serialize};
+use serde_json::{Error, Result};
+
+use super::instance::Phase;
+use super::{Action, Ending, Planner, Task, Ticket, Time};
+
+#[derive(Serialize, Deserialize)]
+struct Progress {
+    begun: bool,
+    running: bool,
+    launches: u64,
+    events: u64,
+    assigned: bool,
+    saved: bool,
+    ending: Option<(Ending, Option<String>)>,
+    force: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct GroupProgress {
+    size: u32,
+    /// Those that are being scaled away included.
+    instances: usize,
+    started: bool,
+    timed_out: bool,
+}
+
+impl Planner {
+    /// Only right after a plan, whose actions are not among these records.
+    pub(crate) fn store(&self, records: &mut Records) -> Result<()> {
+        assert!(self.actions.is_empty());
+        let progress = Progress {
+            begun: self.begun,
+            running: self.running,
+            launches: self.launches,
+            events: self.events,
+            assigned: self.assign == Task::Done,
+            saved: self.save == Task::Done,
+            ending: self.ending.clone(),
+            force: self.force,
+        };
+        records.put("progress", &progress)?;
+        records.put("changes", &self.changes)?;
+        for group in &self.groups {
+            let (name, instances) = (&group.spec.name, group.instances.len());
+            let (size, started, timed_out) = (group.size, group.started, group.timed_out);
+            records.put(
+                format!("group/{name}"),
+                &GroupProgress { size, instances, started, timed_out },
+            )?;
+            for (id, instance) in group.instances.iter().enumerate() {
+                records.put(format!("instance/{name}/{id}"), instance)?;
+            }
+        }
+        let mut letters = self.mail.0.iter();
+        letters
+            .try_for_each(|(ticket, letter)| records.put(format!("message/{}", ticket.0), letter))
+    }
+
+    pub(crate) fn restore(job: &Job, nodes: Vec<Node>, records: &Records) -> Result<Self> {
+        let mut planner = Self::new(job, nodes);
+        let Some(progress) = records.get::<Option<Progress>>("progress")? else {
+            return Ok(planner);
+        };
+        let task = |done| if done { Task::Done } else { Task::Due };
+        (planner.assign, planner.save) = (task(progress.assigned), task(progress.saved));
+        (planner.begun, planner.running) = (progress.begun, progress.running);
+        (planner.launches, planner.events) = (progress.launches, progress.events);
+        (planner.ending, planner.force) = (progress.ending, progress.force);
+        planner.changes = records.get("changes")?;
+        let letters = records.all("message/")?.into_iter();
+        planner.mail.0 = letters.map(|(number, letter)| (Ticket(number), letter)).collect();
+        if progress.assigned && job.servers.is_some() {
+            planner.actions.push(Action::Assign);
+        }
+        (0..planner.groups.len()).try_for_each(|place| planner.restore_group(place, records))?;
+        Ok(planner)
+    }
+
+    fn restore_group(&mut self, place: usize, records: &Records) -> Result<()> {
+        let group = &mut self.groups[place];
+        let name = group.spec.name.clone();
+        let GroupProgress { size, instances, started, timed_out } =
+            records.get(&format!("group/{name}"))?;
+        (group.size, group.started, group.timed_out) = (size, started, timed_out);
+        let read = |id| records.get(&format!("instance/{name}/{id}"));
+        group.instances = (0..instances.max(size as usize)).map(read).collect::<Result<_>>()?;
+
+        for id in 0..self.groups[place].instances.len() {
+            let group = &mut self.groups[place];
+            let (trainer, asks) = (group.id(id), group.spec.needs.resources);
+            let instance = &mut group.instances[id];
+            self.actions.extend(instance.settling.map(|leaves| Action::Settle { trainer, leaves }));
+            match &mut instance.phase {
+                Phase::Unplaced(search) => search.retry = Some(Time::ZERO),
+                Phase::Alive(life) => {
+                    let node = life.node;
+                    if !(self.nodes.places().contains(&node) && self.nodes.fits(node, asks)) {
+                        return Err(Error::custom(format!("{name}/{id} does not fit its node")));
+                    }
+                    self.occupy(place, id, node);
+                }
+                Phase::Waiting(_) | Phase::Done(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether it will answer this command.
+    pub(crate) fn has_ticket(&self, ticket: Ticket) -> bool {
+        self.changes.has(ticket) || self.mail.0.contains_key(&ticket)
+    }
+}
