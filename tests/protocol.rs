@@ -243,6 +243,9 @@ fn proxy<F: FnMut(&mut [u8]) -> bool + Send + 'static>(
     address
 }
 
+/// The master restores its address a few times in each of these.
+const KEEP_DETOUR: &str = "coordination.session_timeout = '1h'";
+
 /// From now on, clients reach the servers over connections that break at random. Returns the
 /// number of breaks.
 fn make_network_lossy(job: &Running<'_>) -> Arc<AtomicUsize> {
@@ -279,7 +282,7 @@ fn make_network_lossy(job: &Running<'_>) -> Arc<AtomicUsize> {
 fn broken_connections_lose_no_update_and_repeat_none() {
     for (mode, expected) in [("sync", 100.0), ("async", 200.0)] {
         let site = Site::new();
-        let job = site.start(2, 2, &[SGD, &format!("training.mode = {mode:?}")]);
+        let job = site.start(2, 2, &[SGD, KEEP_DETOUR, &format!("training.mode = {mode:?}")]);
         let (table, ids) = (scalars(&job.reader()), Vec::from_iter(0..50));
         let cuts = make_network_lossy(&job);
         job.train(|trainer| {

@@ -341,3 +341,34 @@ fn run_in_the_foreground_tells_of_a_new_master_and_goes_on() {
     assert_contains(&run.err, "warning: a new master has taken over");
     run.succeeds();
 }
+
+#[test]
+fn a_master_that_cannot_be_started_for_a_while_is_started_later() {
+    let site = Site::new();
+    let app = site.prepare_app(&format!("groups.g = {{ {IDLE} }}"));
+    // So that no other `sateen` is found in its place.
+    let started = site.command("run job.toml --detach").env("PATH", "/usr/bin:/bin").spawn();
+    Outcome::of(started.unwrap()).succeeds();
+    let (master, run) = (app.master_pid(), app.dir().run());
+    fs::rename(app.dir().bin(), run.join("away")).unwrap();
+    process::signal(master, Signal::KILL);
+    let log = app.dir().containers().join("master/0/log");
+    until("a failed start", || fs::read_to_string(&log).unwrap().contains("could not be started"));
+    fs::rename(run.join("away"), app.dir().bin()).unwrap();
+    site.sateen("scale job g=2").succeeds();
+}
+
+#[test]
+fn the_removal_of_a_secret_is_finished_once_its_file_is_gone() {
+    let site = Site::new();
+    let app = site.app(&format!("groups.g = {{ {IDLE} }}"));
+    for removals in 1..=10 {
+        site.sateen("secret job key --from-file job.toml").succeeds();
+        let (master, secrets) = (app.master_pid(), app.dir().secrets());
+        let mut command = site.spawn("secret job key --remove");
+        while secrets.get("key").is_some() && command.try_wait().unwrap().is_none() {}
+        process::signal(master, Signal::KILL);
+        Outcome::of(command).succeeds();
+        assert_eq!(app.events("secret-changed").len(), 2 * removals);
+    }
+}

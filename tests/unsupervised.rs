@@ -5,8 +5,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::process::{self, Signal};
-use crate::harness::{Backend, IDLE, SGD, Site, assert_contains, on_both_backends, until};
+use crate::harness::process::{self, Paused, Signal};
+use crate::harness::{Backend, GATED, IDLE, SGD, Site, assert_contains, on_both_backends, until};
 
 on_both_backends!(status_says_so_and_stop_still_saves_what_was_learned);
 
@@ -22,7 +22,9 @@ fn status_says_so_and_stop_still_saves_what_was_learned(backend: Backend) {
         json!([status["state"], status["supervised"], status["master"]["pid"]]),
         json!(["failed", false, null])
     );
-    site.sateen("run job.toml").exits(2, "is running; end it with `sateen stop job`");
+    site.sateen("run job.toml")
+        .exits(2, "is running without supervision; end it with `sateen stop job`");
+    site.sateen("log-level job debug").exits(1, "nothing supervises the job");
     trainer.step().unwrap();
 
     assert_contains(site.sateen("stop job").succeeds(), "job: stopped at step 1");
@@ -84,5 +86,32 @@ fn stop_ends_what_has_lost_its_shim_and_spares_a_process_with_a_reused_id() {
         site.assert_no_process_is_left();
         assert!(!process::is_alive(unmarked) && process::is_alive(bystander.id()));
         bystander.kill().and_then(|()| bystander.wait()).unwrap();
+    }
+}
+
+#[test]
+fn stop_records_the_end_of_a_job_that_has_nothing_left_running() {
+    let site = Site::new();
+    let app = site.app(&format!("groups.g = {{ {GATED} }}"));
+    app.when_in("g/0", "running");
+    app.kill_supervision();
+    app.end("g/0", 0);
+    site.assert_no_process_is_left();
+    site.sateen("stop job").succeeds();
+    assert_eq!(
+        (app.column("g", "exit"), app.events("job-stopped").len()),
+        (json!(["exited with status 0"]), 1)
+    );
+}
+
+#[test]
+fn shims_that_are_paused_do_not_hold_up_a_stop() {
+    for force in ["", "--force"] {
+        let site = Site::new();
+        let app = site.app(&format!("groups.g = {{ {IDLE} }}"));
+        let _paused =
+            [app.pid("g/0"), app.master_pid()].map(|pid| Paused::new(process::parent(pid)));
+        assert_contains(site.sateen(&format!("stop job {force}")).succeeds(), "job: stopped");
+        site.assert_no_process_is_left();
     }
 }

@@ -163,12 +163,18 @@ fn a_sole_master_whose_session_has_expired_is_replaced() {
 fn a_job_outlasts_a_time_without_zookeeper() {
     let site = Site::new();
     let job = site.start(1, 1, &[&Backend::ZooKeeper.setting(), SHORT_SESSIONS, SGD]);
-    let (trainer, master) = (job.trainer(0), job.master_pid());
+    let (trainer, masters) = (job.trainer(0), job.masters());
+    // A standby that is told to stop is replaced.
+    process::signal(masters[1], Signal::TERM);
+    until("another standby", || job.masters()[1] != masters[1]);
+    let master = masters[0];
     let _announcement = trainer.announce("web", "here").unwrap();
     let lock = trainer.lock("l").unwrap();
     let paused = Vec::from_iter(ensemble().into_iter().map(|(pid, _)| Paused::new(pid)));
     until("the master to give way", || !process::is_alive(master) && !lock.is_held());
     trainer.step().unwrap();
+    let stop = site.sateen("stop job");
+    assert_contains(stop.exits(1, "no master has been elected in ZooKeeper at"), "--force");
     let status = job.status();
     assert_eq!(json!([status["state"], status["supervised"]]), json!(["running", true]));
     assert_contains(&status["reason"], "no master has been elected in ZooKeeper at 127.0.0.1:");

@@ -11,7 +11,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use crate::Result;
-use crate::output::{note, say, say_json, table, unless_closed};
+use crate::output::{say, say_json, table, unless_closed, warn};
 use crate::status::{headline, results};
 
 /// Logs are plain files, which tell nobody when they grow.
@@ -26,7 +26,7 @@ pub(crate) async fn list(json: bool) -> Result {
     for dir in Home::from_env()?.jobs() {
         match Control::open(dir, &env::current_exe()?).status().await {
             Ok(status) => all.push(status),
-            Err(error) => note(format_args!("warning: {error}")),
+            Err(error) => warn(&error),
         }
     }
     if json {
@@ -112,7 +112,7 @@ pub(crate) fn conclude(status: &Status) -> Result {
 pub(crate) async fn stop(job: &str, force: bool) -> Result {
     let control = open(job)?;
     let was_running = control.is_supervised();
-    control.stop(force).await?;
+    control.stop(force, warn).await?;
     let status = control.status().await?;
     if was_running && !force && status.state == JobState::Failed {
         return conclude(&status);

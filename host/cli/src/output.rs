@@ -24,6 +24,10 @@ pub(crate) fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
+pub(crate) fn warn(warning: impl Display) {
+    note(format_args!("warning: {warning}"));
+}
+
 pub(crate) fn unless_closed(written: io::Result<()>) -> Result {
     match written {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

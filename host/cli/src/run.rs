@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use crate::arguments::JobFileArguments;
 use crate::jobs::{LOG_POLL, conclude};
-use crate::output::{self, note, say};
+use crate::output::{self, note, say, warn};
 use crate::{Result, on_this_thread};
 
 const EXAMPLE: &str = include_str!("../../../examples/clicks/job.toml");
@@ -31,7 +31,7 @@ pub(crate) fn init(dir: &Path) -> Result {
 
 fn prepare(file: &JobFileArguments) -> Result<Prepared> {
     let prepared = Prepared::check(&file.file, &file.overrides, &env::current_exe()?)?;
-    prepared.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    prepared.warnings().iter().for_each(warn);
     Ok(prepared)
 }
 
@@ -58,7 +58,7 @@ pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) 
     on_this_thread(async {
         // Before anything starts, so that no Ctrl-C can leave a job behind.
         let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
-        let control = prepared.launch(&Home::from_env()?, &env::current_exe()?).await?;
+        let control = prepared.launch(&Home::from_env()?, &env::current_exe()?, warn).await?;
         note(format_args!("started the {summary}"));
         if detach { say(name) } else { attend(&control, signals).await }
     })
@@ -79,7 +79,7 @@ async fn attend(control: &Control, signals: [Signal; 2]) -> Result {
     };
     if kill {
         note("killing the job");
-        control.stop(true).await?;
+        control.stop(true, warn).await?;
     }
     news.show(control).await;
     conclude(&control.status().await?)
@@ -97,8 +97,8 @@ async fn stop_on([mut interrupt, mut terminate]: [Signal; 2], control: &Control)
     let first = Instant::now();
     note("stopping the job; Ctrl-C again kills it without a checkpoint");
     let stop = async {
-        if let Err(error) = control.begin_stop(false).await {
-            note(format_args!("warning: {error}"));
+        if let Err(error) = control.stop_in_order().await {
+            warn(&error);
         }
         std::future::pending().await
     };
@@ -155,7 +155,7 @@ impl News {
             io::stderr().write_all(format!("{id} | {}\n", line.text).as_bytes())
         });
         for event in trouble {
-            note(format_args!("warning: {event}"));
+            warn(&event);
             if let Event::LaunchTimeout { .. } = event
                 && let Ok(status) = control.status().await
             {

@@ -207,7 +207,7 @@ impl Lock {
 
     /// Whether it is certain that no other holds it. It asks nobody.
     ///
-    /// It is false while the store has been silent for a session's time-out, and for good once the
+    /// It is false while the store has been silent for most of a session's time-out, and for good once the
     /// session has expired.
     pub fn is_held(&self) -> bool {
         self.place.fence().is_some()

@@ -73,6 +73,17 @@ impl Local {
         if let Some(mut control) = self.files(&which.id).open_control(which.launch) {
             // It fails only if the shim has just ended.
             let _ = control.write_all(&[order as u8]);
+            if order != Order::Beat {
+                self.wake_shim(&which.id);
+            }
+        }
+    }
+
+    /// A shim that was paused would neither pass an order on nor tell of its container's end.
+    pub fn wake_shim(&self, id: &ContainerId) {
+        let state = self.files(id).state();
+        if let Some(shim) = state.shim.filter(|_| state.boot == process::boot()) {
+            shim.signal(rustix::process::Signal::CONT);
         }
     }
 
@@ -201,7 +212,7 @@ impl Cluster for Local {
         while let orphans @ [_, ..] = &state.orphans()[..]
             && since.elapsed() < ORPHAN_LIMIT
         {
-            orphans.iter().for_each(Process::kill);
+            orphans.iter().for_each(|orphan| orphan.signal(rustix::process::Signal::KILL));
             sleep(ORPHAN_POLL).await;
         }
         state.exit.unwrap_or(Exit::Lost)

@@ -213,8 +213,14 @@ pub(crate) struct Lease {
 
 impl Lease {
     fn new(session: Box<dyn Session>, asked: Instant) -> Self {
-        let term = Term(Arc::new(Mutex::new(asked + session.timeout())));
+        let term = Term(Arc::new(Mutex::new(Self::term_from(asked, &*session))));
         Self { session, term, ended: watch::Sender::new(false) }
+    }
+
+    /// Less than the time-out, because a ZooKeeper follower that is cut off may not have told its
+    /// leader of the last renewal.
+    fn term_from(asked: Instant, session: &dyn Session) -> Instant {
+        asked + session.timeout() * 2 / 3
     }
 
     pub(crate) fn owns(&self, found: &Found) -> bool {
@@ -240,10 +246,9 @@ impl Lease {
     }
 
     async fn renew(&self) -> Result<()> {
-        // The store counts from its receipt, which is later.
         let asked = Instant::now();
         self.call(self.session.renew()).await?;
-        self.term.set(asked + self.session.timeout());
+        self.term.set(Self::term_from(asked, &*self.session));
         Ok(())
     }
 

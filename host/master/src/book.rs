@@ -110,6 +110,9 @@ pub(crate) struct Commands {
     tickets: u64,
     open: BTreeMap<Ticket, Asker>,
     answered: VecDeque<(u64, Answer)>,
+    /// The open ones that remove a secret. Begun anew, they could find it gone.
+    #[serde(default)]
+    pub(crate) removals: BTreeMap<Ticket, String>,
 }
 
 impl Commands {
@@ -120,6 +123,7 @@ impl Commands {
     }
 
     pub(crate) fn close(&mut self, ticket: Ticket, answer: Answer) {
+        self.removals.remove(&ticket);
         match (self.open.remove(&ticket), answer) {
             (Some(Asker::User(request)), answer) => {
                 self.answered.truncate(KEPT_ANSWERS - 1);
@@ -143,6 +147,6 @@ impl Commands {
 
     /// Forgets those that died with their master. Sent again, they begin anew.
     pub(crate) fn keep_open(&mut self, goes_on: impl Fn(Ticket) -> bool) {
-        self.open.retain(|&ticket, _| goes_on(ticket));
+        self.open.retain(|&ticket, _| goes_on(ticket) || self.removals.contains_key(&ticket));
     }
 }

@@ -12,7 +12,7 @@ use tokio::task::spawn_local;
 use crate::Event;
 use crate::book::Asker;
 use crate::master::Master;
-use crate::planner::Input;
+use crate::planner::{Input, Ticket};
 
 impl<C: Cluster> Master<C> {
     /// Returns once the command has taken effect, which it goes on to do if the future is dropped.
@@ -28,7 +28,7 @@ impl<C: Cluster> Master<C> {
         self.until(|_| answer().transpose()).await
     }
 
-    /// A successor finishes what is the planner's. The rest is done at once, or else not at all.
+    /// What a successor does not take up is done at once, or is safe to begin anew.
     pub(crate) fn begin(self: &Rc<Self>, asker: Asker, command: Command) {
         let (ticket, master) = (self.book.borrow_mut().commands.open(asker), self.clone());
         match command {
@@ -54,15 +54,37 @@ impl<C: Cluster> Master<C> {
                     async move { master.answer(ticket, master.save_on_request(folder).await) },
                 );
             }
+            Command::Secret { name, value: None } if !self.secrets.borrow().contains_key(&name) => {
+                let hint = choices(&name, self.secrets.borrow().keys().map(String::as_str));
+                let unknown = format!("the job has no secret `{name}`; {hint}");
+                self.answer(ticket, Err(Refusal::Invalid(unknown)));
+            }
             Command::Secret { name, value } => {
-                spawn_local(async move {
-                    // Secrets are files, and only a master that still leads may change those.
-                    master.durable().await;
-                    let set = master.set_secret(name, value.as_deref());
-                    master.answer(ticket, set.map(|event| master.announce(event)));
-                });
+                if value.is_none() {
+                    self.book.borrow_mut().commands.removals.insert(ticket, name.clone());
+                }
+                self.change_secret(ticket, name, value);
             }
         }
+    }
+
+    /// Takes up the commands that the last master left open.
+    pub(crate) fn resume_commands(self: &Rc<Self>) {
+        let commands = &mut self.book.borrow_mut().commands;
+        commands.keep_open(|ticket| self.planner.borrow().has_ticket(ticket));
+        for (&ticket, name) in &commands.removals {
+            self.change_secret(ticket, name.clone(), None);
+        }
+    }
+
+    fn change_secret(self: &Rc<Self>, ticket: Ticket, name: String, value: Option<Vec<u8>>) {
+        let master = self.clone();
+        spawn_local(async move {
+            // Secrets are files, and only a master that still leads may change those.
+            master.durable().await;
+            let set = master.set_secret(name, value.as_deref());
+            master.answer(ticket, set.map(|event| master.announce(event)));
+        });
     }
 
     async fn save_on_request(&self, folder: PathBuf) -> Result<String, Refusal> {
@@ -105,10 +127,7 @@ impl<C: Cluster> Master<C> {
                 files.set(&name, value)
             }
             None if names.contains(&name) => files.remove(&name),
-            None => {
-                let hint = choices(&name, names.iter().map(String::as_str));
-                return Err(Refusal::Invalid(format!("the job has no secret `{name}`; {hint}")));
-            }
+            None => Ok(()),
         };
         changed.map_err(|error| Refusal::Failed(error.to_string()))?;
         self.secrets.replace(files.versions());

@@ -15,7 +15,7 @@ use crate::planner::{unknown_group, unknown_instance};
 use crate::{Error, InstanceState, JobState, MasterStatus, Status};
 
 /// For what a master answers without waiting on anything but a server's step and the store.
-pub(crate) const ANSWER_LIMIT: Duration = Duration::from_secs(5);
+const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 /// Between two attempts to reach a master.
 const RETRY: Duration = Duration::from_millis(10);
 
@@ -172,6 +172,9 @@ impl Control {
             {
                 return Err(unknown_group(group, known()).into());
             }
+            if !has_ended(&self.dir) {
+                return Err(Error::failed(status.reason.unwrap_or_default()));
+            }
             let last = status.checkpoint.filter(|_| matches!(command, Command::Save(_)));
             let last = last.map(|path| format!("; its last checkpoint is {}", path.display()));
             return Err(Error::failed(format!(
@@ -180,7 +183,7 @@ impl Control {
             )));
         }
         let takeover = job.coordination.takeover_limit();
-        let limit = takeover.saturating_add(match command {
+        let limit = (takeover + ANSWER_LIMIT).saturating_add(match command {
             // The servers may first have to start, and an earlier save to end.
             Command::Save(_) => job.timeout * 3,
             // Containers that it takes away again have their grace after its limit.
@@ -199,7 +202,7 @@ impl Control {
                 Err(Error::failed(format!("the master of `{name}` did not answer: {lost}")))
             }
             Err(_) => Err(Error::failed(format!(
-                "the master of `{name}` did not answer within {limit:?}"
+                "the master of `{name}` did not answer within {limit:?}; see `sateen status {name}`"
             ))),
         }
     }

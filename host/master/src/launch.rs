@@ -27,7 +27,12 @@ const SPARED_TIMEOUTS: u32 = 10;
 
 impl Prepared {
     /// Starts the job, and returns once its master answers. `sateen` is this binary.
-    pub async fn launch(self, home: &Home, sateen: &Path) -> Result<Control, Error> {
+    pub async fn launch(
+        self,
+        home: &Home,
+        sateen: &Path,
+        warn: impl Fn(String),
+    ) -> Result<Control, Error> {
         let job = &self.stored.job;
         if home.path().to_str().is_none_or(|text| text.contains(':')) {
             let why = "must be UTF-8 without a colon, to go on the PATH";
@@ -54,8 +59,9 @@ impl Prepared {
         let control = Control::new(dir.clone(), sateen);
         if !control.cluster.running().is_empty() {
             let name = &job.name;
+            let how = if control.is_supervised() { "" } else { " without supervision" };
             return Err(Error::bad_input(format!(
-                "the job `{name}` is running; end it with `sateen stop {name}`"
+                "the job `{name}` is running{how}; end it with `sateen stop {name}`"
             )));
         }
         // Beside the last run's state, which a bad archive must not cost.
@@ -73,7 +79,7 @@ impl Prepared {
             return Err(error.into());
         }
         // There is something only if the last run had no orderly end, and it is no reason to fail.
-        let _ = stores::remove(&dir).await;
+        stores::remove(&dir).await.unwrap_or_else(|error| warn(error.to_string()));
         self.store(&dir, &incoming, &secrets, &tokens, control.cluster.nodes(&job.nodes), sateen)?;
 
         for slot in 0..=job.coordination.standby_masters {

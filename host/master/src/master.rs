@@ -98,7 +98,6 @@ impl<C: Cluster> Master<C> {
         let planner = Planner::restore(&stored.job, cluster.nodes(&stored.job.nodes), records);
         let (planner, mut book) =
             (planner.map_err(damaged)?, Book::restore(&stored, records).map_err(damaged)?);
-        book.commands.keep_open(|ticket| planner.has_ticket(ticket));
         let mut journal = JournalReader::recent(&dir.events(), RECENT_EVENT_BYTES)?;
         let recent: Vec<Recorded> = iter::from_fn(|| journal.read()).collect();
         let journaled = recent.iter().map(|it| it.number).max().unwrap_or(0);

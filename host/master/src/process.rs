@@ -119,7 +119,6 @@ struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    /// Returns early if it is told to stop before it leads.
     async fn lead(self, set_levels: Box<dyn Fn(&Levels)>) -> Result<(), Parting> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -132,7 +131,7 @@ impl Candidate<'_> {
         let _live = self.stores.shared.stay_live()?;
         let (claim, log) = tokio::select! {
             elected = self.be_elected() => elected?,
-            () = told_to_stop() => return Ok(()),
+            () = told_to_stop() => return Err(Parting::Superseded("it was told to before it led")),
         };
         if has_ended(self.dir) {
             return Ok(());
@@ -143,6 +142,7 @@ impl Candidate<'_> {
         let cluster = Local::new(&dir.containers(), sateen);
         let master = Master::new(dir, stored, tenure, log.records(), cluster, sateen, set_levels);
         let master = Rc::new(master?);
+        master.resume_commands();
         if role.rescues {
             master.observe(Input::Stop { force: false });
         }

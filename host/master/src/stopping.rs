@@ -1,6 +1,7 @@
 //! Stopping a job from outside, whatever is left of its masters.
 
 use std::fs::{self, File};
+use std::time::Duration;
 
 use futures::future::join_all;
 use sateen_cluster::{Cluster, Signal};
@@ -9,62 +10,63 @@ use sateen_spec::{read_versioned, write_versioned};
 use sateen_wire::Command;
 use tokio::time::timeout;
 
-use crate::control::{ANSWER_LIMIT, has_ended};
+use crate::control::has_ended;
 use crate::{Control, Error, JobState, Role, Status, staging, stores};
+
+/// For a master to kill the job itself, which lets it tell the handlers and record the end.
+const FORCE_LIMIT: Duration = Duration::from_secs(10);
+const ASK_EVERY: Duration = Duration::from_secs(2);
 
 impl Control {
     /// Returns when no process of the job is left. With `force`, they are killed and nothing is saved.
-    pub async fn stop(&self, force: bool) -> Result<(), Error> {
-        let mut overruled = false;
-        if force {
-            // A master that answers tells its handlers, and records the end.
-            let stopped = async { self.begin_stop(true).await.is_ok() };
-            overruled = timeout(ANSWER_LIMIT, stopped).await != Ok(true);
-            if overruled {
-                self.kill_masters().await;
-            }
-        } else {
-            self.begin_stop(false).await?;
-        }
-        self.ended().await;
+    pub async fn stop(&self, force: bool, warn: impl Fn(String)) -> Result<(), Error> {
+        self.masters().iter().for_each(|id| self.cluster.wake_shim(id));
         if !force {
+            self.stop_in_order().await?;
             self.rescue().await;
+        } else if !matches!(timeout(FORCE_LIMIT, self.ask_to_stop(true)).await, Ok(Ok(()))) {
+            self.kill_masters().await;
         }
-        self.clean_up(force, overruled).await
+        self.clean_up(force, warn).await
     }
 
-    /// Returns once a master has begun to stop the job, or none is left.
-    pub async fn begin_stop(&self, force: bool) -> Result<(), Error> {
-        match self.command(&Command::Stop { force }).await {
-            Err(error) if self.is_supervised() && !has_ended(&self.dir) => {
-                Err(Error::failed(format!(
-                    "{error}; `sateen stop {} --force` would kill the job, without a checkpoint",
-                    self.dir.name()
-                )))
+    /// Returns when no master is left, and fails if for too long there is none that leads.
+    pub async fn stop_in_order(&self) -> Result<(), Error> {
+        self.ask_to_stop(false).await.map_err(|error| {
+            let name = self.dir.name();
+            Error::failed(format!(
+                "{error}; `sateen stop {name} --force` would kill the job, without a checkpoint"
+            ))
+        })
+    }
+
+    async fn ask_to_stop(&self, force: bool) -> Result<(), Error> {
+        // Again and again, which changes nothing and shows that a master is at work.
+        while self.is_supervised() {
+            match self.command(&Command::Stop { force }).await {
+                Err(error) if self.is_supervised() && !has_ended(&self.dir) => return Err(error),
+                _ => drop(timeout(ASK_EVERY, self.ended()).await),
             }
-            _ => Ok(()),
         }
+        Ok(())
     }
 
-    /// Where containers have outlived all masters, tries to have a new one stop them in order, so
-    /// that what they have learned is saved.
+    /// Where all masters have died, tries to have a new one stop the job in order, so that what it
+    /// has learned is saved and its end is recorded.
     pub async fn rescue(&self) {
         let launch = async {
             let lock = File::open(self.dir.lock_file())?;
             lock.lock()?;
-            let is_due = !has_ended(&self.dir)
-                && !self.is_supervised()
-                && !self.cluster.running().is_empty();
+            let is_due = !has_ended(&self.dir) && !self.is_supervised();
             if is_due {
                 self.launch_master(&self.dir.stored_job()?.job, Role { slot: 0, rescues: true })
                     .await?;
             }
             std::io::Result::Ok(is_due)
         };
-        if launch.await.is_ok_and(|launched| launched) && self.begin_stop(false).await.is_err() {
+        if launch.await.is_ok_and(|launched| launched) && self.ask_to_stop(false).await.is_err() {
             self.kill_masters().await;
         }
-        self.ended().await;
     }
 
     async fn end_all(&self, all: &[LaunchId], signal: Signal) {
@@ -77,8 +79,8 @@ impl Control {
         self.end_all(&masters, Signal::Kill).await;
     }
 
-    /// Does what no master did. `overruled` says that the masters were killed for this.
-    async fn clean_up(&self, force: bool, overruled: bool) -> Result<(), Error> {
+    /// Does what no master did.
+    async fn clean_up(&self, force: bool, warn: impl Fn(String)) -> Result<(), Error> {
         // Keeps a new run of the job out. One that has begun already is not ours to end.
         let lock = File::open(self.dir.lock_file()).and_then(|lock| lock.lock().map(|()| lock));
         if self.is_supervised() {
@@ -95,9 +97,9 @@ impl Control {
         }
         // Usually these are gone already. The first tells clients that the job is over.
         let _ = (fs::remove_file(self.dir.address_file()), staging::remove(&self.dir));
-        let _ = stores::remove(&self.dir).await;
+        stores::remove(&self.dir).await.unwrap_or_else(|error| warn(error.to_string()));
         let mut status: Status = read_versioned(&self.dir.status_file())?;
-        if !status.state.is_final() && (overruled || !left.is_empty()) {
+        if !status.state.is_final() {
             self.do_without_master(&mut status, false);
             if force {
                 (status.state, status.reason) = (JobState::Stopped, None);

@@ -84,7 +84,10 @@ pub(crate) async fn remove(dir: &JobDir) -> io::Result<()> {
     }
     if let Some(ensemble) = &dir.stored_job()?.job.coordination.zookeeper {
         let [shared, own] = trees_of(ensemble, dir)?;
-        tokio::try_join!(shared.remove(), own.remove()).map_err(io::Error::other)?;
+        let left = |error| {
+            io::Error::other(format!("{error}; {} and {} stay there", shared.root(), own.root()))
+        };
+        tokio::try_join!(shared.remove(), own.remove()).map_err(left)?;
     }
     remove_folder(&dir.store())
 }

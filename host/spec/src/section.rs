@@ -212,6 +212,14 @@ impl<'a> Section<'a> {
         })
     }
 
+    /// For a silence. Less than a second would take a busy machine's hiccup for a failure.
+    pub(crate) fn time_out(&mut self, key: &'a str) -> Option<Duration> {
+        let times = Duration::from_secs(1)..=LONGEST_TIME;
+        self.get(key, r#"a time from "1s" to "365d", such as "30s""#, |node| {
+            humantime::parse_duration(&text(node)?).ok().filter(|time| times.contains(time))
+        })
+    }
+
     pub(crate) fn bytes(&mut self, key: &'a str) -> Option<u64> {
         self.get(key, r#"a size from "1MiB" to "1PiB", such as "2GiB""#, |node| {
             let size: bytesize::ByteSize = text(node)?.parse().ok()?;

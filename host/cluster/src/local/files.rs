@@ -23,6 +23,7 @@ pub(super) struct State {
     pub(super) boot: String,
     /// What its processes have as [`var::LAUNCH`](sateen_spec::var::LAUNCH).
     pub(super) mark: String,
+    pub(super) shim: Option<Process>,
     pub(super) process: Option<Process>,
     pub(super) exit: Option<Exit>,
 }

@@ -51,8 +51,8 @@ impl Stat {
 }
 
 impl Process {
-    /// For a child that has not been reaped.
-    pub(super) fn of_child(pid: u32) -> Self {
+    /// For this process, or a child that has not been reaped.
+    pub(super) fn of(pid: u32) -> Self {
         Self { pid, started: Stat::of(pid).map_or(0, |stat| stat.started) }
     }
 
@@ -64,8 +64,8 @@ impl Process {
         self.stat().is_some()
     }
 
-    /// Kills this very process, though another may take its id at any moment.
-    pub(super) fn kill(&self) {
+    /// Signals this very process, though another may take its id at any moment.
+    pub(super) fn signal(&self, signal: process::Signal) {
         let pid = Pid::from_raw(self.pid as i32);
         // The descriptor is of the process that had the id when it was opened, which is this one if
         // this one has it still.
@@ -73,7 +73,7 @@ impl Process {
             && self.is_alive()
         {
             // It fails only if the process has ended.
-            let _ = process::pidfd_send_signal(held, process::Signal::KILL);
+            let _ = process::pidfd_send_signal(held, signal);
         }
     }
 

@@ -57,7 +57,8 @@ pub fn run_shim(folder: &Path) -> io::Result<()> {
     }
     let control = files.create_control(number, previous)?;
     let mark = format!("{:032x}", fastrand::u128(..));
-    let mut state = State { launch: number, boot: boot().into(), mark, ..State::default() };
+    let shim = Some(Process::of(std::process::id()));
+    let mut state = State { launch: number, boot: boot().into(), mark, shim, ..State::default() };
     files.set_state(&state)?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -77,7 +78,7 @@ struct Shim<'a> {
     log: Arc<Recorder>,
     orders: Orders,
     child_ended: unix::Signal,
-    /// A master that was killed on request stays dead.
+    /// A master that was ended on request stays dead.
     is_wanted: bool,
 }
 
@@ -123,7 +124,11 @@ impl<'a> Shim<'a> {
         let mut revival = Revival::default();
         loop {
             let began = Instant::now();
-            let exit = self.run_once(state, lock).await?;
+            let exit = match self.run_once(state, lock).await {
+                // What keeps a later master from starting, such as a full disk, may pass.
+                Err(error) if lock.is_none() => Exit::NotStarted(error.to_string()),
+                outcome => outcome?,
+            };
             let revives = self.launch.revive.is_some() && self.is_wanted;
             let Some(pause) = revival.after(&exit, began.elapsed()).filter(|_| revives) else {
                 return Ok(exit);
@@ -144,7 +149,7 @@ impl<'a> Shim<'a> {
 
     async fn run_once(&mut self, state: &mut State, lock: &mut Option<File>) -> io::Result<Exit> {
         let mut child = spawn(self.launch, &state.mark)?;
-        let first = Process::of_child(child.id());
+        let first = Process::of(child.id());
         let follow = |pipe: Option<OwnedFd>, stream: Stream| {
             let pipe = Receiver::from_owned_fd(pipe.ok_or(io::ErrorKind::BrokenPipe)?)?;
             io::Result::Ok(tokio::spawn(self.log.clone().record(pipe, stream)))
@@ -200,7 +205,10 @@ impl<'a> Shim<'a> {
                     // A new master cannot know what its predecessor has sent, and many programs
                     // take a second signal for an order to drop everything.
                     Order::Terminate if std::mem::replace(&mut terminated, true) => {}
-                    Order::Terminate => first.signal_group(Signal::Terminate),
+                    Order::Terminate => {
+                        self.is_wanted = false;
+                        first.signal_group(Signal::Terminate);
+                    }
                     Order::Kill | Order::KillForMemory => {
                         exceeded = exceeded.or(self.launch.memory_limit.filter(|_| order != Order::Kill));
                         self.is_wanted = false;

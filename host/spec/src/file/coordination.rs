@@ -1,14 +1,10 @@
 //! The `[coordination]` table.
 
-use std::time::Duration;
-
 use sateen_model::store::check_path;
 
 use crate::section::Section;
 use crate::{Coordination, Ensemble};
 
-/// Less would take a busy machine's hiccup for a failure.
-const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 const DEFAULT_CHROOT: &str = "/sateen";
 /// Every operation of a commit carries it.
 const MAX_CHROOT_BYTES: usize = 200;
@@ -25,13 +21,8 @@ pub(super) fn read(table: &mut Section<'_>) -> Coordination {
             "needs `zookeeper`: the embedded store ends with its master",
         );
     }
-    let [session, heartbeat] = ["session_timeout", "heartbeat_timeout"].map(|key| {
-        table.duration(key).inspect(|&time| {
-            if time < SHORTEST_TIMEOUT {
-                table.refuse(key, format!("must be at least {SHORTEST_TIMEOUT:?}"));
-            }
-        })
-    });
+    let [session, heartbeat] =
+        ["session_timeout", "heartbeat_timeout"].map(|key| table.time_out(key));
     let default = Coordination::default();
     Coordination {
         standby_masters: standbys.unwrap_or(zookeeper.is_some().into()),

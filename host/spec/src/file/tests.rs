@@ -56,7 +56,7 @@ fn each_fault_is_named_with_its_line() {
         ("[coordination]\nzookeeper = 'a,,b'", ":5: `coordination.zookeeper` must be addresses"),
         ("[coordination]\nzookeeper = 'zk/a//b'", "has a wrong chroot"),
         ("[coordination]\nstandby_masters = 1", "needs `zookeeper`"),
-        ("[coordination]\nheartbeat_timeout = '10ms'", "must be at least 1s"),
+        ("[coordination]\nheartbeat_timeout = '10ms'", r#"a time from "1s""#),
         ("memory = '7EiB'", ":4: `groups.w.memory` must be a size from"),
         ("cpus = 0", ":4: `groups.w.cpus` must be a number from 0.001"),
         ("reserved_memory = '1GiB'", ":4: `groups.w.reserved_memory` must be less than `memory`"),
