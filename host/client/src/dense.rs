@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use sateen_model::{Parameter, Part};
-use sateen_wire::{Parcel, ServerStub};
 
 use crate::handle::Handle;
 use crate::route::{check_finite, slices};
-use crate::{Error, Result};
+use crate::{Error, Prefetch, Result};
 
 /// A dense tensor on the servers. Its values travel flattened, in row-major order.
 pub struct Dense {
@@ -27,13 +26,7 @@ impl Dense {
         let dense = Self { handle: handle.clone(), parameter: Arc::new(parameter), parts };
         let initial = dense.cut(initial, "initial values")?;
         if handle.declare(&dense.parameter)? {
-            let parameter = dense.parameter.clone();
-            handle.call(async move |session| {
-                let call = async |server: &ServerStub, parcel: &Parcel<&Part>| {
-                    server.initialize(parcel).await
-                };
-                session.scatter(&parameter, &initial, call, |_, ()| ()).await
-            })?;
+            handle.initialize(&dense.parameter, initial)?;
         }
         Ok(dense)
     }
@@ -47,14 +40,12 @@ impl Dense {
     /// As [`Self::pull`], into a buffer of the tensor's size.
     pub fn pull_into(&self, values: &mut [f32]) -> Result<()> {
         self.check_len(values)?;
-        self.handle.pull(&self.parameter, &self.parts, |place, pulled| {
-            let mut rest = pulled.as_slice();
-            for range in self.parts[place].keys.iter().map(|&key| self.parameter.slice(key)) {
-                let slice;
-                (slice, rest) = rest.split_at(range.len());
-                values[range].copy_from_slice(slice);
-            }
-        })
+        self.prefetch()?.stream_slices(values)
+    }
+
+    /// Starts a pull, and returns without waiting for it.
+    pub fn prefetch(&self) -> Result<Prefetch> {
+        Prefetch::start(&self.handle, &self.parameter, &self.parts, None)
     }
 
     /// Sends a gradient, in the same way as [`Table::push`](crate::Table::push).

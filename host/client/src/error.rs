@@ -29,6 +29,10 @@ pub enum Error {
     /// A commit got no answer, so it may or may not have happened. A read tells which.
     #[error("{0}")]
     InDoubt(String),
+    /// A wait was cut short; see [`interruptible`](crate::interruptible). A push was not sent. Any
+    /// other call may still take effect, and all but a commit can be made again.
+    #[error("the wait was interrupted")]
+    Interrupted,
 }
 
 // These are functions, not `From` impls, to keep other crates' types out of the public interface.
@@ -60,7 +64,7 @@ impl Error {
         )
     }
 
-    pub(crate) fn thread_gone() -> Self {
-        Self::Failed("the client's network thread has ended".into())
+    pub(crate) fn closed() -> Self {
+        Self::Failed("the connection to the job is closed".into())
     }
 }

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use sateen_model::Levels;
 use sateen_wire::{Conditions, News, Notice, Seen};
-use tokio::time::timeout;
 
 use crate::Result;
 use crate::handle::Handle;
+use crate::waiting::Pending;
 
 /// So that a reason fits a message. The master shows less of it.
 const MAX_REASON_CHARS: usize = 1 << 16;
@@ -43,6 +43,7 @@ pub struct Events {
     latest: Conditions,
     last_message: u64,
     message: Option<Message>,
+    news: Option<Pending<News>>,
 }
 
 impl Events {
@@ -55,7 +56,8 @@ impl Events {
         let instances = handle.instances.load(Relaxed);
         let told = Conditions { instances, stopping: false, ..conditions.clone() };
         let handle = handle.clone();
-        Ok(Self { handle, listener, told, latest: conditions, last_message: 0, message: None })
+        let (last_message, message, news) = Default::default();
+        Ok(Self { handle, listener, told, latest: conditions, last_message, message, news })
     }
 
     /// This container's log levels, as of the last event.
@@ -72,16 +74,18 @@ impl Events {
         }
     }
 
-    /// Returns `None` if there is no event within `limit`, which must allow for a round trip.
+    /// Returns `None` if there is no event within `limit`. With a limit of 0 it polls: an event
+    /// comes with a later call.
     pub fn wait_for(&mut self, limit: Duration) -> Result<Option<Event>> {
         if let Some(event) = self.take() {
             return Ok(Some(event));
         }
         let (caller, conditions) = (self.handle.caller()?, Some(self.latest.clone()));
         let seen = Seen { listener: self.listener, message: self.last_message, conditions };
-        let news = self.handle.call(async move |session| {
-            let news = session.await_master(async |master| master.listen(&caller, &seen).await);
-            timeout(limit, news).await.ok().transpose()
+        let news = Pending::poll(&mut self.news, limit, || {
+            self.handle.network.start(async move |session| {
+                session.await_master(async |master| master.listen(&caller, &seen).await).await
+            })
         })?;
         let Some(News { conditions, message }) = news else { return Ok(None) };
         self.latest = conditions;
@@ -159,8 +163,15 @@ impl Message {
 
 impl Drop for Message {
     fn drop(&mut self) {
-        // If this cannot be delivered, the sender's time limit says the same.
-        let _ = self.answer(Err("it dropped the message without acknowledging it".into()));
+        let Some(handle) = self.handle.take() else { return };
+        let outcome = Err("it dropped the message without acknowledging it".into());
+        let (caller, notice) = (handle.caller(), Notice::Answer { message: self.number, outcome });
+        // Nobody waits for this. If it is not delivered, the sender's time limit says the same.
+        handle.network.spawn(async move |session| {
+            if let Ok(caller) = caller {
+                drop(session.ask_master(async |master| master.tell(&caller, &notice).await).await);
+            }
+        });
     }
 }
 

@@ -1,30 +1,21 @@
 //! The callers' side of the network thread: what a job, its tables and its tensors share.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
 
-use futures::future::LocalBoxFuture;
 use sateen_model::{ContainerId, LaunchId, Mode, Parameter, Part, Sharding};
 use sateen_spec::JobDir;
 use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
-use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
-use tokio::task::spawn_local;
 
-use crate::pushes::Pushes;
+use crate::network::Network;
+use crate::pushes::{Pushes, Reading};
 use crate::session::Session;
 use crate::{Error, Result};
-
-type Task = Box<dyn FnOnce(Rc<Session>) -> LocalBoxFuture<'static, ()> + Send>;
 
 pub(crate) const ALL_SERVERS: usize = usize::MAX;
 
 pub(crate) struct Handle {
-    /// It holds at most one task for each blocked caller, and the pushes in flight.
-    tasks: UnboundedSender<Task>,
-    /// After `tasks`, whose end is the thread's signal.
-    _thread: NetworkThread,
+    pub(crate) network: Network,
     pub(crate) welcome: Welcome,
     /// `None` outside the job.
     caller: Option<LaunchId>,
@@ -34,48 +25,16 @@ pub(crate) struct Handle {
     pub(crate) pushes: Option<Arc<Pushes>>,
 }
 
-/// Dropping it waits until the thread has taken its leave.
-struct NetworkThread(Option<JoinHandle<std::io::Result<()>>>);
-
-impl Drop for NetworkThread {
-    fn drop(&mut self) {
-        drop(self.0.take().map(JoinHandle::join));
-    }
-}
-
 impl Handle {
-    /// Starts the network thread, which ends when this is dropped.
+    /// Starts the network thread, which ends when this is closed or dropped.
     pub(crate) fn join(dir: JobDir, instance: Option<(String, u32)>) -> Result<Self> {
-        let (tasks, mut queue) = unbounded_channel::<Task>();
         let id = instance.as_ref().map(|(group, instance)| ContainerId::new(group, *instance));
-        let (joined, welcome) = mpsc::sync_channel(1);
-        let serve = async move || {
-            let instance = instance.as_ref().map(|(group, id)| (group.as_str(), *id));
-            let (session, welcome) = match Session::join(dir, instance).await {
-                Ok((session, welcome)) => (Rc::new(session), welcome),
-                Err(error) => return drop(joined.send(Err(error))),
-            };
-            drop(joined.send(Ok(welcome)));
-            let shared = session.clone();
-            spawn_local(
-                async move { tokio::join!(shared.stay_live(), shared.keep_storing_metrics()) },
-            );
-            while let Some(task) = queue.recv().await {
-                spawn_local(task(session.clone()));
-            }
-            session.leave().await;
-        };
-        // The future is not `Send` once it runs, so it is made on the thread.
-        let run = move || sateen_wire::block_on(serve());
-        let thread = thread::Builder::new().name("sateen-client".into()).spawn(run);
-        let _thread = NetworkThread(Some(thread.map_err(Error::io)?));
-
-        let welcome: Welcome = welcome.recv().map_err(|_| Error::thread_gone())??;
+        let (network, welcome) = Network::join(dir, instance)?;
         let pushes =
             welcome.trainer.map(|trainer| Pushes::new(trainer, welcome.mode, welcome.step));
         let caller = id.map(|id| LaunchId { id, launch: welcome.launch });
         let instances = welcome.instances.into();
-        let handle = Self { tasks, _thread, instances, welcome, caller, pushes };
+        let handle = Self { network, instances, welcome, caller, pushes };
         let rejoined = handle.welcome.trainer.is_some_and(|trainer| trainer.incarnation > 1);
         if rejoined && handle.welcome.mode == Mode::Sync {
             // Its predecessor may have ended a step that is not applied yet.
@@ -84,19 +43,12 @@ impl Handle {
         Ok(handle)
     }
 
-    fn spawn(&self, task: impl AsyncFnOnce(&Session) + Send + 'static) {
-        // If the thread is gone, dropping the task tells whoever waits for it.
-        drop(self.tasks.send(Box::new(|session| Box::pin(async move { task(&session).await }))));
-    }
-
-    /// Runs `task` on the network thread, and waits for it.
+    /// Runs `task` on the network thread, and waits for it. An interruption cancels it.
     pub(crate) fn call<T: Send + 'static>(
         &self,
         task: impl AsyncFnOnce(&Session) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (done, result) = mpsc::sync_channel(1);
-        self.spawn(async move |session| drop(done.send(task(session).await)));
-        result.recv().map_err(|_| Error::thread_gone())?
+        self.network.start(task).wait()
     }
 
     pub(crate) fn caller(&self) -> Result<LaunchId> {
@@ -140,48 +92,19 @@ impl Handle {
         })
     }
 
-    pub(crate) fn before_read(&self, parameter: &Parameter) {
-        if let Some(pushes) = &self.pushes {
-            pushes.before_read(parameter.id());
-        }
+    /// Stores those of `parts`' rows or slices that the servers lack.
+    pub(crate) fn initialize(&self, parameter: &Arc<Parameter>, parts: Vec<Part>) -> Result<()> {
+        let parameter = parameter.clone();
+        self.call(async move |session| {
+            let call =
+                async |server: &ServerStub, parcel: &Parcel<&Part>| server.initialize(parcel).await;
+            session.scatter(&parameter, &parts, call, |_, ()| ()).await
+        })
     }
 
-    /// Gives `take` each part's place and values, as they arrive.
-    pub(crate) fn pull(
-        &self,
-        parameter: &Arc<Parameter>,
-        parts: &Arc<[Part]>,
-        mut take: impl FnMut(usize, Vec<f32>),
-    ) -> Result<()> {
-        self.before_read(parameter);
-        let (arrived, arrivals) = mpsc::channel();
-        let (shared_parameter, shared_parts) = (parameter.clone(), parts.clone());
-        self.spawn(async move |session| {
-            let call =
-                async |server: &ServerStub, parcel: &Parcel<&Part>| server.pull(parcel).await;
-            let done = |places, values| drop(arrived.send(Ok((places, values))));
-            if let Err(error) = session.scatter(&shared_parameter, &shared_parts, call, done).await
-            {
-                drop(arrived.send(Err(error)));
-            }
-        });
-        let mut missing = parts.len();
-        while missing > 0 {
-            let (places, values): (Vec<usize>, Vec<Vec<f32>>) =
-                arrivals.recv().map_err(|_| Error::thread_gone())??;
-            if !places
-                .iter()
-                .map(|&place| parameter.values_of(&parts[place].keys))
-                .eq(values.iter().map(Vec::len))
-            {
-                return Err(Error::Failed(format!(
-                    "{parameter}: a server sent a wrong number of values"
-                )));
-            }
-            missing -= places.len();
-            places.into_iter().zip(values).for_each(|(place, values)| take(place, values));
-        }
-        Ok(())
+    /// Keep the result until the servers have answered.
+    pub(crate) fn begin_read(&self, parameter: &Parameter) -> Result<Option<Reading>> {
+        self.pushes.as_ref().map(|pushes| pushes.begin_read(parameter.id())).transpose()
     }
 
     /// Returns once the push is on its way.
@@ -191,19 +114,22 @@ impl Handle {
             return Ok(());
         }
         let ticket = pushes.begin(parameter, parts)?;
-        self.spawn(async move |session| {
+        self.network.spawn(async move |session| {
             let outcome = session.push(&ticket.push).await;
             ticket.settle(outcome);
         });
         Ok(())
     }
+
+    /// A push that was accepted from the caller is delivered, even if no step follows.
+    pub(crate) fn close(&self) -> Result<()> {
+        let drained = self.pushes.as_ref().map_or(Ok(()), |pushes| pushes.drain());
+        drained.and(self.network.close())
+    }
 }
 
 impl Drop for Handle {
-    /// A push that was accepted from the caller is delivered, even if no step follows.
     fn drop(&mut self) {
-        if let Some(pushes) = &self.pushes {
-            pushes.drain();
-        }
+        drop(self.close());
     }
 }

@@ -3,6 +3,7 @@
 use std::env;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sateen_model::{Init, Kind, Parameter};
@@ -21,6 +22,8 @@ pub struct Job {
     pub(crate) handle: Arc<Handle>,
     instance: u32,
     secrets: Secrets,
+    /// The servers have heard that this trainer has finished.
+    has_left: AtomicBool,
 }
 
 impl Job {
@@ -56,7 +59,7 @@ impl Job {
         let secrets = dir.secrets();
         let handle = Handle::join(dir, instance.map(|(group, id)| (group.to_owned(), id)))?;
         let instance = instance.map_or(0, |(_, id)| id);
-        Ok(Self { handle: Arc::new(handle), instance, secrets })
+        Ok(Self { handle: Arc::new(handle), instance, secrets, has_left: false.into() })
     }
 
     /// This container's number in its group, from 0. It is 0 outside the job.
@@ -69,6 +72,11 @@ impl Job {
     /// It follows a scaling only as [`Events`] tell of it.
     pub fn instances(&self) -> u32 {
         self.handle.instances.load(Relaxed)
+    }
+
+    /// Whether this connection can push and take steps.
+    pub fn is_trainer(&self) -> bool {
+        self.handle.pushes.is_some()
     }
 
     /// Says that this container is ready, for a group with `ready = "signalled"`.
@@ -137,11 +145,17 @@ impl Job {
     ///
     /// In sync mode that takes every other trainer's step too. In bounded mode, it waits until this
     /// trainer is no more than `staleness` steps ahead. After an error, no later step can succeed.
+    ///
+    /// An interruption is no such error: called again with no push between, this goes on waiting
+    /// for the same step.
     pub fn step(&self) -> Result<()> {
         let pushes = self.handle.trainer()?;
         let trainer = pushes.trainer;
-        pushes.end_step(|progress, staged| {
-            self.handle.call(async move |session| session.end(trainer, &progress, &staged).await)
+        pushes.end_step(|ending| {
+            self.handle.network.spawn(async move |session| {
+                let outcome = session.end(trainer, &ending.progress, &ending.staged).await;
+                ending.settle(outcome);
+            });
         })
     }
 
@@ -156,13 +170,16 @@ impl Job {
     pub fn finish(&self) -> Result<()> {
         let Some(pushes) = &self.handle.pushes else { return Ok(()) };
         let trainer = pushes.trainer;
-        if !pushes.finish()? {
+        if self.has_left.load(Relaxed) {
             return Ok(());
         }
+        pushes.finish()?;
         self.handle.call(async move |session| {
             let call = async |server: &ServerStub, _| server.leave(trainer).await;
-            session.broadcast("the servers", ALL_SERVERS, call).await.map(drop)
-        })
+            session.broadcast("the servers", ALL_SERVERS, call).await
+        })?;
+        self.has_left.store(true, Relaxed);
+        Ok(())
     }
 
     /// Merges values into the metrics of `sateen status`.
@@ -172,5 +189,11 @@ impl Job {
     pub fn report(&self, metrics: &[(&str, f64)]) -> Result<()> {
         let metrics = metrics.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
         self.handle.call(async move |session| session.report(metrics).await)
+    }
+
+    /// Delivers the pushes and reports that are under way, and ends the connection. Every later
+    /// call fails. Dropping the job, and all that came from it, does the same.
+    pub fn close(&self) -> Result<()> {
+        self.handle.close()
     }
 }

@@ -8,12 +8,13 @@ use sateen_model::{
     MAX_PUSHES_IN_FLIGHT, Mode, Parameter, ParameterId, Part, Progress, PushId, Stamp, Trainer,
 };
 
+use crate::waiting::until;
 use crate::{Error, Result};
 
 /// A larger push goes alone.
 const MAX_BYTES_IN_FLIGHT: usize = 64 << 20;
 
-/// Every wait here is for a push or an `end`, and so ends within their time limit.
+/// Every wait here is for a push, a pull or an `end`, and so ends within their time limit.
 pub(crate) struct Pushes {
     pub(crate) trainer: Trainer,
     /// Pushes are applied on arrival, so the order of their arrival matters.
@@ -37,7 +38,12 @@ struct State {
     pushed: BTreeSet<ParameterId>,
     /// In sync mode, this step's pushes. The servers' memory for staging them bounds it.
     staged: Vec<Arc<Push>>,
+    /// The pulls in flight, by number.
+    reads: BTreeSet<u64>,
+    next_read: u64,
     ending: bool,
+    /// The wait for the last step's end was interrupted, and nothing was pushed since.
+    unawaited: bool,
     /// Once set, no step can end: it would count a push on some shards only.
     closed: Option<Error>,
 }
@@ -75,12 +81,23 @@ impl Pushes {
         self.state.lock().step
     }
 
+    fn wait(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
+        until(|limit| {
+            let mut state = self.state.lock();
+            self.changed.wait_while_for(&mut state, |state| !ready(state), limit);
+            ready(&state).then_some(state)
+        })
+    }
+
+    /// Waits for `ready` between the ends of two steps.
     fn when(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
-        let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |state| {
-            state.closed.is_none() && (state.ending || !ready(state))
-        });
+        let state = self.wait(|state| state.closed.is_some() || (!state.ending && ready(state)))?;
         state.closed.clone().map_or(Ok(state), Err)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock());
+        self.changed.notify_all();
     }
 
     /// Waits for room, and numbers a push.
@@ -93,6 +110,7 @@ impl Pushes {
         let id = PushId { trainer: self.trainer, sequence: state.next };
         let stamp = Stamp { id, settled: state.settled(), step: state.step };
         state.next += 1;
+        state.unawaited = false;
         state.in_flight.insert(id.sequence, (parameter, bytes));
         state.pushed.insert(parameter);
         let push = Arc::new(Push { parameter: of.clone(), parts, stamp });
@@ -100,49 +118,96 @@ impl Pushes {
         Ok(Ticket { pushes: self.clone(), push, outcome: None })
     }
 
-    /// Waits until a read of `parameter` would see this trainer's own applied pushes.
-    pub(crate) fn before_read(&self, parameter: ParameterId) {
-        if self.ordered {
-            self.changed.wait_while(&mut self.state.lock(), |state| state.is_pushing(parameter));
+    /// Waits until a read of `parameter` would see this trainer's own applied pushes, and in sync
+    /// mode no step that is half applied.
+    pub(crate) fn begin_read(self: &Arc<Self>, parameter: ParameterId) -> Result<Reading> {
+        let mut state = self.wait(|state| match self.ordered {
+            true => !state.is_pushing(parameter),
+            false => !state.ending,
+        })?;
+        let number = state.next_read;
+        state.next_read += 1;
+        state.reads.insert(number);
+        Ok(Reading { pushes: self.clone(), number })
+    }
+
+    pub(crate) fn drain(&self) -> Result<()> {
+        self.wait(|state| state.in_flight.is_empty()).map(drop)
+    }
+
+    /// Once every push is acknowledged, has `send` tell the servers, and waits for the next step.
+    pub(crate) fn end_step(self: &Arc<Self>, send: impl FnOnce(Ending)) -> Result<()> {
+        if !std::mem::take(&mut self.state.lock().unawaited) {
+            send(self.begin_ending()?);
         }
+        let ended = self.when(|_| true).map(drop);
+        if ended == Err(Error::Interrupted) {
+            self.state.lock().unawaited = true;
+        }
+        ended
     }
 
-    pub(crate) fn drain(&self) {
-        self.changed.wait_while(&mut self.state.lock(), |state| !state.in_flight.is_empty());
-    }
-
-    /// Once every push is acknowledged, tells the servers through `send`, and begins the next step.
-    pub(crate) fn end_step(
-        &self,
-        send: impl FnOnce(Progress, Vec<Arc<Push>>) -> Result<()>,
-    ) -> Result<()> {
-        let mut state = self.when(|state| state.in_flight.is_empty())?;
+    fn begin_ending(self: &Arc<Self>) -> Result<Ending> {
+        // A sync step must not overtake a prefetch, whose values would then depend on timing.
+        let earlier_reads = if self.ordered { 0 } else { self.state.lock().next_read };
+        let mut state = self.when(|state| {
+            state.in_flight.is_empty() && state.reads.range(..earlier_reads).next().is_none()
+        })?;
+        state.ending = true;
         let pushed = std::mem::take(&mut state.pushed).into_iter().collect();
         let progress = Progress { ended: state.step + 1, pushed };
         let staged = std::mem::take(&mut state.staged);
-        state.ending = true;
-        let sent = MutexGuard::unlocked(&mut state, || send(progress, staged));
-        state.ending = false;
-        match sent {
-            Ok(()) => state.step += 1,
-            Err(error) => state.close(error),
-        }
-        self.changed.notify_all();
-        state.closed.clone().map_or(Ok(()), Err)
+        Ok(Ending { pushes: self.clone(), progress, staged, outcome: None })
     }
 
-    /// Once every push is acknowledged, refuses any more. False if that was done before.
-    pub(crate) fn finish(&self) -> Result<bool> {
+    /// Once every push is acknowledged, refuses any more.
+    pub(crate) fn finish(&self) -> Result<()> {
         let finished = Error::Invalid("this trainer has called `finish`".into());
         match self.when(|state| state.in_flight.is_empty()) {
-            Ok(mut state) => {
-                state.closed = Some(finished);
-                self.changed.notify_all();
-                Ok(true)
-            }
-            Err(error) if error == finished => Ok(false),
-            Err(error) => Err(error),
+            Ok(mut state) => state.closed = Some(finished),
+            Err(error) if error == finished => {}
+            Err(error) => return Err(error),
         }
+        self.changed.notify_all();
+        Ok(())
+    }
+}
+
+/// One pull in flight.
+pub(crate) struct Reading {
+    pushes: Arc<Pushes>,
+    number: u64,
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        self.pushes.change(|state| _ = state.reads.remove(&self.number));
+    }
+}
+
+/// The end of a step, in flight. It counts as failed if it is dropped without an outcome.
+pub(crate) struct Ending {
+    pushes: Arc<Pushes>,
+    pub(crate) progress: Progress,
+    pub(crate) staged: Vec<Arc<Push>>,
+    outcome: Option<Result<()>>,
+}
+
+impl Ending {
+    pub(crate) fn settle(mut self, outcome: Result<()>) {
+        self.outcome = Some(outcome);
+    }
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.pushes.change(|state| {
+            state.ending = false;
+            match self.outcome.take().unwrap_or_else(|| Err(Error::closed())) {
+                Ok(()) => state.step += 1,
+                Err(error) => state.close(error),
+            }
+        });
     }
 }
 
@@ -161,11 +226,11 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut state = self.pushes.state.lock();
-        state.in_flight.remove(&self.push.stamp.id.sequence);
-        if let Err(error) = self.outcome.take().unwrap_or_else(|| Err(Error::thread_gone())) {
-            state.close(error);
-        }
-        self.pushes.changed.notify_all();
+        self.pushes.change(|state| {
+            state.in_flight.remove(&self.push.stamp.id.sequence);
+            if let Err(error) = self.outcome.take().unwrap_or_else(|| Err(Error::closed())) {
+                state.close(error);
+            }
+        });
     }
 }

@@ -24,7 +24,10 @@ use crate::{Error, Result};
 /// Bulk data travels in messages of about this size, several at a time, so that the client, the
 /// network and the server all work at once.
 const MESSAGE_BYTES: usize = 512 << 10;
-const MESSAGES_IN_FLIGHT: usize = 4;
+/// In flight to one server.
+const WINDOW_BYTES: usize = 4 * MESSAGE_BYTES;
+/// What a smaller message counts as. So 128 tables share a round trip, within a server's limit.
+const LEAST_MESSAGE_BYTES: usize = WINDOW_BYTES / 128;
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// The master is off the data path, so a silent one must not hold up a retry.
@@ -198,7 +201,7 @@ impl Session {
 
     fn link(&self, address: &str) -> Rc<Link> {
         let new =
-            || Rc::new(Link { stub: Mutex::new(None), window: Semaphore::new(MESSAGES_IN_FLIGHT) });
+            || Rc::new(Link { stub: Mutex::new(None), window: Semaphore::new(WINDOW_BYTES) });
         self.links.borrow_mut().entry(address.to_owned()).or_insert_with(new).clone()
     }
 
@@ -291,10 +294,11 @@ impl Session {
         self.limited("the servers", async |attempts| {
             loop {
                 let map = self.map()?;
-                let send = async |(owner, places): (ServerId, Vec<usize>)| {
+                let send = async |Message { owner, places, bytes }| {
                     let address = &map.addresses()[owner.0 as usize];
                     let link = self.link(address);
-                    let _turn = link.window.acquire().await;
+                    let bytes = bytes.clamp(LEAST_MESSAGE_BYTES, MESSAGE_BYTES);
+                    let _turn = link.window.acquire_many(bytes as u32).await;
                     let parts = places.iter().map(|&place| &parts[place]).collect();
                     let parcel = Parcel { epoch: map.epoch(), parameter: parameter.id(), parts };
                     (self.on_server(address, async |stub| call(stub, &parcel).await).await, places)
@@ -317,28 +321,35 @@ impl Session {
     }
 }
 
+struct Message {
+    owner: ServerId,
+    /// Of its parts.
+    places: Vec<usize>,
+    bytes: usize,
+}
+
 /// Packs the parts at `places` into messages, each for one server.
 fn messages(
     map: &ShardMap,
     parameter: &Parameter,
     parts: &[Part],
     places: impl Iterator<Item = usize>,
-) -> Vec<(ServerId, Vec<usize>)> {
-    let mut messages: Vec<(ServerId, Vec<usize>)> = Vec::new();
-    // Each server's latest message, and its size.
-    let mut open: BTreeMap<ServerId, (usize, usize)> = BTreeMap::new();
+) -> Vec<Message> {
+    let mut messages: Vec<Message> = Vec::new();
+    // The place of each server's latest message.
+    let mut open: BTreeMap<ServerId, usize> = BTreeMap::new();
     for place in places {
         let Part { shard, keys, .. } = &parts[place];
         let owner = map.owners()[shard.0 as usize];
         let bytes = size_of_val(&keys[..]) + parameter.values_of(keys) * size_of::<f32>();
-        match open.get_mut(&owner).filter(|(_, size)| *size < MESSAGE_BYTES) {
-            Some((message, size)) => {
-                messages[*message].1.push(place);
-                *size += bytes;
+        match open.get(&owner).map(|&at| &mut messages[at]).filter(|it| it.bytes < MESSAGE_BYTES) {
+            Some(message) => {
+                message.places.push(place);
+                message.bytes += bytes;
             }
             None => {
-                open.insert(owner, (messages.len(), bytes));
-                messages.push((owner, vec![place]));
+                open.insert(owner, messages.len());
+                messages.push(Message { owner, places: vec![place], bytes });
             }
         }
     }

@@ -8,17 +8,20 @@ use sateen_wire::ServerStub;
 
 use crate::handle::{ALL_SERVERS, Handle};
 use crate::route::{Route, check_finite};
-use crate::{Error, Result};
+use crate::{Error, Prefetch, Result};
 
 /// In one pull or push.
 const MAX_IDS: usize = 1 << 28;
+/// A warm start copies only this many values (16 MiB) at a time.
+const WARM_START_VALUES: usize = 4 << 20;
 
 /// A table on the servers. Any `u64` is an id, and a row is stored from its first push on.
 pub struct Table {
     handle: Arc<Handle>,
     parameter: Arc<Parameter>,
-    /// A push usually has the ids of the pull before it, so the last route is kept.
-    routing: Mutex<(Distinct, Option<Arc<Route>>)>,
+    /// A push usually has the ids of the last pull, or with a prefetch of the one before. So two
+    /// routes are kept, the newer first.
+    routing: Mutex<(Distinct, [Option<Arc<Route>>; 2])>,
 }
 
 impl Table {
@@ -35,7 +38,7 @@ impl Table {
 
     /// The number of rows that are stored.
     pub fn rows(&self) -> Result<u64> {
-        self.handle.before_read(&self.parameter);
+        let _reading = self.handle.begin_read(&self.parameter)?;
         let id = self.parameter.id();
         self.handle.call(async move |session| {
             let call = async |server: &ServerStub, epoch| server.rows(epoch, id).await;
@@ -51,10 +54,36 @@ impl Table {
 
     /// As [`Self::pull`], into a buffer of `ids.len() * dim` values.
     pub fn pull_into(&self, ids: &[u64], rows: &mut [f32]) -> Result<()> {
-        let route = self.route(ids, rows.len())?;
-        let mut values = vec![Vec::new(); route.parts.len()];
-        self.handle.pull(&self.parameter, &route.parts, |place, pulled| values[place] = pulled)?;
-        route.spread(&values, self.dim(), rows);
+        self.check_sizes(ids, rows.len())?;
+        self.prefetch(ids)?.wait_into(rows)
+    }
+
+    /// Starts a pull, and returns without waiting for it. Those that are started together, of any
+    /// tables and tensors, share a round trip to each server.
+    pub fn prefetch(&self, ids: &[u64]) -> Result<Prefetch> {
+        let route = self.route(ids, ids.len() * self.dim())?;
+        Prefetch::start(&self.handle, &self.parameter, &route.parts.clone(), Some(route))
+    }
+
+    /// Stores a row for each id that has none, with fresh slots. Returns when all are stored.
+    ///
+    /// Stored rows win, so a trainer can repeat this after a restart or a resume.
+    pub fn warm_start(&self, ids: &[u64], rows: &[f32]) -> Result<()> {
+        self.check_sizes(ids, rows.len())?;
+        let (table, dim, mut distinct) = (&self.parameter, self.dim(), Distinct::default());
+        if let Some(place) = rows.iter().position(|value| !value.is_finite()) {
+            let wrong = format!("{} in the row for id {}", rows[place], ids[place / dim]);
+            return Err(Error::refused(table.invalid(wrong)));
+        }
+        distinct.reset(ids.len());
+        if let Some(id) = ids.iter().find(|&&id| !distinct.insert(id).1) {
+            return Err(Error::refused(table.invalid(format!("id {id} has two rows"))));
+        }
+        let run = WARM_START_VALUES / dim;
+        for (ids, rows) in ids.chunks(run).zip(rows.chunks(run * dim)) {
+            let route = Route::new(table, self.handle.sharding()?, ids, &mut distinct);
+            self.handle.initialize(table, route.sum(rows, dim))?;
+        }
         Ok(())
     }
 
@@ -68,7 +97,7 @@ impl Table {
         self.handle.push(&self.parameter, parts)
     }
 
-    fn route(&self, ids: &[u64], values: usize) -> Result<Arc<Route>> {
+    fn check_sizes(&self, ids: &[u64], values: usize) -> Result<()> {
         let (table, count, dim) = (&self.parameter, ids.len(), self.dim());
         if count > MAX_IDS {
             return Err(Error::Invalid(format!(
@@ -81,11 +110,17 @@ impl Table {
                 "{table}: expected {expected} values ({count} ids of dim {dim}), got {values}"
             )));
         }
-        let (distinct, last) = &mut *self.routing.lock();
-        let route = match last.take().filter(|route| route.ids == ids) {
-            Some(route) => route,
-            None => Arc::new(Route::new(table, self.handle.sharding()?, ids, distinct)),
-        };
-        Ok(last.insert(route).clone())
+        Ok(())
+    }
+
+    fn route(&self, ids: &[u64], values: usize) -> Result<Arc<Route>> {
+        self.check_sizes(ids, values)?;
+        let (distinct, kept) = &mut *self.routing.lock();
+        if let Some(route) = kept.iter().flatten().find(|route| route.ids == ids) {
+            return Ok(route.clone());
+        }
+        let route = Arc::new(Route::new(&self.parameter, self.handle.sharding()?, ids, distinct));
+        *kept = [Some(route.clone()), kept[0].take()];
+        Ok(route)
     }
 }

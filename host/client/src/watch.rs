@@ -7,9 +7,9 @@ use std::time::Duration;
 use futures::future::LocalBoxFuture;
 use sateen_coord::{Client, Seen};
 use sateen_model::store::StoreError;
-use tokio::time::timeout;
 
 use crate::handle::Handle;
+use crate::waiting::Pending;
 use crate::{Error, Result};
 
 /// Reads what is called by a name. Given what was last read, it waits for a change.
@@ -42,11 +42,13 @@ impl<T: 'static> Watch<T> {
             session.in_store("the store", read).await
         })?);
         let current = present(seen.value.clone());
+        let mut change = None;
         let next = move |limit| {
             let (name, last) = (name.clone(), seen.clone());
-            let changed = handle.call(async move |session| {
-                let changed = timeout(limit, read(session.store()?, &name, Some(&last))).await;
-                changed.ok().transpose().map_err(Error::store)
+            let changed = Pending::poll(&mut change, limit, || {
+                handle.network.start(async move |session| {
+                    read(session.store()?, &name, Some(&last)).await.map_err(Error::store)
+                })
             })?;
             let Some(changed) = changed else { return Ok(None) };
             seen = Arc::new(changed);
@@ -71,7 +73,8 @@ impl<T: 'static> Watch<T> {
         Ok(&self.current)
     }
 
-    /// Returns `None` if there is no change within `limit`, which must allow for a round trip.
+    /// Returns `None` if there is no change within `limit`. With a limit of 0 it polls: a change
+    /// comes with a later call.
     pub fn wait_for(&mut self, limit: Duration) -> Result<Option<&T>> {
         let Some(changed) = (self.next)(limit)? else { return Ok(None) };
         self.current = changed;

@@ -34,6 +34,13 @@ impl Block {
         }
     }
 
+    pub(crate) fn holds(&self, key: u64) -> bool {
+        match &self.values {
+            Values::Table(table) => table.holds(key),
+            Values::Dense(dense) => dense.holds(key),
+        }
+    }
+
     /// Any row can be read and updated, but a slice only once it has initial values.
     pub(crate) fn check_present(&self, schema: &Schema, keys: &[u64]) -> Result<(), Refusal> {
         match &self.values {
@@ -103,7 +110,7 @@ impl Block {
         memory: &mut Reservation,
     ) -> Result<(), Refusal> {
         let bytes = schema.bytes_of(keys);
-        let _room = memory.another(bytes, &schema.parameter)?;
+        let _room = self.reserve(schema, keys, if schema.parameter.is_table() { 0 } else { bytes }, memory)?;
         match &mut self.values {
             Values::Table(table) => table.insert(keys, &columns),
             Values::Dense(dense) => dense.insert(keys[0], columns),

@@ -90,17 +90,26 @@ impl Shard {
         Ok(block.pull(schema, keys))
     }
 
-    /// Stores the slices that have no values yet.
+    /// Stores the rows or slices that have no values yet.
     pub fn initialize(&mut self, schema: &Schema, part: &Part) -> Result<(), Refusal> {
-        let block = block(&mut self.blocks, schema);
+        let (block, parameter) = (block(&mut self.blocks, schema), &schema.parameter);
         let mut rest = part.values.as_slice();
-        for key in part.keys.chunks(1) {
-            let weights;
-            (weights, rest) = rest.split_at(schema.parameter.values_of(key));
-            if block.check_present(schema, key).is_err() {
-                let slots = schema.slots.iter().map(|slot| vec![slot.initial; weights.len()]);
-                let columns = iter::once(weights.to_vec()).chain(slots).collect();
-                block.insert(schema, key, columns, &mut self.memory)?;
+        // A slice is stored alone, and rows together.
+        for run in part.keys.chunks(if parameter.is_table() { usize::MAX } else { 1 }) {
+            let (mut keys, mut weights) = (Vec::new(), Vec::new());
+            for &key in run {
+                let values;
+                (values, rest) = rest.split_at(parameter.values_of(&[key]));
+                if !block.holds(key) {
+                    keys.push(key);
+                    weights.extend_from_slice(values);
+                }
+            }
+            if !keys.is_empty() {
+                let (width, rows) = (parameter.width(), weights.len() / parameter.width());
+                let slots = schema.slots.iter().map(|it| vec![it.initial; rows * it.width(width)]);
+                let columns = iter::once(weights).chain(slots).collect();
+                block.insert(schema, &keys, columns, &mut self.memory)?;
             }
         }
         Ok(())

@@ -118,7 +118,7 @@ impl Table {
         }
     }
 
-    /// Stores whole rows, as read from a checkpoint.
+    /// Stores whole rows, none of which it holds.
     pub(crate) fn insert(&mut self, ids: &[u64], columns: &[Vec<f32>]) {
         let rows: Vec<_> = ids.iter().map(|&id| Some(self.index.insert(id))).collect();
         self.scatter(&rows, columns);

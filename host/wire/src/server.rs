@@ -21,7 +21,7 @@ pub trait ServerService: 'static {
     /// waits until the server has initial values, or returns true if the caller should send them.
     async fn declare(&self, parameter: Parameter, by: Option<Trainer>) -> Result<bool, Refusal>;
 
-    /// Stores those slices of a dense tensor that have no values yet.
+    /// Stores those rows, or slices of a dense tensor, that have no values yet.
     async fn initialize(&self, parcel: Parcel) -> Result<(), Refusal>;
 
     /// The values of each part's keys.

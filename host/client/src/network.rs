@@ -1,0 +1,104 @@
+//! The thread that does a connection's networking, and the way to give it work.
+
+use std::rc::Rc;
+use std::sync::mpsc;
+use std::thread;
+
+use futures::future::LocalBoxFuture;
+use parking_lot::Mutex;
+use sateen_spec::JobDir;
+use sateen_wire::Welcome;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+
+use crate::session::Session;
+use crate::waiting::Pending;
+use crate::{Error, Result};
+
+type Task = Box<dyn FnOnce(Rc<Session>) -> LocalBoxFuture<'static, ()> + Send>;
+
+pub(crate) struct Network {
+    /// It holds at most one task for each blocked caller, prefetch, watch and push in flight.
+    /// `None` ends the thread.
+    tasks: UnboundedSender<Option<Task>>,
+    /// Fails once the thread has ended. The first to close takes it.
+    thread: Mutex<Option<Pending<Welcome>>>,
+}
+
+impl Network {
+    pub(crate) fn join(dir: JobDir, instance: Option<(String, u32)>) -> Result<(Self, Welcome)> {
+        let (tasks, queue) = unbounded_channel();
+        let ((joined, welcome), (wanted, unwanted)) = (mpsc::channel(), oneshot::channel());
+        // The future is not `Send` once it runs, so it is made on the thread.
+        let run = move || {
+            let run = sateen_wire::block_on(async {
+                let instance = instance.as_ref().map(|(group, id)| (group.as_str(), *id));
+                let (session, welcome) = tokio::select! {
+                    joined = Session::join(dir, instance) => joined?,
+                    _ = unwanted => return Ok(()),
+                };
+                drop(joined.send(Ok(welcome)));
+                serve(Rc::new(session), queue).await;
+                Ok(())
+            });
+            if let Err(error) = run.map_err(Error::io).flatten() {
+                drop(joined.send(Err(error)));
+            }
+        };
+        thread::Builder::new().name("sateen-client".into()).spawn(run).map_err(Error::io)?;
+        let mut thread = Pending::new(welcome, wanted);
+        let welcome = thread.wait()?;
+        Ok((Self { tasks, thread: Some(thread).into() }, welcome))
+    }
+
+    /// Runs `task` to its end. If the connection closes first, the task is dropped.
+    pub(crate) fn spawn(&self, task: impl AsyncFnOnce(&Session) + Send + 'static) {
+        let task: Task = Box::new(|session| Box::pin(async move { task(&session).await }));
+        drop(self.tasks.send(Some(task)));
+    }
+
+    /// Runs `task` for as long as the results that it sends are wanted.
+    pub(crate) fn stream<T: Send + 'static>(
+        &self,
+        task: impl AsyncFnOnce(&Session, mpsc::Sender<Result<T>>) + Send + 'static,
+    ) -> Pending<T> {
+        let ((sender, results), (wanted, unwanted)) = (mpsc::channel(), oneshot::channel());
+        self.spawn(async move |session| {
+            tokio::select! {
+                biased;
+                () = task(session, sender) => {}
+                _ = unwanted => {}
+            }
+        });
+        Pending::new(results, wanted)
+    }
+
+    /// Runs `task` for as long as its result is wanted.
+    pub(crate) fn start<T: Send + 'static>(
+        &self,
+        task: impl AsyncFnOnce(&Session) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        self.stream(async move |session, done| drop(done.send(task(session).await)))
+    }
+
+    /// Ends the thread, and waits until it has taken its leave.
+    pub(crate) fn close(&self) -> Result<()> {
+        drop(self.tasks.send(None));
+        let thread = self.thread.lock().take();
+        match thread.map(|mut thread| thread.wait()) {
+            Some(Err(Error::Interrupted)) => Err(Error::Interrupted),
+            _ => Ok(()),
+        }
+    }
+}
+
+async fn serve(session: Rc<Session>, mut queue: UnboundedReceiver<Option<Task>>) {
+    let shared = session.clone();
+    spawn_local(async move { tokio::join!(shared.stay_live(), shared.keep_storing_metrics()) });
+    while let Some(Some(task)) = queue.recv().await {
+        spawn_local(task(session.clone()));
+    }
+    drop(queue);
+    session.leave().await;
+}

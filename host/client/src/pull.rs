@@ -1,0 +1,123 @@
+//! A pull that is on its way.
+
+use std::sync::Arc;
+
+use sateen_model::{Parameter, Part};
+use sateen_wire::{Parcel, ServerStub};
+
+use crate::handle::Handle;
+use crate::route::Route;
+use crate::waiting::Pending;
+use crate::{Error, Result};
+
+/// Values that are being fetched, from [`Table::prefetch`](crate::Table::prefetch) or
+/// [`Dense::prefetch`](crate::Dense::prefetch). Dropping it cancels the pull.
+///
+/// In a sync trainer, they are exactly those of the step in which it began, whenever they are read.
+/// Otherwise they hold at least the pushes that this connection had made by then.
+#[must_use = "dropping a prefetch cancels it"]
+pub struct Prefetch {
+    /// So that the connection outlives this.
+    _handle: Arc<Handle>,
+    parameter: Arc<Parameter>,
+    /// Keys only.
+    parts: Arc<[Part]>,
+    /// `None` for a dense tensor.
+    route: Option<Arc<Route>>,
+    /// A message's places in `parts`, and their values.
+    arrivals: Pending<(Vec<usize>, Vec<Vec<f32>>)>,
+    /// By place. They are kept, so that a wait can be repeated.
+    values: Vec<Vec<f32>>,
+    missing: usize,
+    failure: Option<Error>,
+}
+
+impl Prefetch {
+    pub(crate) fn start(
+        handle: &Arc<Handle>,
+        parameter: &Arc<Parameter>,
+        parts: &Arc<[Part]>,
+        route: Option<Arc<Route>>,
+    ) -> Result<Self> {
+        let reading = handle.begin_read(parameter)?;
+        let (parameter, parts) = (parameter.clone(), parts.clone());
+        let (sent_parameter, sent_parts) = (parameter.clone(), parts.clone());
+        let arrivals = handle.network.stream(async move |session, arrived| {
+            let call =
+                async |server: &ServerStub, parcel: &Parcel<&Part>| server.pull(parcel).await;
+            let done = |places, values| drop(arrived.send(Ok((places, values))));
+            if let Err(error) = session.scatter(&sent_parameter, &sent_parts, call, done).await {
+                drop(arrived.send(Err(error)));
+            }
+            drop(reading);
+        });
+        let (missing, values) = (parts.len(), vec![Vec::new(); parts.len()]);
+        let _handle = handle.clone();
+        Ok(Self { _handle, parameter, parts, route, arrivals, values, missing, failure: None })
+    }
+
+    fn len(&self) -> usize {
+        let of_rows = |route: &Arc<Route>| route.ids.len() * self.parameter.width();
+        self.route.as_ref().map_or(self.parameter.dense_len(), of_rows)
+    }
+
+    /// Waits for the values, and returns them as `pull` would.
+    pub fn wait(&mut self) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.len()];
+        self.wait_into(&mut values).map(|()| values)
+    }
+
+    /// As [`Self::wait`], into a buffer of their size.
+    pub fn wait_into(&mut self, to: &mut [f32]) -> Result<()> {
+        let (expected, given) = (self.len(), to.len());
+        if given != expected {
+            let wrong = format!("expected {expected} values, got {given}");
+            return Err(Error::refused(self.parameter.invalid(wrong)));
+        }
+        while self.missing > 0 {
+            for (place, values) in self.receive()? {
+                self.values[place] = values;
+            }
+        }
+        match &self.route {
+            Some(route) => route.spread(&self.values, self.parameter.width(), to),
+            None => {
+                let parts = self.values.iter().enumerate();
+                parts.for_each(|(place, values)| self.copy_slices(place, values, to));
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies a dense tensor's parts as they arrive, and keeps none.
+    pub(crate) fn stream_slices(mut self, to: &mut [f32]) -> Result<()> {
+        while self.missing > 0 {
+            self.receive()?.for_each(|(place, values)| self.copy_slices(place, &values, to));
+        }
+        Ok(())
+    }
+
+    fn copy_slices(&self, place: usize, mut values: &[f32], to: &mut [f32]) {
+        for range in self.parts[place].keys.iter().map(|&key| self.parameter.slice(key)) {
+            let slice;
+            (slice, values) = values.split_at(range.len());
+            to[range].copy_from_slice(slice);
+        }
+    }
+
+    /// The next message's parts, each with its place.
+    fn receive(&mut self) -> Result<impl Iterator<Item = (usize, Vec<f32>)> + use<>> {
+        let arrived = self.failure.clone().map_or_else(|| self.arrivals.wait(), Err);
+        let checked = arrived.and_then(|(places, values)| {
+            let size = |&place: &usize| self.parameter.values_of(&self.parts[place].keys);
+            if !places.iter().map(size).eq(values.iter().map(Vec::len)) {
+                let wrong = format!("{}: a server sent a wrong number of values", self.parameter);
+                return Err(Error::Failed(wrong));
+            }
+            self.missing -= places.len();
+            Ok(places.into_iter().zip(values))
+        });
+        self.failure = checked.as_ref().err().filter(|&why| *why != Error::Interrupted).cloned();
+        checked
+    }
+}
