@@ -37,6 +37,10 @@ impl Running {
         Ok(output.stdout)
     }
 
+    pub(crate) fn home(&self) -> &Path {
+        self.home.path()
+    }
+
     pub(crate) fn dir(&self) -> Result<JobDir> {
         Ok(Home::at(self.home.path())?.dir_for(NAME))
     }

@@ -1,10 +1,11 @@
-//! `cargo bench` measures Adam in the sandbox, steps through a real server, and the master.
+//! `cargo bench` measures Adam in the sandbox, steps through a real server from Rust and Python, and the master.
 //!
 //! Arguments choose benchmarks by name. docs/performance.md has the method.
 
 mod adam;
 mod job;
 mod master;
+mod python;
 mod timing;
 mod workloads;
 
@@ -16,11 +17,12 @@ const SATEEN: &str = env!("CARGO_BIN_EXE_sateen");
 
 type Benchmark = fn(&Path) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 8] = [
+const BENCHMARKS: [(&str, Benchmark); 9] = [
     ("adam", adam::compare),
     ("load", adam::load),
     ("async", |sateen| workloads::run(sateen, "async")),
     ("sync", |sateen| workloads::run(sateen, "sync")),
+    ("python", python::compare),
     ("restart", master::restart),
     ("launch", master::launch),
     ("takeover", master::takeover),

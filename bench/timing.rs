@@ -31,18 +31,20 @@ pub(crate) fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     work().map(|()| start.elapsed().as_secs_f64())
 }
 
+/// Steps a second, in one window.
+pub(crate) fn window(mut step: impl FnMut() -> Result<()>) -> Result<f64> {
+    let (start, mut steps) = (Instant::now(), 0);
+    while start.elapsed() < WINDOW {
+        step()?;
+        steps += 1;
+    }
+    Ok(f64::from(steps) / start.elapsed().as_secs_f64())
+}
+
 /// Steps a second, over several windows after one to warm up.
 pub(crate) fn rate(mut step: impl FnMut() -> Result<()>) -> Result<Spread> {
-    let mut window = || {
-        let (start, mut steps) = (Instant::now(), 0);
-        while start.elapsed() < WINDOW {
-            step()?;
-            steps += 1;
-        }
-        Ok(f64::from(steps) / start.elapsed().as_secs_f64())
-    };
-    window()?;
-    (0..WINDOWS).map(|_| window()).collect::<Result<_>>().map(Spread::of)
+    window(&mut step)?;
+    (0..WINDOWS).map(|_| window(&mut step)).collect::<Result<_>>().map(Spread::of)
 }
 
 /// Normally distributed, with a standard deviation of 0.1.

@@ -11,15 +11,16 @@ use crate::timing::{SEED, Spread, gradient, rate};
 
 pub(crate) const DENSE: usize = 4_194_304;
 const ROWS: u64 = 1_000_000;
-const DIM: usize = 16;
-const BATCH: usize = 16_384;
+pub(crate) const DIM: usize = 16;
+pub(crate) const BATCH: usize = 16_384;
 const BATCHES: usize = 128;
 const ZIPF_EXPONENT: f64 = 1.1;
 const ADAGRAD_LR: f32 = 0.05;
 const ADAGRAD_INITIAL: f32 = 0.1;
 const ADAM_LR: f32 = 0.001;
 
-pub(crate) fn run(sateen: &Path, mode: &str) -> Result<()> {
+/// A job of one server, with a place for one trainer.
+pub(crate) fn start(sateen: &Path, mode: &str) -> Result<Running> {
     let settings = format!(
         r#"training.mode = "{mode}"
         optimizers.sparse = {{ plugin = "adagrad", params = {{ lr = {ADAGRAD_LR}, initial_accumulator_value = {ADAGRAD_INITIAL} }} }}
@@ -28,7 +29,31 @@ pub(crate) fn run(sateen: &Path, mode: &str) -> Result<()> {
     // The container only keeps the trainer's place, for as long as this process lives.
     let keeper = format!("['tail', '--pid={}', '-f', '/dev/null']", std::process::id());
     let group = format!("groups.trainer = {{ trainer = true, command = {keeper} }}");
-    let running = Running::start(sateen, &format!("{settings}\n{group}"))?;
+    Running::start(sateen, &format!("{settings}\n{group}"))
+}
+
+pub(crate) fn table(job: &Job) -> Result<Table> {
+    Ok(job.table("sparse", DIM, "sparse", Init::Normal { std: 0.01 })?)
+}
+
+/// A step pulls and pushes the next batch.
+pub(crate) fn sparse_step(
+    job: &Job,
+    table: &Table,
+    batches: &[Vec<u64>],
+    gradients: &[f32],
+) -> impl FnMut() -> Result<()> {
+    let (mut batches, mut rows) = (batches.iter().cycle(), vec![0.0; gradients.len()]);
+    move || {
+        let ids = batches.next().map_or(&[][..], Vec::as_slice);
+        table.pull_into(ids, &mut rows)?;
+        table.push(ids, gradients)?;
+        Ok(job.step()?)
+    }
+}
+
+pub(crate) fn run(sateen: &Path, mode: &str) -> Result<()> {
+    let running = start(sateen, mode)?;
     let job = running.connect("trainer")?;
     let memory = || {
         let bytes = running.status()?["groups"]["servers"]["instances"][0]["memory_bytes"].as_u64();
@@ -36,7 +61,7 @@ pub(crate) fn run(sateen: &Path, mode: &str) -> Result<()> {
     };
     println!("One trainer and one server in {mode} mode, in steps a second");
 
-    let table = job.table("sparse", DIM, "sparse", Init::Normal { std: 0.01 })?;
+    let table = table(&job)?;
     let empty = memory()?;
     fill(&job, &table)?;
     let bytes = (memory()? - empty) / ROWS;
@@ -44,14 +69,7 @@ pub(crate) fn run(sateen: &Path, mode: &str) -> Result<()> {
     let (zipf, gradients) = (zipf_batches(), gradient(BATCH * DIM));
     check_adagrad(&job, &table, &zipf[0], &gradients)?;
     for (name, batches) in [("sparse, Zipf", zipf), ("sparse, uniform", uniform_batches())] {
-        let (mut batches, mut rows) = (batches.iter().cycle(), vec![0.0; BATCH * DIM]);
-        let step = || {
-            let ids = batches.next().map_or(&[][..], Vec::as_slice);
-            table.pull_into(ids, &mut rows)?;
-            table.push(ids, &gradients)?;
-            Ok(job.step()?)
-        };
-        show(name, &rate(step)?);
+        show(name, &rate(sparse_step(&job, &table, &batches, &gradients))?);
     }
     show("dense", &dense(&job)?);
 
@@ -75,7 +93,7 @@ fn spread(index: u64) -> u64 {
 }
 
 /// A gradient of zero stores a row, and leaves it and its slot as they began.
-fn fill(job: &Job, table: &Table) -> Result<()> {
+pub(crate) fn fill(job: &Job, table: &Table) -> Result<()> {
     for ids in (0..ROWS).map(spread).collect::<Vec<_>>().chunks(BATCH) {
         table.push(ids, &vec![0.0; ids.len() * DIM])?;
         job.step()?;
@@ -88,13 +106,13 @@ fn batches(mut index: impl FnMut() -> u64) -> Vec<Vec<u64>> {
     (0..BATCHES).map(|_| (0..BATCH).map(|_| spread(index())).collect()).collect()
 }
 
-fn uniform_batches() -> Vec<Vec<u64>> {
+pub(crate) fn uniform_batches() -> Vec<Vec<u64>> {
     let mut random = fastrand::Rng::with_seed(SEED);
     batches(|| random.u64(..ROWS))
 }
 
 /// The ranks are scattered over the table.
-fn zipf_batches() -> Vec<Vec<u64>> {
+pub(crate) fn zipf_batches() -> Vec<Vec<u64>> {
     let mut random = fastrand::Rng::with_seed(SEED);
     let mut by_rank: Vec<u64> = (0..ROWS).collect();
     random.shuffle(&mut by_rank);

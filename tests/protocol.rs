@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{fs, thread};
 
-use sateen_model::{Epoch, ParameterId, Part, Progress, PushId, Refusal, ShardMap, Stamp, Trainer};
+use sateen_model::{
+    Epoch, Init, ParameterId, Part, Progress, PushId, Refusal, ShardMap, Stamp, Trainer,
+};
 use sateen_wire::{CallError, MasterStub, Parcel, ServerStub, block_on};
 
-use crate::harness::{Running, SGD, Site, assert_contains};
+use crate::harness::{Running, SGD, Site, assert_contains, until};
 use crate::parameters::scalars;
 
 /// A trainer without the client, and so without its care.
@@ -246,36 +248,70 @@ fn proxy<F: FnMut(&mut [u8]) -> bool + Send + 'static>(
 /// The master restores its address a few times in each of these.
 const KEEP_DETOUR: &str = "coordination.session_timeout = '1h'";
 
-/// From now on, clients reach the servers over connections that break at random. Returns the
-/// number of breaks.
-fn make_network_lossy(job: &Running<'_>) -> Arc<AtomicUsize> {
-    let cuts = Arc::new(AtomicUsize::new(0));
-    let detour = |address: &String| {
-        let (cuts, mut seeds) = (cuts.clone(), fastrand::Rng::with_seed(1));
-        let lossy = proxy(address.clone(), move || {
-            let (cuts, mut random) = (cuts.clone(), seeds.fork());
-            move |_: &mut [u8]| {
-                let cut = random.u8(..30) == 0;
-                cuts.fetch_add(cut.into(), SeqCst);
-                !cut
-            }
-        });
-        (address.clone(), lossy)
-    };
-    let detours: Vec<_> = shard_map(job).addresses().iter().map(detour).collect();
+/// From now on, clients reach each server through the address that `detour` gives for it.
+fn reroute(job: &Running<'_>, mut detour: impl FnMut(String) -> String) {
+    let with_detour = |address: &String| (address.clone(), detour(address.clone()));
+    let detours: Vec<_> = shard_map(job).addresses().iter().map(with_detour).collect();
     let master = proxy(job.dir().master_address().unwrap(), move || {
         let detours = detours.clone();
         move |bytes: &mut [u8]| {
-            for (real, lossy) in &detours {
+            for (real, other) in &detours {
                 if let Some(at) = bytes.windows(real.len()).position(|it| it == real.as_bytes()) {
-                    bytes[at..][..real.len()].copy_from_slice(lossy.as_bytes());
+                    bytes[at..][..real.len()].copy_from_slice(other.as_bytes());
                 }
             }
             true
         }
     });
     fs::write(job.dir().address_file(), master).unwrap();
+}
+
+/// Connections to the servers break at random. Returns the number of breaks.
+fn make_network_lossy(job: &Running<'_>) -> Arc<AtomicUsize> {
+    let cuts = Arc::new(AtomicUsize::new(0));
+    reroute(job, |address| {
+        let (cuts, mut seeds) = (cuts.clone(), fastrand::Rng::with_seed(1));
+        proxy(address, move || {
+            let (cuts, mut random) = (cuts.clone(), seeds.fork());
+            move |_: &mut [u8]| {
+                let cut = random.u8(..30) == 0;
+                cuts.fetch_add(cut.into(), SeqCst);
+                !cut
+            }
+        })
+    });
     cuts
+}
+
+#[test]
+fn a_hundred_tables_are_asked_for_before_the_first_answer() {
+    const ID: u64 = 0x1234_5678_9abc_def0;
+    let site = Site::new();
+    let job = site.start(1, 1, &[SGD, KEEP_DETOUR]);
+    let asked = Arc::new(AtomicUsize::new(0));
+    reroute(&job, |address| {
+        let (asked, mut is_answer) = (asked.clone(), true);
+        proxy(address, move || {
+            is_answer = !is_answer;
+            let (asked, mut sent) = (asked.clone(), Vec::new());
+            move |bytes: &mut [u8]| {
+                if is_answer {
+                    until("all pulls", || [0, 100].contains(&asked.load(SeqCst)));
+                } else {
+                    sent.extend_from_slice(bytes);
+                    let pulls = sent.windows(8).filter(|it| *it == ID.to_le_bytes()).count();
+                    asked.store(pulls, SeqCst);
+                }
+                true
+            }
+        })
+    });
+    let trainer = job.trainer(0);
+    let open = |number| trainer.table(&format!("t{number}"), 1, "default", Init::Zeros).unwrap();
+    let tables: Vec<_> = (0..100).map(open).collect();
+    let pulls: Vec<_> = tables.iter().map(|table| table.prefetch(&[ID]).unwrap()).collect();
+    pulls.into_iter().for_each(|mut pull| assert_eq!(pull.wait().unwrap(), [0.0]));
+    assert_eq!(asked.load(SeqCst), 100);
 }
 
 #[test]

@@ -200,8 +200,7 @@ impl Session {
     }
 
     fn link(&self, address: &str) -> Rc<Link> {
-        let new =
-            || Rc::new(Link { stub: Mutex::new(None), window: Semaphore::new(WINDOW_BYTES) });
+        let new = || Rc::new(Link { stub: Mutex::new(None), window: Semaphore::new(WINDOW_BYTES) });
         self.links.borrow_mut().entry(address.to_owned()).or_insert_with(new).clone()
     }
 

@@ -110,7 +110,12 @@ impl Block {
         memory: &mut Reservation,
     ) -> Result<(), Refusal> {
         let bytes = schema.bytes_of(keys);
-        let _room = self.reserve(schema, keys, if schema.parameter.is_table() { 0 } else { bytes }, memory)?;
+        let _room = self.reserve(
+            schema,
+            keys,
+            if schema.parameter.is_table() { 0 } else { bytes },
+            memory,
+        )?;
         match &mut self.values {
             Values::Table(table) => table.insert(keys, &columns),
             Values::Dense(dense) => dense.insert(keys[0], columns),

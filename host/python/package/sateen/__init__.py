@@ -1,0 +1,47 @@
+"""Train on a Sateen job's parameter servers. `sateen.torch` has the PyTorch modules."""
+
+from sateen._coordination import Announcement, Candidacy, Endpoint, Fence, Leader, Lock, Watch
+from sateen._errors import (
+    ConflictError,
+    Error,
+    FailedError,
+    InDoubtError,
+    InvalidError,
+    TimedOutError,
+)
+from sateen._events import Event, Events, LogLevels, Message, Resized, SecretChanged, Stop
+from sateen._job import Job, connect
+from sateen._native import VERSION as _VERSION
+from sateen._parameters import Dense, Prefetch, Table
+from sateen._store import Entry, Store
+
+__version__ = _VERSION
+__all__ = [
+    "Announcement",
+    "Candidacy",
+    "ConflictError",
+    "Dense",
+    "Endpoint",
+    "Entry",
+    "Error",
+    "Event",
+    "Events",
+    "FailedError",
+    "Fence",
+    "InDoubtError",
+    "InvalidError",
+    "Job",
+    "Leader",
+    "Lock",
+    "LogLevels",
+    "Message",
+    "Prefetch",
+    "Resized",
+    "SecretChanged",
+    "Stop",
+    "Store",
+    "Table",
+    "TimedOutError",
+    "Watch",
+    "connect",
+]

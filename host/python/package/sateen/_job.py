@@ -1,0 +1,237 @@
+"""A connection to a running job."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Literal, SupportsFloat
+
+from numpy.typing import ArrayLike
+
+from sateen import _arguments, _native
+from sateen._arguments import Floats, text
+from sateen._coordination import Announcement, Candidacy, Endpoint, Leader, Lock, Watch
+from sateen._errors import TimedOutError
+from sateen._events import Events
+from sateen._outbox import Outbox
+from sateen._parameters import Dense, Remote, Table
+from sateen._store import Store
+
+Init = Literal["zeros", "normal", "uniform"]
+
+
+class Job(Remote):
+    """A running job, from `connect`. Any thread can use it, and `with` closes it."""
+
+    def __init__(self, native: _native.Job, place: tuple[int, int] | None = None) -> None:
+        self._native = native
+        self._process = os.getpid()
+        self._place = place
+        self._closed = False
+        self._outbox = Outbox()
+        _open.add(self)
+
+    @property
+    def instance(self) -> int:
+        """This container's number in its group, from 0. It is 0 outside the job."""
+        return self._place[0] if self._place else self._native.instance()
+
+    @property
+    def instances(self) -> int:
+        """The size of this container's group, as `events` last told. It is 1 outside the job."""
+        return self._place[1] if self._place else self._native.instances()
+
+    @property
+    def is_trainer(self) -> bool:
+        """Whether this connection can push and take steps."""
+        return self._native.is_trainer()
+
+    @property
+    def current_step(self) -> int:
+        """The steps that this trainer has ended. For a reader, those that all trainers have."""
+        return self._native.current_step()
+
+    def table(
+        self,
+        name: str,
+        dim: int,
+        optimizer: str = "default",
+        init: Init = "zeros",
+        *,
+        scale: float = 0.01,
+    ) -> Table:
+        """Opens a table, which the first caller creates. All must give the same arguments.
+
+        `scale` is the standard deviation for "normal", and the largest magnitude for "uniform".
+        """
+        name, dim = text(name, "name"), _arguments.whole(dim, "dim", 1, 2**32 - 1)
+        optimizer, scale = text(optimizer, "optimizer"), _arguments.real(scale, "scale")
+        return Table(self._native.table(name, dim, optimizer, text(init, "init"), scale), name, dim)
+
+    def dense(self, name: str, initial: ArrayLike, optimizer: str = "default") -> Dense:
+        """Opens a dense tensor. A checkpoint's values win, and then the first trainer's."""
+        name, optimizer = text(name, "name"), text(optimizer, "optimizer")
+        values = _arguments.floats(initial, None, f"dense tensor `{name}`", "initial values")
+        native = self._native.dense(name, values.shape, values.ravel(), optimizer)
+        return Dense(native, name, values.shape)
+
+    def pull(self, ids: Mapping[Table, ArrayLike]) -> dict[Table, Floats]:
+        """The rows of many tables, in one round trip to each server."""
+        if not isinstance(ids, Mapping) or not all(isinstance(table, Table) for table in ids):
+            raise _arguments.unexpected("a dict from tables to their ids", ids)
+        started = {table: table.prefetch(wanted) for table, wanted in ids.items()}
+        return {table: prefetch.wait() for table, prefetch in started.items()}
+
+    def step(self) -> None:
+        """Pushes the gradients of `sateen.torch` embeddings, and ends this trainer's step.
+
+        It returns when the pushes are applied. In sync mode, that takes every other trainer's step
+        too. Called again after an interruption, it goes on waiting for the same step.
+        """
+        self._outbox.seal(())
+        self._outbox.send()
+        self._native.step()
+
+    def wait_for_step(self, step: int) -> int:
+        """Returns the job's step once it is at least `step`, or all trainers have finished."""
+        return self._native.wait_for_step(_arguments.whole(step, "step"))
+
+    def finish(self) -> None:
+        """Lets the other trainers go on without this one, as exiting with status 0 does."""
+        self._native.finish()
+
+    def report(self, /, **metrics: SupportsFloat) -> None:
+        """Merges values into the metrics of `sateen status`."""
+        self._native.report(
+            [(text(name, "name"), _arguments.real(value, name)) for name, value in metrics.items()]
+        )
+
+    def ready(self) -> None:
+        """Says that this container is ready, for a group with `ready = "signalled"`."""
+        self._native.ready()
+
+    def give_up(self, reason: str) -> None:
+        """Says that this container cannot initialize. Exit next: it fails, with no restart."""
+        self._native.give_up(text(reason, "reason"))
+
+    def stop_job(self) -> None:
+        """Asks for the whole job to be stopped in order, as `sateen stop` does."""
+        self._native.stop_job()
+
+    def secret(self, name: str) -> bytes | None:
+        """A secret's current value."""
+        return self._native.secret(text(name, "name"))
+
+    def events(self) -> Events:
+        """Starts to listen for messages and changes. From now on, `Stop` comes before SIGTERM."""
+        return Events(self._native.events(), lambda: self._closed)
+
+    @property
+    def store(self) -> Store:
+        """The job's coordination store."""
+        return Store(self._native.store())
+
+    def announce(self, service: str, address: str) -> Announcement:
+        """Lets others discover `address` under the name `service`."""
+        native = self._native.announce(text(service, "service"), text(address, "address"))
+        return Announcement(native)
+
+    def discover(self, service: str) -> Watch[list[Endpoint]]:
+        """Follows the announcements of a service, in the order of their containers."""
+        native = self._native.discover(text(service, "service"))
+        return Watch(native, lambda endpoints: [Endpoint(*fields) for fields in endpoints])
+
+    def campaign(self, election: str) -> Candidacy:
+        """Stands in an election. Candidates lead in the order of their coming."""
+        return Candidacy(self._native.campaign(text(election, "election")))
+
+    def leader(self, election: str) -> Watch[Leader | None]:
+        """Follows who leads an election, without standing in it."""
+        native = self._native.leader(text(election, "election"))
+        return Watch(native, lambda fields: fields and Leader(*fields))
+
+    def lock(self, name: str, timeout: float | None = None) -> Lock:
+        """Takes a lock, or raises `TimedOutError`. A thread that holds it gets it again at once."""
+        native = self._native.lock(text(name, "name"), _arguments.seconds(timeout))
+        if native is None:
+            raise TimedOutError(f"waited {timeout} s for the lock `{name}`")
+        return Lock(native)
+
+    def close(self) -> None:
+        """Delivers what is under way, and ends the connection. Exiting does the same."""
+        if self._process != os.getpid():
+            return
+        self._closed = True
+        if self is _Container.job:
+            _Container.job = None
+            if self._place is None:
+                os.environ.pop(_Container.OWNER, None)
+        self._native.close()
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return "a connection to a Sateen job"
+
+
+class _Container:
+    """A second connection as a trainer would end the first, so a container has only one."""
+
+    OWNER = "SATEEN_CONNECTED"
+    """In the environment: the process that has it."""
+    job: Job | None = None
+    lock = threading.RLock()
+
+    @classmethod
+    def connect(cls) -> Job:
+        with cls.lock:
+            if cls.job is None:
+                cls.job = cls._as_child() or cls._as_owner()
+            return cls.job
+
+    @classmethod
+    def _mark(cls) -> str:
+        # A job that a container starts inherits its environment.
+        return os.environ.get("SATEEN_LAUNCH", "")
+
+    @classmethod
+    def _as_owner(cls) -> Job:
+        job = Job(_native.Job(None))
+        os.environ[cls.OWNER] = f"{os.getpid()} {cls._mark()}"
+        return job
+
+    @classmethod
+    def _as_child(cls) -> Job | None:
+        owner, _, mark = os.environ.get(cls.OWNER, "").partition(" ")
+        if owner in ("", str(os.getpid())) or mark != cls._mark():
+            return None
+        place = int(os.environ["SATEEN_INSTANCE"]), int(os.environ["SATEEN_INSTANCES"])
+        return Job(_native.Job(os.environ["SATEEN_JOB"]), place)
+
+    @classmethod
+    def forget(cls) -> None:
+        cls.job, cls.lock = None, threading.RLock()
+
+
+def connect(name: str | None = None) -> Job:
+    """Connects as this container, or as a reader to the job `name` under `SATEEN_HOME`.
+
+    All calls without a name in one process share a connection. In a child of a connected process,
+    such as a DataLoader's worker, it is a reader's.
+    """
+    return _Container.connect() if name is None else Job(_native.Job(text(name, "name")))
+
+
+_open: weakref.WeakSet[Job] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_Container.forget)
+
+
+@atexit.register
+def _close_all() -> None:
+    for job in list(_open):
+        job.close()

@@ -1,0 +1,125 @@
+"""Tables and dense tensors."""
+
+from typing import NoReturn, TypeVar
+
+from numpy.typing import ArrayLike
+
+from sateen import _arguments, _native
+from sateen._arguments import Floats
+from sateen._errors import InvalidError
+
+_Self = TypeVar("_Self")
+
+
+class Remote:
+    """It stands for something in the job, so a copy is the same thing."""
+
+    def __copy__(self: _Self) -> _Self:
+        return self
+
+    def __deepcopy__(self: _Self, memo: object) -> _Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidError(
+            f"{self} cannot be pickled: another process calls `sateen.connect()` itself, "
+            "and `sateen checkpoint` saves a model"
+        )
+
+
+class Prefetch:
+    """A pull that is on its way. Dropping it cancels the pull."""
+
+    def __init__(self, native: _native.Prefetch, shape: tuple[int, ...], owner: object) -> None:
+        self._native, self._shape, self._owner = native, shape, owner
+
+    def wait(self, *, out: Floats | None = None) -> Floats:
+        """Waits for the values, and returns them as `pull` would have when this began."""
+        out = _arguments.output(out, self._shape, self._owner)
+        self._native.wait(out.ravel())
+        return out
+
+
+class Table(Remote):
+    """Rows on the servers, from `Job.table`. Any 64-bit integer is an id."""
+
+    def __init__(self, native: _native.Table, name: str, dim: int) -> None:
+        self._native, self._name, self._dim = native, name, dim
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def dim(self) -> int:
+        """The values in a row."""
+        return self._dim
+
+    def pull(self, ids: ArrayLike, *, out: Floats | None = None) -> Floats:
+        """A row for each id. One that is not stored gets its initial values, and stays unstored."""
+        ids = _arguments.ids(ids, self)
+        out = _arguments.output(out, (len(ids), self._dim), self)
+        self._native.pull(ids, out.ravel())
+        return out
+
+    def prefetch(self, ids: ArrayLike) -> Prefetch:
+        """Starts a pull, and returns without waiting for it."""
+        ids = _arguments.ids(ids, self)
+        return Prefetch(self._native.prefetch(ids), (len(ids), self._dim), self)
+
+    def push(self, ids: ArrayLike, gradients: ArrayLike) -> None:
+        """Sends a row of gradients for each id. Those of equal ids are summed.
+
+        It does not wait for the servers, and the arrays can be used again at once.
+        """
+        ids = _arguments.ids(ids, self)
+        gradients = _arguments.floats(gradients, (len(ids), self._dim), self, "gradients")
+        self._native.push(ids, gradients.ravel())
+
+    def warm_start(self, ids: ArrayLike, rows: ArrayLike) -> None:
+        """Stores a row for each id that has none. Stored rows win, as after a restart."""
+        ids = _arguments.ids(ids, self)
+        rows = _arguments.floats(rows, (len(ids), self._dim), self, "rows")
+        self._native.warm_start(ids, rows.ravel())
+
+    def __len__(self) -> int:
+        """The rows that are stored."""
+        return self._native.rows()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"table `{self._name}`"
+
+
+class Dense(Remote):
+    """A tensor on the servers, from `Job.dense`."""
+
+    def __init__(self, native: _native.Dense, name: str, shape: tuple[int, ...]) -> None:
+        self._native, self._name, self._shape = native, name, shape
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def pull(self, *, out: Floats | None = None) -> Floats:
+        """The current values."""
+        out = _arguments.output(out, self._shape, self)
+        self._native.pull(out.ravel())
+        return out
+
+    def prefetch(self) -> Prefetch:
+        """Starts a pull, and returns without waiting for it."""
+        return Prefetch(self._native.prefetch(), self._shape, self)
+
+    def push(self, gradient: ArrayLike) -> None:
+        """Sends a gradient, in the same way as `Table.push`."""
+        self._native.push(_arguments.floats(gradient, self._shape, self, "a gradient").ravel())
+
+    def __repr__(self) -> str:
+        return f"dense tensor `{self._name}`"

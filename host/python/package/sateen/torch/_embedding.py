@@ -1,0 +1,120 @@
+"""`nn.Embedding` and `nn.EmbeddingBag`, on a table."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sateen import _arguments
+from sateen._errors import InvalidError
+from sateen._job import Init, Job
+from sateen.torch import _tensors
+from sateen.torch._rows import Rows
+
+
+class Embedding(Rows):
+    """As `nn.Embedding`, but any 64-bit integer is an id.
+
+    The rows are the table `name`, as in `Job.table`. The id `padding_idx` gives zeros, and gets no
+    gradient. Gradients are pushed when the step ends. Under `eval()` or `no_grad` there are none.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = self._pull(_tensors.ids(input, self.table), input.device)
+        return rows.view(*input.shape, self.embedding_dim)
+
+
+class EmbeddingBag(Rows):
+    """As `nn.EmbeddingBag`, with the differences of `Embedding`. An empty bag gives zeros."""
+
+    def __init__(
+        self,
+        job: Job,
+        name: str,
+        embedding_dim: int,
+        *,
+        mode: Literal["sum", "mean", "max"] = "mean",
+        include_last_offset: bool = False,
+        optimizer: str = "default",
+        init: Init = "normal",
+        scale: float = 0.01,
+        padding_idx: int | None = None,
+        freeze: bool = False,
+    ) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise _arguments.unexpected('`mode` to be "sum", "mean" or "max"', mode)
+        super().__init__(
+            job,
+            name,
+            embedding_dim,
+            optimizer=optimizer,
+            init=init,
+            scale=scale,
+            padding_idx=padding_idx,
+            freeze=freeze,
+        )
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    def forward(
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        ids = _tensors.ids(input, self.table)
+        bounds = self._bounds(input, offsets)
+        self._check_weights(input, per_sample_weights)
+        rows = self._pull(ids, input.device)
+
+        places, padding = np.arange(len(ids)), None
+        if self._padding is not None and (padded := ids == self._padding).any():
+            places[padded] = padding = int(padded.argmax())
+        used = int(bounds[-1])
+        if per_sample_weights is not None:
+            per_sample_weights = per_sample_weights.reshape(-1)[:used].to(rows)
+        return functional.embedding_bag(
+            torch.from_numpy(places[:used]).to(rows.device),
+            rows,
+            bounds.to(rows.device),
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=True,
+            padding_idx=padding,
+        )
+
+    def _bounds(self, input: Tensor, offsets: Tensor | None) -> Tensor:
+        """Where each bag begins, and the last one ends."""
+        if input.dim() == 2 and offsets is None:
+            return torch.arange(len(input) + 1, device="cpu") * input.shape[1]
+        if input.dim() != 1 or not isinstance(offsets, Tensor) or offsets.dim() != 1:
+            raise InvalidError(
+                f"{self.table}: expected ids of shape (bags, n), or of shape (n,) with a "
+                f"one-dimensional tensor of offsets; got ids of shape {tuple(input.shape)}"
+            )
+        if offsets.dtype not in (torch.int32, torch.int64):
+            raise InvalidError(
+                f"{self.table}: expected int32 or int64 offsets, got {offsets.dtype}"
+            )
+        bounds = np.append(offsets.cpu().numpy(), len(input)).astype(np.int64)
+        if bounds[0] != 0 or (np.diff(bounds) < 0).any():
+            raise InvalidError(
+                f"{self.table}: expected offsets that begin at 0, never fall, and stay within "
+                f"the {len(input)} ids"
+            )
+        return torch.from_numpy(
+            bounds[:-1] if self.include_last_offset and len(offsets) else bounds
+        )
+
+    def _check_weights(self, input: Tensor, weights: Tensor | None) -> None:
+        if weights is None:
+            return
+        if self.mode != "sum":
+            raise InvalidError(f'{self.table}: `per_sample_weights` need the mode "sum"')
+        if not isinstance(weights, Tensor) or weights.shape != input.shape:
+            raise InvalidError(
+                f"{self.table}: expected `per_sample_weights` to be a tensor of shape "
+                f"{tuple(input.shape)}"
+            )

@@ -1,0 +1,27 @@
+"""Tensors of any device and type, as the arrays that the client reads."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sateen import _arguments
+from sateen._arguments import Floats, Ids
+from sateen._errors import InvalidError
+
+
+def floats(tensor: Tensor, *, copy: bool = False) -> Floats:
+    """Without `copy`, it shares the tensor's memory where it can."""
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    # Moving a tensor keeps its strides, so the last step may be needed too.
+    return tensor.to("cpu", torch.float32, copy=copy).contiguous().numpy()
+
+
+def ids(tensor: object, owner: object) -> Ids:
+    """A flat copy, which the caller's later writes do not reach."""
+    if not isinstance(tensor, Tensor):
+        raise InvalidError(f"{owner}: expected a tensor of ids, got {type(tensor).__name__}")
+    if tensor.is_floating_point() or tensor.is_complex():
+        raise InvalidError(f"{owner}: expected ids of an integer type, got {tensor.dtype}")
+    return _arguments.ids(np.array(tensor.cpu().numpy(), order="C").ravel(), owner)

@@ -1,0 +1,145 @@
+//! A connection to a job.
+
+use numpy::PyReadonlyArray1;
+use pyo3::prelude::*;
+use sateen_client::{self as client, Init};
+
+use crate::calls::{Unforked, invalid, wait};
+use crate::coordination::{Announcement, Candidacy, Watch};
+use crate::events::Events;
+use crate::locks::Lock;
+use crate::parameters::{Dense, Table};
+use crate::store::Store;
+
+#[pyclass(frozen, module = "sateen._native")]
+pub(crate) struct Job(Unforked<client::Job>);
+
+#[pymethods]
+impl Job {
+    /// As this container, or as a reader of the job `name`.
+    #[new]
+    fn connect(py: Python<'_>, name: Option<&str>) -> PyResult<Self> {
+        let job = wait(py, || name.map_or_else(client::Job::connect, client::Job::connect_to))?;
+        Ok(Self(Unforked::new(job)))
+    }
+
+    fn instance(&self) -> PyResult<u32> {
+        Ok(self.0.get()?.instance())
+    }
+
+    fn instances(&self) -> PyResult<u32> {
+        Ok(self.0.get()?.instances())
+    }
+
+    fn is_trainer(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_trainer())
+    }
+
+    fn current_step(&self, py: Python<'_>) -> PyResult<u64> {
+        self.0.call(py, client::Job::current_step)
+    }
+
+    fn table(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        dim: usize,
+        optimizer: &str,
+        init: &str,
+        scale: f32,
+    ) -> PyResult<Table> {
+        let init = match init {
+            "zeros" => Init::Zeros,
+            "normal" => Init::Normal { std: scale },
+            "uniform" => Init::Uniform { bound: scale },
+            _ => {
+                return Err(invalid(format!(
+                    r#"table `{name}`: expected `init` to be "zeros", "normal" or "uniform", got {init:?}"#
+                )));
+            }
+        };
+        self.0.call(py, |job| job.table(name, dim, optimizer, init)).map(Table::new)
+    }
+
+    fn dense(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        shape: Vec<usize>,
+        initial: PyReadonlyArray1<'_, f32>,
+        optimizer: &str,
+    ) -> PyResult<Dense> {
+        let initial = initial.as_slice()?;
+        self.0.call(py, |job| job.dense(name, &shape, initial, optimizer)).map(Dense::new)
+    }
+
+    fn step(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.call(py, client::Job::step)
+    }
+
+    fn wait_for_step(&self, py: Python<'_>, step: u64) -> PyResult<u64> {
+        self.0.call(py, |job| job.wait_for_step(step))
+    }
+
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.call(py, client::Job::finish)
+    }
+
+    fn report(&self, py: Python<'_>, metrics: Vec<(String, f64)>) -> PyResult<()> {
+        let metrics: Vec<_> = metrics.iter().map(|(name, value)| (name.as_str(), *value)).collect();
+        self.0.call(py, |job| job.report(&metrics))
+    }
+
+    fn ready(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.call(py, client::Job::ready)
+    }
+
+    fn give_up(&self, py: Python<'_>, reason: &str) -> PyResult<()> {
+        self.0.call(py, |job| job.give_up(reason))
+    }
+
+    fn stop_job(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.call(py, client::Job::stop_job)
+    }
+
+    fn secret(&self, py: Python<'_>, name: &str) -> PyResult<Option<Vec<u8>>> {
+        self.0.call(py, |job| Ok(job.secret(name)))
+    }
+
+    fn events(&self, py: Python<'_>) -> PyResult<Events> {
+        self.0.call(py, client::Job::events).map(Events::new)
+    }
+
+    fn store(&self) -> PyResult<Store> {
+        Ok(Store::new(self.0.get()?.store()))
+    }
+
+    fn announce(&self, py: Python<'_>, service: &str, address: &str) -> PyResult<Announcement> {
+        self.0.call(py, |job| job.announce(service, address)).map(Announcement::new)
+    }
+
+    fn discover(&self, py: Python<'_>, service: &str) -> PyResult<Watch> {
+        let watch = self.0.call(py, |job| job.discover(service))?;
+        Ok(Watch::new(watch, |endpoints| {
+            let plain = |it: &client::Endpoint| (it.group.clone(), it.instance, it.address.clone());
+            Vec::from_iter(endpoints.iter().map(plain))
+        }))
+    }
+
+    fn campaign(&self, py: Python<'_>, election: &str) -> PyResult<Candidacy> {
+        self.0.call(py, |job| job.campaign(election)).map(Candidacy::new)
+    }
+
+    fn leader(&self, py: Python<'_>, election: &str) -> PyResult<Watch> {
+        let watch = self.0.call(py, |job| job.leader(election))?;
+        Ok(Watch::new(watch, |it| it.as_ref().map(|it| (it.group.clone(), it.instance, it.fence))))
+    }
+
+    fn lock(&self, py: Python<'_>, name: &str, seconds: Option<f64>) -> PyResult<Option<Lock>> {
+        self.0.call(py, |job| Lock::take(job, name, seconds))
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.call(py, client::Job::close)
+    }
+}

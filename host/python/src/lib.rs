@@ -1,0 +1,33 @@
+//! `sateen._native`: the Rust client, as Python can call it.
+//!
+//! It is private to the package, which checks and converts arguments first. Arrays come flat,
+//! contiguous and of the right type, and are read and filled where they are.
+
+mod calls;
+mod coordination;
+mod events;
+mod job;
+mod locks;
+mod parameters;
+mod store;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::coordination::{Announcement, Candidacy, Fence, Watch};
+    #[pymodule_export]
+    use crate::events::{Events, Message};
+    #[pymodule_export]
+    use crate::job::Job;
+    #[pymodule_export]
+    use crate::locks::Lock;
+    #[pymodule_export]
+    use crate::parameters::{Dense, Prefetch, Table, all_finite};
+    #[pymodule_export]
+    use crate::store::Store;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

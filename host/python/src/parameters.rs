@@ -1,0 +1,97 @@
+//! Tables and dense tensors.
+
+use numpy::{PyReadonlyArray1, PyReadwriteArray1};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use sateen_client as client;
+
+use crate::calls::Unforked;
+
+type Ids<'py> = PyReadonlyArray1<'py, u64>;
+type Values<'py> = PyReadonlyArray1<'py, f32>;
+type Output<'py> = PyReadwriteArray1<'py, f32>;
+
+#[pyclass(frozen, module = "sateen._native")]
+pub(crate) struct Table(Unforked<client::Table>);
+
+impl Table {
+    pub(crate) fn new(table: client::Table) -> Self {
+        Self(Unforked::new(table))
+    }
+}
+
+#[pymethods]
+impl Table {
+    fn rows(&self, py: Python<'_>) -> PyResult<u64> {
+        self.0.call(py, client::Table::rows)
+    }
+
+    fn pull(&self, py: Python<'_>, ids: Ids<'_>, mut out: Output<'_>) -> PyResult<()> {
+        let (ids, out) = (ids.as_slice()?, out.as_slice_mut()?);
+        self.0.call(py, |table| table.pull_into(ids, out))
+    }
+
+    fn prefetch(&self, py: Python<'_>, ids: Ids<'_>) -> PyResult<Prefetch> {
+        let ids = ids.as_slice()?;
+        self.0.call(py, |table| table.prefetch(ids)).map(Prefetch::new)
+    }
+
+    fn push(&self, py: Python<'_>, ids: Ids<'_>, gradients: Values<'_>) -> PyResult<()> {
+        let (ids, gradients) = (ids.as_slice()?, gradients.as_slice()?);
+        self.0.call(py, |table| table.push(ids, gradients))
+    }
+
+    fn warm_start(&self, py: Python<'_>, ids: Ids<'_>, rows: Values<'_>) -> PyResult<()> {
+        let (ids, rows) = (ids.as_slice()?, rows.as_slice()?);
+        self.0.call(py, |table| table.warm_start(ids, rows))
+    }
+}
+
+#[pyclass(frozen, module = "sateen._native")]
+pub(crate) struct Dense(Unforked<client::Dense>);
+
+impl Dense {
+    pub(crate) fn new(dense: client::Dense) -> Self {
+        Self(Unforked::new(dense))
+    }
+}
+
+#[pymethods]
+impl Dense {
+    fn pull(&self, py: Python<'_>, mut out: Output<'_>) -> PyResult<()> {
+        let out = out.as_slice_mut()?;
+        self.0.call(py, |dense| dense.pull_into(out))
+    }
+
+    fn prefetch(&self, py: Python<'_>) -> PyResult<Prefetch> {
+        self.0.call(py, client::Dense::prefetch).map(Prefetch::new)
+    }
+
+    fn push(&self, py: Python<'_>, gradient: Values<'_>) -> PyResult<()> {
+        let gradient = gradient.as_slice()?;
+        self.0.call(py, |dense| dense.push(gradient))
+    }
+}
+
+#[pyclass(frozen, module = "sateen._native")]
+pub(crate) struct Prefetch(Unforked<Mutex<client::Prefetch>>);
+
+impl Prefetch {
+    fn new(prefetch: client::Prefetch) -> Self {
+        Self(Unforked::new(prefetch.into()))
+    }
+}
+
+#[pymethods]
+impl Prefetch {
+    fn wait(&self, py: Python<'_>, mut out: Output<'_>) -> PyResult<()> {
+        let out = out.as_slice_mut()?;
+        self.0.call_alone(py, |prefetch| prefetch.wait_into(out))
+    }
+}
+
+/// Unlike NumPy's, it makes no array of flags.
+#[pyfunction]
+pub(crate) fn all_finite(values: Values<'_>) -> PyResult<bool> {
+    Ok(sateen_model::all_finite(values.as_slice()?))
+}

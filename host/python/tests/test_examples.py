@@ -1,0 +1,60 @@
+"""The movies example and the manual's scripts, outside the checkout."""
+
+import json
+import random
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import REPOSITORY, command
+
+MOVIES = REPOSITORY / "examples/movies"
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE).stdout
+
+
+def movies():
+    """Runs the example as its README says, and returns its AUC."""
+    for file in [*MOVIES.glob("*.py"), MOVIES / "job.toml"]:
+        shutil.copy(file, ".")
+    command("run", "job.toml")
+    auc = json.loads(command("status", "movies", "--json"))["metrics"]["auc"]
+    command("checkpoint", "export", "checkpoints", "movies.safetensors")
+    Path("sateen.py").write_text("raise ImportError('serving must not need Sateen')")
+    served = python("serve.py", "movies.safetensors").splitlines()
+    served_auc, difference = (float(line.split()[-1]) for line in served)
+    assert served_auc == pytest.approx(auc, abs=1e-4) and difference < 1e-6
+    return auc
+
+
+def test_movies_reaches_an_auc_of_0_76(monkeypatch):
+    places = [MOVIES, REPOSITORY / "../shared/data/movietweetings"]
+    found = [file for place in places for file in place.glob("ratings.dat")]
+    if not found:
+        pytest.skip("examples/movies/README.md says where its ratings are")
+    monkeypatch.setenv("RATINGS", str(found[0]))
+    assert movies() >= 0.76
+
+
+def test_movies_learns_generated_ratings(monkeypatch):
+    monkeypatch.delenv("RATINGS", raising=False)
+    draw = random.Random(1).randrange
+    pairs = [(draw(500), draw(3000)) for _ in range(20_000)]
+    lines = (f"{u}::{f:07}::{5 + u % 4 + f % 3}::{draw(10**9)}\n" for u, f in pairs)
+    Path("ratings.dat").write_text("".join(lines))
+    assert movies() > 0.95
+
+
+def test_the_manuals_two_scripts_both_learn():
+    page = (REPOSITORY / "docs/python.md").read_text()
+    blocks = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.DOTALL)
+    for name, block in zip(["plain.py", "train.py", "job.toml"], blocks, strict=False):
+        Path(name).write_text(block)
+    assert float(python("plain.py")) < 0.1
+    command("run", "job.toml")
+    assert json.loads(command("status", "clicks", "--json"))["metrics"]["loss"] < 0.1
