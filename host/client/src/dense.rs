@@ -6,7 +6,7 @@ use sateen_model::{Parameter, Part};
 
 use crate::handle::Handle;
 use crate::route::{check_finite, slices};
-use crate::{Error, Prefetch, Result};
+use crate::{Error, Gradient, Prefetch, Result};
 
 /// A dense tensor on the servers. Its values travel flattened, in row-major order.
 pub struct Dense {
@@ -50,7 +50,12 @@ impl Dense {
 
     /// Sends a gradient, in the same way as [`Table::push`](crate::Table::push).
     pub fn push(&self, gradient: &[f32]) -> Result<()> {
-        self.handle.push(&self.parameter, self.cut(gradient, "gradient")?)
+        self.handle.push(&mut self.gradient(gradient)?)
+    }
+
+    /// Checks what [`Self::push`] would send.
+    pub fn gradient(&self, gradient: &[f32]) -> Result<Gradient> {
+        Ok(Gradient { parameter: self.parameter.clone(), parts: self.cut(gradient, "gradient")? })
     }
 
     fn check_len(&self, values: &[f32]) -> Result<()> {

@@ -10,7 +10,7 @@ use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
 use crate::network::Network;
 use crate::pushes::{Pushes, Reading};
 use crate::session::Session;
-use crate::{Error, Result};
+use crate::{Error, Gradient, Result};
 
 pub(crate) const ALL_SERVERS: usize = usize::MAX;
 
@@ -107,8 +107,8 @@ impl Handle {
         self.pushes.as_ref().map(|pushes| pushes.begin_read(parameter.id())).transpose()
     }
 
-    /// Returns once the push is on its way.
-    pub(crate) fn push(&self, parameter: &Arc<Parameter>, parts: Vec<Part>) -> Result<()> {
+    /// Returns once the push is on its way, and only then takes the gradient's values.
+    pub(crate) fn push(&self, Gradient { parameter, parts }: &mut Gradient) -> Result<()> {
         let pushes = self.trainer()?;
         if parts.is_empty() {
             return Ok(());

@@ -146,8 +146,8 @@ impl Job {
     /// In sync mode that takes every other trainer's step too. In bounded mode, it waits until this
     /// trainer is no more than `staleness` steps ahead. After an error, no later step can succeed.
     ///
-    /// An interruption is no such error: called again with no push between, this goes on waiting
-    /// for the same step.
+    /// An interruption is no such error: called again, this goes on waiting for the same step,
+    /// unless a push came between, or [`Self::current_step`] has shown that step to be over.
     pub fn step(&self) -> Result<()> {
         let pushes = self.handle.trainer()?;
         let trainer = pushes.trainer;

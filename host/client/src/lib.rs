@@ -25,6 +25,7 @@
 mod dense;
 mod error;
 mod events;
+mod gradient;
 mod handle;
 mod job;
 mod membership;
@@ -43,6 +44,7 @@ mod watch;
 pub use dense::Dense;
 pub use error::Error;
 pub use events::{Event, Events, Message};
+pub use gradient::Gradient;
 pub use job::Job;
 pub use pull::Prefetch;
 pub use recipes::{Announcement, Candidacy, Endpoint, Leader, Lock};

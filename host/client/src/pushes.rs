@@ -42,7 +42,8 @@ struct State {
     reads: BTreeSet<u64>,
     next_read: u64,
     ending: bool,
-    /// The wait for the last step's end was interrupted, and nothing was pushed since.
+    /// The wait for the last step's end was interrupted. The caller has neither seen that step end
+    /// nor pushed since.
     unawaited: bool,
     /// Once set, no step can end: it would count a push on some shards only.
     closed: Option<Error>,
@@ -78,7 +79,9 @@ impl Pushes {
     }
 
     pub(crate) fn step(&self) -> u64 {
-        self.state.lock().step
+        let mut state = self.state.lock();
+        state.unawaited &= state.ending;
+        state.step
     }
 
     fn wait(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
@@ -101,7 +104,11 @@ impl Pushes {
     }
 
     /// Waits for room, and numbers a push.
-    pub(crate) fn begin(self: &Arc<Self>, of: &Arc<Parameter>, parts: Vec<Part>) -> Result<Ticket> {
+    pub(crate) fn begin(
+        self: &Arc<Self>,
+        of: &Arc<Parameter>,
+        parts: &mut Vec<Part>,
+    ) -> Result<Ticket> {
         let parameter = of.id();
         let bytes = parts.iter().map(|part| size_of_val(&part.values[..])).sum();
         let mut state = self.when(|state| {
@@ -113,7 +120,7 @@ impl Pushes {
         state.unawaited = false;
         state.in_flight.insert(id.sequence, (parameter, bytes));
         state.pushed.insert(parameter);
-        let push = Arc::new(Push { parameter: of.clone(), parts, stamp });
+        let push = Arc::new(Push { parameter: of.clone(), parts: std::mem::take(parts), stamp });
         state.staged.extend((!self.ordered).then(|| push.clone()));
         Ok(Ticket { pushes: self.clone(), push, outcome: None })
     }

@@ -8,7 +8,7 @@ use sateen_wire::ServerStub;
 
 use crate::handle::{ALL_SERVERS, Handle};
 use crate::route::{Route, check_finite};
-use crate::{Error, Prefetch, Result};
+use crate::{Error, Gradient, Prefetch, Result};
 
 /// In one pull or push.
 const MAX_IDS: usize = 1 << 28;
@@ -67,7 +67,8 @@ impl Table {
 
     /// Stores a row for each id that has none, with fresh slots. Returns when all are stored.
     ///
-    /// Stored rows win, so a trainer can repeat this after a restart or a resume.
+    /// Stored rows win, so a trainer can repeat this after a restart or a resume. If the servers run
+    /// out of memory, the rows stored until then stay.
     pub fn warm_start(&self, ids: &[u64], rows: &[f32]) -> Result<()> {
         self.check_sizes(ids, rows.len())?;
         let (table, dim, mut distinct) = (&self.parameter, self.dim(), Distinct::default());
@@ -92,9 +93,14 @@ impl Table {
     /// A wrong length, NaN or infinity is refused here, and nothing is sent. Otherwise this returns
     /// without waiting for the servers, and [`Job::step`](crate::Job::step) reports any failure.
     pub fn push(&self, ids: &[u64], gradients: &[f32]) -> Result<()> {
+        self.handle.push(&mut self.gradient(ids, gradients)?)
+    }
+
+    /// Sums and checks what [`Self::push`] would send.
+    pub fn gradient(&self, ids: &[u64], gradients: &[f32]) -> Result<Gradient> {
         let parts = self.route(ids, gradients.len())?.sum(gradients, self.dim());
         parts.iter().try_for_each(|part| check_finite(&self.parameter, part, "gradient"))?;
-        self.handle.push(&self.parameter, parts)
+        Ok(Gradient { parameter: self.parameter.clone(), parts })
     }
 
     fn check_sizes(&self, ids: &[u64], values: usize) -> Result<()> {

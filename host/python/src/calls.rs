@@ -74,11 +74,21 @@ pub(crate) struct Unforked<T> {
     /// `None` only while it is dropped.
     value: Option<T>,
     process: u32,
+    dispose: fn(T),
+}
+
+impl<T: Send> Unforked<T> {
+    /// It is dropped without the GIL, since that can wait for the job.
+    pub(crate) fn new(value: T) -> Self {
+        let dispose = |value| _ = Python::try_attach(|py| py.detach(|| drop(value)));
+        Self { value: Some(value), process: process::id(), dispose }
+    }
 }
 
 impl<T> Unforked<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self { value: Some(value), process: process::id() }
+    /// For what no Python object holds.
+    pub(crate) fn plain(value: T) -> Self {
+        Self { value: Some(value), process: process::id(), dispose: drop }
     }
 
     pub(crate) fn get(&self) -> PyResult<&T> {
@@ -117,8 +127,7 @@ impl<T: Send> Unforked<Mutex<T>> {
 
 impl<T> Drop for Unforked<T> {
     fn drop(&mut self) {
-        if self.process != process::id() {
-            mem::forget(self.value.take());
-        }
+        let dispose = if self.process == process::id() { self.dispose } else { mem::forget };
+        self.value.take().map(dispose);
     }
 }

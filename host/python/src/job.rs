@@ -1,18 +1,25 @@
 //! A connection to a job.
 
+use std::collections::VecDeque;
+use std::mem;
+
 use numpy::PyReadonlyArray1;
+use parking_lot::Mutex;
 use pyo3::prelude::*;
-use sateen_client::{self as client, Init};
+use pyo3::types::PyList;
+use sateen_client::{self as client, Error, Gradient, Init};
 
 use crate::calls::{Unforked, invalid, wait};
 use crate::coordination::{Announcement, Candidacy, Watch};
 use crate::events::Events;
 use crate::locks::Lock;
+use crate::outbox;
 use crate::parameters::{Dense, Table};
 use crate::store::Store;
 
+/// With the gradients that an interrupted step has left.
 #[pyclass(frozen, module = "sateen._native")]
-pub(crate) struct Job(Unforked<client::Job>);
+pub(crate) struct Job(Unforked<client::Job>, Mutex<VecDeque<Gradient>>);
 
 #[pymethods]
 impl Job {
@@ -20,7 +27,7 @@ impl Job {
     #[new]
     fn connect(py: Python<'_>, name: Option<&str>) -> PyResult<Self> {
         let job = wait(py, || name.map_or_else(client::Job::connect, client::Job::connect_to))?;
-        Ok(Self(Unforked::new(job)))
+        Ok(Self(Unforked::new(job), Mutex::default()))
     }
 
     fn instance(&self) -> PyResult<u32> {
@@ -73,8 +80,18 @@ impl Job {
         self.0.call(py, |job| job.dense(name, &shape, initial, optimizer)).map(Dense::new)
     }
 
-    fn step(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.call(py, client::Job::step)
+    /// Pushes the gradients of both lists, and ends the step.
+    fn step(&self, rows: &Bound<'_, PyList>, dense: &Bound<'_, PyList>) -> PyResult<()> {
+        let taken = outbox::take(rows, dense)?;
+        self.0.call(rows.py(), |job| {
+            let mut unsent = mem::take(&mut *self.1.lock());
+            unsent.extend(taken);
+            let pushed = job.push_all(&mut unsent);
+            if pushed == Err(Error::Interrupted) {
+                self.1.lock().append(&mut unsent);
+            }
+            pushed.and_then(|()| job.step())
+        })
     }
 
     fn wait_for_step(&self, py: Python<'_>, step: u64) -> PyResult<u64> {

@@ -8,6 +8,7 @@ mod coordination;
 mod events;
 mod job;
 mod locks;
+mod outbox;
 mod parameters;
 mod store;
 
@@ -24,7 +25,7 @@ mod _native {
     #[pymodule_export]
     use crate::locks::Lock;
     #[pymodule_export]
-    use crate::parameters::{Dense, Prefetch, Table, all_finite};
+    use crate::parameters::{Dense, Prefetch, Table};
     #[pymodule_export]
     use crate::store::Store;
 

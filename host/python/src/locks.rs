@@ -39,7 +39,7 @@ impl Lock {
         };
         Ok(lock.map(|lock| {
             let (key, fence) = (NEXT_KEY.fetch_add(1, Relaxed), lock.fence().clone());
-            HELD.with_borrow_mut(|held| held.insert(key, Unforked::new(lock)));
+            HELD.with_borrow_mut(|held| held.insert(key, Unforked::plain(lock)));
             Self { key, thread: Unforked::new(thread::current().id()), fence }
         }))
     }

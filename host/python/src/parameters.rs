@@ -7,12 +7,12 @@ use sateen_client as client;
 
 use crate::calls::Unforked;
 
-type Ids<'py> = PyReadonlyArray1<'py, u64>;
-type Values<'py> = PyReadonlyArray1<'py, f32>;
+pub(crate) type Ids<'py> = PyReadonlyArray1<'py, u64>;
+pub(crate) type Values<'py> = PyReadonlyArray1<'py, f32>;
 type Output<'py> = PyReadwriteArray1<'py, f32>;
 
 #[pyclass(frozen, module = "sateen._native")]
-pub(crate) struct Table(Unforked<client::Table>);
+pub(crate) struct Table(pub(crate) Unforked<client::Table>);
 
 impl Table {
     pub(crate) fn new(table: client::Table) -> Self {
@@ -48,7 +48,7 @@ impl Table {
 }
 
 #[pyclass(frozen, module = "sateen._native")]
-pub(crate) struct Dense(Unforked<client::Dense>);
+pub(crate) struct Dense(pub(crate) Unforked<client::Dense>);
 
 impl Dense {
     pub(crate) fn new(dense: client::Dense) -> Self {
@@ -88,10 +88,4 @@ impl Prefetch {
         let out = out.as_slice_mut()?;
         self.0.call_alone(py, |prefetch| prefetch.wait_into(out))
     }
-}
-
-/// Unlike NumPy's, it makes no array of flags.
-#[pyfunction]
-pub(crate) fn all_finite(values: Values<'_>) -> PyResult<bool> {
-    Ok(sateen_model::all_finite(values.as_slice()?))
 }

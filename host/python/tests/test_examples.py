@@ -1,6 +1,7 @@
 """The movies example and the manual's scripts, outside the checkout."""
 
 import json
+import os
 import random
 import re
 import shutil
@@ -35,6 +36,7 @@ def movies():
 def test_movies_reaches_an_auc_of_0_76(monkeypatch):
     places = [MOVIES, REPOSITORY / "../shared/data/movietweetings"]
     found = [file for place in places for file in place.glob("ratings.dat")]
+    found = [os.environ["RATINGS"]] if "RATINGS" in os.environ else found
     if not found:
         pytest.skip("examples/movies/README.md says where its ratings are")
     monkeypatch.setenv("RATINGS", str(found[0]))

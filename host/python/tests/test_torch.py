@@ -1,6 +1,9 @@
 """The modules of `sateen.torch`."""
 
 import copy
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -110,7 +113,7 @@ def test_nothing_is_pushed_under_eval_or_no_grad_or_after_zero_grad(job):
     assert (len(model[0].table), job.current_step) == (0, 3)
     assert torch.equal(model(ids), before)
 
-    model.train()[0].freeze = True
+    model.train()[0].requires_grad_(False)
     optimizer.step(lambda: model(ids).sum().backward())
     assert len(model[0].table) == 0 and not torch.equal(model(ids), before)
 
@@ -136,15 +139,21 @@ def test_one_bad_gradient_discards_the_whole_step(job):
     with refused("table `t`"):
         optimizer.step()
     optimizer.zero_grad()
+    model(tensor([2])).sum().backward()
+    Embedding(job, "u", 1)(tensor([1, 1])).backward(torch.full((2, 1), 3e38))
+    with refused("table `u`", "inf in the gradient"):
+        optimizer.step()
+    optimizer.zero_grad()
     optimizer.step()
     assert (len(model[0].table), job.current_step) == (0, 1)
     assert torch.equal(model(tensor([1])), before)
 
 
-def test_gradients_that_no_step_takes_are_limited(job):
+def test_gradients_that_no_step_takes_are_limited(job, monkeypatch):
+    monkeypatch.setattr("sateen._outbox.MAX_HELD", 10)
     embedding = Embedding(job, "t", 1)
     with refused("table `t`", "call `step()`"):
-        for _ in range(4097):
+        for _ in range(11):
             embedding(tensor([1])).backward()
 
 
@@ -169,6 +178,58 @@ def test_a_local_change_to_a_dense_parameter_is_pointed_out(job):
     model.load_state_dict(model.state_dict())
     with pytest.warns(match="changed in this process"):
         optimizer.step()
+    with pytest.warns(match="another Optimizer has `1."):
+        small(job)
+    model.load_state_dict(model.state_dict(), assign=True)
+    with refused("`1.weight` was replaced"):
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", ["", ASYNC])
+def test_a_step_that_is_interrupted_anywhere_counts_once(join, mode):
+    job = join(SGD, mode)
+    model = nn.ModuleDict({name: Embedding(job, name, 1, init="zeros") for name in "ab"})
+    model.bias = nn.Parameter(torch.zeros(1))
+    optimizer, is_armed, interruptions = Optimizer(job, model), False, 0
+
+    def interrupt(number, frame):
+        if is_armed and frame.f_code.co_filename.startswith(sateen.__path__[0]):
+            raise KeyboardInterrupt
+
+    usual, draw = signal.signal(signal.SIGALRM, interrupt), random.Random(1).uniform
+    try:
+        while interruptions < 200:
+            step = job.current_step
+            optimizer.zero_grad()
+            (model.a(tensor([1])) + model.b(tensor([1])) + model.bias).backward()
+            try:
+                is_armed = True
+                signal.setitimer(signal.ITIMER_REAL, draw(1e-6, 2e-3))
+                optimizer.step()
+                is_armed = False
+            except KeyboardInterrupt:
+                is_armed, interruptions = False, interruptions + 1
+                optimizer.step() if job.current_step == step else optimizer.pull()
+            seen = [rows(model.a, [1]).item(), rows(model.b, [1]).item(), model.bias.item()]
+            assert seen == [-job.current_step] * 3 == [-step - 1] * 3
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual)
+
+
+def test_threads_that_train_lose_no_gradient_and_repeat_none(join):
+    job = join(SGD, ASYNC)
+    embedding = Embedding(job, "t", 1, init="zeros")
+
+    def work(_):
+        for _ in range(300):
+            embedding(tensor([1])).backward()
+            job.step()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert rows(embedding, [1]).item() == -1200
 
 
 def test_tensors_of_another_type_or_layout_are_converted(job):
@@ -222,6 +283,13 @@ def test_a_prefetch_is_at_most_one_step_stale(job):
     step()
     step()
     assert embedding(ids).item() == 3
+    with sateen.connect(NAME) as reader:
+        embedding_of_reader = Embedding(reader, "t", 1, init="zeros")
+        embedding_of_reader.prefetch(ids)
+        embedding_of_reader.table.pull([1])
+        step()
+        embedding_of_reader.prefetch(ids)
+        assert embedding_of_reader(ids).item() == 4
 
 
 def with_workers(job):
@@ -274,6 +342,11 @@ def test_an_export_serves_in_plain_pytorch_and_starts_another_table(job):
         load_export(plain, "export", tables={"tags": "tag table"})
         assert_close(plain(*batch), model(*batch))
     assert_close(torch.export.export(plain, batch).module()(*batch), model(*batch))
+
+    plain.norm = nn.BatchNorm1d(1, affine=False)
+    with pytest.warns(match="load these yourself: norm.num_batches_tracked, norm.running_mean"):
+        load_export(plain, "export", tables={"tags": "tag table"}, padding={"tags": -1})
+    assert_close(plain.tags(tensor([[7, -1]])), model.tags(tensor([[7]])))
 
     again = nn.ModuleDict({"users": Embedding(job, "again", 2)})
     again.load_state_dict(load_file("export"), strict=False)

@@ -87,11 +87,9 @@ class Job(Remote):
         """Pushes the gradients of `sateen.torch` embeddings, and ends this trainer's step.
 
         It returns when the pushes are applied. In sync mode, that takes every other trainer's step
-        too. Called again after an interruption, it goes on waiting for the same step.
+        too. After an interruption, call it again if `current_step` has not risen.
         """
-        self._outbox.seal(())
-        self._outbox.send()
-        self._native.step()
+        self._native.step(self._outbox.held, [])
 
     def wait_for_step(self, step: int) -> int:
         """Returns the job's step once it is at least `step`, or all trainers have finished."""

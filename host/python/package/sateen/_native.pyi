@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Any, final
 
 from sateen._arguments import Floats, Ids
+from sateen._outbox import Held
 
 __all__ = [
     "VERSION",
@@ -17,12 +18,9 @@ __all__ = [
     "Store",
     "Table",
     "Watch",
-    "all_finite",
 ]
 
 VERSION: str
-
-def all_finite(values: Floats) -> bool: ...
 
 @final
 class Job:
@@ -33,7 +31,7 @@ class Job:
     def current_step(self) -> int: ...
     def table(self, name: str, dim: int, optimizer: str, init: str, scale: float) -> Table: ...
     def dense(self, name: str, shape: Sequence[int], initial: Floats, optimizer: str) -> Dense: ...
-    def step(self) -> None: ...
+    def step(self, rows: list[Held], dense: list[tuple[Dense, Floats]]) -> None: ...
     def wait_for_step(self, step: int) -> int: ...
     def finish(self) -> None: ...
     def report(self, metrics: Sequence[tuple[str, float]]) -> None: ...

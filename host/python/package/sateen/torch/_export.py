@@ -1,6 +1,7 @@
 """Loads an exported checkpoint into plain PyTorch."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,20 @@ from sateen._errors import InvalidError
 
 
 def load_export(
-    module: nn.Module, path: str | os.PathLike[str], *, tables: Mapping[str, str] | None = None
+    module: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    tables: Mapping[str, str] | None = None,
+    padding: Mapping[str, int] | None = None,
 ) -> None:
     """Fills a model that needs no job with the file from `sateen checkpoint export`.
 
     Each `nn.Embedding` and `nn.EmbeddingBag` gets the table that has its name in `module`, or the
     one that `tables` gives for that name. Whatever its size was, it then takes raw ids, and gives
     zeros for one that has no row. Every other parameter gets the dense tensor of its name.
+
+    `padding` gives a module's padding id, where its own `padding_idx` cannot: PyTorch takes a
+    negative one from the end, and refuses a large one.
     """
     export = _read(path)
     lookups = {
@@ -40,8 +48,20 @@ def load_export(
         if parameter.numel():
             _check(export, name, tuple(parameter.shape), path)
 
-    for part, table in lookups.values():
-        _install(part, export[f"{table}.ids"], export[f"{table}.weight"])
+    if unknown := {*(tables or {}), *(padding or {})} - lookups.keys():
+        raise InvalidError(f"{path} has no table for an embedding called {', '.join(unknown)}")
+    own = {f"{name}.raw_ids".lstrip(".") for name in lookups}
+    if buffers := (dict(module.named_buffers()).keys() & module.state_dict().keys()) - own:
+        warnings.warn(
+            f"an export holds no buffers, so load these yourself: {', '.join(sorted(buffers))}",
+            stacklevel=2,
+        )
+
+    for name, (part, table) in lookups.items():
+        raw = getattr(part, "raw_padding_idx", part.padding_idx)
+        _install(
+            part, export[f"{table}.ids"], export[f"{table}.weight"], (padding or {}).get(name, raw)
+        )
     for name, parameter in dense.items():
         if parameter.numel():
             parameter.detach().copy_(export[name])
@@ -69,17 +89,19 @@ def _check(export: dict[str, Tensor], name: str, shape: tuple[int, ...], path: o
         )
 
 
-def _install(part: nn.Embedding | nn.EmbeddingBag, ids: Tensor, rows: Tensor) -> None:
+def _install(
+    part: nn.Embedding | nn.EmbeddingBag, ids: Tensor, rows: Tensor, padding: int | None
+) -> None:
     """After the table's rows come one for unknown ids and one for padding."""
     if not hasattr(part, "raw_ids"):
         part.register_forward_pre_hook(_find_rows, with_kwargs=True)
-        vars(part)["raw_padding_idx"] = part.padding_idx
+    vars(part)["raw_padding_idx"] = padding
     weight = torch.cat([rows, rows.new_zeros(2, part.embedding_dim)]).to(part.weight)
     part.weight = nn.Parameter(weight, requires_grad=False)
     part.num_embeddings = len(weight)
     # A search can end one place past the last id.
     part.register_buffer("raw_ids", torch.cat([ids, ids.new_zeros(1)]).to(weight.device))
-    if part.padding_idx is not None:
+    if padding is not None:
         part.padding_idx = len(ids) + 1
 
 

@@ -1,6 +1,7 @@
 """Puts a module's dense parameters on the servers."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from sateen import _arguments
+from sateen import _arguments, _native
 from sateen._arguments import Floats
 from sateen._errors import InvalidError
 from sateen._job import Job
@@ -23,8 +24,22 @@ _Loss = TypeVar("_Loss")
 class _Mirror:
     local: nn.Parameter
     remote: Dense
-    version: int = 0
+    version: int | None = None
     """Of `local` after the last pull. PyTorch counts each change in place."""
+
+
+@dataclass
+class _Ending:
+    """A step that has begun, so that an interrupted one can be taken up anywhere."""
+
+    step: int
+    gradients: list[tuple[_native.Dense, Floats]]
+    """The native step empties it."""
+
+
+_mirrored: weakref.WeakKeyDictionary[Job, weakref.WeakValueDictionary[str, nn.Parameter]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Optimizer:
@@ -47,9 +62,11 @@ class Optimizer:
             raise _arguments.unexpected("a module, whose parameters have names", module)
         self._job, self._module = job, module
         self._mirrors: list[_Mirror] = []
-        self._is_ending = False
-        """The gradients are handed over, but the step has not ended."""
+        self._ending: _Ending | None = None
+        mirrored = _mirrored.setdefault(job, weakref.WeakValueDictionary())
         for name, parameter in module.named_parameters():
+            # `torch.compile` adds this to the names of what it wraps.
+            name = name.replace("_orig_mod.", "")
             chosen = optimizer(name) if callable(optimizer) else optimizer
             if chosen is None:
                 continue
@@ -57,6 +74,14 @@ class Optimizer:
                 raise InvalidError(f"`{name}` has no shape yet; run the lazy module once first")
             if not parameter.is_floating_point():
                 raise InvalidError(f"`{name}`: expected real numbers, got {parameter.dtype}")
+            if parameter.is_inference():
+                raise InvalidError(f"`{name}` was made under `inference_mode`; use `no_grad`")
+            if mirrored.setdefault(name, parameter) is not parameter:
+                warnings.warn(
+                    f"another Optimizer has `{name}` too, so both get the same values; give one "
+                    "Optimizer all modules, as an `nn.ModuleDict`",
+                    stacklevel=2,
+                )
             if parameter.numel():
                 remote = job.dense(name, _tensors.floats(parameter), chosen)
                 self._mirrors.append(_Mirror(parameter, remote))
@@ -64,9 +89,8 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients of the parameters on the servers, and of the module's tables."""
-        self._is_ending = False
-        tables = (part.table for part in self._module.modules() if isinstance(part, Rows))
-        self._job._outbox.discard(tables)
+        self._ending = None
+        self._job._outbox.discard(part.table for part in self._embeddings())
         for mirror in self._mirrors:
             if set_to_none or mirror.local.grad is None:
                 mirror.local.grad = None
@@ -77,38 +101,53 @@ class Optimizer:
         """Pushes all gradients, ends the job's step, and pulls the new values.
 
         If any gradient holds NaN or infinity, this raises, nothing is pushed, and the step stays
-        open. Called again after an interruption, it completes the same step.
+        open. After an interruption, call it again if the job's `current_step` has not risen, and
+        `pull` if it has.
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if not self._is_ending:
-            self._job._outbox.seal(self._gradients())
-            self._is_ending = True
+        job, is_resumed = self._job, self._ending is not None
+        ending = self._ending = self._ending or _Ending(job.current_step, self._gradients())
         try:
-            self._job.step()
+            if not is_resumed or job.current_step == ending.step:
+                job._native.step(job._outbox.held, ending.gradients)
         except InvalidError:
-            self._is_ending = False
+            self._ending = None
             raise
-        self._is_ending = False
         self._pull([mirror for mirror in self._mirrors if mirror.local.requires_grad])
+        self._ending = None
         return loss
 
     def pull(self) -> None:
         """Gives the module the servers' current values, as an evaluator needs."""
+        for part in self._embeddings():
+            part._prefetches.clear()
         self._pull(self._mirrors)
+        if self._ending and self._ending.step < self._job.current_step:
+            self._ending = None
 
-    def _gradients(self) -> list[tuple[Dense, Floats]]:
-        gradients = []
+    def _embeddings(self) -> list[Rows]:
+        return [part for part in self._module.modules() if isinstance(part, Rows)]
+
+    def _gradients(self) -> list[tuple[_native.Dense, Floats]]:
+        gradients, current = [], set(map(id, self._module.parameters()))
         for mirror in self._mirrors:
-            if mirror.local._version != mirror.version:
+            if id(mirror.local) not in current:
+                raise InvalidError(
+                    f"{mirror.remote} was replaced in the module; move the module and load its "
+                    "state before making the Optimizer"
+                )
+            if mirror.version not in (None, mirror.local._version):
                 warnings.warn(
                     f"{mirror.remote} was changed in this process, which the servers do not see; "
                     "load a state_dict before making the Optimizer",
                     stacklevel=3,
                 )
-                mirror.version = mirror.local._version
+                mirror.version = None
             if mirror.local.grad is not None:
-                gradients.append((mirror.remote, _tensors.floats(mirror.local.grad)))
+                gradients.append(
+                    (mirror.remote._native, _tensors.floats(mirror.local.grad).ravel())
+                )
         if gradients and not self._module.training:
             warnings.warn("under `eval()`, no dense gradient is pushed", stacklevel=3)
             return []
@@ -117,7 +156,7 @@ class Optimizer:
     def _pull(self, mirrors: list[_Mirror]) -> None:
         started = [mirror.remote.prefetch() for mirror in mirrors]
         for mirror, prefetch in zip(mirrors, started, strict=True):
-            local = mirror.local.detach()
+            local, mirror.version = mirror.local.detach(), None
             if local.is_cpu and local.dtype == torch.float32 and local.is_contiguous():
                 prefetch.wait(out=local.numpy())
                 # Autograd then refuses a graph that was built from the old values.

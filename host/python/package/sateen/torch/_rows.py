@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from sateen._errors import InvalidError
 from sateen._job import Init, Job
 from sateen._parameters import Prefetch, Table
 from sateen.torch import _tensors
+
+_Self = TypeVar("_Self", bound="Rows")
 
 MAX_PREFETCHES = 16
 """That a module keeps unused. A further one cancels the oldest."""
@@ -86,8 +88,21 @@ class Rows(nn.Module):
     def prefetch(self, ids: Tensor) -> None:
         """Starts to pull rows, for a call with equal ids in this step or the next."""
         flat = _tensors.ids(ids, self.table)
-        if self._started(flat) is None:
-            self._prefetches.append(_Started(flat, self._step(), self.table.prefetch(flat)))
+        if started := self._started(flat):
+            if self._job.is_trainer:
+                return
+            # A reader has no steps that would tell its age.
+            self._prefetches.remove(started)
+        self._prefetches.append(_Started(flat, self._step(), self.table.prefetch(flat)))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discards the table's gradients. A parent's `zero_grad` does not call this."""
+        self._job._outbox.discard([self.table])
+
+    def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
+        """Sets `freeze`. A parent's `requires_grad_` does not call this."""
+        self.freeze = not requires_grad
+        return self
 
     def _step(self) -> int:
         return self._job.current_step if self._job.is_trainer else 0

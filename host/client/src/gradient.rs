@@ -1,0 +1,27 @@
+//! A gradient that is checked, but not yet sent.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use sateen_model::{Parameter, Part};
+
+use crate::{Job, Result};
+
+/// From [`Table::gradient`](crate::Table::gradient) or [`Dense::gradient`](crate::Dense::gradient).
+/// With several of them, one that is bad can keep all from being pushed.
+#[must_use = "it does nothing until it is pushed"]
+pub struct Gradient {
+    pub(crate) parameter: Arc<Parameter>,
+    pub(crate) parts: Vec<Part>,
+}
+
+impl Job {
+    /// Pushes each in turn. After an error, `gradients` holds those that were not sent.
+    pub fn push_all(&self, gradients: &mut VecDeque<Gradient>) -> Result<()> {
+        while let Some(gradient) = gradients.front_mut() {
+            self.handle.push(gradient)?;
+            gradients.pop_front();
+        }
+        Ok(())
+    }
+}
