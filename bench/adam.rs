@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use multiversion::multiversion;
 use multiversion::target::selected_target;
-use sateen_model::{Batch, Kind, Parameter, Part, PushId, ShardId, Stamp, Trainer};
-use sateen_params::{Budget, Optimizers, Schema, Shard, Worker};
+use sateen_model::{Batch, Kind, Parameter, Part, PushId, ShardId, Stamp, Trainer, VersionId};
+use sateen_params::{Budget, Lineup, Schema, Shard, Worker};
 use sateen_sandbox::{Optimizer, Plugin, Sandbox};
 
 use crate::timing::{Spread, gradient, seconds};
@@ -21,8 +21,8 @@ const EPS: f64 = 1e-8;
 
 struct Sandboxed(Optimizer);
 
-impl Optimizers for Sandboxed {
-    fn update(&mut self, _: &Parameter, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+impl sateen_params::Optimizer for Sandboxed {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
         self.0.update(batch).map_err(|fault| fault.to_string())
     }
 }
@@ -53,8 +53,13 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
     let optimizer = plugin.configure(&BTreeMap::new())?;
     let parameter = Parameter::new("dense", "adam", Kind::Dense { shape: vec![DENSE as u64] })?;
     let keys: Vec<u64> = (0..parameter.slices()).collect();
-    let schema = Schema { parameter, slots: optimizer.slots().to_vec(), seed: 0 };
-    let mut worker = Worker::new(Sandboxed(optimizer));
+    let schema = Schema {
+        parameter,
+        lineup: Lineup::new(VersionId(0), optimizer.slots().to_vec()),
+        seed: 0,
+    };
+    let mut worker = Worker::default();
+    worker.add(VersionId(0), Sandboxed(optimizer));
     let mut shard = Shard::new(ShardId(0), &Budget::new(u64::MAX));
     shard.initialize(
         &schema,

@@ -1,4 +1,5 @@
-//! `cargo bench` measures Adam in the sandbox, steps through a real server from Rust and Python, and the master.
+//! `cargo bench` measures Adam in the sandbox, steps through a real server from Rust and Python,
+//! swaps, and the master.
 //!
 //! Arguments choose benchmarks by name. docs/performance.md has the method.
 
@@ -6,6 +7,7 @@ mod adam;
 mod job;
 mod master;
 mod python;
+mod swap;
 mod timing;
 mod workloads;
 
@@ -17,12 +19,14 @@ const SATEEN: &str = env!("CARGO_BIN_EXE_sateen");
 
 type Benchmark = fn(&Path) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 9] = [
+const BENCHMARKS: [(&str, Benchmark); 11] = [
     ("adam", adam::compare),
     ("load", adam::load),
     ("async", |sateen| workloads::run(sateen, "async")),
     ("sync", |sateen| workloads::run(sateen, "sync")),
     ("python", python::compare),
+    ("swap", swap::delays),
+    ("swaps", swap::memory),
     ("restart", master::restart),
     ("launch", master::launch),
     ("takeover", master::takeover),

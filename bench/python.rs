@@ -10,7 +10,7 @@ use sateen_spec::var;
 
 use crate::job::{NAME, Running};
 use crate::timing::{Spread, gradient, window};
-use crate::workloads::{self, BATCH, DIM};
+use crate::workloads::{self, BATCH, DIM, ROWS};
 
 /// After one to warm up.
 const ROUNDS: usize = 11;
@@ -25,10 +25,10 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
         println!("Python beside Rust in {mode} mode, in steps a second");
         let running = workloads::start(sateen, mode)?;
         let job = running.connect("trainer")?;
-        workloads::fill(&job, &workloads::table(&job)?)?;
+        workloads::fill(&job, &workloads::table(&job)?, ROWS)?;
         drop(job);
         take_turns(&running, "sparse, Zipf", &workloads::zipf_batches())?;
-        take_turns(&running, "sparse, uniform", &workloads::uniform_batches())?;
+        take_turns(&running, "sparse, uniform", &workloads::uniform_batches(ROWS))?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use crate::job::Running;
 use crate::timing::{SEED, Spread, gradient, rate};
 
 pub(crate) const DENSE: usize = 4_194_304;
-const ROWS: u64 = 1_000_000;
+pub(crate) const ROWS: u64 = 1_000_000;
 pub(crate) const DIM: usize = 16;
 pub(crate) const BATCH: usize = 16_384;
 const BATCHES: usize = 128;
@@ -63,12 +63,12 @@ pub(crate) fn run(sateen: &Path, mode: &str) -> Result<()> {
 
     let table = table(&job)?;
     let empty = memory()?;
-    fill(&job, &table)?;
+    fill(&job, &table, ROWS)?;
     let bytes = (memory()? - empty) / ROWS;
 
     let (zipf, gradients) = (zipf_batches(), gradient(BATCH * DIM));
     check_adagrad(&job, &table, &zipf[0], &gradients)?;
-    for (name, batches) in [("sparse, Zipf", zipf), ("sparse, uniform", uniform_batches())] {
+    for (name, batches) in [("sparse, Zipf", zipf), ("sparse, uniform", uniform_batches(ROWS))] {
         show(name, &rate(sparse_step(&job, &table, &batches, &gradients))?);
     }
     show("dense", &dense(&job)?);
@@ -93,12 +93,12 @@ fn spread(index: u64) -> u64 {
 }
 
 /// A gradient of zero stores a row, and leaves it and its slot as they began.
-pub(crate) fn fill(job: &Job, table: &Table) -> Result<()> {
-    for ids in (0..ROWS).map(spread).collect::<Vec<_>>().chunks(BATCH) {
+pub(crate) fn fill(job: &Job, table: &Table, rows: u64) -> Result<()> {
+    for ids in (0..rows).map(spread).collect::<Vec<_>>().chunks(BATCH) {
         table.push(ids, &vec![0.0; ids.len() * DIM])?;
         job.step()?;
     }
-    ensure!(table.rows()? == ROWS, "the table lacks rows");
+    ensure!(table.rows()? == rows, "the table lacks rows");
     Ok(())
 }
 
@@ -106,9 +106,9 @@ fn batches(mut index: impl FnMut() -> u64) -> Vec<Vec<u64>> {
     (0..BATCHES).map(|_| (0..BATCH).map(|_| spread(index())).collect()).collect()
 }
 
-pub(crate) fn uniform_batches() -> Vec<Vec<u64>> {
+pub(crate) fn uniform_batches(rows: u64) -> Vec<Vec<u64>> {
     let mut random = fastrand::Rng::with_seed(SEED);
-    batches(|| random.u64(..ROWS))
+    batches(|| random.u64(..rows))
 }
 
 /// The ranks are scattered over the table.

@@ -1,6 +1,7 @@
 //! Scenarios through the real binary, linked as one program so that they build once.
 #![allow(clippy::unwrap_used, reason = "helpers of tests may panic as tests do")]
 
+mod authoring;
 mod changes;
 mod checkpoints;
 mod commands;
@@ -10,15 +11,19 @@ mod handlers;
 mod harness;
 mod heartbeats;
 mod lifecycle;
+mod loading;
 mod messages;
 mod optimizers;
 mod parameters;
 mod placement;
+mod probation;
 mod protocol;
 mod recipes;
 mod recovery;
 mod released;
 mod store;
+mod swap;
+mod swap_policies;
 mod train;
 mod unsupervised;
 mod zookeeper;

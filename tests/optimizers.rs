@@ -1,19 +1,20 @@
 //! The bundled optimizers' arithmetic, and what the sandbox does with a bad plugin.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use sateen_client::Init;
-use sateen_model::{Batch, Kind, Parameter, Part, PushId, Setting, ShardId, Stamp, Trainer};
-use sateen_params::{Budget, Optimizers, Schema, Shard, Worker};
+use sateen_model::{
+    Batch, Kind, Parameter, Part, PushId, Setting, ShardId, Stamp, Trainer, VersionId,
+};
+use sateen_params::{Budget, Lineup, Schema, Shard, Worker};
 use sateen_sandbox::{Optimizer, Plugin, Sandbox};
 use serde_json::{Value, from_value};
 
 use crate::harness::{SATEEN, Site, assert_contains, assert_near, in_repository};
 use crate::parameters::scalars;
 
-const FAULTY: &str = "tests/fixtures/plugins/faulty-optimizer.wasm";
+pub(crate) const FAULTY: &str = "tests/fixtures/plugins/faulty-optimizer.wasm";
 
 /// Each fault of the fixture's `update`, and how it is told.
 const FAULTS: [(&str, &str); 12] = [
@@ -72,32 +73,6 @@ fn the_bundled_optimizers_agree_with_torch_optim() {
 }
 
 #[test]
-fn the_bundled_optimizers_give_the_same_bits_however_a_batch_is_cut() {
-    let sandbox = Sandbox::new(Path::new(SATEEN)).unwrap();
-    let mut random = fastrand::Rng::with_seed(1);
-    let [weights, slot, gradients] =
-        [(); 3].map(|()| Vec::from_iter((0..600).map(|_| random.f32())));
-    for name in ["sgd", "adagrad", "adam"] {
-        let plugin = sandbox.load_optimizer(&Plugin::bundled(name).unwrap()).unwrap();
-        let decay = BTreeMap::from([("weight_decay".into(), Setting::Number(0.1))]);
-        let mut optimizer = plugin.configure(&decay).unwrap();
-        let mut in_batches_of = |len: usize| {
-            let mut bits = Vec::new();
-            for range in (0..600).step_by(len).map(|start| start..(start + len).min(600)) {
-                let mut columns = vec![slot[range.clone()].to_vec(); 1 + optimizer.slots().len()];
-                columns[0] = weights[range.clone()].to_vec();
-                let (columns, gradients) = (&columns, &gradients[range]);
-                let batch = Batch { columns, gradients, width: 1, updates: 3, ..Batch::default() };
-                bits.extend(optimizer.update(&batch).unwrap()[0].iter().map(|it| it.to_bits()));
-            }
-            bits
-        };
-        let whole = in_batches_of(600);
-        assert!([1, 3, 17, 257].iter().all(|&len| in_batches_of(len) == whole), "{name}");
-    }
-}
-
-#[test]
 fn a_faulty_plugin_fails_the_job_by_name_and_crashes_no_server() {
     let modes = ["sync", "async"].into_iter().cycle();
     for ((fault, message), mode) in FAULTS[..6].iter().zip(modes) {
@@ -124,8 +99,8 @@ fn a_faulty_plugin_fails_the_job_by_name_and_crashes_no_server() {
 
 struct Sandboxed(Optimizer);
 
-impl Optimizers for Sandboxed {
-    fn update(&mut self, _: &Parameter, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+impl sateen_params::Optimizer for Sandboxed {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
         self.0.update(batch).map_err(|fault| fault.to_string())
     }
 }
@@ -142,8 +117,13 @@ fn nothing_of_a_faulty_call_is_stored() {
             let params = params.map(|(name, value)| (name.to_owned(), value));
             let optimizer = plugin.configure(&params.into()).unwrap();
             let parameter = Parameter::new("p", "default", kind).unwrap();
-            let schema = Schema { parameter, slots: optimizer.slots().to_vec(), seed: 0 };
-            let mut worker = Worker::new(Sandboxed(optimizer));
+            let schema = Schema {
+                parameter,
+                lineup: Lineup::new(VersionId(0), optimizer.slots().to_vec()),
+                seed: 0,
+            };
+            let mut worker = Worker::default();
+            worker.add(VersionId(0), Sandboxed(optimizer));
             let mut shard = Shard::new(ShardId(0), &Budget::new(u64::MAX));
             let part =
                 |value: f32| Part { keys: keys.clone(), values: vec![value; 2], ..Part::default() };

@@ -11,7 +11,7 @@ use sateen_model::{
 };
 use sateen_wire::{CallError, MasterStub, Parcel, ServerStub, block_on};
 
-use crate::harness::{Running, SGD, Site, assert_contains, until};
+use crate::harness::{Outcome, Running, SGD, Site, assert_contains, until};
 use crate::parameters::scalars;
 
 /// A trainer without the client, and so without its care.
@@ -116,6 +116,27 @@ fn async_pushes_that_come_again_and_out_of_order_count_once() {
     };
     block_on(scenario).unwrap();
     assert_eq!(table.pull(&[0]).unwrap(), [-111.0]);
+}
+
+#[test]
+fn a_swap_that_only_one_server_has_made_when_its_master_dies_is_made_by_all_at_that_step() {
+    let site = Site::new();
+    let job = site.start(2, 1, &[SGD]);
+    let table = scalars(&job.reader());
+    let half_a_step = async {
+        let trainer = Bare::join(&job, 0).await;
+        trainer.push(0, 0, -1.0).await.and(trainer.push(1, 0, -1.0).await).unwrap();
+        trainer.end(0).await.unwrap();
+        let swap = site.spawn("swap job default sgd --param lr=10");
+        job.logged("servers/0", "switched an optimizer at step 1");
+        job.without_master(|| assert!(!job.log("servers/1").concat().contains("switched")));
+        ([trainer.id_on(0), trainer.id_on(1)], swap)
+    };
+    let (ids, swap) = block_on(half_a_step).unwrap();
+    let trainer = job.trainer(0);
+    scalars(&trainer).push(&ids, &[-1.0; 2]).and(trainer.step()).unwrap();
+    assert_eq!(table.pull(&ids).unwrap(), [11.0; 2]);
+    assert_contains(Outcome::of(swap).succeeds(), "at step 1");
 }
 
 #[test]

@@ -14,7 +14,7 @@ use sateen_wire::block_on;
 use serde_json::json;
 
 use crate::checkpoints::digest_after;
-use crate::harness::{PATIENCE, Site, assert_contains, in_repository};
+use crate::harness::{GATED, PATIENCE, Site, assert_contains, in_repository};
 use crate::parameters::scalars;
 
 /// A site that holds a copy of the fixture `name`, as `copy`.
@@ -96,4 +96,19 @@ fn an_optimizer_built_for_1_0_0_runs() {
     table.push(&[1], &[3.0]).unwrap();
     trainer.step().unwrap();
     assert_eq!(table.pull(&[1]).unwrap(), [-1.5]);
+}
+
+#[test]
+fn a_policy_and_a_handler_built_for_1_0_0_run() {
+    let site = site_with("placement-1.0.0.wasm", "policy.wasm");
+    site.copy("tests/fixtures/released/handler-1.0.0.wasm", "handler.wasm");
+    let app = site.app(&format!(
+        "cluster.nodes = [{{ name = 'a' }}, {{ name = 'b' }}]
+        placements.default.plugin = 'policy.wasm'
+        handlers.h = {{ plugin = 'handler.wasm', params.failures = 1 }}
+        groups.g = {{ {GATED}, instances = 2 }}"
+    ));
+    assert_eq!(["g/0", "g/1"].map(|it| app.when_in(it, "running")["node"].clone()), ["a", "b"]);
+    app.end("g/0", 1);
+    app.wait().exits(1, "handler `h` aborted it");
 }

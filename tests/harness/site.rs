@@ -32,6 +32,11 @@ impl Site {
         fs::write(self.path(name), content).unwrap();
     }
 
+    /// Copies a file of the repository.
+    pub(crate) fn copy(&self, file: &str, name: &str) {
+        fs::copy(super::in_repository(file), self.path(name)).unwrap();
+    }
+
     /// `line` is split at spaces.
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new(SATEEN);

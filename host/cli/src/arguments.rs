@@ -6,6 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use sateen_spec::var;
 
 use crate::live::{LiveCommand, selector};
+use crate::plugin::PluginCommand;
 use crate::train::TrainArguments;
 
 /// An elastic parameter server with its own application master.
@@ -94,6 +95,9 @@ pub(crate) enum Command {
     /// Save, inspect or export a checkpoint
     #[command(subcommand)]
     Checkpoint(CheckpointCommand),
+    /// Write, build, test and inspect plugins
+    #[command(subcommand)]
+    Plugin(PluginCommand),
     /// The built-in trainer, used as a group's command
     Train(Box<TrainArguments>),
     /// In a container: say that it is ready, for a group with ready = "signalled"

@@ -43,17 +43,15 @@ fn inspect(dir: &Path, json: bool) -> Result {
         return say_json(&json!({
             "path": checkpoint.path().to_string_lossy(), "format": FORMAT, "job": manifest.job, "step": manifest.step,
             "digest": digest, "seed": manifest.seed, "shards": manifest.shards(), "bytes": manifest.bytes(),
-            "optimizers": manifest.optimizers,
+            "optimizers": manifest.plugins.optimizers, "placements": manifest.plugins.placements,
+            "handlers": manifest.plugins.handlers,
             "parameters": manifest.parameters().map(describe).collect::<Map<String, Value>>(),
         }));
     }
     let (path, size) = (checkpoint.path().display(), output::bytes(manifest.bytes()));
     say(format_args!("{path}: intact, {size} in {} shards", manifest.shards()))?;
     say(format_args!("job: {}\nstep: {}\ndigest: {digest}", manifest.job, manifest.step))?;
-    manifest
-        .optimizers
-        .iter()
-        .try_for_each(|(name, active)| say(output::plugin("optimizer", name, active)))?;
+    output::plugins(&manifest.plugins).try_for_each(say)?;
     let row = |saved: &SavedParameter| {
         let (parameter, (kind, shape)) = (&saved.parameter, kind_and_shape(saved));
         [

@@ -7,6 +7,7 @@ mod daemon;
 mod jobs;
 mod live;
 mod output;
+mod plugin;
 mod run;
 mod status;
 mod train;
@@ -54,6 +55,7 @@ fn dispatch(command: Command) -> Result {
             sateen_client::Job::connect().map_err(Error::bad_input)?.ready().map_err(Error::failed)
         }
         Command::Checkpoint(command) => checkpoint::dispatch(command),
+        Command::Plugin(command) => plugin::dispatch(command),
         Command::Train(arguments) => train::train(*arguments),
         Command::Master { job, slot, rescue } => {
             let (dir, role) = (Home::from_env()?.dir_for(&job), Role { slot, rescues: rescue });

@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 use sateen_master::Error;
 use sateen_model::Message;
 use sateen_spec::{LONGEST_TIME, Secrets};
-use sateen_wire::{Change, Command};
+use sateen_wire::{Change, Command, Swap};
 
 use crate::output::say;
 use crate::{Result, jobs};
@@ -46,6 +46,22 @@ pub(crate) enum LiveCommand {
         #[arg(long, value_name = "TIME", default_value = "30s", value_parser = time)]
         timeout: Duration,
     },
+    /// Replace an optimizer, a handler or a placement policy, or change its parameters
+    Swap {
+        job: String,
+        /// As the job file calls it; `placements.default` is the default policy
+        name: String,
+        /// A bundled plugin, or the path of a component
+        plugin: String,
+        #[command(flatten)]
+        params: Params,
+        /// Only try an optimizer on a sample of the gradients, and store nothing
+        #[arg(long)]
+        shadow: bool,
+        /// How long a shadow run samples, unless 100 steps come sooner
+        #[arg(long, value_name = "TIME", default_value = "10s", value_parser = time, requires = "shadow")]
+        sample_for: Duration,
+    },
     /// Change how much all groups or one should log
     #[command(override_usage = "sateen log-level [OPTIONS] <JOB> [GROUP] <LEVEL>")]
     LogLevel {
@@ -76,11 +92,23 @@ pub(crate) struct ChangeLimit {
     timeout: Option<Duration>,
 }
 
+#[derive(Args)]
+pub(crate) struct Params {
+    /// Give the plugin a value, such as lr=0.01
+    #[arg(long = "param", value_name = "KEY=VALUE", value_parser = pair)]
+    pub(crate) typed: Vec<(String, String)>,
+}
+
 type Parsed<T> = std::result::Result<T, String>;
 
 pub(crate) fn selector(text: &str) -> Parsed<(String, Option<u32>)> {
     let Some((group, id)) = text.split_once('/') else { return Ok((text.into(), None)) };
     Ok((group.into(), Some(id.parse().map_err(|_| "an instance is a number from 0")?)))
+}
+
+fn pair(text: &str) -> Parsed<(String, String)> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as lr=0.01")?;
+    Ok((key.trim().into(), value.into()))
 }
 
 fn size(text: &str) -> Parsed<(String, u32)> {
@@ -100,6 +128,7 @@ pub(crate) async fn dispatch(command: LiveCommand) -> Result {
     let (LiveCommand::Scale { job, .. }
     | LiveCommand::Restart { job, .. }
     | LiveCommand::Send { job, .. }
+    | LiveCommand::Swap { job, .. }
     | LiveCommand::LogLevel { job, .. }
     | LiveCommand::Secret { job, .. }) = &command;
     let control = jobs::open(job)?;
@@ -111,6 +140,10 @@ pub(crate) async fn dispatch(command: LiveCommand) -> Result {
             Command::Change { change: Change::Restart(containers), limit: limit.timeout }
         }
         LiveCommand::Send { words, message, timeout, .. } => send(&words, message, timeout)?,
+        LiveCommand::Swap { name, plugin, params, shadow, sample_for, .. } => {
+            let (folder, shadow) = (std::env::current_dir()?, shadow.then_some(sample_for));
+            Command::Swap(Swap { name, plugin, folder, params: params.typed, step: None, shadow })
+        }
         LiveCommand::LogLevel { mut words, logger, .. } => {
             let level = words.pop().filter(|level| level != "reset").map(|level| level.parse());
             Command::LogLevel {

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use sateen_master::Error;
-use sateen_spec::{ActivePlugin, Plugins};
+use sateen_spec::Plugins;
 use serde::Serialize;
 
 use crate::Result;
@@ -56,22 +56,9 @@ pub(crate) fn bytes(count: u64) -> String {
     bytesize::ByteSize(count).to_string()
 }
 
-pub(crate) fn plugin(kind: &str, name: &str, active: &ActivePlugin) -> String {
-    let params: Vec<String> =
-        active.params.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    format!("{kind} {name}: {} ({})", active.plugin, params.join(", ")).replace(" ()", "")
-}
-
 /// A line for each.
 pub(crate) fn plugins(all: &Plugins) -> impl Iterator<Item = String> {
-    let kinds = [
-        ("optimizer", &all.optimizers),
-        ("placement", &all.placements),
-        ("handler", &all.handlers),
-    ];
-    kinds
-        .into_iter()
-        .flat_map(|(kind, all)| all.iter().map(|(name, active)| plugin(kind, name, active)))
+    all.iter().map(|(role, name, active)| format!("{role} {name}: {active}"))
 }
 
 /// Four decimals, unless they would hide the value.

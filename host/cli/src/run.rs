@@ -29,14 +29,14 @@ pub(crate) fn init(dir: &Path) -> Result {
     say(format_args!("Wrote {0}. Next: sateen run {0}", path.display()))
 }
 
-fn prepare(file: &JobFileArguments) -> Result<Prepared> {
-    let prepared = Prepared::check(&file.file, &file.overrides, &env::current_exe()?)?;
+fn prepare(file: &JobFileArguments, resume: Option<&Path>) -> Result<Prepared> {
+    let prepared = Prepared::check(&file.file, &file.overrides, resume, &env::current_exe()?)?;
     prepared.warnings().iter().for_each(warn);
     Ok(prepared)
 }
 
 pub(crate) fn check(file: &JobFileArguments) -> Result {
-    let prepared = prepare(file)?;
+    let prepared = prepare(file, None)?;
     prepared.check_files()?;
     say(format_args!("{} is valid: {}", file.file.display(), summary(&prepared)))?;
     output::plugins(&prepared.stored().plugins).try_for_each(say)
@@ -49,9 +49,9 @@ fn summary(prepared: &Prepared) -> String {
 }
 
 pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) -> Result {
-    let mut prepared = prepare(file)?;
+    let prepared = prepare(file, resume)?;
     match resume {
-        Some(path) => prepared.resume(path)?.into_iter().for_each(note),
+        Some(_) => prepared.notes.iter().for_each(note),
         None => prepared.earlier_checkpoint().into_iter().for_each(note),
     }
     let (name, summary) = (prepared.stored().job.name.clone(), summary(&prepared));

@@ -1,12 +1,13 @@
 //! All that a master leaves to its successor, beside the planner's own state.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use sateen_coord::Records;
 use sateen_model::{Refusal, ShardMap};
 use sateen_spec::{Plugins, StoredJob};
+use sateen_wire::Swap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Result;
@@ -15,6 +16,7 @@ use crate::Recorded;
 use crate::handlers::Memory;
 use crate::heartbeats::Heartbeats;
 use crate::levels::LogLevels;
+use crate::lines::Lines;
 use crate::planner::{Ticket, Time};
 
 /// More than can be given in one plan, so that each caller finds its own.
@@ -27,6 +29,7 @@ pub(crate) type Answer = std::result::Result<String, Refusal>;
 pub(crate) struct Book {
     pub(crate) tally: Tally,
     pub(crate) plugins: Plugins,
+    pub(crate) lines: Lines,
     pub(crate) map: Option<ShardMap>,
     pub(crate) levels: LogLevels,
     pub(crate) metrics: BTreeMap<String, Option<f64>>,
@@ -63,12 +66,13 @@ impl Book {
     pub(crate) fn store(&self, records: &mut Records) -> Result<()> {
         records.put("tally", &self.tally)?;
         records.put("plugins", &self.plugins)?;
+        records.put("lines", &self.lines)?;
         self.map.iter().try_for_each(|map| records.put("map", map))?;
         records.put("levels", &self.levels)?;
         records.put("metrics", &self.metrics)?;
         records.put("incarnations", &self.incarnations)?;
         records.put("heartbeats", &self.heartbeats)?;
-        records.put("commands", &self.commands)?;
+        self.commands.store(records)?;
         records.put("events", &self.events)?;
         self.handlers.iter().try_for_each(|(name, it)| records.put(format!("handler/{name}"), it))
     }
@@ -85,12 +89,13 @@ impl Book {
         Ok(Self {
             tally: records.get::<Option<_>>("tally")?.unwrap_or_else(fresh),
             plugins: records.get::<Option<_>>("plugins")?.unwrap_or_else(|| stored.plugins.clone()),
+            lines: records.get::<Option<_>>("lines")?.unwrap_or_else(|| Lines::first(stored)),
             map: records.get("map")?,
             levels: or_default(records, "levels")?,
             metrics: or_default(records, "metrics")?,
             incarnations: or_default(records, "incarnations")?,
             heartbeats: or_default(records, "heartbeats")?,
-            commands: or_default(records, "commands")?,
+            commands: Commands::restore(records)?,
             events: or_default(records, "events")?,
             handlers: records.all("handler/")?,
         })
@@ -109,13 +114,35 @@ pub(crate) enum Asker {
 pub(crate) struct Commands {
     tickets: u64,
     open: BTreeMap<Ticket, Asker>,
+    /// The newest first. Each is a record of its own, so that it is written only once.
+    #[serde(default, skip_serializing)]
     answered: VecDeque<(u64, Answer)>,
+    /// All so far, which numbers those records.
+    #[serde(default)]
+    answers: i64,
     /// The open ones that remove a secret. Begun anew, they could find it gone.
     #[serde(default)]
     pub(crate) removals: BTreeMap<Ticket, String>,
+    /// The open swaps, and handlers' saves, which nobody would ask for again.
+    #[serde(default)]
+    pub(crate) swaps: BTreeMap<Ticket, Swap>,
+    #[serde(default)]
+    pub(crate) saves: BTreeSet<Ticket>,
 }
 
 impl Commands {
+    fn store(&self, records: &mut Records) -> Result<()> {
+        records.put("commands", self)?;
+        let mut aged = self.answered.iter().zip(0..);
+        aged.try_for_each(|(it, age)| records.put(format!("answer/{}", self.answers - age), it))
+    }
+
+    fn restore(records: &Records) -> Result<Self> {
+        let mut commands: Self = records.get::<Option<_>>("commands")?.unwrap_or_default();
+        commands.answered.extend(records.all::<i64, _>("answer/")?.into_values().rev());
+        Ok(commands)
+    }
+
     pub(crate) fn open(&mut self, asker: Asker) -> Ticket {
         self.tickets += 1;
         self.open.insert(Ticket(self.tickets), asker);
@@ -124,10 +151,13 @@ impl Commands {
 
     pub(crate) fn close(&mut self, ticket: Ticket, answer: Answer) {
         self.removals.remove(&ticket);
+        self.swaps.remove(&ticket);
+        self.saves.remove(&ticket);
         match (self.open.remove(&ticket), answer) {
             (Some(Asker::User(request)), answer) => {
                 self.answered.truncate(KEPT_ANSWERS - 1);
                 self.answered.push_front((request, answer));
+                self.answers += 1;
             }
             (Some(Asker::Handler(name)), Ok(done)) => tracing::info!("handler `{name}`: {done}"),
             (Some(Asker::Handler(name)), Err(refusal)) => {
@@ -147,6 +177,8 @@ impl Commands {
 
     /// Forgets those that died with their master. Sent again, they begin anew.
     pub(crate) fn keep_open(&mut self, goes_on: impl Fn(Ticket) -> bool) {
-        self.open.retain(|&ticket, _| goes_on(ticket) || self.removals.contains_key(&ticket));
+        let own =
+            BTreeSet::from_iter(self.removals.keys().chain(self.swaps.keys()).chain(&self.saves));
+        self.open.retain(|ticket, _| goes_on(*ticket) || own.contains(ticket));
     }
 }

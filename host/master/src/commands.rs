@@ -6,13 +6,17 @@ use std::rc::Rc;
 use sateen_cluster::Cluster;
 use sateen_model::{Level, Refusal};
 use sateen_spec::{MASTER, Secrets, choices};
-use sateen_wire::Command;
+use sateen_wire::{Command, Swap};
 use tokio::task::spawn_local;
 
 use crate::Event;
-use crate::book::Asker;
+use crate::book::{Asker, Book};
+use crate::lines::Cause;
 use crate::master::Master;
 use crate::planner::{Input, Ticket};
+
+/// Of swaps, and of handlers' saves.
+const MAX_WAITING: usize = 64;
 
 impl<C: Cluster> Master<C> {
     /// Returns once the command has taken effect, which it goes on to do if the future is dropped.
@@ -65,16 +69,62 @@ impl<C: Cluster> Master<C> {
                 }
                 self.change_secret(ticket, name, value);
             }
+            Command::Swap(_) if self.book.borrow().commands.swaps.len() >= MAX_WAITING => {
+                self.answer(
+                    ticket,
+                    Err(Refusal::Failed(format!("{MAX_WAITING} swaps are waiting"))),
+                );
+            }
+            Command::Swap(swap) => {
+                self.book.borrow_mut().commands.swaps.insert(ticket, swap.clone());
+                self.start_swap(ticket, swap);
+            }
         }
+    }
+
+    /// Adds a checkpoint to the job's own folder.
+    pub(crate) fn begin_save(self: &Rc<Self>, asker: Asker) {
+        let ticket = self.book.borrow_mut().commands.open(asker);
+        if self.book.borrow().commands.saves.len() >= MAX_WAITING {
+            return self
+                .answer(ticket, Err(Refusal::Failed(format!("{MAX_WAITING} saves are waiting"))));
+        }
+        self.book.borrow_mut().commands.saves.insert(ticket);
+        self.start_save(ticket);
+    }
+
+    fn start_save(self: &Rc<Self>, ticket: Ticket) {
+        let (master, folder) = (self.clone(), self.own_checkpoints());
+        spawn_local(async move { master.answer(ticket, master.save_on_request(folder).await) });
+    }
+
+    fn start_swap(self: &Rc<Self>, ticket: Ticket, swap: Swap) {
+        let master = self.clone();
+        spawn_local(async move {
+            if let Err(refusal) = master.swap(ticket, &swap).await {
+                master.answer(ticket, Err(refusal));
+            }
+        });
     }
 
     /// Takes up the commands that the last master left open.
     pub(crate) fn resume_commands(self: &Rc<Self>) {
-        let commands = &mut self.book.borrow_mut().commands;
+        let Book { commands, lines, .. } = &mut *self.book.borrow_mut();
         commands.keep_open(|ticket| self.planner.borrow().has_ticket(ticket));
         for (&ticket, name) in &commands.removals {
             self.change_secret(ticket, name.clone(), None);
         }
+        for (&ticket, swap) in &commands.swaps {
+            // One that has come as far as its switch is answered by that.
+            if !lines
+                .switch
+                .as_ref()
+                .is_some_and(|it| matches!(it.cause, Cause::Swap(own, _) if own == ticket))
+            {
+                self.start_swap(ticket, swap.clone());
+            }
+        }
+        commands.saves.iter().for_each(|&ticket| self.start_save(ticket));
     }
 
     fn change_secret(self: &Rc<Self>, ticket: Ticket, name: String, value: Option<Vec<u8>>) {
@@ -98,7 +148,7 @@ impl<C: Cluster> Master<C> {
         path.map_err(|why| Refusal::Failed(format!("the checkpoint was not saved: {why}")))
     }
 
-    fn announce(&self, event: Event) -> String {
+    pub(crate) fn announce(&self, event: Event) -> String {
         let line = event.to_string();
         self.record(event);
         line

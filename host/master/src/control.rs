@@ -186,6 +186,8 @@ impl Control {
         let limit = (takeover + ANSWER_LIMIT).saturating_add(match command {
             // The servers may first have to start, and an earlier save to end.
             Command::Save(_) => job.timeout * 3,
+            // The same, and then compiling, and the servers' two phases.
+            Command::Swap(swap) => job.timeout * 5 + swap.shadow.unwrap_or_default(),
             // Containers that it takes away again have their grace after its limit.
             Command::Change { limit, .. } => {
                 limit.unwrap_or_else(|| job.change_limit()).saturating_add(job.longest_grace())

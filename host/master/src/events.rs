@@ -1,9 +1,11 @@
 //! What `sateen events` prints, and handlers are told.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use sateen_model::{ContainerId, Level};
+use sateen_model::{ContainerId, Level, Setting};
+use sateen_spec::{ActivePlugin, Role};
 use serde::{Deserialize, Serialize};
 
 /// A restart of more containers than this is told by their number.
@@ -79,6 +81,25 @@ pub enum Event {
         plugin: String,
         reason: String,
     },
+    /// An optimizer has the step with which it began.
+    PluginSwapped {
+        role: Role,
+        name: String,
+        from: String,
+        plugin: String,
+        digest: String,
+        params: BTreeMap<String, Setting>,
+        step: Option<u64>,
+    },
+    /// `plugin` is the optimizer that all servers run again from `step`.
+    PluginRolledBack {
+        name: String,
+        from: String,
+        plugin: String,
+        digest: String,
+        step: u64,
+        reason: String,
+    },
     CheckpointSaved {
         path: PathBuf,
         step: u64,
@@ -110,6 +131,7 @@ impl Event {
                 | Self::LaunchTimeout { .. }
                 | Self::ScaleRolledBack { .. }
                 | Self::PluginFault { .. }
+                | Self::PluginRolledBack { .. }
         )
     }
 }
@@ -154,6 +176,18 @@ impl fmt::Display for Event {
             Self::SecretChanged { name, removed: true } => write!(f, "secret `{name}` is removed"),
             Self::SecretChanged { name, .. } => write!(f, "secret `{name}` is set"),
             Self::PluginFault { name, reason, .. } => write!(f, "`{name}` has faulted: {reason}"),
+            Self::PluginSwapped { role, name, plugin, digest, params, step, .. } => {
+                let (plugin, digest, params) = (plugin.clone(), digest.clone(), params.clone());
+                write!(f, "{role} `{name}` is swapped")?;
+                step.iter().try_for_each(|step| write!(f, " at step {step}"))?;
+                write!(f, " to {}", ActivePlugin { plugin, digest, params, swapped: true })
+            }
+            Self::PluginRolledBack { name, from, plugin, step, .. } => {
+                write!(
+                    f,
+                    "optimizer `{name}` is rolled back from {from} to {plugin} at step {step}"
+                )
+            }
             Self::CheckpointSaved { path, .. } => {
                 write!(f, "saved the checkpoint {}", path.display())
             }

@@ -56,7 +56,13 @@ impl<C: Cluster> Executor<C> {
         let handlers = handlers::start(master);
         let chores = async {
             let (limits, registry) = (master.cluster.enforce_limits(), master.keep_registry());
-            tokio::join!(self.keep_status(), self.find_silent(), limits, registry)
+            tokio::join!(
+                self.keep_status(),
+                self.find_silent(),
+                master.watch_probations(),
+                limits,
+                registry
+            )
         };
         let state = tokio::select! {
             Ok(state) = master.until(|planner| Ok(planner.outcome())) => state,

@@ -4,34 +4,32 @@
 //! A call's new state and actions are stored together with the number of its event. So across
 //! masters, each event has its effect once, though the call may be made again.
 
+mod runner;
+
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
 use sateen_cluster::Cluster;
 use sateen_model::ContainerId;
-use sateen_sandbox::handler::{self, Act, Container, Handler, View};
-use sateen_spec::LONGEST_TIME;
-use sateen_wire::{Change, Command};
+use sateen_sandbox::handler::{self, Container, View};
+use sateen_spec::ActivePlugin;
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc::{Receiver, Sender, channel};
+use tokio::sync::mpsc::{Sender, channel};
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
-use crate::book::{Asker, since_1970};
-use crate::master::{Master, off_thread};
+use crate::book::since_1970;
+use crate::master::Master;
 use crate::planner::{Input, Time};
 use crate::{Event, Recorded, Shortage};
+use runner::Runner;
 
 /// A handler that falls this far behind misses events, though never the job's end.
 const MAX_QUEUED: usize = 32_768;
 /// How long handlers may catch up before the job completes, and again after it has ended.
 const CATCH_UP: Duration = Duration::from_secs(5);
-/// It keeps a handler from spinning.
-const SOONEST_TIMER: Duration = Duration::from_millis(10);
-/// For the instances to acknowledge a handler's message.
-const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
 
 pub(crate) type Queue = Sender<Item>;
 
@@ -45,6 +43,8 @@ pub(crate) struct Memory {
     timer: Option<Time>,
     /// The number of the last event that it was given.
     seen: u64,
+    /// The one that this is of. `None` stands for the job's first.
+    plugin: Option<ActivePlugin>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
@@ -161,128 +161,18 @@ fn shortages(all: Vec<Shortage>) -> Vec<handler::Shortage> {
     all.into_iter().map(convert).collect()
 }
 
-struct Runner<'a, C> {
-    master: &'a Rc<Master<C>>,
-    name: &'a str,
-    /// It is taken out while it runs.
-    handler: Option<Handler>,
-    /// The book gets it when a call is over.
-    memory: Memory,
-}
-
-impl<'a, C: Cluster> Runner<'a, C> {
-    /// `None` if it cannot be loaded.
-    async fn initialize(master: &'a Rc<Master<C>>, name: &'a str) -> Option<Self> {
-        let (loader, active) =
-            (master.loader.clone(), master.book.borrow().plugins.handlers[name].clone());
-        let load = move || {
-            let plugin = loader
-                .sandbox
-                .load_handler(&loader.read(&active)?)
-                .map_err(|error| error.to_string())?;
-            plugin.configure(&active.params).map_err(|error| error.to_string())
-        };
-        let memory = master.book.borrow().handlers.get(name).cloned().unwrap_or_default();
-        let mut runner = Self { master, name, handler: None, memory };
-        let initialize = async {
-            runner.handler = Some(off_thread(load).await?);
-            runner.reach(Stage::Initialized, handler::Event::Initialize).await
-        };
-        if let Err(fault) = initialize.await {
-            master.observe(Input::Abort(format!("handler `{name}` could not initialize: {fault}")));
-        }
-        runner.handler.is_some().then_some(runner)
-    }
-
-    async fn run(mut self, mut events: Receiver<Item>) {
-        let master = self.master;
-        while self.memory.stage < Stage::ToldOfEnd {
-            let timer = self.memory.timer.filter(|_| !master.planner.borrow().is_ending());
-            let next = tokio::select! {
-                next = events.recv() => next,
-                () = sleep(timer.unwrap_or_default().saturating_sub(master.now())), if timer.is_some() => {
-                    self.memory.timer = None;
-                    Some(Item::Event(handler::Event::Timer, master.now(), self.memory.seen))
-                }
-            };
-            let overdue = master.ending.get().is_some_and(|(_, since)| since.elapsed() > CATCH_UP);
-            let Some(item) = next.filter(|_| !overdue) else { break };
-            let Item::Event(event, time, number) = item else { continue };
-            self.memory.seen = number;
-            // A fault is recorded, and costs only that call.
-            let _ = self.handle(event, time).await;
-        }
-        let ending = match master.ending.get() {
-            Some((Event::JobCompleted, _)) => handler::Event::Completed,
-            Some((Event::JobFailed { reason }, _)) => handler::Event::Aborted(reason.clone()),
-            _ => handler::Event::Killed,
-        };
-        let _ = self.reach(Stage::ToldOfEnd, ending).await;
-        let _ = self.reach(Stage::Destroyed, handler::Event::Destroy).await;
-    }
-
-    /// Tells it of an event that comes once in a job, unless an earlier master has.
-    async fn reach(&mut self, stage: Stage, event: handler::Event) -> Result<(), String> {
-        if self.memory.stage >= stage {
-            return Ok(());
-        }
-        self.memory.stage = stage;
-        self.handle(event, self.master.now()).await
-    }
-
-    async fn handle(&mut self, event: handler::Event, time: Time) -> Result<(), String> {
-        let master = self.master;
-        let mut handler = self.handler.take().ok_or("it has crashed the sandbox")?;
-        let (view, mut state) = (self.view().await, self.memory.state.clone());
-        let call = move || {
-            Ok::<_, String>((handler.handle(event, time, view, &mut state), handler, state))
-        };
-        let (acts, handler, state) = off_thread(call).await?;
-        // Nothing is awaited from here on, so it is all stored together.
-        (self.handler, self.memory.state) = (Some(handler), state);
-        let outcome = acts.map_err(|fault| fault.to_string()).map(|acts| {
-            if !master.planner.borrow().is_ending() {
-                acts.into_iter().for_each(|act| self.act(act));
-            }
-        });
-        if let Err(reason) = outcome.clone() {
-            let plugin = master.book.borrow().plugins.handlers[self.name].plugin.clone();
-            master.record(Event::PluginFault { name: self.name.into(), plugin, reason });
-        }
-        master.book.borrow_mut().handlers.insert(self.name.into(), self.memory.clone());
-        master.touch();
-        outcome
-    }
-
-    async fn view(&self) -> View {
-        let master = self.master;
-        master.refresh_step().await;
-        let planner = master.planner.borrow();
+impl<C: Cluster> Master<C> {
+    pub(crate) async fn view(&self) -> View {
+        self.refresh_step().await;
+        let (planner, book) = (self.planner.borrow(), self.book.borrow());
         View {
-            name: master.stored.job.name.clone(),
-            now: master.now(),
-            step: master.step.get(),
-            metrics: master.book.borrow().metrics.clone(),
+            name: self.stored.job.name.clone(),
+            now: self.now(),
+            step: self.step.get(),
+            metrics: book.metrics.clone(),
             groups: planner.group_views(),
             shortages: shortages(planner.shortages()),
+            plugins: book.plugins.clone(),
         }
-    }
-
-    fn act(&mut self, act: Act) {
-        let (master, name) = (self.master, self.name.to_owned());
-        let change = |change| Command::Change { change, limit: None };
-        let command = match act {
-            Act::Abort(why) => {
-                return master.observe(Input::Abort(format!("handler `{name}` aborted it: {why}")));
-            }
-            Act::CheckAgain(after) => {
-                return self.memory.timer =
-                    Some(master.now() + after.clamp(SOONEST_TIMER, LONGEST_TIME));
-            }
-            Act::Scale { group, instances } => change(Change::Scale { group, instances }),
-            Act::Restart { group, instance } => change(Change::Restart(vec![(group, instance)])),
-            Act::Send { group, message } => Command::Send { group, message, limit: MESSAGE_LIMIT },
-        };
-        master.begin(Asker::Handler(name), command);
     }
 }

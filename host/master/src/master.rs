@@ -15,6 +15,7 @@ use sateen_sandbox::Sandbox;
 use sateen_spec::{
     Hidden, JobDir, JournalReader, JournalWriter, MASTER, StoredJob, Token, timestamp,
 };
+use sateen_wire::ServerStub;
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
@@ -77,8 +78,13 @@ pub(crate) struct Master<C> {
     pub(crate) servers: OnceCell<Servers>,
     /// Locked while a trainer is settled.
     pub(crate) settling: BTreeMap<TrainerId, Mutex<()>>,
-    /// Held while a checkpoint is saved.
-    pub(crate) saving: Mutex<()>,
+    /// Held through one `swap` command, so that they take effect in order. It comes before the next.
+    pub(crate) swapping: Mutex<()>,
+    /// Held while the servers' optimizers change, and while a checkpoint is saved.
+    pub(crate) switching: Mutex<()>,
+    pub(crate) switched: Notify,
+    /// Of versions and switches, in this master's time.
+    pub(crate) numbers: Cell<u64>,
     /// The highest that the servers have told.
     pub(crate) step: Cell<u64>,
 }
@@ -117,7 +123,10 @@ impl<C: Cluster> Master<C> {
             ending: OnceCell::new(),
             journal: JournalWriter::open(&dir.events(), Default::default())?.into(),
             recent_events: Cell::new(recent),
-            loader: Loader { sandbox: Arc::new(Sandbox::new(sateen)?), dir: dir.clone() },
+            loader: Loader {
+                sandbox: Arc::new(Sandbox::new(sateen)?.with_cache(&dir.cache())),
+                dir: dir.clone(),
+            },
             policies: RefCell::default(),
             handlers: RefCell::default(),
             connections: Cell::new(0),
@@ -126,7 +135,10 @@ impl<C: Cluster> Master<C> {
             has_leftovers: Notify::new(),
             servers: servers.map(OnceCell::from).unwrap_or_default(),
             settling: stored.job.trainers().map(|id| (id, Mutex::new(()))).collect(),
-            saving: Mutex::new(()),
+            swapping: Mutex::new(()),
+            switching: Mutex::new(()),
+            switched: Notify::new(),
+            numbers: Cell::new(0),
             step: Cell::new(book.tally.step),
             planner: RefCell::new(planner),
             book: RefCell::new(book),
@@ -136,6 +148,14 @@ impl<C: Cluster> Master<C> {
             tenure,
             cluster,
         };
+        for (policy, active) in
+            master.book.borrow().plugins.placements.iter().filter(|it| it.1.swapped)
+        {
+            master.observe(Input::PolicySwapped {
+                policy: policy.clone(),
+                plugin: active.plugin.clone(),
+            });
+        }
         if !records.is_empty() {
             master.record(Event::MasterChanged { epoch: epoch.0, pid: std::process::id() });
             master.has_leftovers.notify_one();
@@ -238,6 +258,12 @@ impl<C: Cluster> Master<C> {
 
     pub(crate) async fn await_servers(&self) -> Result<&Servers, Refusal> {
         self.await_ready().await?.ok_or_else(|| Refusal::Invalid("this job has no servers".into()))
+    }
+
+    /// Also while the job is ending.
+    pub(crate) async fn stubs(&self) -> Result<&[ServerStub], Refusal> {
+        let unready = || Refusal::Failed("the servers are not ready".into());
+        Ok(self.servers.get().ok_or_else(unready)?.stubs().await?)
     }
 
     pub(crate) async fn refresh_step(&self) {

@@ -48,6 +48,10 @@ pub(crate) enum Input {
         policy: String,
         ranking: Result<Ranking, String>,
     },
+    PolicySwapped {
+        policy: String,
+        plugin: String,
+    },
     /// With its process id.
     Launched(ContainerId, u32),
     Reached(ContainerId, Readiness),
@@ -205,6 +209,7 @@ impl Planner {
                 self.record(Event::JobStarted);
             }
             Input::Ranked { policy, ranking } => self.ranked(&policy, ranking),
+            Input::PolicySwapped { policy, plugin } => self.policy_swapped(&policy, plugin),
             Input::Launched(id, pid) => self.launched(&id, pid),
             Input::Reached(id, readiness) => self.reached(&id, readiness),
             // A server listens only for its log levels.

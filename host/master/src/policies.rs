@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sateen_cluster::Cluster;
+use sateen_sandbox::handler::Handler;
 use sateen_sandbox::placement::{Policy, Ranking, Request};
 use sateen_sandbox::{Plugin, Sandbox};
 use sateen_spec::{ActivePlugin, JobDir};
@@ -11,7 +12,7 @@ use sateen_spec::{ActivePlugin, JobDir};
 use crate::master::{Master, off_thread};
 
 /// Each is loaded for its first question, and taken out of here while it answers one.
-pub(crate) type Policies = BTreeMap<String, Policy>;
+pub(crate) type Policies = BTreeMap<String, (ActivePlugin, Policy)>;
 
 /// Loads the job's own copies of its plugins.
 #[derive(Clone)]
@@ -21,9 +22,15 @@ pub(crate) struct Loader {
 }
 
 impl Loader {
-    pub(crate) fn read(&self, active: &ActivePlugin) -> Result<Plugin, String> {
+    fn read(&self, active: &ActivePlugin) -> Result<Plugin, String> {
         let path = self.dir.plugin_file(&active.digest);
         Plugin::read_kept(&active.plugin, &path, &active.digest).map_err(|error| error.to_string())
+    }
+
+    pub(crate) fn handler(&self, active: &ActivePlugin) -> Result<Handler, String> {
+        let plugin =
+            self.sandbox.load_handler(&self.read(active)?).map_err(|error| error.to_string())?;
+        plugin.configure(&active.params).map_err(|error| error.to_string())
     }
 
     fn policy(&self, active: &ActivePlugin) -> Result<Policy, String> {
@@ -34,19 +41,32 @@ impl Loader {
 }
 
 impl<C: Cluster> Master<C> {
+    /// The answer is that of the plugin which the policy has when it comes.
     pub(crate) async fn rank(&self, name: &str, request: Request) -> Result<Ranking, String> {
-        let loaded = self.policies.borrow_mut().remove(name);
-        let mut policy = match loaded {
-            Some(policy) => policy,
-            None => {
-                let (loader, active) =
-                    (self.loader.clone(), self.book.borrow().plugins.placements[name].clone());
-                off_thread(move || loader.policy(&active)).await?
+        let active = || self.book.borrow().plugins.placements[name].clone();
+        loop {
+            let asked = active();
+            let ranking = self.ask_policy(name, asked.clone(), request.clone()).await;
+            if asked == active() {
+                return ranking;
             }
+        }
+    }
+
+    async fn ask_policy(
+        &self,
+        name: &str,
+        active: ActivePlugin,
+        request: Request,
+    ) -> Result<Ranking, String> {
+        let (loaded, loader) = (self.policies.borrow_mut().remove(name), self.loader.clone());
+        let place = move || {
+            let loaded = loaded.filter(|(own, _)| *own == active).map(|(_, policy)| Ok(policy));
+            let mut policy = loaded.unwrap_or_else(|| loader.policy(&active))?;
+            Ok::<_, String>((policy.place(request), (active, policy)))
         };
-        let place = move || Ok::<_, String>((policy.place(request), policy));
-        let (ranking, policy) = off_thread(place).await?;
-        self.policies.borrow_mut().insert(name.to_owned(), policy);
+        let (ranking, loaded) = off_thread(place).await?;
+        self.policies.borrow_mut().insert(name.to_owned(), loaded);
         ranking.map_err(|fault| fault.to_string())
     }
 }

@@ -5,10 +5,10 @@ use std::path::{self, Path};
 
 use sateen_model::{Mode, Position, Slot};
 use sateen_params::checkpoint::Checkpoint;
-use sateen_sandbox::{ConfigureError, LoadError, Plugin, Role, Sandbox, Settings, Signature};
+use sateen_sandbox::{ConfigureError, Plugin, Sandbox, Settings};
 use sateen_spec::{
-    ActivePlugin, Group, JobFile, Needs, PluginUse, Plugins, Problem, Problems, Servers, StoredJob,
-    suggest,
+    ActivePlugin, Group, Home, JobFile, Needs, PluginUse, Plugins, Problem, Problems, Role,
+    Servers, StoredJob,
 };
 
 use crate::{Error, staging};
@@ -20,11 +20,19 @@ pub struct Prepared {
     pub(crate) plugins: Vec<Plugin>,
     /// By optimizer.
     slots: BTreeMap<String, Vec<Slot>>,
+    /// What the user should know about a resume.
+    pub notes: Vec<String>,
 }
 
 impl Prepared {
-    /// Reads a job file, and compiles and configures its plugins. `sateen` is this binary.
-    pub fn check(path: &Path, overrides: &[String], sateen: &Path) -> Result<Self, Error> {
+    /// Reads a job file, and compiles and configures its plugins, for a start from nothing or from
+    /// the checkpoint `resume`. `sateen` is this binary.
+    pub fn check(
+        path: &Path,
+        overrides: &[String],
+        resume: Option<&Path>,
+        sateen: &Path,
+    ) -> Result<Self, Error> {
         let file = JobFile::load(path, overrides).map_err(Error::bad_input)?;
         let job = file.job.clone();
         let shards = job.servers.as_ref().map_or(0, Servers::fresh_shards);
@@ -36,20 +44,20 @@ impl Prepared {
             start: Position::default(),
             start_updates: 0,
         };
-        let mut prepared = Self { file, stored, plugins: Vec::new(), slots: BTreeMap::new() };
+        let (plugins, slots, notes) = Default::default();
+        let mut prepared = Self { file, stored, plugins, slots, notes };
 
-        let sandbox = Sandbox::new(sateen)?;
-        let mut problems = Vec::new();
-        for (role, uses) in [
-            (Role::Optimizer, &job.optimizers),
-            (Role::Placement, &job.placements),
-            (Role::Handler, &job.handlers),
-        ] {
-            let checked =
-                uses.iter().map(|(name, wanted)| prepared.add(&sandbox, role, name, wanted));
-            problems.extend(checked.filter_map(Result::err).flat_map(|problems| problems.0));
+        let checkpoint = resume.map(Checkpoint::open).transpose().map_err(Error::bad_input)?;
+        let sandbox = Sandbox::new(sateen)?.with_cache(&Home::from_env()?.cache());
+        let checked = job.uses().map(|(role, name, wanted)| {
+            prepared.add(&sandbox, Usage { role, name, wanted }, checkpoint.as_ref())
+        });
+        let problems = Vec::from_iter(checked.filter_map(Result::err).flat_map(|all| all.0));
+        if !problems.is_empty() {
+            return Err(Error::bad_input(Problems(problems)));
         }
-        if problems.is_empty() { Ok(prepared) } else { Err(Error::bad_input(Problems(problems))) }
+        checkpoint.map_or(Ok(()), |checkpoint| prepared.resume(&checkpoint))?;
+        Ok(prepared)
     }
 
     /// What is allowed, but can hardly be meant.
@@ -83,53 +91,70 @@ impl Prepared {
     fn add(
         &mut self,
         sandbox: &Sandbox,
-        role: Role,
-        name: &str,
-        wanted: &PluginUse,
+        usage: Usage<'_>,
+        resume: Option<&Checkpoint>,
     ) -> Result<(), Problems> {
-        let (table, all) = match role {
-            Role::Optimizer => ("optimizers", &mut self.stored.plugins.optimizers),
-            Role::Placement => ("placements", &mut self.stored.plugins.placements),
-            Role::Handler => ("handlers", &mut self.stored.plugins.handlers),
-        };
-        let usage = Usage { file: &self.file, table, name, wanted };
-        let plugin = find_plugin(&wanted.plugin, role, &self.file.job.folder)
-            .map_err(|why| usage.at_plugin(why))?;
-        let params = match role {
-            Role::Placement => {
-                usage
-                    .configure(
-                        sandbox.load_placement(&plugin),
-                        |it| it.signature(),
-                        |it, params| it.configure(params),
-                    )?
-                    .0
-            }
-            Role::Handler => {
-                usage
-                    .configure(
-                        sandbox.load_handler(&plugin),
-                        |it| it.signature(),
-                        |it, params| it.configure(params),
-                    )?
-                    .0
-            }
-            Role::Optimizer => {
-                let (params, optimizer) = usage.configure(
-                    sandbox.load_optimizer(&plugin),
-                    |it| it.signature(),
-                    |it, params| it.configure(params),
-                )?;
-                self.slots.insert(name.to_owned(), optimizer.slots().to_vec());
-                params
+        let (plugin, given, swapped) = self.choose(usage, resume)?;
+        let (Usage { role, name, .. }, file) = (usage, &self.file);
+        let loaded =
+            sandbox.load_any(&plugin, &[role]).map_err(|why| usage.at(file, &["plugin"], why))?;
+        let locate = |error: ConfigureError| match &error {
+            ConfigureError::Fault(_) => usage.at(file, &["plugin"], &error),
+            ConfigureError::Invalid { parameter, .. }
+            | ConfigureError::Unknown { parameter, .. } => {
+                usage.at(file, &["params", parameter], &error)
             }
         };
-        all.insert(
-            name.to_owned(),
-            ActivePlugin { plugin: wanted.plugin.clone(), digest: plugin.digest(), params },
-        );
+        let refusals =
+            given.iter().filter_map(|(name, it)| loaded.signature().accept(name, it).err());
+        let problems = Vec::from_iter(refusals.map(locate));
+        if !problems.is_empty() {
+            return Err(Problems(problems));
+        }
+        let params = loaded.signature().complete(&given).map_err(locate)?;
+        let slots = loaded.check(&params).map_err(locate)?;
+        if role == Role::Optimizer {
+            self.slots.insert(name.to_owned(), slots);
+        }
+        let active =
+            ActivePlugin { plugin: plugin.name().into(), digest: plugin.digest(), params, swapped };
+        self.stored.plugins.set(role, name, active);
         self.plugins.push(plugin);
         Ok(())
+    }
+
+    /// The plugin, its values, and whether it came by a swap. While the job file says what it did
+    /// when the checkpoint was saved, a swap since then stands.
+    fn choose(
+        &mut self,
+        usage: Usage<'_>,
+        resume: Option<&Checkpoint>,
+    ) -> Result<(Plugin, Settings, bool), Problem> {
+        let Usage { role, name, wanted } = usage;
+        let found = Plugin::find(&wanted.plugin, &self.file.job.folder, &[role]);
+        if let Some(checkpoint) = resume
+            && let Some(held) = checkpoint.manifest().plugins.of(role).get(name)
+            && (held.swapped || found.is_err())
+        {
+            if checkpoint.manifest().declared.get(&role.key(name)) == Some(wanted) {
+                self.notes
+                    .push(format!("{role} `{name}` goes on as the checkpoint has it: {held}"));
+                let plugin =
+                    Plugin::read_kept(&held.plugin, &checkpoint.plugin_file(held), &held.digest);
+                let plugin = plugin.map_err(|why| usage.at(&self.file, &["plugin"], why))?;
+                return Ok((plugin, held.params.clone(), held.swapped));
+            }
+            self.notes.push(format!(
+                "{role} `{name}` has changed in the job file, and replaces the swapped {held}"
+            ));
+        }
+        let plugin = found.map_err(|why| usage.at(&self.file, &["plugin"], why))?;
+        if let Some(pinned) = wanted.digest.as_ref().filter(|&pinned| *pinned != plugin.digest()) {
+            let (name, digest) = (plugin.name(), plugin.digest());
+            let why = format!("plugin `{name}` has the digest {digest}, but is pinned to {pinned}");
+            return Err(usage.at(&self.file, &["sha256"], why));
+        }
+        Ok((plugin, wanted.params.clone(), false))
     }
 
     /// What to tell a user who starts from nothing, where the job has saved before.
@@ -139,9 +164,7 @@ impl Prepared {
         Some(format!("starting from step 0; `--resume {path}` would go on from there"))
     }
 
-    /// Makes the job start from a checkpoint. Returns what the user should know about the result.
-    pub fn resume(&mut self, path: &Path) -> Result<Vec<String>, Error> {
-        let checkpoint = Checkpoint::open(path).map_err(Error::bad_input)?;
+    fn resume(&mut self, checkpoint: &Checkpoint) -> Result<(), Error> {
         let (manifest, shown) = (checkpoint.manifest(), checkpoint.path().display());
         let refuse = |key: &[&str], message: String| {
             Error::bad_input(Problems::from(self.file.problem(key, message)))
@@ -196,70 +219,22 @@ impl Prepared {
         self.stored.resume = Some(path::absolute(checkpoint.path())?);
         (self.stored.shards, self.stored.start) = (shards, start);
         self.stored.start_updates = manifest.updates();
-        Ok(notes)
+        self.notes.splice(..0, notes);
+        Ok(())
     }
 }
 
-/// One use of a plugin, and where the job file has it.
+/// One use of a plugin in the job file.
+#[derive(Clone, Copy)]
 struct Usage<'a> {
-    file: &'a JobFile,
-    table: &'a str,
+    role: Role,
     name: &'a str,
     wanted: &'a PluginUse,
 }
 
 impl Usage<'_> {
-    fn at_plugin(&self, message: impl ToString) -> Problem {
-        self.file.problem(&[self.table, self.name, "plugin"], message.to_string())
+    /// A problem with one of its keys.
+    fn at(self, file: &JobFile, key: &[&str], message: impl ToString) -> Problem {
+        file.problem(&[&[&format!("{}s", self.role), self.name], key].concat(), message.to_string())
     }
-
-    fn locate(&self, error: &ConfigureError, hint: &str) -> Problem {
-        match error {
-            ConfigureError::Fault(fault) => self.at_plugin(fault),
-            ConfigureError::Invalid { parameter, .. }
-            | ConfigureError::Unknown { parameter, .. } => self
-                .file
-                .problem(&[self.table, self.name, "params", parameter], format!("{error}{hint}")),
-        }
-    }
-
-    /// Returns every parameter's value, and the configured plugin.
-    fn configure<P, T>(
-        &self,
-        loaded: Result<P, LoadError>,
-        signature: impl Fn(&P) -> &Signature,
-        configure: impl FnOnce(P, &Settings) -> Result<T, ConfigureError>,
-    ) -> Result<(Settings, T), Problems> {
-        let loaded = loaded.map_err(|error| self.at_plugin(error))?;
-        let signature = signature(&loaded);
-        let refusal = |(parameter, value): (&String, _)| {
-            let error = signature.accept(parameter, value).err()?;
-            let known = signature.parameters().iter().map(|declared| declared.name.as_str());
-            let hint = matches!(error, ConfigureError::Unknown { .. })
-                .then(|| format!("; {}", suggest(parameter, known)));
-            Some(self.locate(&error, &hint.unwrap_or_default()))
-        };
-        let problems: Vec<Problem> = self.wanted.params.iter().filter_map(refusal).collect();
-        if !problems.is_empty() {
-            return Err(Problems(problems));
-        }
-        let configured = signature
-            .complete(&self.wanted.params)
-            .and_then(|params| configure(loaded, &params).map(|it| (params, it)));
-        configured.map_err(|error| self.locate(&error, "").into())
-    }
-}
-
-fn find_plugin(name: &str, role: Role, folder: &Path) -> Result<Plugin, String> {
-    if name.contains('/') || name.ends_with(".wasm") {
-        return Plugin::read(name, &folder.join(name)).map_err(|error| error.to_string());
-    }
-    Plugin::bundled(name)
-        .filter(|_| Plugin::bundled_names(role).any(|known| known == name))
-        .ok_or_else(|| {
-            format!(
-                "no plugin `{name}` of this kind is bundled, and it is no path to a .wasm file; {}",
-                suggest(name, Plugin::bundled_names(role))
-            )
-        })
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use sateen_cluster::Cluster;
 use sateen_model::{Mode, Position};
 use sateen_params::checkpoint::{Contents, Manifest, Pending, prune};
+use sateen_spec::ActivePlugin;
 use sateen_wire::HoldStub;
 
 use crate::Event;
@@ -14,17 +15,37 @@ use crate::servers::{ANSWER_LIMIT, each};
 impl<C: Cluster> Master<C> {
     /// Adds a checkpoint to `folder`, and returns its path.
     pub(crate) async fn save(&self, folder: &Path) -> Result<PathBuf, String> {
-        let _alone = self.saving.lock().await;
+        let _alone = self.steady().await.map_err(|refusal| refusal.to_string())?;
         self.commit(self.write(folder).await?).await
     }
 
-    async fn write(&self, folder: &Path) -> Result<(Pending, Manifest), String> {
-        let (job, servers) =
-            (&self.stored.job, self.servers.get().ok_or("the servers are not ready")?);
-        let folder = folder.to_owned();
-        let pending = off_thread(move || Pending::begin(&folder)).await?;
+    pub(crate) fn own_checkpoints(&self) -> PathBuf {
+        self.stored.job.checkpoints.dir.clone().unwrap_or_else(|| self.dir.checkpoints())
+    }
 
-        let stubs = servers.stubs().await.map_err(|failure| failure.to_string())?;
+    /// A resume has no optimizer to fall back to, so it must not get one that has faulted.
+    async fn write(&self, folder: &Path) -> Result<(Pending, Manifest), String> {
+        loop {
+            let written = self.write_once(folder).await?;
+            if !self.catch_up().await.map_err(|refusal| refusal.to_string())? {
+                return Ok(written);
+            }
+        }
+    }
+
+    async fn write_once(&self, folder: &Path) -> Result<(Pending, Manifest), String> {
+        let (job, plugins) = (&self.stored.job, self.book.borrow().plugins.clone());
+        let (folder, dir, held) = (folder.to_owned(), self.dir.clone(), plugins.clone());
+        let pending = off_thread(move || {
+            let pending = Pending::begin(&folder)?;
+            let add = |(_, _, it): (_, _, &ActivePlugin)| {
+                pending.add_plugin(it, &dir.plugin_file(&it.digest))
+            };
+            held.iter().try_for_each(add).map(|()| pending)
+        })
+        .await?;
+
+        let stubs = self.stubs().await.map_err(|refusal| refusal.to_string())?;
         let holds = stubs.iter().map(|stub| stub.hold(self.tenure.epoch));
         let holds = each(ANSWER_LIMIT, holds).await.map_err(|failure| failure.to_string())?;
         let Position { step, trainers } = agree(job.mode, holds.iter().map(HoldStub::position));
@@ -36,9 +57,9 @@ impl<C: Cluster> Master<C> {
         for share in shares.map_err(|failure| failure.to_string())? {
             contents.merge(serde_json::from_slice(&share).map_err(|error| error.to_string())?);
         }
-        let optimizers = self.book.borrow().plugins.optimizers.clone();
+        let declared = job.uses().map(|(role, name, it)| (role.key(name), it.clone())).collect();
         let (job, seed) = (job.name.clone(), job.seed);
-        Ok((pending, Manifest { job, step, trainers, seed, optimizers, contents }))
+        Ok((pending, Manifest { job, step, trainers, seed, plugins, declared, contents }))
     }
 
     async fn commit(&self, (pending, manifest): (Pending, Manifest)) -> Result<PathBuf, String> {
@@ -53,7 +74,7 @@ impl<C: Cluster> Master<C> {
 
     /// Saves to the job's own folder of checkpoints, as it ends.
     pub(crate) async fn save_last(&self, completed: bool) -> Result<(), String> {
-        let _alone = self.saving.lock().await;
+        let _alone = self.steady().await.map_err(|refusal| refusal.to_string())?;
         let (job, stored) = (&self.stored.job, &self.stored);
         let save = async |folder: &Path| {
             let (pending, manifest) = self.write(folder).await?;
@@ -67,7 +88,7 @@ impl<C: Cluster> Master<C> {
             }
         };
         let fallback = self.dir.checkpoints();
-        let folder = job.checkpoints.dir.clone().unwrap_or_else(|| fallback.clone());
+        let folder = self.own_checkpoints();
         if let Err(error) = save(&folder).await {
             let rescue =
                 if folder == fallback { None } else { save(&fallback).await.unwrap_or(None) };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::{join_all, select_all};
-use sateen_model::{Epoch, ShardMap, Trainer};
+use sateen_model::{Epoch, Refusal, ShardMap, Trainer};
 use sateen_spec::{SERVERS, Token};
 use sateen_wire::{CallError, ServerStub};
 use tokio::sync::OnceCell;
@@ -36,6 +36,12 @@ impl std::fmt::Display for Failure {
                 write!(f, "the parameter server {SERVERS}/{} did not answer: {why}", self.server)
             }
         }
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure.to_string())
     }
 }
 

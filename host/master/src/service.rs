@@ -80,7 +80,7 @@ impl<C: Cluster> Service<C> {
                 master.durable().await;
                 let settled =
                     master.await_servers().await?.settle(Trainer { id, incarnation }, false);
-                settled.await.map_err(|failure| Refusal::Failed(failure.to_string()))?
+                settled.await?
             }
         };
         master.book.borrow_mut().incarnations.insert(container.to_string(), incarnation + 1);

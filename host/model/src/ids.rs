@@ -36,6 +36,10 @@ id! {
     /// A hash of a parameter's name, so that all processes agree on it without asking.
     ParameterId(u64)
 }
+id! {
+    /// One plugin with one set of values, as one of a job's optimizers.
+    VersionId(u64)
+}
 
 impl ParameterId {
     pub fn of(name: &str) -> Self {

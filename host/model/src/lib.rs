@@ -23,7 +23,7 @@ pub use cache::prefetch;
 pub use container::{ContainerId, LaunchId, Node, Resources};
 pub use distinct::Distinct;
 pub use finite::{all_finite, copy_finite};
-pub use ids::{Epoch, ParameterId, ServerId, ShardId, Trainer, TrainerId};
+pub use ids::{Epoch, ParameterId, ServerId, ShardId, Trainer, TrainerId, VersionId};
 pub use level::{Level, Levels};
 pub use message::Message;
 pub use optimizer::{Batch, Slot, SlotShape};

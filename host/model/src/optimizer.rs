@@ -18,6 +18,11 @@ pub struct Slot {
 }
 
 impl Slot {
+    /// Whether one optimizer can go on from the values that another has left in `other`.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.name == other.name && self.shape == other.shape
+    }
+
     /// This slot's values for a row of `width` weights.
     pub fn width(&self, width: usize) -> usize {
         match self.shape {

@@ -47,6 +47,12 @@ pub enum Admission {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HoldId(u64);
 
+impl HoldId {
+    /// The one hold that outlasts its master. Once a server may have switched optimizers at some
+    /// step, no other may go past that step without switching.
+    pub const PIN: Self = Self(0);
+}
+
 impl Barrier {
     /// All `trainers` are members from `step` on, whether or not they have connected. Each comes
     /// with the steps that it has ended, which in sync mode are `step`.
@@ -187,13 +193,23 @@ impl Barrier {
         (self.applied, self.applying) = (self.applied + 1, false);
     }
 
-    /// Keeps the job's step, in sync mode, from passing the returned one. That includes a step
-    /// which every member has ended, so a trainer's last step is in the job's last checkpoint.
+    /// Keeps the job's step, in sync mode, from passing the returned one. Unless another hold is in
+    /// the way, that includes a step which every member has ended, so a trainer's last step is in
+    /// the job's last checkpoint.
     pub fn hold(&mut self) -> (HoldId, u64) {
-        let (hold, step) = (HoldId(self.next_hold), self.ended_by_all());
         self.next_hold += 1;
-        self.holds.insert(hold, step);
-        (hold, step)
+        (HoldId(self.next_hold), self.hold_as(HoldId(self.next_hold)))
+    }
+
+    /// Takes [`HoldId::PIN`], unless it is taken, and returns its step.
+    pub fn pin(&mut self) -> u64 {
+        self.hold_as(HoldId::PIN)
+    }
+
+    fn hold_as(&mut self, hold: HoldId) -> u64 {
+        let others = self.holds.values().copied().filter(|_| self.mode == Mode::Sync);
+        let step = others.fold(self.ended_by_all(), u64::min);
+        *self.holds.entry(hold).or_insert(step)
     }
 
     /// Lets this server catch up with one that was held at a later step.
@@ -204,8 +220,9 @@ impl Barrier {
         Ok(())
     }
 
+    /// All but the pin.
     pub fn release_all(&mut self) {
-        self.holds.clear();
+        self.holds.retain(|&hold, _| hold == HoldId::PIN);
     }
 
     pub fn release(&mut self, hold: HoldId) {

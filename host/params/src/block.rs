@@ -1,18 +1,29 @@
 //! One shard's share of one parameter, of either kind.
 
-use sateen_model::Refusal;
+mod slots;
+
+use std::collections::BTreeMap;
+
+use sateen_model::{Parameter, Refusal, Slot, VersionId};
 
 use crate::budget::Reservation;
 use crate::dense::Dense;
 use crate::index::MAX_ROWS;
+use crate::lineup::SlotId;
+use crate::schema::column_widths;
 use crate::table::Table;
-use crate::worker::{Kernel, Update};
-use crate::{ApplyError, Schema};
+use crate::worker::{Attempt, Halt, Kernel, Update};
+use crate::{ApplyError, Layout, Schema};
 
 pub(crate) struct Block {
     pub(crate) values: Values,
-    /// The parameter's update count, as this shard knows it.
+    /// What the columns after the weights hold. Each has values for every key.
+    slots: Vec<Slot>,
+    ids: Vec<SlotId>,
+    /// The parameter's updates under all versions of its optimizer, as this shard knows them.
     pub(crate) updates: u64,
+    /// Those before an update count began, by its origin.
+    uncounted: BTreeMap<VersionId, u64>,
 }
 
 pub(crate) enum Values {
@@ -21,9 +32,36 @@ pub(crate) enum Values {
 }
 
 impl Block {
-    pub(crate) fn new(schema: &Schema) -> Self {
-        let table = schema.parameter.is_table().then(|| Values::Table(Table::new(schema)));
-        Self { values: table.unwrap_or_else(|| Values::Dense(Dense::default())), updates: 0 }
+    pub(crate) fn new(Schema { parameter, lineup, .. }: &Schema) -> Self {
+        let table = parameter.is_table().then(|| Values::Table(Table::new(parameter.width())));
+        let values = table.unwrap_or_else(|| Values::Dense(Dense::default()));
+        let (layout, (slots, ids)) = (lineup.top(), Default::default());
+        let uncounted = [(layout.origin, 0)].into();
+        let mut block = Self { values, slots, ids, updates: 0, uncounted };
+        block.arrange(parameter, &layout);
+        block
+    }
+
+    /// The update count that the version of `layout` has for update number `updates`.
+    pub(crate) fn count(&mut self, layout: &Layout, updates: u64) -> u64 {
+        let uncounted = self.uncounted.entry(layout.origin).or_insert(self.updates - 1);
+        // In async mode, the rest of a push can come after a swap.
+        updates.saturating_sub(*uncounted).max(1)
+    }
+
+    /// The update count that the version of `layout` has reached.
+    pub(crate) fn counted(&self, layout: &Layout) -> u64 {
+        self.uncounted.get(&layout.origin).map_or(0, |uncounted| self.updates - uncounted)
+    }
+
+    /// The memory that storing `keys` takes.
+    fn bytes_of(&self, parameter: &Parameter, keys: &[u64]) -> u64 {
+        /// A row's share of an index that has just doubled.
+        const INDEX_BYTES: usize = 32;
+
+        let row = column_widths(parameter, &self.slots).sum::<usize>() * size_of::<f32>();
+        let rows = parameter.values_of(keys) / parameter.width();
+        (rows * row + keys.len() * INDEX_BYTES) as u64
     }
 
     /// The rows or slices that are stored.
@@ -68,9 +106,9 @@ impl Block {
             )));
         }
         // Counting the new rows costs a lookup each, so do it only when memory is short.
-        memory.another(extra + schema.bytes_of(keys), parameter).or_else(|_| {
+        memory.another(extra + self.bytes_of(parameter, keys), parameter).or_else(|_| {
             let new: Vec<u64> = keys.iter().copied().filter(|&id| !table.holds(id)).collect();
-            memory.another(extra + schema.bytes_of(&new), parameter)
+            memory.another(extra + self.bytes_of(parameter, &new), parameter)
         })
     }
 
@@ -83,39 +121,48 @@ impl Block {
         values
     }
 
-    /// Counts any new rows in `memory`.
+    /// Counts any new rows in `memory`. If a version faults, the one before it applies the rest.
     pub(crate) fn apply(
         &mut self,
-        update: Update<'_>,
+        mut update: Update<'_>,
         kernel: &mut Kernel,
         memory: &mut Reservation,
     ) -> Result<(), ApplyError> {
-        match &mut self.values {
-            Values::Dense(dense) => dense.apply(update, kernel),
-            Values::Table(table) => {
-                let before = table.rows();
-                let applied = table.apply(update, kernel);
-                memory.add(update.schema.bytes_of(&update.keys[..table.rows() - before]));
-                applied
+        let Schema { parameter, lineup, .. } = update.schema;
+        loop {
+            let (layout, sampler) = lineup.running();
+            memory.add(self.arrange(parameter, &layout));
+            let (count, before) = (self.count(&layout, update.updates), self.keys());
+            let attempt = Attempt { update, layout: &layout, sampler: sampler.as_deref(), count };
+            let applied = match &mut self.values {
+                Values::Dense(dense) => dense.apply(&attempt, kernel),
+                Values::Table(table) => table.apply(&attempt, &self.slots, kernel),
+            };
+            memory.add(self.bytes_of(parameter, &update.keys[..self.keys() - before]));
+            let Err(Halt { stored, fault }) = applied else { return Ok(()) };
+            if !lineup.fall_back(layout.version, &fault) {
+                return Err(ApplyError::Fault(fault));
             }
+            kernel.has_fallen_back = true;
+            update.gradients = &update.gradients[parameter.values_of(&update.keys[..stored])..];
+            update.keys = &update.keys[stored..];
         }
     }
 
-    /// Stores whole rows, or one whole slice.
+    /// Stores whole rows, or one whole slice. Slots beyond `columns` start fresh.
     pub(crate) fn insert(
         &mut self,
         schema: &Schema,
         keys: &[u64],
-        columns: Vec<Vec<f32>>,
+        mut columns: Vec<Vec<f32>>,
         memory: &mut Reservation,
     ) -> Result<(), Refusal> {
-        let bytes = schema.bytes_of(keys);
-        let _room = self.reserve(
-            schema,
-            keys,
-            if schema.parameter.is_table() { 0 } else { bytes },
-            memory,
-        )?;
+        let (parameter, width) = (&schema.parameter, schema.parameter.width());
+        let (bytes, rows) = (self.bytes_of(parameter, keys), columns[0].len() / width);
+        let _room =
+            self.reserve(schema, keys, if parameter.is_table() { 0 } else { bytes }, memory)?;
+        let fresh = self.slots[columns.len() - 1..].iter();
+        columns.extend(fresh.map(|slot| vec![slot.initial; rows * slot.width(width)]));
         match &mut self.values {
             Values::Table(table) => table.insert(keys, &columns),
             Values::Dense(dense) => dense.insert(keys[0], columns),

@@ -47,6 +47,11 @@ impl Reservation {
         self.budget.used.fetch_add(bytes, Relaxed);
         self.bytes += bytes;
     }
+
+    pub(crate) fn give_back(&mut self, bytes: u64) {
+        self.budget.used.fetch_sub(bytes, Relaxed);
+        self.bytes -= bytes;
+    }
 }
 
 impl Drop for Reservation {

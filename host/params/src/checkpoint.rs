@@ -1,9 +1,11 @@
-//! Checkpoints: a manifest and a file for each shard. docs/checkpoints.md gives the format.
+//! Checkpoints: a manifest, and a file for each shard and plugin.
+//! docs/checkpoints.md gives the format.
 
 mod digest;
 mod export;
 mod folder;
 mod manifest;
+mod plugins;
 mod restore;
 mod shard_file;
 

@@ -1,5 +1,7 @@
 //! The weights of a table's rows, or one of its slots, in chunks that never move once full.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use sateen_model::prefetch;
 
@@ -58,6 +60,14 @@ impl Column {
             self.grow(chunk, end);
         }
         bytemuck::cast_slice_mut(&mut self.chunks[chunk])[start..end].copy_from_slice(values);
+    }
+
+    /// Gives each value of `rows`, which begin at the next, the same `value`.
+    pub(crate) fn fill(&mut self, rows: Range<usize>, value: f32) {
+        if !rows.is_empty() {
+            let values = vec![value; self.width];
+            rows.for_each(|row| self.set(row as Row, &values));
+        }
     }
 
     /// Only the first chunk grows by steps, so that a small table stays small on every shard.

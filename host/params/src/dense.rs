@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use crate::ApplyError;
-use crate::worker::{Kernel, Update};
+use crate::worker::{Attempt, Halt, Kernel};
 
 /// Each slice's columns, by its number.
 #[derive(Default)]
-pub(crate) struct Dense(BTreeMap<u64, Vec<Vec<f32>>>);
+pub(crate) struct Dense(pub(crate) BTreeMap<u64, Vec<Vec<f32>>>);
 
 impl Dense {
     pub(crate) fn slices(&self) -> impl ExactSizeIterator<Item = (u64, &[Vec<f32>])> {
@@ -29,19 +28,17 @@ impl Dense {
     }
 
     /// Each slice, all of which are held, is one batch.
-    pub(crate) fn apply(
-        &mut self,
-        update: Update<'_>,
-        kernel: &mut Kernel,
-    ) -> Result<(), ApplyError> {
-        let mut rest = update.gradients;
-        for key in update.keys {
+    pub(crate) fn apply(&mut self, attempt: &Attempt<'_>, kernel: &mut Kernel) -> Result<(), Halt> {
+        let mut rest = attempt.update.gradients;
+        for (start, key) in attempt.update.keys.iter().enumerate() {
             let Some(columns) = self.0.get_mut(key) else {
                 unreachable!("a part is checked first")
             };
             let gradients;
             (gradients, rest) = rest.split_at(columns[0].len());
-            let result = update.run(&mut *kernel.optimizers, columns, gradients)?;
+            let columns = &mut columns[..=attempt.layout.slots.len()];
+            let result =
+                attempt.run(&mut kernel.optimizers, (start, &[*key]), columns, gradients)?;
             // Swapping saves a copy, and the buffer given away, still in the cache, takes the next
             // slice's result.
             for (stored, new) in columns.iter_mut().zip(result) {

@@ -2,34 +2,22 @@
 
 use std::f32::consts::TAU;
 use std::iter;
+use std::sync::Arc;
 
 use sateen_model::{Init, Kind, Parameter, Slot, mix};
 
-/// A parameter with its optimizer's slots. Its columns are the weights, then each slot.
+use crate::Lineup;
+
+/// A parameter with its optimizer. Its columns are the weights, then each slot.
 #[derive(Clone, Debug)]
 pub struct Schema {
     pub parameter: Parameter,
-    pub slots: Vec<Slot>,
+    pub lineup: Arc<Lineup>,
     /// The job's seed.
     pub seed: u64,
 }
 
 impl Schema {
-    /// The values that a row has in each column.
-    pub(crate) fn widths(&self) -> impl Iterator<Item = usize> {
-        column_widths(&self.parameter, &self.slots)
-    }
-
-    /// The memory that storing `keys` takes.
-    pub(crate) fn bytes_of(&self, keys: &[u64]) -> u64 {
-        /// A row's share of an index that has just doubled.
-        const INDEX_BYTES: usize = 32;
-
-        let row = self.widths().sum::<usize>() * size_of::<f32>();
-        let rows = self.parameter.values_of(keys) / self.parameter.width();
-        (rows * row + keys.len() * INDEX_BYTES) as u64
-    }
-
     /// The weights of a row that is not stored: a function of the seed, the table and the id.
     pub(crate) fn initial_row(&self, id: u64, row: &mut [f32]) {
         const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -69,7 +57,7 @@ mod tests {
 
     fn rows(name: &str, seed: u64, init: Init) -> Vec<f32> {
         let parameter = Parameter::new(name, "o", Kind::Table { dim: 5, init }).unwrap();
-        let schema = Schema { parameter, slots: vec![], seed };
+        let schema = Schema { parameter, lineup: Lineup::new(Default::default(), vec![]), seed };
         let mut values = vec![0.0; 5 * 20_000];
         values.chunks_mut(5).zip(0..).for_each(|(row, id)| schema.initial_row(id, row));
         values

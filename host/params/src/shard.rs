@@ -2,7 +2,6 @@
 //! and its record of applied ones.
 
 use std::collections::BTreeMap;
-use std::iter;
 use std::sync::Arc;
 
 use sateen_model::{
@@ -106,10 +105,7 @@ impl Shard {
                 }
             }
             if !keys.is_empty() {
-                let (width, rows) = (parameter.width(), weights.len() / parameter.width());
-                let slots = schema.slots.iter().map(|it| vec![it.initial; rows * it.width(width)]);
-                let columns = iter::once(weights).chain(slots).collect();
-                block.insert(schema, &keys, columns, &mut self.memory)?;
+                block.insert(schema, &keys, vec![weights], &mut self.memory)?;
             }
         }
         Ok(())
@@ -133,7 +129,8 @@ impl Shard {
         });
         // Recorded first: after a fault, a retry must not repeat the batches that were stored.
         entry.parts.push(part.index);
-        let update = Update { schema, keys: &part.keys, gradients: &part.values, step, updates };
+        let (shard, keys, gradients) = (self.id, &part.keys, &part.values);
+        let update = Update { schema, shard, keys, gradients, step, updates };
         block.apply(update, &mut worker.kernel, &mut self.memory)
     }
 
@@ -177,6 +174,8 @@ impl Shard {
         for schema in pushed {
             let block = block(&mut self.blocks, schema);
             block.updates += 1;
+            // A count begins in the same step on every shard, with or without a gradient there.
+            block.count(&schema.lineup.top(), block.updates);
             let Some(staged) = counted.remove(&schema.parameter.id()) else { continue };
             let Worker { kernel, distinct, sums } = worker;
             let (keys, gradients) = match (&staged[..], closing.trainers.len()) {
@@ -193,8 +192,8 @@ impl Shard {
                     (distinct.keys(), &sums[..])
                 }
             };
-            let update =
-                Update { schema, keys, gradients, step: closing.step, updates: block.updates };
+            let (shard, step, updates) = (self.id, closing.step, block.updates);
+            let update = Update { schema, shard, keys, gradients, step, updates };
             block.apply(update, kernel, &mut self.memory)?;
         }
         Ok(())

@@ -1,11 +1,11 @@
 //! One shard's rows of one table.
 
-use sateen_model::SLICE_VALUES;
+use sateen_model::{SLICE_VALUES, Slot};
 
+use crate::Schema;
 use crate::column::Column;
 use crate::index::{Index, Row};
-use crate::worker::{Kernel, Update};
-use crate::{ApplyError, Schema};
+use crate::worker::{Attempt, Halt, Kernel, Update};
 
 /// Values in one optimizer call: enough to hide its fixed cost, few enough to stay in the cache.
 const BATCH_VALUES: usize = SLICE_VALUES;
@@ -14,12 +14,13 @@ const LOOKAHEAD: usize = 16;
 
 pub(crate) struct Table {
     index: Index,
-    columns: Vec<Column>,
+    /// The weights, then each of the block's slots.
+    pub(crate) columns: Vec<Column>,
 }
 
 impl Table {
-    pub(crate) fn new(schema: &Schema) -> Self {
-        Self { index: Index::new(), columns: schema.widths().map(Column::new).collect() }
+    pub(crate) fn new(width: usize) -> Self {
+        Self { index: Index::new(), columns: vec![Column::new(width)] }
     }
 
     pub(crate) fn rows(&self) -> usize {
@@ -72,27 +73,30 @@ impl Table {
     }
 
     /// A new row is stored only with the optimizer's checked result for it.
+    ///
+    /// `slots` are all of the block's, of which the attempt's come first.
     pub(crate) fn apply(
         &mut self,
-        update: Update<'_>,
+        attempt: &Attempt<'_>,
+        slots: &[Slot],
         kernel: &mut Kernel,
-    ) -> Result<(), ApplyError> {
-        let (schema, width) = (update.schema, update.schema.parameter.width());
-        let Kernel { optimizers, columns, rows } = kernel;
-        if columns.len() < self.columns.len() {
-            columns.resize(self.columns.len(), Vec::new());
+    ) -> Result<(), Halt> {
+        let Update { schema, keys, gradients, .. } = attempt.update;
+        let (width, used) = (schema.parameter.width(), 1 + attempt.layout.slots.len());
+        let Kernel { optimizers, columns, rows, .. } = kernel;
+        if columns.len() < used {
+            columns.resize(used, Vec::new());
         }
-        let columns = &mut columns[..self.columns.len()];
+        let columns = &mut columns[..used];
 
         let batch = batch_rows(schema);
-        for (ids, gradients) in
-            update.keys.chunks(batch).zip(update.gradients.chunks(batch * width))
-        {
-            self.find(ids, &self.columns, rows);
+        let batches = (0..).step_by(batch).zip(keys.chunks(batch));
+        for ((start, ids), gradients) in batches.zip(gradients.chunks(batch * width)) {
+            self.find(ids, &self.columns[..used], rows);
             columns.iter_mut().for_each(Vec::clear);
             self.gather_weights(schema, ids, rows, &mut columns[0]);
             for ((slot, stored), to) in
-                schema.slots.iter().zip(&self.columns[1..]).zip(&mut columns[1..])
+                attempt.layout.slots.iter().zip(&self.columns[1..]).zip(&mut columns[1..])
             {
                 for row in rows.iter() {
                     match *row {
@@ -101,11 +105,15 @@ impl Table {
                     }
                 }
             }
-            let result = update.run(&mut **optimizers, columns, gradients)?;
+            let result = attempt.run(optimizers, (start, ids), columns, gradients)?;
+            let before = self.rows();
             for (row, &id) in rows.iter_mut().zip(ids) {
                 row.get_or_insert_with(|| self.index.insert(id));
             }
             self.scatter(rows, result);
+            for (idle, slot) in self.columns[used..].iter_mut().zip(&slots[used - 1..]) {
+                idle.fill(before..self.index.rows(), slot.initial);
+            }
         }
         Ok(())
     }
@@ -124,13 +132,14 @@ impl Table {
         self.scatter(&rows, columns);
     }
 
-    /// Visits all rows, `run` of them at a time.
+    /// Visits all rows, `run` of them at a time, with their first `columns`.
     pub(crate) fn runs<E>(
         &self,
         run: usize,
+        columns: usize,
         mut visit: impl FnMut(&[u64], &[Vec<f32>]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut columns = vec![Vec::new(); self.columns.len()];
+        let mut columns = vec![Vec::new(); columns];
         for (ids, first) in self.index.ids().chunks(run).zip((0..).step_by(run)) {
             for (to, stored) in columns.iter_mut().zip(&self.columns) {
                 to.clear();

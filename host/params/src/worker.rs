@@ -1,19 +1,18 @@
 //! What a thread brings to a shard: optimizers, and buffers that it reuses.
 
-use sateen_model::{Batch, Distinct, Parameter, Refusal};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use crate::Schema;
+use sateen_model::{Batch, Distinct, Refusal, ShardId, VersionId};
+
 use crate::index::Row;
+use crate::{Layout, Sampler, Schema};
 
-/// The job's optimizers, as one thread runs them.
-pub trait Optimizers {
-    /// Runs `parameter`'s optimizer. The result is finite, has the lengths of the batch's columns,
-    /// and its buffers may be swapped for others. The error tells what the optimizer did wrong.
-    fn update(
-        &mut self,
-        parameter: &Parameter,
-        batch: &Batch<'_>,
-    ) -> Result<&mut [Vec<f32>], String>;
+/// One thread's instance of one version of an optimizer.
+pub trait Optimizer: Send {
+    /// The result is finite, has the lengths of the batch's columns, and its buffers may be swapped
+    /// for others. The error tells what the optimizer did wrong.
+    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String>;
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -21,11 +20,13 @@ pub enum ApplyError {
     /// Nothing was changed.
     #[error(transparent)]
     Refused(#[from] Refusal),
-    /// The optimizer failed on one batch. Earlier batches are stored; that one and later are not.
+    /// The optimizer failed on one batch, and no other could take over. Earlier batches are stored;
+    /// that one and later are not.
     #[error("{0}")]
     Fault(String),
 }
 
+#[derive(Default)]
 pub struct Worker {
     pub(crate) kernel: Kernel,
     pub(crate) distinct: Distinct,
@@ -34,17 +35,29 @@ pub struct Worker {
 }
 
 /// The share of a worker that applies gradients.
+#[derive(Default)]
 pub(crate) struct Kernel {
-    pub(crate) optimizers: Box<dyn Optimizers + Send>,
+    pub(crate) optimizers: BTreeMap<VersionId, Box<dyn Optimizer>>,
+    pub(crate) has_fallen_back: bool,
     /// Rows gathered for one batch.
     pub(crate) columns: Vec<Vec<f32>>,
     pub(crate) rows: Vec<Option<Row>>,
 }
 
 impl Worker {
-    pub fn new(optimizers: impl Optimizers + Send + 'static) -> Self {
-        let kernel = Kernel { optimizers: Box::new(optimizers), columns: vec![], rows: vec![] };
-        Self { kernel, distinct: Distinct::default(), sums: Vec::new() }
+    pub fn add(&mut self, version: VersionId, optimizer: impl Optimizer + 'static) {
+        self.kernel.optimizers.insert(version, Box::new(optimizer));
+    }
+
+    /// Returns the others, for the caller to drop once it has let go of this worker.
+    pub fn retain(&mut self, wanted: impl Fn(VersionId) -> bool) -> Vec<Box<dyn Optimizer>> {
+        let others = self.kernel.optimizers.extract_if(.., |&version, _| !wanted(version));
+        others.map(|(_, optimizer)| optimizer).collect()
+    }
+
+    /// Whether a version has faulted, and an earlier one taken over, since the last call.
+    pub fn has_fallen_back(&mut self) -> bool {
+        std::mem::take(&mut self.kernel.has_fallen_back)
     }
 }
 
@@ -52,34 +65,57 @@ impl Worker {
 #[derive(Clone, Copy)]
 pub(crate) struct Update<'a> {
     pub(crate) schema: &'a Schema,
+    pub(crate) shard: ShardId,
     /// Distinct.
     pub(crate) keys: &'a [u64],
     pub(crate) gradients: &'a [f32],
     pub(crate) step: u64,
+    /// Under all versions, this one included.
     pub(crate) updates: u64,
 }
 
-impl Update<'_> {
+/// An update, or what is left of it, as one version of the optimizer applies it.
+pub(crate) struct Attempt<'a> {
+    pub(crate) update: Update<'a>,
+    pub(crate) layout: &'a Arc<Layout>,
+    pub(crate) sampler: Option<&'a Sampler>,
+    /// The update count, as this version knows it.
+    pub(crate) count: u64,
+}
+
+/// An attempt that has faulted.
+pub(crate) struct Halt {
+    /// The keys before the batch at fault, whose results are stored.
+    pub(crate) stored: usize,
+    pub(crate) fault: String,
+}
+
+impl Attempt<'_> {
+    /// Runs the batch of `keys`, which begin at `start` among the update's.
     pub(crate) fn run<'o>(
         &self,
-        optimizers: &'o mut dyn Optimizers,
+        optimizers: &'o mut BTreeMap<VersionId, Box<dyn Optimizer>>,
+        (start, keys): (usize, &[u64]),
         columns: &[Vec<f32>],
         gradients: &[f32],
-    ) -> Result<&'o mut [Vec<f32>], ApplyError> {
-        let parameter = &self.schema.parameter;
+    ) -> Result<&'o mut [Vec<f32>], Halt> {
+        let Update { schema: Schema { parameter, .. }, shard, step, .. } = self.update;
         let (width, sparse) = (parameter.width(), parameter.is_table());
-        let batch =
-            Batch { columns, gradients, width, sparse, step: self.step, updates: self.updates };
-        optimizers.update(parameter, &batch).map_err(|fault| {
-            let (optimizer, step) = (parameter.optimizer(), self.step);
+        let batch = Batch { columns, gradients, width, sparse, step, updates: self.count };
+        if let Some(sampler) = self.sampler.filter(|_| start == 0) {
+            sampler.offer(shard, parameter, self.layout, keys, &batch);
+        }
+        let optimizer = optimizers.get_mut(&self.layout.version);
+        optimizer.expect("each worker has each known version").update(&batch).map_err(|fault| {
             let largest = gradients.iter().fold(0f32, |largest, value| largest.max(value.abs()));
             let hint = match (largest * largest).is_infinite() {
                 true => format!(" (with a gradient of {largest:e}, whose square overflows)"),
                 false => String::new(),
             };
-            ApplyError::Fault(format!(
-                "optimizer `{optimizer}`, on {parameter} in step {step}{hint}: {fault}"
-            ))
+            let optimizer = parameter.optimizer();
+            let fault =
+                format!("optimizer `{optimizer}`, on {parameter} in step {step}{hint}: {fault}");
+            Halt { stored: start, fault }
         })
     }
 }

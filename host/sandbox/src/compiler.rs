@@ -6,29 +6,60 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, nice, setrlimit};
 use wasmtime::Engine;
 use wasmtime::component::Component;
 
+use crate::Plugin;
+use crate::cache::Cache;
 use crate::engine::new_engine;
 
 /// The subcommand under which the binary must call [`compile_as_child`].
 pub const COMPILE_COMMAND: &str = "compile-plugin";
 
-const CPU_SECONDS: u64 = 120;
-const MEMORY_BYTES: u64 = 4 << 30;
+/// Behind a job's own work, but not starved by it.
+const NICENESS: i32 = 10;
 
 const MAGIC: &[u8] = b"\0asm";
 const CORE_MODULE: &[u8] = b"\0asm\x01\0\0\0";
 
-pub(crate) fn compile(engine: &Engine, sateen: &Path, bytes: &[u8]) -> Result<Component, String> {
+/// CPU seconds and MiB. They grow with the file, at several times what honest code needs.
+fn limits(component: &[u8]) -> (u64, u64) {
+    let size = (component.len() as u64) >> 20;
+    ((10 + 10 * size).min(600), (1024 + 64 * size).min(4096))
+}
+
+pub(crate) fn compile(
+    engine: &Engine,
+    sateen: &Path,
+    cache: Option<&Cache>,
+    plugin: &Plugin,
+) -> Result<Component, String> {
+    let cache = cache.map(|cache| (cache, cache.name_of(plugin)));
+    let code = match cache.as_ref().and_then(|(cache, name)| cache.get(name)) {
+        Some(code) => code,
+        None => {
+            let code = in_child(sateen, plugin.bytes())?;
+            if let Some(Err(error)) = cache.map(|(cache, name)| cache.put(&name, &code)) {
+                tracing::warn!("cannot keep the compiled plugin: {error}");
+            }
+            code
+        }
+    };
+    // SAFETY: the bytes are the whole output of `Engine::precompile_component`. They come from a
+    // pipe that only our own child held, or with their checksum from a file that only this user
+    // can have written. wasmtime itself refuses output from another version or configuration. The
+    // safe way is to compile in this process at every load (docs/performance.md).
+    #[allow(unsafe_code)]
+    unsafe { Component::deserialize(engine, &code) }.map_err(|error| format!("{error:#}"))
+}
+
+fn in_child(sateen: &Path, bytes: &[u8]) -> Result<Vec<u8>, String> {
     if !bytes.starts_with(MAGIC) {
         return Err("it is not a WebAssembly file".into());
     }
     if bytes.starts_with(CORE_MODULE) {
-        return Err(
-            "it is a core module, not a component; `wasm-tools component new` wraps one".into()
-        );
+        return Err("it is a core module, not a component; `sateen plugin build` makes one".into());
     }
     let run = || {
         let mut child = Command::new(sateen)
@@ -44,33 +75,30 @@ pub(crate) fn compile(engine: &Engine, sateen: &Path, bytes: &[u8]) -> Result<Co
     };
     let output = run().map_err(|error| format!("cannot run {}: {error}", sateen.display()))?;
     if let Some(signal) = output.status.signal() {
+        let (seconds, memory) = limits(bytes);
         return Err(format!(
-            "its compilation ended with signal {signal}; the limits are {CPU_SECONDS} s and {} GiB",
-            MEMORY_BYTES >> 30
+            "its compilation went past the limit of {seconds} s or {memory} MiB (signal {signal})"
         ));
     }
     if !output.status.success() {
         let message = String::from_utf8_lossy(&output.stderr);
         return Err(message.trim().trim_start_matches("error: ").to_owned());
     }
-    // SAFETY: the bytes are the whole output of `Engine::precompile_component`, read from a pipe
-    // that only our own child held, and that child succeeded. wasmtime itself refuses output from
-    // another version or configuration. The safe way is to compile again in this process, which
-    // doubles the time of every load (docs/performance.md).
-    #[allow(unsafe_code)]
-    unsafe { Component::deserialize(engine, &output.stdout) }.map_err(|error| format!("{error:#}"))
+    Ok(output.stdout)
 }
 
 /// The child's side: a component on standard input, and machine code on standard output.
 pub fn compile_as_child() -> io::Result<()> {
+    let mut bytes = Vec::new();
+    io::stdin().read_to_end(&mut bytes)?;
+    nice(NICENESS)?;
+    let (seconds, memory) = limits(&bytes);
     for (resource, limit) in
-        [(Resource::Cpu, CPU_SECONDS), (Resource::Data, MEMORY_BYTES), (Resource::Core, 0)]
+        [(Resource::Cpu, seconds), (Resource::Data, memory << 20), (Resource::Core, 0)]
     {
         let limit = Some(getrlimit(resource).maximum.map_or(limit, |most| most.min(limit)));
         setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
     }
-    let mut bytes = Vec::new();
-    io::stdin().read_to_end(&mut bytes)?;
     let code = new_engine()
         .and_then(|engine| engine.precompile_component(&bytes))
         .map_err(|error| io::Error::other(format!("{error:#}")))?;

@@ -4,10 +4,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{io, thread};
 
+use sateen_spec::Role;
+use wasmtime::component::Component;
 use wasmtime::{Config, Engine};
 
+use crate::cache::Cache;
 use crate::linked::{Kind, Linked};
-use crate::{HandlerPlugin, LoadError, OptimizerPlugin, PlacementPlugin, Plugin, compiler};
+use crate::loaded::role_of;
+use crate::{HandlerPlugin, LoadError, Loaded, OptimizerPlugin, PlacementPlugin, Plugin, compiler};
 
 /// How often a running guest's CPU time is looked at.
 const TICK: Duration = Duration::from_millis(100);
@@ -16,6 +20,7 @@ const TICK: Duration = Duration::from_millis(100);
 pub struct Sandbox {
     engine: Engine,
     compiler: PathBuf,
+    cache: Option<Cache>,
 }
 
 impl Sandbox {
@@ -30,7 +35,17 @@ impl Sandbox {
                 thread::sleep(TICK);
             }
         })?;
-        Ok(Self { engine, compiler: sateen.to_owned() })
+        Ok(Self { engine, compiler: sateen.to_owned(), cache: None })
+    }
+
+    /// Keeps machine code in `folder`, if that is or can be made this user's alone.
+    pub fn with_cache(self, folder: &Path) -> Self {
+        Self { cache: Some(Cache::new(folder, &self.engine)), ..self }
+    }
+
+    /// Loads a plugin that is of one of `roles`.
+    pub fn load_any(&self, plugin: &Plugin, roles: &[Role]) -> Result<Loaded, LoadError> {
+        Loaded::new(plugin, &self.compile(plugin)?, roles)
     }
 
     pub fn load_optimizer(&self, plugin: &Plugin) -> Result<OptimizerPlugin, LoadError> {
@@ -46,8 +61,14 @@ impl Sandbox {
     }
 
     fn load<K: Kind>(&self, plugin: &Plugin) -> Result<Linked<K>, LoadError> {
-        let component = compiler::compile(&self.engine, &self.compiler, plugin.bytes());
-        Linked::new(plugin, &component.map_err(|reason| plugin.refuse(reason))?)
+        let component = self.compile(plugin)?;
+        role_of(&component, &[K::ROLE]).map_err(|reason| plugin.refuse(reason))?;
+        Linked::new(plugin, &component)
+    }
+
+    fn compile(&self, plugin: &Plugin) -> Result<Component, LoadError> {
+        compiler::compile(&self.engine, &self.compiler, self.cache.as_ref(), plugin)
+            .map_err(|reason| plugin.refuse(reason))
     }
 }
 

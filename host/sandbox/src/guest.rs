@@ -9,6 +9,7 @@ use wasmtime::{Engine, ResourceLimiter, Store, StoreContextMut, UpdateDeadline};
 
 use crate::Fault;
 use crate::fault::Violation;
+use crate::wasi::Wasi;
 
 /// For one call. It is CPU time, so that a paused or starved process is not taken for a loop.
 const CPU_LIMIT: Duration = Duration::from_secs(2);
@@ -35,6 +36,7 @@ pub(crate) struct Host<K> {
     last_words: Option<String>,
     minute: Instant,
     lines: u32,
+    pub(crate) wasi: Wasi,
 }
 
 impl<K: Send> Guest<K> {
@@ -47,6 +49,7 @@ impl<K: Send> Guest<K> {
             last_words: None,
             minute: Instant::now(),
             lines: 0,
+            wasi: Wasi::default(),
         };
         let mut store = Store::new(engine, host);
         store.limiter(|host| &mut host.memory);
@@ -82,19 +85,24 @@ impl<K: Send> Guest<K> {
 pub(crate) fn link_log<K>(imports: &mut LinkerInstance<'_, Host<K>>) -> wasmtime::Result<()> {
     imports.func_wrap("log", |mut store: StoreContextMut<'_, Host<K>>, (message,): (WasmStr,)| {
         let line = one_line(&message.to_str(&store)?);
-        let host = store.data_mut();
-        if host.minute.elapsed() > Duration::from_secs(60) {
-            (host.minute, host.lines) = (Instant::now(), 0);
-        }
-        host.lines = host.lines.saturating_add(1);
-        if host.lines <= MAX_LINES_A_MINUTE {
-            tracing::info!("plugin `{}`: {line}", host.plugin);
-        } else if host.lines == MAX_LINES_A_MINUTE + 1 {
-            tracing::warn!("plugin `{}` logs too much; dropping its lines for now", host.plugin);
-        }
-        host.last_words = Some(line);
+        store.data_mut().log(line);
         Ok(())
     })
+}
+
+impl<K> Host<K> {
+    pub(crate) fn log(&mut self, line: String) {
+        if self.minute.elapsed() > Duration::from_secs(60) {
+            (self.minute, self.lines) = (Instant::now(), 0);
+        }
+        self.lines = self.lines.saturating_add(1);
+        if self.lines <= MAX_LINES_A_MINUTE {
+            tracing::info!("plugin `{}`: {line}", self.plugin);
+        } else if self.lines == MAX_LINES_A_MINUTE + 1 {
+            tracing::warn!("plugin `{}` logs too much; dropping its lines for now", self.plugin);
+        }
+        self.last_words = Some(line);
+    }
 }
 
 /// Makes a guest's text fit for a log or a terminal.

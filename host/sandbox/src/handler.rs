@@ -9,7 +9,7 @@ use wasmtime::component::{ComponentType, Lower, Resource};
 use crate::fault::Violation;
 use crate::guest::one_line;
 use crate::linked::{Linked, Renewing, millis};
-use crate::{ConfigureError, Fault, Settings, Signature};
+use crate::{ConfigureError, Fault, Settings};
 use view::Call;
 pub use view::{Act, GroupView, View};
 
@@ -73,13 +73,9 @@ pub enum Event {
 pub struct HandlerPlugin(pub(crate) Linked<Call>);
 
 impl HandlerPlugin {
-    pub fn signature(&self) -> &Signature {
-        &self.0.signature
-    }
-
     /// Parameters that are not given take their defaults.
-    pub fn configure(self, given: &Settings) -> Result<Handler, ConfigureError> {
-        Renewing::new(self.0, given).map(Handler)
+    pub fn configure(&self, given: &Settings) -> Result<Handler, ConfigureError> {
+        Renewing::new(self.0.clone(), given).map(Handler)
     }
 }
 

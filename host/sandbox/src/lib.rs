@@ -3,22 +3,26 @@
 //!
 //! No wasmtime type leaves this crate.
 
+mod cache;
 mod compiler;
 mod engine;
 mod fault;
 mod guest;
 pub mod handler;
 mod linked;
+mod loaded;
 mod optimizer;
 pub mod placement;
 mod plugin;
 mod signature;
+mod wasi;
 
 pub use compiler::{COMPILE_COMMAND, compile_as_child};
 pub use engine::Sandbox;
 pub use fault::Fault;
 pub use handler::HandlerPlugin;
+pub use loaded::Loaded;
 pub use optimizer::{Optimizer, OptimizerPlugin};
 pub use placement::PlacementPlugin;
-pub use plugin::{LoadError, Plugin, Role};
+pub use plugin::{LoadError, Plugin};
 pub use signature::{ConfigureError, Declared, Settings, Signature};

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use sateen_model::Setting;
+use sateen_spec::Role;
 use wasmtime::component::{
     Component, ComponentExportIndex, ComponentNamedList, ComponentType, Instance, InstancePre,
     Lift, Linker, LinkerInstance, Lower, Resource, ResourceType, TypedFunc,
@@ -13,11 +14,11 @@ use wasmtime::component::{
 use wasmtime::{Result, StoreContextMut};
 
 use crate::guest::{Guest, Host, link_log, one_line};
-use crate::{ConfigureError, Declared, Fault, LoadError, Plugin, Settings, Signature};
+use crate::{ConfigureError, Declared, Fault, LoadError, Plugin, Settings, Signature, wasi};
 
 /// One WIT package, implemented on the state that its imports work with.
 pub(crate) trait Kind: Default + Send + 'static {
-    const PACKAGE: &str;
+    const ROLE: Role;
     /// The export that does the work.
     const CALL: &str;
 
@@ -98,15 +99,22 @@ pub(crate) struct Linked<K: 'static> {
     pub(crate) signature: Signature,
 }
 
+impl<K> Clone for Linked<K> {
+    fn clone(&self) -> Self {
+        let (name, linked) = (self.name.clone(), self.linked.clone());
+        Self { name, linked, exports: self.exports, signature: self.signature.clone() }
+    }
+}
+
 impl<K: Kind> Linked<K> {
     pub(crate) fn new(plugin: &Plugin, component: &Component) -> Result<Self, LoadError> {
         let exports = Self::exports(component).map_err(|reason| plugin.refuse(reason))?;
         let link = || {
             let mut linker = Linker::new(component.engine());
-            // Other languages' runtimes import WASI whether or not they use it.
             linker.define_unknown_imports_as_traps(component)?;
             linker.allow_shadowing(true);
-            let mut imports = linker.instance(&format!("sateen:{}/host@1.0.0", K::PACKAGE))?;
+            wasi::link(&mut linker, component)?;
+            let mut imports = linker.instance(&format!("sateen:{}/host@1.0.0", K::ROLE))?;
             link_log(&mut imports)?;
             K::link(&mut imports)?;
             linker.instantiate_pre(component)
@@ -119,13 +127,8 @@ impl<K: Kind> Linked<K> {
     }
 
     fn exports(component: &Component) -> Result<[ComponentExportIndex; 3], String> {
-        let wanted = format!("sateen:{0}/{0}@1.0.0", K::PACKAGE);
-        let missing = || {
-            let kind = component.component_type();
-            let exports: Vec<&str> =
-                kind.exports(component.engine()).map(|(name, _)| name).take(8).collect();
-            format!("it must export `{wanted}`, but it exports {exports:?}")
-        };
+        let wanted = format!("sateen:{0}/{0}@1.0.0", K::ROLE);
+        let missing = || format!("it lacks the export `{wanted}`");
         let interface = component.get_export_index(None, &wanted).ok_or_else(missing)?;
         let function = |name: &str| {
             let index = component.get_export_index(Some(&interface), name);
@@ -147,7 +150,7 @@ impl<K: Kind> Linked<K> {
                 instance.get_typed_func::<(), (Vec<Parameter>,)>(&mut *store, self.exports[0])?;
             let declared = |Parameter { name, help, default }| Declared {
                 name,
-                help,
+                help: one_line(&help),
                 default: default.into(),
             };
             Ok(Signature::new(

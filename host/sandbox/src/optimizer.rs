@@ -4,13 +4,14 @@ mod commit;
 mod input;
 
 use sateen_model::{Batch, Slot, SlotShape};
+use sateen_spec::Role;
 use wasmtime::component::{ComponentType, Lift, LinkerInstance, TypedFunc};
 
 use crate::fault::Violation;
 use crate::guest::{Guest, Host};
 use crate::linked::{Kind, Linked};
 use crate::signature::check_names;
-use crate::{ConfigureError, Fault, Settings, Signature};
+use crate::{ConfigureError, Fault, Settings};
 use commit::Output;
 use input::Input;
 
@@ -18,7 +19,7 @@ use input::Input;
 const MAX_SLOTS: usize = 16;
 
 impl Kind for Output {
-    const PACKAGE: &str = "optimizer";
+    const ROLE: Role = Role::Optimizer;
     const CALL: &str = "update";
 
     fn link(imports: &mut LinkerInstance<'_, Host<Self>>) -> wasmtime::Result<()> {
@@ -59,10 +60,6 @@ impl From<WitSlot> for Slot {
 pub struct OptimizerPlugin(pub(crate) Linked<Output>);
 
 impl OptimizerPlugin {
-    pub fn signature(&self) -> &Signature {
-        &self.0.signature
-    }
-
     /// Starts an instance. Parameters that are not given take their defaults.
     pub fn configure(&self, given: &Settings) -> Result<Optimizer, ConfigureError> {
         let ((mut guest, update), slots) = self.0.configure::<Vec<WitSlot>, _, _>(given)?;
@@ -70,6 +67,20 @@ impl OptimizerPlugin {
         guest.call(|_| Ok(check_slots(&slots)?))?;
         guest.0.data_mut().kind.name_columns(&slots);
         Ok(Optimizer { guest, update, slots })
+    }
+
+    /// Makes one call on values between -1 and 1, in an instance that nothing else uses.
+    pub fn try_on_scratch(&self, given: &Settings) -> Result<(), ConfigureError> {
+        const ROWS: usize = 9;
+        const WIDTH: usize = 7;
+        let wave =
+            |turn: f32| Vec::from_iter((1..=ROWS * WIDTH).map(|it| (it as f32 * turn).sin()));
+        let mut optimizer = self.configure(given)?;
+        let slots = optimizer.slots.iter().map(|it| vec![it.initial; ROWS * it.width(WIDTH)]);
+        let (columns, gradients) =
+            (&Vec::from_iter([wave(1.0)].into_iter().chain(slots)), &wave(2.0));
+        let batch = Batch { columns, gradients, width: WIDTH, sparse: true, step: 0, updates: 1 };
+        Ok(optimizer.update(&batch).map(drop)?)
     }
 }
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sateen_model::{ContainerId, Node, Resources};
+use sateen_spec::Role;
 use wasmtime::component::{ComponentType, Lift, LinkerInstance, Lower, Resource};
 
 use crate::fault::Violation;
 use crate::guest::{Host, one_line};
 use crate::linked::{Kind, Linked, Methods, Renewing, millis};
-use crate::{ConfigureError, Fault, Settings, Signature};
+use crate::{ConfigureError, Fault, Settings};
 
 /// A reason is shown for each node of each pending container.
 const MAX_REASON_BYTES: usize = 200;
@@ -86,7 +87,7 @@ fn capacity(total: Option<u64>, used: u64, unit: f64) -> Capacity {
 }
 
 impl Kind for View {
-    const PACKAGE: &str = "placement";
+    const ROLE: Role = Role::Placement;
     const CALL: &str = "place";
 
     fn link(imports: &mut LinkerInstance<'_, Host<Self>>) -> wasmtime::Result<()> {
@@ -139,13 +140,9 @@ impl Kind for View {
 pub struct PlacementPlugin(pub(crate) Linked<View>);
 
 impl PlacementPlugin {
-    pub fn signature(&self) -> &Signature {
-        &self.0.signature
-    }
-
     /// Parameters that are not given take their defaults.
-    pub fn configure(self, given: &Settings) -> Result<Policy, ConfigureError> {
-        Renewing::new(self.0, given).map(Policy)
+    pub fn configure(&self, given: &Settings) -> Result<Policy, ConfigureError> {
+        Renewing::new(self.0.clone(), given).map(Policy)
     }
 }
 

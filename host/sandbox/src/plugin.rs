@@ -5,18 +5,11 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use sateen_spec::{Role, suggest};
 use sha2::{Digest, Sha256};
 
 /// A component made from Python takes about 18 MB.
 pub(crate) const MAX_PLUGIN_BYTES: u64 = 128 << 20;
-
-/// The kinds of plugin.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Optimizer,
-    Placement,
-    Handler,
-}
 
 macro_rules! bundle {
     ($role:ident, $name:literal) => {
@@ -24,10 +17,15 @@ macro_rules! bundle {
     };
 }
 
-const BUNDLED: [(Role, &str, &[u8]); 8] = [
+const BUNDLED: [(Role, &str, &[u8]); 13] = [
     bundle!(Optimizer, "sgd"),
     bundle!(Optimizer, "adagrad"),
+    bundle!(Optimizer, "rowwise-adagrad"),
     bundle!(Optimizer, "adam"),
+    bundle!(Optimizer, "adamw"),
+    bundle!(Optimizer, "rmsprop"),
+    bundle!(Optimizer, "ftrl"),
+    bundle!(Optimizer, "lion"),
     bundle!(Placement, "pack"),
     bundle!(Placement, "spread"),
     bundle!(Placement, "prefer"),
@@ -59,9 +57,36 @@ impl Plugin {
         BUNDLED.iter().filter(move |(own, ..)| *own == role).map(|(_, name, _)| *name)
     }
 
+    /// A bundled plugin of one of `roles`, or the component at a path from `folder`.
+    pub fn find(name: &str, folder: &Path, roles: &[Role]) -> Result<Self, String> {
+        if name.contains('/') || name.ends_with(".wasm") {
+            return Self::read(name, &folder.join(name)).map_err(|error| error.to_string());
+        }
+        let fitting = || roles.iter().flat_map(|&role| Self::bundled_names(role));
+        Self::bundled(name).filter(|_| fitting().any(|known| known == name)).ok_or_else(|| {
+            let hint = suggest(name, fitting());
+            match (BUNDLED.iter().find(|(_, own, _)| *own == name), roles) {
+                (Some((role, ..)), [wanted, ..]) => {
+                    format!(
+                        "plugin `{name}` is {}, not {}; {hint}",
+                        role.described(),
+                        wanted.described()
+                    )
+                }
+                _ => format!(
+                    "no plugin `{name}` is bundled, and it is no path to a .wasm file; {hint}"
+                ),
+            }
+        })
+    }
+
     /// `name` is what messages call the plugin.
     pub fn read(name: &str, path: &Path) -> Result<Self, LoadError> {
         let read = || {
+            // Opening a pipe would wait for its writer.
+            if !path.metadata()?.is_file() {
+                return Err(io::Error::other("it is not a file"));
+            }
             let mut bytes = Vec::new();
             File::open(path)?.take(MAX_PLUGIN_BYTES + 1).read_to_end(&mut bytes)?;
             if bytes.len() as u64 > MAX_PLUGIN_BYTES {

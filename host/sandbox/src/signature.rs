@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sateen_model::Setting;
+use sateen_spec::{parse_setting, suggest};
 
 use crate::Fault;
 use crate::fault::Violation;
@@ -23,15 +24,15 @@ pub struct Declared {
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigureError {
-    #[error("plugin `{plugin}` has no parameter `{parameter}`")]
-    Unknown { plugin: String, parameter: String },
+    #[error("plugin `{plugin}` has no parameter `{parameter}`; {hint}")]
+    Unknown { plugin: String, parameter: String, hint: String },
     #[error("parameter `{parameter}` of plugin `{plugin}` {reason}")]
     Invalid { plugin: String, parameter: String, reason: String },
     #[error(transparent)]
     Fault(#[from] Fault),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Signature {
     plugin: String,
     parameters: Vec<Declared>,
@@ -56,12 +57,27 @@ impl Signature {
     pub fn accept(&self, name: &str, given: &Setting) -> Result<Setting, ConfigureError> {
         let (plugin, parameter) = (self.plugin.clone(), name.to_owned());
         let Some(declared) = self.parameters.iter().find(|declared| declared.name == name) else {
-            return Err(ConfigureError::Unknown { plugin, parameter });
+            let hint = suggest(name, self.parameters.iter().map(|it| it.name.as_str()));
+            return Err(ConfigureError::Unknown { plugin, parameter, hint });
         };
         given.like(&declared.default).ok_or_else(|| {
             let reason = format!("must be {}, not {given}", declared.default.kind());
             ConfigureError::Invalid { plugin, parameter, reason }
         })
+    }
+
+    /// Reads values as they are typed: as in a job file, though quotes and brackets can be left out.
+    pub fn read(&self, typed: &[(String, String)]) -> Result<Settings, ConfigureError> {
+        let read = |(name, text): &(String, String)| {
+            let verbatim = Setting::Text(text.clone());
+            let words = Setting::Texts(text.split(',').map(String::from).collect());
+            let listed = parse_setting(&format!("[{text}]")).filter(|_| !text.is_empty());
+            let readings = [parse_setting(text), listed, Some(verbatim.clone()), Some(words)];
+            let fitting = readings.iter().flatten().find_map(|it| self.accept(name, it).ok());
+            let value = fitting.or_else(|| parse_setting(text)).unwrap_or(verbatim);
+            Ok((name.clone(), self.accept(name, &value)?))
+        };
+        typed.iter().map(read).collect()
     }
 
     /// Every parameter's value, with defaults for those that are not given.

@@ -4,8 +4,10 @@
 mod optimizers;
 mod save;
 mod service;
+mod shadow;
 mod shards;
 mod steps;
+mod swap;
 
 use std::path::Path;
 use std::rc::Rc;

@@ -2,51 +2,57 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
-use sateen_model::{Batch, Parameter, Slot};
-use sateen_params::{Optimizers, Worker};
-use sateen_sandbox::{Optimizer, Plugin, Sandbox};
-use sateen_spec::{JobDir, StoredJob};
+use sateen_model::Batch;
+use sateen_params::{Lineup, Worker};
+use sateen_sandbox::{Optimizer, OptimizerPlugin, Plugin, Sandbox};
+use sateen_spec::{ActivePlugin, JobDir, StoredJob};
 
-/// The slots of each optimizer, by its name.
-pub(crate) type Slots = BTreeMap<String, Vec<Slot>>;
+pub(crate) struct Sandboxed(pub(crate) Optimizer);
 
-/// One thread's instance of each optimizer.
-#[derive(Default)]
-struct Instances(BTreeMap<String, Optimizer>);
-
-impl Optimizers for Instances {
-    fn update(
-        &mut self,
-        parameter: &Parameter,
-        batch: &Batch<'_>,
-    ) -> Result<&mut [Vec<f32>], String> {
-        let optimizer =
-            self.0.get_mut(parameter.optimizer()).ok_or("the job has no such optimizer")?;
-        optimizer.update(batch).map_err(|fault| fault.to_string())
+impl sateen_params::Optimizer for Sandboxed {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+        self.0.update(batch).map_err(|fault| fault.to_string())
     }
 }
 
-/// Loads the job's own copies of its plugins, and makes a worker for each of `threads`.
-pub(crate) fn load(
-    dir: &JobDir,
-    stored: &StoredJob,
-    sateen: &Path,
-    threads: usize,
-) -> Result<(Vec<Worker>, Slots)> {
-    let sandbox = Sandbox::new(sateen)?;
-    let mut all: Vec<Instances> = (0..threads).map(|_| Instances::default()).collect();
-    let mut slots = Slots::new();
-    for (name, active) in &stored.plugins.optimizers {
-        let path = dir.plugin_file(&active.digest);
-        let plugin = Plugin::read_kept(&active.plugin, &path, &active.digest)?;
-        let plugin = sandbox.load_optimizer(&plugin)?;
-        for instances in &mut all {
-            let optimizer = plugin.configure(&active.params)?;
-            slots.insert(name.clone(), optimizer.slots().to_vec());
-            instances.0.insert(name.clone(), optimizer);
+pub(crate) struct Optimizers {
+    sandbox: Sandbox,
+    dir: JobDir,
+    /// By their names in the job file.
+    pub(crate) lineups: BTreeMap<String, Arc<Lineup>>,
+}
+
+impl Optimizers {
+    /// Gives each of `workers` the optimizers that the job begins with.
+    pub(crate) fn start(
+        dir: &JobDir,
+        stored: &StoredJob,
+        sateen: &Path,
+        workers: &mut [Worker],
+    ) -> Result<Self> {
+        let sandbox = Sandbox::new(sateen)?.with_cache(&dir.cache());
+        let mut this = Self { sandbox, dir: dir.clone(), lineups: BTreeMap::new() };
+        for (name, active) in &stored.plugins.optimizers {
+            let (plugin, version) = (this.load(active)?, stored.job.first_version(name));
+            for worker in &mut *workers {
+                let optimizer = plugin.configure(&active.params)?;
+                this.lineups.insert(name.clone(), Lineup::new(version, optimizer.slots().to_vec()));
+                worker.add(version, Sandboxed(optimizer));
+            }
         }
+        Ok(this)
     }
-    Ok((all.into_iter().map(Worker::new).collect(), slots))
+
+    /// From the job's own copy.
+    pub(crate) fn load(&self, active: &ActivePlugin) -> Result<OptimizerPlugin> {
+        let path = self.dir.plugin_file(&active.digest);
+        Ok(self.sandbox.load_optimizer(&Plugin::read_kept(
+            &active.plugin,
+            &path,
+            &active.digest,
+        )?)?)
+    }
 }

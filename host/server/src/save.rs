@@ -23,9 +23,13 @@ impl Hold {
 }
 
 impl HoldService for Hold {
-    async fn save(&self, folder: PathBuf, step: u64) -> Result<Vec<u8>, Refusal> {
+    async fn reach(&self, step: u64) -> Result<(), Refusal> {
         self.steps.change(|barrier| barrier.move_hold(self.id, step))?;
-        self.steps.until(|barrier| barrier.step() >= step).await?;
+        self.steps.until(|barrier| barrier.step() >= step).await
+    }
+
+    async fn save(&self, folder: PathBuf, step: u64) -> Result<Vec<u8>, Refusal> {
+        self.reach(step).await?;
         let schemas = self.steps.schemas.borrow().values().cloned().collect();
         let contents = self.steps.shards.save(folder, schemas).await?;
         // If it was released meanwhile, the shards are of different steps.

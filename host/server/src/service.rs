@@ -14,14 +14,15 @@ use sateen_model::{
     Stamp, Trainer,
 };
 use sateen_params::checkpoint::Checkpoint;
-use sateen_params::{Admission, Barrier, Schema};
+use sateen_params::{Admission, Barrier, Schema, Worker};
 use sateen_spec::{JobDir, StoredJob, suggest};
-use sateen_wire::{Parcel, ServerService};
+use sateen_wire::{Order, Parcel, ServerService};
 
-use crate::optimizers::{self, Slots};
+use crate::optimizers::Optimizers;
 use crate::save::Hold;
 use crate::shards::Shards;
 use crate::steps::Steps;
+use crate::swap::Swaps;
 
 /// Tables and dense tensors in one job. It keeps a checkpoint's description within one message.
 const MAX_PARAMETERS: usize = 4096;
@@ -30,7 +31,7 @@ pub(crate) struct Service {
     id: ServerId,
     mode: Mode,
     seed: u64,
-    slots: Slots,
+    swaps: Swaps,
     steps: Rc<Steps>,
     /// Of the shard map; `None` until the master assigns one.
     epoch: Cell<Option<Epoch>>,
@@ -57,7 +58,8 @@ impl Service {
             .collect();
         let threads =
             thread::available_parallelism().map_or(1, NonZero::get).min(owned.len()).max(1);
-        let (workers, slots) = optimizers::load(dir, stored, sateen, threads)?;
+        let mut workers = Vec::from_iter((0..threads).map(|_| Worker::default()));
+        let optimizers = Optimizers::start(dir, stored, sateen, &mut workers)?;
         let shards = Shards::new(
             sharding,
             &owned,
@@ -66,8 +68,8 @@ impl Service {
         )?;
         let steps =
             Steps::new(shards, Barrier::new(job.mode, stored.trainers(), stored.start.step));
-        let (epoch, master) = Default::default();
-        let service = Self { id, mode: job.mode, seed: job.seed, slots, steps, epoch, master };
+        let (swaps, (epoch, master)) = (Swaps::new(optimizers, steps.clone())?, Default::default());
+        let service = Self { id, mode: job.mode, seed: job.seed, swaps, steps, epoch, master };
         if let Some(path) = &stored.resume {
             service.restore(Checkpoint::open(path)?).await?;
         }
@@ -83,8 +85,9 @@ impl Service {
     }
 
     fn register(&self, parameter: Parameter) -> Result<Arc<Schema>, Refusal> {
-        let Some(slots) = self.slots.get(parameter.optimizer()).cloned() else {
-            let hint = suggest(parameter.optimizer(), self.slots.keys().map(String::as_str));
+        let lineups = &self.swaps.optimizers.lineups;
+        let Some(lineup) = lineups.get(parameter.optimizer()).cloned() else {
+            let hint = suggest(parameter.optimizer(), lineups.keys().map(String::as_str));
             return Err(parameter
                 .invalid(format!("the job has no optimizer `{}`; {hint}", parameter.optimizer())));
         };
@@ -94,7 +97,7 @@ impl Service {
                 parameter.invalid(format!("a job can have at most {MAX_PARAMETERS} parameters"))
             );
         }
-        let new = || Arc::new(Schema { parameter: parameter.clone(), slots, seed: self.seed });
+        let new = || Arc::new(Schema { parameter: parameter.clone(), lineup, seed: self.seed });
         let schema = schemas.entry(parameter.id()).or_insert_with(new);
         if schema.parameter != parameter {
             let describe =
@@ -248,5 +251,10 @@ impl ServerService for Service {
     fn hold(&self, master: Epoch) -> Result<(Position, Hold), Refusal> {
         self.check_master(master)?;
         Ok(Hold::take(&self.steps))
+    }
+
+    async fn order(&self, master: Epoch, order: Order) -> Result<serde_json::Value, Refusal> {
+        self.check_master(master)?;
+        self.swaps.obey(order).await
     }
 }

@@ -23,15 +23,17 @@ const MAX_PULL_VALUES: usize = MAX_MESSAGE_BYTES / 2 / size_of::<f32>();
 /// Work goes on to its end even if the future that waits for it is dropped.
 pub(crate) struct Shards {
     pool: ThreadPool,
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
 }
 
-struct Shared {
+pub(crate) struct Shared {
     sharding: Sharding,
-    shards: BTreeMap<ShardId, Mutex<Shard>>,
-    /// One for each thread of the pool, so these locks are never contended.
-    workers: Vec<Mutex<Worker>>,
-    /// The first optimizer fault. A step may be half applied then, so nothing more is served.
+    pub(crate) shards: BTreeMap<ShardId, Mutex<Shard>>,
+    /// One for each thread of the pool, so only a swap contends for these locks.
+    pub(crate) workers: Vec<Mutex<Worker>>,
+    /// An optimizer has faulted, and an earlier version has taken over.
+    pub(crate) fell_back: Notify,
+    /// The first other fault. A step may be half applied then, so nothing more is served.
     fault: OnceLock<String>,
     faulted: Notify,
 }
@@ -57,7 +59,12 @@ impl Shared {
     ) -> Result<(), Refusal> {
         let mut shard = self.shard(shard)?.lock();
         self.check_health()?;
-        self.with_worker(|worker| work(&mut shard, worker)).map_err(|error| match error {
+        let (outcome, has_fallen_back) =
+            self.with_worker(|worker| (work(&mut shard, worker), worker.has_fallen_back()));
+        if has_fallen_back {
+            self.fell_back.notify_waiters();
+        }
+        outcome.map_err(|error| match error {
             ApplyError::Refused(refusal) => refusal,
             ApplyError::Fault(fault) => {
                 let first = self.fault.get_or_init(|| fault);
@@ -91,6 +98,7 @@ impl Shards {
             sharding,
             shards: owned.iter().map(|&id| (id, Mutex::new(Shard::new(id, &budget)))).collect(),
             workers: workers.into_iter().map(Mutex::new).collect(),
+            fell_back: Notify::new(),
             fault: OnceLock::new(),
             faulted: Notify::new(),
         };
@@ -102,10 +110,8 @@ impl Shards {
         work: impl FnOnce(&Shared) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         self.check_health()?;
-        let (done, result) = oneshot::channel();
         let shared = self.shared.clone();
-        self.pool.spawn(move || drop(done.send(work(&shared))));
-        result.await.unwrap_or_else(|_| Err(Refusal::Failed("the server is stopping".into())))
+        on(&self.pool, move || work(&shared)).await
     }
 
     pub(crate) fn sharding(&self) -> Sharding {
@@ -274,4 +280,13 @@ impl Shards {
         })
         .await
     }
+}
+
+pub(crate) async fn on<T: Send + 'static>(
+    pool: &ThreadPool,
+    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    let (done, result) = oneshot::channel();
+    pool.spawn(move || drop(done.send(work())));
+    result.await.unwrap_or_else(|_| Err(Refusal::Failed("the server is stopping".into())))
 }

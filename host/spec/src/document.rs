@@ -1,8 +1,9 @@
 //! A TOML document in which every value knows where it came from.
 
+use sateen_model::Setting;
 use toml::de::{DeTable, DeValue};
 
-use crate::Problem;
+use crate::{Problem, section};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
@@ -117,4 +118,10 @@ impl Node {
             Value::Table(_) => "a table".into(),
         }
     }
+}
+
+/// A plugin's parameter, as a job file would write it.
+pub fn parse_setting(text: &str) -> Option<Setting> {
+    let value = DeValue::parse(text).ok()?.into_inner();
+    section::setting(&Node::convert(value, String::new(), &|_| String::new()))
 }

@@ -157,7 +157,7 @@ fn training(table: &mut Section<'_>) -> (Mode, u64, Option<Duration>) {
 }
 
 fn bundled(plugin: &str) -> PluginUse {
-    PluginUse { plugin: plugin.into(), params: BTreeMap::new() }
+    PluginUse { plugin: plugin.into(), params: BTreeMap::new(), digest: None }
 }
 
 fn plugin_uses<'a>(top: &mut Section<'a>, kind: &'a str) -> BTreeMap<String, PluginUse> {
@@ -173,9 +173,17 @@ fn plugin_uses<'a>(top: &mut Section<'a>, kind: &'a str) -> BTreeMap<String, Plu
 
 fn plugin_use(table: &mut Section<'_>) -> PluginUse {
     table.require("plugin");
+    let digits = table.text("sha256").map(|it| it.trim_start_matches("sha256:").to_lowercase());
+    if digits
+        .as_ref()
+        .is_some_and(|it| it.len() != 64 || !it.chars().all(|it| it.is_ascii_hexdigit()))
+    {
+        table.refuse("sha256", "must be 64 hexadecimal digits, as `sateen plugin inspect` shows");
+    }
     PluginUse {
         plugin: table.text("plugin").unwrap_or_default(),
         params: table.each("params", Section::setting).into_iter().collect(),
+        digest: digits.map(|digits| format!("sha256:{digits}")),
     }
 }
 

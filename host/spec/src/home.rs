@@ -56,6 +56,11 @@ impl Home {
         &self.0
     }
 
+    /// Where compiled plugins are kept.
+    pub fn cache(&self) -> PathBuf {
+        self.0.join("compiled")
+    }
+
     /// The folder for a job of this name, whether or not there is one yet.
     pub fn dir_for(&self, name: &str) -> JobDir {
         JobDir { name: name.to_owned(), root: self.0.join("jobs").join(name) }
@@ -96,6 +101,10 @@ impl JobDir {
 
     pub fn home(&self) -> &Path {
         self.root.ancestors().nth(2).unwrap_or(&self.root)
+    }
+
+    pub fn cache(&self) -> PathBuf {
+        Home(self.home().to_owned()).cache()
     }
 
     fn exists(&self) -> bool {

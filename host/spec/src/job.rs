@@ -112,6 +112,9 @@ pub struct PluginUse {
     /// A bundled plugin's name, or the path of a component.
     pub plugin: String,
     pub params: BTreeMap<String, Setting>,
+    /// The only one that the component may have, as `sha256:` and its digits.
+    #[serde(default)]
+    pub digest: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,12 +5,14 @@ mod file;
 mod home;
 mod job;
 mod journal;
+mod plugins;
 mod problem;
 mod secrets;
 mod section;
 mod stored;
 mod token;
 
+pub use document::parse_setting;
 pub use file::JobFile;
 pub use home::{Home, JobDir, UnknownJob, var};
 pub use job::{
@@ -18,10 +20,9 @@ pub use job::{
     MAX_INSTANCES, Needs, PluginUse, Readiness, SERVER_COMMAND, SERVERS, SecretSource, Servers,
 };
 pub use journal::{JournalReader, JournalWriter, Rotation, timestamp};
+pub use plugins::{ActivePlugin, Plugins, Role};
 pub use problem::{Problem, Problems, choices, suggest};
 pub use secrets::{Hidden, Secrets};
 pub use section::{LONGEST_TIME, NAME_RULE, is_name};
-pub use stored::{
-    ActivePlugin, Plugins, StoredJob, at_path, read_versioned, write_atomically, write_versioned,
-};
+pub use stored::{StoredJob, at_path, read_versioned, write_atomically, write_versioned};
 pub use token::Token;

@@ -230,21 +230,7 @@ impl<'a> Section<'a> {
     pub(crate) fn setting(&mut self, key: &'a str) -> Option<Setting> {
         let expected =
             "a finite number, a string, a list of either, a table of strings, true or false";
-        self.get(key, expected, |node| match &node.value {
-            Value::Boolean(flag) => Some(Setting::Boolean(*flag)),
-            Value::Integer(whole) => whole.map(Setting::Integer),
-            Value::Text(text) => Some(Setting::Text(text.clone())),
-            Value::List(items) => {
-                let numbers = items.iter().map(number).collect::<Option<_>>().map(Setting::Numbers);
-                numbers
-                    .or_else(|| items.iter().map(text).collect::<Option<_>>().map(Setting::Texts))
-            }
-            Value::Table(entries) => {
-                let entries = entries.iter().map(|(key, value)| Some((key.clone(), text(value)?)));
-                entries.collect::<Option<_>>().map(Setting::Table)
-            }
-            _ => number(node).map(Setting::Number),
-        })
+        self.get(key, expected, setting)
     }
 
     /// Checks a name that becomes part of paths and commands. `key` is where to point.
@@ -252,6 +238,23 @@ impl<'a> Section<'a> {
         if !is_name(name) {
             self.refuse(key, format!("needs a name of {NAME_RULE}"));
         }
+    }
+}
+
+pub(crate) fn setting(node: &Node) -> Option<Setting> {
+    match &node.value {
+        Value::Boolean(flag) => Some(Setting::Boolean(*flag)),
+        Value::Integer(whole) => whole.map(Setting::Integer),
+        Value::Text(text) => Some(Setting::Text(text.clone())),
+        Value::List(items) => {
+            let numbers = items.iter().map(number).collect::<Option<_>>().map(Setting::Numbers);
+            numbers.or_else(|| items.iter().map(text).collect::<Option<_>>().map(Setting::Texts))
+        }
+        Value::Table(entries) => {
+            let entries = entries.iter().map(|(key, value)| Some((key.clone(), text(value)?)));
+            entries.collect::<Option<_>>().map(Setting::Table)
+        }
+        _ => number(node).map(Setting::Number),
     }
 }
 

@@ -1,15 +1,14 @@
 //! The files of a job's state: JSON with a format version, replaced whole.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use sateen_model::{Position, Setting, TrainerId};
+use sateen_model::{Position, TrainerId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::Job;
+use crate::{Job, Plugins};
 
 /// The version of every file in a job's state folder.
 const FORMAT: u64 = 1;
@@ -35,25 +34,6 @@ impl StoredJob {
         let steps = self.start.trainers.iter().copied().chain(std::iter::repeat(self.start.step));
         self.job.trainers().zip(steps)
     }
-}
-
-/// Each kind's, by the names that the job file gives their uses.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Plugins {
-    pub optimizers: BTreeMap<String, ActivePlugin>,
-    pub placements: BTreeMap<String, ActivePlugin>,
-    pub handlers: BTreeMap<String, ActivePlugin>,
-}
-
-/// A plugin that was found and checked.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ActivePlugin {
-    /// As the job file names it.
-    pub plugin: String,
-    /// `sha256:` and the digest of the component.
-    pub digest: String,
-    /// All of them, defaults included.
-    pub params: BTreeMap<String, Setting>,
 }
 
 /// Adds the path to an I/O error's message.

@@ -97,6 +97,7 @@ interface Server {
   settle @10 (master :UInt64, trainer :Trainer, progress :Progress, leaves :Bool) -> Outcome(Nothing);
   watch @11 (master :UInt64) -> Outcome(Words);
   hold @12 (master :UInt64) -> Outcome(Held);
+  order @13 (master :UInt64, json :Text) -> Outcome(Words);  # Its types are in src/orders.rs.
 }
 
 struct Fenced {
@@ -115,6 +116,7 @@ interface Hold {
   # dies cannot leave training paused.
 
   save @0 (folder :Data, step :UInt64) -> Outcome(Bytes);
+  reach @1 (step :UInt64) -> Outcome(Nothing);
 }
 
 struct Welcome {

@@ -6,6 +6,7 @@
 mod codec;
 mod master;
 mod messages;
+mod orders;
 mod outcome;
 mod server;
 mod store;
@@ -17,7 +18,8 @@ mod sateen_capnp {
 }
 
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};
-pub use messages::{Change, Command, Conditions, News, Notice, Parcel, Seen, Welcome};
+pub use messages::{Change, Command, Conditions, News, Notice, Parcel, Seen, Swap, Welcome};
+pub use orders::{Comparison, Order, Pinned, Slots, Standing, Updates};
 pub use outcome::CallError;
 pub use server::{HoldService, HoldStub, ServerService, ServerStub, serve_server};
 pub use store::{StoreService, StoreStub};

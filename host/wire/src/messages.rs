@@ -103,6 +103,22 @@ pub enum Command {
         name: String,
         value: Option<Vec<u8>>,
     },
+    Swap(Swap),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Swap {
+    /// A use's name, or its key in the job file.
+    pub name: String,
+    /// A bundled plugin's name, or a path from `folder`.
+    pub plugin: String,
+    pub folder: PathBuf,
+    /// Each value as it was typed.
+    pub params: Vec<(String, String)>,
+    /// The step with which the plugin should begin.
+    pub step: Option<u64>,
+    /// It is only tried on the gradients of at most this time.
+    pub shadow: Option<Duration>,
 }
 
 impl Command {
@@ -116,7 +132,7 @@ impl Command {
             Self::Send { group, .. } | Self::LogLevel { group, .. } => {
                 Vec::from_iter(group.as_deref())
             }
-            Self::Stop { .. } | Self::Save(_) | Self::Secret { .. } => Vec::new(),
+            Self::Stop { .. } | Self::Save(_) | Self::Secret { .. } | Self::Swap(_) => Vec::new(),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use sateen_model::{Epoch, Parameter, ParameterId, Progress, Refusal, ShardMap, Stamp, Trainer};
 
-use crate::Parcel;
+use crate::{Order, Parcel};
 use sateen_model::Position;
 pub use serve::serve_server;
 pub use stub::{HoldStub, ServerStub};
@@ -62,11 +62,16 @@ pub trait ServerService: 'static {
 
     /// Applies no step beyond the returned one while the hold lives.
     fn hold(&self, master: Epoch) -> Result<(Position, Self::Hold), Refusal>;
+
+    async fn order(&self, master: Epoch, order: Order) -> Result<serde_json::Value, Refusal>;
 }
 
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait HoldService: 'static {
-    /// Moves the hold on to `step`, waits for that step, and writes the server's shards to
-    /// `folder`. Returns its share of the manifest.
+    /// Moves the hold on to `step`, and waits for that step.
+    async fn reach(&self, step: u64) -> Result<(), Refusal>;
+
+    /// As [`Self::reach`], and then writes the server's shards to `folder`. Returns its share of
+    /// the manifest.
     async fn save(&self, folder: PathBuf, step: u64) -> Result<Vec<u8>, Refusal>;
 }

@@ -40,6 +40,11 @@ impl Handler for Faulty {
                 ["scale", group, size] => job.scale(group, size.parse().unwrap()),
                 ["restart", group, id] => job.restart(group, id.parse().ok()),
                 ["send", group] => job.send(Some(group), "hello", &[("from", &job.name())]),
+                ["checkpoint"] => job.checkpoint(),
+                ["swap", name, plugin] => job.swap(name, plugin, &[]),
+                ["swap", name, plugin, lr, step] => {
+                    job.swap_at(step.parse().unwrap(), name, plugin, &[("lr", lr)]);
+                }
                 ["view", group] => log(&format!(
                     "view: {:?}, {} of {}, step {}, loss {:?}",
                     job.groups(),

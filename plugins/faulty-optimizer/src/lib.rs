@@ -1,10 +1,11 @@
 //! SGD with a rate of 1 that misbehaves from update number `at`, in the way that `fault` names.
 //!
+//! With `mark`, it misbehaves from the `at`-th call that has a gradient of that value instead.
 //! It uses the WIT world directly, because the SDK rules some of these faults out. Its per-row
 //! slot counts each row's updates.
 #![cfg(target_family = "wasm")]
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::hint::black_box;
 
 use exports::sateen::optimizer::optimizer::Guest;
@@ -15,6 +16,8 @@ wit_bindgen::generate!({ path: "../../wit/optimizer" });
 
 thread_local! {
     static PLAN: RefCell<(String, u64)> = const { RefCell::new((String::new(), 0)) };
+    /// With the calls that had it.
+    static MARK: Cell<(f32, u64)> = const { Cell::new((0.0, 0)) };
 }
 
 struct Faulty;
@@ -26,11 +29,18 @@ impl Guest for Faulty {
             help: String::new(),
             default,
         };
-        vec![parameter("fault", Value::Text("none".into())), parameter("at", Value::Integer(1))]
+        vec![
+            parameter("fault", Value::Text("none".into())),
+            parameter("at", Value::Integer(1)),
+            parameter("mark", Value::Number(0.0)),
+        ]
     }
 
     fn configure(values: Vec<Value>) -> Result<Vec<Slot>, Invalid> {
-        let [Value::Text(fault), Value::Integer(at)] = &values[..] else { unreachable!() };
+        let [Value::Text(fault), Value::Integer(at), Value::Number(mark)] = &values[..] else {
+            unreachable!()
+        };
+        MARK.set((*mark as f32, 0));
         PLAN.set((fault.clone(), *at as u64));
         let slot = |initial: f32| Slot { name: "count".into(), shape: SlotShape::Row, initial };
         Ok(match fault.as_str() {
@@ -46,7 +56,10 @@ impl Guest for Faulty {
             batch.weights.iter().zip(&batch.gradients).map(|(w, g)| w - g).collect();
         let mut counts: Vec<f32> = batch.slots[0].iter().map(|count| count + 1.0).collect();
         let (fault, at) = PLAN.with_borrow(Clone::clone);
-        match if batch.updates >= at { fault.as_str() } else { "none" } {
+        let (mark, calls) = MARK.get();
+        MARK.set((mark, calls + u64::from(batch.gradients.contains(&mark))));
+        let reached = if mark == 0.0 { batch.updates } else { MARK.get().1 };
+        match if reached >= at { fault.as_str() } else { "none" } {
             "loop" => spin(),
             "allocate" => loop {
                 black_box(Vec::<u8>::with_capacity(1 << 20).leak());
@@ -63,6 +76,15 @@ impl Guest for Faulty {
             "trap-after-commit" => {
                 commit(&[&weights, &counts]);
                 give_up()
+            }
+            "stateful" => {
+                MARK.set((mark, calls + 1));
+                weights[0] += calls as f32;
+            }
+            "batch-wide" => weights[0] += batch.weights.len() as f32,
+            "no-tail" => {
+                let whole = weights.len() / 4 * 4;
+                weights[whole..].copy_from_slice(&batch.weights[whole..]);
             }
             "chatter" => (0..10_000).for_each(|_| host::log(&"chatter ".repeat(1000))),
             _ => {}

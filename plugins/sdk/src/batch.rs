@@ -112,6 +112,70 @@ impl Batch {
             }
         }
     }
+
+    /// Calls `rule` on each row, with its share of the `N` slots: a value for each weight, or a
+    /// single one if the slot is per row.
+    ///
+    /// # Panics
+    ///
+    /// Unless the batch has exactly `N` slots.
+    #[inline(always)]
+    pub fn each_row<const N: usize>(&mut self, rule: impl Fn(Row<'_>, [&mut [f32]; N])) {
+        let slots: &mut [Vec<f32>; N] =
+            self.slots.as_mut_slice().try_into().expect("`each_row` must take every slot");
+        let rows = (self.weights.len() / self.width).max(1);
+        let mut slots = slots.each_mut().map(|slot| {
+            let width = (slot.len() / rows).max(1);
+            slot.chunks_exact_mut(width)
+        });
+        let gradients = self.gradients.chunks_exact(self.width);
+        for (weights, gradients) in self.weights.chunks_exact_mut(self.width).zip(gradients) {
+            let slots = slots.each_mut().map(|slot| slot.next().unwrap_or_default());
+            rule(Row { weights, gradients }, slots);
+        }
+    }
+}
+
+/// One row of a [`Batch`].
+#[non_exhaustive]
+pub struct Row<'a> {
+    /// To be updated in place.
+    pub weights: &'a mut [f32],
+    /// One for each weight.
+    pub gradients: &'a [f32],
+}
+
+impl Row<'_> {
+    /// The mean of `term` over the row's weights and gradients.
+    #[inline(always)]
+    pub fn mean(&self, term: impl Fn(Lanes, Lanes) -> Lanes) -> f32 {
+        let ((weights, last_weights), (gradients, last_gradients)) =
+            (self.weights.as_chunks::<LANES>(), self.gradients.as_chunks::<LANES>());
+        let terms = weights.iter().zip(gradients).map(|(&it, &of)| term(it.into(), of.into()));
+        let mut sum: f32 = terms.fold(Lanes::ZERO, |sum, term| sum + term).to_array().iter().sum();
+        if !last_weights.is_empty() {
+            let last = term(padded(last_weights), padded(last_gradients)).to_array();
+            sum += last[..last_weights.len()].iter().sum::<f32>();
+        }
+        sum / self.weights.len() as f32
+    }
+
+    /// Calls `rule` on the row's weights, with their gradients.
+    #[inline(always)]
+    pub fn each(&mut self, rule: impl Fn(&mut Lanes, Lanes)) {
+        let ((weights, last_weights), (gradients, last_gradients)) =
+            (self.weights.as_chunks_mut::<LANES>(), self.gradients.as_chunks::<LANES>());
+        for (stored, &gradient) in weights.iter_mut().zip(gradients) {
+            let mut weight = Lanes::from(*stored);
+            rule(&mut weight, gradient.into());
+            *stored = weight.to_array();
+        }
+        if !last_weights.is_empty() {
+            let mut weight = padded(last_weights);
+            rule(&mut weight, padded(last_gradients));
+            last_weights.copy_from_slice(&weight.to_array()[..last_gradients.len()]);
+        }
+    }
 }
 
 fn padded(values: &[f32]) -> Lanes {
@@ -121,6 +185,20 @@ fn padded(values: &[f32]) -> Lanes {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_row_sees_whole_rows_of_any_width() {
+        for width in 1..12 {
+            let gradients = [vec![2.0; width], vec![4.0; width]].concat();
+            let (weights, slots) = (vec![0.0; 2 * width], vec![vec![10.0, 20.0]]);
+            let mut batch = Batch { weights, gradients, slots, width, ..Batch::default() };
+            batch.each_row(|mut row, [slot]| {
+                slot[0] += row.mean(|_, gradient| gradient + 1.0);
+                row.each(|weight, gradient| *weight += gradient * slot[0]);
+            });
+            assert_eq!(batch.weights, [vec![26.0; width], vec![100.0; width]].concat());
+        }
+    }
 
     #[test]
     fn each_visits_every_value_once_at_any_length() {

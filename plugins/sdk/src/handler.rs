@@ -139,7 +139,7 @@ impl Shortage {
     }
 }
 
-/// The job as it is now. Naming a group or an instance that it lacks is a fault.
+/// The job as it is now. Naming a group, an instance or a plugin's use that it lacks is a fault.
 pub struct Job<'a>(pub(crate) &'a host::Job);
 
 impl Job<'_> {
@@ -205,8 +205,27 @@ impl Job<'_> {
 
     /// As `sateen send`. Without a group, to all.
     pub fn send(&self, group: Option<&str>, name: &str, values: &[(&str, &str)]) {
-        let values: Vec<_> =
-            values.iter().map(|&(key, value)| (key.into(), value.into())).collect();
-        self.0.send(group, name, &values);
+        self.0.send(group, name, &owned(values));
     }
+
+    /// As `sateen swap`, with each parameter's value as `--param` takes it. A plugin's path is
+    /// relative to the job file. A `plugin-swapped` event tells when it is done.
+    pub fn swap(&self, name: &str, plugin: &str, params: &[(&str, &str)]) {
+        self.0.swap(name, plugin, &owned(params), None);
+    }
+
+    /// As [`Self::swap`], once the job has ended `step` steps, or at once if it has. In sync mode
+    /// training waits there, so the plugin begins with exactly that step.
+    pub fn swap_at(&self, step: u64, name: &str, plugin: &str, params: &[(&str, &str)]) {
+        self.0.swap(name, plugin, &owned(params), Some(step));
+    }
+
+    /// Adds a checkpoint to the job's own folder of them.
+    pub fn checkpoint(&self) {
+        self.0.checkpoint();
+    }
+}
+
+fn owned(pairs: &[(&str, &str)]) -> Vec<(String, String)> {
+    pairs.iter().map(|&(key, value)| (key.into(), value.into())).collect()
 }

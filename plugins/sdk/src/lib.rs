@@ -14,12 +14,16 @@ mod handler;
 mod optimizer;
 mod params;
 mod placement;
+mod running;
+mod schedule;
+mod trial;
 
-pub use batch::{Batch, Lanes, Slot};
+pub use batch::{Batch, Lanes, Row, Slot};
 pub use handler::{Container, Event, Handler, Job, Shortage};
 pub use optimizer::Optimizer;
-pub use params::Params;
+pub use params::{Params, Value};
 pub use placement::{Capacity, Placement, Request, Verdict};
+pub use trial::Trial;
 
 /// Writes a line to the job's log, or to standard error outside WebAssembly.
 pub fn log(message: &str) {

@@ -4,8 +4,11 @@ use crate::{Batch, Params, Slot};
 
 /// The arithmetic that turns gradients into new weights.
 ///
+/// The SDK adds `clip_value` to its parameters, and a schedule if it has a number called `lr`.
+/// Whenever that changes the rate, [`Self::new`] is called again with the new one.
+///
 /// ```
-/// use sateen_sdk::{Batch, Lanes, Optimizer, Params};
+/// use sateen_sdk::{Batch, Optimizer, Params};
 ///
 /// struct Descent {
 ///     lr: f32,
@@ -13,12 +16,11 @@ use crate::{Batch, Params, Slot};
 ///
 /// impl Optimizer for Descent {
 ///     fn new(params: &mut Params) -> Self {
-///         Self { lr: params.number("lr", 0.01, 0.0.., "Learning rate") as f32 }
+///         Self { lr: params.float("lr", 0.01, 0.0.., "Learning rate") }
 ///     }
 ///
 ///     fn update(&self, batch: &mut Batch) {
-///         let lr = Lanes::splat(self.lr);
-///         batch.each(|weight, gradient, []| *weight -= lr * gradient);
+///         batch.each(|weight, gradient, []| *weight -= self.lr * gradient);
 ///     }
 /// }
 ///

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 // Each WIT package has these three types, and the bindings of all use the ones here.
 
+/// The value of a parameter.
 #[derive(Clone, Debug)]
+#[allow(missing_docs)]
 pub enum Value {
     Boolean(bool),
     Integer(i64),
@@ -15,6 +17,18 @@ pub enum Value {
     Texts(Vec<String>),
     Table(Vec<(String, String)>),
 }
+
+macro_rules! value_from {
+    ($($from:ty => $variant:ident),*) => {$(
+        impl From<$from> for Value {
+            fn from(value: $from) -> Self {
+                Self::$variant(value.into())
+            }
+        }
+    )*};
+}
+
+value_from!(bool => Boolean, i32 => Integer, f64 => Number, &str => Text, Vec<f64> => Numbers);
 
 #[derive(Clone, Debug)]
 pub struct Parameter {
@@ -44,6 +58,18 @@ impl Params {
         Self { given: values, ..Self::default() }
     }
 
+    /// Of those that have been declared, in their order.
+    pub(crate) fn values(&self) -> Vec<Value> {
+        let value =
+            |(place, it): (usize, &Parameter)| self.given.get(place).unwrap_or(&it.default).clone();
+        self.declared.iter().enumerate().map(value).collect()
+    }
+
+    /// The place of a parameter that has been declared.
+    pub(crate) fn place_of(&self, name: &str) -> Option<usize> {
+        self.declared.iter().position(|declared| declared.name == name)
+    }
+
     /// A number within `range`, and within that of `f32`.
     pub fn number(
         &mut self,
@@ -61,6 +87,17 @@ impl Params {
             self.refuse(name, "is too large for a 32-bit float");
         }
         value
+    }
+
+    /// As [`Self::number`], for arithmetic on [`Lanes`](crate::Lanes).
+    pub fn float(
+        &mut self,
+        name: &str,
+        default: f64,
+        range: impl RangeBounds<f64>,
+        help: &str,
+    ) -> f32 {
+        self.number(name, default, range, help) as f32
     }
 
     /// Exactly `N` numbers, each within `range`.

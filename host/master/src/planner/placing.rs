@@ -175,6 +175,17 @@ impl Planner {
         }
     }
 
+    /// What the last plugin has refused goes to the new one at once.
+    pub(super) fn policy_swapped(&mut self, name: &str, plugin: String) {
+        self.policies.get_mut(name).into_iter().for_each(|policy| policy.plugin = plugin.clone());
+        let groups = self.groups.iter_mut().filter(|group| group.spec.needs.placement == name);
+        for instance in groups.flat_map(|group| &mut group.instances) {
+            if let Phase::Unplaced(search) = &mut instance.phase {
+                (search.retry, search.faults) = (Some(Time::ZERO), 0);
+            }
+        }
+    }
+
     /// Whether a container is pending for a fault of this policy. Further ones are no new event.
     fn is_faulting(&self, policy: &str) -> bool {
         let groups = self.groups.iter().filter(|group| group.spec.needs.placement == policy);

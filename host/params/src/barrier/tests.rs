@@ -65,6 +65,18 @@ fn a_hold_stops_steps_until_it_moves_or_ends() {
 }
 
 #[test]
+fn a_pin_outlasts_other_holds_and_waits_for_no_step_that_they_forbid() {
+    let mut barrier = barrier(Mode::Sync, 1);
+    barrier.hold();
+    barrier.end(trainer(0), ended(1)).unwrap();
+    assert_eq!(barrier.pin(), 0);
+    barrier.release_all();
+    assert_eq!((barrier.pin(), close(&mut barrier)), (0, None));
+    barrier.release(HoldId::PIN);
+    assert!(close(&mut barrier).is_some());
+}
+
+#[test]
 fn the_first_trainer_to_want_a_tensor_in_a_step_initializes_it() {
     let mut barrier = barrier(Mode::Sync, 3);
     let may = |barrier: &Barrier| [0, 1, 2].map(|i| barrier.may_initialize(Some(trainer(i).id)));

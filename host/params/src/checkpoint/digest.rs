@@ -12,6 +12,7 @@ use super::{Checkpoint, Result};
 impl Checkpoint {
     /// Reads and checks every file.
     pub fn verify(&self) -> Result<()> {
+        self.verify_plugins()?;
         self.read_all(|_| ())
     }
 
@@ -26,6 +27,7 @@ impl Checkpoint {
 
     /// Verifies the checkpoint, and returns the digest of all its weights and slots.
     pub fn digest(&self) -> Result<String> {
+        self.verify_plugins()?;
         // Adding the keys' hashes makes their order irrelevant, and needs no memory to sort them.
         let mut sums: BTreeMap<ParameterId, u128> = BTreeMap::new();
         let mut bytes = Vec::new();

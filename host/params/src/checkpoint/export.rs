@@ -122,6 +122,6 @@ impl Export<'_> {
 
 fn is_of_checkpoint(file: &Path) -> bool {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
-    (name == manifest::FILE || name.starts_with("shard-"))
+    (name == manifest::FILE || name.starts_with("shard-") || name.starts_with("plugin-"))
         && file.parent().is_some_and(super::folder::is_checkpoint)
 }

@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use sateen_model::{Parameter, ShardId, Sharding, Slot};
-use sateen_spec::ActivePlugin;
+use sateen_spec::{PluginUse, Plugins};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -26,7 +26,13 @@ pub struct Manifest {
     /// The steps that each trainer had ended. Empty in sync mode, where `step` says it all.
     pub trainers: Vec<u64>,
     pub seed: u64,
-    pub optimizers: BTreeMap<String, ActivePlugin>,
+    /// Those that ran.
+    #[serde(flatten)]
+    pub plugins: Plugins,
+    /// What the job file named, by keys such as `optimizers.default`. The checkpoint holds the
+    /// plugin that ran for each.
+    #[serde(default)]
+    pub declared: BTreeMap<String, PluginUse>,
     pub contents: Contents,
 }
 

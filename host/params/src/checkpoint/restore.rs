@@ -14,8 +14,7 @@ use crate::{Schema, Shard};
 impl SavedParameter {
     /// The column that holds a slot of the same name and shape.
     fn column_of(&self, slot: &Slot) -> Option<usize> {
-        let same = |saved: &Slot| saved.name == slot.name && saved.shape == slot.shape;
-        self.slots.iter().position(same).map(|place| place + 1)
+        self.slots.iter().position(|saved| saved.is_like(slot)).map(|place| place + 1)
     }
 
     /// Those of `slots` that the checkpoint has no values for.
@@ -34,7 +33,8 @@ impl Shard {
     ) -> Result<()> {
         let updates_of = |saved: &SavedParameter, own: u64| {
             // An update count starts with its slots. In sync mode all shards must share one.
-            let fresh = saved.fresh(&schemas[&saved.parameter.id()].slots).next().is_some();
+            let layout = schemas[&saved.parameter.id()].lineup.top();
+            let fresh = saved.fresh(&layout.slots).next().is_some();
             if fresh {
                 0
             } else if mode == Mode::Sync {
@@ -55,7 +55,8 @@ impl Shard {
             }
             let (weights, width) = (mem::take(&mut columns[0]), saved.parameter.width());
             let rows = weights.len() / width;
-            let slots = schema.slots.iter().map(|slot| match saved.column_of(slot) {
+            let layout = schema.lineup.top();
+            let slots = layout.slots.iter().map(|slot| match saved.column_of(slot) {
                 Some(column) => mem::take(&mut columns[column]),
                 None => vec![slot.initial; rows * slot.width(width)],
             });

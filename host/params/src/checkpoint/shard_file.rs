@@ -53,26 +53,28 @@ impl Written {
 
 impl Shard {
     /// Writes this shard's share of `schemas` to `folder`.
-    pub fn save(&self, folder: &Path, schemas: &[Arc<Schema>]) -> Result<Written> {
+    pub fn save(&mut self, folder: &Path, schemas: &[Arc<Schema>]) -> Result<Written> {
         let path = path_of(folder, self.id);
         self.write(&path, schemas).map_err(CheckpointError::io(&path))
     }
 
-    fn write(&self, path: &Path, schemas: &[Arc<Schema>]) -> io::Result<Written> {
+    fn write(&mut self, path: &Path, schemas: &[Arc<Schema>]) -> io::Result<Written> {
         let mut contents = Contents::default();
         let mut file = Hashed::new(BufWriter::new(File::create_new(path)?));
         file.put(&[MAGIC, FORMAT.into(), self.id.0.into(), schemas.len() as u64])?;
-        for Schema { parameter, slots, .. } in schemas.iter().map(|schema| &**schema) {
-            let block = self.blocks.get(&parameter.id());
+        for Schema { parameter, lineup, .. } in schemas.iter().map(|schema| &**schema) {
+            let (layout, mut block) = (lineup.top(), self.blocks.get_mut(&parameter.id()));
+            block.iter_mut().for_each(|block| self.memory.add(block.arrange(parameter, &layout)));
+            let (block, used) = (block.as_deref(), 1 + layout.slots.len());
             let (updates, keys) =
-                block.map_or((0, 0), |block| (block.updates, block.keys() as u64));
+                block.map_or((0, 0), |block| (block.counted(&layout), block.keys() as u64));
             file.put(&[parameter.id().0, updates, keys])?;
             let mut put_run = |keys: &[u64], columns: &[Vec<f32>]| {
                 file.put(keys)?;
-                columns.iter().try_for_each(|column| file.put(column))
+                columns[..used].iter().try_for_each(|column| file.put(column))
             };
             match block.map(|block| &block.values) {
-                Some(Values::Table(table)) => table.runs(run_keys(parameter), put_run)?,
+                Some(Values::Table(table)) => table.runs(run_keys(parameter), used, put_run)?,
                 Some(Values::Dense(dense)) => {
                     dense.slices().try_for_each(|(key, columns)| put_run(&[key], columns))?;
                 }
@@ -80,7 +82,7 @@ impl Shard {
             }
             let saved = SavedParameter {
                 parameter: parameter.clone(),
-                slots: slots.clone(),
+                slots: layout.slots.clone(),
                 keys,
                 updates,
             };

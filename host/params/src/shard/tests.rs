@@ -1,14 +1,14 @@
-use sateen_model::{Batch, Init, Kind, Parameter, Slot, SlotShape, Trainer, TrainerId};
+use sateen_model::{Batch, Init, Kind, Parameter, Slot, SlotShape, Trainer, TrainerId, VersionId};
 
 use super::*;
-use crate::Optimizers;
+use crate::{Lineup, Optimizer};
 
-/// Subtracts the gradient, and leaves the update count in the slot. Fails on a gradient of 13.
-struct Counting(Vec<Vec<f32>>);
+/// Subtracts the gradient, and leaves the update count in the slot. Fails on the given gradient.
+struct Counting(Vec<Vec<f32>>, f32);
 
-impl Optimizers for Counting {
-    fn update(&mut self, _: &Parameter, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
-        if batch.gradients.contains(&13.0) {
+impl Optimizer for Counting {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+        if batch.gradients.contains(&self.1) {
             return Err("unlucky".into());
         }
         let weights = batch.columns[0].iter().zip(batch.gradients).map(|(w, g)| w - g).collect();
@@ -25,12 +25,14 @@ struct Fixture {
 
 fn fixture(memory: u64) -> Fixture {
     let parameter = Parameter::new("t", "o", Kind::Table { dim: 1, init: Init::Zeros }).unwrap();
-    let slots = vec![Slot { name: "updates".into(), shape: SlotShape::Row, initial: 0.0 }];
-    Fixture {
-        shard: Shard::new(ShardId(0), &Budget::new(memory)),
-        schema: Arc::new(Schema { parameter, slots, seed: 0 }),
-        worker: Worker::new(Counting(vec![])),
-    }
+    let (lineup, mut worker) = (Lineup::new(VersionId(0), slot("updates")), Worker::default());
+    worker.add(VersionId(0), Counting(vec![], 13.0));
+    let schema = Arc::new(Schema { parameter, lineup, seed: 0 });
+    Fixture { shard: Shard::new(ShardId(0), &Budget::new(memory)), schema, worker }
+}
+
+fn slot(name: &str) -> Vec<Slot> {
+    vec![Slot { name: name.into(), shape: SlotShape::Row, initial: 0.0 }]
 }
 
 fn trainer(instance: u32) -> Trainer {
@@ -61,6 +63,26 @@ impl Fixture {
 
     fn pull(&mut self, ids: &[u64]) -> Vec<f32> {
         self.shard.pull(&self.schema, ids).unwrap()
+    }
+
+    /// Runs a version that fails on a gradient of 7, with all of `behind` to take over.
+    fn swap(&mut self, version: u64, slot_name: &str, behind: &[u64]) -> Result<(), Refusal> {
+        let stack = Vec::from_iter(behind.iter().chain([&version]).map(|&it| VersionId(it)));
+        let lineup = &self.schema.lineup;
+        let layout = lineup.add(VersionId(version), slot(slot_name), lineup.top().version)?;
+        self.worker.add(layout.version, Counting(vec![], 7.0));
+        let shard = parking_lot::Mutex::new(std::mem::replace(&mut self.shard, fixture(0).shard));
+        let added = Shard::add_slots(|| shard.lock(), &self.schema, &layout);
+        self.shard = shard.into_inner();
+        added.and_then(|()| lineup.switch(&stack))
+    }
+
+    /// Of all rows, for the version that runs.
+    fn slots(&mut self) -> Vec<f32> {
+        let block = block(&mut self.shard.blocks, &self.schema);
+        block.arrange(&self.schema.parameter, &self.schema.lineup.running().0);
+        let crate::block::Values::Table(table) = &block.values else { unreachable!() };
+        (0..table.rows() as u32).map(|row| table.columns[1].row(row)[0]).collect()
     }
 
     fn rows(&self) -> usize {
@@ -137,4 +159,45 @@ fn a_full_server_still_updates_the_rows_that_it_has() {
     assert!(refused.to_string().contains("table `t` does not fit"));
     it.apply(2, 2, &part(0, &[(1, 1.0), (2, 1.0)])).unwrap();
     assert_eq!(it.pull(&[1, 2, 3]), [-2.0, -2.0, 0.0]);
+}
+
+#[test]
+fn after_a_fault_the_last_version_applies_exactly_the_rest_with_its_own_slots() {
+    let mut it = fixture(u64::MAX);
+    it.apply(0, 0, &part(0, &[(0, 1.0)])).unwrap();
+    it.swap(1, "other", &[0]).unwrap();
+    let mut rows = Vec::from_iter((0..20_000).map(|id| (id, 1.0)));
+    rows[10_000].1 = 7.0;
+    it.apply(1, 1, &part(0, &rows)).unwrap();
+    assert!(it.worker.has_fallen_back() && it.schema.lineup.faults().len() == 1);
+
+    rows[0].1 = 2.0;
+    let (ids, expected): (Vec<_>, Vec<_>) = rows.iter().map(|&(id, sum)| (id, -sum)).unzip();
+    assert_eq!(it.pull(&ids), expected);
+    let slots = it.slots();
+    assert_eq!([slots[0], slots[8191], slots[8192], slots[19_999]], [1.0, 0.0, 2.0, 2.0]);
+}
+
+#[test]
+fn an_update_count_goes_on_with_carried_slots_and_begins_with_fresh_ones() {
+    let mut it = fixture(u64::MAX);
+    for (step, (name, count)) in
+        (0..).zip([("updates", 1), ("updates", 2), ("new", 1), ("new", 2), ("updates", 1)])
+    {
+        it.swap(step + 1, name, &[0]).unwrap();
+        it.stage(0, step, &[(1, 1.0)]);
+        it.close(step, &[0]);
+        assert_eq!(it.slots(), [count as f32]);
+    }
+}
+
+#[test]
+fn slots_must_fit_and_give_their_memory_back() {
+    let mut it = fixture(4400);
+    it.apply(0, 0, &part(0, &Vec::from_iter((0..100).map(|id| (id, 1.0))))).unwrap();
+    it.swap(1, "a", &[0]).unwrap();
+    assert!(it.swap(2, "b", &[0, 1]).unwrap_err().to_string().contains("does not fit"));
+    it.schema.lineup.pass(VersionId(1));
+    drop(it.shard.retain_slots(&it.schema, &it.schema.lineup.retain(&[])));
+    it.swap(3, "b", &[1]).unwrap();
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sateen_model::Message;
+use sateen_spec::{Plugins, Role};
 use wasmtime::Result;
 use wasmtime::component::{LinkerInstance, Resource};
 
@@ -14,6 +15,8 @@ use crate::linked::{Kind, Methods, millis};
 
 /// In one call.
 const MAX_ACTS: usize = 64;
+/// Of the names and values of a swap, which the master stores until it is done.
+const MAX_SWAP_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct View {
@@ -23,6 +26,7 @@ pub struct View {
     pub metrics: BTreeMap<String, Option<f64>>,
     pub groups: Vec<GroupView>,
     pub shortages: Vec<Shortage>,
+    pub plugins: Plugins,
 }
 
 #[derive(Clone, Debug)]
@@ -42,6 +46,8 @@ pub enum Act {
     Scale { group: String, instances: u32 },
     Restart { group: String, instance: Option<u32> },
     Send { group: Option<String>, message: Message },
+    Swap { name: String, plugin: String, params: Vec<(String, String)>, step: Option<u64> },
+    Checkpoint,
 }
 
 /// One call's view, and the actions that it has asked for so far.
@@ -75,6 +81,21 @@ impl Call {
             Act::Send { group: Some(group), .. } if !self.group(group)?.takes_messages => {
                 Some(format!("cannot send a message to `{group}`"))
             }
+            Act::Swap { name, .. } if self.view.plugins.called(name).is_empty() => {
+                Some(format!("named `{}`, which is no plugin's use", one_line(name)))
+            }
+            Act::Swap { step: Some(_), .. } | Act::Checkpoint
+                if self.view.plugins.optimizers.is_empty() =>
+            {
+                Some("needs servers for that, and the job has none".into())
+            }
+            Act::Swap { plugin, params, .. } => {
+                let bytes: usize =
+                    params.iter().map(|(key, value)| 1 + key.len() + value.len()).sum();
+                (plugin.len() + bytes > MAX_SWAP_BYTES)
+                    .then(|| format!("asked for a swap of over {MAX_SWAP_BYTES} bytes"))
+            }
+            Act::Checkpoint => None,
             Act::Send { message, .. } => {
                 message.check().err().map(|refusal| format!("broke a limit: {refusal}"))
             }
@@ -93,7 +114,7 @@ type Job = Resource<Call>;
 type Values = Vec<(String, String)>;
 
 impl Kind for Call {
-    const PACKAGE: &str = "handler";
+    const ROLE: Role = Role::Handler;
     const CALL: &str = "handle";
 
     fn link(imports: &mut LinkerInstance<'_, Host<Self>>) -> Result<()> {
@@ -123,6 +144,10 @@ impl Kind for Call {
         job.define("restart", |call, (_, group, instance): (Job, _, _)| {
             call.ask(Act::Restart { group, instance })
         })?;
+        job.define("swap", |call, (_, name, plugin, params, step): (Job, _, String, _, _)| {
+            call.ask(Act::Swap { name, plugin: one_line(&plugin), params, step })
+        })?;
+        job.define("checkpoint", |call, _: (Job,)| call.ask(Act::Checkpoint))?;
         job.define("send", |call, (_, group, name, values): (Job, _, _, Values)| {
             let message = Message { name, values: values.into_iter().collect() };
             call.ask(Act::Send { group, message })

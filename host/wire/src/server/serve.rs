@@ -5,8 +5,8 @@ use std::rc::Rc;
 use sateen_model::{Epoch, ParameterId};
 
 use crate::codec::{
-    read_map, read_parameter, read_parcel, read_path, read_progress, read_stamp, read_trainer,
-    write_progress,
+    read_json, read_map, read_parameter, read_parcel, read_path, read_progress, read_stamp,
+    read_trainer, write_progress,
 };
 use crate::outcome::{answer, data, nothing, number, text};
 use crate::sateen_capnp::{hold, server};
@@ -164,6 +164,16 @@ impl<S: ServerService> server::Server for Served<S> {
         answer(results, self.load.admit(call).await, text)
     }
 
+    async fn order(
+        self: Rc<Self>,
+        params: server::OrderParams,
+        results: server::OrderResults,
+    ) -> capnp::Result<()> {
+        let params = params.get()?;
+        let call = self.service.order(Epoch(params.get_master()), read_json(params.get_json()?)?);
+        answer(results, self.load.admit(call).await.map(|json| json.to_string()), text)
+    }
+
     async fn hold(
         self: Rc<Self>,
         params: server::HoldParams,
@@ -184,6 +194,18 @@ impl<S: ServerService> server::Server for Served<S> {
 }
 
 impl<S: HoldService> hold::Server for Served<S> {
+    async fn reach(
+        self: Rc<Self>,
+        params: hold::ReachParams,
+        results: hold::ReachResults,
+    ) -> capnp::Result<()> {
+        answer(
+            results,
+            self.load.admit(self.service.reach(params.get()?.get_step())).await,
+            nothing,
+        )
+    }
+
     async fn save(
         self: Rc<Self>,
         params: hold::SaveParams,

@@ -8,15 +8,16 @@ use sateen_model::{
     Epoch, Parameter, ParameterId, Part, Position, Progress, ShardMap, Stamp, Trainer,
 };
 use sateen_spec::Token;
+use serde::de::DeserializeOwned;
 
 use crate::codec::{
-    read_progress, read_values, write_map, write_parameter, write_parcel, write_progress,
-    write_stamp, write_trainer,
+    json, read_json, read_progress, read_values, write_map, write_parameter, write_parcel,
+    write_progress, write_stamp, write_trainer,
 };
 use crate::outcome::call;
 use crate::sateen_capnp::{hold, server};
 use crate::transport::{Connection, connect};
-use crate::{CallError, Parcel};
+use crate::{CallError, Order, Parcel};
 
 type Result<T> = std::result::Result<T, CallError>;
 
@@ -131,6 +132,13 @@ impl ServerStub {
         call(request, |reason| Ok(reason.get_value()?.to_string()?)).await
     }
 
+    pub async fn order<T: DeserializeOwned>(&self, master: Epoch, order: &Order) -> Result<T> {
+        let mut request = self.client.order_request();
+        request.get().set_master(master.0);
+        request.get().set_json(json(order)?);
+        call(request, |answer| read_json(answer.get_value()?)).await
+    }
+
     pub async fn hold(&self, master: Epoch) -> Result<HoldStub> {
         let mut request = self.client.hold_request();
         request.get().set_master(master.0);
@@ -154,6 +162,12 @@ pub struct HoldStub {
 impl HoldStub {
     pub fn position(&self) -> &Position {
         &self.position
+    }
+
+    pub async fn reach(&self, step: u64) -> Result<()> {
+        let mut request = self.client.reach_request();
+        request.get().set_step(step);
+        call(request, |_| Ok(())).await
     }
 
     pub async fn save(&self, folder: &Path, step: u64) -> Result<Vec<u8>> {

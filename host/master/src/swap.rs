@@ -1,0 +1,204 @@
+//! Carries out `sateen swap`, up to the point where an optimizer goes to the servers.
+
+use std::fs;
+use std::sync::Arc;
+
+use sateen_cluster::Cluster;
+use sateen_model::{ContainerId, Node, Refusal, Slot};
+use sateen_sandbox::handler::{self, View};
+use sateen_sandbox::placement::{Candidate, Request};
+use sateen_sandbox::{ConfigureError, Loaded, Plugin, Settings};
+use sateen_spec::{ActivePlugin, Role, choices, write_atomically};
+use sateen_wire::{HoldStub, Slots, Swap};
+
+use crate::Event;
+use crate::master::{Master, off_thread};
+use crate::planner::{Input, Ticket};
+use crate::servers::{ANSWER_LIMIT, each};
+
+type Result<T = ()> = std::result::Result<T, Refusal>;
+
+impl<C: Cluster> Master<C> {
+    /// Answers `ticket` in the same stored change that makes the swap.
+    pub(crate) async fn swap(&self, ticket: Ticket, swap: &Swap) -> Result {
+        let _held = match swap.step {
+            Some(step) => tokio::try_join!(self.hold_at(step), self.load(swap))?.0,
+            None => Vec::new(),
+        };
+        let _in_turn = self.swapping.lock().await;
+        let done = self.swap_now(ticket, swap).await;
+        self.remove_unused_files().await;
+        done
+    }
+
+    async fn swap_now(&self, ticket: Ticket, swap: &Swap) -> Result {
+        let (name, plugin, loaded) = self.load(swap).await?;
+        let role = loaded.role();
+        if role != Role::Optimizer && swap.shadow.is_some() {
+            return Err(Refusal::Invalid("only an optimizer has a shadow run".into()));
+        }
+        if role == Role::Optimizer {
+            self.await_servers().await?;
+        }
+        let checked = async || {
+            let active = self.check(&name, swap, &plugin, &loaded).await?;
+            if self.planner.borrow().is_ending() {
+                return Err(self.planner.borrow().ending_refusal());
+            }
+            // Files are changed only by a master that still leads.
+            self.durable().await;
+            let (path, plugin) = (self.dir.plugin_file(&active.digest), plugin.clone());
+            off_thread(move || write_atomically(&path, plugin.bytes()))
+                .await
+                .map_err(Refusal::Failed)?;
+            Ok(active)
+        };
+        let told = match (role, swap.shadow) {
+            (Role::Optimizer, None) => return self.swap_optimizer(ticket, &name, checked).await,
+            (Role::Optimizer, Some(limit)) => self.shadow(&name, checked().await?, limit).await?,
+            _ => self.put_in_place(role, &name, checked().await?, None),
+        };
+        self.answer(ticket, Ok(told));
+        Ok(())
+    }
+
+    /// Returns when the job is at `step`, where in sync mode it stays while the holds live.
+    async fn hold_at(&self, step: u64) -> Result<Vec<HoldStub>> {
+        self.await_servers().await?;
+        let stubs = self.stubs().await?.iter();
+        let holds = each(ANSWER_LIMIT, stubs.map(|stub| stub.hold(self.tenure.epoch))).await?;
+        if holds.iter().any(|hold| hold.position().step > step) {
+            return Ok(Vec::new());
+        }
+        // Training itself takes this time, so it has no limit but the job's end.
+        let reached = futures::future::try_join_all(holds.iter().map(|hold| hold.reach(step)));
+        let ending =
+            self.until(|planner| Ok(planner.is_ending().then(|| planner.ending_refusal())));
+        tokio::select! {
+            reached = reached => reached.map_err(|error| Refusal::Failed(error.to_string()))?,
+            Ok(ending) = ending => return Err(ending),
+        };
+        Ok(holds)
+    }
+
+    /// Compiles the plugin, and finds the name of the use that it is for.
+    async fn load(&self, swap: &Swap) -> Result<(String, Arc<Plugin>, Arc<Loaded>)> {
+        let uses = self.stored.plugins.called(&swap.name);
+        if uses.is_empty() {
+            let keys =
+                Vec::from_iter(self.stored.plugins.iter().map(|(role, name, _)| role.key(name)));
+            let hint = choices(&swap.name, keys.iter().map(String::as_str));
+            return Err(Refusal::Invalid(format!(
+                "the job has no plugin called `{}`; {hint}",
+                swap.name
+            )));
+        }
+        let (roles, name) = (Vec::from_iter(uses.iter().map(|it| it.0)), uses[0].1.clone());
+        let (sandbox, Swap { plugin, folder, .. }) = (self.loader.sandbox.clone(), swap.clone());
+        let load = move || {
+            let plugin = Plugin::find(&plugin, &folder, &roles)?;
+            let loaded = sandbox.load_any(&plugin, &roles).map_err(|error| error.to_string())?;
+            Ok::<_, String>((name, plugin.into(), loaded.into()))
+        };
+        off_thread(load).await.map_err(Refusal::Invalid)
+    }
+
+    /// Completes the plugin's parameters, and tries one call with them.
+    async fn check(
+        &self,
+        name: &str,
+        swap: &Swap,
+        plugin: &Plugin,
+        loaded: &Arc<Loaded>,
+    ) -> Result<ActivePlugin> {
+        let (digest, running) =
+            (plugin.digest(), self.book.borrow().plugins.of(loaded.role())[name].clone());
+        // A resumed job may run a bundled plugin of an earlier release.
+        let is_bundled = running.plugin == swap.plugin && Plugin::bundled(&swap.plugin).is_some();
+        let mut params =
+            if running.digest == digest || is_bundled { running.params } else { Settings::new() };
+        let (loaded, typed, view) = (loaded.clone(), swap.params.clone(), self.view().await);
+        let check = move || {
+            params.extend(loaded.signature().read(&typed)?);
+            let params = loaded.signature().complete(&params)?;
+            try_out(&loaded, &params, view).map(|()| params)
+        };
+        let params = off_thread(check).await.map_err(Refusal::Invalid)?;
+        Ok(ActivePlugin { plugin: swap.plugin.clone(), digest, params, swapped: true })
+    }
+
+    /// Records a swap, and returns what to tell of it.
+    pub(crate) fn put_in_place(
+        &self,
+        role: Role,
+        name: &str,
+        active: ActivePlugin,
+        step: Option<u64>,
+    ) -> String {
+        let (ActivePlugin { plugin, digest, params, .. }, name) = (active.clone(), name.to_owned());
+        let from = self.book.borrow().plugins.of(role)[&name].plugin.clone();
+        self.book.borrow_mut().plugins.set(role, &name, active);
+        if role == Role::Placement {
+            self.observe(Input::PolicySwapped { policy: name.clone(), plugin: plugin.clone() });
+        }
+        self.announce(Event::PluginSwapped { role, name, from, plugin, digest, params, step })
+    }
+
+    /// A save may be copying those of the book as it was, so it is waited for.
+    async fn remove_unused_files(&self) {
+        let _alone = self.switching.lock().await;
+        let used = {
+            let book = self.book.borrow();
+            let active = book.plugins.iter().chain(self.stored.plugins.iter()).map(|(_, _, it)| it);
+            let all = active.chain(book.lines.versions().map(|version| &version.plugin));
+            Vec::from_iter(all.map(|it| self.dir.plugin_file(&it.digest)))
+        };
+        self.durable().await;
+        let files = fs::read_dir(self.dir.plugins()).into_iter().flatten().flatten();
+        // What stays goes with the next swap, or the next run.
+        files
+            .map(|file| file.path())
+            .filter(|it| !used.contains(it))
+            .for_each(|it| _ = fs::remove_file(it));
+    }
+}
+
+/// Nothing comes of the call.
+fn try_out(
+    loaded: &Loaded,
+    params: &Settings,
+    view: View,
+) -> std::result::Result<(), ConfigureError> {
+    match loaded {
+        Loaded::Optimizer(plugin) => plugin.try_on_scratch(params)?,
+        Loaded::Handler(plugin) => {
+            plugin.configure(params)?.handle(
+                handler::Event::Initialize,
+                view.now,
+                view,
+                &mut Vec::new(),
+            )?;
+        }
+        Loaded::Placement(plugin) => {
+            let node = Node { name: "local".into(), ..Node::default() }.into();
+            let (used, occupants, node_peers, rack_peers) = Default::default();
+            let nodes = vec![Candidate { node, used, occupants, node_peers, rack_peers }];
+            let container = ContainerId::new(view.groups.last().map_or("", |it| &it.name), 0);
+            plugin.configure(params)?.place(Request { container, nodes, ..Request::default() })?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn describe_slots([old, new]: &Slots) -> String {
+    let names = |of: &[Slot], other: &[Slot], shared: bool| {
+        let slots = of.iter().filter(|slot| other.iter().any(|it| it.is_like(slot)) == shared);
+        let names = Vec::from_iter(slots.map(|slot| slot.name.as_str())).join(", ");
+        if names.is_empty() { "none".into() } else { names }
+    };
+    let [kept, fresh, dropped] =
+        [names(new, old, true), names(new, old, false), names(old, new, false)];
+    format!(
+        "slots kept: {kept}\nslots fresh: {fresh}\nslots dropped after the probation: {dropped}"
+    )
+}

@@ -1,0 +1,155 @@
+//! Adds, orders and drops slots, as the versions of an optimizer come and go.
+//!
+//! A slot's memory is filled and freed while its shard is not locked. Filling it chunk by chunk at
+//! first use would cost one step all its page faults, since a batch touches nearly every chunk.
+
+use std::collections::BTreeMap;
+use std::ops::DerefMut;
+use std::sync::Arc;
+
+use sateen_model::{Parameter, Refusal, Slot};
+
+use super::{Block, Values};
+use crate::column::Column;
+use crate::lineup::SlotId;
+use crate::{Layout, Schema, Shard};
+
+/// The values of one slot, apart from its block.
+enum Loose {
+    /// With the rows that it has.
+    Table(Column, usize),
+    Dense(BTreeMap<u64, Vec<f32>>),
+}
+
+impl Block {
+    /// Those of a table, or the values of a dense tensor.
+    fn rows(&self) -> usize {
+        match &self.values {
+            Values::Table(table) => table.rows(),
+            Values::Dense(dense) => dense.slices().map(|(_, columns)| columns[0].len()).sum(),
+        }
+    }
+
+    fn bytes_of_slot(&self, parameter: &Parameter, slot: &Slot) -> u64 {
+        (self.rows() * slot.width(parameter.width()) * size_of::<f32>()) as u64
+    }
+
+    /// Returns what makes a slot's initial values for the keys that are stored now.
+    fn plan(&self, parameter: &Parameter, slot: &Slot) -> impl FnOnce() -> Loose + use<> {
+        let (rows, width, initial) = (self.rows(), slot.width(parameter.width()), slot.initial);
+        let slices = match &self.values {
+            Values::Table(_) => None,
+            Values::Dense(dense) => {
+                Some(Vec::from_iter(dense.slices().map(|(key, columns)| (key, columns[0].len()))))
+            }
+        };
+        move || match slices {
+            Some(slices) => Loose::Dense(
+                slices.into_iter().map(|(key, len)| (key, vec![initial; len])).collect(),
+            ),
+            None => {
+                let mut column = Column::new(width);
+                column.fill(0..rows, initial);
+                Loose::Table(column, rows)
+            }
+        }
+    }
+
+    /// Fills in the keys that came after `loose` was planned. Returns the slot's bytes.
+    fn attach(&mut self, parameter: &Parameter, id: SlotId, slot: &Slot, loose: Loose) -> u64 {
+        match (&mut self.values, loose) {
+            (Values::Table(table), Loose::Table(mut column, rows)) => {
+                column.fill(rows..table.rows(), slot.initial);
+                table.columns.push(column);
+            }
+            (Values::Dense(dense), Loose::Dense(mut slices)) => {
+                for (key, columns) in &mut dense.0 {
+                    let fresh = || vec![slot.initial; columns[0].len()];
+                    columns.push(slices.remove(key).unwrap_or_else(fresh));
+                }
+            }
+            _ => unreachable!("a block keeps its kind"),
+        }
+        self.slots.push(slot.clone());
+        self.ids.push(id);
+        self.bytes_of_slot(parameter, slot)
+    }
+
+    fn detach(&mut self, place: usize) -> Loose {
+        self.slots.remove(place);
+        self.ids.remove(place);
+        match &mut self.values {
+            Values::Table(table) => Loose::Table(table.columns.remove(place + 1), table.rows()),
+            Values::Dense(dense) => Loose::Dense(
+                dense.0.iter_mut().map(|(&key, it)| (key, it.remove(place + 1))).collect(),
+            ),
+        }
+    }
+
+    /// Puts the slots of `layout` first, in its order. Returns the bytes of any that it had to add.
+    pub(crate) fn arrange(&mut self, parameter: &Parameter, layout: &Layout) -> u64 {
+        let mut added = 0;
+        for (place, (&id, slot)) in layout.ids.iter().zip(&layout.slots).enumerate() {
+            let found = self.ids.iter().position(|&own| own == id).unwrap_or_else(|| {
+                added += self.attach(parameter, id, slot, self.plan(parameter, slot)());
+                self.ids.len() - 1
+            });
+            if found != place {
+                self.slots.swap(place, found);
+                self.ids.swap(place, found);
+                match &mut self.values {
+                    Values::Table(table) => table.columns.swap(place + 1, found + 1),
+                    Values::Dense(dense) => {
+                        dense.0.values_mut().for_each(|it| it.swap(place + 1, found + 1));
+                    }
+                }
+            }
+        }
+        added
+    }
+}
+
+impl Shard {
+    /// Gives a parameter the slots of `layout` that it lacks. `lock` is held only briefly.
+    pub fn add_slots<G: DerefMut<Target = Self>>(
+        lock: impl Fn() -> G,
+        Schema { parameter, .. }: &Schema,
+        layout: &Layout,
+    ) -> Result<(), Refusal> {
+        for (&id, slot) in layout.ids.iter().zip(&layout.slots) {
+            let (_room, make) = {
+                let shard = lock();
+                let block = shard.blocks.get(&parameter.id());
+                let Some(block) = block.filter(|block| !block.ids.contains(&id)) else { continue };
+                let room = shard.memory.another(block.bytes_of_slot(parameter, slot), parameter)?;
+                (room, block.plan(parameter, slot))
+            };
+            let loose = make();
+            let Self { blocks, memory, .. } = &mut *lock();
+            if let Some(block) = blocks.get_mut(&parameter.id()).filter(|it| !it.ids.contains(&id))
+            {
+                memory.add(block.attach(parameter, id, slot, loose));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes out the slots that none of `layouts` has. Drop the result after the shard's lock.
+    #[must_use]
+    pub fn retain_slots(
+        &mut self,
+        Schema { parameter, .. }: &Schema,
+        layouts: &[Arc<Layout>],
+    ) -> impl Sized + use<> {
+        let mut dropped = Vec::new();
+        let Some(block) = self.blocks.get_mut(&parameter.id()) else { return dropped };
+        block.uncounted.retain(|origin, _| layouts.iter().any(|it| it.origin == *origin));
+        for place in (0..block.ids.len()).rev() {
+            if !layouts.iter().any(|layout| layout.ids.contains(&block.ids[place])) {
+                self.memory.give_back(block.bytes_of_slot(parameter, &block.slots[place]));
+                dropped.push(block.detach(place));
+            }
+        }
+        dropped
+    }
+}
