@@ -17,7 +17,7 @@ fn a_wrong_job_file_exits_2_with_its_line_and_the_nearest_spelling() {
             "plugin = 'adam'\nparms = {}".into(),
             ":5: unknown key `optimizers.a.parms`; did you mean `params`?",
         ),
-        ("plugin = 'adagard'".into(), ":4: no plugin `adagard` of this kind is bundled"),
+        ("plugin = 'adagard'".into(), ":4: no plugin `adagard` is bundled"),
         ("plugin = 'adagard'".into(), "did you mean `adagrad`?"),
         (params("beta = 1"), ":5: plugin `adam` has no parameter `beta`; did you mean `betas`?"),
         (params("lr = -1"), ":5: parameter `lr` of plugin `adam` must be at least 0, not -1"),

@@ -192,7 +192,7 @@ fn a_wrong_policy_or_handler_is_refused_with_its_line() {
     for (entry, message) in [
         ("placements.p.plugin = 'spred'", "did you mean `spread`?"),
         ("placements.p.plugin = 'adam'", "the choices are `pack`, `spread`, `prefer`"),
-        ("placements.p.plugin = 'sgd.wasm'", "it must export `sateen:placement/placement@1.0.0`"),
+        ("placements.p.plugin = 'sgd.wasm'", "it is an optimizer, not a placement policy"),
         ("placements.p.plugin = 'prefer'", "`hosts` of plugin `prefer` is needed"),
         ("placements.p = { plugin = 'prefer', params.hosts = 'a' }", "must be a list of strings"),
         (
