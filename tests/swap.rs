@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::handlers::handler;
 use crate::harness::process::{self, Signal};
-use crate::harness::{Outcome, Running, SGD, Site, assert_contains, assert_near, until};
+use crate::harness::{GATED, Outcome, Running, SGD, Site, assert_contains, assert_near, until};
 use crate::optimizers::FAULTY;
 use crate::parameters::scalars;
 
@@ -252,4 +252,79 @@ fn a_shadow_run_compares_and_stores_nothing() {
     });
     assert_eq!(counter.value(), counter.job.current_step().unwrap() as f32);
     assert_eq!((job.events("plugin-swapped").len(), &running(&job)["plugin"]), (0, &"sgd".into()));
+}
+
+#[test]
+fn no_bundled_optimizer_is_thrown_off_by_the_slots_of_another() {
+    let site = Site::new();
+    let job = site.start(1, 1, &[SGD]);
+    let trainer = job.trainer(0);
+    let tensor = trainer.dense("dense", &[3], &[0.0; 3], "default").unwrap();
+    let step =
+        |gradient: &[f32]| tensor.push(gradient).and(trainer.step()).and(tensor.pull()).unwrap();
+    let all = [
+        "sgd --param lr=0.1 --param momentum=0.9",
+        "rmsprop --param momentum=0.9",
+        "adagrad",
+        "rowwise-adagrad",
+        "adam",
+        "adamw",
+        "ftrl",
+        "lion",
+    ];
+    for (from, to) in
+        all.iter().flat_map(|from| all.map(|to| (from, to))).filter(|(from, to)| *from != to)
+    {
+        site.sateen(&format!("swap job default {from}")).succeeds();
+        let before = (0..20).fold(Vec::new(), |_, _| step(&[0.1; 3]));
+        site.sateen(&format!("swap job default {to}")).succeeds();
+        let after = step(&[0.0, 1e-4, 0.1]);
+        let moves =
+            Vec::from_iter(after.iter().zip(before).map(|(after, before)| (after - before).abs()));
+        assert!(moves.iter().all(|&moved| moved < 0.2), "{from} to {to} moves by {moves:?}");
+    }
+}
+
+#[test]
+fn a_swap_that_waits_holds_up_no_other_and_no_step() {
+    let site = Site::new();
+    let nowhere = "placements.default = { plugin = 'prefer', params = { hosts = ['none'], required = true } }";
+    let at_step =
+        handler(&site, "h", "Started", &["swap default sgd 10 5", "swap default sgd fast 9999"]);
+    let app =
+        site.app(&format!("{SGD}\n{nowhere}\n{at_step}groups.g = {{ {GATED}, trainer = true }}"));
+    until("the wrong rate to be refused", || app.events("action-failed").len() == 1);
+    let waiting = site.spawn("swap job default sgd --param lr=2");
+    site.sateen("swap job placements.default pack").succeeds();
+    Outcome::of(waiting).succeeds();
+
+    let (counter, files) =
+        (Counter::new(app.connect("g/0")), || fs::read_dir(app.dir().plugins()).unwrap().count());
+    let (before, shadow) = (files(), site.spawn("swap job default lion --shadow --sample-for 1h"));
+    until("the shadow run", || files() > before);
+    counter.steps(10);
+    assert_eq!(counter.value(), 10.0 + 50.0);
+    counter.during(|| Outcome::of(shadow).succeeds());
+}
+
+#[test]
+fn swaps_that_are_overdue_keep_their_order_and_a_resume_repeats_none() {
+    let site = Site::new();
+    let plan = handler(
+        &site,
+        "h",
+        "Started",
+        &["swap default adam 0.5 3", "swap default sgd 2 1", "swap default adam 4 2"],
+    );
+    let job = site.start(2, 1, &[SGD, &plan]);
+    let counter = Counter::new(job.trainer(0));
+    job.without_master(|| counter.steps(5));
+    until("the swaps", || job.events("plugin-swapped").len() == 3);
+    let rates = job.events("plugin-swapped").into_iter().map(|it| it["params"]["lr"].clone());
+    assert_eq!(Vec::from_iter(rates), [2.0, 4.0, 0.5]);
+    job.complete();
+
+    let job = site.start_with("--resume checkpoints", 2, 1, &[SGD, &plan]);
+    until("the handler", || job.log("master").concat().matches("before the resume").count() == 3);
+    assert!(job.events("plugin-swapped").is_empty());
 }

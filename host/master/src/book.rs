@@ -149,7 +149,8 @@ impl Commands {
         Ticket(self.tickets)
     }
 
-    pub(crate) fn close(&mut self, ticket: Ticket, answer: Answer) {
+    /// Returns the handler and the reason, if a handler's action has failed.
+    pub(crate) fn close(&mut self, ticket: Ticket, answer: Answer) -> Option<(String, String)> {
         self.removals.remove(&ticket);
         self.swaps.remove(&ticket);
         self.saves.remove(&ticket);
@@ -160,11 +161,21 @@ impl Commands {
                 self.answers += 1;
             }
             (Some(Asker::Handler(name)), Ok(done)) => tracing::info!("handler `{name}`: {done}"),
-            (Some(Asker::Handler(name)), Err(refusal)) => {
-                tracing::warn!("an action of handler `{name}` has failed: {refusal}")
-            }
+            (Some(Asker::Handler(name)), Err(refusal)) => return Some((name, refusal.to_string())),
             (None, _) => {}
         }
+        None
+    }
+
+    /// One use has three queues: of plain swaps, of those with a step, and of shadow runs. So none
+    /// waits for another that waits for training.
+    pub(crate) fn is_next_swap(&self, ticket: Ticket, plugins: &Plugins) -> bool {
+        let queue = |it: &Swap| (plugins.called(&it.name), it.step.is_some(), it.shadow.is_some());
+        self.swaps.get(&ticket).is_none_or(|own| {
+            let mut earlier =
+                self.swaps.iter().filter(|&(&other, it)| (it.step, other) < (own.step, ticket));
+            earlier.all(|(_, other)| queue(other) != queue(own))
+        })
     }
 
     pub(crate) fn is_open(&self, request: u64) -> bool {

@@ -104,6 +104,7 @@ impl<C: Cluster> Master<C> {
             if let Err(refusal) = master.swap(ticket, &swap).await {
                 master.answer(ticket, Err(refusal));
             }
+            master.remove_unused_files().await;
         });
     }
 

@@ -81,6 +81,10 @@ pub enum Event {
         plugin: String,
         reason: String,
     },
+    ActionFailed {
+        handler: String,
+        reason: String,
+    },
     /// An optimizer has the step with which it began.
     PluginSwapped {
         role: Role,
@@ -131,6 +135,7 @@ impl Event {
                 | Self::LaunchTimeout { .. }
                 | Self::ScaleRolledBack { .. }
                 | Self::PluginFault { .. }
+                | Self::ActionFailed { .. }
                 | Self::PluginRolledBack { .. }
         )
     }
@@ -176,6 +181,9 @@ impl fmt::Display for Event {
             Self::SecretChanged { name, removed: true } => write!(f, "secret `{name}` is removed"),
             Self::SecretChanged { name, .. } => write!(f, "secret `{name}` is set"),
             Self::PluginFault { name, reason, .. } => write!(f, "`{name}` has faulted: {reason}"),
+            Self::ActionFailed { handler, reason } => {
+                write!(f, "an action of handler `{handler}` has failed: {reason}")
+            }
             Self::PluginSwapped { role, name, plugin, digest, params, step, .. } => {
                 let (plugin, digest, params) = (plugin.clone(), digest.clone(), params.clone());
                 write!(f, "{role} `{name}` is swapped")?;

@@ -132,6 +132,7 @@ fn translate(recorded: &Recorded) -> Option<handler::Event> {
     };
     Some(match &recorded.event {
         Event::PluginFault { .. }
+        | Event::ActionFailed { .. }
         | Event::JobCompleted
         | Event::JobStopped
         | Event::JobFailed { .. } => return None,

@@ -78,8 +78,10 @@ pub(crate) struct Master<C> {
     pub(crate) servers: OnceCell<Servers>,
     /// Locked while a trainer is settled.
     pub(crate) settling: BTreeMap<TrainerId, Mutex<()>>,
-    /// Held through one `swap` command, so that they take effect in order. It comes before the next.
-    pub(crate) swapping: Mutex<()>,
+    /// Held while a swap's plugin is compiled, which can take much memory.
+    pub(crate) compiling: Mutex<()>,
+    /// The swaps that may have a plugin's file which the book does not name yet.
+    pub(crate) placing_files: Cell<usize>,
     /// Held while the servers' optimizers change, and while a checkpoint is saved.
     pub(crate) switching: Mutex<()>,
     pub(crate) switched: Notify,
@@ -135,7 +137,8 @@ impl<C: Cluster> Master<C> {
             has_leftovers: Notify::new(),
             servers: servers.map(OnceCell::from).unwrap_or_default(),
             settling: stored.job.trainers().map(|id| (id, Mutex::new(()))).collect(),
-            swapping: Mutex::new(()),
+            compiling: Mutex::new(()),
+            placing_files: Cell::new(0),
             switching: Mutex::new(()),
             switched: Notify::new(),
             numbers: Cell::new(0),
@@ -192,7 +195,10 @@ impl<C: Cluster> Master<C> {
     }
 
     pub(crate) fn answer(&self, ticket: Ticket, answer: Answer) {
-        self.book.borrow_mut().commands.close(ticket, answer);
+        let failed = self.book.borrow_mut().commands.close(ticket, answer);
+        if let Some((handler, reason)) = failed.filter(|_| !self.planner.borrow().is_ending()) {
+            self.record(Event::ActionFailed { handler, reason });
+        }
         self.touch();
     }
 

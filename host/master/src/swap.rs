@@ -22,12 +22,18 @@ impl<C: Cluster> Master<C> {
     /// Answers `ticket` in the same stored change that makes the swap.
     pub(crate) async fn swap(&self, ticket: Ticket, swap: &Swap) -> Result {
         let _held = match swap.step {
+            Some(step) if step < self.stored.start.step => {
+                self.answer(ticket, Ok(format!("its swap at step {step} came before the resume")));
+                return Ok(());
+            }
             Some(step) => tokio::try_join!(self.hold_at(step), self.load(swap))?.0,
             None => Vec::new(),
         };
-        let _in_turn = self.swapping.lock().await;
+        let is_next = || self.book.borrow().commands.is_next_swap(ticket, &self.stored.plugins);
+        self.until(|_| Ok(is_next().then_some(()))).await?;
+        self.placing_files.update(|swaps| swaps + 1);
         let done = self.swap_now(ticket, swap).await;
-        self.remove_unused_files().await;
+        self.placing_files.update(|swaps| swaps - 1);
         done
     }
 
@@ -94,12 +100,15 @@ impl<C: Cluster> Master<C> {
             )));
         }
         let (roles, name) = (Vec::from_iter(uses.iter().map(|it| it.0)), uses[0].1.clone());
-        let (sandbox, Swap { plugin, folder, .. }) = (self.loader.sandbox.clone(), swap.clone());
+        let (sandbox, Swap { plugin, folder, params, .. }) =
+            (self.loader.sandbox.clone(), swap.clone());
         let load = move || {
             let plugin = Plugin::find(&plugin, &folder, &roles)?;
             let loaded = sandbox.load_any(&plugin, &roles).map_err(|error| error.to_string())?;
+            loaded.signature().read(&params).map_err(|error| error.to_string())?;
             Ok::<_, String>((name, plugin.into(), loaded.into()))
         };
+        let _alone = self.compiling.lock().await;
         off_thread(load).await.map_err(Refusal::Invalid)
     }
 
@@ -144,16 +153,22 @@ impl<C: Cluster> Master<C> {
         self.announce(Event::PluginSwapped { role, name, from, plugin, digest, params, step })
     }
 
-    /// A save may be copying those of the book as it was, so it is waited for.
-    async fn remove_unused_files(&self) {
+    /// A save may be copying those of the book as it was, and an open swap may have added one.
+    pub(crate) async fn remove_unused_files(&self) {
         let _alone = self.switching.lock().await;
-        let used = {
+        let in_use = || {
             let book = self.book.borrow();
             let active = book.plugins.iter().chain(self.stored.plugins.iter()).map(|(_, _, it)| it);
             let all = active.chain(book.lines.versions().map(|version| &version.plugin));
             Vec::from_iter(all.map(|it| self.dir.plugin_file(&it.digest)))
         };
+        // Those that a successor could still need, and those that have come meanwhile.
+        let mut used = in_use();
         self.durable().await;
+        used.extend(in_use());
+        if self.placing_files.get() > 0 {
+            return;
+        }
         let files = fs::read_dir(self.dir.plugins()).into_iter().flatten().flatten();
         // What stays goes with the next swap, or the next run.
         files
@@ -196,9 +211,11 @@ pub(crate) fn describe_slots([old, new]: &Slots) -> String {
         let names = Vec::from_iter(slots.map(|slot| slot.name.as_str())).join(", ");
         if names.is_empty() { "none".into() } else { names }
     };
+    let is_whole = new.iter().all(|slot| old.iter().any(|it| it.is_like(slot)));
+    let count = if is_whole { "goes on" } else { "starts again" };
     let [kept, fresh, dropped] =
         [names(new, old, true), names(new, old, false), names(old, new, false)];
     format!(
-        "slots kept: {kept}\nslots fresh: {fresh}\nslots dropped after the probation: {dropped}"
+        "slots kept: {kept}\nslots fresh: {fresh}\nslots dropped after the probation: {dropped}\nupdate count: {count}"
     )
 }

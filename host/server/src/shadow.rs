@@ -21,7 +21,7 @@ pub(crate) fn compare(
         (Comparison::default(), Instant::now(), candidate.slots().to_vec());
     for Samples { parameter, batches, layout, .. } in all {
         if layout.slots != current.slots() {
-            return Err(Refusal::Failed("the optimizer was rolled back meanwhile".into()));
+            return Err(Refusal::Failed("the optimizer has changed meanwhile".into()));
         }
         let carried = Vec::from_iter(
             slots.iter().map(|it| layout.slots.iter().position(|old| old.is_like(it))),
@@ -45,7 +45,11 @@ pub(crate) fn compare(
             let updates = if carried.contains(&None) { count } else { real.updates };
 
             let old = timed(&mut current, &real, &mut comparison.seconds[0]);
-            let old = old.map_err(|fault| Refusal::Failed(fault.to_string()))?;
+            let old = old.map_err(|fault| {
+                Refusal::Failed(format!(
+                    "nothing was compared, since the current optimizer faulted: {fault}"
+                ))
+            })?;
             let batch = Batch { columns: &tried, updates, ..real };
             let new = match timed(&mut candidate, &batch, &mut comparison.seconds[1]) {
                 Ok(new) => new,

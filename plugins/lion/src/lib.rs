@@ -17,8 +17,9 @@ impl Optimizer for Lion {
         }
     }
 
+    /// Not `exp_avg`, which Adam would keep, and divide by a second moment that starts from zero.
     fn slots(&self) -> Vec<Slot> {
-        vec![Slot::per_element("exp_avg", 0.0)]
+        vec![Slot::per_element("sign_momentum", 0.0)]
     }
 
     fn update(&self, batch: &mut Batch) {

@@ -27,7 +27,8 @@ impl Optimizer for RmsProp {
 
     fn slots(&self) -> Vec<Slot> {
         let mean = self.centered.then_some("grad_avg");
-        let buffer = (self.momentum > 0.0).then_some("momentum_buffer");
+        // It sums scaled gradients, so SGD must not take it for its `momentum_buffer`.
+        let buffer = (self.momentum > 0.0).then_some("step_buffer");
         let names = ["square_avg"].into_iter().chain(mean).chain(buffer);
         names.map(|name| Slot::per_element(name, 0.0)).collect()
     }

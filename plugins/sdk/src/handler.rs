@@ -163,6 +163,11 @@ impl Job<'_> {
         self.0.metric(name)
     }
 
+    /// The current value of a numeric parameter, of the plugin that [`Self::swap`] would call `name`.
+    pub fn plugin_number(&self, name: &str, parameter: &str) -> Option<f64> {
+        self.0.plugin_number(name, parameter)
+    }
+
     /// The names of its groups, `servers` included.
     pub fn groups(&self) -> Vec<String> {
         self.0.groups()
@@ -215,7 +220,8 @@ impl Job<'_> {
     }
 
     /// As [`Self::swap`], once the job has ended `step` steps, or at once if it has. In sync mode
-    /// training waits there, so the plugin begins with exactly that step.
+    /// training waits there, so the plugin begins with exactly that step. A job that was resumed
+    /// from a later step has made this swap, and does not repeat it.
     pub fn swap_at(&self, step: u64, name: &str, plugin: &str, params: &[(&str, &str)]) {
         self.0.swap(name, plugin, &owned(params), Some(step));
     }

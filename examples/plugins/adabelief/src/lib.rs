@@ -17,9 +17,9 @@ impl Optimizer for AdaBelief {
         }
     }
 
-    /// The mean has Adam's name, so that a swap from Adam keeps it.
+    /// A swap keeps slots by name, and neither of these is of use without the other.
     fn slots(&self) -> Vec<Slot> {
-        vec![Slot::per_element("exp_avg", 0.0), Slot::per_element("exp_avg_var", 0.0)]
+        vec![Slot::per_element("belief_mean", 0.0), Slot::per_element("belief_variance", 0.0)]
     }
 
     fn update(&self, batch: &mut Batch) {

@@ -16,8 +16,8 @@ struct Plateau {
 }
 
 impl Handler for Plateau {
-    /// The halvings so far, and the lowest loss with its step.
-    type State = (i32, Option<(f64, u64)>);
+    /// The lowest loss, and the step from which patience counts.
+    type State = Option<(f64, u64)>;
 
     fn new(params: &mut Params) -> Self {
         Self {
@@ -36,14 +36,12 @@ impl Handler for Plateau {
         event: &Event,
         _: Duration,
         job: &Job,
-        (halvings, lowest): &mut Self::State,
+        lowest: &mut Self::State,
     ) -> Result<(), String> {
-        let rate = |halvings| (self.lr / 2f64.powi(halvings)).to_string();
         match event {
-            // A resumed job has made that swap, and perhaps halvings since.
-            Event::Started if job.step() > self.step => {}
             Event::Started => {
-                job.swap_at(self.step, &self.optimizer, &self.plugin, &[("lr", &rate(0))])
+                let rate = self.lr.to_string();
+                job.swap_at(self.step, &self.optimizer, &self.plugin, &[("lr", &rate)]);
             }
             Event::Timer => {
                 let now = job.metric(&self.metric).filter(|_| job.step() >= self.step);
@@ -51,9 +49,15 @@ impl Handler for Plateau {
                     (Some(now), Some((low, since))) if now >= low => {
                         if job.step() >= since + self.patience {
                             log(&format!("`{}` has stalled at {low}", self.metric));
-                            (*halvings, *lowest) = (*halvings + 1, Some((low, job.step())));
+                            *lowest = Some((low, job.step()));
+                            let rate =
+                                job.plugin_number(&self.optimizer, "lr").ok_or("it has no `lr`")?;
                             job.checkpoint();
-                            job.swap(&self.optimizer, &self.plugin, &[("lr", &rate(*halvings))]);
+                            job.swap(
+                                &self.optimizer,
+                                &self.plugin,
+                                &[("lr", &(rate / 2.0).to_string())],
+                            );
                         }
                     }
                     (Some(now), _) => *lowest = Some((now, job.step())),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sateen_model::Message;
+use sateen_model::{Message, Setting};
 use sateen_spec::{Plugins, Role};
 use wasmtime::Result;
 use wasmtime::component::{LinkerInstance, Resource};
@@ -128,6 +128,18 @@ impl Kind for Call {
         })?;
         job.define("metric", |call, (_, name): (Job, String)| {
             Ok((call.view.metrics.get(&name).copied().flatten(),))
+        })?;
+        job.define("plugin-number", |call, (_, name, parameter): (Job, String, String)| {
+            let plugins = &call.view.plugins;
+            let number = |(role, name): (Role, String)| match plugins.of(role)[&name]
+                .params
+                .get(&parameter)?
+            {
+                Setting::Number(number) => Some(*number),
+                Setting::Integer(whole) => Some(*whole as f64),
+                _ => None,
+            };
+            Ok((plugins.called(&name).into_iter().find_map(number),))
         })?;
         job.define("expected", |call, (_, group): (Job, String)| {
             Ok((call.group(&group)?.expected,))
