@@ -48,7 +48,12 @@ impl Prepared {
         let mut prepared = Self { file, stored, plugins, slots, notes };
 
         let checkpoint = resume.map(Checkpoint::open).transpose().map_err(Error::bad_input)?;
-        let sandbox = Sandbox::new(sateen)?.with_cache(&Home::from_env()?.cache());
+        let sandbox = Sandbox::new(sateen)?;
+        // A job that is refused must not be what creates the home.
+        let sandbox = match Home::from_env() {
+            Ok(home) if home.path().exists() => sandbox.with_cache(&home.cache()),
+            _ => sandbox,
+        };
         let checked = job.uses().map(|(role, name, wanted)| {
             prepared.add(&sandbox, Usage { role, name, wanted }, checkpoint.as_ref())
         });
