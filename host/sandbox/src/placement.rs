@@ -42,6 +42,15 @@ pub struct Ranking {
     pub ask_again: Option<Duration>,
 }
 
+impl Ranking {
+    /// Where in `verdicts` the highest score is. Of equal ones the first wins.
+    pub fn best(&self) -> Option<usize> {
+        let verdicts = self.verdicts.iter().enumerate();
+        let scores = verdicts.filter_map(|(at, verdict)| Some((at, *verdict.as_ref().ok()?)));
+        scores.reduce(|best, next| if next.1 > best.1 { next } else { best }).map(|(at, _)| at)
+    }
+}
+
 #[derive(ComponentType, Lower)]
 #[component(record)]
 struct Capacity {

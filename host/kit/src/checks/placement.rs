@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sateen_model::Resources;
-use sateen_sandbox::placement::{Candidate, Request};
+use sateen_sandbox::placement::{Candidate, Ranking, Request};
 use sateen_sandbox::{PlacementPlugin, Settings};
 
 use super::{Check, Scenario};
@@ -31,27 +31,27 @@ pub(super) fn check(
         let request =
             Request { container: id.clone(), asks, waited: container.waited(), nodes: candidates };
         let ranked = if fitting.is_empty() {
-            Ok(Vec::new())
+            Ok(Ranking { verdicts: Vec::new(), ask_again: None })
         } else {
-            policy.place(request).map(|it| it.verdicts)
+            policy.place(request)
         };
-        let verdicts = match ranked {
-            Ok(verdicts) => Vec::from_iter(fitting.into_iter().zip(verdicts)),
+        let ranking = match ranked {
+            Ok(ranking) => ranking,
             Err(fault) => {
                 checks.push(Check::new(id, Err(fault.to_string())));
                 break;
             }
         };
-        let scores = verdicts.iter().filter_map(|(place, it)| Some((*place, *it.as_ref().ok()?)));
-        let best = scores.reduce(|best, next| if next.1 > best.1 { next } else { best });
-        let chosen = best.map_or(PENDING.into(), |(place, _)| nodes[place].node.name.clone());
-        let reasons = Vec::from_iter(verdicts.iter().map(|(place, verdict)| match verdict {
+        let best = ranking.best().map(|at| fitting[at]);
+        let verdicts = fitting.iter().zip(&ranking.verdicts);
+        let chosen = best.map_or(PENDING.into(), |place| nodes[place].node.name.clone());
+        let reasons = Vec::from_iter(verdicts.map(|(place, verdict)| match verdict {
             Ok(score) => format!("{} scores {:.3}", nodes[*place].node.name, score + 0.0),
             Err(reason) => format!("{} is refused: {reason}", nodes[*place].node.name),
         }));
         let reasons =
             if reasons.is_empty() { "no node has room".into() } else { reasons.join("; ") };
-        if let Some((place, _)) = best {
+        if let Some(place) = best {
             let Candidate { node, used, occupants, node_peers, .. } = &mut nodes[place];
             used.millicpus = used.millicpus.saturating_add(asks.millicpus);
             used.memory = used.memory.saturating_add(asks.memory);

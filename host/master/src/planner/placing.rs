@@ -132,7 +132,7 @@ impl Planner {
         else {
             return;
         };
-        let Ranking { verdicts, ask_again } = match ranking {
+        let ranking = match ranking {
             Ok(ranking) => ranking,
             Err(fault) => {
                 let cause = fault.lines().next().unwrap_or_default();
@@ -152,16 +152,12 @@ impl Planner {
         };
 
         let asks = self.groups[group].spec.needs.resources;
-        let scored = nodes
-            .iter()
-            .zip(&verdicts)
-            .filter_map(|(&node, verdict)| Some((node, *verdict.as_ref().ok()?)));
-        let best = scored.reduce(|best, next| if next.1 > best.1 { next } else { best });
-        match best {
-            Some((node, _)) if self.nodes.fits(node, asks) => self.launch(group, instance, node),
+        match ranking.best().map(|at| nodes[at]) {
+            Some(node) if self.nodes.fits(node, asks) => self.launch(group, instance, node),
             // Another policy has taken that room meanwhile, and the search is still due.
             Some(_) => {}
             None => {
+                let Ranking { verdicts, ask_again } = ranking;
                 let refusal = |why: String| format!("refused by `{name}`: {why}");
                 let refusals = nodes
                     .into_iter()
