@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use multiversion::multiversion;
 use multiversion::target::selected_target;
-use sateen_model::{Batch, Kind, Parameter, Part, PushId, ShardId, Stamp, Trainer, VersionId};
+use sateen_model::{Kind, Parameter, Part, PushId, ShardId, Stamp, Trainer, VersionId};
 use sateen_params::{Budget, Lineup, Schema, Shard, Worker};
-use sateen_sandbox::{Optimizer, Plugin, Sandbox};
+use sateen_sandbox::{Plugin, Sandbox};
 
 use crate::timing::{Spread, gradient, seconds};
 use crate::workloads::DENSE;
@@ -18,14 +18,6 @@ const ROUNDS: u64 = 201;
 const LR: f64 = 1e-3;
 const BETAS: [f64; 2] = [0.9, 0.999];
 const EPS: f64 = 1e-8;
-
-struct Sandboxed(Optimizer);
-
-impl sateen_params::Optimizer for Sandboxed {
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
-        self.0.update(batch).map_err(|fault| fault.to_string())
-    }
-}
 
 /// The plugin's formula, in place, with the widest vectors that the processor has. Returns their
 /// number of lanes.
@@ -59,7 +51,7 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
         seed: 0,
     };
     let mut worker = Worker::default();
-    worker.add(VersionId(0), Sandboxed(optimizer));
+    worker.add(VersionId(0), optimizer);
     let mut shard = Shard::new(ShardId(0), &Budget::new(u64::MAX));
     shard.initialize(
         &schema,

@@ -4,11 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use sateen_client::Init;
-use sateen_model::{
-    Batch, Kind, Parameter, Part, PushId, Setting, ShardId, Stamp, Trainer, VersionId,
-};
+use sateen_model::{Kind, Parameter, Part, PushId, Setting, ShardId, Stamp, Trainer, VersionId};
 use sateen_params::{Budget, Lineup, Schema, Shard, Worker};
-use sateen_sandbox::{Optimizer, Plugin, Sandbox};
+use sateen_sandbox::{Plugin, Sandbox};
 use serde_json::{Value, from_value};
 
 use crate::harness::{SATEEN, Site, assert_contains, assert_near, in_repository};
@@ -97,14 +95,6 @@ fn a_faulty_plugin_fails_the_job_by_name_and_crashes_no_server() {
     }
 }
 
-struct Sandboxed(Optimizer);
-
-impl sateen_params::Optimizer for Sandboxed {
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
-        self.0.update(batch).map_err(|fault| fault.to_string())
-    }
-}
-
 /// A server answers nothing after a fault, so this looks into a shard directly.
 #[test]
 fn nothing_of_a_faulty_call_is_stored() {
@@ -123,7 +113,7 @@ fn nothing_of_a_faulty_call_is_stored() {
                 seed: 0,
             };
             let mut worker = Worker::default();
-            worker.add(VersionId(0), Sandboxed(optimizer));
+            worker.add(VersionId(0), optimizer);
             let mut shard = Shard::new(ShardId(0), &Budget::new(u64::MAX));
             let part =
                 |value: f32| Part { keys: keys.clone(), values: vec![value; 2], ..Part::default() };

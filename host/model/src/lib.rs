@@ -26,7 +26,7 @@ pub use finite::{all_finite, copy_finite};
 pub use ids::{Epoch, ParameterId, ServerId, ShardId, Trainer, TrainerId, VersionId};
 pub use level::{Level, Levels};
 pub use message::Message;
-pub use optimizer::{Batch, Slot, SlotShape};
+pub use optimizer::{Batch, Optimizer, Slot, SlotShape};
 pub use parameter::{Init, Kind, Parameter, SLICE_VALUES};
 pub use push::{MAX_PART_VALUES, MAX_PUSHES_IN_FLIGHT, Part, PushId, Stamp};
 pub use refusal::Refusal;

@@ -44,3 +44,10 @@ pub struct Batch<'a> {
     /// The parameter's update count, this update included.
     pub updates: u64,
 }
+
+/// One thread's instance of one version of an optimizer.
+pub trait Optimizer: Send {
+    /// The result is finite, has the lengths of the batch's columns, and its buffers may be swapped
+    /// for others. The error tells what the optimizer did wrong.
+    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String>;
+}

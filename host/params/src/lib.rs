@@ -24,4 +24,4 @@ pub use lineup::{Layout, Lineup};
 pub use sample::{Sample, Sampler, Samples};
 pub use schema::Schema;
 pub use shard::Shard;
-pub use worker::{ApplyError, Optimizer, Worker};
+pub use worker::{ApplyError, Worker};

@@ -3,17 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sateen_model::{Batch, Distinct, Refusal, ShardId, VersionId};
+use sateen_model::{Batch, Distinct, Optimizer, Refusal, ShardId, VersionId};
 
 use crate::index::Row;
 use crate::{Layout, Sampler, Schema};
-
-/// One thread's instance of one version of an optimizer.
-pub trait Optimizer: Send {
-    /// The result is finite, has the lengths of the batch's columns, and its buffers may be swapped
-    /// for others. The error tells what the optimizer did wrong.
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String>;
-}
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum ApplyError {

@@ -121,3 +121,9 @@ impl Optimizer {
         Ok(self.guest.0.data_mut().kind.columns())
     }
 }
+
+impl sateen_model::Optimizer for Optimizer {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+        Optimizer::update(self, batch).map_err(|fault| fault.to_string())
+    }
+}

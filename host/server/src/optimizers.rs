@@ -5,18 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use sateen_model::Batch;
 use sateen_params::{Lineup, Worker};
-use sateen_sandbox::{Optimizer, OptimizerPlugin, Plugin, Sandbox};
+use sateen_sandbox::{OptimizerPlugin, Plugin, Sandbox};
 use sateen_spec::{ActivePlugin, JobDir, StoredJob};
-
-pub(crate) struct Sandboxed(pub(crate) Optimizer);
-
-impl sateen_params::Optimizer for Sandboxed {
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
-        self.0.update(batch).map_err(|fault| fault.to_string())
-    }
-}
 
 pub(crate) struct Optimizers {
     sandbox: Sandbox,
@@ -40,7 +31,7 @@ impl Optimizers {
             for worker in &mut *workers {
                 let optimizer = plugin.configure(&active.params)?;
                 this.lineups.insert(name.clone(), Lineup::new(version, optimizer.slots().to_vec()));
-                worker.add(version, Sandboxed(optimizer));
+                worker.add(version, optimizer);
             }
         }
         Ok(this)

@@ -13,7 +13,7 @@ use sateen_wire::{Comparison, Order, Pinned, Slots, Standing};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::optimizers::{Optimizers, Sandboxed};
+use crate::optimizers::Optimizers;
 use crate::shadow;
 use crate::shards::{Shared, on};
 use crate::steps::Steps;
@@ -101,7 +101,7 @@ impl Swaps {
                 if slots.get_or_insert_with(|| optimizer.slots().to_vec()) != optimizer.slots() {
                     return Err(failed("its instances declare different slots"));
                 }
-                worker.lock().add(version, Sandboxed(optimizer));
+                worker.lock().add(version, optimizer);
             }
             let layout = lineup.add(version, slots.unwrap_or_default(), after)?;
             for schema in schemas.iter().filter(|schema| Arc::ptr_eq(&schema.lineup, &lineup)) {

@@ -1,12 +1,12 @@
 use sateen_model::{Batch, Init, Kind, Parameter, Slot, SlotShape, Trainer, TrainerId, VersionId};
 
 use super::*;
-use crate::{Lineup, Optimizer};
+use crate::Lineup;
 
 /// Subtracts the gradient, and leaves the update count in the slot. Fails on the given gradient.
 struct Counting(Vec<Vec<f32>>, f32);
 
-impl Optimizer for Counting {
+impl sateen_model::Optimizer for Counting {
     fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
         if batch.gradients.contains(&self.1) {
             return Err("unlucky".into());
