@@ -174,6 +174,8 @@ impl<C: Cluster> Master<C> {
             groups: planner.group_views(),
             shortages: shortages(planner.shortages()),
             plugins: book.plugins.clone(),
+            servers: Vec::new(),
+            servers_settled: false,
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::guest::one_line;
 use crate::linked::{Linked, Renewing, millis};
 use crate::{ConfigureError, Fault, Settings};
 use view::Call;
-pub use view::{Act, GroupView, View};
+pub use view::{Act, GroupView, ServerView, View};
 
 /// So that it fits a node of a coordination store.
 const MAX_STATE_BYTES: usize = 256 << 10;

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Params;
+pub use crate::export::handler::bindings::sateen::handler::host::Server;
 pub use crate::export::handler::bindings::sateen::handler::types::Container;
 use crate::export::handler::bindings::sateen::handler::{host, types};
 
@@ -186,6 +187,21 @@ impl Job<'_> {
     /// The groups that are short now.
     pub fn shortages(&self) -> Vec<Shortage> {
         Shortage::all(self.0.shortages())
+    }
+
+    /// The largest size that [`Self::scale`] takes. `None` if the group cannot be scaled.
+    pub fn most(&self, group: &str) -> Option<u32> {
+        self.0.most(group)
+    }
+
+    /// The servers that are running, with their memory and load.
+    pub fn servers(&self) -> Vec<Server> {
+        self.0.servers()
+    }
+
+    /// False while servers are starting, shards are moving or copies are short.
+    pub fn servers_settled(&self) -> bool {
+        self.0.servers_settled()
     }
 
     /// Fails the job.

@@ -19,7 +19,7 @@ mod schedule;
 mod trial;
 
 pub use batch::{Batch, Lanes, Row, Slot};
-pub use handler::{Container, Event, Handler, Job, Shortage};
+pub use handler::{Container, Event, Handler, Job, Server, Shortage};
 pub use optimizer::Optimizer;
 pub use params::{Params, Value};
 pub use placement::{Capacity, Placement, Request, Verdict};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sateen_model::{Message, Setting};
 use sateen_spec::{Plugins, Role};
 use wasmtime::Result;
-use wasmtime::component::{LinkerInstance, Resource};
+use wasmtime::component::{ComponentType, LinkerInstance, Lower, Resource};
 
 use super::Shortage;
 use crate::fault::Violation;
@@ -27,6 +27,10 @@ pub struct View {
     pub groups: Vec<GroupView>,
     pub shortages: Vec<Shortage>,
     pub plugins: Plugins,
+    /// Those that are running.
+    pub servers: Vec<ServerView>,
+    /// False while servers are starting, shards are moving or copies are short.
+    pub servers_settled: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -37,6 +41,23 @@ pub struct GroupView {
     /// The size that it can be scaled up to. `None` if it cannot be scaled or restarted.
     pub most: Option<u32>,
     pub takes_messages: bool,
+}
+
+/// It mirrors `server` in `wit/handler`, so it can gain no field.
+#[derive(Clone, Debug, ComponentType, Lower)]
+#[component(record)]
+pub struct ServerView {
+    pub instance: u32,
+    /// The copies that it holds.
+    pub shards: u32,
+    /// Bytes of rows, slots and staged pushes.
+    #[component(name = "memory-used")]
+    pub memory_used: u64,
+    /// The bytes beyond which it refuses new rows.
+    #[component(name = "memory-limit")]
+    pub memory_limit: u64,
+    /// The share, from 0 to 1, of its worker threads' recent time that they were busy.
+    pub load: f64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -123,6 +144,8 @@ impl Kind for Call {
         job.getter("now", |call| millis(call.view.now))?;
         job.getter("step", |call| call.view.step)?;
         job.getter("shortages", |call| call.view.shortages.clone())?;
+        job.getter("servers", |call| call.view.servers.clone())?;
+        job.getter("servers-settled", |call| call.view.servers_settled)?;
         job.getter("groups", |call| {
             Vec::from_iter(call.view.groups.iter().map(|it| it.name.clone()))
         })?;
@@ -145,6 +168,7 @@ impl Kind for Call {
             Ok((call.group(&group)?.expected,))
         })?;
         job.define("actual", |call, (_, group): (Job, String)| Ok((call.group(&group)?.actual,)))?;
+        job.define("most", |call, (_, group): (Job, String)| Ok((call.group(&group)?.most,)))?;
 
         job.define("abort", |call, (_, why): (Job, String)| call.ask(Act::Abort(one_line(&why))))?;
         job.define("check-again", |call, (_, after): (Job, u64)| {
