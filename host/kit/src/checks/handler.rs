@@ -36,23 +36,32 @@ pub(super) fn check(plugin: &HandlerPlugin, params: &Settings, scenario: &Scenar
 }
 
 fn view(scenario: &Scenario) -> View {
-    let sizes =
+    let mut sizes =
         BTreeMap::from_iter(scenario.containers().map(|(id, _)| (id.group, id.instance + 1)));
-    let groups = sizes.into_iter().map(|(name, size)| {
-        let is_own = name != SERVERS;
-        GroupView {
-            name,
-            expected: size,
-            actual: size,
-            most: is_own.then_some(MAX_INSTANCES),
-            takes_messages: is_own,
-        }
+    let servers = scenario.servers();
+    if let Some(last) = servers.last() {
+        sizes.insert(SERVERS.into(), last.instance + 1);
+    }
+    let groups = sizes.into_iter().map(|(name, size)| GroupView {
+        takes_messages: name != SERVERS,
+        name,
+        expected: size,
+        actual: size,
+        most: Some(MAX_INSTANCES),
     });
     let (mut plugins, (plugin, digest, params)) = (Plugins::default(), Default::default());
     plugins.set(Role::Optimizer, DEFAULT, ActivePlugin { plugin, digest, params, swapped: false });
     let metrics =
         scenario.metrics.iter().map(|(name, &value)| (name.clone(), Some(value))).collect();
-    View { name: "test".into(), groups: groups.collect(), plugins, metrics, ..View::default() }
+    View {
+        name: "test".into(),
+        groups: groups.collect(),
+        plugins,
+        metrics,
+        servers,
+        servers_settled: scenario.servers_settled.unwrap_or(true),
+        ..View::default()
+    }
 }
 
 fn events(scenario: &Scenario) -> Vec<(&'static str, Event)> {

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use sateen_model::{ContainerId, Resources};
+use sateen_sandbox::handler::ServerView;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -28,6 +29,7 @@ containers = [
     { group = "workers", cpus = 1, memory = "1GiB", waited = "1m" },
 ]
 metrics = { loss = 0.5, auc = 0.8 }
+servers = [{ shards = 64, memory_used = "3GiB", memory_limit = "4GiB", load = 0.5 }]
 "#;
 
 #[derive(Deserialize)]
@@ -38,6 +40,9 @@ pub(super) struct Scenario {
     pub(super) containers: Vec<Container>,
     #[serde(default)]
     pub(super) metrics: BTreeMap<String, f64>,
+    #[serde(default)]
+    servers: Vec<Server>,
+    pub(super) servers_settled: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -63,6 +68,27 @@ pub(super) struct Container {
     waited: Option<humantime::Duration>,
     /// A node's name, or "pending".
     pub(super) expect: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Server {
+    shards: u32,
+    #[serde(deserialize_with = "size")]
+    memory_used: u64,
+    #[serde(deserialize_with = "size")]
+    memory_limit: u64,
+    #[serde(default, deserialize_with = "share")]
+    load: f64,
+}
+
+fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    String::deserialize(from)?.parse().map(|ByteSize(bytes)| bytes).map_err(D::Error::custom)
+}
+
+fn share<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+    let share = Some(f64::deserialize(from)?).filter(|share| (0.0..=1.0).contains(share));
+    share.ok_or_else(|| D::Error::custom("must be from 0 to 1"))
 }
 
 fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
@@ -92,6 +118,18 @@ impl Scenario {
 
     pub(super) fn parse(text: &str) -> Result<Self, String> {
         toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())
+    }
+
+    /// They are numbered in their order.
+    pub(super) fn servers(&self) -> Vec<ServerView> {
+        let view = |(instance, &Server { shards, memory_used, memory_limit, load })| ServerView {
+            instance,
+            shards,
+            memory_used,
+            memory_limit,
+            load,
+        };
+        (0..).zip(&self.servers).map(view).collect()
     }
 
     /// A group's instances are numbered in their order.
