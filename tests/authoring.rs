@@ -12,7 +12,7 @@ fn every_bundled_plugin_passes_its_checks() {
     let site = Site::new();
     let list = site.sateen("plugin list").succeeds();
     let names = Vec::from_iter(list.lines().skip(1).filter_map(|line| line.split(' ').next()));
-    assert_eq!(names.len(), 13);
+    assert_eq!(names.len(), 14);
     for name in names {
         let needed = if name == "prefer" { "--param racks=r2" } else { "" };
         assert_contains(

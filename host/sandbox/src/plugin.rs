@@ -17,7 +17,7 @@ macro_rules! bundle {
     };
 }
 
-const BUNDLED: [(Role, &str, &[u8]); 13] = [
+const BUNDLED: [(Role, &str, &[u8]); 14] = [
     bundle!(Optimizer, "sgd"),
     bundle!(Optimizer, "adagrad"),
     bundle!(Optimizer, "rowwise-adagrad"),
@@ -30,6 +30,7 @@ const BUNDLED: [(Role, &str, &[u8]); 13] = [
     bundle!(Placement, "spread"),
     bundle!(Placement, "prefer"),
     bundle!(Handler, "abort-on-timeout"),
+    bundle!(Handler, "autoscale"),
     bundle!(Handler, "circuit-breaker"),
 ];
 
