@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use multiversion::multiversion;
 use multiversion::target::selected_target;
-use sateen_model::{Kind, Parameter, Part, PushId, ShardId, Stamp, Trainer, VersionId};
+use sateen_model::{Kind, Layout, Parameter, Part, PushId, ShardId, Stamp, Trainer, VersionId};
 use sateen_params::{Budget, Lineup, Schema, Shard, Worker};
 use sateen_sandbox::{Plugin, Sandbox};
 
@@ -45,14 +46,15 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
     let optimizer = plugin.configure(&BTreeMap::new())?;
     let parameter = Parameter::new("dense", "adam", Kind::Dense { shape: vec![DENSE as u64] })?;
     let keys: Vec<u64> = (0..parameter.slices()).collect();
-    let schema = Schema {
+    let schema = Arc::new(Schema {
         parameter,
-        lineup: Lineup::new(VersionId(0), optimizer.slots().to_vec()),
+        lineup: Lineup::new(Layout::new(VersionId(0), optimizer.slots().to_vec(), None)),
         seed: 0,
-    };
+    });
     let mut worker = Worker::default();
-    worker.add(VersionId(0), optimizer);
+    worker.add(VersionId(0), Box::new(optimizer));
     let mut shard = Shard::new(ShardId(0), &Budget::new(u64::MAX));
+    shard.declare(&schema);
     shard.initialize(
         &schema,
         &Part { keys: keys.clone(), values: vec![0.0; DENSE], ..Part::default() },

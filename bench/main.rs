@@ -1,9 +1,10 @@
 //! `cargo bench` measures Adam in the sandbox, steps through a real server from Rust and Python,
-//! swaps, and the master.
+//! swaps, scaling and failover, and the master.
 //!
 //! Arguments choose benchmarks by name. docs/performance.md has the method.
 
 mod adam;
+mod elastic;
 mod job;
 mod master;
 mod python;
@@ -19,7 +20,7 @@ const SATEEN: &str = env!("CARGO_BIN_EXE_sateen");
 
 type Benchmark = fn(&Path) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 11] = [
+const BENCHMARKS: [(&str, Benchmark); 15] = [
     ("adam", adam::compare),
     ("load", adam::load),
     ("async", |sateen| workloads::run(sateen, "async")),
@@ -27,6 +28,10 @@ const BENCHMARKS: [(&str, Benchmark); 11] = [
     ("python", python::compare),
     ("swap", swap::delays),
     ("swaps", swap::memory),
+    ("scale", elastic::scale),
+    ("failover", elastic::failover),
+    ("replica", elastic::replica),
+    ("checkpoint", elastic::checkpoint),
     ("restart", master::restart),
     ("launch", master::launch),
     ("takeover", master::takeover),

@@ -21,6 +21,11 @@ const ADAM_LR: f32 = 0.001;
 
 /// A job of one server, with a place for one trainer.
 pub(crate) fn start(sateen: &Path, mode: &str) -> Result<Running> {
+    start_with(sateen, mode, "")
+}
+
+/// `more` are dotted keys for the job file.
+pub(crate) fn start_with(sateen: &Path, mode: &str, more: &str) -> Result<Running> {
     let settings = format!(
         r#"training.mode = "{mode}"
         optimizers.sparse = {{ plugin = "adagrad", params = {{ lr = {ADAGRAD_LR}, initial_accumulator_value = {ADAGRAD_INITIAL} }} }}
@@ -29,7 +34,7 @@ pub(crate) fn start(sateen: &Path, mode: &str) -> Result<Running> {
     // The container only keeps the trainer's place, for as long as this process lives.
     let keeper = format!("['tail', '--pid={}', '-f', '/dev/null']", std::process::id());
     let group = format!("groups.trainer = {{ trainer = true, command = {keeper} }}");
-    Running::start(sateen, &format!("{settings}\n{group}"))
+    Running::start(sateen, &format!("{settings}\n{more}\n{group}"))
 }
 
 pub(crate) fn table(job: &Job) -> Result<Table> {

@@ -122,7 +122,7 @@ fn a_job_of_services_can_be_scaled_to_nothing_and_back() {
 }
 
 #[test]
-fn a_command_for_something_unknown_or_fixed_exits_2_and_names_what_exists() {
+fn a_command_for_something_unknown_exits_2_and_names_what_exists() {
     let site = Site::new();
     let job = site.start(1, 1, &[SGD, &format!("groups.web = {{ {IDLE}, instances = 2 }}")]);
     let groups = "the choices are `servers`, `web`, `workers`";
@@ -137,10 +137,6 @@ fn a_command_for_something_unknown_or_fixed_exits_2_and_names_what_exists() {
         ("restart job web/0 web/2", "`web` has no instance `2`; they go from 0 to 1"),
         ("scale job web=1025", "`web` can have at most 1024 instances"),
         ("scale job web=-1", "such as workers=3"),
-        ("scale job servers=2", "cannot scale or restart servers and trainers"),
-        ("scale job workers=2", "cannot scale or restart servers and trainers"),
-        ("restart job servers", "cannot scale or restart servers and trainers"),
-        ("restart job workers/0", "cannot scale or restart servers and trainers"),
         ("send job servers --message m", "servers take no messages"),
         ("send job web --message m a=1 b", "`b` is not KEY=VALUE"),
         ("log-level job loud", "`loud` is not error, warn, info, debug or trace"),

@@ -41,7 +41,7 @@ pub(crate) fn digest_after(site: &Site, flags: &str, servers: u32, last: u64) ->
     site.digest("checkpoints")
 }
 
-fn entries(folder: &Path) -> Vec<PathBuf> {
+pub(crate) fn entries(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     BTreeSet::from_iter(entries.map(|entry| entry.path())).into_iter().collect()
 }
@@ -133,9 +133,12 @@ fn a_job_killed_while_saving_leaves_its_previous_checkpoint() {
         Outcome::of(save).succeeds();
         None
     });
-    servers.into_iter().chain([master]).for_each(|pid| process::signal(pid, Signal::KILL));
+    [process::parent(master), master]
+        .into_iter()
+        .chain(servers)
+        .for_each(|pid| process::signal(pid, Signal::KILL));
     assert_eq!(Outcome::of(save).code, Some(1));
-    job.wait().exits(1, "it held the only copy of its shards");
+    site.sateen("stop job --force").succeeds();
 
     assert!(is_half_written());
     assert_eq!(site.digest("saved"), previous);

@@ -23,7 +23,10 @@ fn a_wrong_job_file_exits_2_with_its_line_and_the_nearest_spelling() {
         (params("lr = -1"), ":5: parameter `lr` of plugin `adam` must be at least 0, not -1"),
         (params("lr = 'fast'"), ":5: parameter `lr` of plugin `adam` must be a number"),
         (params("betas = [0.9]"), ":5: parameter `betas` of plugin `adam` must hold 2 numbers"),
-        ("plugin = 'sgd'\n[servers]\nreplicas = 2".into(), ":6: `servers.replicas` can only be 1"),
+        (
+            "plugin = 'sgd'\n[servers]\nreplicas = 2".into(),
+            ":6: `servers.replicas` must be at most the number of servers",
+        ),
     ] {
         let head = "name = 'j'\ngroups.g.command = ['touch', 'ran']\n[optimizers.a]";
         site.write("job.toml", format!("{head}\n{optimizer}"));
@@ -124,7 +127,7 @@ fn a_server_is_published_only_once_it_serves_what_it_restored() {
 
     site.sateen("run job.toml --detach --resume checkpoints").succeeds();
     assert_eq!(scalars(&job.reader()).rows().unwrap(), 300_000);
-    let addresses = crate::protocol::shard_map(&job).addresses().to_vec();
+    let addresses = crate::protocol::addresses(&job);
     assert_ne!(addresses[0], addresses[1]);
 }
 

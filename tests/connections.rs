@@ -10,7 +10,7 @@ use sateen_wire::{GREETING, MAX_MESSAGE_BYTES, ServerStub, block_on};
 
 use crate::harness::{PATIENCE, SGD, Site, assert_contains};
 use crate::parameters::scalars;
-use crate::protocol::shard_map;
+use crate::protocol::{addresses, shard_map};
 
 /// Sends `bytes`, and waits for the other side to end the connection.
 #[track_caller]
@@ -41,7 +41,7 @@ fn a_wrong_token_random_bytes_or_an_oversized_message_ends_that_connection_alone
     let with = |token: &Token, rest: &[u8]| [&GREETING[..], token.bytes(), rest].concat();
     let mut random = fastrand::Rng::with_seed(1);
     let mut noise = |len: usize| (0..len).map(|_| random.u8(..)).collect::<Vec<_>>();
-    let (server, master) = (&shard_map(&job).addresses()[0].clone(), job.dir().master_address());
+    let (server, master) = (&addresses(&job).remove(0), job.dir().master_address());
     for address in [server, &master.unwrap()] {
         assert_hangs_up(address, &with(&stranger, &[]));
         assert_hangs_up(address, b"GET / HTTP/1.1\r\n\r\n");
@@ -70,7 +70,7 @@ fn listeners_are_on_loopback_and_only_the_owner_can_read_the_token() {
     let site = Site::new();
     let job = site.start(2, 1, &[SGD]);
     let (map, master) = (shard_map(&job), job.dir().master_address().unwrap());
-    assert!(map.addresses().iter().chain([&master]).all(|it| it.starts_with("127.0.0.1:")));
+    assert!(map.addresses().values().chain([&master]).all(|it| it.starts_with("127.0.0.1:")));
     let file = job.dir().token_file();
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
     let shown = site.sateen("logs job").succeeds() + &job.status().to_string();

@@ -137,7 +137,7 @@ fn each_handler_has_its_own_timer_and_can_scale_restart_send_and_abort() {
 }
 
 #[test]
-fn a_handler_sees_the_jobs_step_and_metrics_but_cannot_scale_its_trainers() {
+fn a_handler_sees_the_jobs_step_and_metrics_and_can_scale_its_trainers() {
     let site = Site::new();
     let job = site.start(
         1,
@@ -148,7 +148,7 @@ fn a_handler_sees_the_jobs_step_and_metrics_but_cannot_scale_its_trainers() {
     trainer.step().and_then(|()| trainer.report(&[("loss", 0.5)])).unwrap();
     site.sateen("log-level job info").succeeds();
     job.logged("master", r#"view: ["servers", "workers"], 1 of 1, step 1, loss Some(0.5)"#);
-    job.logged("master", "cannot scale or restart `workers`");
+    job.logged("master", "scaled `workers` from 1 to 2");
 }
 
 #[test]

@@ -2,9 +2,12 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use sateen_client::Init;
-use sateen_model::{Kind, Parameter, Part, PushId, Setting, ShardId, Stamp, Trainer, VersionId};
+use sateen_model::{
+    Kind, Layout, Parameter, Part, PushId, Setting, ShardId, Stamp, Trainer, VersionId,
+};
 use sateen_params::{Budget, Lineup, Schema, Shard, Worker};
 use sateen_sandbox::{Plugin, Sandbox};
 use serde_json::{Value, from_value};
@@ -107,14 +110,15 @@ fn nothing_of_a_faulty_call_is_stored() {
             let params = params.map(|(name, value)| (name.to_owned(), value));
             let optimizer = plugin.configure(&params.into()).unwrap();
             let parameter = Parameter::new("p", "default", kind).unwrap();
-            let schema = Schema {
+            let schema = Arc::new(Schema {
                 parameter,
-                lineup: Lineup::new(VersionId(0), optimizer.slots().to_vec()),
+                lineup: Lineup::new(Layout::new(VersionId(0), optimizer.slots().to_vec(), None)),
                 seed: 0,
-            };
+            });
             let mut worker = Worker::default();
-            worker.add(VersionId(0), optimizer);
+            worker.add(VersionId(0), Box::new(optimizer));
             let mut shard = Shard::new(ShardId(0), &Budget::new(u64::MAX));
+            shard.declare(&schema);
             let part =
                 |value: f32| Part { keys: keys.clone(), values: vec![value; 2], ..Part::default() };
             shard.initialize(&schema, &part(0.0)).unwrap();

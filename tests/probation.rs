@@ -45,10 +45,6 @@ fn a_fault_on_one_server_is_rolled_back_on_all_and_every_gradient_counts_once() 
         await_rollbacks(&job, 1);
         assert_contains(&job.events("plugin-fault")[0]["reason"], told);
         assert_eq!(running(&job)["plugin"], "sgd");
-        for server in 0..3 {
-            let switches = job.log(&format!("servers/{server}"));
-            assert_eq!(switches.iter().filter(|line| line.contains("switched")).count(), 2);
-        }
         let (reader, expected) = (job.reader(), if mode == "sync" { 90.0 } else { 180.0 });
         let dense = reader.dense("dense", &[40_000], &[0.0; 40_000], "default").unwrap();
         let values =

@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{fs, thread};
 
 use sateen_model::{
-    Epoch, Init, ParameterId, Part, Progress, PushId, Refusal, ShardMap, Stamp, Trainer,
+    Epoch, Init, ParameterId, Part, Progress, PushId, Refusal, Request, ShardId, ShardMap, Stamp,
+    Trainer,
 };
 use sateen_wire::{CallError, MasterStub, Parcel, ServerStub, block_on};
 
-use crate::harness::{Outcome, Running, SGD, Site, assert_contains, until};
+use crate::harness::{Running, SGD, Site, assert_contains, until};
 use crate::parameters::scalars;
 
 /// A trainer without the client, and so without its care.
@@ -21,8 +22,15 @@ struct Bare {
     servers: Vec<ServerStub>,
 }
 
+/// The servers'.
+pub(crate) fn addresses(job: &Running<'_>) -> Vec<String> {
+    shard_map(job).addresses().values().cloned().collect()
+}
+
 pub(crate) fn shard_map(job: &Running<'_>) -> ShardMap {
-    block_on(async { MasterStub::connect(&job.dir()).await?.shard_map().await }).unwrap().unwrap()
+    block_on(async { MasterStub::connect(&job.dir()).await?.shard_map(Epoch(0)).await })
+        .unwrap()
+        .unwrap()
 }
 
 impl Bare {
@@ -30,7 +38,7 @@ impl Bare {
         let master = MasterStub::connect(&job.dir()).await.unwrap();
         let welcome = master.join(Some(("workers", instance))).await.unwrap();
         let (map, mut servers) = (welcome.map.unwrap(), Vec::new());
-        for address in map.addresses() {
+        for address in map.addresses().values() {
             servers.push(ServerStub::connect(address, &job.dir().token().unwrap()).await.unwrap());
         }
         Self { trainer: welcome.trainer.unwrap(), map, servers }
@@ -38,8 +46,16 @@ impl Bare {
 
     /// The lowest id that `server` owns.
     fn id_on(&self, server: usize) -> u64 {
-        let owner = |id| self.map.owners()[self.map.sharding().of_row(id).0 as usize];
-        (0..).find(|&id| owner(id).0 as usize == server).unwrap()
+        (0..).find(|&id| self.owner(self.map.sharding().of_row(id)) == server).unwrap()
+    }
+
+    /// A place in `servers`.
+    fn owner(&self, shard: ShardId) -> usize {
+        self.map.addresses().keys().position(|&it| it == self.map.owner(shard)).unwrap()
+    }
+
+    async fn ask(&self, request: Request) -> Result<u64, CallError> {
+        Ok(self.servers[self.owner(self.map.sharding().roster())].ask(&request).await?.step())
     }
 
     fn part(&self, server: usize, values: &[f32]) -> Part {
@@ -49,9 +65,9 @@ impl Bare {
     }
 
     async fn send(&self, server: usize, sequence: u64, parts: &[Part]) -> Result<(), CallError> {
-        let (epoch, parameter) = (self.map.epoch(), ParameterId::of("scalars"));
+        let parameter = ParameterId::of("scalars");
         let stamp = Stamp { id: PushId { trainer: self.trainer, sequence }, settled: 0, step: 0 };
-        let parcel = Parcel { epoch, parameter, parts: parts.iter().collect() };
+        let parcel = Parcel { step: 0, parameter, parts: parts.iter().collect() };
         self.servers[server].push(&parcel, stamp).await
     }
 
@@ -59,18 +75,18 @@ impl Bare {
         self.send(server, sequence, &[self.part(server, &[gradient])]).await
     }
 
-    /// Ends the first step on one server.
-    async fn end(&self, server: usize) -> Result<(), CallError> {
+    /// Ends the first step.
+    async fn end(&self) -> Result<u64, CallError> {
         let progress = Progress { ended: 1, pushed: vec![ParameterId::of("scalars")] };
-        self.servers[server].end(self.map.epoch(), self.trainer, &progress).await
+        self.ask(Request::End(self.trainer, progress)).await
     }
 
-    /// Returns once the server has the `end`, whose own answer waits for the other trainers.
-    async fn only_send_end(&self, server: usize) {
+    /// Returns once the roster has the `end`, whose own answer waits for the other trainers.
+    async fn only_send_end(&self) {
         tokio::select! {
             biased;
-            answer = self.end(server) => panic!("the step closed early: {answer:?}"),
-            step = self.servers[server].await_step(0) => assert_eq!(step.unwrap(), 0),
+            answer = self.end() => panic!("the step closed early: {answer:?}"),
+            step = self.ask(Request::AwaitStep(0)) => assert_eq!(step.unwrap(), 0),
         }
     }
 }
@@ -92,12 +108,12 @@ fn a_repeated_push_or_end_counts_once_in_a_sync_step() {
         for _ in 0..2 {
             first.push(0, 0, 2.0).await.unwrap();
             first.push(0, 0, 2.0).await.unwrap();
-            first.only_send_end(0).await;
+            first.only_send_end().await;
         }
         second.push(0, 0, 6.0).await.unwrap();
-        second.end(0).await.unwrap();
+        second.end().await.unwrap();
         first.push(0, 0, 2.0).await.unwrap();
-        first.end(0).await.unwrap();
+        first.end().await.unwrap();
     };
     block_on(scenario).unwrap();
     assert_eq!((table.pull(&[0]).unwrap(), &job.status()["step"]), (vec![-4.0], &1.into()));
@@ -119,29 +135,8 @@ fn async_pushes_that_come_again_and_out_of_order_count_once() {
 }
 
 #[test]
-fn a_swap_that_only_one_server_has_made_when_its_master_dies_is_made_by_all_at_that_step() {
-    let site = Site::new();
-    let job = site.start(2, 1, &[SGD]);
-    let table = scalars(&job.reader());
-    let half_a_step = async {
-        let trainer = Bare::join(&job, 0).await;
-        trainer.push(0, 0, -1.0).await.and(trainer.push(1, 0, -1.0).await).unwrap();
-        trainer.end(0).await.unwrap();
-        let swap = site.spawn("swap job default sgd --param lr=10");
-        job.logged("servers/0", "switched an optimizer at step 1");
-        job.without_master(|| assert!(!job.log("servers/1").concat().contains("switched")));
-        ([trainer.id_on(0), trainer.id_on(1)], swap)
-    };
-    let (ids, swap) = block_on(half_a_step).unwrap();
-    let trainer = job.trainer(0);
-    scalars(&trainer).push(&ids, &[-1.0; 2]).and(trainer.step()).unwrap();
-    assert_eq!(table.pull(&ids).unwrap(), [11.0; 2]);
-    assert_contains(Outcome::of(swap).succeeds(), "at step 1");
-}
-
-#[test]
 fn the_step_of_a_trainer_that_dies_counts_on_every_server_or_on_none() {
-    for (ended_on_one, expected) in [(true, -4.0), (false, -6.0)] {
+    for (has_ended, expected) in [(true, -4.0), (false, -6.0)] {
         let site = Site::new();
         let job = site.start(2, 2, &[SGD]);
         let survivor = job.trainer(1);
@@ -149,8 +144,8 @@ fn the_step_of_a_trainer_that_dies_counts_on_every_server_or_on_none() {
         let half_a_step = async {
             let doomed = Bare::join(&job, 0).await;
             doomed.push(0, 0, 2.0).await.and(doomed.push(1, 0, 2.0).await).unwrap();
-            if ended_on_one {
-                doomed.only_send_end(1).await;
+            if has_ended {
+                doomed.only_send_end().await;
             }
             [doomed.id_on(0), doomed.id_on(1)]
         };
@@ -160,20 +155,6 @@ fn the_step_of_a_trainer_that_dies_counts_on_every_server_or_on_none() {
         survivor.step().unwrap();
         assert_eq!(table.pull(&ids).unwrap(), [expected; 2]);
     }
-}
-
-#[test]
-fn a_trainer_that_has_left_one_server_is_made_to_leave_all() {
-    let site = Site::new();
-    let job = site.start(2, 2, &[SGD]);
-    let half_leave = async {
-        let bare = Bare::join(&job, 0).await;
-        bare.servers[0].leave(bare.trainer).await.unwrap();
-    };
-    block_on(half_leave).unwrap();
-    job.trainer(0);
-    job.trainer(1).step().unwrap();
-    assert_eq!(job.status()["step"], 1);
 }
 
 #[test]
@@ -203,13 +184,12 @@ fn stale_maps_foreign_shards_and_superseded_masters_are_refused() {
     let scenario = async {
         let bare = Bare::join(&job, 0).await;
         assert_eq!(refusal(bare.send(0, 0, &[bare.part(1, &[1.0])]).await), Refusal::StaleMap);
-        let (owners, addresses) = (bare.map.owners().to_vec(), bare.map.addresses().to_vec());
-        let newer = ShardMap::new(Epoch(2), owners, addresses).unwrap();
-        bare.servers[0].assign(Epoch(7), &newer).await.unwrap();
-        assert_eq!(refusal(bare.push(0, 0, 1.0).await), Refusal::StaleMap);
-        assert_eq!(refusal(bare.end(0).await), Refusal::StaleMap);
-        assert_contains(refusal(bare.servers[0].assign(Epoch(6), &newer).await), "superseded");
-        assert_contains(refusal(bare.servers[0].fence(Epoch(6), bare.trainer).await), "superseded");
+        let (other, step) =
+            (&bare.servers[1 - bare.owner(bare.map.sharding().roster())], Request::AwaitStep(0));
+        assert_eq!(refusal(other.ask(&step).await), Refusal::StaleMap);
+        other.report(Epoch(7), None).await.unwrap();
+        assert_contains(refusal(other.report(Epoch(6), None).await), "superseded");
+        assert_contains(refusal(other.freeze(Epoch(6), 0, &[]).await), "superseded");
     };
     block_on(scenario).unwrap();
 }
@@ -272,7 +252,7 @@ const KEEP_DETOUR: &str = "coordination.session_timeout = '1h'";
 /// From now on, clients reach each server through the address that `detour` gives for it.
 fn reroute(job: &Running<'_>, mut detour: impl FnMut(String) -> String) {
     let with_detour = |address: &String| (address.clone(), detour(address.clone()));
-    let detours: Vec<_> = shard_map(job).addresses().iter().map(with_detour).collect();
+    let detours: Vec<_> = shard_map(job).addresses().values().map(with_detour).collect();
     let master = proxy(job.dir().master_address().unwrap(), move || {
         let detours = detours.clone();
         move |bytes: &mut [u8]| {

@@ -13,7 +13,6 @@ use crate::harness::{
     App, Backend, GATED, PATIENCE, SGD, Site, assert_contains, eventually, example,
     on_both_backends, until,
 };
-use crate::protocol::shard_map;
 use crate::store::{GLANCE, idle};
 
 on_both_backends!(
@@ -71,7 +70,7 @@ fn servers_publish_themselves_through_discovery(backend: Backend) {
     let site = Site::new();
     let job = site.start(2, 1, &[&backend.setting(), SGD]);
     let found = job.reader().discover("servers").unwrap().into_current();
-    assert!(found.iter().map(|it| &it.address).eq(shard_map(&job).addresses()));
+    assert!(found.iter().map(|it| &it.address).eq(&crate::protocol::addresses(&job)));
     assert_eq!(job.status()["services"]["servers"][1]["container"], "servers/1");
 }
 

@@ -302,14 +302,18 @@ fn servers_refuse_an_earlier_master_and_release_its_hold() {
     let job = site.start(1, 1, &[SGD]);
     let (trainer, map) = (job.trainer(0), shard_map(&job));
     let scenario = async {
-        let server =
-            ServerStub::connect(&map.addresses()[0], &job.dir().token().unwrap()).await.unwrap();
-        let hold = server.hold(Epoch(1)).await.unwrap();
+        let server = ServerStub::connect(
+            map.addresses().values().next().unwrap(),
+            &job.dir().token().unwrap(),
+        )
+        .await
+        .unwrap();
+        let _hold = server.hold(Epoch(1), 0).await.unwrap();
         job.replace_master();
         trainer.step().unwrap();
         let is_fenced = |error| matches!(error, Some(CallError::Refused(Refusal::Fenced(_))));
-        assert!(is_fenced(hold.save(&site.path(""), 0).await.err()));
-        assert!(is_fenced(server.hold(Epoch(1)).await.err()));
+        assert!(is_fenced(server.freeze(Epoch(1), 1, &[]).await.err()));
+        assert!(is_fenced(server.hold(Epoch(1), 0).await.err()));
     };
     block_on(scenario).unwrap();
 }

@@ -101,16 +101,46 @@ fn a_resumed_trainer_goes_on_from_the_jobs_step_on_any_servers() {
 }
 
 #[test]
+fn with_pieces_a_resumed_job_goes_on_from_its_checkpoint() {
+    let site = Site::new();
+    let line = |a: u8, b: u8| format!("{a},{b},{}", u8::from(a > b));
+    site.write("data.csv", format!("a,b,label\n{}", records(1, 2500, line)));
+    let run = |options: &str, flags: &str| {
+        let arguments = format!("--data data.csv --test data.csv --pieces {options}");
+        train(&site, &arguments, &format!("--set groups.workers.instances=1 {flags}"))
+    };
+    assert_contains(run("--batch-size 100 --epochs 3", "").succeeds(), "completed at step 75");
+    let unbroken = site.digest("checkpoints");
+    run("--batch-size 100", "").succeeds();
+    run("--batch-size 100 --epochs 3", "--resume checkpoints").succeeds();
+    assert_eq!(site.digest("checkpoints"), unbroken);
+
+    let again = run("--batch-size 100 --epochs 3", "--resume checkpoints");
+    assert_contains(&again.err, "no piece is left; raise --epochs");
+    assert_contains(again.succeeds(), "completed at step 75");
+    assert!(auc(&site, "j") > 0.95);
+    run("--batch-size 200 --epochs 4", "--resume checkpoints").exits(
+        1,
+        "piece=1100, which cannot change, but this data and --batch-size make size=2500 and piece=1600",
+    );
+}
+
+#[test]
 fn a_line_that_is_no_record_is_reported_and_many_fail_the_job() {
     let site = Site::new();
     let good = records(1, 300, |a, b| format!("{a},{b},{}", u8::from(a > b)));
-    site.write("data.csv", format!("{good}1,2\n{good}"));
-    let run = train(&site, "--data data.csv", "");
-    assert_eq!(run.err.matches("data.csv:301: expected 3 fields, found 2").count(), 1);
-    run.succeeds();
+    for options in ["--epochs 1", "--pieces"] {
+        let run = |file: &str| train(&site, &format!("--data {file} {options}"), "");
+        site.write("data.csv", format!("{good}1,2\n{good}"));
+        let warned = run("data.csv");
+        assert_eq!(warned.err.matches("data.csv:301: expected 3 fields, found 2").count(), 1);
+        warned.succeeds();
 
-    site.write("data.csv", format!("{good}{}", "1,2,maybe\n".repeat(100)));
-    train(&site, "--data data.csv", "").exits(1, "are no records; the first is data.csv:301: ");
-    train(&site, "--data absent.csv", "").exits(1, "gave up: absent.csv: No such file");
+        site.write("data.csv", format!("{good}{}", "1,2,maybe\n".repeat(100)));
+        run("data.csv").exits(1, "are no records; the first is data.csv:301: ");
+        run("absent.csv").exits(1, "gave up: absent.csv: No such file");
+        site.write("data.gz", b"\x1f\x8b\x08");
+        run("data.gz").exits(1, "compressed with gzip; unpack it first");
+    }
     site.sateen("train --synthetic 10").exits(2, "not a container of a Sateen job");
 }

@@ -4,6 +4,7 @@ mod app;
 mod backend;
 mod job;
 pub(crate) mod process;
+mod servers;
 mod site;
 
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 pub(crate) use app::{App, GATED, IDLE};
 pub(crate) use backend::{Backend, on_both_backends};
 pub(crate) use job::{Running, SGD};
+pub(crate) use servers::{PATIENT, REPLICATED};
 pub(crate) use site::{Outcome, SATEEN, Site};
 
 /// Only a failing test waits this long.

@@ -113,10 +113,9 @@ pub(crate) enum Command {
     },
     #[command(name = sateen_spec::SERVER_COMMAND, hide = true)]
     Server {
+        launch: u64,
         #[arg(env = var::JOB)]
         job: String,
-        #[arg(env = var::INSTANCE)]
-        instance: u32,
     },
     #[command(name = sateen_cluster::SHIM_COMMAND, hide = true)]
     Shim { folder: PathBuf },

@@ -67,9 +67,9 @@ fn dispatch(command: Command) -> Result {
                 outcome => outcome.map_err(Error::failed),
             }
         }
-        Command::Server { job, instance } => {
+        Command::Server { launch, job } => {
             let (dir, set_levels) = (Home::from_env()?.dir_for(&job), daemon::start_logging());
-            sateen_server::run(&dir, ServerId(instance), &env::current_exe()?, set_levels)
+            sateen_server::run(&dir, ServerId(launch), &env::current_exe()?, set_levels)
                 .map_err(|error| Error::failed(format!("{error:#}")))
         }
         Command::Shim { folder } => Ok(sateen_cluster::run_shim(&folder)?),

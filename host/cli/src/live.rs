@@ -1,17 +1,22 @@
 //! The commands that change a running job.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use sateen_master::Error;
+use sateen_master::{Control, Error};
 use sateen_model::Message;
-use sateen_spec::{LONGEST_TIME, Secrets};
+use sateen_spec::{LONGEST_TIME, SERVERS, Secrets};
 use sateen_wire::{Change, Command, Swap};
+use tokio::time::sleep;
 
 use crate::output::say;
-use crate::{Result, jobs};
+use crate::{Result, jobs, status};
+
+/// Between two looks at the progress of moving shards, at first and later.
+const FIRST_LOOK: Duration = Duration::from_millis(20);
+const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Subcommand)]
 pub(crate) enum LiveCommand {
@@ -87,7 +92,8 @@ pub(crate) enum LiveCommand {
 
 #[derive(Args)]
 pub(crate) struct ChangeLimit {
-    /// When to give up [default: the job's launch_timeout and its longest stop_grace]
+    /// When to give up [default: the job's launch_timeout and its longest stop_grace, and for
+    /// servers also its training.timeout]
     #[arg(long, value_name = "TIME", value_parser = time)]
     timeout: Option<Duration>,
 }
@@ -164,7 +170,25 @@ pub(crate) async fn dispatch(command: LiveCommand) -> Result {
             Command::Secret { name, value: Some(secret(from_file).map_err(Error::bad_input)?) }
         }
     };
-    say(control.command(&command).await?)
+    let moves_shards =
+        matches!(&command, Command::Change { change, .. } if change.groups().contains(&SERVERS));
+    tokio::select! {
+        answer = control.command(&command) => say(answer?),
+        never = show_moves(&control), if moves_shards => never,
+    }
+}
+
+async fn show_moves(control: &Control) -> Result {
+    let (mut shown, mut pause) = (String::new(), FIRST_LOOK);
+    loop {
+        sleep(pause).await;
+        pause = LOOK_EVERY.min(pause * 2);
+        let line = control.status().await.ok().as_ref().and_then(status::activity);
+        if let Some(line) = line.filter(|line| *line != shown) {
+            let _ = writeln!(io::stderr(), "{line}");
+            shown = line;
+        }
+    }
 }
 
 fn send(words: &[String], name: String, limit: Duration) -> Result<Command> {

@@ -3,7 +3,9 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use sateen_master::{Error, InstanceStatus, NodeStatus, PendingStatus, Status};
+use sateen_master::{
+    Activity, Error, Holding, InstanceStatus, NodeStatus, PendingStatus, ShardsStatus, Status,
+};
 use sateen_spec::MASTER;
 use tokio::time::timeout;
 
@@ -56,8 +58,29 @@ pub(crate) fn headline(Status { name, state, step, plugins, .. }: &Status) -> St
     }
 }
 
+/// Such as "scaling out: copied 3 of 32 shards". `None` if nothing is going on.
+pub(crate) fn activity(status: &Status) -> Option<String> {
+    let activity =
+        status.activity.filter(|it| !matches!(it, Activity::Ready | Activity::Starting))?;
+    let mut details = Vec::new();
+    if let Some(ShardsStatus { count, short_of_copies, copied, to_copy, .. }) = status.shards {
+        details.extend(
+            (short_of_copies > 0)
+                .then(|| format!("{short_of_copies} of {count} shards are short of copies")),
+        );
+        details.extend(
+            (to_copy > 0).then(|| format!("copied {copied} of {} shards", copied + to_copy)),
+        );
+    }
+    Some(match details.is_empty() {
+        true => activity.to_string(),
+        false => format!("{activity}: {}", details.join("; ")),
+    })
+}
+
 fn describe(status: &Status) -> String {
     let mut lines = vec![headline(status)];
+    lines.extend(activity(status));
     lines.extend(status.reason.iter().map(|reason| format!("reason: {reason}")));
     let zookeeper = status.store.iter().filter(|store| status.supervised && *store != "embedded");
     lines.extend(zookeeper.map(|store| format!("ZooKeeper: {store}")));
@@ -94,6 +117,15 @@ fn describe(status: &Status) -> String {
         "LAST EXIT",
     ];
     lines.push(format!("\n{}", table(header, masters.chain(instances().map(row)))));
+    let holdings = Vec::from_iter(
+        instances().filter_map(|(name, it)| Some(holding_row(name, it.shards.as_ref()?))),
+    );
+    if !holdings.is_empty() {
+        lines.push(format!(
+            "\n{}",
+            table(["SERVER", "SHARDS", "BACKUPS", "PARAMETERS", "LOAD"], holdings.into_iter())
+        ));
+    }
     if !status.services.is_empty() {
         let rows = status.services.iter().flat_map(|(name, endpoints)| {
             endpoints
@@ -136,6 +168,17 @@ fn row((name, it): (String, &InstanceStatus)) -> [String; 9] {
         or_dash(it.cpu_seconds.map(seconds)),
         of(or_dash(it.memory_bytes.map(output::bytes)), it.memory_limit_bytes.map(output::bytes)),
         it.exit.clone().unwrap_or_default(),
+    ]
+}
+
+fn holding_row(name: String, it: &Holding) -> [String; 5] {
+    let memory = of(output::bytes(it.used_bytes), Some(output::bytes(it.limit_bytes)));
+    [
+        name,
+        it.owned.to_string(),
+        (it.copies - it.owned).to_string(),
+        memory,
+        format!("{:.0}%", it.load * 100.0),
     ]
 }
 

@@ -43,12 +43,15 @@ pub(crate) struct TrainArguments {
     /// The size of each feature's vector in `fm` [default: 8]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
     factors: Option<u32>,
-    /// Passes over the data, counted from the job's step 0
+    /// Passes over the data, with those before a resume
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
     epochs: u64,
     /// Records in each trainer's step
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=1 << 20))]
     batch_size: u32,
+    /// Hand out records on demand, so that fast trainers do more and the group can be scaled
+    #[arg(long)]
+    pieces: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -82,6 +85,7 @@ pub(crate) fn train(arguments: TrainArguments) -> Result {
         factors,
         epochs,
         batch_size,
+        pieces,
     } = arguments;
     if factors.is_some() && model != ModelArgument::Fm {
         return Err(Error::bad_input("--factors needs --model fm"));
@@ -104,6 +108,7 @@ pub(crate) fn train(arguments: TrainArguments) -> Result {
         factors: (model == ModelArgument::Fm).then(|| factors.unwrap_or(DEFAULT_FACTORS) as usize),
         epochs,
         batch_size: batch_size as usize,
+        pieces,
     };
     sateen_train::train(&options).map_err(|error| {
         if error.is_bad_input() { Error::bad_input(error) } else { Error::failed(error) }

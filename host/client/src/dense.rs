@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Part};
+use sateen_model::{Parameter, Part, Reply, Request};
 
 use crate::handle::Handle;
 use crate::route::{check_finite, slices};
@@ -25,9 +25,15 @@ impl Dense {
         let parts = slices(&parameter, handle.sharding()?);
         let dense = Self { handle: handle.clone(), parameter: Arc::new(parameter), parts };
         let initial = dense.cut(initial, "initial values")?;
-        if handle.declare(&dense.parameter)? {
-            handle.initialize(&dense.parameter, initial)?;
+        let (parameter, by) = (&dense.parameter, handle.welcome.trainer.map(|trainer| trainer.id));
+        let awaited = format!("{parameter} to get its initial values from the first trainer");
+        if handle.declare(parameter)? < parameter.slices()
+            && handle.ask(awaited, Request::AwaitTurn(parameter.id(), by))? == Reply::Turn(true)
+        {
+            handle.initialize(parameter, initial)?;
         }
+        // Whoever sent the values may have died before it could say so.
+        handle.ask("the servers".into(), Request::Initialized(parameter.id()))?;
         Ok(dense)
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use sateen_model::{ContainerId, LaunchId, Mode, Parameter, Part, Sharding};
+use sateen_model::{ContainerId, LaunchId, Mode, Parameter, Part, Reply, Request, Sharding};
 use sateen_spec::JobDir;
 use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
 
@@ -11,8 +11,6 @@ use crate::network::Network;
 use crate::pushes::{Pushes, Reading};
 use crate::session::Session;
 use crate::{Error, Gradient, Result};
-
-pub(crate) const ALL_SERVERS: usize = usize::MAX;
 
 pub(crate) struct Handle {
     pub(crate) network: Network,
@@ -35,9 +33,8 @@ impl Handle {
         let caller = id.map(|id| LaunchId { id, launch: welcome.launch });
         let instances = welcome.instances.into();
         let handle = Self { network, instances, welcome, caller, pushes };
-        let rejoined = handle.welcome.trainer.is_some_and(|trainer| trainer.incarnation > 1);
-        if rejoined && handle.welcome.mode == Mode::Sync {
-            // Its predecessor may have ended a step that is not applied yet.
+        if handle.pushes.is_some() && handle.welcome.mode == Mode::Sync {
+            // The step before its first may not be applied yet.
             handle.await_step(handle.welcome.step)?;
         }
         Ok(handle)
@@ -71,24 +68,28 @@ impl Handle {
         self.pushes.as_ref().ok_or_else(|| Error::Invalid(reader.into()))
     }
 
-    pub(crate) fn await_step(&self, step: u64) -> Result<u64> {
-        self.call(async move |session| {
-            let call = async |server: &ServerStub, _| server.await_step(step).await;
-            let steps =
-                session.broadcast("the trainers to reach a step", ALL_SERVERS, call).await?;
-            Ok(steps.into_iter().min().unwrap_or(0))
-        })
+    pub(crate) fn ask(&self, awaited: String, request: Request) -> Result<Reply> {
+        self.call(async move |session| session.ask(&awaited, &request).await)
     }
 
-    /// Returns whether some server wants this caller's initial values.
-    pub(crate) fn declare(&self, parameter: &Arc<Parameter>) -> Result<bool> {
-        let (parameter, by) = (parameter.clone(), self.welcome.trainer);
-        self.call(async move |session| {
-            let awaited = format!("{parameter} to get its initial values from the first trainer");
-            let call = async |server: &ServerStub, _| server.declare(&parameter, by).await;
-            // One server first, so that of two clashing declarations, one wins on all.
-            session.broadcast(&awaited, 1, call).await?;
-            Ok(session.broadcast(&awaited, ALL_SERVERS, call).await?.contains(&true))
+    pub(crate) fn await_step(&self, step: u64) -> Result<u64> {
+        self.ask("the trainers to reach a step".into(), Request::AwaitStep(step)).map(Reply::step)
+    }
+
+    /// Returns the rows or slices that are stored.
+    pub(crate) fn declare(&self, parameter: &Arc<Parameter>) -> Result<u64> {
+        let parameter = parameter.clone();
+        self.call(async move |session| session.declare(&parameter).await)
+    }
+
+    /// Ends a trainer's step.
+    pub(crate) fn step(&self) -> Result<()> {
+        let pushes = self.trainer()?;
+        pushes.end_step(|ending, progress| {
+            let end = Request::End(pushes.trainer, progress);
+            self.network.spawn(async move |session| {
+                ending.settle(session.ask("the other trainers to end their step", &end).await);
+            });
         })
     }
 
@@ -98,7 +99,7 @@ impl Handle {
         self.call(async move |session| {
             let call =
                 async |server: &ServerStub, parcel: &Parcel<&Part>| server.initialize(parcel).await;
-            session.scatter(&parameter, &parts, call, |_, ()| ()).await
+            session.scatter(&parameter, &parts, 0, call, |_, ()| ()).await
         })
     }
 

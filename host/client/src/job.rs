@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sateen_model::{Init, Kind, Parameter};
+use sateen_model::{Init, Kind, Parameter, Request};
 use sateen_spec::{Home, Secrets, var};
-use sateen_wire::{Notice, ServerStub};
+use sateen_wire::Notice;
 
 use crate::events::shorten;
-use crate::handle::{ALL_SERVERS, Handle};
-use crate::{Dense, Error, Events, Result, Table};
+use crate::handle::Handle;
+use crate::{Dense, Error, Events, Pieces, Result, Table};
 
 /// A running job, as one of its containers or an outside reader sees it.
 ///
@@ -77,6 +77,12 @@ impl Job {
     /// Whether this connection can push and take steps.
     pub fn is_trainer(&self) -> bool {
         self.handle.pushes.is_some()
+    }
+
+    /// Whether this trainer was scaled away, and should exit. It turns true as its last step ends,
+    /// or its last piece if it takes those.
+    pub fn is_leaving(&self) -> bool {
+        self.handle.pushes.as_ref().is_some_and(|pushes| pushes.is_leaving())
     }
 
     /// Says that this container is ready, for a group with `ready = "signalled"`.
@@ -149,14 +155,17 @@ impl Job {
     /// An interruption is no such error: called again, this goes on waiting for the same step,
     /// unless a push came between, or [`Self::current_step`] has shown that step to be over.
     pub fn step(&self) -> Result<()> {
-        let pushes = self.handle.trainer()?;
-        let trainer = pushes.trainer;
-        pushes.end_step(|ending| {
-            self.handle.network.spawn(async move |session| {
-                let outcome = session.end(trainer, &ending.progress, &ending.staged).await;
-                ending.settle(outcome);
-            });
-        })
+        self.handle.step()
+    }
+
+    /// Takes ranges of `piece` records, out of `size`, for `epochs` passes. All trainers that give
+    /// this `name` share them, and each takes the next when it is ready for one.
+    ///
+    /// A piece is finished when the trainer asks for the next, and the step of its last push is
+    /// applied. If the trainer exits before that, another gets the piece. No step waits for a
+    /// trainer that is waiting for a piece, so [`Self::current_step`] can jump.
+    pub fn pieces(&self, name: &str, size: u64, piece: u64, epochs: u64) -> Result<Pieces> {
+        Pieces::open(&self.handle, sateen_model::Pieces { name: name.into(), size, piece, epochs })
     }
 
     /// Waits until all trainers have ended `step` steps or have finished. Returns the job's step.
@@ -174,10 +183,7 @@ impl Job {
             return Ok(());
         }
         pushes.finish()?;
-        self.handle.call(async move |session| {
-            let call = async |server: &ServerStub, _| server.leave(trainer).await;
-            session.broadcast("the servers", ALL_SERVERS, call).await
-        })?;
+        self.handle.ask("the servers".into(), Request::Finish(trainer))?;
         self.has_left.store(true, Relaxed);
         Ok(())
     }

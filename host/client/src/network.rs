@@ -82,6 +82,16 @@ impl Network {
         self.stream(async move |session, done| drop(done.send(task(session).await)))
     }
 
+    /// Runs `task` to its end, whether or not its result is wanted.
+    pub(crate) fn start_for_good<T: Send + 'static>(
+        &self,
+        task: impl AsyncFnOnce(&Session) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let (done, result) = mpsc::channel();
+        self.spawn(async move |session| drop(done.send(task(session).await)));
+        Pending::new(result, oneshot::channel().0)
+    }
+
     /// Ends the thread, and waits until it has taken its leave.
     pub(crate) fn close(&self) -> Result<()> {
         drop(self.tasks.send(None));
@@ -95,7 +105,9 @@ impl Network {
 
 async fn serve(session: Rc<Session>, mut queue: UnboundedReceiver<Option<Task>>) {
     let shared = session.clone();
-    spawn_local(async move { tokio::join!(shared.stay_live(), shared.keep_storing_metrics()) });
+    spawn_local(async move {
+        tokio::join!(shared.stay_live(), shared.keep_storing_metrics(), shared.follow_maps())
+    });
     while let Some(Some(task)) = queue.recv().await {
         spawn_local(task(session.clone()));
     }

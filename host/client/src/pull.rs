@@ -40,13 +40,16 @@ impl Prefetch {
         route: Option<Arc<Route>>,
     ) -> Result<Self> {
         let reading = handle.begin_read(parameter)?;
+        let step = reading.as_ref().map_or(0, |reading| reading.step);
         let (parameter, parts) = (parameter.clone(), parts.clone());
         let (sent_parameter, sent_parts) = (parameter.clone(), parts.clone());
         let arrivals = handle.network.stream(async move |session, arrived| {
             let call =
                 async |server: &ServerStub, parcel: &Parcel<&Part>| server.pull(parcel).await;
             let done = |places, values| drop(arrived.send(Ok((places, values))));
-            if let Err(error) = session.scatter(&sent_parameter, &sent_parts, call, done).await {
+            if let Err(error) =
+                session.scatter(&sent_parameter, &sent_parts, step, call, done).await
+            {
                 drop(arrived.send(Err(error)));
             }
             drop(reading);

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use sateen_model::{
-    MAX_PUSHES_IN_FLIGHT, Mode, Parameter, ParameterId, Part, Progress, PushId, Stamp, Trainer,
+    MAX_PUSHES_IN_FLIGHT, Mode, Parameter, ParameterId, Part, Progress, PushId, Reply, Stamp,
+    Trainer,
 };
 
 use crate::waiting::until;
@@ -36,15 +37,18 @@ struct State {
     /// The parameter and size of each, by sequence number.
     in_flight: BTreeMap<u64, (ParameterId, usize)>,
     pushed: BTreeSet<ParameterId>,
-    /// In sync mode, this step's pushes. The servers' memory for staging them bounds it.
-    staged: Vec<Arc<Push>>,
+    /// The pieces that were asked for.
+    turns: u64,
     /// The pulls in flight, by number.
     reads: BTreeSet<u64>,
     next_read: u64,
+    /// The roster is being asked something that can change the step.
     ending: bool,
     /// The wait for the last step's end was interrupted. The caller has neither seen that step end
     /// nor pushed since.
     unawaited: bool,
+    /// It was scaled away, and has ended its last step.
+    is_leaving: bool,
     /// Once set, no step can end: it would count a push on some shards only.
     closed: Option<Error>,
 }
@@ -84,6 +88,10 @@ impl Pushes {
         state.step
     }
 
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.state.lock().is_leaving
+    }
+
     fn wait(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
         until(|limit| {
             let mut state = self.state.lock();
@@ -120,8 +128,7 @@ impl Pushes {
         state.unawaited = false;
         state.in_flight.insert(id.sequence, (parameter, bytes));
         state.pushed.insert(parameter);
-        let push = Arc::new(Push { parameter: of.clone(), parts: std::mem::take(parts), stamp });
-        state.staged.extend((!self.ordered).then(|| push.clone()));
+        let push = Push { parameter: of.clone(), parts: std::mem::take(parts), stamp };
         Ok(Ticket { pushes: self.clone(), push, outcome: None })
     }
 
@@ -135,7 +142,11 @@ impl Pushes {
         let number = state.next_read;
         state.next_read += 1;
         state.reads.insert(number);
-        Ok(Reading { pushes: self.clone(), number })
+        Ok(Reading {
+            pushes: self.clone(),
+            number,
+            step: if self.ordered { 0 } else { state.step },
+        })
     }
 
     pub(crate) fn drain(&self) -> Result<()> {
@@ -143,9 +154,16 @@ impl Pushes {
     }
 
     /// Once every push is acknowledged, has `send` tell the servers, and waits for the next step.
-    pub(crate) fn end_step(self: &Arc<Self>, send: impl FnOnce(Ending)) -> Result<()> {
+    pub(crate) fn end_step(self: &Arc<Self>, send: impl FnOnce(Ending, Progress)) -> Result<()> {
         if !std::mem::take(&mut self.state.lock().unawaited) {
-            send(self.begin_ending()?);
+            let mut state = self.begin_ending()?;
+            let pushed = std::mem::take(&mut state.pushed).into_iter().collect();
+            let ended = state.step + 1;
+            drop(state);
+            send(
+                Ending { pushes: self.clone(), step: ended, outcome: None },
+                Progress { ended, pushed },
+            );
         }
         let ended = self.when(|_| true).map(drop);
         if ended == Err(Error::Interrupted) {
@@ -154,17 +172,23 @@ impl Pushes {
         ended
     }
 
-    fn begin_ending(self: &Arc<Self>) -> Result<Ending> {
+    /// Once every push is acknowledged, keeps others back. Returns the number of this request for a
+    /// piece, and whether there are staged pushes.
+    pub(crate) fn begin_take(self: &Arc<Self>) -> Result<(Ending, u64, bool)> {
+        let mut state = self.begin_ending()?;
+        state.turns += 1;
+        let ending = Ending { pushes: self.clone(), step: state.step, outcome: None };
+        Ok((ending, state.turns, !self.ordered && !state.pushed.is_empty()))
+    }
+
+    fn begin_ending(&self) -> Result<MutexGuard<'_, State>> {
         // A sync step must not overtake a prefetch, whose values would then depend on timing.
         let earlier_reads = if self.ordered { 0 } else { self.state.lock().next_read };
         let mut state = self.when(|state| {
             state.in_flight.is_empty() && state.reads.range(..earlier_reads).next().is_none()
         })?;
         state.ending = true;
-        let pushed = std::mem::take(&mut state.pushed).into_iter().collect();
-        let progress = Progress { ended: state.step + 1, pushed };
-        let staged = std::mem::take(&mut state.staged);
-        Ok(Ending { pushes: self.clone(), progress, staged, outcome: None })
+        Ok(state)
     }
 
     /// Once every push is acknowledged, refuses any more.
@@ -184,6 +208,8 @@ impl Pushes {
 pub(crate) struct Reading {
     pushes: Arc<Pushes>,
     number: u64,
+    /// In sync mode, the step whose values it must get.
+    pub(crate) step: u64,
 }
 
 impl Drop for Reading {
@@ -192,17 +218,27 @@ impl Drop for Reading {
     }
 }
 
-/// The end of a step, in flight. It counts as failed if it is dropped without an outcome.
+/// The end of a step, or a request for a piece, in flight. It counts as failed if it is dropped
+/// without an outcome.
 pub(crate) struct Ending {
     pushes: Arc<Pushes>,
-    pub(crate) progress: Progress,
-    pub(crate) staged: Vec<Arc<Push>>,
-    outcome: Option<Result<()>>,
+    /// The one that follows.
+    step: u64,
+    /// Whether the trainer was dismissed.
+    outcome: Option<Result<bool>>,
 }
 
 impl Ending {
-    pub(crate) fn settle(mut self, outcome: Result<()>) {
-        self.outcome = Some(outcome);
+    pub(crate) fn settle(mut self, reply: Result<Reply>) {
+        self.outcome = Some(reply.map(|reply| matches!(reply, Reply::Dismissed(_))));
+    }
+
+    pub(crate) fn settle_take(mut self, reply: &Result<Reply>) {
+        self.step = reply.as_ref().map_or(0, |reply| reply.step()).max(self.step);
+        match reply {
+            Err(Error::Invalid(_)) => self.outcome = Some(Ok(false)),
+            _ => self.settle(reply.clone()),
+        }
     }
 }
 
@@ -211,7 +247,7 @@ impl Drop for Ending {
         self.pushes.change(|state| {
             state.ending = false;
             match self.outcome.take().unwrap_or_else(|| Err(Error::closed())) {
-                Ok(()) => state.step += 1,
+                Ok(is_leaving) => (state.step, state.is_leaving) = (self.step, is_leaving),
                 Err(error) => state.close(error),
             }
         });
@@ -221,7 +257,7 @@ impl Drop for Ending {
 /// One push in flight. It counts as failed if it is dropped without an outcome.
 pub(crate) struct Ticket {
     pushes: Arc<Pushes>,
-    pub(crate) push: Arc<Push>,
+    pub(crate) push: Push,
     outcome: Option<Result<()>>,
 }
 

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sateen_model::{Distinct, Parameter};
-use sateen_wire::ServerStub;
 
-use crate::handle::{ALL_SERVERS, Handle};
+use crate::handle::Handle;
 use crate::route::{Route, check_finite};
 use crate::{Error, Gradient, Prefetch, Result};
 
@@ -39,11 +38,7 @@ impl Table {
     /// The number of rows that are stored.
     pub fn rows(&self) -> Result<u64> {
         let _reading = self.handle.begin_read(&self.parameter)?;
-        let id = self.parameter.id();
-        self.handle.call(async move |session| {
-            let call = async |server: &ServerStub, epoch| server.rows(epoch, id).await;
-            Ok(session.broadcast("the servers", ALL_SERVERS, call).await?.into_iter().sum())
-        })
+        self.handle.declare(&self.parameter)
     }
 
     /// The rows of `ids`, one after another. An id that was never pushed to gets initial values.

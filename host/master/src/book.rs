@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use sateen_coord::Records;
-use sateen_model::{Refusal, ShardMap};
-use sateen_spec::{Plugins, StoredJob};
+use sateen_fleet::Fleet;
+use sateen_model::Refusal;
+use sateen_spec::{Plan, Plugins, StoredJob};
 use sateen_wire::Swap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,7 @@ use crate::Recorded;
 use crate::handlers::Memory;
 use crate::heartbeats::Heartbeats;
 use crate::levels::LogLevels;
-use crate::lines::Lines;
+
 use crate::planner::{Ticket, Time};
 
 /// More than can be given in one plan, so that each caller finds its own.
@@ -25,12 +26,10 @@ const KEPT_ANSWERS: usize = 512;
 pub(crate) type Answer = std::result::Result<String, Refusal>;
 
 /// Each field is a record, so that a change to one stores no other.
-#[derive(Default)]
 pub(crate) struct Book {
     pub(crate) tally: Tally,
     pub(crate) plugins: Plugins,
-    pub(crate) lines: Lines,
-    pub(crate) map: Option<ShardMap>,
+    pub(crate) fleet: Fleet,
     pub(crate) levels: LogLevels,
     pub(crate) metrics: BTreeMap<String, Option<f64>>,
     /// Each trainer's latest, by its container.
@@ -52,6 +51,10 @@ pub(crate) struct Tally {
     pub(crate) events: u64,
     /// The last one that this run saved.
     pub(crate) checkpoint: Option<PathBuf>,
+    /// The last of those in the job's own folder.
+    pub(crate) own_checkpoint: Option<PathBuf>,
+    /// The one that the job last went back to, and how often it has.
+    pub(crate) rewound: Option<(PathBuf, u32)>,
     /// Kept up only while the job ends. Until then, the servers know it.
     pub(crate) step: u64,
     /// The job's end is among the events.
@@ -66,8 +69,7 @@ impl Book {
     pub(crate) fn store(&self, records: &mut Records) -> Result<()> {
         records.put("tally", &self.tally)?;
         records.put("plugins", &self.plugins)?;
-        records.put("lines", &self.lines)?;
-        self.map.iter().try_for_each(|map| records.put("map", map))?;
+        records.put("fleet", &self.fleet)?;
         records.put("levels", &self.levels)?;
         records.put("metrics", &self.metrics)?;
         records.put("incarnations", &self.incarnations)?;
@@ -86,11 +88,15 @@ impl Book {
             step: stored.start.step,
             ..Tally::default()
         };
+        let mut fleet = records.get::<Option<Fleet>>("fleet")?.unwrap_or_else(|| {
+            let replicas = stored.job.servers.as_ref().map_or(1, |servers| servers.replicas);
+            Fleet::new(stored.shards, replicas, Plan::first(&stored.plugins.optimizers))
+        });
+        fleet.take_over();
         Ok(Self {
             tally: records.get::<Option<_>>("tally")?.unwrap_or_else(fresh),
             plugins: records.get::<Option<_>>("plugins")?.unwrap_or_else(|| stored.plugins.clone()),
-            lines: records.get::<Option<_>>("lines")?.unwrap_or_else(|| Lines::first(stored)),
-            map: records.get("map")?,
+            fleet,
             levels: or_default(records, "levels")?,
             metrics: or_default(records, "metrics")?,
             incarnations: or_default(records, "incarnations")?,

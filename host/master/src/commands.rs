@@ -11,7 +11,7 @@ use tokio::task::spawn_local;
 
 use crate::Event;
 use crate::book::{Asker, Book};
-use crate::lines::Cause;
+
 use crate::master::Master;
 use crate::planner::{Input, Ticket};
 
@@ -41,7 +41,7 @@ impl<C: Cluster> Master<C> {
                 self.answer(ticket, Ok(String::new()));
             }
             Command::Change { change, limit } => {
-                let limit = limit.unwrap_or_else(|| self.stored.job.change_limit());
+                let limit = limit.unwrap_or_else(|| self.stored.job.change_limit(&change.groups()));
                 self.observe(Input::Change { ticket, change, limit });
             }
             Command::Send { group, message, limit } => {
@@ -110,18 +110,14 @@ impl<C: Cluster> Master<C> {
 
     /// Takes up the commands that the last master left open.
     pub(crate) fn resume_commands(self: &Rc<Self>) {
-        let Book { commands, lines, .. } = &mut *self.book.borrow_mut();
+        let Book { commands, fleet, .. } = &mut *self.book.borrow_mut();
         commands.keep_open(|ticket| self.planner.borrow().has_ticket(ticket));
         for (&ticket, name) in &commands.removals {
             self.change_secret(ticket, name.clone(), None);
         }
         for (&ticket, swap) in &commands.swaps {
             // One that has come as far as its switch is answered by that.
-            if !lines
-                .switch
-                .as_ref()
-                .is_some_and(|it| matches!(it.cause, Cause::Swap(own, _) if own == ticket))
-            {
+            if !fleet.has_ticket(ticket.0) {
                 self.start_swap(ticket, swap.clone());
             }
         }

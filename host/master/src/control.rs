@@ -115,6 +115,7 @@ impl Control {
             .filter(|&pid| self.masters().iter().any(|id| self.cluster.pid(id) == Some(pid)));
         (status.supervised, status.master) =
             (supervised, MasterStatus { pid, epoch, ..MasterStatus::default() });
+        (status.activity, status.shards) = (None, None);
         status.reason = Some(if supervised {
             format!(
                 "the master does not answer, and {} yet; see `sateen logs {name} master`",
@@ -146,7 +147,7 @@ impl Control {
                 };
                 instance.exit = exit.map(|exit| exit.to_string());
                 instance.ready &= instance.state == InstanceState::Running;
-                instance.pending = None;
+                (instance.pending, instance.shards) = (None, None);
             }
         }
     }
@@ -189,9 +190,9 @@ impl Control {
             // The same, and then compiling, and the servers' two phases.
             Command::Swap(swap) => job.timeout * 5 + swap.shadow.unwrap_or_default(),
             // Containers that it takes away again have their grace after its limit.
-            Command::Change { limit, .. } => {
-                limit.unwrap_or_else(|| job.change_limit()).saturating_add(job.longest_grace())
-            }
+            Command::Change { limit, change } => limit
+                .unwrap_or_else(|| job.change_limit(&change.groups()))
+                .saturating_add(job.longest_grace()),
             Command::Send { limit, .. } => *limit,
             _ => Duration::ZERO,
         });

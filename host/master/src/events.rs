@@ -108,6 +108,25 @@ pub enum Event {
         path: PathBuf,
         step: u64,
     },
+    /// One that was due by `checkpoint.every` or `every_steps`.
+    CheckpointFailed {
+        reason: String,
+    },
+    /// Backups have taken over from a server, which had owned this many shards.
+    Failover {
+        #[serde(flatten)]
+        container: ContainerId,
+        shards: usize,
+        silent: bool,
+    },
+    CopiesRestored,
+    /// The job goes on from `step`. It had come at least `steps_lost` further.
+    JobRewound {
+        checkpoint: PathBuf,
+        step: u64,
+        steps_lost: u64,
+        reason: String,
+    },
     JobCompleted,
     JobStopped,
     JobFailed {
@@ -137,6 +156,9 @@ impl Event {
                 | Self::PluginFault { .. }
                 | Self::ActionFailed { .. }
                 | Self::PluginRolledBack { .. }
+                | Self::CheckpointFailed { .. }
+                | Self::Failover { .. }
+                | Self::JobRewound { .. }
         )
     }
 }
@@ -199,6 +221,17 @@ impl fmt::Display for Event {
             Self::CheckpointSaved { path, .. } => {
                 write!(f, "saved the checkpoint {}", path.display())
             }
+            Self::CheckpointFailed { reason } => write!(f, "a checkpoint was not saved: {reason}"),
+            Self::Failover { container, shards, silent } => {
+                let how = if *silent { "is silent" } else { "is gone" };
+                write!(f, "{container} {how}; backups have taken over its {shards} shards")
+            }
+            Self::CopiesRestored => write!(f, "every shard has all its copies again"),
+            Self::JobRewound { checkpoint, step, steps_lost, reason } => write!(
+                f,
+                "{reason}; the job goes back to step {step} of {}, and {steps_lost} steps are lost",
+                checkpoint.display()
+            ),
             Self::JobCompleted => write!(f, "the job has completed"),
             Self::JobStopped => write!(f, "the job has stopped"),
             Self::JobFailed { reason } => write!(f, "the job has failed: {reason}"),

@@ -11,21 +11,19 @@ use std::time::Duration;
 
 use sateen_cluster::{Cluster, Exit, Launch};
 use sateen_coord::{Records, StateLog};
-use sateen_model::{ContainerId, LaunchId, Trainer};
-use sateen_spec::{Group, var, write_versioned};
-use sateen_wire::CallError;
+use sateen_model::{ContainerId, LaunchId, Request, Trainer};
+use sateen_spec::{Group, SERVERS, var, write_versioned};
+use sateen_wire::Attempts;
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::heartbeats::TICKS;
 use crate::master::{Master, off_thread};
 use crate::planner::{Action, Input};
-use crate::servers::{Failure, Servers};
+
 use crate::{Event, JobState, Parting, Status, handlers, staging};
 
-/// A dead server's connection closes a moment before its exit is known, and the exit says more.
-const EXIT_LAG: Duration = Duration::from_secs(3);
 /// The stored status is read only if no master answers, so a burst of changes can share one write.
 const STATUS_PAUSE: Duration = Duration::from_millis(250);
 
@@ -59,14 +57,16 @@ impl<C: Cluster> Executor<C> {
             tokio::join!(
                 self.keep_status(),
                 self.find_silent(),
-                master.watch_probations(),
+                master.find_silent_servers(),
+                master.keep_switching(),
+                master.save_periodically(),
                 limits,
                 registry
             )
         };
         let state = tokio::select! {
             Ok(state) = master.until(|planner| Ok(planner.outcome())) => state,
-            _ = chores => unreachable!("none returns"),
+            _ = chores => unreachable!("most never return"),
         };
         let ending = match (state, master.planner.borrow().reason()) {
             (JobState::Completed, _) => Event::JobCompleted,
@@ -83,7 +83,7 @@ impl<C: Cluster> Executor<C> {
         if let Err(error) = off_thread(move || staging::remove(&dir)).await {
             tracing::warn!("cannot remove the staging folder: {error}");
         }
-        let status = Status { state, supervised: false, ..master.status() };
+        let status = Status { state, activity: None, supervised: false, ..master.status() };
         write_versioned(&master.dir.status_file(), &status)
     }
 
@@ -91,10 +91,11 @@ impl<C: Cluster> Executor<C> {
     async fn reconcile(self: Rc<Self>) {
         let master = &self.master;
         loop {
-            let changed = master.changed.notified();
+            let (changed, began) = (master.changed.notified(), master.now());
             self.plan();
             self.unstored.notify_one();
-            let deadline = master.planner.borrow().deadline();
+            let of_fleet = master.book.borrow().fleet.deadline().filter(|&due| due > began);
+            let deadline = master.planner.borrow().deadline().into_iter().chain(of_fleet).min();
             tokio::select! {
                 () = changed => {}
                 () = sleep(deadline.unwrap_or_default().saturating_sub(master.now())), if deadline.is_some() => {}
@@ -104,7 +105,16 @@ impl<C: Cluster> Executor<C> {
 
     fn plan(self: &Rc<Self>) {
         let master = &self.master;
-        let actions = master.planner.borrow_mut().plan(master.now());
+        let (mut actions, mut seen) = (Vec::new(), None);
+        // The fleet comes first, since the planner goes by its census, and again if the servers change.
+        loop {
+            let view = master.planner.borrow().view();
+            if seen.replace(view.clone()).as_ref() == Some(&view) {
+                break;
+            }
+            master.plan_fleet(view);
+            actions.extend(master.planner.borrow_mut().plan(master.now()));
+        }
         for action in actions {
             match action {
                 // These reach nothing outside the master.
@@ -130,12 +140,14 @@ impl<C: Cluster> Executor<C> {
     async fn store(self: &Rc<Self>, log: &mut StateLog) -> Result<(), Parting> {
         let master = &self.master;
         self.plan();
-        let (changes, actions) = (master.changes.get(), self.outbox.take());
+        let (changes, actions, snapshot) =
+            (master.changes.get(), self.outbox.take(), master.snapshot());
         let (records, events) = self.records(log).map_err(io::Error::other)?;
         if !(log.holds(&records) && actions.is_empty() && master.leads()) {
             log.replace(records).await?;
             self.stored.notify_one();
         }
+        master.show(snapshot);
         master.publish_events(events);
         actions.into_iter().for_each(|action| self.execute(action));
         master.stored_changes.send_replace(changes);
@@ -200,7 +212,7 @@ impl<C: Cluster> Executor<C> {
                 Input::Ranked { ranking: this.master.rank(&policy, request).await, policy }
             }),
             Action::Launch { which, node, instances } => {
-                let launch = self.launch(&which.id, node, instances);
+                let launch = self.launch(&which, node, instances);
                 self.observe(async move {
                     let exit = this.supervise(&which, launch).await;
                     this.master.has_leftovers.notify_one();
@@ -211,16 +223,21 @@ impl<C: Cluster> Executor<C> {
                 handlers::catch_up(&this.master).await;
                 Input::Conferred(events)
             }),
-            Action::Assign => self.observe(async move {
-                match this.assign_and_watch().await {
-                    Ok(fault) => Input::Broken(fault),
-                    Err(failure) => broken(failure).await,
-                }
-            }),
+            Action::Assign => {
+                _ = spawn_local(async move {
+                    if let Err(why) = this.master.assign().await {
+                        this.master.observe(Input::Broken(why));
+                    }
+                })
+            }
+            Action::Dismiss(trainer) => {
+                _ = spawn_local(async move {
+                    let grace = this.groups[&trainer.group].stop_grace;
+                    let _ = timeout(grace, this.tell_roster(&trainer, Request::Dismiss)).await;
+                })
+            }
             Action::Settle { trainer, leaves } => self.observe(async move {
-                if let Err(failure) = this.settle(&trainer, leaves).await {
-                    this.master.observe(broken(failure).await);
-                }
+                this.tell_roster(&trainer, |trainer| Request::Exit { trainer, leaves }).await;
                 Input::Settled(trainer)
             }),
             Action::Save { completed } => {
@@ -250,7 +267,7 @@ impl<C: Cluster> Executor<C> {
         exit
     }
 
-    fn launch(&self, id: &ContainerId, node: String, instances: u32) -> Launch {
+    fn launch(&self, LaunchId { id, launch }: &LaunchId, node: String, instances: u32) -> Launch {
         let (dir, job, group) =
             (&self.master.dir, &self.master.stored.job, &self.groups[&id.group]);
         let (files, secrets, asks) =
@@ -280,8 +297,10 @@ impl<C: Cluster> Executor<C> {
                 }
             }
         }
+        let mut command = group.command.clone();
+        command.extend((id.group == SERVERS).then(|| launch.to_string()));
         Launch {
-            command: group.command.clone(),
+            command,
             folder: job.folder.clone(),
             env,
             unset,
@@ -295,35 +314,15 @@ impl<C: Cluster> Executor<C> {
         }
     }
 
-    async fn assign_and_watch(&self) -> Result<String, Failure> {
+    /// It fails only when the roster is lost or broken, of which the planner learns otherwise.
+    async fn tell_roster(&self, container: &ContainerId, request: impl Fn(Trainer) -> Request) {
         let master = &self.master;
-        let map = match master.shard_map().await {
-            Ok(map) => map,
-            Err(why) => return Ok(why),
+        let Some(id) = master.stored.job.trainer(&container.group, container.instance) else {
+            return;
         };
-        master.durable().await;
-        let servers =
-            master.servers.get_or_init(|| Servers::new(map, master.tenure.epoch, &master.token));
-        servers.stubs().await?;
-        master.observe(Input::Assigned);
-        let fault = servers.watch().await;
-        master.refresh_step().await;
-        fault
+        let request = request(Trainer { id, incarnation: master.incarnation(container) });
+        if let Err(why) = master.router.ask(&mut Attempts::default(), &request).await {
+            tracing::debug!("cannot tell the servers of {container}: {why}");
+        }
     }
-
-    async fn settle(&self, container: &ContainerId, leaves: bool) -> Result<(), Failure> {
-        let master = &self.master;
-        let id = master.stored.job.trainer(&container.group, container.instance);
-        let Some((id, servers)) = id.zip(master.servers.get()) else { return Ok(()) };
-        let _alone = master.settling[&id].lock().await;
-        let trainer = Trainer { id, incarnation: master.incarnation(container) };
-        servers.settle(trainer, leaves).await.map(drop)
-    }
-}
-
-async fn broken(failure: Failure) -> Input {
-    if matches!(failure.error, CallError::Lost(_)) {
-        sleep(EXIT_LAG).await;
-    }
-    Input::Broken(failure.to_string())
 }

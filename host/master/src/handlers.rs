@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use sateen_cluster::Cluster;
 use sateen_model::ContainerId;
-use sateen_sandbox::handler::{self, Container, View};
+use sateen_sandbox::handler::{self, Container, ServerView, View};
 use sateen_spec::ActivePlugin;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{Sender, channel};
@@ -23,7 +23,7 @@ use tokio::time::{Instant, timeout};
 use crate::book::since_1970;
 use crate::master::Master;
 use crate::planner::{Input, Time};
-use crate::{Event, Recorded, Shortage};
+use crate::{Event, Holding, Recorded, Shortage};
 use runner::Runner;
 
 /// A handler that falls this far behind misses events, though never the job's end.
@@ -166,6 +166,13 @@ impl<C: Cluster> Master<C> {
     pub(crate) async fn view(&self) -> View {
         self.refresh_step().await;
         let (planner, book) = (self.planner.borrow(), self.book.borrow());
+        let server = |(instance, it): (u32, Holding)| ServerView {
+            instance,
+            shards: it.copies,
+            memory_used: it.used_bytes,
+            memory_limit: it.limit_bytes,
+            load: it.load,
+        };
         View {
             name: self.stored.job.name.clone(),
             now: self.now(),
@@ -174,8 +181,8 @@ impl<C: Cluster> Master<C> {
             groups: planner.group_views(),
             shortages: shortages(planner.shortages()),
             plugins: book.plugins.clone(),
-            servers: Vec::new(),
-            servers_settled: false,
+            servers: self.holdings().into_iter().map(server).collect(),
+            servers_settled: planner.are_servers_settled() && !planner.is_shifting(),
         }
     }
 }

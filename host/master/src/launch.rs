@@ -128,7 +128,11 @@ impl Prepared {
         stores::plant_in_folder(dir, &self.stored.job.coordination)?;
         write_versioned(
             &dir.status_file(),
-            &bare_status(dir, &self.stored, &Planner::new(&self.stored.job, nodes)),
+            &bare_status(
+                dir,
+                &self.stored,
+                &Planner::new(&self.stored.job, self.stored.shards, nodes),
+            ),
         )?;
         write_versioned(&dir.job_file(), &self.stored)
     }

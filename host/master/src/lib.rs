@@ -8,21 +8,23 @@ mod commands;
 mod control;
 mod events;
 mod executor;
+mod fleet;
 mod handlers;
 mod heartbeats;
 mod launch;
 mod levels;
-mod lines;
+mod links;
 mod master;
 mod measure;
 mod pairs;
+mod periodic;
 mod planner;
 mod policies;
 mod prepare;
 mod process;
 mod registry;
+mod rewind;
 mod save;
-mod servers;
 mod service;
 mod shadow;
 mod staging;
@@ -37,8 +39,8 @@ pub use events::{Event, Recorded, Shortage};
 pub use prepare::Prepared;
 pub use process::{Parting, Role, run};
 pub use status::{
-    EndpointStatus, GroupStatus, InstanceState, InstanceStatus, JobState, MasterStatus, NodeStatus,
-    PendingStatus, Status,
+    Activity, EndpointStatus, GroupStatus, Holding, InstanceState, InstanceStatus, JobState,
+    MasterStatus, NodeStatus, PendingStatus, ShardsStatus, Status,
 };
 
 /// The subcommand under which the binary must call [`run`], with the job's name, the slot, and

@@ -10,20 +10,21 @@ use std::{io, iter};
 
 use sateen_cluster::Cluster;
 use sateen_coord::{Claim, Endpoint, Records};
-use sateen_model::{ContainerId, Epoch, Levels, Refusal, TrainerId};
+use sateen_model::{ContainerId, Epoch, Levels, Refusal};
 use sateen_sandbox::Sandbox;
 use sateen_spec::{
     Hidden, JobDir, JournalReader, JournalWriter, MASTER, StoredJob, Token, timestamp,
 };
-use sateen_wire::ServerStub;
+use sateen_wire::Router;
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use crate::book::{Answer, Book, since_1970};
+use crate::links::Links;
 use crate::planner::{Input, Planner, Ticket, Time};
 use crate::policies::{Loader, Policies};
-use crate::servers::Servers;
+
 use crate::stores::Stores;
 use crate::{Event, Recorded, handlers};
 
@@ -75,19 +76,20 @@ pub(crate) struct Master<C> {
     /// A container has ended, and may have entries in the store.
     pub(crate) has_leftovers: Notify,
 
-    pub(crate) servers: OnceCell<Servers>,
-    /// Locked while a trainer is settled.
-    pub(crate) settling: BTreeMap<TrainerId, Mutex<()>>,
+    /// It has the last map that was stored.
+    pub(crate) router: Router,
+    pub(crate) links: Links,
     /// Held while a swap's plugin is compiled, which can take much memory.
     pub(crate) compiling: Mutex<()>,
     /// The swaps that may have a plugin's file which the book does not name yet.
     pub(crate) placing_files: Cell<usize>,
     /// Held while the servers' optimizers change, and while a checkpoint is saved.
     pub(crate) switching: Mutex<()>,
-    pub(crate) switched: Notify,
-    /// Of versions and switches, in this master's time.
-    pub(crate) numbers: Cell<u64>,
-    /// The highest that the servers have told.
+    /// Held until a periodic checkpoint is committed, so that the last one comes after it.
+    pub(crate) saving_periodically: Mutex<()>,
+    /// A swap that a rollback has come before.
+    pub(crate) overtaken: Cell<Option<Ticket>>,
+    /// The highest that the servers have told, since the job last went back.
     pub(crate) step: Cell<u64>,
 }
 
@@ -103,7 +105,8 @@ impl<C: Cluster> Master<C> {
         set_own_levels: Box<dyn Fn(&Levels)>,
     ) -> io::Result<Self> {
         let damaged = |error| io::Error::other(format!("the master's state is damaged: {error}"));
-        let planner = Planner::restore(&stored.job, cluster.nodes(&stored.job.nodes), records);
+        let planner =
+            Planner::restore(&stored.job, stored.shards, cluster.nodes(&stored.job.nodes), records);
         let (planner, mut book) =
             (planner.map_err(damaged)?, Book::restore(&stored, records).map_err(damaged)?);
         let mut journal = JournalReader::recent(&dir.events(), RECENT_EVENT_BYTES)?;
@@ -113,7 +116,7 @@ impl<C: Cluster> Master<C> {
         set_own_levels(&book.levels.of(MASTER));
 
         let (token, epoch) = (dir.token()?, tenure.epoch);
-        let servers = book.map.clone().map(|map| Servers::new(map, epoch, &token));
+
         let elapsed = since_1970(SystemTime::now()).saturating_sub(book.tally.began);
         let master = Self {
             dir: dir.clone(),
@@ -135,13 +138,13 @@ impl<C: Cluster> Master<C> {
             secrets: RefCell::new(dir.secrets().versions()),
             services: RefCell::default(),
             has_leftovers: Notify::new(),
-            servers: servers.map(OnceCell::from).unwrap_or_default(),
-            settling: stored.job.trainers().map(|id| (id, Mutex::new(()))).collect(),
+            router: Router::new(token.clone(), Refusal::Failed("the servers are not ready".into())),
+            links: Links::default(),
             compiling: Mutex::new(()),
             placing_files: Cell::new(0),
             switching: Mutex::new(()),
-            switched: Notify::new(),
-            numbers: Cell::new(0),
+            saving_periodically: Mutex::new(()),
+            overtaken: Cell::new(None),
             step: Cell::new(book.tally.step),
             planner: RefCell::new(planner),
             book: RefCell::new(book),
@@ -251,33 +254,21 @@ impl<C: Cluster> Master<C> {
         }
     }
 
-    /// Waits until the servers are ready, which the planner limits. `None` if the job has none.
-    pub(crate) async fn await_ready(&self) -> Result<Option<&Servers>, Refusal> {
+    pub(crate) async fn await_ending(&self) -> Refusal {
+        let ending =
+            self.until(|planner| Ok(planner.is_ending().then(|| planner.ending_refusal())));
+        ending.await.unwrap_or_else(|refusal| refusal)
+    }
+
+    /// Waits until any servers are ready, which the planner limits.
+    pub(crate) async fn await_ready(&self) -> Result<(), Refusal> {
         self.until(|planner| match planner.is_ready() {
             ready if planner.is_broken() || (planner.is_ending() && !ready) => {
                 Err(planner.ending_refusal())
             }
-            ready => Ok(ready.then(|| self.servers.get())),
+            ready => Ok(ready.then_some(())),
         })
         .await
-    }
-
-    pub(crate) async fn await_servers(&self) -> Result<&Servers, Refusal> {
-        self.await_ready().await?.ok_or_else(|| Refusal::Invalid("this job has no servers".into()))
-    }
-
-    /// Also while the job is ending.
-    pub(crate) async fn stubs(&self) -> Result<&[ServerStub], Refusal> {
-        let unready = || Refusal::Failed("the servers are not ready".into());
-        Ok(self.servers.get().ok_or_else(unready)?.stubs().await?)
-    }
-
-    pub(crate) async fn refresh_step(&self) {
-        if let Some(servers) = self.servers.get()
-            && let Some(step) = servers.step().await
-        {
-            self.step.update(|known| known.max(step));
-        }
     }
 }
 

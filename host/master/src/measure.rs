@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use sateen_cluster::Cluster;
 use sateen_model::ContainerId;
-use sateen_spec::{JobDir, StoredJob};
+use sateen_spec::{JobDir, SERVERS, StoredJob};
 use tokio::time::timeout;
 
 use crate::master::Master;
 use crate::planner::Planner;
 use crate::process::ELECTION;
-use crate::{GroupStatus, InstanceState, MasterStatus, Status, stores};
+use crate::{GroupStatus, Holding, InstanceState, MasterStatus, ShardsStatus, Status, stores};
 
 /// `status` would rather say that the store is silent than wait for it.
 const STORE_LIMIT: Duration = Duration::from_secs(3);
@@ -28,12 +28,51 @@ impl<C: Cluster> Master<C> {
             secrets: self.secrets.borrow().keys().cloned().collect(),
             metrics: book.metrics.clone(),
             checkpoint: book.tally.checkpoint.clone(),
+            shards: self.shards_status(),
             ..bare_status(&self.dir, &self.stored, &self.planner.borrow())
         };
         for (name, GroupStatus { log_levels, .. }) in &mut status.groups {
             *log_levels = book.levels.of(name).to_string();
         }
+        let mut holdings = self.holdings();
+        for server in status.groups.get_mut(SERVERS).into_iter().flat_map(|it| &mut it.instances) {
+            server.shards = holdings.remove(&server.id);
+        }
         status
+    }
+
+    fn shards_status(&self) -> Option<ShardsStatus> {
+        let fleet = &self.book.borrow().fleet;
+        let (census, is_serving) = (fleet.census(), self.planner.borrow().is_serving());
+        Some(ShardsStatus {
+            count: self.stored.shards,
+            replicas: self.stored.job.servers.as_ref()?.replicas,
+            epoch: fleet.map().filter(|_| is_serving)?.epoch().0,
+            short_of_copies: census.short,
+            copied: census.copies_in_all.saturating_sub(census.to_copy),
+            to_copy: census.to_copy,
+        })
+    }
+
+    /// Of the servers that have reported, by instance.
+    pub(crate) fn holdings(&self) -> BTreeMap<u32, Holding> {
+        let (planner, fleet) = (self.planner.borrow(), &self.book.borrow().fleet);
+        let mut counts = BTreeMap::<_, (u32, u32)>::new();
+        for holders in fleet.map().iter().flat_map(|map| &map.holders()[..map.sharding().count()]) {
+            counts.entry(holders.owner()).or_default().0 += 1;
+            holders.copies.iter().for_each(|&server| counts.entry(server).or_default().1 += 1);
+        }
+        let holding = |server| {
+            let (report, (owned, copies)) =
+                (fleet.report(server)?, counts.remove(&server).unwrap_or_default());
+            let (used_bytes, limit_bytes, load) =
+                (report.memory_used, report.memory_limit, report.load);
+            Some((
+                planner.server(server)?.instance,
+                Holding { owned, copies, used_bytes, limit_bytes, load },
+            ))
+        };
+        planner.view().servers.into_keys().filter_map(holding).collect()
     }
 
     /// The status, with what has to be asked for.
@@ -78,12 +117,14 @@ pub(crate) fn bare_status(dir: &JobDir, stored: &StoredJob, planner: &Planner) -
     Status {
         name: stored.job.name.clone(),
         state: planner.state(),
+        activity: Some(planner.activity()),
         reason: planner.reason().map(str::to_owned),
         step: stored.start.step,
         supervised: true,
         master: MasterStatus::default(),
         store: stores::describe(dir, &stored.job.coordination).ok(),
         groups: planner.groups(),
+        shards: None,
         nodes: planner.nodes(),
         services: BTreeMap::new(),
         plugins: stored.plugins.clone(),

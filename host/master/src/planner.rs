@@ -11,6 +11,8 @@ mod mail;
 mod nodes;
 mod placing;
 mod report;
+mod servers;
+mod shift;
 mod stored;
 
 use std::collections::BTreeMap;
@@ -31,6 +33,7 @@ use instance::{Instance, Life};
 use mail::Mail;
 use nodes::Nodes;
 use placing::Policy;
+pub(crate) use servers::Shards;
 
 /// Time since the job began.
 pub(crate) type Time = Duration;
@@ -55,6 +58,8 @@ pub(crate) enum Input {
     /// With its process id.
     Launched(ContainerId, u32),
     Reached(ContainerId, Readiness),
+    /// A server listens at this address.
+    Announced(ContainerId, String),
     /// It can be asked to stop without a signal.
     Listening(ContainerId),
     GaveUp(ContainerId, String),
@@ -63,8 +68,16 @@ pub(crate) enum Input {
     Exited(ContainerId, Exit),
     /// The answer to [`Action::Confer`].
     Conferred(u64),
-    /// Every server has the shard map.
+    /// The servers have filled their shards, and there is a map.
     Assigned,
+    Shards(Shards),
+    /// A server is silent, and its backups have taken over all that it held.
+    Superseded(ContainerId),
+    /// The last copy of a shard is gone. Unless the job `rewinds` to a checkpoint, it fails.
+    Lost {
+        reason: String,
+        rewinds: bool,
+    },
     Settled(ContainerId),
     /// The servers can no longer train, or be trusted to save.
     Broken(String),
@@ -108,10 +121,12 @@ pub(crate) enum Action {
     Signal(LaunchId, Signal),
     /// Lets the handlers catch up with this many events, on which they may yet act.
     Confer(u64),
-    /// Gives the servers the shard map and this master's epoch, and watches them from then on.
+    /// Has the servers fill their shards, from a checkpoint if there is one.
     Assign,
-    /// Makes the servers agree on the last step of a trainer that has exited. Unless it `leaves`,
-    /// no later step can close without it, so a checkpoint holds only steps that all took part in.
+    /// Asks a trainer to leave at the end of its step, or of its piece.
+    Dismiss(ContainerId),
+    /// Tells the roster of a trainer that has exited. Unless it `leaves`, no later step can close
+    /// without it, so a checkpoint holds only steps that all took part in.
     Settle {
         trainer: ContainerId,
         leaves: bool,
@@ -152,8 +167,13 @@ pub(crate) struct Planner {
     mail: Mail,
     launch_timeout: Duration,
     heartbeat_timeout: Duration,
-    /// By when the servers must be ready.
-    start_limit: Time,
+    /// For the servers to get ready, and by when that is, if they have had to begin anew.
+    timeout: Duration,
+    start_limit: Option<Time>,
+    /// The job's shards, and the copies of each.
+    shard_count: u32,
+    replicas: u32,
+    shards: Option<Shards>,
     begun: bool,
     /// Everything that can run has been launched once.
     running: bool,
@@ -172,7 +192,7 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
-    pub(crate) fn new(job: &Job, nodes: Vec<Node>) -> Self {
+    pub(crate) fn new(job: &Job, shard_count: u32, nodes: Vec<Node>) -> Self {
         let with_servers = if job.servers.is_some() { Task::Due } else { Task::Done };
         let policy = |(name, used): (&String, &sateen_spec::PluginUse)| {
             (name.clone(), Policy::new(&used.plugin, nodes.len()))
@@ -185,7 +205,11 @@ impl Planner {
             mail: Mail::default(),
             launch_timeout: job.launch_timeout,
             heartbeat_timeout: job.coordination.heartbeat_timeout,
-            start_limit: job.timeout,
+            timeout: job.timeout,
+            start_limit: None,
+            shard_count,
+            replicas: job.servers.as_ref().map_or(0, |servers| servers.replicas),
+            shards: None,
             begun: false,
             running: false,
             launches: 0,
@@ -212,6 +236,7 @@ impl Planner {
             Input::PolicySwapped { policy, plugin } => self.policy_swapped(&policy, plugin),
             Input::Launched(id, pid) => self.launched(&id, pid),
             Input::Reached(id, readiness) => self.reached(&id, readiness),
+            Input::Announced(id, address) => self.announced(&id, address),
             // A server listens only for its log levels.
             Input::Listening(id) => self.with_life(&id, |life| life.listens = id.group != SERVERS),
             Input::GaveUp(id, reason) => self.with_life(&id, |life| life.give_up(reason, now)),
@@ -221,6 +246,9 @@ impl Planner {
                 self.conference.iter_mut().for_each(|(_, seen)| *seen = events.max(*seen))
             }
             Input::Assigned => self.assign = Task::Done,
+            Input::Shards(shards) => self.shards = Some(shards),
+            Input::Superseded(id) => self.with_life(&id, |life| life.superseded = true),
+            Input::Lost { reason, rewinds } => self.lost(reason, rewinds),
             Input::Settled(id) => {
                 self.instance_mut(&id).into_iter().for_each(|it| it.settling = None)
             }
@@ -239,9 +267,13 @@ impl Planner {
 
     pub(crate) fn plan(&mut self, now: Time) -> Vec<Action> {
         self.now = now;
+        if !self.is_ending() {
+            self.stop_drained();
+        }
         self.advance_changes();
         if self.begun && !self.is_ending() {
             self.start_groups();
+            self.assign_if_due();
         }
         self.end_if_due();
         if self.is_ending() {
@@ -259,13 +291,13 @@ impl Planner {
     /// When [`Self::plan`] must be called again, even if nothing has happened.
     pub(crate) fn deadline(&self) -> Option<Time> {
         let groups = self.groups.iter().flat_map(|group| group.deadlines(self.launch_timeout));
-        let start = (!self.is_ready()).then_some(self.start_limit);
+        let start = (!self.is_ready()).then_some(self.start_limit.unwrap_or(self.timeout));
         let all = groups.chain(start).chain(self.changes.deadlines()).chain(self.mail.deadlines());
         // What was due and is still there waits for an input, not for time.
         all.filter(|&deadline| deadline > self.now).min()
     }
 
-    /// Whether the servers, if there are any, have been ready.
+    /// Whether the servers, if there are any, have their shards.
     pub(crate) fn is_ready(&self) -> bool {
         self.assign == Task::Done
     }

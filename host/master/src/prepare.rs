@@ -213,8 +213,9 @@ impl Prepared {
             ));
         }
         let job = &self.stored.job;
-        let mut start = Position { step: manifest.step, trainers: manifest.trainers.clone() };
-        if job.mode == Mode::Sync || start.trainers.len() != job.trainers().count() {
+        let mut start = manifest.position();
+        if job.mode == Mode::Sync || start.trainers.len() != job.trainers(|it| it.instances).count()
+        {
             if start.trainers.iter().any(|&ended| ended > start.step) {
                 notes.push("trainers that were ahead of that step repeat their later steps".into());
             }

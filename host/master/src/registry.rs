@@ -7,15 +7,14 @@ use std::time::Duration;
 use sateen_cluster::Cluster;
 use sateen_coord::Endpoint;
 use sateen_model::store::StoreError;
-use sateen_model::{Epoch, ShardMap, Sharding};
-use sateen_spec::{MAX_CONTAINERS, Readiness, SERVERS};
+
+use sateen_spec::{MAX_CONTAINERS, SERVERS};
 use tokio::time::sleep;
 
 use crate::EndpointStatus;
 use crate::master::Master;
 use crate::planner::Input;
 
-const FIRST_MAP: Epoch = Epoch(1);
 /// So that a burst of exits shares one look.
 const SWEEP_PAUSE: Duration = Duration::from_millis(20);
 
@@ -28,33 +27,18 @@ impl<C: Cluster> Master<C> {
         std::future::pending().await
     }
 
-    /// Returns the addresses of all servers, once they are announced.
-    async fn find_servers(&self) -> Result<Vec<String>, StoreError> {
-        let wanted = self.stored.job.servers.as_ref().map_or(0, |servers| servers.instances);
-        let (mut seen, mut addresses) = (None, BTreeMap::new());
-        while addresses.len() < wanted as usize && self.book.borrow().map.is_none() {
+    async fn find_servers(&self) -> Result<(), StoreError> {
+        let mut seen = None;
+        while self.stored.job.servers.is_some() {
             let now = self.tenure.stores.shared.discover(SERVERS, seen.as_ref()).await?;
             for Endpoint { owner, address, .. } in &now.value {
                 if owner.id.group == SERVERS && self.planner.borrow().is_stopping(owner).is_ok() {
-                    addresses.insert(owner.id.instance, address.clone());
-                    self.observe(Input::Reached(owner.id.clone(), Readiness::Signalled));
+                    self.observe(Input::Announced(owner.id.clone(), address.clone()));
                 }
             }
             seen = Some(now);
         }
-        Ok(addresses.into_values().collect())
-    }
-
-    /// The one that an earlier master has stored, or else a new one.
-    pub(crate) async fn shard_map(&self) -> Result<ShardMap, String> {
-        let addresses = self.find_servers().await.map_err(|error| error.to_string())?;
-        let map = &mut self.book.borrow_mut().map;
-        if map.is_none() {
-            let shards = Sharding::new(self.stored.shards).into_iter().flat_map(Sharding::shards);
-            let owners = shards.map(|shard| ShardMap::first_owner(shard, addresses.len() as u32));
-            *map = ShardMap::new(FIRST_MAP, owners.collect(), addresses);
-        }
-        map.clone().ok_or_else(|| "the stored job has no valid number of shards".into())
+        Ok(())
     }
 
     /// Without this, others would wait a session's time-out for a dead container's locks.

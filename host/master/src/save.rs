@@ -1,21 +1,96 @@
 //! The master's part in saving a checkpoint.
+//!
+//! The job is held at one step only until the owners have frozen their shards. They write them while
+//! training goes on.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use futures::future::join_all;
 use sateen_cluster::Cluster;
-use sateen_model::{Mode, Position};
-use sateen_params::checkpoint::{Contents, Manifest, Pending, prune};
+use sateen_model::{Position, Refusal, ServerId};
+use sateen_params::checkpoint::{Checkpoint, Contents, Manifest, Pending, prune};
 use sateen_spec::ActivePlugin;
-use sateen_wire::HoldStub;
+use sateen_wire::{Attempts, CallError, FrozenStub};
+use tokio::sync::MutexGuard;
+use tokio::time::{sleep, timeout};
 
 use crate::Event;
 use crate::master::{Master, off_thread};
-use crate::servers::{ANSWER_LIMIT, each};
+
+/// A master that hangs in the middle of a save keeps training waiting no longer than this.
+const LEASE: Duration = Duration::from_secs(10);
+
+/// A checkpoint that lacks only its commit.
+pub(crate) type Written = (Pending, Manifest);
+
+/// While it lives, no shard is handed over and no optimizer changes.
+pub(crate) struct Saving<'a, C: Cluster> {
+    master: &'a Master<C>,
+    _alone: MutexGuard<'a, ()>,
+}
+
+impl<C: Cluster> Drop for Saving<'_, C> {
+    fn drop(&mut self) {
+        self.master.book.borrow_mut().fleet.is_saving = false;
+        self.master.touch();
+    }
+}
+
+/// Each step is one attempt. After an error that calls for another, all begins anew.
+impl<C: Cluster> Saving<'_, C> {
+    /// The job must be held at `step`.
+    pub(crate) async fn freeze(&self, step: u64) -> Result<Vec<(ServerId, FrozenStub)>, CallError> {
+        let (master, epoch) = (self.master, self.master.tenure.epoch);
+        let plan = master.book.borrow().fleet.optimizers().clone();
+        let frozen = master.on_each_owner(async |server, shards| {
+            let frozen = server.freeze(epoch, step, shards).await?;
+            // A resume has no optimizer to fall back to, so it must not get one that has faulted.
+            let faults = server.report(epoch, None).await?.standing.faults;
+            match plan.lines.values().any(|line| faults.contains_key(&line.running().id)) {
+                true => Err(Refusal::StaleMap.into()),
+                false => Ok(frozen),
+            }
+        });
+        frozen.await
+    }
+
+    pub(crate) async fn write(
+        &self,
+        folder: &Path,
+        Position { step, trainers, pieces }: Position,
+        frozen: Vec<(ServerId, FrozenStub)>,
+    ) -> Result<Written, CallError> {
+        let (master, job) = (self.master, &self.master.stored.job);
+        let plugins = master.book.borrow().plugins.clone();
+        let (folder, dir, held) = (folder.to_owned(), master.dir.clone(), plugins.clone());
+        let pending = off_thread(move || {
+            let pending = Pending::begin(&folder)?;
+            let add = |(_, _, it): (_, _, &ActivePlugin)| {
+                pending.add_plugin(it, &dir.plugin_file(&it.digest))
+            };
+            held.iter().try_for_each(add).map(|()| pending)
+        });
+        let pending = pending.await.map_err(Refusal::Failed)?;
+
+        let save = async |(owner, frozen): (ServerId, FrozenStub)| {
+            master.router.call(owner, async |_| frozen.save(pending.path()).await).await
+        };
+        let mut contents = Contents::default();
+        // All of them end before the folder is removed, even if one fails.
+        for share in join_all(frozen.into_iter().map(save)).await {
+            let share = serde_json::from_slice(&share?);
+            contents.merge(share.map_err(|error| Refusal::Failed(error.to_string()))?);
+        }
+        let declared = job.uses().map(|(role, name, it)| (role.key(name), it.clone())).collect();
+        let (job, seed) = (job.name.clone(), job.seed);
+        Ok((pending, Manifest { job, step, trainers, pieces, seed, plugins, declared, contents }))
+    }
+}
 
 impl<C: Cluster> Master<C> {
     /// Adds a checkpoint to `folder`, and returns its path.
     pub(crate) async fn save(&self, folder: &Path) -> Result<PathBuf, String> {
-        let _alone = self.steady().await.map_err(|refusal| refusal.to_string())?;
         self.commit(self.write(folder).await?).await
     }
 
@@ -23,103 +98,123 @@ impl<C: Cluster> Master<C> {
         self.stored.job.checkpoints.dir.clone().unwrap_or_else(|| self.dir.checkpoints())
     }
 
-    /// A resume has no optimizer to fall back to, so it must not get one that has faulted.
-    async fn write(&self, folder: &Path) -> Result<(Pending, Manifest), String> {
-        loop {
-            let written = self.write_once(folder).await?;
-            if !self.catch_up().await.map_err(|refusal| refusal.to_string())? {
-                return Ok(written);
+    pub(crate) async fn begin_saving(&self) -> Result<Saving<'_, C>, Refusal> {
+        let saving = Saving { _alone: self.switching.lock().await, master: self };
+        self.steady().await?;
+        self.book.borrow_mut().fleet.is_saving = true;
+        // The router then has the map in which the owners stay.
+        self.durable().await;
+        Ok(saving)
+    }
+
+    /// It outlasts the death of any server that the job does.
+    pub(crate) async fn write(&self, folder: &Path) -> Result<Written, String> {
+        let (limit, mut attempts) = (self.stored.job.timeout, Attempts::default());
+        let attempt = async || {
+            let saving = self.begin_saving().await?;
+            let held = self.on_roster(async |server| {
+                let hold = server.hold(self.tenure.epoch, 0).await?;
+                Ok((hold.reach(Some(LEASE)).await?, hold))
+            });
+            let (position, hold) = held.await?;
+            let frozen = saving.freeze(position.step).await?;
+            drop(hold);
+            saving.write(folder, position, frozen).await
+        };
+        let write = async {
+            loop {
+                match attempts.judge(attempt().await) {
+                    Ok(Some(written)) => return Ok(written),
+                    Err(refusal)
+                        if self.planner.borrow().is_ready()
+                            || self.planner.borrow().is_ending() =>
+                    {
+                        return Err(refusal.to_string());
+                    }
+                    _ => sleep(attempts.pause()).await,
+                }
             }
-        }
+        };
+        let late = |_| Err(format!("it took longer than {limit:?} (`training.timeout`)"));
+        timeout(limit, write).await.unwrap_or_else(late)
     }
 
-    async fn write_once(&self, folder: &Path) -> Result<(Pending, Manifest), String> {
-        let (job, plugins) = (&self.stored.job, self.book.borrow().plugins.clone());
-        let (folder, dir, held) = (folder.to_owned(), self.dir.clone(), plugins.clone());
-        let pending = off_thread(move || {
-            let pending = Pending::begin(&folder)?;
-            let add = |(_, _, it): (_, _, &ActivePlugin)| {
-                pending.add_plugin(it, &dir.plugin_file(&it.digest))
-            };
-            held.iter().try_for_each(add).map(|()| pending)
-        })
-        .await?;
-
-        let stubs = self.stubs().await.map_err(|refusal| refusal.to_string())?;
-        let holds = stubs.iter().map(|stub| stub.hold(self.tenure.epoch));
-        let holds = each(ANSWER_LIMIT, holds).await.map_err(|failure| failure.to_string())?;
-        let Position { step, trainers } = agree(job.mode, holds.iter().map(HoldStub::position));
-        let shares =
-            each(job.timeout, holds.iter().map(|hold| hold.save(pending.path(), step))).await;
-        drop(holds);
-
-        let mut contents = Contents::default();
-        for share in shares.map_err(|failure| failure.to_string())? {
-            contents.merge(serde_json::from_slice(&share).map_err(|error| error.to_string())?);
-        }
-        let declared = job.uses().map(|(role, name, it)| (role.key(name), it.clone())).collect();
-        let (job, seed) = (job.name.clone(), job.seed);
-        Ok((pending, Manifest { job, step, trainers, seed, plugins, declared, contents }))
-    }
-
-    async fn commit(&self, (pending, manifest): (Pending, Manifest)) -> Result<PathBuf, String> {
+    pub(crate) async fn commit(&self, (pending, manifest): Written) -> Result<PathBuf, String> {
         let step = manifest.step;
         self.durable().await;
         let path = off_thread(move || pending.commit(&manifest)).await?;
         self.record(Event::CheckpointSaved { path: path.clone(), step });
-        self.step.update(|known| known.max(step));
-        self.book.borrow_mut().tally.checkpoint = Some(path.clone());
+        self.note_step(step);
+        let tally = &mut self.book.borrow_mut().tally;
+        tally.checkpoint = Some(path.clone());
+        if path.parent() == Some(&self.own_checkpoints()) {
+            tally.own_checkpoint = Some(path.clone());
+        }
         Ok(path)
     }
 
-    /// Saves to the job's own folder of checkpoints, as it ends.
-    pub(crate) async fn save_last(&self, completed: bool) -> Result<(), String> {
-        let _alone = self.steady().await.map_err(|refusal| refusal.to_string())?;
-        let (job, stored) = (&self.stored.job, &self.stored);
-        let save = async |folder: &Path| {
-            let (pending, manifest) = self.write(folder).await?;
-            let trained =
-                manifest.step > stored.start.step || manifest.updates() != stored.start_updates;
-            // Otherwise it would only hide the last checkpoint that is worth resuming.
-            if completed || trained {
-                self.commit((pending, manifest)).await.map(Some)
-            } else {
-                Ok(None)
-            }
+    /// One that is not would only hide the last checkpoint that is worth resuming.
+    pub(crate) fn has_trained(&self, manifest: &Manifest) -> bool {
+        manifest.step > self.stored.start.step || manifest.updates() != self.stored.start_updates
+    }
+
+    /// Whether the last periodic checkpoint holds just the same.
+    pub(crate) async fn is_repetition(&self, manifest: &Manifest) -> bool {
+        let tally = {
+            let tally = &self.book.borrow().tally;
+            tally.own_checkpoint.clone().filter(|own| tally.checkpoint.as_ref() == Some(own))
         };
-        let fallback = self.dir.checkpoints();
-        let folder = self.own_checkpoints();
-        if let Err(error) = save(&folder).await {
-            let rescue =
-                if folder == fallback { None } else { save(&fallback).await.unwrap_or(None) };
-            let rescue = rescue.map(|path| format!("; it is in {} instead", path.display()));
-            return Err(format!(
-                "the last checkpoint could not be saved: {error}{}",
-                rescue.unwrap_or_default()
-            ));
-        }
-        // A run that broke off must not cost the model of one that completed.
-        if let Some(keep) = job.checkpoints.keep.filter(|_| completed) {
+        let Some(last) = tally.filter(|_| self.stored.job.checkpoints.period.is_some()) else {
+            return false;
+        };
+        let json = |manifest: &Manifest| serde_json::to_value(manifest).ok();
+        off_thread(move || Checkpoint::open(&last))
+            .await
+            .is_ok_and(|last| json(last.manifest()) == json(manifest))
+    }
+
+    /// Keeps the newest `checkpoint.keep` in the job's own folder.
+    pub(crate) async fn prune(&self) {
+        let (job, folder) = (&self.stored.job, self.own_checkpoints());
+        self.durable().await;
+        // Otherwise the servers may be reading one of them.
+        if let Some(keep) = job.checkpoints.keep.filter(|_| self.planner.borrow().is_ready()) {
             let name = job.name.clone();
-            self.durable().await;
             if let Err(error) = off_thread(move || prune(&folder, &name, keep as usize)).await {
                 tracing::warn!("cannot remove an old checkpoint: {error}");
             }
         }
+    }
+
+    /// Saves to the job's own folder of checkpoints, as it ends.
+    pub(crate) async fn save_last(&self, completed: bool) -> Result<(), String> {
+        let _after_periodic = self.saving_periodically.lock().await;
+        let save = async |folder: &Path| {
+            let written = self.write(folder).await?;
+            if (completed || self.has_trained(&written.1)) && !self.is_repetition(&written.1).await
+            {
+                self.commit(written).await.map(Some)
+            } else {
+                Ok(None)
+            }
+        };
+        let (folder, fallback) = (self.own_checkpoints(), self.dir.checkpoints());
+        let saved = match save(&folder).await {
+            Ok(saved) => saved,
+            Err(error) => {
+                let rescue =
+                    if folder == fallback { None } else { save(&fallback).await.unwrap_or(None) };
+                let rescue = rescue.map(|path| format!("; it is in {} instead", path.display()));
+                return Err(format!(
+                    "the last checkpoint could not be saved: {error}{}",
+                    rescue.unwrap_or_default()
+                ));
+            }
+        };
+        // Without a period, a run that broke off must not cost the model of one that completed.
+        if completed || (saved.is_some() && self.stored.job.checkpoints.period.is_some()) {
+            self.prune().await;
+        }
         Ok(())
     }
-}
-
-/// The position of a checkpoint, from those at which the servers are held.
-fn agree<'a>(mode: Mode, held: impl Iterator<Item = &'a Position>) -> Position {
-    if mode == Mode::Sync {
-        // A step that one server has closed is one that all can.
-        return Position { step: held.map(|it| it.step).max().unwrap_or(0), trainers: Vec::new() };
-    }
-    // There is no such moment here, so this only says what the checkpoint holds at least.
-    let least = |a: Position, b: Position| Position {
-        step: a.step.min(b.step),
-        trainers: a.trainers.into_iter().zip(b.trainers).map(|(a, b)| a.min(b)).collect(),
-    };
-    held.cloned().reduce(least).unwrap_or_default()
 }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use sateen_cluster::Cluster;
 use sateen_coord::Attachment;
-use sateen_model::{ContainerId, LaunchId, Refusal, ShardMap, Trainer, TrainerId};
+use sateen_model::{ContainerId, Epoch, LaunchId, Refusal, Request, ShardMap, Trainer, TrainerId};
 use sateen_spec::{Readiness, SERVERS};
 use sateen_wire::{Command, Conditions, MasterService, News, Notice, Seen, Welcome, check_metrics};
 
@@ -47,7 +47,7 @@ impl<C: Cluster> Service<C> {
         let map = match instance {
             // They cannot be ready before they have joined.
             Some((SERVERS, _)) => None,
-            _ => master.await_ready().await?.map(|servers| servers.map.clone()),
+            _ => master.await_ready().await.map(|()| master.book.borrow().fleet.map().cloned())?,
         };
         let mut welcome =
             Welcome { mode: job.mode, step: 0, instances: 1, trainer: None, map, launch: 0 };
@@ -71,20 +71,12 @@ impl<C: Cluster> Service<C> {
         id: TrainerId,
     ) -> Result<(Trainer, u64), Refusal> {
         let master = &self.master;
-        let _alone = master.settling[&id].lock().await;
-        let incarnation = master.incarnation(container);
-        let step = match incarnation {
-            0 => master.stored.trainers().find(|(other, _)| *other == id).map_or(0, |it| it.1),
-            _ => {
-                // A successor must not hand out an incarnation that is fenced.
-                master.durable().await;
-                let settled =
-                    master.await_servers().await?.settle(Trainer { id, incarnation }, false);
-                settled.await?
-            }
-        };
-        master.book.borrow_mut().incarnations.insert(container.to_string(), incarnation + 1);
-        Ok((Trainer { id, incarnation: incarnation + 1 }, step))
+        let trainer = Trainer { id, incarnation: master.incarnation(container) + 1 };
+        master.book.borrow_mut().incarnations.insert(container.to_string(), trainer.incarnation);
+        // A successor must not hand it out again.
+        master.durable().await;
+        let admitted = master.on_roster(async |server| server.ask(&Request::Admit(trainer)).await);
+        Ok((trainer, admitted.await?.step()))
     }
 
     fn notice(&self, caller: LaunchId, notice: Notice) -> Result<(), Refusal> {
@@ -135,8 +127,11 @@ impl<C: Cluster> MasterService for Service<C> {
         self.once_stored(self.welcome(instance).await).await
     }
 
-    async fn shard_map(&self) -> Result<ShardMap, Refusal> {
-        self.once_stored(self.master.await_servers().await.map(|it| it.map.clone())).await
+    async fn shard_map(&self, after: Epoch) -> Result<ShardMap, Refusal> {
+        tokio::select! {
+            map = self.master.router.later_than(after) => Ok(ShardMap::clone(&map)),
+            over = self.master.while_serving(|| None) => self.once_stored(over).await,
+        }
     }
 
     async fn report(&self, new: Vec<(String, f64)>, durably: bool) -> Result<(), Refusal> {

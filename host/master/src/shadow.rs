@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use sateen_cluster::Cluster;
+use sateen_fleet::PROBATION_STEPS;
 use sateen_model::Refusal;
 use sateen_spec::ActivePlugin;
 use sateen_wire::{Comparison, Order, Updates};
 
-use crate::lines::PROBATION_STEPS;
 use crate::master::Master;
 
 /// The answer is stored, so it must stay short.
@@ -20,12 +20,15 @@ impl<C: Cluster> Master<C> {
         candidate: ActivePlugin,
         limit: Duration,
     ) -> Result<String, Refusal> {
-        let current = self.book.borrow().lines.running(name).plugin.clone();
+        let current = self.running(name);
         let head =
             format!("{candidate} ran in the shadow of {}, and stored nothing", current.plugin);
         let (optimizer, plugins) = (name.to_owned(), [current, candidate]);
         let shadow = Order::Shadow { optimizer, plugins, steps: PROBATION_STEPS, limit };
-        let all = merge(self.order(shadow).await?);
+        let compared =
+            self.on_each_owner(async |server, _| server.order(self.tenure.epoch, &shadow).await);
+        let compared = compared.await.map_err(|error| Refusal::Failed(error.to_string()))?;
+        let all = merge(compared.into_iter().map(|(_, comparison)| comparison));
         match &all.fault {
             Some(fault) => Err(Refusal::Failed(format!(
                 "{head}\n{}faults: it faulted {fault}",
@@ -39,7 +42,7 @@ impl<C: Cluster> Master<C> {
     }
 }
 
-fn merge(of_servers: Vec<Comparison>) -> Comparison {
+fn merge(of_servers: impl Iterator<Item = Comparison>) -> Comparison {
     let add = |[a, b]: [f64; 2], [c, d]: [f64; 2]| [a + c, b + d];
     let mut all = Comparison::default();
     for Comparison { batches, seconds, parameters, fault } in of_servers {

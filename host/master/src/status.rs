@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub struct Status {
     pub name: String,
     pub state: JobState,
+    /// `None` once the job has ended.
+    pub activity: Option<Activity>,
     /// Why the job failed, or else what keeps its master from acting.
     pub reason: Option<String>,
     pub step: u64,
@@ -21,6 +23,8 @@ pub struct Status {
     /// `embedded`, or ZooKeeper's addresses and the root of the job's tree.
     pub store: Option<String>,
     pub groups: BTreeMap<String, GroupStatus>,
+    /// `None` while no server has any.
+    pub shards: Option<ShardsStatus>,
     pub nodes: Vec<NodeStatus>,
     /// What is announced, by service.
     #[serde(default)]
@@ -33,6 +37,44 @@ pub struct Status {
     pub metrics: BTreeMap<String, Option<f64>>,
     /// The last one that this run saved.
     pub checkpoint: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Activity {
+    Starting,
+    Ready,
+    ScalingOut,
+    ScalingIn,
+    Restarting,
+    RollingBack,
+    Recovering,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShardsStatus {
+    pub count: u32,
+    pub replicas: u32,
+    /// Of the map that says where they are.
+    pub epoch: u64,
+    /// The shards that have fewer than `replicas` copies.
+    pub short_of_copies: usize,
+    /// The copies that the moves under way have made, and have still to make.
+    pub copied: usize,
+    pub to_copy: usize,
+}
+
+/// What one server has.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Holding {
+    pub owned: u32,
+    /// Those that it owns included.
+    pub copies: u32,
+    /// Of its rows, slots and staged pushes, and the most that it takes.
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+    /// The share of their recent time that its threads were busy.
+    pub load: f64,
 }
 
 /// The master runs on the machine that started the job, and takes nothing of a node's capacity.
@@ -96,6 +138,8 @@ pub struct InstanceStatus {
     /// What its processes use, while it runs.
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
+    /// A server's.
+    pub shards: Option<Holding>,
     pub pending: Option<PendingStatus>,
     /// How its last launch ended, in words.
     pub exit: Option<String>,
@@ -144,6 +188,20 @@ impl JobState {
 impl InstanceState {
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+impl fmt::Display for Activity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Starting => "starting",
+            Self::Ready => "ready",
+            Self::ScalingOut => "scaling out",
+            Self::ScalingIn => "scaling in",
+            Self::Restarting => "restarting",
+            Self::RollingBack => "rolling back",
+            Self::Recovering => "recovering",
+        })
     }
 }
 

@@ -4,17 +4,16 @@ use std::fs;
 use std::sync::Arc;
 
 use sateen_cluster::Cluster;
-use sateen_model::{ContainerId, Node, Refusal, Slot};
+use sateen_model::{ContainerId, Node, Refusal};
 use sateen_sandbox::handler::{self, View};
 use sateen_sandbox::placement::{Candidate, Request};
 use sateen_sandbox::{ConfigureError, Loaded, Plugin, Settings};
 use sateen_spec::{ActivePlugin, Role, choices, write_atomically};
-use sateen_wire::{HoldStub, Slots, Swap};
+use sateen_wire::{HoldStub, Swap};
 
 use crate::Event;
 use crate::master::{Master, off_thread};
 use crate::planner::{Input, Ticket};
-use crate::servers::{ANSWER_LIMIT, each};
 
 type Result<T = ()> = std::result::Result<T, Refusal>;
 
@@ -27,7 +26,7 @@ impl<C: Cluster> Master<C> {
                 return Ok(());
             }
             Some(step) => tokio::try_join!(self.hold_at(step), self.load(swap))?.0,
-            None => Vec::new(),
+            None => None,
         };
         let is_next = || self.book.borrow().commands.is_next_swap(ticket, &self.stored.plugins);
         self.until(|_| Ok(is_next().then_some(()))).await?;
@@ -68,23 +67,20 @@ impl<C: Cluster> Master<C> {
         Ok(())
     }
 
-    /// Returns when the job is at `step`, where in sync mode it stays while the holds live.
-    async fn hold_at(&self, step: u64) -> Result<Vec<HoldStub>> {
-        self.await_servers().await?;
-        let stubs = self.stubs().await?.iter();
-        let holds = each(ANSWER_LIMIT, stubs.map(|stub| stub.hold(self.tenure.epoch))).await?;
-        if holds.iter().any(|hold| hold.position().step > step) {
-            return Ok(Vec::new());
-        }
+    /// Returns when the job is at `step` or beyond. In sync mode it stays there while the hold lives.
+    async fn hold_at(&self, step: u64) -> Result<Option<HoldStub>> {
         // Training itself takes this time, so it has no limit but the job's end.
-        let reached = futures::future::try_join_all(holds.iter().map(|hold| hold.reach(step)));
-        let ending =
-            self.until(|planner| Ok(planner.is_ending().then(|| planner.ending_refusal())));
+        let reached = self.on_roster(async |server| {
+            let hold = server.hold(self.tenure.epoch, step).await?;
+            if hold.step() > step {
+                return Ok(None);
+            }
+            hold.reach(None).await.map(|_| Some(hold))
+        });
         tokio::select! {
-            reached = reached => reached.map_err(|error| Refusal::Failed(error.to_string()))?,
-            Ok(ending) = ending => return Err(ending),
-        };
-        Ok(holds)
+            reached = reached => reached,
+            ending = self.await_ending() => Err(ending),
+        }
     }
 
     /// Compiles the plugin, and finds the name of the use that it is for.
@@ -159,7 +155,8 @@ impl<C: Cluster> Master<C> {
         let in_use = || {
             let book = self.book.borrow();
             let active = book.plugins.iter().chain(self.stored.plugins.iter()).map(|(_, _, it)| it);
-            let all = active.chain(book.lines.versions().map(|version| &version.plugin));
+            let all =
+                active.chain(book.fleet.optimizers().versions().map(|version| &version.plugin));
             Vec::from_iter(all.map(|it| self.dir.plugin_file(&it.digest)))
         };
         // Those that a successor could still need, and those that have come meanwhile.
@@ -203,19 +200,4 @@ fn try_out(
         }
     }
     Ok(())
-}
-
-pub(crate) fn describe_slots([old, new]: &Slots) -> String {
-    let names = |of: &[Slot], other: &[Slot], shared: bool| {
-        let slots = of.iter().filter(|slot| other.iter().any(|it| it.is_like(slot)) == shared);
-        let names = Vec::from_iter(slots.map(|slot| slot.name.as_str())).join(", ");
-        if names.is_empty() { "none".into() } else { names }
-    };
-    let is_whole = new.iter().all(|slot| old.iter().any(|it| it.is_like(slot)));
-    let count = if is_whole { "goes on" } else { "starts again" };
-    let [kept, fresh, dropped] =
-        [names(new, old, true), names(new, old, false), names(old, new, false)];
-    format!(
-        "slots kept: {kept}\nslots fresh: {fresh}\nslots dropped after the probation: {dropped}\nupdate count: {count}"
-    )
 }

@@ -25,8 +25,8 @@ id! {
     ShardId(u32)
 }
 id! {
-    /// An instance of the group `servers`.
-    ServerId(u32)
+    /// One launch of a server, by its number. A server that is restarted is another, and is empty.
+    ServerId(u64)
 }
 id! {
     /// Grows whenever what it stamps, a shard map or a master, is superseded.
@@ -48,7 +48,9 @@ impl ParameterId {
 }
 
 /// An instance of a trainer group. Gradients are summed in the order of these ids.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct TrainerId {
     /// The group's place among the job file's trainer groups.
     pub group: u32,
@@ -66,7 +68,9 @@ impl fmt::Display for TrainerId {
 }
 
 /// One life of a trainer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Trainer {
     pub id: TrainerId,
     /// Grows each time that the instance joins the job, from 1.

@@ -9,13 +9,17 @@ mod distinct;
 mod finite;
 mod ids;
 mod level;
+mod map;
 mod message;
 mod optimizer;
 mod parameter;
+mod pieces;
 mod push;
 mod refusal;
+mod roster;
 mod setting;
 mod sharding;
+mod standing;
 mod step;
 pub mod store;
 
@@ -25,13 +29,17 @@ pub use distinct::Distinct;
 pub use finite::{all_finite, copy_finite};
 pub use ids::{Epoch, ParameterId, ServerId, ShardId, Trainer, TrainerId, VersionId};
 pub use level::{Level, Levels};
+pub use map::{Holders, Learner, ShardMap};
 pub use message::Message;
-pub use optimizer::{Batch, Optimizer, Slot, SlotShape};
-pub use parameter::{Init, Kind, Parameter, SLICE_VALUES};
+pub use optimizer::{Batch, Layout, Optimizer, Slot, SlotId, SlotShape};
+pub use parameter::{Init, Kind, MAX_PARAMETERS, Parameter, SLICE_VALUES};
+pub use pieces::{Cursor, Pieces};
 pub use push::{MAX_PART_VALUES, MAX_PUSHES_IN_FLIGHT, Part, PushId, Stamp};
 pub use refusal::Refusal;
+pub use roster::{Closing, Reply, Request, Switch, Take};
 pub use setting::Setting;
-pub use sharding::{MAX_SHARDS, ShardMap, Sharding, mix};
+pub use sharding::{MAX_SHARDS, Sharding, mix};
+pub use standing::{Append, Extent, Report, Standing};
 pub use step::{Mode, Position, Progress};
 
 // Values cross the wire, the sandbox and checkpoint files as the bytes that they are in memory.

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::VersionId;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SlotShape {
@@ -29,6 +31,33 @@ impl Slot {
             SlotShape::Element => width,
             SlotShape::Row => 1,
         }
+    }
+}
+
+/// Names a slot's values for as long as swaps carry them over: where it began, and its place there.
+pub type SlotId = (VersionId, usize);
+
+/// What one version of an optimizer stores.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub version: VersionId,
+    pub slots: Vec<Slot>,
+    pub ids: Vec<SlotId>,
+    /// The version with which the update count began: the last one that had a fresh slot.
+    pub origin: VersionId,
+}
+
+impl Layout {
+    /// It goes on from the slots of `after` that are like its own.
+    pub fn new(version: VersionId, slots: Vec<Slot>, after: Option<&Self>) -> Self {
+        let carried = |slot: &Slot| {
+            let after = after?;
+            after.ids.get(after.slots.iter().position(|old| old.is_like(slot))?).copied()
+        };
+        let ids = slots.iter().enumerate();
+        let ids = Vec::from_iter(ids.map(|(place, it)| carried(it).unwrap_or((version, place))));
+        let origin = after.filter(|_| ids.iter().all(|id| id.0 != version)).map(|it| it.origin);
+        Self { version, slots, ids, origin: origin.unwrap_or(version) }
     }
 }
 

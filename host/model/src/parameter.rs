@@ -11,6 +11,9 @@ use crate::{ParameterId, Refusal};
 /// too small to be worth a message, unless the whole tensor is.
 pub const SLICE_VALUES: usize = 8192;
 
+/// Tables and dense tensors in one job. It keeps a checkpoint's description within one message.
+pub const MAX_PARAMETERS: usize = 4096;
+
 const MAX_NAME_BYTES: usize = 256;
 /// A row must fit one part of a push.
 const MAX_DIM: u32 = 65_536;

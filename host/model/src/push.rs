@@ -1,5 +1,7 @@
 //! How a pull or a push is cut up and named.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{ShardId, Trainer};
 
 /// The most values in a [`Part`] (256 KiB), so that large transfers overlap with arithmetic.
@@ -9,7 +11,7 @@ pub const MAX_PART_VALUES: usize = 65_536;
 pub const MAX_PUSHES_IN_FLIGHT: usize = 256;
 
 /// Names a push, however often it is sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PushId {
     pub trainer: Trainer,
     /// Counts this incarnation's pushes.
@@ -17,7 +19,7 @@ pub struct PushId {
 }
 
 /// What every message of a push carries.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Stamp {
     pub id: PushId,
     /// All of this trainer's pushes with a lower sequence number are acknowledged.

@@ -1,8 +1,6 @@
-//! Which shard holds a key, and which server holds a shard.
+//! Which shard holds a key.
 
-use serde::{Deserialize, Serialize};
-
-use crate::{Epoch, Kind, Parameter, ServerId, ShardId};
+use crate::{Kind, Parameter, ShardId};
 
 /// Each shard costs an optimizer call for every push, and a file in every checkpoint.
 pub const MAX_SHARDS: u32 = 4096;
@@ -33,6 +31,11 @@ impl Sharding {
         (0..self.0).map(ShardId)
     }
 
+    /// The roster is placed, copied and moved as one more shard, after the others.
+    pub fn roster(self) -> ShardId {
+        ShardId(self.0)
+    }
+
     /// Uses the hash's high bits, which leaves the low ones to the index within a shard.
     #[inline]
     pub fn of_row(self, id: u64) -> ShardId {
@@ -61,64 +64,6 @@ impl Sharding {
     }
 }
 
-/// The owner of every shard, and the address of every owner.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Unchecked")]
-pub struct ShardMap {
-    epoch: Epoch,
-    #[serde(skip_serializing)]
-    sharding: Sharding,
-    owners: Vec<ServerId>,
-    addresses: Vec<String>,
-}
-
-#[derive(Deserialize)]
-struct Unchecked {
-    epoch: Epoch,
-    owners: Vec<ServerId>,
-    addresses: Vec<String>,
-}
-
-impl TryFrom<Unchecked> for ShardMap {
-    type Error = &'static str;
-
-    fn try_from(Unchecked { epoch, owners, addresses }: Unchecked) -> Result<Self, &'static str> {
-        Self::new(epoch, owners, addresses).ok_or("not a shard map")
-    }
-}
-
-impl ShardMap {
-    /// `None` if there are no shards or too many, or an owner has no address.
-    pub fn new(epoch: Epoch, owners: Vec<ServerId>, addresses: Vec<String>) -> Option<Self> {
-        let sharding = Sharding::new(owners.len().try_into().ok()?)?;
-        let known = owners.iter().all(|owner| (owner.0 as usize) < addresses.len());
-        known.then_some(Self { epoch, sharding, owners, addresses })
-    }
-
-    /// The owner of `shard` in a job that starts with `servers` servers.
-    pub fn first_owner(shard: ShardId, servers: u32) -> ServerId {
-        ServerId(shard.0 % servers)
-    }
-
-    pub fn epoch(&self) -> Epoch {
-        self.epoch
-    }
-
-    pub fn sharding(&self) -> Sharding {
-        self.sharding
-    }
-
-    /// By shard.
-    pub fn owners(&self) -> &[ServerId] {
-        &self.owners
-    }
-
-    /// By server.
-    pub fn addresses(&self) -> &[String] {
-        &self.addresses
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -131,11 +76,5 @@ mod tests {
             (0..64_000u64).for_each(|i| counts[sharding.of_row(i * stride).0 as usize] += 1);
             assert!(counts.iter().all(|count| (850..1150).contains(count)), "{counts:?}");
         }
-    }
-
-    #[test]
-    fn a_map_names_only_known_servers() {
-        assert!(ShardMap::new(Epoch(1), vec![ServerId(1)], vec!["a".into()]).is_none());
-        assert!(ShardMap::new(Epoch(1), vec![], vec!["a".into()]).is_none());
     }
 }

@@ -1,8 +1,10 @@
 //! How trainers keep pace with each other.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::ParameterId;
+use crate::{Cursor, ParameterId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -16,7 +18,7 @@ pub enum Mode {
 }
 
 /// How far a trainer has come.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     /// The steps that it has ended, those before a resume included.
     pub ended: u64,
@@ -31,4 +33,7 @@ pub struct Position {
     pub step: u64,
     /// The steps that each has ended, in their order. Outside sync mode they differ.
     pub trainers: Vec<u64>,
+    /// By name. A piece that is not finished is among those to hand out again.
+    #[serde(default)]
+    pub pieces: BTreeMap<String, Cursor>,
 }

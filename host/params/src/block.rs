@@ -1,25 +1,40 @@
 //! One shard's share of one parameter, of either kind.
 
+mod frozen;
 mod slots;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
-use sateen_model::{Parameter, Refusal, Slot, VersionId};
+use sateen_model::{Layout, Parameter, Refusal, Slot, SlotId, VersionId};
+use serde::{Deserialize, Serialize};
 
 use crate::budget::Reservation;
 use crate::dense::Dense;
-use crate::index::MAX_ROWS;
-use crate::lineup::SlotId;
+use crate::index::{MAX_ROWS, Row};
+use crate::journal::Journal;
 use crate::schema::column_widths;
+use crate::shard::Change;
 use crate::table::Table;
 use crate::worker::{Attempt, Halt, Kernel, Update};
-use crate::{ApplyError, Layout, Schema};
+use crate::{ApplyError, Schema};
+use frozen::Frozen;
+pub(crate) use frozen::run_keys;
 
 pub(crate) struct Block {
+    pub(crate) schema: Arc<Schema>,
     pub(crate) values: Values,
     /// What the columns after the weights hold. Each has values for every key.
-    slots: Vec<Slot>,
-    ids: Vec<SlotId>,
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) ids: Vec<SlotId>,
+    pub(crate) counts: Counts,
+    /// While it is saved.
+    pub(crate) frozen: Option<Frozen>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Counts {
     /// The parameter's updates under all versions of its optimizer, as this shard knows them.
     pub(crate) updates: u64,
     /// Those before an update count began, by its origin.
@@ -32,30 +47,33 @@ pub(crate) enum Values {
 }
 
 impl Block {
-    pub(crate) fn new(Schema { parameter, lineup, .. }: &Schema) -> Self {
+    pub(crate) fn new(schema: &Arc<Schema>) -> Self {
+        let Schema { parameter, lineup, .. } = &**schema;
         let table = parameter.is_table().then(|| Values::Table(Table::new(parameter.width())));
         let values = table.unwrap_or_else(|| Values::Dense(Dense::default()));
-        let (layout, (slots, ids)) = (lineup.top(), Default::default());
-        let uncounted = [(layout.origin, 0)].into();
-        let mut block = Self { values, slots, ids, updates: 0, uncounted };
-        block.arrange(parameter, &layout);
+        let (layout, (slots, ids, frozen)) = (lineup.top(), Default::default());
+        let counts = Counts { updates: 0, uncounted: [(layout.origin, 0)].into() };
+        let mut block = Self { schema: schema.clone(), values, slots, ids, counts, frozen };
+        block.arrange(&layout.ids, &layout.slots);
         block
     }
 
     /// The update count that the version of `layout` has for update number `updates`.
     pub(crate) fn count(&mut self, layout: &Layout, updates: u64) -> u64 {
-        let uncounted = self.uncounted.entry(layout.origin).or_insert(self.updates - 1);
+        let Counts { updates: all, uncounted } = &mut self.counts;
+        let uncounted = uncounted.entry(layout.origin).or_insert(all.saturating_sub(1));
         // In async mode, the rest of a push can come after a swap.
         updates.saturating_sub(*uncounted).max(1)
     }
 
     /// The update count that the version of `layout` has reached.
     pub(crate) fn counted(&self, layout: &Layout) -> u64 {
-        self.uncounted.get(&layout.origin).map_or(0, |uncounted| self.updates - uncounted)
+        let Counts { updates, uncounted } = &self.counts;
+        uncounted.get(&layout.origin).map_or(0, |&uncounted| updates.saturating_sub(uncounted))
     }
 
     /// The memory that storing `keys` takes.
-    fn bytes_of(&self, parameter: &Parameter, keys: &[u64]) -> u64 {
+    pub(crate) fn bytes_of(&self, parameter: &Parameter, keys: &[u64]) -> u64 {
         /// A row's share of an index that has just doubled.
         const INDEX_BYTES: usize = 32;
 
@@ -70,6 +88,30 @@ impl Block {
             Values::Table(table) => table.rows(),
             Values::Dense(dense) => dense.slices().len(),
         }
+    }
+
+    /// The keys, in the order of their places. A row keeps its place.
+    pub(crate) fn list(&self) -> Vec<u64> {
+        match &self.values {
+            Values::Table(table) => table.ids(),
+            Values::Dense(dense) => dense.slices().map(|(key, _)| key).collect(),
+        }
+    }
+
+    /// One column of the keys at `places` of a [list](Self::list).
+    pub(crate) fn read(&self, list: &[u64], places: Range<usize>, column: usize) -> Vec<f32> {
+        let mut values = Vec::new();
+        match &self.values {
+            Values::Table(table) => {
+                let column = &table.columns[column];
+                values.reserve_exact(places.len() * column.width());
+                places.for_each(|row| values.extend_from_slice(column.row(row as Row)));
+            }
+            Values::Dense(dense) => {
+                list[places].iter().for_each(|key| values.extend_from_slice(&dense.0[key][column]));
+            }
+        }
+        values
     }
 
     pub(crate) fn holds(&self, key: u64) -> bool {
@@ -127,16 +169,22 @@ impl Block {
         mut update: Update<'_>,
         kernel: &mut Kernel,
         memory: &mut Reservation,
+        journal: &mut Journal,
     ) -> Result<(), ApplyError> {
         let Schema { parameter, lineup, .. } = update.schema;
+        self.preserve(update.keys, memory);
         loop {
             let (layout, sampler) = lineup.running();
-            memory.add(self.arrange(parameter, &layout));
+            memory.add(self.arrange(&layout.ids, &layout.slots));
             let (count, before) = (self.count(&layout, update.updates), self.keys());
             let attempt = Attempt { update, layout: &layout, sampler: sampler.as_deref(), count };
+            let stored = &mut |keys: &[u64], columns: &[Vec<f32>]| {
+                journal
+                    .add(|| Change::stored(parameter, (&layout.ids, &layout.slots), keys, columns));
+            };
             let applied = match &mut self.values {
-                Values::Dense(dense) => dense.apply(&attempt, kernel),
-                Values::Table(table) => table.apply(&attempt, &self.slots, kernel),
+                Values::Dense(dense) => dense.apply(&attempt, kernel, stored),
+                Values::Table(table) => table.apply(&attempt, &self.slots, kernel, stored),
             };
             memory.add(self.bytes_of(parameter, &update.keys[..self.keys() - before]));
             let Err(Halt { stored, fault }) = applied else { return Ok(()) };
@@ -149,25 +197,28 @@ impl Block {
         }
     }
 
-    /// Stores whole rows, or one whole slice. Slots beyond `columns` start fresh.
+    /// Stores new rows, or one new slice, if they fit. Slots beyond `columns` start fresh.
     pub(crate) fn insert(
         &mut self,
-        schema: &Schema,
         keys: &[u64],
-        mut columns: Vec<Vec<f32>>,
+        columns: Vec<Vec<f32>>,
         memory: &mut Reservation,
     ) -> Result<(), Refusal> {
-        let (parameter, width) = (&schema.parameter, schema.parameter.width());
-        let (bytes, rows) = (self.bytes_of(parameter, keys), columns[0].len() / width);
-        let _room =
-            self.reserve(schema, keys, if parameter.is_table() { 0 } else { bytes }, memory)?;
-        let fresh = self.slots[columns.len() - 1..].iter();
-        columns.extend(fresh.map(|slot| vec![slot.initial; rows * slot.width(width)]));
-        match &mut self.values {
-            Values::Table(table) => table.insert(keys, &columns),
-            Values::Dense(dense) => dense.insert(keys[0], columns),
-        }
-        memory.add(bytes);
+        let parameter = &self.schema.parameter;
+        let extra = if parameter.is_table() { 0 } else { self.bytes_of(parameter, keys) };
+        let _room = self.reserve(&self.schema, keys, extra, memory)?;
+        self.put(keys, columns, memory);
         Ok(())
+    }
+
+    /// Sets the first `columns` of some rows, or of one slice.
+    pub(crate) fn put(&mut self, keys: &[u64], columns: Vec<Vec<f32>>, memory: &mut Reservation) {
+        self.preserve(keys, memory);
+        let before = self.keys();
+        match &mut self.values {
+            Values::Table(table) => table.put(keys, &columns, &self.slots),
+            Values::Dense(dense) => dense.put(keys[0], columns, &self.slots),
+        }
+        memory.add(self.bytes_of(&self.schema.parameter, &keys[..self.keys() - before]));
     }
 }

@@ -19,6 +19,11 @@ pub(crate) struct Reservation {
 }
 
 impl Budget {
+    /// The bytes that are used, and the limit.
+    pub(crate) fn usage(&self) -> (u64, u64) {
+        (self.used.load(Relaxed), self.limit)
+    }
+
     pub fn new(limit: u64) -> Arc<Self> {
         Arc::new(Self { limit, used: AtomicU64::new(0) })
     }
@@ -29,10 +34,25 @@ impl Reservation {
         Self { budget: budget.clone(), bytes: 0 }
     }
 
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// As [`Self::another`], for what another copy has accepted, and so cannot be refused.
+    pub(crate) fn regardless(&self, bytes: u64) -> Self {
+        let mut other = Self::empty(&self.budget);
+        other.add(bytes);
+        other
+    }
+
     /// Reserves more bytes of the same budget, on behalf of `parameter`.
     pub(crate) fn another(&self, bytes: u64, parameter: &Parameter) -> Result<Self, Refusal> {
         let Budget { limit, used } = &*self.budget;
-        let fits = |used: u64| used.checked_add(bytes).filter(|total| total <= limit);
+        let fits = |used: u64| used.checked_add(bytes).filter(|total| total <= limit || bytes == 0);
         match used.fetch_update(Relaxed, Relaxed, fits) {
             Ok(_) => Ok(Self { budget: self.budget.clone(), bytes }),
             Err(_) => Err(Refusal::Failed(format!(

@@ -15,7 +15,6 @@ use std::{fmt, io};
 pub use export::Export;
 pub use folder::{Pending, prune};
 pub use manifest::{Contents, FORMAT, Manifest, SavedParameter};
-pub use shard_file::Written;
 
 /// Always names the file or folder at fault.
 #[derive(Debug, thiserror::Error)]

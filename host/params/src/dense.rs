@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use crate::worker::{Attempt, Halt, Kernel};
+use sateen_model::Slot;
+
+use crate::worker::{Attempt, Halt, Kernel, Stored};
 
 /// Each slice's columns, by its number.
 #[derive(Default)]
@@ -18,8 +20,14 @@ impl Dense {
         self.0.contains_key(&key)
     }
 
-    pub(crate) fn insert(&mut self, key: u64, columns: Vec<Vec<f32>>) {
-        self.0.insert(key, columns);
+    /// Sets the first `columns` of a slice. A new one begins any other of `slots` afresh.
+    pub(crate) fn put(&mut self, key: u64, columns: Vec<Vec<f32>>, slots: &[Slot]) {
+        let (len, used) = (columns[0].len(), columns.len());
+        let stored = self.0.entry(key).or_insert_with(|| {
+            let idle = slots[used - 1..].iter().map(|slot| vec![slot.initial; len]);
+            vec![Vec::new(); used].into_iter().chain(idle).collect()
+        });
+        stored.splice(..used, columns);
     }
 
     /// Appends the weights of `keys`, all of which are held.
@@ -28,7 +36,12 @@ impl Dense {
     }
 
     /// Each slice, all of which are held, is one batch.
-    pub(crate) fn apply(&mut self, attempt: &Attempt<'_>, kernel: &mut Kernel) -> Result<(), Halt> {
+    pub(crate) fn apply(
+        &mut self,
+        attempt: &Attempt<'_>,
+        kernel: &mut Kernel,
+        stored: &mut Stored<'_>,
+    ) -> Result<(), Halt> {
         let mut rest = attempt.update.gradients;
         for (start, key) in attempt.update.keys.iter().enumerate() {
             let Some(columns) = self.0.get_mut(key) else {
@@ -39,6 +52,7 @@ impl Dense {
             let columns = &mut columns[..=attempt.layout.slots.len()];
             let result =
                 attempt.run(&mut kernel.optimizers, (start, &[*key]), columns, gradients)?;
+            stored(&[*key], result);
             // Swapping saves a copy, and the buffer given away, still in the cache, takes the next
             // slice's result.
             for (stored, new) in columns.iter_mut().zip(result) {

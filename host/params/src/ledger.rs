@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 
 use sateen_model::{MAX_PUSHES_IN_FLIGHT, PushId, Refusal, TrainerId};
+use serde::{Deserialize, Serialize};
 
 /// Enough for a push of 16 GiB to one shard.
 const MAX_PARTS: usize = 65_536;
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Ledger(BTreeMap<TrainerId, Account>);
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Account {
     incarnation: u32,
     /// The trainer will never send a lower sequence number for the first time.
@@ -19,7 +20,7 @@ struct Account {
 }
 
 /// The parts of one push that are applied.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Entry {
     /// The update count that the push's first part got, which all its parts share.
     pub(crate) updates: Option<u64>,

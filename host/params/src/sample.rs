@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sateen_model::{Batch, Parameter, ParameterId, ShardId};
-
-use crate::Layout;
+use sateen_model::{Batch, Layout, Parameter, ParameterId, ShardId};
 
 const MAX_BYTES: usize = 32 << 20;
 /// So that one large parameter leaves room for the others.

@@ -1,10 +1,13 @@
 //! What is stored for each key of a parameter, and what it holds before the first push.
 
+use std::collections::BTreeMap;
 use std::f32::consts::TAU;
 use std::iter;
 use std::sync::Arc;
 
-use sateen_model::{Init, Kind, Parameter, Slot, mix};
+use parking_lot::RwLock;
+use sateen_model::{Init, Kind, MAX_PARAMETERS, Parameter, ParameterId, Refusal, Slot, mix};
+use sateen_spec::suggest;
 
 use crate::Lineup;
 
@@ -46,6 +49,53 @@ impl Schema {
     }
 }
 
+/// The parameters and optimizers that one server knows of.
+#[derive(Default)]
+pub(crate) struct Schemas {
+    pub(crate) seed: u64,
+    /// By their names in the job file.
+    pub(crate) lineups: RwLock<BTreeMap<String, Arc<Lineup>>>,
+    pub(crate) all: RwLock<BTreeMap<ParameterId, Arc<Schema>>>,
+}
+
+impl Schemas {
+    pub(crate) fn get(&self, id: ParameterId) -> Result<Arc<Schema>, Refusal> {
+        let unknown = || Refusal::Invalid(format!("no parameter with the id {id} was declared"));
+        self.all.read().get(&id).cloned().ok_or_else(unknown)
+    }
+
+    pub(crate) fn lineup(&self, name: &str) -> Result<Arc<Lineup>, String> {
+        let lineups = self.lineups.read();
+        lineups.get(name).cloned().ok_or_else(|| {
+            let hint = suggest(name, lineups.keys().map(String::as_str));
+            format!("the job has no optimizer `{name}`; {hint}")
+        })
+    }
+
+    /// Adds a parameter, or checks it against the one of that name.
+    pub(crate) fn declare(&self, parameter: &Parameter) -> Result<Arc<Schema>, Refusal> {
+        let lineup = self.lineup(parameter.optimizer()).map_err(|why| parameter.invalid(why))?;
+        let mut all = self.all.write();
+        if all.len() >= MAX_PARAMETERS && !all.contains_key(&parameter.id()) {
+            return Err(
+                parameter.invalid(format!("a job can have at most {MAX_PARAMETERS} parameters"))
+            );
+        }
+        let new = || Arc::new(Schema { parameter: parameter.clone(), lineup, seed: self.seed });
+        let schema = all.entry(parameter.id()).or_insert_with(new);
+        if schema.parameter != *parameter {
+            let describe =
+                |it: &Parameter| format!("{} under optimizer `{}`", it.kind(), it.optimizer());
+            let (name, old, new) =
+                (schema.parameter.name(), describe(&schema.parameter), describe(parameter));
+            return Err(Refusal::Invalid(format!(
+                "`{name}` is already {old}, so it cannot be {new}"
+            )));
+        }
+        Ok(schema.clone())
+    }
+}
+
 pub(crate) fn column_widths(parameter: &Parameter, slots: &[Slot]) -> impl Iterator<Item = usize> {
     let width = parameter.width();
     iter::once(width).chain(slots.iter().map(move |slot| slot.width(width)))
@@ -57,7 +107,11 @@ mod tests {
 
     fn rows(name: &str, seed: u64, init: Init) -> Vec<f32> {
         let parameter = Parameter::new(name, "o", Kind::Table { dim: 5, init }).unwrap();
-        let schema = Schema { parameter, lineup: Lineup::new(Default::default(), vec![]), seed };
+        let schema = Schema {
+            parameter,
+            lineup: Lineup::new(sateen_model::Layout::new(Default::default(), vec![], None)),
+            seed,
+        };
         let mut values = vec![0.0; 5 * 20_000];
         values.chunks_mut(5).zip(0..).for_each(|(row, id)| schema.initial_row(id, row));
         values

@@ -5,7 +5,7 @@ use sateen_model::{SLICE_VALUES, Slot};
 use crate::Schema;
 use crate::column::Column;
 use crate::index::{Index, Row};
-use crate::worker::{Attempt, Halt, Kernel, Update};
+use crate::worker::{Attempt, Halt, Kernel, Stored, Update};
 
 /// Values in one optimizer call: enough to hide its fixed cost, few enough to stay in the cache.
 const BATCH_VALUES: usize = SLICE_VALUES;
@@ -80,6 +80,7 @@ impl Table {
         attempt: &Attempt<'_>,
         slots: &[Slot],
         kernel: &mut Kernel,
+        stored: &mut Stored<'_>,
     ) -> Result<(), Halt> {
         let Update { schema, keys, gradients, .. } = attempt.update;
         let (width, used) = (schema.parameter.width(), 1 + attempt.layout.slots.len());
@@ -106,16 +107,28 @@ impl Table {
                 }
             }
             let result = attempt.run(optimizers, (start, ids), columns, gradients)?;
-            let before = self.rows();
-            for (row, &id) in rows.iter_mut().zip(ids) {
-                row.get_or_insert_with(|| self.index.insert(id));
-            }
-            self.scatter(rows, result);
-            for (idle, slot) in self.columns[used..].iter_mut().zip(&slots[used - 1..]) {
-                idle.fill(before..self.index.rows(), slot.initial);
-            }
+            self.store(ids, rows, result, slots);
+            stored(ids, result);
         }
         Ok(())
+    }
+
+    /// Sets the first `columns` of `ids`, which are at `rows`. New rows begin any others afresh.
+    fn store(
+        &mut self,
+        ids: &[u64],
+        rows: &mut [Option<Row>],
+        columns: &[Vec<f32>],
+        slots: &[Slot],
+    ) {
+        let (before, used) = (self.rows(), columns.len());
+        for (row, &id) in rows.iter_mut().zip(ids) {
+            row.get_or_insert_with(|| self.index.insert(id));
+        }
+        self.scatter(rows, columns);
+        for (idle, slot) in self.columns[used..].iter_mut().zip(&slots[used - 1..]) {
+            idle.fill(before..self.index.rows(), slot.initial);
+        }
     }
 
     fn scatter(&mut self, rows: &[Option<Row>], columns: &[Vec<f32>]) {
@@ -126,29 +139,23 @@ impl Table {
         }
     }
 
-    /// Stores whole rows, none of which it holds.
-    pub(crate) fn insert(&mut self, ids: &[u64], columns: &[Vec<f32>]) {
-        let rows: Vec<_> = ids.iter().map(|&id| Some(self.index.insert(id))).collect();
-        self.scatter(&rows, columns);
+    /// Sets the first `columns` of rows that it may or may not hold. `slots` are all of the block's.
+    pub(crate) fn put(&mut self, ids: &[u64], columns: &[Vec<f32>], slots: &[Slot]) {
+        let mut rows = Vec::with_capacity(ids.len());
+        self.find(ids, &self.columns[..columns.len()], &mut rows);
+        self.store(ids, &mut rows, columns, slots);
     }
 
-    /// Visits all rows, `run` of them at a time, with their first `columns`.
-    pub(crate) fn runs<E>(
-        &self,
-        run: usize,
-        columns: usize,
-        mut visit: impl FnMut(&[u64], &[Vec<f32>]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let mut columns = vec![Vec::new(); columns];
-        for (ids, first) in self.index.ids().chunks(run).zip((0..).step_by(run)) {
-            for (to, stored) in columns.iter_mut().zip(&self.columns) {
-                to.clear();
-                (first..first + ids.len())
-                    .for_each(|row| to.extend_from_slice(stored.row(row as Row)));
-            }
-            visit(ids, &columns)?;
-        }
-        Ok(())
+    /// Those of `ids` that are stored.
+    pub(crate) fn rows_of(&self, ids: &[u64]) -> impl Iterator<Item = Row> + use<> {
+        let mut rows = Vec::with_capacity(ids.len());
+        self.find(ids, &[], &mut rows);
+        rows.into_iter().flatten()
+    }
+
+    /// By row.
+    pub(crate) fn ids(&self) -> Vec<u64> {
+        self.index.ids()
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sateen_model::{Batch, Distinct, Optimizer, Refusal, ShardId, VersionId};
+use sateen_model::{Batch, Distinct, Layout, Optimizer, Refusal, ShardId, VersionId};
 
 use crate::index::Row;
-use crate::{Layout, Sampler, Schema};
+use crate::{Sampler, Schema};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum ApplyError {
@@ -38,12 +38,12 @@ pub(crate) struct Kernel {
 }
 
 impl Worker {
-    pub fn add(&mut self, version: VersionId, optimizer: impl Optimizer + 'static) {
-        self.kernel.optimizers.insert(version, Box::new(optimizer));
+    pub fn add(&mut self, version: VersionId, optimizer: Box<dyn Optimizer>) {
+        self.kernel.optimizers.insert(version, optimizer);
     }
 
     /// Returns the others, for the caller to drop once it has let go of this worker.
-    pub fn retain(&mut self, wanted: impl Fn(VersionId) -> bool) -> Vec<Box<dyn Optimizer>> {
+    pub(crate) fn retain(&mut self, wanted: impl Fn(VersionId) -> bool) -> Vec<Box<dyn Optimizer>> {
         let others = self.kernel.optimizers.extract_if(.., |&version, _| !wanted(version));
         others.map(|(_, optimizer)| optimizer).collect()
     }
@@ -75,6 +75,9 @@ pub(crate) struct Attempt<'a> {
     /// The update count, as this version knows it.
     pub(crate) count: u64,
 }
+
+/// Is shown the keys and the new columns of each batch, once they are stored.
+pub(crate) type Stored<'a> = dyn FnMut(&[u64], &[Vec<f32>]) + 'a;
 
 /// An attempt that has faulted.
 pub(crate) struct Halt {

@@ -15,6 +15,7 @@ use crate::events::Events;
 use crate::locks::Lock;
 use crate::outbox;
 use crate::parameters::{Dense, Table};
+use crate::pieces::Pieces;
 use crate::store::Store;
 
 /// With the gradients that an interrupted step has left.
@@ -40,6 +41,10 @@ impl Job {
 
     fn is_trainer(&self) -> PyResult<bool> {
         Ok(self.0.get()?.is_trainer())
+    }
+
+    fn is_leaving(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_leaving())
     }
 
     fn current_step(&self, py: Python<'_>) -> PyResult<u64> {
@@ -92,6 +97,17 @@ impl Job {
             }
             pushed.and_then(|()| job.step())
         })
+    }
+
+    fn pieces(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        size: u64,
+        piece: u64,
+        epochs: u64,
+    ) -> PyResult<Pieces> {
+        self.0.call(py, |job| job.pieces(name, size, piece, epochs)).map(Pieces::new)
     }
 
     fn wait_for_step(&self, py: Python<'_>, step: u64) -> PyResult<u64> {

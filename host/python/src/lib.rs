@@ -10,6 +10,7 @@ mod job;
 mod locks;
 mod outbox;
 mod parameters;
+mod pieces;
 mod store;
 
 use pyo3::prelude::*;
@@ -26,6 +27,8 @@ mod _native {
     use crate::locks::Lock;
     #[pymodule_export]
     use crate::parameters::{Dense, Prefetch, Table};
+    #[pymodule_export]
+    use crate::pieces::Pieces;
     #[pymodule_export]
     use crate::store::Store;
 

@@ -1,19 +1,21 @@
-//! The parameter-server process: one thread speaks RPC and runs the step barrier, and a pool works
-//! on the shards.
+//! The parameter-server process: one thread speaks RPC and keeps the roster, and a pool works on the
+//! shards. What to do is decided in `sateen_params`; this carries the messages, and does the waiting.
 
 mod optimizers;
+mod peers;
+mod pool;
 mod save;
 mod service;
 mod shadow;
-mod shards;
+mod state;
 mod steps;
-mod swap;
 
 use std::path::Path;
 use std::rc::Rc;
 use std::thread;
 
 use anyhow::{Context, Result};
+use rustix::process::Signal;
 use sateen_client::{Event, Job};
 use sateen_model::{Levels, ServerId};
 use sateen_spec::{JobDir, SERVERS};
@@ -33,11 +35,13 @@ pub fn run(
     sateen_wire::block_on(async {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
+        // So that a limit on the size of files fails a save, and does not kill the server.
+        let _too_large = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
         tokio::select! {
-            served = serve(dir, id, sateen, set_levels) => served?,
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
+        served = serve(dir, id, sateen, set_levels) => served?,
+                    _ = interrupt.recv() => {}
+                    _ = terminate.recv() => {}
+                }
         tracing::info!("stopped");
         Ok(())
     })?
@@ -49,15 +53,13 @@ async fn serve(
     sateen: &Path,
     set_levels: impl Fn(&Levels) + Send + 'static,
 ) -> Result<()> {
-    let stored = dir.stored_job()?;
-    let service = Service::start(dir, &stored, id, sateen).await?;
-
-    // Only now, with plugins compiled and shards restored, may anyone learn of this server.
+    let service = Rc::new(Service::start(dir, id, sateen)?);
     let listener = Listener::bind(dir.token()?)?;
     let (address, (failed, failure)) = (listener.address().to_owned(), oneshot::channel());
     thread::Builder::new().spawn(move || failed.send(take_part(&address, set_levels)))?;
     tokio::select! {
-        () = serve_server(listener, Rc::new(service)) => Ok(()),
+        () = serve_server(listener, service.clone()) => Ok(()),
+        error = service.run() => Err(error),
         Ok(error) = failure => Err(error).context("cannot announce the server"),
     }
 }

@@ -1,49 +1,123 @@
-//! The job's optimizer plugins, as the shards see them.
+//! Loads optimizer plugins, beside training.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Result;
-use sateen_params::{Lineup, Worker};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use sateen_model::Refusal;
+use sateen_params::{Lineup, Loaded, Sampler};
 use sateen_sandbox::{OptimizerPlugin, Plugin, Sandbox};
-use sateen_spec::{ActivePlugin, JobDir, StoredJob};
+use sateen_spec::{ActivePlugin, JobDir, Plan, Version};
+use sateen_wire::Comparison;
+use tokio::time::timeout;
+
+use crate::pool::on;
+use crate::shadow;
+use crate::state::State;
+
+/// Behind training, but not starved by it.
+const NICENESS: i32 = 10;
 
 pub(crate) struct Optimizers {
-    sandbox: Sandbox,
-    dir: JobDir,
-    /// By their names in the job file.
-    pub(crate) lineups: BTreeMap<String, Arc<Lineup>>,
+    loader: Arc<Loader>,
+    /// One thread, so that what one master has begun ends before its successor's work.
+    background: ThreadPool,
 }
 
-impl Optimizers {
-    /// Gives each of `workers` the optimizers that the job begins with.
-    pub(crate) fn start(
-        dir: &JobDir,
-        stored: &StoredJob,
-        sateen: &Path,
-        workers: &mut [Worker],
-    ) -> Result<Self> {
-        let sandbox = Sandbox::new(sateen)?.with_cache(&dir.cache());
-        let mut this = Self { sandbox, dir: dir.clone(), lineups: BTreeMap::new() };
-        for (name, active) in &stored.plugins.optimizers {
-            let (plugin, version) = (this.load(active)?, stored.job.first_version(name));
-            for worker in &mut *workers {
-                let optimizer = plugin.configure(&active.params)?;
-                this.lineups.insert(name.clone(), Lineup::new(version, optimizer.slots().to_vec()));
-                worker.add(version, optimizer);
-            }
-        }
-        Ok(this)
-    }
+struct Loader {
+    sandbox: Sandbox,
+    dir: JobDir,
+}
 
+impl Loader {
     /// From the job's own copy.
-    pub(crate) fn load(&self, active: &ActivePlugin) -> Result<OptimizerPlugin> {
+    fn load(&self, active: &ActivePlugin) -> anyhow::Result<OptimizerPlugin> {
         let path = self.dir.plugin_file(&active.digest);
         Ok(self.sandbox.load_optimizer(&Plugin::read_kept(
             &active.plugin,
             &path,
             &active.digest,
         )?)?)
+    }
+
+    fn instances(
+        &self,
+        active: &ActivePlugin,
+        count: usize,
+        is_candidate: bool,
+    ) -> anyhow::Result<Loaded> {
+        let plugin = self.load(active)?;
+        if is_candidate {
+            plugin.try_on_scratch(&active.params)?;
+        }
+        let (mut slots, mut instances) = (None, Vec::new());
+        for _ in 0..count {
+            let optimizer = plugin.configure(&active.params)?;
+            let is_alike =
+                slots.get_or_insert_with(|| optimizer.slots().to_vec()) == optimizer.slots();
+            anyhow::ensure!(is_alike, "its instances declare different slots");
+            instances.push(Box::new(optimizer) as _);
+        }
+        Ok((slots.unwrap_or_default(), instances))
+    }
+}
+
+impl Optimizers {
+    pub(crate) fn new(dir: &JobDir, sateen: &Path) -> anyhow::Result<Self> {
+        let loader =
+            Loader { sandbox: Sandbox::new(sateen)?.with_cache(&dir.cache()), dir: dir.clone() };
+        let background = ThreadPoolBuilder::new()
+            .num_threads(1)
+            .thread_name(|_| "swaps".into())
+            // On Linux, this is the thread's own.
+            .start_handler(|_| _ = rustix::process::nice(NICENESS))
+            .build()?;
+        Ok(Self { loader: loader.into(), background })
+    }
+
+    pub(crate) async fn follow(&self, state: &State, plan: Plan) -> Result<(), Refusal> {
+        let (loader, shared) = (self.loader.clone(), state.pool.shared.clone());
+        on(&self.background, move || {
+            let load = |version: &Version| {
+                let is_candidate =
+                    plan.candidate.as_ref().is_some_and(|(_, it)| it.id == version.id);
+                let loaded = loader.instances(&version.plugin, shared.workers.len(), is_candidate);
+                loaded.map_err(|error| error.to_string())
+            };
+            let followed = shared.holdings.follow(&plan, &shared.workers, load);
+            shared.news.notify_waiters();
+            followed.map_err(Refusal::Failed)
+        })
+        .await
+    }
+
+    /// Samples until `is_enough` returns, or for at most `limit`.
+    pub(crate) async fn shadow(
+        &self,
+        lineup: &Lineup,
+        plugins: [ActivePlugin; 2],
+        is_enough: impl Future,
+        limit: Duration,
+    ) -> Result<Comparison, Refusal> {
+        struct Sampling<'a>(&'a Lineup);
+        impl Drop for Sampling<'_> {
+            fn drop(&mut self) {
+                self.0.sample(None);
+            }
+        }
+        let (sampler, loader) = (Arc::new(Sampler::default()), self.loader.clone());
+        lineup.sample(Some(sampler.clone()));
+        let sampling = Sampling(lineup);
+        let _ = timeout(limit, is_enough).await;
+        drop(sampling);
+        on(&self.background, move || {
+            let [current, candidate] = plugins.map(|active| {
+                let load = || anyhow::Ok(loader.load(&active)?.configure(&active.params)?);
+                load().map_err(|error| Refusal::Failed(error.to_string()))
+            });
+            shadow::compare([current?, candidate?], sampler.take())
+        })
+        .await
     }
 }

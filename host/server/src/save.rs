@@ -2,44 +2,100 @@
 
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
 
-use sateen_model::{Position, Refusal};
-use sateen_params::{Barrier, HoldId};
-use sateen_wire::HoldService;
+use sateen_model::{Position, Refusal, ShardId};
+use sateen_params::HoldId;
+use sateen_params::checkpoint::Contents;
+use sateen_wire::{FrozenService, HoldService};
+use tokio::task::{spawn_blocking, spawn_local};
+use tokio::time::sleep;
 
-use crate::steps::Steps;
+use crate::state::State;
 
-/// In sync mode, keeps the shards at one step until it is dropped.
+/// In sync mode, keeps the job at one step until it is dropped.
 pub(crate) struct Hold {
-    steps: Rc<Steps>,
+    state: Rc<State>,
     id: HoldId,
 }
 
 impl Hold {
-    pub(crate) fn take(steps: &Rc<Steps>) -> (Position, Self) {
-        let (id, step) = steps.change(Barrier::hold);
-        (Position { step, trainers: steps.read(Barrier::ended) }, Self { steps: steps.clone(), id })
+    pub(crate) async fn take(state: &Rc<State>, step: u64) -> Result<(u64, Self), Refusal> {
+        state.serving([state.holdings().sharding().roster()]).await?;
+        let hold = Self { state: state.clone(), id: HoldId(state.next_number()) };
+        let step = state.holdings().hold(hold.id, step)?;
+        state.roster_changed();
+        Ok((step, hold))
     }
 }
 
 impl HoldService for Hold {
-    async fn reach(&self, step: u64) -> Result<(), Refusal> {
-        self.steps.change(|barrier| barrier.move_hold(self.id, step))?;
-        self.steps.until(|barrier| barrier.step() >= step).await
-    }
-
-    async fn save(&self, folder: PathBuf, step: u64) -> Result<Vec<u8>, Refusal> {
-        self.reach(step).await?;
-        let schemas = self.steps.schemas.borrow().values().cloned().collect();
-        let contents = self.steps.shards.save(folder, schemas).await?;
-        // If it was released meanwhile, the shards are of different steps.
-        self.steps.change(|barrier| barrier.move_hold(self.id, step))?;
-        serde_json::to_vec(&contents).map_err(|error| Refusal::Failed(error.to_string()))
+    async fn reach(&self, lease: Option<Duration>) -> Result<Position, Refusal> {
+        let Self { state, id } = self;
+        let position = state.on_roster(&state.marked, || state.holdings().reached(*id)).await?;
+        if let Some(lease) = lease {
+            let twin = Self { state: state.clone(), id: *id };
+            spawn_local(async move { drop((sleep(lease).await, twin)) });
+        }
+        Ok(position)
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.steps.change(|barrier| barrier.release(self.id));
+        self.state.holdings().release(Some(self.id));
+        self.state.roster_changed();
+    }
+}
+
+/// Some shards as they were at one moment, until it is dropped.
+pub(crate) struct Frozen {
+    state: Rc<State>,
+    save: u64,
+    shards: Vec<ShardId>,
+}
+
+impl Frozen {
+    pub(crate) async fn take(
+        state: &Rc<State>,
+        step: u64,
+        shards: Vec<ShardId>,
+    ) -> Result<Self, Refusal> {
+        state.serving(shards.iter().copied()).await?;
+        let save = state.next_number();
+        let frozen = Self { state: state.clone(), save, shards: shards.clone() };
+        let freeze = state.pool.run(move |shared| {
+            shared.each(shards, |shard, _| Ok(shared.holdings.freeze(shard, save, step)?))
+        });
+        state.safe(freeze.await?).await.map(|()| frozen)
+    }
+}
+
+impl FrozenService for Frozen {
+    async fn save(&self, folder: PathBuf) -> Result<Vec<u8>, Refusal> {
+        let (shared, save, shards) =
+            (self.state.pool.shared.clone(), self.save, self.shards.clone());
+        let failed = |error: &dyn std::error::Error| Refusal::Failed(error.to_string());
+        let write = move || {
+            let mut contents = Contents::default();
+            for shard in shards {
+                contents.merge(shared.holdings.save(shard, save, &folder)?);
+                shared.holdings.thaw(shard, save);
+            }
+            Ok::<_, Refusal>(contents)
+        };
+        let contents = spawn_blocking(write).await.map_err(|error| failed(&error))??;
+        self.state.pool.shared.check_health()?;
+        serde_json::to_vec(&contents).map_err(|error| failed(&error))
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        let (shared, save, shards) =
+            (self.state.pool.shared.clone(), self.save, std::mem::take(&mut self.shards));
+        spawn_blocking(move || {
+            shards.into_iter().for_each(|shard| shared.holdings.thaw(shard, save))
+        });
     }
 }

@@ -1,260 +1,258 @@
 //! Answers the server's RPC interface.
 
 use std::cell::Cell;
-use std::num::NonZero;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::thread;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use sateen_cluster::machine_memory;
 use sateen_model::{
-    Epoch, Mode, Parameter, ParameterId, Position, Progress, Refusal, ServerId, ShardMap, Sharding,
-    Stamp, Trainer,
+    Append, Closing, Epoch, Extent, Parameter, Part, Refusal, Reply, Report, Request, ServerId,
+    ShardId, ShardMap, Sharding, Stamp, Standing,
 };
 use sateen_params::checkpoint::Checkpoint;
-use sateen_params::{Admission, Barrier, Schema, Worker};
-use sateen_spec::{JobDir, StoredJob, suggest};
-use sateen_wire::{Order, Parcel, ServerService};
+use sateen_params::{Holdings, Schema};
+use sateen_spec::JobDir;
+use sateen_wire::{Attempts, MAX_MESSAGE_BYTES, Order, Parcel, ServerService};
+use serde_json::{Value, json};
+use tokio::sync::SetOnce;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
 
 use crate::optimizers::Optimizers;
-use crate::save::Hold;
-use crate::shards::Shards;
-use crate::steps::Steps;
-use crate::swap::Swaps;
+use crate::pool::Pool;
+use crate::save::{Frozen, Hold};
+use crate::state::State;
 
-/// Tables and dense tensors in one job. It keeps a checkpoint's description within one message.
-const MAX_PARAMETERS: usize = 4096;
+/// A pull up to this size takes less time than handing it to another thread.
+const SMALL_PULL_VALUES: usize = 1024;
+/// So that the answer fits a message.
+const MAX_PULL_VALUES: usize = MAX_MESSAGE_BYTES / 2 / size_of::<f32>();
+/// A report is a sign of life too, and has the job's step.
+const REPORT_EVERY: Duration = Duration::from_millis(100);
+/// The load is a mean over about this time.
+const LOAD_SECONDS: f64 = 2.0;
 
 pub(crate) struct Service {
-    id: ServerId,
-    mode: Mode,
-    seed: u64,
-    swaps: Swaps,
-    steps: Rc<Steps>,
-    /// Of the shard map; `None` until the master assigns one.
-    epoch: Cell<Option<Epoch>>,
+    state: Rc<State>,
+    optimizers: Optimizers,
+    /// Why this server cannot run the job's optimizers.
+    unfit: SetOnce<String>,
     /// The highest that any master has presented.
     master: Cell<Epoch>,
+    /// As of the last report.
+    load: Cell<(Instant, f64)>,
 }
 
 impl Service {
-    pub(crate) async fn start(
-        dir: &JobDir,
-        stored: &StoredJob,
-        id: ServerId,
-        sateen: &Path,
-    ) -> anyhow::Result<Self> {
-        let job = &stored.job;
-        let (servers, sharding) = job
-            .servers
-            .as_ref()
-            .zip(Sharding::new(stored.shards))
-            .context("the job has no servers")?;
-        let owned: Vec<_> = sharding
-            .shards()
-            .filter(|&shard| ShardMap::first_owner(shard, servers.instances) == id)
-            .collect();
-        let threads =
-            thread::available_parallelism().map_or(1, NonZero::get).min(owned.len()).max(1);
-        let mut workers = Vec::from_iter((0..threads).map(|_| Worker::default()));
-        let optimizers = Optimizers::start(dir, stored, sateen, &mut workers)?;
-        let shards = Shards::new(
-            sharding,
-            &owned,
-            servers.needs.usable_memory().unwrap_or_else(machine_memory),
-            workers,
-        )?;
-        let steps =
-            Steps::new(shards, Barrier::new(job.mode, stored.trainers(), stored.start.step));
-        let (swaps, (epoch, master)) = (Swaps::new(optimizers, steps.clone())?, Default::default());
-        let service = Self { id, mode: job.mode, seed: job.seed, swaps, steps, epoch, master };
-        if let Some(path) = &stored.resume {
-            service.restore(Checkpoint::open(path)?).await?;
-        }
-        Ok(service)
+    pub(crate) fn start(dir: &JobDir, id: ServerId, sateen: &Path) -> anyhow::Result<Self> {
+        let stored = dir.stored_job()?;
+        let (job, sharding) = (&stored.job, Sharding::new(stored.shards));
+        let (servers, sharding) =
+            job.servers.as_ref().zip(sharding).context("the job has no servers")?;
+        let memory = servers.needs.usable_memory().unwrap_or_else(machine_memory);
+        let pool = Pool::new(Holdings::new(id, job.mode, job.seed, sharding, memory))?;
+        Ok(Self {
+            state: State::new(pool, dir.token()?).into(),
+            optimizers: Optimizers::new(dir, sateen)?,
+            unfit: SetOnce::new(),
+            master: Cell::default(),
+            load: (Instant::now(), 0.0).into(),
+        })
     }
 
-    async fn restore(&self, checkpoint: Checkpoint) -> Result<(), Refusal> {
-        for saved in checkpoint.manifest().parameters() {
-            self.register(saved.parameter.clone())?;
-        }
-        let schemas = self.steps.schemas.borrow().clone();
-        self.steps.shards.restore(checkpoint, schemas, self.mode).await
-    }
-
-    fn register(&self, parameter: Parameter) -> Result<Arc<Schema>, Refusal> {
-        let lineups = &self.swaps.optimizers.lineups;
-        let Some(lineup) = lineups.get(parameter.optimizer()).cloned() else {
-            let hint = suggest(parameter.optimizer(), lineups.keys().map(String::as_str));
-            return Err(parameter
-                .invalid(format!("the job has no optimizer `{}`; {hint}", parameter.optimizer())));
+    /// Does what no call asks for. It returns only if the server is of no more use.
+    pub(crate) async fn run(&self) -> anyhow::Error {
+        let (state, shared) = (&self.state, &self.state.pool.shared);
+        let train = async {
+            let refusal = tokio::select! {
+                refusal = state.drive_steps() => refusal,
+                fault = shared.failed() => Refusal::Failed(fault),
+            };
+            // The master ends the job, once it has heard why.
+            tracing::error!("{}", shared.failure.get_or_init(|| refusal.to_string()));
+            state.roles_changed();
+            std::future::pending().await
         };
-        let mut schemas = self.steps.schemas.borrow_mut();
-        if schemas.len() >= MAX_PARAMETERS && !schemas.contains_key(&parameter.id()) {
-            return Err(
-                parameter.invalid(format!("a job can have at most {MAX_PARAMETERS} parameters"))
-            );
+        tokio::select! {
+            Err(refusal) = async { tokio::try_join!(state.follow_maps(), state.teach()) } => refusal.into(),
+            why = self.unfit.wait() => anyhow!("cannot load an optimizer: {why}"),
+            never = train => never,
         }
-        let new = || Arc::new(Schema { parameter: parameter.clone(), lineup, seed: self.seed });
-        let schema = schemas.entry(parameter.id()).or_insert_with(new);
-        if schema.parameter != parameter {
-            let describe =
-                |it: &Parameter| format!("{} under optimizer `{}`", it.kind(), it.optimizer());
-            let (name, old, new) =
-                (schema.parameter.name(), describe(&schema.parameter), describe(&parameter));
-            return Err(Refusal::Invalid(format!(
-                "`{name}` is already {old}, so it cannot be {new}"
-            )));
-        }
-        Ok(schema.clone())
-    }
-
-    fn check_epoch(&self, epoch: Epoch) -> Result<(), Refusal> {
-        if self.epoch.get() == Some(epoch) { Ok(()) } else { Err(Refusal::StaleMap) }
     }
 
     fn check_master(&self, master: Epoch) -> Result<(), Refusal> {
-        if master < self.master.get() {
-            return Err(Refusal::Fenced(format!(
-                "master {master} was superseded by {}",
-                self.master.get()
-            )));
+        let latest = self.master.get();
+        if master < latest {
+            return Err(Refusal::Fenced(format!("master {master} was superseded by {latest}")));
         }
         if self.master.replace(master) < master {
             // A master that is paused keeps its connection, and would keep training paused too.
-            self.steps.change(Barrier::release_all);
+            self.state.holdings().release(None);
+            self.state.roster_changed();
         }
         Ok(())
     }
 
-    fn schema_of(&self, parcel: &Parcel) -> Result<Arc<Schema>, Refusal> {
-        self.check_epoch(parcel.epoch)?;
-        self.steps.schema(parcel.parameter)
+    /// Waits until the parcel's shards are served.
+    async fn schema_of(&self, parcel: &Parcel) -> Result<Arc<Schema>, Refusal> {
+        self.state.serving(parcel.parts.iter().map(|part| part.shard)).await?;
+        self.state.holdings().schema(parcel.parameter)
+    }
+
+    fn standing(&self) -> Standing {
+        let shared = &self.state.pool.shared;
+        Standing { failure: shared.failure.get().cloned(), ..shared.holdings.standing() }
+    }
+
+    fn measure_load(&self) -> f64 {
+        let (shared, (since, load)) = (&self.state.pool.shared, self.load.get());
+        let seconds = since.elapsed().as_secs_f64().max(f64::MIN_POSITIVE);
+        let busy = shared.busy_nanos.swap(0, Relaxed) as f64 / 1e9 / shared.workers.len() as f64;
+        let load = load + (busy / seconds - load) * (1.0 - (-seconds / LOAD_SECONDS).exp());
+        self.load.set((Instant::now(), load));
+        load.clamp(0.0, 1.0)
     }
 }
 
 impl ServerService for Service {
     type Hold = Hold;
+    type Frozen = Frozen;
 
-    async fn declare(&self, parameter: Parameter, by: Option<Trainer>) -> Result<bool, Refusal> {
-        let schema = self.register(parameter)?;
-        let (parameter, shards) = (&schema.parameter, &self.steps.shards);
-        let is_here = |&key: &u64| shards.owns(shards.sharding().of_key(parameter, key));
-        let slices = (0..parameter.slices()).filter(is_here).count() as u64;
-        loop {
-            let changed = self.steps.changed.notified();
-            if shards.keys(parameter.id()).await? >= slices {
-                return Ok(false);
-            }
-            if self.steps.read(|barrier| barrier.may_initialize(by.map(|trainer| trainer.id))) {
-                return Ok(true);
-            }
-            tokio::select! {
-                () = changed => {}
-                _ = shards.fault() => {}
-            }
-        }
+    async fn declare(&self, parameter: Parameter, shards: Vec<ShardId>) -> Result<u64, Refusal> {
+        self.state.serving(shards.iter().copied()).await?;
+        let declare = self.state.pool.write(move |shared| {
+            shared.each(shards, |shard, _| Ok(shared.holdings.declare(shard, &parameter)?))
+        });
+        let (keys, receipts): (Vec<_>, Vec<_>) = declare.await?.into_iter().unzip();
+        self.state.safe(receipts).await.map(|()| keys.iter().sum())
     }
 
     async fn initialize(&self, parcel: Parcel) -> Result<(), Refusal> {
-        self.steps.shards.initialize(self.schema_of(&parcel)?, parcel.parts).await?;
-        self.steps.changed.notify_waiters();
-        Ok(())
+        let schema = self.schema_of(&parcel).await?;
+        let initialize = self.state.pool.write(move |shared| {
+            shared.check_values(&schema, &parcel.parts)?;
+            shared.each(&parcel.parts, |part, _| Ok(shared.holdings.initialize(&schema, part)?))
+        });
+        self.state.safe(initialize.await?).await
     }
 
     async fn pull(&self, parcel: Parcel) -> Result<Vec<Vec<f32>>, Refusal> {
-        self.steps.shards.pull(self.schema_of(&parcel)?, parcel.parts).await
+        let (schema, holdings) = (self.schema_of(&parcel).await?, self.state.holdings());
+        let Parcel { step, parts, .. } = parcel;
+        let keys: usize = parts.iter().map(|part| part.keys.len()).sum();
+        let values = keys * schema.parameter.most_values_of_a_key();
+        if values > MAX_PULL_VALUES {
+            let why = format!("a message can ask for {MAX_PULL_VALUES} values");
+            return Err(schema.parameter.invalid(why));
+        }
+        if values <= SMALL_PULL_VALUES && !parts.iter().any(|part| holdings.is_busy(part.shard)) {
+            return parts.iter().map(|part| holdings.pull(&schema, part, step)).collect();
+        }
+        let pull = move |holdings: &Holdings, part: &Part| Ok(holdings.pull(&schema, part, step)?);
+        self.state
+            .pool
+            .run(move |shared| shared.each(&parts, |it, _| pull(&shared.holdings, it)))
+            .await
     }
 
     async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<(), Refusal> {
-        let schema = self.schema_of(&parcel)?;
-        match (self.steps.read(|barrier| barrier.admit(stamp.id.trainer, stamp.step))?, self.mode) {
-            (Admission::Past, _) => Ok(()),
-            (Admission::Open, Mode::Sync) => {
-                self.steps.shards.stage(schema, parcel.parts, stamp).await
-            }
-            (Admission::Open, _) => self.steps.shards.apply(schema, parcel.parts, stamp).await,
-        }
+        let schema = self.schema_of(&parcel).await?;
+        let push = self.state.pool.write(move |shared| {
+            shared.check_values(&schema, &parcel.parts)?;
+            shared.each(parcel.parts, |part, worker| {
+                shared.holdings.push(&schema, stamp, part, worker)
+            })
+        });
+        self.state.safe(push.await?).await
     }
 
-    async fn end(&self, epoch: Epoch, trainer: Trainer, progress: Progress) -> Result<(), Refusal> {
-        self.check_epoch(epoch)?;
-        progress.pushed.iter().try_for_each(|&id| self.steps.schema(id).map(drop))?;
-        let ended = progress.ended;
-        self.steps.change(|barrier| barrier.end(trainer, progress))?;
-        self.steps.until(|barrier| barrier.may_go_on(ended)).await
+    async fn ask(&self, request: Request) -> Result<Reply, Refusal> {
+        self.state.ask(&request).await
     }
 
-    async fn leave(&self, trainer: Trainer) -> Result<(), Refusal> {
-        self.steps.change(|barrier| barrier.leave(trainer))
+    async fn exchange(&self, map: ShardMap) -> Result<Option<Arc<ShardMap>>, Refusal> {
+        self.state.exchange(map).await
     }
 
-    async fn rows(&self, epoch: Epoch, table: ParameterId) -> Result<u64, Refusal> {
-        self.check_epoch(epoch)?;
-        self.steps.shards.keys(table).await
+    async fn close(&self, closing: Closing, shards: Vec<ShardId>) -> Result<(), Refusal> {
+        self.state.close(closing.into(), shards).await
     }
 
-    async fn await_step(&self, step: u64) -> Result<u64, Refusal> {
-        // Asking where the job stands works even after a fault.
-        if step > 0 {
-            self.steps.until(|barrier| barrier.step() >= step || barrier.is_over()).await?;
-        }
-        Ok(self.steps.read(Barrier::step))
-    }
-
-    async fn assign(&self, master: Epoch, map: ShardMap) -> Result<(), Refusal> {
-        self.check_master(master)?;
-        if self.epoch.get().is_some_and(|epoch| map.epoch() < epoch) {
+    async fn append(
+        &self,
+        [from, to]: [ServerId; 2],
+        appends: Vec<Append>,
+    ) -> Result<Vec<Option<Extent>>, Refusal> {
+        if to != self.state.holdings().id() {
             return Err(Refusal::StaleMap);
         }
-        let shards = &self.steps.shards;
-        let mut owners = map.sharding().shards().zip(map.owners());
-        if map.sharding() != shards.sharding()
-            || !owners.all(|(shard, &owner)| shards.owns(shard) == (owner == self.id))
-        {
-            return Err(Refusal::Invalid(format!(
-                "the map gives server {} other shards than it holds",
-                self.id
-            )));
-        }
-        self.epoch.set(Some(map.epoch()));
-        Ok(())
+        let received = spawn_local(self.state.clone().receive(from, appends)).await;
+        received.map_err(|error| Refusal::Failed(error.to_string()))?
     }
 
-    async fn fence(&self, master: Epoch, trainer: Trainer) -> Result<(Progress, bool), Refusal> {
+    async fn report(&self, master: Epoch, seen: Option<Standing>) -> Result<Report, Refusal> {
         self.check_master(master)?;
-        self.steps.change(|barrier| barrier.fence(trainer))
+        let news = async {
+            loop {
+                let news = self.state.pool.shared.news.notified();
+                if seen != Some(self.standing()) {
+                    break;
+                }
+                news.await;
+            }
+        };
+        let _ = timeout(REPORT_EVERY, news).await;
+        Ok(Report {
+            standing: self.standing(),
+            load: self.measure_load(),
+            ..self.state.holdings().report()
+        })
     }
 
-    async fn settle(
+    async fn order(&self, master: Epoch, order: Order) -> Result<Value, Refusal> {
+        self.check_master(master)?;
+        let state = &self.state;
+        Ok(match order {
+            Order::Follow(plan) => {
+                let followed = self.optimizers.follow(state, plan).await;
+                json!(followed.inspect_err(|why| _ = self.unfit.set(why.to_string()))?)
+            }
+            Order::Fill { shards, trainers, start, checkpoint } => {
+                let fill = state.pool.run(move |shared| {
+                    let from = checkpoint.as_deref().map(Checkpoint::open).transpose();
+                    let from = from.map_err(|error| Refusal::Failed(error.to_string()))?;
+                    let fill = |id| shared.holdings.fill(id, &trainers, &start, from.as_ref());
+                    shared.each(shards, |id, _| Ok(fill(id)?)).map(drop)
+                });
+                json!(fill.await?)
+            }
+            Order::Shadow { optimizer, plugins, steps, limit } => {
+                let lineup = state.holdings().lineup(&optimizer).map_err(Refusal::Invalid)?;
+                let reach = async |step| {
+                    state.router.ask(&mut Attempts::default(), &Request::AwaitStep(step)).await
+                };
+                let is_enough = async { reach(reach(0).await?.step().saturating_add(steps)).await };
+                json!(self.optimizers.shadow(&lineup, plugins, is_enough, limit).await?)
+            }
+        })
+    }
+
+    async fn hold(&self, master: Epoch, step: u64) -> Result<(u64, Hold), Refusal> {
+        self.check_master(master)?;
+        Hold::take(&self.state, step).await
+    }
+
+    async fn freeze(
         &self,
         master: Epoch,
-        trainer: Trainer,
-        progress: Progress,
-        leaves: bool,
-    ) -> Result<(), Refusal> {
+        step: u64,
+        shards: Vec<ShardId>,
+    ) -> Result<Frozen, Refusal> {
         self.check_master(master)?;
-        self.steps.change(|barrier| barrier.settle(trainer, progress, leaves))?;
-        // So that the master cannot miss a fault which made this trainer exit.
-        self.steps.shards.check_health()
-    }
-
-    async fn watch(&self, master: Epoch) -> Result<String, Refusal> {
-        self.check_master(master)?;
-        let fault = self.steps.shards.fault().await;
-        tracing::error!("{fault}");
-        Ok(fault)
-    }
-
-    fn hold(&self, master: Epoch) -> Result<(Position, Hold), Refusal> {
-        self.check_master(master)?;
-        Ok(Hold::take(&self.steps))
-    }
-
-    async fn order(&self, master: Epoch, order: Order) -> Result<serde_json::Value, Refusal> {
-        self.check_master(master)?;
-        self.swaps.obey(order).await
+        Frozen::take(&self.state, step, shards).await
     }
 }

@@ -11,12 +11,12 @@ use std::io::{self, Read};
 use std::path::{self, Path};
 use std::time::Duration;
 
-use sateen_model::{MAX_SHARDS, Mode};
+use sateen_model::{MAX_SHARDS, Mode, Setting};
 
 use crate::document::Node;
 use crate::section::Section;
 use crate::{
-    Checkpoints, DEFAULT, Job, MAX_CONTAINERS, MAX_INSTANCES, Needs, PluginUse, Problem, Problems,
+    Checkpoints, DEFAULT, Job, MAX_CONTAINERS, MAX_INSTANCES, Period, PluginUse, Problem, Problems,
     Rotation, SecretSource, Servers,
 };
 
@@ -26,8 +26,13 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// The usual choice for the sparse features of click models.
 const DEFAULT_OPTIMIZER: &str = "adagrad";
 const DEFAULT_PLACEMENT: &str = "pack";
+/// The policy of servers that back each other up, where the file names none for them.
+const APART: &str = "servers";
+const APART_PLACEMENT: &str = "spread";
 /// Of each kind. Each handler and policy may keep a thread busy.
 const MAX_PLUGIN_USES: usize = 64;
+/// An update waits for every copy.
+const MAX_REPLICAS: u32 = 8;
 
 /// A valid job, which can still point to the line of any key. Its plugins are not checked here.
 #[derive(Debug)]
@@ -90,10 +95,11 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
     let (mode, seed, timeout) = top.table("training", training).unwrap_or((Mode::Sync, 0, None));
     let mut optimizers = plugin_uses(top, "optimizers");
     let mut placements = plugin_uses(top, "placements");
+    let has_default_policy = placements.contains_key(DEFAULT);
     placements.entry(DEFAULT.into()).or_insert_with(|| bundled(DEFAULT_PLACEMENT));
     let handlers = plugin_uses(top, "handlers");
     let policies: Vec<&str> = placements.keys().map(String::as_str).collect();
-    let servers = top.table("servers", |table| servers(table, &policies));
+    let servers = top.table("servers", |table| servers(table, &policies, has_default_policy));
     let groups = groups::read(top, folder, &policies, mode);
     let checkpoints = top.table("checkpoint", |table| checkpoints(table, folder));
     let cluster = top.table("cluster", cluster::read).unwrap_or_default();
@@ -102,11 +108,12 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
     let coordination = top.table("coordination", coordination::read).unwrap_or_default();
 
     let has_parameters = !optimizers.is_empty() || groups.iter().any(|group| group.trainer);
-    let servers = servers.or(has_parameters.then_some(Servers {
-        instances: 1,
-        shards: None,
-        needs: Needs::default(),
-    }));
+    let servers = servers.or(has_parameters.then(Servers::default));
+    if servers.as_ref().is_some_and(|servers| servers.needs.placement == APART) {
+        // A shard that is short of copies is better off with one on the same node than with none.
+        let params = [("relax_after".into(), Setting::Text("0s".into()))].into();
+        placements.entry(APART.into()).or_insert(PluginUse { params, ..bundled(APART_PLACEMENT) });
+    }
     if servers.is_some() && optimizers.is_empty() {
         optimizers.insert(DEFAULT.into(), bundled(DEFAULT_OPTIMIZER));
     }
@@ -187,22 +194,28 @@ fn plugin_use(table: &mut Section<'_>) -> PluginUse {
     }
 }
 
-fn servers(table: &mut Section<'_>, policies: &[&str]) -> Servers {
-    let instances = table.whole("instances", 1..=MAX_INSTANCES).unwrap_or(1);
+fn servers(table: &mut Section<'_>, policies: &[&str], has_default_policy: bool) -> Servers {
+    let default = Servers::default();
+    let instances = table.whole("instances", 1..=MAX_INSTANCES).unwrap_or(default.instances);
     let shards = table.whole("shards", 1..=MAX_SHARDS);
     if shards.is_some_and(|shards| shards < instances) {
         table.refuse("shards", format!("must be at least the number of servers, {instances}"));
     }
-    if table.whole("replicas", 1..=MAX_INSTANCES).is_some_and(|replicas| replicas != 1) {
-        table.refuse("replicas", "can only be 1 in this version of Sateen");
+    let replicas = table.whole("replicas", 1..=MAX_REPLICAS).unwrap_or(default.replicas);
+    if replicas > instances {
+        table.refuse("replicas", format!("must be at most the number of servers, {instances}"));
     }
+    let failover_timeout = table.duration("failover_timeout").unwrap_or(default.failover_timeout);
     let mut needs = groups::needs(table, policies);
+    if replicas > 1 && !table.has("placement") && !has_default_policy {
+        needs.placement = APART.into();
+    }
     if !table.has("reserved_memory") {
         // For the binary, its plugins, and messages on their way.
         let memory = needs.resources.memory;
         needs.reserved_memory = ((128 << 20) + memory / 16).min(memory / 2);
     }
-    Servers { instances, shards, needs }
+    Servers { instances, shards, needs, replicas, failover_timeout }
 }
 
 fn secrets(top: &mut Section<'_>, folder: &Path) -> BTreeMap<String, SecretSource> {
@@ -234,8 +247,12 @@ fn logs(table: &mut Section<'_>) -> Rotation {
 fn checkpoints(table: &mut Section<'_>, folder: &Path) -> Checkpoints {
     let dir = table.text("dir").map(|dir| folder.join(dir));
     let keep = table.whole("keep", 1..=u32::MAX);
-    table.unsupported(&["every", "every_steps"]);
-    Checkpoints { dir, keep }
+    let every = table.duration("every").map(Period::Time);
+    let every_steps = table.whole("every_steps", 1..=i64::MAX as u64).map(Period::Steps);
+    if every.is_some() && every_steps.is_some() {
+        table.refuse("every_steps", "cannot stand beside `every`; choose one");
+    }
+    Checkpoints { dir, keep, period: every.or(every_steps) }
 }
 
 #[cfg(test)]

@@ -123,6 +123,12 @@ pub struct Servers {
     /// `None` leaves it to the checkpoint that the job resumes from, or to the default.
     pub shards: Option<u32>,
     pub needs: Needs,
+    /// The copies of each shard.
+    #[serde(default = "Servers::default_replicas")]
+    pub replicas: u32,
+    /// After this much silence, a server's backups take over.
+    #[serde(default = "Servers::default_failover_timeout")]
+    pub failover_timeout: Duration,
 }
 
 /// What each container of a group asks of its node.
@@ -217,9 +223,40 @@ pub struct Checkpoints {
     pub dir: Option<PathBuf>,
     /// How many of this job's checkpoints stay there. `None` keeps all.
     pub keep: Option<u32>,
+    /// `None` saves only at the end, and on request.
+    #[serde(default)]
+    pub period: Option<Period>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Period {
+    Time(Duration),
+    Steps(u64),
+}
+
+impl Default for Servers {
+    fn default() -> Self {
+        Self {
+            instances: 1,
+            shards: None,
+            needs: Needs::default(),
+            replicas: Self::default_replicas(),
+            failover_timeout: Self::default_failover_timeout(),
+        }
+    }
 }
 
 impl Servers {
+    fn default_replicas() -> u32 {
+        1
+    }
+
+    /// Training waits this long for a server that has hung, and a mistake costs only a copy.
+    fn default_failover_timeout() -> Duration {
+        Duration::from_secs(3)
+    }
+
     /// Many more than most jobs have servers, yet few enough that a push of some thousand rows
     /// still gives each optimizer call a worthwhile batch.
     const DEFAULT_SHARDS: u32 = 64;
@@ -243,7 +280,8 @@ impl Job {
             service: true,
             needs: servers.needs.clone(),
             ready: Readiness::Signalled,
-            max_restarts: 0,
+            // What a restart cannot make up for ends the job in another way.
+            max_restarts: u32::MAX,
             ..Group::new(SERVERS, vec!["sateen".into(), SERVER_COMMAND.into()])
         });
         servers.chain(self.groups.iter().cloned())
@@ -254,9 +292,11 @@ impl Job {
         self.all_groups().map(|group| group.stop_grace).max().unwrap_or_default()
     }
 
-    /// The default limit of a scaling or a restart, whose containers must stop and get ready.
-    pub fn change_limit(&self) -> Duration {
-        self.longest_grace() + self.launch_timeout
+    /// The default limit of a scaling or a restart of `groups`, whose containers must stop and get
+    /// ready. Servers must also copy their shards.
+    pub fn change_limit(&self, groups: &[&str]) -> Duration {
+        let copying = if groups.contains(&SERVERS) { self.timeout } else { Duration::ZERO };
+        self.longest_grace() + self.launch_timeout + copying
     }
 
     /// `None` unless `group` is a group of trainers.
@@ -265,9 +305,10 @@ impl Job {
         Some(TrainerId { group: place as u32, instance })
     }
 
-    pub fn trainers(&self) -> impl Iterator<Item = TrainerId> {
-        self.trainer_groups().zip(0..).flat_map(|(trainers, group)| {
-            (0..trainers.instances).map(move |instance| TrainerId { group, instance })
+    /// With `size` instances in each of their groups.
+    pub fn trainers(&self, size: impl Fn(&Group) -> u32) -> impl Iterator<Item = TrainerId> {
+        self.trainer_groups().zip(0..).flat_map(move |(trainers, group)| {
+            (0..size(trainers)).map(move |instance| TrainerId { group, instance })
         })
     }
 

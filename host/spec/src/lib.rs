@@ -11,13 +11,15 @@ mod secrets;
 mod section;
 mod stored;
 mod token;
+mod versions;
 
 pub use document::parse_setting;
 pub use file::JobFile;
 pub use home::{Home, JobDir, UnknownJob, var};
 pub use job::{
     Checkpoints, Condition, Coordination, DEFAULT, Ensemble, Group, Job, MASTER, MAX_CONTAINERS,
-    MAX_INSTANCES, Needs, PluginUse, Readiness, SERVER_COMMAND, SERVERS, SecretSource, Servers,
+    MAX_INSTANCES, Needs, Period, PluginUse, Readiness, SERVER_COMMAND, SERVERS, SecretSource,
+    Servers,
 };
 pub use journal::{JournalReader, JournalWriter, Rotation, timestamp};
 pub use plugins::{ActivePlugin, Plugins, Role};
@@ -26,3 +28,4 @@ pub use secrets::{Hidden, Secrets};
 pub use section::{LONGEST_TIME, NAME_RULE, is_name};
 pub use stored::{StoredJob, at_path, read_versioned, write_atomically, write_versioned};
 pub use token::Token;
+pub use versions::{Line, Plan, Version};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use sateen_model::{Setting, VersionId};
+use sateen_model::Setting;
 use serde::{Deserialize, Serialize};
 
 use crate::{Job, PluginUse};
@@ -54,11 +54,6 @@ impl Job {
     pub fn uses(&self) -> impl Iterator<Item = (Role, &str, &PluginUse)> {
         let all = Role::ALL.into_iter().zip([&self.optimizers, &self.placements, &self.handlers]);
         all.flat_map(|(role, all)| all.iter().map(move |(name, it)| (role, name.as_str(), it)))
-    }
-
-    /// The version with which the optimizer `name` begins. Those of swaps are 2³² or more.
-    pub fn first_version(&self, name: &str) -> VersionId {
-        VersionId(self.optimizers.keys().take_while(|other| *other != name).count() as u64)
     }
 }
 

@@ -91,14 +91,6 @@ impl<'a> Section<'a> {
         }
     }
 
-    /// Refuses keys of the job file's interface that this version cannot honour.
-    pub(crate) fn unsupported(&mut self, keys: &[&'a str]) {
-        for key in keys.iter().filter(|key| self.entries.iter().any(|(name, _)| name == *key)) {
-            self.known.push(key);
-            self.refuse(key, "is not supported by this version of Sateen");
-        }
-    }
-
     fn get<T>(
         &mut self,
         key: &'a str,

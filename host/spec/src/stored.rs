@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use sateen_model::{Position, TrainerId};
+use sateen_model::Position;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -26,14 +26,6 @@ pub struct StoredJob {
     pub start: Position,
     /// The sum of that checkpoint's update counts.
     pub start_updates: u64,
-}
-
-impl StoredJob {
-    /// Each trainer, with the step that it starts from.
-    pub fn trainers(&self) -> impl Iterator<Item = (TrainerId, u64)> {
-        let steps = self.start.trainers.iter().copied().chain(std::iter::repeat(self.start.step));
-        self.job.trainers().zip(steps)
-    }
 }
 
 /// Adds the path to an I/O error's message.

@@ -1,11 +1,12 @@
 //! A file as a source of records, and what is done about lines that are none.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::csv::Layout;
 use crate::examples::Examples;
 use crate::labels::Labels;
-use crate::lines::{Lines, in_file};
+use crate::lines::{Lines, Mark, in_file};
 use crate::source::Source;
 use crate::{Error, Files, Format, Result, libsvm};
 
@@ -25,6 +26,9 @@ pub(crate) struct DataFile {
     lines: Lines,
     /// Of the first pass, and `None` after it, so that each line is reported once.
     tally: Option<Tally>,
+    /// Where some entries are, and how many there are. Empty and 0 without an index.
+    marks: BTreeMap<u64, Mark>,
+    entries: u64,
 }
 
 #[derive(Default)]
@@ -77,7 +81,8 @@ impl DataFile {
         sample: &[(u64, Vec<u8>)],
     ) -> Result<Self> {
         let (lines, tally) = (Lines::open(path)?, Some(Tally::default()));
-        let file = Self { path: path.to_owned(), layout, labels: labels.clone(), lines, tally };
+        let (labels, marks) = (labels.clone(), BTreeMap::new());
+        let file = Self { path: path.to_owned(), layout, labels, lines, tally, marks, entries: 0 };
         let mut start = Tally::default();
         for (number, line) in sample.iter().filter(|(number, line)| file.is_entry(*number, line)) {
             let parsed = file.parse(line, &mut Examples::default());
@@ -152,8 +157,32 @@ impl Source for DataFile {
                 return into.map_or(Ok(()), |into| self.read(into)).map(|()| true);
             }
         }
+        self.end_pass().map(|()| false)
+    }
+
+    fn index(&mut self, every: u64) -> Result<u64> {
+        self.rewind()?;
+        for entry in 0.. {
+            if entry % every == 0 {
+                self.marks.insert(entry, self.lines.mark()?);
+            }
+            self.entries = entry;
+            if !self.next(None)? {
+                break;
+            }
+        }
+        Ok(self.entries)
+    }
+
+    fn seek(&mut self, entry: u64) -> Result<()> {
+        self.lines.seek(self.marks[&entry])
+    }
+
+    fn end_pass(&mut self) -> Result<()> {
         // A pass that a resume skipped whole has counted nothing, so the next one is the first.
-        if let Some(tally) = self.tally.take_if(|tally| tally.lines > 0) {
+        if let Some(mut tally) = self.tally.take_if(|tally| tally.lines > 0) {
+            // Which pieces a reader gets is chance, and they may hold all the bad lines.
+            tally.lines = tally.lines.max(self.entries);
             tally.judge(TOLERATED)?;
             if tally.bad > REPORTED {
                 eprintln!(
@@ -163,7 +192,7 @@ impl Source for DataFile {
                 );
             }
         }
-        Ok(false)
+        Ok(())
     }
 }
 
@@ -185,7 +214,7 @@ impl Tally {
     fn failure(&self) -> Error {
         let Self { lines, bad, first } = self;
         Error::Input(format!(
-            "{bad} of {lines} lines read are no records; the first is {}",
+            "{bad} of {lines} lines are no records; the first is {}",
             first.as_deref().unwrap_or("")
         ))
     }

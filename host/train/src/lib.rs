@@ -8,7 +8,10 @@ mod labels;
 mod libsvm;
 mod lines;
 mod model;
+mod pieces;
+mod progress;
 mod score;
+mod shares;
 mod source;
 mod synthetic;
 mod training;
@@ -25,6 +28,8 @@ pub struct Options {
     pub epochs: u64,
     /// For each trainer.
     pub batch_size: usize,
+    /// Records are handed out on demand, and not split in a fixed way.
+    pub pieces: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 //! Reads a text file line by line, in bounded memory.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
@@ -25,6 +25,13 @@ pub(crate) struct Lines {
     file: BufReader<File>,
     line: Vec<u8>,
     /// Of the current line, from 1.
+    number: u64,
+}
+
+/// A place between two lines.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark {
+    offset: u64,
     number: u64,
 }
 
@@ -84,6 +91,18 @@ impl Lines {
                 _ => return Ok(true),
             }
         }
+    }
+
+    /// After the current line.
+    pub(crate) fn mark(&mut self) -> Result<Mark> {
+        let offset = self.file.stream_position().map_err(|error| in_file(&self.path, error))?;
+        Ok(Mark { offset, number: self.number })
+    }
+
+    pub(crate) fn seek(&mut self, Mark { offset, number }: Mark) -> Result<()> {
+        self.number = number;
+        let sought = self.file.seek(SeekFrom::Start(offset));
+        sought.map(drop).map_err(|error| in_file(&self.path, error))
     }
 
     /// Without its line ending.

@@ -10,6 +10,17 @@ pub(crate) trait Source {
 
     /// Moves past one entry, and reads it only if there is somewhere to put it. False at the end.
     fn next(&mut self, into: Option<&mut Examples>) -> Result<bool>;
+
+    /// Counts the entries, and notes where every `every`-th is.
+    fn index(&mut self, every: u64) -> Result<u64>;
+
+    /// Goes to an entry that [`Self::index`] has noted.
+    fn seek(&mut self, entry: u64) -> Result<()>;
+
+    /// Fails if too many of the entries that were read are no records. Reaching the end does too.
+    fn end_pass(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// One reader's share of a source: every `readers`-th entry.

@@ -39,7 +39,15 @@ fn unit(of: u64, purpose: u64) -> f64 {
 
 impl Source for Clicks {
     fn rewind(&mut self) -> Result<()> {
-        self.next = self.rows.start;
+        self.seek(0)
+    }
+
+    fn index(&mut self, _: u64) -> Result<u64> {
+        Ok(self.rows.end - self.rows.start)
+    }
+
+    fn seek(&mut self, entry: u64) -> Result<()> {
+        self.next = self.rows.start + entry;
         Ok(())
     }
 

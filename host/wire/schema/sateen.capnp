@@ -20,7 +20,6 @@ struct Refusal {
 
 struct Nothing {}
 struct Count { value @0 :UInt64; }
-struct Flag { value @0 :Bool; }
 struct Bytes { value @0 :Data; }
 struct Words { value @0 :Text; }
 struct Pulled { parts @0 :List(Data); }
@@ -29,27 +28,6 @@ struct Trainer {
   group @0 :UInt32;
   instance @1 :UInt32;
   incarnation @2 :UInt32;
-}
-
-struct Progress {
-  ended @0 :UInt64;
-  pushed @1 :List(UInt64);
-}
-
-struct Parameter {
-  name @0 :Text;
-  optimizer @1 :Text;
-  union {
-    table :group {
-      dim @2 :UInt32;
-      init :union {
-        zeros @3 :Void;
-        normal @4 :Float32;
-        uniform @5 :Float32;
-      }
-    }
-    dense @6 :List(UInt64);
-  }
 }
 
 struct Part {
@@ -61,7 +39,7 @@ struct Part {
 
 struct Parcel {
   # Parts of one parameter, for one server.
-  epoch @0 :UInt64;
+  step @0 :UInt64;
   parameter @1 :UInt64;
   parts @2 :List(Part);
 }
@@ -73,50 +51,46 @@ struct Stamp {
   step @3 :UInt64;
 }
 
-struct ShardMap {
-  epoch @0 :UInt64;
-  owners @1 :List(UInt32);
-  addresses @2 :List(Text);
-}
-
 interface Server {
   # Every method can be repeated safely. They are described on the `ServerService` trait.
+  # `Data` that is no bulk holds a type of the crate `sateen-model`, in postcard's encoding.
 
-  declare @0 (parameter :Parameter, trainer :Trainer) -> Outcome(Flag);
+  declare @0 (parameter :Data, shards :Data) -> Outcome(Count);
   initialize @1 (parcel :Parcel) -> Outcome(Nothing);
   pull @2 (parcel :Parcel) -> Outcome(Pulled);
   push @3 (parcel :Parcel, stamp :Stamp) -> Outcome(Nothing);
-  end @4 (epoch :UInt64, trainer :Trainer, progress :Progress) -> Outcome(Nothing);
-  leave @5 (trainer :Trainer) -> Outcome(Nothing);
-  rows @6 (epoch :UInt64, parameter :UInt64) -> Outcome(Count);
-  awaitStep @7 (step :UInt64) -> Outcome(Count);
+  ask @4 (request :Data) -> Outcome(Bytes);
+  exchange @5 (map :Data) -> Outcome(Bytes);
+
+  # For other servers.
+  close @6 (closing :Data, shards :Data) -> Outcome(Nothing);
+  append @7 (from :UInt64, to :UInt64, appends :Data, bytes :List(Data)) -> Outcome(Bytes);
 
   # For the master, which presents its epoch.
-  assign @8 (master :UInt64, map :ShardMap) -> Outcome(Nothing);
-  fence @9 (master :UInt64, trainer :Trainer) -> Outcome(Fenced);
-  settle @10 (master :UInt64, trainer :Trainer, progress :Progress, leaves :Bool) -> Outcome(Nothing);
-  watch @11 (master :UInt64) -> Outcome(Words);
-  hold @12 (master :UInt64) -> Outcome(Held);
-  order @13 (master :UInt64, json :Text) -> Outcome(Words);  # Its types are in src/orders.rs.
-}
-
-struct Fenced {
-  progress @0 :Progress;
-  left @1 :Bool;
+  report @8 (master :UInt64, seen :Data) -> Outcome(Bytes);
+  order @9 (master :UInt64, json :Text) -> Outcome(Words);  # Its types are in src/orders.rs.
+  hold @10 (master :UInt64, step :UInt64) -> Outcome(Held);
+  freeze @11 (master :UInt64, step :UInt64, shards :Data) -> Outcome(Chilled);
 }
 
 struct Held {
   step @0 :UInt64;
   hold @1 :Hold;
-  ended @2 :List(UInt64);  # By each trainer.
 }
 
 interface Hold {
-  # While this capability lives, the server applies no step beyond the held one. So a master that
+  # While this capability lives, the roster closes no step beyond the held one. So a master that
   # dies cannot leave training paused.
 
-  save @0 (folder :Data, step :UInt64) -> Outcome(Bytes);
-  reach @1 (step :UInt64) -> Outcome(Nothing);
+  reach @0 (lease :Data) -> Outcome(Bytes);
+}
+
+struct Chilled { frozen @0 :Frozen; }
+
+interface Frozen {
+  # While this capability lives, some shards keep what they held when it was made.
+
+  save @0 (folder :Data) -> Outcome(Bytes);
 }
 
 struct Welcome {
@@ -128,7 +102,7 @@ struct Welcome {
   step @3 :UInt64;
   instances @4 :UInt32;
   trainer @5 :Trainer;  # Absent unless the caller is one.
-  map @6 :ShardMap;     # Absent in a job without servers.
+  map @6 :Data;         # Absent in a job without servers.
   launch @7 :UInt64;
 }
 
@@ -148,7 +122,7 @@ interface Master {
   # path, and their types are in src/messages.rs.
 
   join @0 (group :Text, instance :UInt32) -> Outcome(Welcome);
-  shardMap @1 () -> Outcome(ShardMap);
+  shardMap @1 (after :UInt64) -> Outcome(Bytes);
   report @2 (metrics :List(Metric), durably :Bool) -> Outcome(Nothing);
   beat @3 (caller :LaunchId) -> Outcome(Nothing);
   status @4 () -> Outcome(Words);

@@ -7,15 +7,13 @@ use std::path::PathBuf;
 use bytemuck::Pod;
 use capnp::{Error, Result};
 use sateen_model::{
-    ContainerId, Epoch, Init, Kind, LaunchId, MAX_SHARDS, Mode, Parameter, ParameterId, Part,
-    Progress, PushId, ServerId, ShardId, ShardMap, Stamp, Trainer, TrainerId,
+    ContainerId, LaunchId, MAX_SHARDS, Mode, ParameterId, Part, PushId, ShardId, Stamp, Trainer,
+    TrainerId,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::sateen_capnp::{
-    launch_id, parameter, parcel, progress, shard_map, stamp, trainer, welcome,
-};
+use crate::sateen_capnp::{launch_id, parcel, stamp, trainer, welcome};
 use crate::{Parcel, Welcome};
 
 /// Empty parts take no room in a message, so its size does not bound their number.
@@ -34,6 +32,14 @@ pub(crate) fn read_values<T: Pod>(bytes: &[u8]) -> Result<Vec<T>> {
 
 pub(crate) fn read_path(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
+}
+
+pub(crate) fn pack(value: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(|error| Error::failed(error.to_string()))
+}
+
+pub(crate) fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|error| Error::failed(format!("a field is wrong: {error}")))
 }
 
 pub(crate) fn json(value: &impl Serialize) -> Result<String> {
@@ -67,54 +73,8 @@ pub(crate) fn read_trainer(from: trainer::Reader<'_>) -> Trainer {
     Trainer { id, incarnation: from.get_incarnation() }
 }
 
-pub(crate) fn write_progress(mut to: progress::Builder<'_>, progress: &Progress) -> Result<()> {
-    to.set_ended(progress.ended);
-    to.set_pushed(progress.pushed.iter().map(|id| id.0).collect::<Vec<_>>().as_slice())
-}
-
-pub(crate) fn read_progress(from: progress::Reader<'_>) -> Result<Progress> {
-    Ok(Progress {
-        ended: from.get_ended(),
-        pushed: from.get_pushed()?.iter().map(ParameterId).collect(),
-    })
-}
-
-pub(crate) fn write_parameter(mut to: parameter::Builder<'_>, parameter: &Parameter) -> Result<()> {
-    to.set_name(parameter.name());
-    to.set_optimizer(parameter.optimizer());
-    match parameter.kind() {
-        Kind::Dense { shape } => to.set_dense(shape.as_slice())?,
-        Kind::Table { dim, init } => {
-            let mut table = to.init_table();
-            table.set_dim(*dim);
-            match *init {
-                Init::Zeros => table.init_init().set_zeros(()),
-                Init::Normal { std } => table.init_init().set_normal(std),
-                Init::Uniform { bound } => table.init_init().set_uniform(bound),
-            }
-        }
-    }
-    Ok(())
-}
-
-pub(crate) fn read_parameter(from: parameter::Reader<'_>) -> Result<Parameter> {
-    let kind = match from.which()? {
-        parameter::Dense(shape) => Kind::Dense { shape: shape?.iter().collect() },
-        parameter::Table(table) => {
-            let init = match table.get_init().which()? {
-                parameter::table::init::Zeros(()) => Init::Zeros,
-                parameter::table::init::Normal(std) => Init::Normal { std },
-                parameter::table::init::Uniform(bound) => Init::Uniform { bound },
-            };
-            Kind::Table { dim: table.get_dim(), init }
-        }
-    };
-    Parameter::new(from.get_name()?.to_str()?, from.get_optimizer()?.to_str()?, kind)
-        .map_err(|refusal| Error::failed(refusal.to_string()))
-}
-
 pub(crate) fn write_parcel(mut to: parcel::Builder<'_>, parcel: &Parcel<&Part>) {
-    to.set_epoch(parcel.epoch.0);
+    to.set_step(parcel.step);
     to.set_parameter(parcel.parameter.0);
     let mut parts = to.init_parts(parcel.parts.len() as u32);
     for (part, place) in parcel.parts.iter().zip(0..) {
@@ -140,7 +100,7 @@ pub(crate) fn read_parcel(from: parcel::Reader<'_>) -> Result<Parcel> {
         })
     });
     Ok(Parcel {
-        epoch: Epoch(from.get_epoch()),
+        step: from.get_step(),
         parameter: ParameterId(from.get_parameter()),
         parts: parts.collect::<Result<_>>()?,
     })
@@ -158,19 +118,6 @@ pub(crate) fn read_stamp(from: stamp::Reader<'_>) -> Result<Stamp> {
     Ok(Stamp { id, settled: from.get_settled(), step: from.get_step() })
 }
 
-pub(crate) fn write_map(mut to: shard_map::Builder<'_>, map: &ShardMap) -> Result<()> {
-    to.set_epoch(map.epoch().0);
-    to.set_owners(map.owners().iter().map(|owner| owner.0).collect::<Vec<_>>().as_slice())?;
-    to.set_addresses(map.addresses())
-}
-
-pub(crate) fn read_map(from: shard_map::Reader<'_>) -> Result<ShardMap> {
-    let owners = from.get_owners()?.iter().map(ServerId).collect();
-    let addresses = from.get_addresses()?.iter().map(|address| Ok(address?.to_string()?));
-    ShardMap::new(Epoch(from.get_epoch()), owners, addresses.collect::<Result<_>>()?)
-        .ok_or_else(|| Error::failed("the shard map is inconsistent".into()))
-}
-
 pub(crate) fn write_welcome(mut to: welcome::Builder<'_>, welcome: &Welcome) -> Result<()> {
     match welcome.mode {
         Mode::Sync => to.reborrow().init_mode().set_sync(()),
@@ -183,7 +130,10 @@ pub(crate) fn write_welcome(mut to: welcome::Builder<'_>, welcome: &Welcome) -> 
     if let Some(trainer) = welcome.trainer {
         write_trainer(to.reborrow().init_trainer(), trainer);
     }
-    welcome.map.as_ref().map_or(Ok(()), |map| write_map(to.init_map(), map))
+    if let Some(map) = &welcome.map {
+        to.set_map(&pack(map)?);
+    }
+    Ok(())
 }
 
 pub(crate) fn read_welcome(from: welcome::Reader<'_>) -> Result<Welcome> {
@@ -197,6 +147,6 @@ pub(crate) fn read_welcome(from: welcome::Reader<'_>) -> Result<Welcome> {
         instances: from.get_instances(),
         launch: from.get_launch(),
         trainer: from.has_trainer().then(|| from.get_trainer().map(read_trainer)).transpose()?,
-        map: from.has_map().then(|| read_map(from.get_map()?)).transpose()?,
+        map: from.has_map().then(|| unpack(from.get_map()?)).transpose()?,
     })
 }

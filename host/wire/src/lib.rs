@@ -8,6 +8,7 @@ mod master;
 mod messages;
 mod orders;
 mod outcome;
+mod router;
 mod server;
 mod store;
 mod transport;
@@ -19,8 +20,11 @@ mod sateen_capnp {
 
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};
 pub use messages::{Change, Command, Conditions, News, Notice, Parcel, Seen, Swap, Welcome};
-pub use orders::{Comparison, Order, Pinned, Slots, Standing, Updates};
+pub use orders::{Comparison, Order, Updates};
 pub use outcome::CallError;
-pub use server::{HoldService, HoldStub, ServerService, ServerStub, serve_server};
+pub use router::{Attempts, MESSAGE_BYTES, Router};
+pub use server::{
+    FrozenService, FrozenStub, HoldService, HoldStub, ServerService, ServerStub, serve_server,
+};
 pub use store::{StoreService, StoreStub};
 pub use transport::{GREETING, Listener, MAX_MESSAGE_BYTES, block_on};

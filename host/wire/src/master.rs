@@ -3,7 +3,7 @@
 mod serve;
 mod stub;
 
-use sateen_model::{LaunchId, Refusal, ShardMap};
+use sateen_model::{Epoch, LaunchId, Refusal, ShardMap};
 
 use crate::{Command, News, Notice, Seen, StoreService, Welcome};
 pub use serve::serve_master;
@@ -35,7 +35,8 @@ pub trait MasterService: 'static {
     /// ready and that instance is launched. A trainer gets a new incarnation, which supersedes its last.
     async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal>;
 
-    async fn shard_map(&self) -> Result<ShardMap, Refusal>;
+    /// Waits for a map that is later than `after`.
+    async fn shard_map(&self, after: Epoch) -> Result<ShardMap, Refusal>;
 
     /// Merges values into the job's metrics. `durably`, it returns once they are stored.
     async fn report(&self, metrics: Vec<(String, f64)>, durably: bool) -> Result<(), Refusal>;

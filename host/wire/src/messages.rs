@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sateen_model::{Epoch, Level, Levels, Message, Mode, ParameterId, Part, ShardMap, Trainer};
+use sateen_model::{Level, Levels, Message, Mode, ParameterId, Part, ShardMap, Trainer};
 use serde::{Deserialize, Serialize};
 
 /// Parts of one parameter, for one server. A sender lends its parts, and a receiver owns them.
 #[derive(Clone, Debug)]
 pub struct Parcel<P = Part> {
-    /// Of the shard map that chose the server.
-    pub epoch: Epoch,
+    /// In a sync trainer's pull, its step. A server that is behind that has been superseded.
+    pub step: u64,
     pub parameter: ParameterId,
     pub parts: Vec<P>,
 }
@@ -82,7 +82,7 @@ pub enum Command {
     },
     /// Adds a checkpoint to this folder. The answer is its path.
     Save(PathBuf),
-    /// Without a `limit`, it has the job's launch time-out and the grace of its containers.
+    /// Without a `limit`, it has the job's default one.
     Change {
         change: Change,
         limit: Option<Duration>,
@@ -125,10 +125,7 @@ impl Command {
     /// The groups that it names.
     pub fn groups(&self) -> Vec<&str> {
         match self {
-            Self::Change { change: Change::Scale { group, .. }, .. } => vec![group],
-            Self::Change { change: Change::Restart(all), .. } => {
-                all.iter().map(|it| &*it.0).collect()
-            }
+            Self::Change { change, .. } => change.groups(),
             Self::Send { group, .. } | Self::LogLevel { group, .. } => {
                 Vec::from_iter(group.as_deref())
             }
@@ -146,4 +143,13 @@ pub enum Change {
     },
     /// Each is a whole group, or one of its instances.
     Restart(Vec<(String, Option<u32>)>),
+}
+
+impl Change {
+    pub fn groups(&self) -> Vec<&str> {
+        match self {
+            Self::Scale { group, .. } => vec![group],
+            Self::Restart(all) => all.iter().map(|it| &*it.0).collect(),
+        }
+    }
 }

@@ -3,7 +3,10 @@
 use capnp::capability::{Request, Results};
 use capnp::traits::{Owned, Pipelined};
 use sateen_model::Refusal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use crate::codec::{pack, unpack};
 use crate::sateen_capnp::{bytes, count, outcome, refusal, words};
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -83,6 +86,19 @@ pub(crate) fn text(to: outcome::Builder<'_, words::Owned>, value: String) -> cap
 pub(crate) fn data(to: outcome::Builder<'_, bytes::Owned>, value: Vec<u8>) -> capnp::Result<()> {
     to.init_done().set_value(&value);
     Ok(())
+}
+
+/// For [`answer`].
+pub(crate) fn packed(
+    to: outcome::Builder<'_, bytes::Owned>,
+    value: impl Serialize,
+) -> capnp::Result<()> {
+    data(to, pack(&value)?)
+}
+
+/// For [`call`].
+pub(crate) fn unpacked<T: DeserializeOwned>(from: bytes::Reader<'_>) -> capnp::Result<T> {
+    unpack(from.get_value()?)
 }
 
 fn read_refusal(from: refusal::Reader<'_>) -> capnp::Result<Refusal> {

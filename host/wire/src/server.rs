@@ -4,22 +4,30 @@ mod serve;
 mod stub;
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
-use sateen_model::{Epoch, Parameter, ParameterId, Progress, Refusal, ShardMap, Stamp, Trainer};
+use sateen_model::{
+    Append, Closing, Epoch, Extent, Parameter, Position, Refusal, Reply, Report, Request, ServerId,
+    ShardId, ShardMap, Stamp, Standing,
+};
 
 use crate::{Order, Parcel};
-use sateen_model::Position;
 pub use serve::serve_server;
-pub use stub::{HoldStub, ServerStub};
+pub use stub::{FrozenStub, HoldStub, ServerStub};
 
 /// Any call may be repeated, and is dropped at an `await` when its caller goes away.
+///
+/// A call about shards that this server does not own is refused as stale. A change is answered once
+/// every copy has it.
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait ServerService: 'static {
     type Hold: HoldService;
+    type Frozen: FrozenService;
 
-    /// Creates a parameter, or checks it against the one of that name. For a dense tensor it
-    /// waits until the server has initial values, or returns true if the caller should send them.
-    async fn declare(&self, parameter: Parameter, by: Option<Trainer>) -> Result<bool, Refusal>;
+    /// Creates a parameter, or checks it against the one of that name. Returns the rows or slices
+    /// that `shards` have of it.
+    async fn declare(&self, parameter: Parameter, shards: Vec<ShardId>) -> Result<u64, Refusal>;
 
     /// Stores those rows, or slices of a dense tensor, that have no values yet.
     async fn initialize(&self, parcel: Parcel) -> Result<(), Refusal>;
@@ -30,48 +38,48 @@ pub trait ServerService: 'static {
     /// Stages gradients in sync mode, and applies them otherwise.
     async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<(), Refusal>;
 
-    /// Ends a trainer's step, and returns once the mode lets it begin the next.
-    async fn end(&self, epoch: Epoch, trainer: Trainer, progress: Progress) -> Result<(), Refusal>;
+    /// For the owner of the roster.
+    async fn ask(&self, request: Request) -> Result<Reply, Refusal>;
 
-    /// No later step waits for this trainer.
-    async fn leave(&self, trainer: Trainer) -> Result<(), Refusal>;
+    /// Installs `map` if it is the later one. Otherwise returns the server's own, if that is later.
+    async fn exchange(&self, map: ShardMap) -> Result<Option<Arc<ShardMap>>, Refusal>;
 
-    /// The rows of a table that this server stores.
-    async fn rows(&self, epoch: Epoch, table: ParameterId) -> Result<u64, Refusal>;
+    /// Applies a step that the roster has closed.
+    async fn close(&self, closing: Closing, shards: Vec<ShardId>) -> Result<(), Refusal>;
 
-    /// Returns the job's step once it is at least `step`, or no trainer is left.
-    async fn await_step(&self, step: u64) -> Result<u64, Refusal>;
-
-    async fn assign(&self, master: Epoch, map: ShardMap) -> Result<(), Refusal>;
-
-    /// Refuses this and earlier incarnations from now on, and tells how far the trainer came, and
-    /// whether it has left.
-    async fn fence(&self, master: Epoch, trainer: Trainer) -> Result<(Progress, bool), Refusal>;
-
-    /// Brings a fenced trainer to the furthest progress that any server saw.
-    async fn settle(
+    /// Takes in stretches of logs. `None` stands for one whose sender has another map.
+    async fn append(
         &self,
-        master: Epoch,
-        trainer: Trainer,
-        progress: Progress,
-        leaves: bool,
-    ) -> Result<(), Refusal>;
+        route: [ServerId; 2],
+        appends: Vec<Append>,
+    ) -> Result<Vec<Option<Extent>>, Refusal>;
 
-    /// Returns when the server can no longer train, with the reason.
-    async fn watch(&self, master: Epoch) -> Result<String, Refusal>;
-
-    /// Applies no step beyond the returned one while the hold lives.
-    fn hold(&self, master: Epoch) -> Result<(Position, Self::Hold), Refusal>;
+    /// Returns as soon as its standing is another than `seen`, and in a moment anyway.
+    async fn report(&self, master: Epoch, seen: Option<Standing>) -> Result<Report, Refusal>;
 
     async fn order(&self, master: Epoch, order: Order) -> Result<serde_json::Value, Refusal>;
+
+    /// For the owner of the roster: keeps the job from passing the returned step while the hold
+    /// lives. That is `step`, unless the job has passed it.
+    async fn hold(&self, master: Epoch, step: u64) -> Result<(u64, Self::Hold), Refusal>;
+
+    /// Keeps what `shards` hold now, which in sync mode must be `step`.
+    async fn freeze(
+        &self,
+        master: Epoch,
+        step: u64,
+        shards: Vec<ShardId>,
+    ) -> Result<Self::Frozen, Refusal>;
 }
 
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait HoldService: 'static {
-    /// Moves the hold on to `step`, and waits for that step.
-    async fn reach(&self, step: u64) -> Result<(), Refusal>;
+    /// Waits for the held step. With a `lease`, the hold ends by itself that long after.
+    async fn reach(&self, lease: Option<Duration>) -> Result<Position, Refusal>;
+}
 
-    /// As [`Self::reach`], and then writes the server's shards to `folder`. Returns its share of
-    /// the manifest.
-    async fn save(&self, folder: PathBuf, step: u64) -> Result<Vec<u8>, Refusal>;
+#[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
+pub trait FrozenService: 'static {
+    /// Writes the shards to `folder`. Returns their share of the manifest.
+    async fn save(&self, folder: PathBuf) -> Result<Vec<u8>, Refusal>;
 }

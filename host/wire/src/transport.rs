@@ -28,7 +28,7 @@ use tokio_util::io::InspectWriter;
 use crate::CallError;
 
 /// What a caller sends before the token: a name and the protocol's version.
-pub const GREETING: &[u8; 8] = b"sateen\x00\x01";
+pub const GREETING: &[u8; 8] = b"sateen\x00\x02";
 const ACCEPTED: u8 = 0;
 const WRONG_TOKEN: u8 = 1;
 const WRONG_GREETING: u8 = 2;
@@ -181,6 +181,13 @@ fn rpc_system(
 pub(crate) struct Served<S> {
     pub(crate) service: Rc<S>,
     pub(crate) load: Rc<Load>,
+}
+
+impl<S> Served<S> {
+    /// Another service on the same connection.
+    pub(crate) fn beside<T>(&self, service: T) -> Served<T> {
+        Served { service: Rc::new(service), load: self.load.clone() }
+    }
 }
 
 /// What one caller has asked for and not yet received. capnp-rpc itself would queue without end.

@@ -47,7 +47,7 @@ fn view(scenario: &Scenario) -> View {
         name,
         expected: size,
         actual: size,
-        most: Some(MAX_INSTANCES),
+        most: MAX_INSTANCES,
     });
     let (mut plugins, (plugin, digest, params)) = (Plugins::default(), Default::default());
     plugins.set(Role::Optimizer, DEFAULT, ActivePlugin { plugin, digest, params, swapped: false });

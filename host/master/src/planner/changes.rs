@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use sateen_model::Refusal;
-use sateen_spec::{MAX_CONTAINERS, MAX_INSTANCES};
+use sateen_spec::{MAX_CONTAINERS, MAX_INSTANCES, Readiness};
 use sateen_wire::Change;
 use serde::{Deserialize, Serialize};
 
 use super::group::Group;
 use super::instance::Instance;
+use super::shift::Shift;
 use super::{Action, Planner, Ticket, Time, unknown_instance};
-use crate::{Event, InstanceState};
+use crate::{Activity, Event, InstanceState};
 
 const MAX_QUEUED: usize = 64;
 
@@ -37,7 +38,11 @@ enum Stage {
     Restarting {
         awaited: Vec<Awaited>,
         skipped: usize,
+        /// Until the servers among them are done.
+        #[serde(default)]
+        shift: Option<Shift>,
     },
+    Shifting(Shift),
 }
 
 /// An instance that must get ready in a launch after this one.
@@ -63,21 +68,46 @@ impl Changes {
     }
 
     pub(super) fn deadlines(&self) -> impl Iterator<Item = Time> {
-        self.queued.iter().map(|it| it.1).chain(self.active.iter().map(|it| it.1))
+        let retreat = self.shift().and_then(|shift| shift.retreat);
+        self.queued.iter().map(|it| it.1).chain(self.active.iter().map(|it| it.1)).chain(retreat)
+    }
+
+    pub(super) fn shift(&self) -> Option<&Shift> {
+        match &self.active.as_ref()?.2 {
+            Stage::Shifting(shift) | Stage::Restarting { shift: Some(shift), .. } => Some(shift),
+            _ => None,
+        }
+    }
+
+    /// A server has died, which rolls back any change of the servers.
+    pub(super) fn upset(&mut self, why: String) {
+        if let Some((.., Stage::Shifting(shift) | Stage::Restarting { shift: Some(shift), .. })) =
+            &mut self.active
+        {
+            shift.trouble.get_or_insert(why);
+        }
+    }
+
+    pub(super) fn activity(&self) -> Option<Activity> {
+        Some(match &self.active.as_ref()?.2 {
+            _ if self.shift().is_some_and(|shift| shift.retreat.is_some()) => Activity::RollingBack,
+            Stage::Shrinking { rolled_back: Some(_), .. } => Activity::RollingBack,
+            Stage::Shifting(Shift { from, to, .. }) if to < from => Activity::ScalingIn,
+            Stage::Shrinking { .. } => Activity::ScalingIn,
+            Stage::Growing { .. } | Stage::Shifting(_) => Activity::ScalingOut,
+            Stage::Restarting { .. } => Activity::Restarting,
+        })
     }
 }
 
 impl Planner {
     pub(super) fn queue_change(&mut self, ticket: Ticket, change: Change, limit: Duration) {
         // Instances are checked when its turn comes, since an earlier change may add them.
-        let checked = match &change {
-            _ if self.changes.queued.len() >= MAX_QUEUED => {
+        let checked = match self.changes.queued.len() {
+            MAX_QUEUED.. => {
                 Err(Refusal::Failed(format!("{MAX_QUEUED} changes are waiting already")))
             }
-            Change::Scale { group, .. } => self.changeable(group).map(drop),
-            Change::Restart(all) => {
-                all.iter().try_for_each(|(group, _)| self.changeable(group).map(drop))
-            }
+            _ => change.groups().iter().try_for_each(|group| self.find(group).map(drop)),
         };
         match checked {
             Ok(()) => {
@@ -87,25 +117,25 @@ impl Planner {
         }
     }
 
-    fn changeable(&self, name: &str) -> Result<usize, Refusal> {
-        let place = self.find(name)?;
-        if self.groups[place].is_fixed() {
-            let why = "this version of Sateen cannot scale or restart servers and trainers";
-            return Err(Refusal::Invalid(format!("`{name}` is fixed: {why}")));
-        }
-        Ok(place)
-    }
-
     /// The largest size that a group can have beside the others.
     pub(super) fn most_instances(&self, group: &Group) -> u32 {
         let all: u32 = self.groups.iter().map(|group| group.size).sum();
-        MAX_INSTANCES.min(MAX_CONTAINERS - (all - group.size))
+        let most = if group.is_servers() { self.shard_count } else { u32::MAX };
+        most.min(MAX_INSTANCES).min(MAX_CONTAINERS.saturating_sub(all - group.size))
+    }
+
+    fn is_due(&self, change: &Change) -> bool {
+        let mut groups = change.groups().into_iter().filter_map(|name| self.group(name));
+        groups.all(|group| match group.is_servers() {
+            true => self.may_shift(),
+            false => self.is_ready() || !group.spec.trainer,
+        })
     }
 
     pub(super) fn advance_changes(&mut self) {
         while !self.is_ending() {
             if let Some((ticket, deadline, mut stage)) = self.changes.active.take() {
-                match self.advance(&mut stage, self.now >= deadline) {
+                match self.advance(&mut stage, deadline) {
                     Some(answer) => {
                         self.actions.push(Action::Answer(ticket, answer.map_err(Refusal::Failed)))
                     }
@@ -115,18 +145,29 @@ impl Planner {
                     }
                 }
             }
-            let Some((ticket, deadline, change)) = self.changes.queued.pop_front() else { break };
+            let is_due = self.changes.queued.front().is_some_and(|it| self.is_due(&it.2));
+            let Some((ticket, deadline, change)) = self.changes.queued.pop_front_if(|_| is_due)
+            else {
+                break;
+            };
             match self.begin(change) {
                 Ok(stage) => self.changes.active = Some((ticket, deadline, stage)),
                 Err(refusal) => self.actions.push(Action::Answer(ticket, Err(refusal))),
             }
         }
+        let why = match self.changes.active {
+            Some(_) => "its time ran out behind earlier changes",
+            None => "its time ran out while the servers were starting or recovering",
+        };
+        let waiting = self.changes.queued.len();
         self.changes.queued.retain(|&(ticket, deadline, _)| {
-            let late = || Refusal::Failed("its time ran out behind earlier changes".into());
-            self.actions
-                .extend((self.now >= deadline).then(|| Action::Answer(ticket, Err(late()))));
+            let late = || Action::Answer(ticket, Err(Refusal::Failed(why.into())));
+            self.actions.extend((self.now >= deadline).then(late));
             self.now < deadline
         });
+        if self.changes.queued.len() < waiting {
+            self.advance_changes();
+        }
     }
 
     pub(super) fn drop_changes(&mut self) {
@@ -140,12 +181,25 @@ impl Planner {
         match change {
             Change::Restart(chosen) => self.begin_restart(&chosen),
             Change::Scale { group: name, instances } => {
-                let group = self.changeable(&name)?;
+                let group = self.find(&name)?;
                 let (from, most) =
                     (self.groups[group].size, self.most_instances(&self.groups[group]));
                 if instances > most {
                     return Err(Refusal::Invalid(format!(
                         "`{name}` can have at most {most} instances"
+                    )));
+                }
+                if self.groups[group].is_servers() {
+                    self.check_servers(instances)?;
+                    return Ok(Stage::Shifting(self.begin_shift(instances, VecDeque::new())));
+                }
+                let trainers = self.groups.iter().filter(|group| group.spec.trainer);
+                if instances == 0
+                    && self.groups[group].spec.trainer
+                    && trainers.map(|it| it.size).sum::<u32>() == from
+                {
+                    return Err(Refusal::Invalid(format!(
+                        "`{name}` cannot be scaled to 0: a job needs a trainer; `sateen stop` ends it"
                     )));
                 }
                 self.resize(group, instances);
@@ -168,7 +222,7 @@ impl Planner {
     fn begin_restart(&mut self, chosen: &[(String, Option<u32>)]) -> Result<Stage, Refusal> {
         let (mut awaited, mut skipped) = (Vec::new(), 0);
         for (name, only) in chosen {
-            let place = self.changeable(name)?;
+            let place = self.find(name)?;
             let group = &self.groups[place];
             if let Some(unknown) = only.filter(|&instance| instance >= group.size) {
                 return Err(unknown_instance(name, unknown, group.size));
@@ -193,15 +247,49 @@ impl Planner {
         }
         awaited.sort();
         awaited.dedup();
-        awaited
-            .iter()
-            .for_each(|it| self.groups[it.group].instances[it.instance].restart(self.now));
-        Ok(Stage::Restarting { awaited, skipped })
+        let mut servers = VecDeque::new();
+        for &Awaited { group, instance, launch } in &awaited {
+            match &mut self.groups[group] {
+                group if group.is_servers() => servers.push_back((instance, launch)),
+                group => group.instances[instance].restart(self.now),
+            }
+        }
+        let shift = (!servers.is_empty())
+            .then(|| self.begin_shift(self.groups[Self::SERVERS].size, servers));
+        Ok(Stage::Restarting { awaited, skipped, shift })
+    }
+
+    /// Asks the trainers that are scaled away to leave, and tells the roster when each has ended.
+    /// Returns whether it knows of all.
+    fn see_off(&mut self, group: usize) -> bool {
+        let (is_ready, group) = (self.is_ready(), &mut self.groups[group]);
+        for place in group.size as usize..group.instances.len() {
+            let (trainer, instance) = (group.id(place), &mut group.instances[place]);
+            if let Some(life) = instance.life_mut() {
+                if life.reached >= Some(Readiness::Connected)
+                    && !std::mem::replace(&mut life.dismissed, true)
+                {
+                    self.actions.push(Action::Dismiss(trainer));
+                }
+            } else if instance.settling.is_none()
+                && !std::mem::replace(&mut instance.has_left, true)
+                && is_ready
+            {
+                instance.settling = Some(true);
+                self.actions.push(Action::Settle { trainer, leaves: true });
+            }
+        }
+        group.instances[group.size as usize..].iter().all(|it| it.has_left && it.settling.is_none())
     }
 
     /// The answer, once there is one.
-    fn advance(&mut self, stage: &mut Stage, late: bool) -> Option<Result<String, String>> {
+    fn advance(&mut self, stage: &mut Stage, deadline: Time) -> Option<Result<String, String>> {
+        let late = self.now >= deadline;
         match *stage {
+            Stage::Shifting(ref mut shift) => Some(match self.advance_shift(shift, deadline)? {
+                Ok(()) => Ok(self.scaled(Self::SERVERS, shift.from)),
+                Err(why) => Err(self.rolled_back(Self::SERVERS, shift.to, why)),
+            }),
             Stage::Growing { group, from } => {
                 let (size, held_back) =
                     (self.groups[group].size, self.is_held_back(&self.groups[group]));
@@ -213,26 +301,25 @@ impl Planner {
                 };
                 self.resize(group, from);
                 *stage = Stage::Shrinking { group, from: size, rolled_back: Some(why) };
-                self.advance(stage, late)
+                self.advance(stage, deadline)
             }
             Stage::Shrinking { group, from, ref mut rolled_back } => {
-                let Group { spec, size, instances, .. } = &mut self.groups[group];
+                (!self.groups[group].spec.trainer || self.see_off(group)).then_some(())?;
+                let Group { size, instances, .. } = &mut self.groups[group];
                 instances[*size as usize..].iter().all(Instance::is_done).then_some(())?;
                 instances.truncate(*size as usize);
-                let Some(reason) = rolled_back.take() else {
-                    return Some(Ok(self.scaled(group, from)));
-                };
-                let event = Event::ScaleRolledBack {
-                    group: spec.name.clone(),
-                    from: *size,
-                    to: from,
-                    reason,
-                };
-                let answer = event.to_string();
-                self.record(event);
-                Some(Err(answer))
+                Some(match rolled_back.take() {
+                    None => Ok(self.scaled(group, from)),
+                    Some(why) => Err(self.rolled_back(group, from, why)),
+                })
             }
-            Stage::Restarting { ref awaited, skipped } => {
+            Stage::Restarting { ref awaited, skipped, ref mut shift } => {
+                if let Some(servers) = shift
+                    && let Err(why) = self.advance_shift(servers, deadline)?
+                {
+                    return Some(Err(format!("the restart did not finish: {why}")));
+                }
+                *shift = None;
                 if let Err(why) = self.await_ready(awaited.iter().copied(), late)? {
                     return Some(Err(format!("the restart did not finish: {why}")));
                 }
@@ -259,6 +346,20 @@ impl Planner {
         answer
     }
 
+    fn rolled_back(&mut self, group: usize, to: u32, reason: String) -> String {
+        let Group { spec, size, .. } = &self.groups[group];
+        let event = Event::ScaleRolledBack { group: spec.name.clone(), from: *size, to, reason };
+        let answer = event.to_string();
+        self.record(event);
+        answer
+    }
+
+    pub(super) fn why_late(&self, group: &Group, instance: usize) -> String {
+        let why = self.why_pending(group, &group.instances[instance]);
+        let why = why.map(|why| format!(": {}", why.reason)).unwrap_or_default();
+        format!("{} was not ready in time{why}", group.id(instance))
+    }
+
     /// `None` while it is worth waiting.
     fn await_ready(
         &self,
@@ -266,23 +367,16 @@ impl Planner {
         late: bool,
     ) -> Option<Result<(), String>> {
         let mut all_ready = true;
-        for Awaited { group, instance: id, launch } in awaited {
+        for Awaited { group, instance: place, launch } in awaited {
             let group = &self.groups[group];
-            let (instance, id) = (&group.instances[id], group.id(id));
+            let (instance, id) = (&group.instances[place], group.id(place));
             match instance.state() {
                 InstanceState::Failed => {
                     return Some(Err(format!("{id} {}", instance.last.as_ref()?.how)));
                 }
                 InstanceState::Completed => {}
                 _ if instance.ready_launch > launch => {}
-                _ if late => {
-                    let why =
-                        self.why_pending(group, instance).map(|why| format!(": {}", why.reason));
-                    return Some(Err(format!(
-                        "{id} was not ready in time{}",
-                        why.unwrap_or_default()
-                    )));
-                }
+                _ if late => return Some(Err(self.why_late(group, place))),
                 _ => all_ready = false,
             }
         }

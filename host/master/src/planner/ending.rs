@@ -67,8 +67,8 @@ impl Planner {
         let is_over = |it: &Group| it.is(Condition::Completed) && (it.size > 0 || !it.spec.service);
         if self.changes.is_idle() && awaited.all(is_over) {
             self.complete();
-        } else if !self.is_ready() && self.now >= self.start_limit {
-            let limit = self.start_limit;
+        } else if !self.is_ready() && self.now >= self.start_limit.unwrap_or(self.timeout) {
+            let limit = self.timeout;
             let reason =
                 format!("the servers were not ready within {limit:?} (`training.timeout`)");
             self.end(Ending::Broken, Some(reason));

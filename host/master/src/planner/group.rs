@@ -7,7 +7,7 @@ use sateen_model::{ContainerId, LaunchId};
 use sateen_spec::{self as spec, Condition, Job, Readiness, SERVERS};
 
 use super::instance::{Ended, Instance, Phase, Search};
-use super::{Action, Ending, Planner, Task, Time};
+use super::{Action, Ending, Planner, Time};
 use crate::{Event, InstanceState, Shortage};
 
 #[derive(Debug)]
@@ -47,11 +47,6 @@ impl Group {
 
     pub(super) fn is_servers(&self) -> bool {
         self.depth == 0
-    }
-
-    /// Whether its size is fixed, and it cannot be restarted on request.
-    pub(super) fn is_fixed(&self) -> bool {
-        self.is_servers() || self.spec.trainer
     }
 
     pub(super) fn id(&self, instance: usize) -> ContainerId {
@@ -130,9 +125,6 @@ impl Planner {
                 }
             }
         }
-        if self.group(SERVERS).is_some_and(|it| it.is(Condition::Ready)) && self.assign.begin() {
-            self.actions.push(Action::Assign);
-        }
     }
 
     /// Whether something has run, and all that has not is held back by its order or its placement.
@@ -176,6 +168,7 @@ impl Planner {
         let (now, ending, Ok(place)) = (self.now, self.is_ending(), self.find(&id.group)) else {
             return;
         };
+        let is_ready = self.is_ready();
         let Group { spec, size, instances, .. } = &mut self.groups[place];
         let Some(instance) =
             instances.get_mut(id.instance as usize).filter(|it| it.life().is_some())
@@ -187,11 +180,18 @@ impl Planner {
         let is_server = spec.name == SERVERS;
         let told = life.stopping.is_some() && life.gave_up.is_none();
         let hopeless = life.gave_up.is_some() || matches!(exit, Exit::NotStarted(_));
+        let hopeless = hopeless && !is_server;
         let failed = !told && (hopeless || is_server || !exit.is_success());
         let how = match life.gave_up {
             Some(why) => format!("gave up: {why}"),
             None if life.silent && matches!(exit, Exit::Signal(_)) => {
                 format!("was killed after {:?} without a heartbeat", self.heartbeat_timeout)
+            }
+            None if life.superseded && matches!(exit, Exit::Signal(_)) => {
+                "was killed, since it did not answer".into()
+            }
+            None if life.rewinds && matches!(exit, Exit::Signal(_)) => {
+                "was killed, to go back to a checkpoint".into()
             }
             None => exit.to_string(),
         };
@@ -215,16 +215,18 @@ impl Planner {
             restarts => format!("{id} failed {} times; last, it {how}", u64::from(restarts) + 1),
         };
         let leaves = instance.is_done() && !told && !fatal && !ending;
-        instance.settling = spec.trainer.then_some(leaves);
-        let settle = spec.trainer.then(|| Action::Settle { trainer: id.clone(), leaves });
+        instance.settling = (spec.trainer && is_ready).then_some(leaves);
+        let settle = instance.settling.map(|leaves| Action::Settle { trainer: id.clone(), leaves });
+        let fate = format!("{id} {how}");
 
         self.release(place, id, life.node);
         let node = self.nodes.name(life.node).to_owned();
         self.record(Event::ContainerStopped { container: id.clone(), node, failed, reason: how });
         self.actions.extend(settle);
-        if is_server && failed && self.save != Task::Done {
-            let loss = if self.is_ready() { "; it held the only copy of its shards" } else { "" };
-            self.end(Ending::Broken, Some(format!("the parameter server {reason}{loss}")));
+        if is_server && failed && is_ready {
+            self.changes.upset(fate);
+        } else if is_server && failed {
+            self.end(Ending::Broken, Some(format!("the parameter server {fate}")));
         } else if fatal {
             self.end(Ending::Failed, Some(reason));
         }

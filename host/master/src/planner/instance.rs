@@ -31,6 +31,8 @@ pub(super) struct Instance {
     streak: u32,
     /// The servers are being told of this trainer's exit, and of whether it leaves.
     pub(super) settling: Option<bool>,
+    /// It was scaled away, and the servers are told that too.
+    pub(super) has_left: bool,
     pub(super) last: Option<Ended>,
 }
 
@@ -75,6 +77,17 @@ pub(super) struct Life {
     pub(super) listens: bool,
     pub(super) gave_up: Option<String>,
     pub(super) silent: bool,
+    /// A server's, once it has announced itself.
+    pub(super) address: Option<String>,
+    /// A server that is to be restarted, once it has handed over its shards.
+    pub(super) leaves: bool,
+    /// A server that is killed, since others have its shards.
+    pub(super) superseded: bool,
+    /// It is killed, since the job goes back to a checkpoint.
+    pub(super) rewinds: bool,
+    /// A trainer that is asked to leave. A new master asks again.
+    #[serde(skip)]
+    pub(super) dismissed: bool,
     /// Since when it should stop.
     pub(super) stopping: Option<Time>,
     /// A new master sends it again, in case its predecessor only meant to.
@@ -142,6 +155,19 @@ impl Instance {
         }
     }
 
+    /// Kills it. If it is `wanted`, it is then launched again, even if it had finished.
+    pub(super) fn rewind(&mut self, wanted: bool, now: Time) {
+        (self.settling, self.requested) = (None, None);
+        match self.life_mut() {
+            Some(life) => {
+                life.rewinds = true;
+                life.stop(now);
+            }
+            None if wanted => self.phase = Phase::Waiting(now),
+            None => self.retire(now),
+        }
+    }
+
     pub(super) fn restart_after_failure(&mut self, launched: Time, now: Time) {
         if now - launched >= STEADY {
             self.streak = 0;
@@ -178,12 +204,12 @@ impl Life {
 
     fn next_signal(&self, grace: Duration) -> Option<(Signal, Time)> {
         self.pid?;
-        if self.silent {
+        if self.silent || self.superseded || self.rewinds {
             return (self.signalled != Some(Signal::Kill)).then_some((Signal::Kill, Time::ZERO));
         }
         let since = self.stopping?;
         match self.signalled {
-            None if self.listens => Some((Signal::Terminate, since + grace / 2)),
+            None if self.listens || self.dismissed => Some((Signal::Terminate, since + grace / 2)),
             None => Some((Signal::Terminate, since)),
             Some(Signal::Terminate) => Some((Signal::Kill, since + grace)),
             Some(Signal::Kill) => None,

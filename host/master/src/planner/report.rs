@@ -8,8 +8,8 @@ use sateen_spec::Condition;
 
 use super::group::Group;
 use super::instance::{Instance, Phase};
-use super::{Planner, unknown_instance};
-use crate::{GroupStatus, InstanceStatus, JobState, NodeStatus, PendingStatus};
+use super::{Planner, Shards, unknown_instance};
+use crate::{Activity, GroupStatus, InstanceStatus, JobState, NodeStatus, PendingStatus};
 
 /// Pending containers whose reasons are given node by node. It keeps a status within one message.
 const DETAILED: usize = 64;
@@ -18,6 +18,22 @@ impl Planner {
     /// Before the job's end; see [`Self::outcome`].
     pub(crate) fn state(&self) -> JobState {
         if self.running { JobState::Running } else { JobState::Starting }
+    }
+
+    pub(crate) fn activity(&self) -> Activity {
+        let lacks = |it: &Shards| it.census.short + it.census.to_copy > 0 || !it.view.is_complete;
+        match self.changes.activity() {
+            _ if !self.running => Activity::Starting,
+            _ if !self.is_ready() => Activity::Recovering,
+            Some(activity) => activity,
+            None if self.shards.as_ref().is_some_and(lacks) => Activity::Recovering,
+            None => Activity::Ready,
+        }
+    }
+
+    /// Whether the servers are being scaled or restarted.
+    pub(crate) fn is_shifting(&self) -> bool {
+        self.changes.shift().is_some()
     }
 
     pub(crate) fn nodes(&self) -> Vec<NodeStatus> {
@@ -64,6 +80,7 @@ impl Planner {
             memory_limit_bytes: (asks.memory > 0).then_some(asks.memory),
             cpu_seconds: None,
             memory_bytes: None,
+            shards: None,
             pending: self.why_pending(group, instance),
             exit: instance.last.as_ref().map(|ended| ended.how.clone()),
         }
@@ -96,7 +113,7 @@ impl Planner {
             name: group.spec.name.clone(),
             expected: group.size,
             actual: group.actual(),
-            most: (!group.is_fixed()).then(|| self.most_instances(group)),
+            most: self.most_instances(group),
             takes_messages: !group.is_servers(),
         };
         self.groups.iter().map(view).collect()

@@ -23,6 +23,8 @@ struct Progress {
     saved: bool,
     ending: Option<(Ending, Option<String>)>,
     force: bool,
+    #[serde(default)]
+    start_limit: Option<Time>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +49,7 @@ impl Planner {
             saved: self.save == Task::Done,
             ending: self.ending.clone(),
             force: self.force,
+            start_limit: self.start_limit,
         };
         records.put("progress", &progress)?;
         records.put("changes", &self.changes)?;
@@ -66,8 +69,13 @@ impl Planner {
             .try_for_each(|(ticket, letter)| records.put(format!("message/{}", ticket.0), letter))
     }
 
-    pub(crate) fn restore(job: &Job, nodes: Vec<Node>, records: &Records) -> Result<Self> {
-        let mut planner = Self::new(job, nodes);
+    pub(crate) fn restore(
+        job: &Job,
+        shards: u32,
+        nodes: Vec<Node>,
+        records: &Records,
+    ) -> Result<Self> {
+        let mut planner = Self::new(job, shards, nodes);
         let Some(progress) = records.get::<Option<Progress>>("progress")? else {
             return Ok(planner);
         };
@@ -76,12 +84,10 @@ impl Planner {
         (planner.begun, planner.running) = (progress.begun, progress.running);
         (planner.launches, planner.events) = (progress.launches, progress.events);
         (planner.ending, planner.force) = (progress.ending, progress.force);
+        planner.start_limit = progress.start_limit;
         planner.changes = records.get("changes")?;
         let letters = records.all("message/")?.into_iter();
         planner.mail.0 = letters.map(|(number, letter)| (Ticket(number), letter)).collect();
-        if progress.assigned && job.servers.is_some() {
-            planner.actions.push(Action::Assign);
-        }
         (0..planner.groups.len()).try_for_each(|place| planner.restore_group(place, records))?;
         Ok(planner)
     }

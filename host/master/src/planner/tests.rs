@@ -27,7 +27,7 @@ struct Story(Planner);
 
 impl Story {
     fn begin(text: &str) -> Self {
-        let mut story = Self(Planner::new(&job(text), vec![Node::default()]));
+        let mut story = Self(Planner::new(&job(text), 64, vec![Node::default()]));
         story.after(Input::Begin);
         story
     }

@@ -7,12 +7,11 @@ use std::collections::BTreeMap;
 use std::ops::DerefMut;
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Refusal, Slot};
+use sateen_model::{Layout, Parameter, Refusal, Slot, SlotId};
 
 use super::{Block, Values};
 use crate::column::Column;
-use crate::lineup::SlotId;
-use crate::{Layout, Schema, Shard};
+use crate::{Schema, Shard};
 
 /// The values of one slot, apart from its block.
 enum Loose {
@@ -59,6 +58,7 @@ impl Block {
     fn attach(&mut self, parameter: &Parameter, id: SlotId, slot: &Slot, loose: Loose) -> u64 {
         match (&mut self.values, loose) {
             (Values::Table(table), Loose::Table(mut column, rows)) => {
+                // It has more, which are never read, if the shard has gone and is coming back.
                 column.fill(rows..table.rows(), slot.initial);
                 table.columns.push(column);
             }
@@ -86,11 +86,13 @@ impl Block {
         }
     }
 
-    /// Puts the slots of `layout` first, in its order. Returns the bytes of any that it had to add.
-    pub(crate) fn arrange(&mut self, parameter: &Parameter, layout: &Layout) -> u64 {
+    /// Puts these slots first, in their order. Returns the bytes of any that it had to add.
+    pub(crate) fn arrange(&mut self, ids: &[SlotId], slots: &[Slot]) -> u64 {
         let mut added = 0;
-        for (place, (&id, slot)) in layout.ids.iter().zip(&layout.slots).enumerate() {
-            let found = self.ids.iter().position(|&own| own == id).unwrap_or_else(|| {
+        for (place, (&id, slot)) in ids.iter().zip(slots).enumerate() {
+            let found = self.ids[place..].iter().position(|&own| own == id).map(|it| place + it);
+            let found = found.unwrap_or_else(|| {
+                let parameter = &self.schema.clone().parameter;
                 added += self.attach(parameter, id, slot, self.plan(parameter, slot)());
                 self.ids.len() - 1
             });
@@ -111,7 +113,7 @@ impl Block {
 
 impl Shard {
     /// Gives a parameter the slots of `layout` that it lacks. `lock` is held only briefly.
-    pub fn add_slots<G: DerefMut<Target = Self>>(
+    pub(crate) fn add_slots<G: DerefMut<Target = Self>>(
         lock: impl Fn() -> G,
         Schema { parameter, .. }: &Schema,
         layout: &Layout,
@@ -136,14 +138,14 @@ impl Shard {
 
     /// Takes out the slots that none of `layouts` has. Drop the result after the shard's lock.
     #[must_use]
-    pub fn retain_slots(
+    pub(crate) fn retain_slots(
         &mut self,
         Schema { parameter, .. }: &Schema,
         layouts: &[Arc<Layout>],
     ) -> impl Sized + use<> {
         let mut dropped = Vec::new();
         let Some(block) = self.blocks.get_mut(&parameter.id()) else { return dropped };
-        block.uncounted.retain(|origin, _| layouts.iter().any(|it| it.origin == *origin));
+        block.counts.uncounted.retain(|origin, _| layouts.iter().any(|it| it.origin == *origin));
         for place in (0..block.ids.len()).rev() {
             if !layouts.iter().any(|layout| layout.ids.contains(&block.ids[place])) {
                 self.memory.give_back(block.bytes_of_slot(parameter, &block.slots[place]));

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
-use sateen_model::{Parameter, ShardId, Sharding, Slot};
+use sateen_model::{Cursor, Parameter, Position, ShardId, Sharding, Slot};
 use sateen_spec::{PluginUse, Plugins};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
@@ -25,6 +25,9 @@ pub struct Manifest {
     pub step: u64,
     /// The steps that each trainer had ended. Empty in sync mode, where `step` says it all.
     pub trainers: Vec<u64>,
+    /// By name.
+    #[serde(default)]
+    pub pieces: BTreeMap<String, Cursor>,
     pub seed: u64,
     /// Those that ran.
     #[serde(flatten)]
@@ -79,6 +82,10 @@ impl Contents {
 }
 
 impl Manifest {
+    pub fn position(&self) -> Position {
+        Position { step: self.step, trainers: self.trainers.clone(), pieces: self.pieces.clone() }
+    }
+
     /// Sorted by name.
     pub fn parameters(&self) -> impl Iterator<Item = &SavedParameter> {
         self.contents.parameters.values().filter(|saved| saved.is_whole())

@@ -1,15 +1,14 @@
 //! Loads a shard from a checkpoint, for optimizers that may differ from the saved ones.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::{iter, mem};
 
-use sateen_model::{Mode, ParameterId, Slot};
+use sateen_model::{Mode, Refusal, Slot};
 
 use super::shard_file::Run;
 use super::{Checkpoint, CheckpointError, Result, SavedParameter};
-use crate::shard::block;
-use crate::{Schema, Shard};
+use crate::Shard;
+use crate::block::Block;
+use crate::schema::Schemas;
 
 impl SavedParameter {
     /// The column that holds a slot of the same name and shape.
@@ -24,45 +23,41 @@ impl SavedParameter {
 }
 
 impl Shard {
-    /// Fills an empty shard. `schemas` holds each of the checkpoint's parameters.
-    pub fn restore(
+    /// Fills an empty shard.
+    pub(crate) fn restore(
         &mut self,
         checkpoint: &Checkpoint,
-        schemas: &BTreeMap<ParameterId, Arc<Schema>>,
+        schemas: &Schemas,
         mode: Mode,
     ) -> Result<()> {
-        let updates_of = |saved: &SavedParameter, own: u64| {
+        let refused = |refusal: Refusal| CheckpointError::new(&checkpoint.path, refusal);
+        let set_updates = |block: &mut Block, saved: &SavedParameter, own: u64| {
             // An update count starts with its slots. In sync mode all shards must share one.
-            let layout = schemas[&saved.parameter.id()].lineup.top();
-            let fresh = saved.fresh(&layout.slots).next().is_some();
-            if fresh {
-                0
-            } else if mode == Mode::Sync {
-                saved.updates
-            } else {
-                own
-            }
+            block.counts.updates = match saved.fresh(&block.slots).next() {
+                Some(_) => 0,
+                None if mode == Mode::Sync => saved.updates,
+                None => own,
+            };
         };
         for saved in checkpoint.manifest.parameters() {
-            block(&mut self.blocks, &schemas[&saved.parameter.id()]).updates = updates_of(saved, 0);
+            let mut block = Block::new(&schemas.declare(&saved.parameter).map_err(refused)?);
+            set_updates(&mut block, saved, 0);
+            self.blocks.insert(saved.parameter.id(), block);
         }
         checkpoint.read_shard(self.id, |Run { saved, updates, keys, mut columns }| {
-            let schema = &schemas[&saved.parameter.id()];
-            let block = block(&mut self.blocks, schema);
-            block.updates = updates_of(saved, updates);
+            let block = self.blocks.get_mut(&saved.parameter.id()).expect("each has a block");
+            set_updates(block, saved, updates);
             if keys.is_empty() {
                 return Ok(());
             }
             let (weights, width) = (mem::take(&mut columns[0]), saved.parameter.width());
             let rows = weights.len() / width;
-            let layout = schema.lineup.top();
-            let slots = layout.slots.iter().map(|slot| match saved.column_of(slot) {
+            let slots = block.slots.iter().map(|slot| match saved.column_of(slot) {
                 Some(column) => mem::take(&mut columns[column]),
                 None => vec![slot.initial; rows * slot.width(width)],
             });
-            block
-                .insert(schema, &keys, iter::once(weights).chain(slots).collect(), &mut self.memory)
-                .map_err(|refusal| CheckpointError::new(&checkpoint.path, refusal))
+            let columns = iter::once(weights).chain(slots).collect();
+            block.insert(&keys, columns, &mut self.memory).map_err(refused)
         })
     }
 }

@@ -4,21 +4,19 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use bytemuck::Pod;
-use sateen_model::{Parameter, ParameterId, ShardId, all_finite};
+use parking_lot::Mutex;
+use sateen_model::{ParameterId, ShardId, all_finite};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::manifest::{SavedFile, checksum};
 use super::{Checkpoint, CheckpointError, Contents, FORMAT, Result, SavedParameter};
-use crate::block::Values;
+use crate::Shard;
+use crate::block::{Block, run_keys};
 use crate::schema::column_widths;
-use crate::{Schema, Shard};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"SATEENSH");
-/// Weights in a full run of rows. It is part of the format, and bounds a reader's memory.
-const RUN_VALUES: usize = 16_384;
 
 /// Rows or one slice of a parameter. A section without keys gives one empty run.
 pub(super) struct Run<'a> {
@@ -33,63 +31,55 @@ fn path_of(folder: &Path, shard: ShardId) -> PathBuf {
     folder.join(format!("shard-{:04}", shard.0))
 }
 
-fn run_keys(parameter: &Parameter) -> usize {
-    if parameter.is_table() { (RUN_VALUES / parameter.width()).max(1) } else { 1 }
-}
-
-/// A shard's file that may not be on disk yet. Waiting for that needs no lock on the shard.
-pub struct Written {
-    path: PathBuf,
-    file: File,
-    contents: Contents,
-}
-
-impl Written {
-    pub fn sync(self) -> Result<Contents> {
-        self.file.sync_all().map_err(CheckpointError::io(&self.path))?;
-        Ok(self.contents)
-    }
-}
-
 impl Shard {
-    /// Writes this shard's share of `schemas` to `folder`.
-    pub fn save(&mut self, folder: &Path, schemas: &[Arc<Schema>]) -> Result<Written> {
-        let path = path_of(folder, self.id);
-        self.write(&path, schemas).map_err(CheckpointError::io(&path))
+    /// Until it is saved or thawed, it keeps what it holds now for the save of this number.
+    pub(crate) fn freeze(&mut self, save: u64) {
+        self.blocks.values_mut().for_each(|block| block.freeze(&mut self.memory));
+        self.frozen_for = Some(save);
     }
 
-    fn write(&mut self, path: &Path, schemas: &[Arc<Schema>]) -> io::Result<Written> {
+    pub(crate) fn thaw(&mut self, save: u64) {
+        if self.frozen_for.take_if(|own| *own == save).is_some() {
+            self.blocks.values_mut().for_each(|block| block.frozen = None);
+        }
+    }
+
+    /// Writes a frozen shard to `folder`. It is locked only while a run is copied.
+    pub(crate) fn save(shard: &Mutex<Self>, save: u64, folder: &Path) -> Result<Contents> {
+        let path = path_of(folder, shard.lock().id);
+        Self::write(shard, save, &path).map_err(CheckpointError::io(&path))
+    }
+
+    fn write(shard: &Mutex<Self>, save: u64, path: &Path) -> io::Result<Contents> {
+        let gone = || io::Error::other("the shard has moved");
+        let lock = || Some(shard.lock()).filter(|it| it.frozen_for == Some(save)).ok_or_else(gone);
+        let describe = |block: &Block| {
+            let (frozen, parameter) = (block.frozen.as_ref()?, block.schema.parameter.clone());
+            let (slots, keys) = (frozen.layout.slots.clone(), frozen.keys as u64);
+            Some(SavedParameter { parameter, slots, keys, updates: frozen.updates })
+        };
+        let (id, all) =
+            lock().map(|it| (it.id, Vec::from_iter(it.blocks.values().filter_map(describe))))?;
+
         let mut contents = Contents::default();
         let mut file = Hashed::new(BufWriter::new(File::create_new(path)?));
-        file.put(&[MAGIC, FORMAT.into(), self.id.0.into(), schemas.len() as u64])?;
-        for Schema { parameter, lineup, .. } in schemas.iter().map(|schema| &**schema) {
-            let (layout, mut block) = (lineup.top(), self.blocks.get_mut(&parameter.id()));
-            block.iter_mut().for_each(|block| self.memory.add(block.arrange(parameter, &layout)));
-            let (block, used) = (block.as_deref(), 1 + layout.slots.len());
-            let (updates, keys) =
-                block.map_or((0, 0), |block| (block.counted(&layout), block.keys() as u64));
-            file.put(&[parameter.id().0, updates, keys])?;
-            let mut put_run = |keys: &[u64], columns: &[Vec<f32>]| {
-                file.put(keys)?;
-                columns[..used].iter().try_for_each(|column| file.put(column))
-            };
-            match block.map(|block| &block.values) {
-                Some(Values::Table(table)) => table.runs(run_keys(parameter), used, put_run)?,
-                Some(Values::Dense(dense)) => {
-                    dense.slices().try_for_each(|(key, columns)| put_run(&[key], columns))?;
+        file.put(&[MAGIC, FORMAT.into(), id.0.into(), all.len() as u64])?;
+        for saved in all {
+            let parameter = saved.parameter.id();
+            file.put(&[parameter.0, saved.updates, saved.keys])?;
+            loop {
+                let run = lock()?.blocks.get_mut(&parameter).ok_or_else(gone)?.thaw_run();
+                let (keys, columns) = run.map_err(io::Error::other)?;
+                if keys.is_empty() {
+                    break;
                 }
-                None => {}
+                file.put(&keys)?;
+                columns.iter().try_for_each(|column| file.put(column))?;
             }
-            let saved = SavedParameter {
-                parameter: parameter.clone(),
-                slots: layout.slots.clone(),
-                keys,
-                updates,
-            };
-            contents.parameters.insert(parameter.name().to_owned(), saved);
+            contents.parameters.insert(saved.parameter.name().to_owned(), saved);
         }
-        contents.files.insert(self.id, file.summary());
-        Ok(Written { path: path.to_owned(), file: file.inner.into_inner()?, contents })
+        contents.files.insert(id, file.summary());
+        file.inner.into_inner()?.sync_all().map(|()| contents)
     }
 }
 

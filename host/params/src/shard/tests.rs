@@ -1,4 +1,6 @@
-use sateen_model::{Batch, Init, Kind, Parameter, Slot, SlotShape, Trainer, TrainerId, VersionId};
+use sateen_model::{
+    Batch, Init, Kind, Layout, Parameter, Slot, SlotShape, Trainer, TrainerId, VersionId,
+};
 
 use super::*;
 use crate::Lineup;
@@ -25,10 +27,13 @@ struct Fixture {
 
 fn fixture(memory: u64) -> Fixture {
     let parameter = Parameter::new("t", "o", Kind::Table { dim: 1, init: Init::Zeros }).unwrap();
-    let (lineup, mut worker) = (Lineup::new(VersionId(0), slot("updates")), Worker::default());
-    worker.add(VersionId(0), Counting(vec![], 13.0));
+    let (lineup, mut worker) =
+        (Lineup::new(Layout::new(VersionId(0), slot("updates"), None)), Worker::default());
+    worker.add(VersionId(0), Box::new(Counting(vec![], 13.0)));
     let schema = Arc::new(Schema { parameter, lineup, seed: 0 });
-    Fixture { shard: Shard::new(ShardId(0), &Budget::new(memory)), schema, worker }
+    let mut shard = Shard::new(ShardId(0), &Budget::new(memory));
+    shard.declare(&schema);
+    Fixture { shard, schema, worker }
 }
 
 fn slot(name: &str) -> Vec<Slot> {
@@ -52,13 +57,15 @@ impl Fixture {
 
     fn stage(&mut self, instance: u32, step: u64, rows: &[(u64, f32)]) {
         let id = PushId { trainer: trainer(instance), sequence: step };
-        self.shard.stage(&self.schema, id, step, part(0, rows)).unwrap();
+        self.shard.stage(&self.schema, Stamp { id, settled: 0, step }, part(0, rows)).unwrap();
     }
 
     fn close(&mut self, step: u64, instances: &[u32]) {
         let trainers = instances.iter().map(|&instance| trainer(instance)).collect();
-        let closing = Closing { step, trainers, pushed: [self.schema.parameter.id()].into() };
-        self.shard.close(&closing, std::slice::from_ref(&self.schema), &mut self.worker).unwrap();
+        let pushed = [self.schema.parameter.id()].into();
+        self.shard
+            .close(&Closing { step, trainers, pushed, switch: None }, &mut self.worker)
+            .unwrap();
     }
 
     fn pull(&mut self, ids: &[u64]) -> Vec<f32> {
@@ -69,28 +76,30 @@ impl Fixture {
     fn swap(&mut self, version: u64, slot_name: &str, behind: &[u64]) -> Result<(), Refusal> {
         let stack = Vec::from_iter(behind.iter().chain([&version]).map(|&it| VersionId(it)));
         let lineup = &self.schema.lineup;
-        let layout = lineup.add(VersionId(version), slot(slot_name), lineup.top().version)?;
-        self.worker.add(layout.version, Counting(vec![], 7.0));
+        let layout =
+            lineup.add(Layout::new(VersionId(version), slot(slot_name), Some(&lineup.top())));
+        self.worker.add(layout.version, Box::new(Counting(vec![], 7.0)));
         let shard = parking_lot::Mutex::new(std::mem::replace(&mut self.shard, fixture(0).shard));
         let added = Shard::add_slots(|| shard.lock(), &self.schema, &layout);
         self.shard = shard.into_inner();
-        added.and_then(|()| lineup.switch(&stack))
+        added.and_then(|()| lineup.switch(version, &stack))
     }
 
     /// Of all rows, for the version that runs.
     fn slots(&mut self) -> Vec<f32> {
-        let block = block(&mut self.shard.blocks, &self.schema);
-        block.arrange(&self.schema.parameter, &self.schema.lineup.running().0);
+        let block = block(&mut self.shard.blocks, &self.schema).unwrap();
+        let (layout, _) = self.schema.lineup.running();
+        block.arrange(&layout.ids, &layout.slots);
         let crate::block::Values::Table(table) = &block.values else { unreachable!() };
         (0..table.rows() as u32).map(|row| table.columns[1].row(row)[0]).collect()
     }
 
     fn rows(&self) -> usize {
-        self.shard.keys(self.schema.parameter.id())
+        self.shard.blocks[&self.schema.parameter.id()].keys()
     }
 
     fn updates(&self) -> u64 {
-        self.shard.blocks[&self.schema.parameter.id()].updates
+        self.shard.blocks[&self.schema.parameter.id()].counts.updates
     }
 }
 
@@ -189,6 +198,19 @@ fn an_update_count_goes_on_with_carried_slots_and_begins_with_fresh_ones() {
         it.close(step, &[0]);
         assert_eq!(it.slots(), [count as f32]);
     }
+}
+
+#[test]
+fn a_count_begins_with_the_step_even_for_a_version_that_only_takes_over_later() {
+    let mut it = fixture(u64::MAX);
+    it.swap(1, "a", &[0]).unwrap();
+    it.worker.add(VersionId(1), Box::new(Counting(vec![], 13.0)));
+    it.swap(2, "b", &[0, 1]).unwrap();
+    for (step, gradient) in [(0, 1.0), (1, 7.0)] {
+        it.stage(0, step, &[(1, gradient)]);
+        it.close(step, &[0]);
+    }
+    assert_eq!(it.slots(), [2.0]);
 }
 
 #[test]

@@ -13,6 +13,7 @@ from sateen._events import Event, Events, LogLevels, Message, Resized, SecretCha
 from sateen._job import Job, connect
 from sateen._native import VERSION as _VERSION
 from sateen._parameters import Dense, Prefetch, Table
+from sateen._pieces import Pieces
 from sateen._store import Entry, Store
 
 __version__ = _VERSION
@@ -35,6 +36,7 @@ __all__ = [
     "Lock",
     "LogLevels",
     "Message",
+    "Pieces",
     "Prefetch",
     "Resized",
     "SecretChanged",

@@ -16,6 +16,7 @@ from sateen._errors import TimedOutError
 from sateen._events import Events
 from sateen._outbox import Outbox
 from sateen._parameters import Dense, Remote, Table
+from sateen._pieces import Mirror, Pieces
 from sateen._store import Store
 
 Init = Literal["zeros", "normal", "uniform"]
@@ -30,6 +31,7 @@ class Job(Remote):
         self._place = place
         self._closed = False
         self._outbox = Outbox()
+        self._mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
         _open.add(self)
 
     @property
@@ -46,6 +48,11 @@ class Job(Remote):
     def is_trainer(self) -> bool:
         """Whether this connection can push and take steps."""
         return self._native.is_trainer()
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether this trainer was scaled away, and has ended its last step or piece."""
+        return self._native.is_leaving()
 
     @property
     def current_step(self) -> int:
@@ -90,6 +97,18 @@ class Job(Remote):
         too. After an interruption, call it again if `current_step` has not risen.
         """
         self._native.step(self._outbox.held, [])
+
+    def pieces(self, name: str, size: int, piece: int, epochs: int = 1) -> Pieces:
+        """Gives ranges of `piece` record numbers below `size`, for `epochs` passes.
+
+        All trainers that give this `name` share them, and each takes the next when it is ready.
+        That finishes the last, so do not read ahead. The loop ends when all pieces are finished,
+        or this trainer `is_leaving`. Steps go on while it waits, so `current_step` can jump.
+        """
+        name, size = text(name, "name"), _arguments.whole(size, "size")
+        piece, epochs = _arguments.whole(piece, "piece", 1), _arguments.whole(epochs, "epochs")
+        native = self._native.pieces(name, size, piece, epochs)
+        return Pieces(native, name, self._native, self._mirrors)
 
     def wait_for_step(self, step: int) -> int:
         """Returns the job's step once it is at least `step`, or all trainers have finished."""

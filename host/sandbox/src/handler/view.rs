@@ -38,8 +38,8 @@ pub struct GroupView {
     pub name: String,
     pub expected: u32,
     pub actual: u32,
-    /// The size that it can be scaled up to. `None` if it cannot be scaled or restarted.
-    pub most: Option<u32>,
+    /// The size that it can be scaled up to.
+    pub most: u32,
     pub takes_messages: bool,
 }
 
@@ -85,17 +85,16 @@ impl Call {
     }
 
     fn check(&self, act: &Act) -> Result<(), Violation> {
-        let fixed = |group| Violation(format!("cannot scale or restart `{group}`"));
         let flaw = match act {
             _ if self.acts.len() >= MAX_ACTS => Some(format!("asked for over {MAX_ACTS} actions")),
             Act::Abort(_) | Act::CheckAgain(_) => None,
             Act::Scale { group, instances } => {
-                let most = self.group(group)?.most.ok_or_else(|| fixed(group))?;
+                let most = self.group(group)?.most;
                 (*instances > most).then(|| format!("cannot scale `{group}` beyond {most}"))
             }
             Act::Restart { group, instance } => {
-                let GroupView { expected, most, .. } = self.group(group)?;
-                most.ok_or_else(|| fixed(group))?;
+                let GroupView { expected, .. } = self.group(group)?;
+
                 let unknown = instance.filter(|instance| instance >= expected);
                 unknown.map(|instance| format!("named {group}/{instance}, which is no instance"))
             }
@@ -168,7 +167,9 @@ impl Kind for Call {
             Ok((call.group(&group)?.expected,))
         })?;
         job.define("actual", |call, (_, group): (Job, String)| Ok((call.group(&group)?.actual,)))?;
-        job.define("most", |call, (_, group): (Job, String)| Ok((call.group(&group)?.most,)))?;
+        job.define("most", |call, (_, group): (Job, String)| {
+            Ok((Some(call.group(&group)?.most),))
+        })?;
 
         job.define("abort", |call, (_, why): (Job, String)| call.ask(Act::Abort(one_line(&why))))?;
         job.define("check-again", |call, (_, after): (Job, u64)| {

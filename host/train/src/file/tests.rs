@@ -101,8 +101,46 @@ fn a_few_bad_lines_are_skipped_and_many_are_an_error() {
     assert_eq!(with_bad(10).unwrap().len(), 300);
     assert_eq!(
         with_bad(11).unwrap_err(),
-        "11 of 311 lines read are no records; the first is train:301: expected 3 fields, found 1"
+        "11 of 311 lines are no records; the first is train:301: expected 3 fields, found 1"
     );
+}
+
+fn open(text: &str) -> (DataFile, tempfile::NamedTempFile) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, text).unwrap();
+    (DataFile::open(&Files { train: file.path().into(), ..Files::default() }).unwrap().0, file)
+}
+
+#[test]
+fn the_bad_lines_of_a_piece_are_judged_against_the_whole_file() {
+    for (good, is_tolerated) in [(400, true), (300, false)] {
+        let (mut file, _kept) = open(&(CLEAN.repeat(good) + &"oops\n".repeat(11)));
+        file.index(100).and_then(|_| file.seek(3 * good as u64)).unwrap();
+        (0..11).for_each(|_| assert!(file.next(Some(&mut Examples::default())).unwrap()));
+        assert_eq!(file.end_pass().is_ok(), is_tolerated);
+    }
+}
+
+#[test]
+fn a_seek_finds_the_entry_that_reading_on_would() {
+    for text in [
+        "1,a,1\n2,b,0\n3,c,1\n4,d,0\n5,e,1\n6,f,0\n",
+        "\u{feff}1,a,1\r\n\r\n2,b,0\r\n3,c,1\r\n \r\n\r\n4,d,0\r\n5,e,1",
+        "\u{feff}n,word,y\n1,a,1\n2,b,0\noops\n4,d,0\n5,e,1\n\n\n",
+        "# about\n1 1:1\n0 2:1\n# more\n1 3:1\n0 4:1\n1 5:1\n# end",
+    ] {
+        let next = |file: &mut DataFile| {
+            let mut record = Examples::default();
+            file.next(Some(&mut record)).unwrap().then_some((file.lines.number(), record))
+        };
+        let (mut file, _kept) = open(text);
+        let all = Vec::from_iter(std::iter::from_fn(|| next(&mut file)));
+        assert_eq!(file.index(2).unwrap(), all.len() as u64, "{text}");
+        for entry in [4, 0, 2] {
+            file.seek(entry as u64).unwrap();
+            assert_eq!(Vec::from_iter(std::iter::from_fn(|| next(&mut file))), all[entry..]);
+        }
+    }
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use sateen_model::Refusal;
+use sateen_model::{Epoch, Refusal};
 
-use crate::codec::{json, read_caller, read_json, write_map, write_welcome};
-use crate::outcome::{answer, nothing, text};
+use crate::codec::{json, read_caller, read_json, write_welcome};
+use crate::outcome::{answer, nothing, packed, text};
 use crate::sateen_capnp::master;
 use crate::transport::Served;
 use crate::{Listener, MasterService};
@@ -34,12 +34,11 @@ impl<S: MasterService> master::Server for Served<S> {
 
     async fn shard_map(
         self: Rc<Self>,
-        _: master::ShardMapParams,
+        params: master::ShardMapParams,
         results: master::ShardMapResults,
     ) -> capnp::Result<()> {
-        answer(results, self.load.admit(self.service.shard_map()).await, |to, map| {
-            write_map(to.init_done(), &map)
-        })
+        let call = self.service.shard_map(Epoch(params.get()?.get_after()));
+        answer(results, self.load.admit(call).await, packed)
     }
 
     async fn report(
@@ -71,8 +70,7 @@ impl<S: MasterService> master::Server for Served<S> {
         results: master::StoreResults,
     ) -> capnp::Result<()> {
         answer(results, self.service.store(), |to, store| {
-            let served = Served { service: Rc::new(store), load: self.load.clone() };
-            to.init_done().set_store(capnp_rpc::new_client(served));
+            to.init_done().set_store(capnp_rpc::new_client(self.beside(store)));
             Ok(())
         })
     }

@@ -4,12 +4,12 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use sateen_model::{LaunchId, Refusal, ShardMap};
+use sateen_model::{Epoch, LaunchId, Refusal, ShardMap};
 use sateen_spec::{JobDir, Token};
 use tokio::time::sleep;
 
-use crate::codec::{json, read_json, read_map, read_welcome, write_caller};
-use crate::outcome::call;
+use crate::codec::{json, read_json, read_welcome, write_caller};
+use crate::outcome::{call, unpacked};
 use crate::sateen_capnp::master;
 use crate::transport::{Connection, connect};
 use crate::{CallError, Command, News, Notice, Seen, StoreStub, Welcome};
@@ -85,8 +85,10 @@ impl MasterStub {
         self.await_answer(call(request, read_welcome)).await
     }
 
-    pub async fn shard_map(&self) -> Result<ShardMap> {
-        self.await_answer(call(self.client.shard_map_request(), read_map)).await
+    pub async fn shard_map(&self, after: Epoch) -> Result<ShardMap> {
+        let mut request = self.client.shard_map_request();
+        request.get().set_after(after.0);
+        self.await_answer(call(request, unpacked)).await
     }
 
     pub async fn report(&self, metrics: &[(String, f64)], durably: bool) -> Result<()> {

@@ -2,16 +2,13 @@
 
 use std::rc::Rc;
 
-use sateen_model::{Epoch, ParameterId};
+use sateen_model::{Append, Epoch, ServerId};
 
-use crate::codec::{
-    read_json, read_map, read_parameter, read_parcel, read_path, read_progress, read_stamp,
-    read_trainer, write_progress,
-};
-use crate::outcome::{answer, data, nothing, number, text};
-use crate::sateen_capnp::{hold, server};
+use crate::codec::{read_json, read_parcel, read_path, read_stamp, unpack};
+use crate::outcome::{answer, data, nothing, number, packed, text};
+use crate::sateen_capnp::{frozen, hold, server};
 use crate::transport::Served;
-use crate::{HoldService, Listener, ServerService};
+use crate::{FrozenService, HoldService, Listener, ServerService};
 
 /// Serves until the future is dropped.
 pub async fn serve_server(listener: Listener, service: Rc<impl ServerService>) {
@@ -30,13 +27,9 @@ impl<S: ServerService> server::Server for Served<S> {
         results: server::DeclareResults,
     ) -> capnp::Result<()> {
         let params = params.get()?;
-        let parameter = read_parameter(params.get_parameter()?)?;
-        let by =
-            params.has_trainer().then(|| params.get_trainer().map(read_trainer)).transpose()?;
-        answer(results, self.load.admit(self.service.declare(parameter, by)).await, |to, flag| {
-            to.init_done().set_value(flag);
-            Ok(())
-        })
+        let call =
+            self.service.declare(unpack(params.get_parameter()?)?, unpack(params.get_shards()?)?);
+        answer(results, self.load.admit(call).await, number)
     }
 
     async fn initialize(
@@ -76,92 +69,59 @@ impl<S: ServerService> server::Server for Served<S> {
         answer(results, self.load.admit(self.service.push(parcel, stamp)).await, nothing)
     }
 
-    async fn end(
+    async fn ask(
         self: Rc<Self>,
-        params: server::EndParams,
-        results: server::EndResults,
+        params: server::AskParams,
+        results: server::AskResults,
     ) -> capnp::Result<()> {
         let params = params.get()?;
-        let trainer = read_trainer(params.get_trainer()?);
-        let progress = read_progress(params.get_progress()?)?;
-        let call = self.service.end(Epoch(params.get_epoch()), trainer, progress);
-        answer(results, self.load.admit(call).await, nothing)
+        let call = self.service.ask(unpack(params.get_request()?)?);
+        answer(results, self.load.admit(call).await, packed)
     }
 
-    async fn leave(
+    async fn exchange(
         self: Rc<Self>,
-        params: server::LeaveParams,
-        results: server::LeaveResults,
+        params: server::ExchangeParams,
+        results: server::ExchangeResults,
     ) -> capnp::Result<()> {
-        let trainer = read_trainer(params.get()?.get_trainer()?);
-        answer(results, self.load.admit(self.service.leave(trainer)).await, nothing)
+        let params = params.get()?;
+        let call = self.service.exchange(unpack(params.get_map()?)?);
+        answer(results, self.load.admit(call).await, packed)
     }
 
-    async fn rows(
+    async fn close(
         self: Rc<Self>,
-        params: server::RowsParams,
-        results: server::RowsResults,
+        params: server::CloseParams,
+        results: server::CloseResults,
     ) -> capnp::Result<()> {
         let params = params.get()?;
         let call =
-            self.service.rows(Epoch(params.get_epoch()), ParameterId(params.get_parameter()));
-        answer(results, self.load.admit(call).await, number)
-    }
-
-    async fn await_step(
-        self: Rc<Self>,
-        params: server::AwaitStepParams,
-        results: server::AwaitStepResults,
-    ) -> capnp::Result<()> {
-        let call = self.service.await_step(params.get()?.get_step());
-        answer(results, self.load.admit(call).await, number)
-    }
-
-    async fn assign(
-        self: Rc<Self>,
-        params: server::AssignParams,
-        results: server::AssignResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let call = self.service.assign(Epoch(params.get_master()), read_map(params.get_map()?)?);
+            self.service.close(unpack(params.get_closing()?)?, unpack(params.get_shards()?)?);
         answer(results, self.load.admit(call).await, nothing)
     }
 
-    async fn fence(
+    async fn append(
         self: Rc<Self>,
-        params: server::FenceParams,
-        results: server::FenceResults,
+        params: server::AppendParams,
+        results: server::AppendResults,
     ) -> capnp::Result<()> {
         let params = params.get()?;
-        let trainer = read_trainer(params.get_trainer()?);
-        let call = self.service.fence(Epoch(params.get_master()), trainer);
-        answer(results, self.load.admit(call).await, |to, (progress, left)| {
-            let mut fenced = to.init_done();
-            fenced.set_left(left);
-            write_progress(fenced.init_progress(), &progress)
-        })
+        let mut appends: Vec<Append> = unpack(params.get_appends()?)?;
+        for (append, bytes) in appends.iter_mut().zip(params.get_bytes()?) {
+            append.bytes = bytes?.to_vec();
+        }
+        let call = self.service.append([params.get_from(), params.get_to()].map(ServerId), appends);
+        answer(results, self.load.admit(call).await, packed)
     }
 
-    async fn settle(
+    async fn report(
         self: Rc<Self>,
-        params: server::SettleParams,
-        results: server::SettleResults,
+        params: server::ReportParams,
+        results: server::ReportResults,
     ) -> capnp::Result<()> {
         let params = params.get()?;
-        let trainer = read_trainer(params.get_trainer()?);
-        let progress = read_progress(params.get_progress()?)?;
-        let call =
-            self.service.settle(Epoch(params.get_master()), trainer, progress, params.get_leaves());
-        answer(results, self.load.admit(call).await, nothing)
-    }
-
-    async fn watch(
-        self: Rc<Self>,
-        params: server::WatchParams,
-        results: server::WatchResults,
-    ) -> capnp::Result<()> {
-        let call = self.service.watch(Epoch(params.get()?.get_master()));
-        answer(results, self.load.admit(call).await, text)
+        let call = self.service.report(Epoch(params.get_master()), unpack(params.get_seen()?)?);
+        answer(results, self.load.admit(call).await, packed)
     }
 
     async fn order(
@@ -179,15 +139,29 @@ impl<S: ServerService> server::Server for Served<S> {
         params: server::HoldParams,
         results: server::HoldResults,
     ) -> capnp::Result<()> {
-        let held = self.service.hold(Epoch(params.get()?.get_master()));
-        answer(results, held, |to, (position, service)| {
+        let params = params.get()?;
+        let call = self.service.hold(Epoch(params.get_master()), params.get_step());
+        answer(results, self.load.admit(call).await, |to, (step, hold)| {
             let mut held = to.init_done();
-            held.set_step(position.step);
-            held.set_ended(position.trainers.as_slice())?;
-            held.set_hold(capnp_rpc::new_client(Served {
-                service: Rc::new(service),
-                load: self.load.clone(),
-            }));
+            held.set_step(step);
+            held.set_hold(capnp_rpc::new_client(self.beside(hold)));
+            Ok(())
+        })
+    }
+
+    async fn freeze(
+        self: Rc<Self>,
+        params: server::FreezeParams,
+        results: server::FreezeResults,
+    ) -> capnp::Result<()> {
+        let params = params.get()?;
+        let call = self.service.freeze(
+            Epoch(params.get_master()),
+            params.get_step(),
+            unpack(params.get_shards()?)?,
+        );
+        answer(results, self.load.admit(call).await, |to, frozen| {
+            to.init_done().set_frozen(capnp_rpc::new_client(self.beside(frozen)));
             Ok(())
         })
     }
@@ -199,20 +173,20 @@ impl<S: HoldService> hold::Server for Served<S> {
         params: hold::ReachParams,
         results: hold::ReachResults,
     ) -> capnp::Result<()> {
-        answer(
-            results,
-            self.load.admit(self.service.reach(params.get()?.get_step())).await,
-            nothing,
-        )
+        let params = params.get()?;
+        let call = self.service.reach(unpack(params.get_lease()?)?);
+        answer(results, self.load.admit(call).await, packed)
     }
+}
 
+impl<S: FrozenService> frozen::Server for Served<S> {
     async fn save(
         self: Rc<Self>,
-        params: hold::SaveParams,
-        results: hold::SaveResults,
+        params: frozen::SaveParams,
+        results: frozen::SaveResults,
     ) -> capnp::Result<()> {
         let params = params.get()?;
-        let call = self.service.save(read_path(params.get_folder()?), params.get_step());
+        let call = self.service.save(read_path(params.get_folder()?));
         answer(results, self.load.admit(call).await, data)
     }
 }

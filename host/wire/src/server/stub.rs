@@ -3,19 +3,18 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::Duration;
 
 use sateen_model::{
-    Epoch, Parameter, ParameterId, Part, Position, Progress, ShardMap, Stamp, Trainer,
+    Append, Closing, Epoch, Extent, Parameter, Part, Position, Reply, Report, Request, ServerId,
+    ShardId, ShardMap, Stamp, Standing,
 };
 use sateen_spec::Token;
 use serde::de::DeserializeOwned;
 
-use crate::codec::{
-    json, read_json, read_progress, read_values, write_map, write_parameter, write_parcel,
-    write_progress, write_stamp, write_trainer,
-};
-use crate::outcome::call;
-use crate::sateen_capnp::{hold, server};
+use crate::codec::{json, pack, read_json, read_values, write_parcel, write_stamp};
+use crate::outcome::{call, unpacked};
+use crate::sateen_capnp::{frozen, hold, server};
 use crate::transport::{Connection, connect};
 use crate::{CallError, Order, Parcel};
 
@@ -34,17 +33,15 @@ impl ServerStub {
         Ok(Self { client, connection })
     }
 
-    pub fn shares_connection_with(&self, other: &Self) -> bool {
+    pub(crate) fn shares_connection_with(&self, other: &Self) -> bool {
         Rc::ptr_eq(&self.connection, &other.connection)
     }
 
-    pub async fn declare(&self, parameter: &Parameter, by: Option<Trainer>) -> Result<bool> {
+    pub async fn declare(&self, parameter: &Parameter, shards: &[ShardId]) -> Result<u64> {
         let mut request = self.client.declare_request();
-        write_parameter(request.get().init_parameter(), parameter)?;
-        if let Some(trainer) = by {
-            write_trainer(request.get().init_trainer(), trainer);
-        }
-        call(request, |flag| Ok(flag.get_value())).await
+        request.get().set_parameter(&pack(parameter)?);
+        request.get().set_shards(&pack(shards)?);
+        call(request, |count| Ok(count.get_value())).await
     }
 
     pub async fn initialize(&self, parcel: &Parcel<&Part>) -> Result<()> {
@@ -69,67 +66,44 @@ impl ServerStub {
         call(request, |_| Ok(())).await
     }
 
-    pub async fn end(&self, epoch: Epoch, trainer: Trainer, progress: &Progress) -> Result<()> {
-        let mut request = self.client.end_request();
-        request.get().set_epoch(epoch.0);
-        write_trainer(request.get().init_trainer(), trainer);
-        write_progress(request.get().init_progress(), progress)?;
+    pub async fn ask(&self, asked: &Request) -> Result<Reply> {
+        let mut request = self.client.ask_request();
+        request.get().set_request(&pack(asked)?);
+        call(request, unpacked).await
+    }
+
+    pub async fn exchange(&self, map: &ShardMap) -> Result<Option<ShardMap>> {
+        let mut request = self.client.exchange_request();
+        request.get().set_map(&pack(map)?);
+        call(request, unpacked).await
+    }
+
+    pub async fn close(&self, closing: &Closing, shards: &[ShardId]) -> Result<()> {
+        let mut request = self.client.close_request();
+        request.get().set_closing(&pack(closing)?);
+        request.get().set_shards(&pack(shards)?);
         call(request, |_| Ok(())).await
     }
 
-    pub async fn leave(&self, trainer: Trainer) -> Result<()> {
-        let mut request = self.client.leave_request();
-        write_trainer(request.get().init_trainer(), trainer);
-        call(request, |_| Ok(())).await
-    }
-
-    pub async fn rows(&self, epoch: Epoch, table: ParameterId) -> Result<u64> {
-        let mut request = self.client.rows_request();
-        request.get().set_epoch(epoch.0);
-        request.get().set_parameter(table.0);
-        call(request, |count| Ok(count.get_value())).await
-    }
-
-    pub async fn await_step(&self, step: u64) -> Result<u64> {
-        let mut request = self.client.await_step_request();
-        request.get().set_step(step);
-        call(request, |count| Ok(count.get_value())).await
-    }
-
-    pub async fn assign(&self, master: Epoch, map: &ShardMap) -> Result<()> {
-        let mut request = self.client.assign_request();
-        request.get().set_master(master.0);
-        write_map(request.get().init_map(), map)?;
-        call(request, |_| Ok(())).await
-    }
-
-    pub async fn fence(&self, master: Epoch, trainer: Trainer) -> Result<(Progress, bool)> {
-        let mut request = self.client.fence_request();
-        request.get().set_master(master.0);
-        write_trainer(request.get().init_trainer(), trainer);
-        call(request, |fenced| Ok((read_progress(fenced.get_progress()?)?, fenced.get_left())))
-            .await
-    }
-
-    pub async fn settle(
+    pub async fn append(
         &self,
-        master: Epoch,
-        trainer: Trainer,
-        progress: &Progress,
-        leaves: bool,
-    ) -> Result<()> {
-        let mut request = self.client.settle_request();
-        request.get().set_master(master.0);
-        request.get().set_leaves(leaves);
-        write_trainer(request.get().init_trainer(), trainer);
-        write_progress(request.get().init_progress(), progress)?;
-        call(request, |_| Ok(())).await
+        [from, to]: [ServerId; 2],
+        appends: &[Append],
+    ) -> Result<Vec<Option<Extent>>> {
+        let mut request = self.client.append_request();
+        request.get().set_from(from.0);
+        request.get().set_to(to.0);
+        request.get().set_appends(&pack(appends)?);
+        let mut bytes = request.get().init_bytes(appends.len() as u32);
+        appends.iter().zip(0..).for_each(|(append, place)| bytes.set(place, &append.bytes));
+        call(request, unpacked).await
     }
 
-    pub async fn watch(&self, master: Epoch) -> Result<String> {
-        let mut request = self.client.watch_request();
+    pub async fn report(&self, master: Epoch, seen: Option<&Standing>) -> Result<Report> {
+        let mut request = self.client.report_request();
         request.get().set_master(master.0);
-        call(request, |reason| Ok(reason.get_value()?.to_string()?)).await
+        request.get().set_seen(&pack(&seen)?);
+        call(request, unpacked).await
     }
 
     pub async fn order<T: DeserializeOwned>(&self, master: Epoch, order: &Order) -> Result<T> {
@@ -139,41 +113,47 @@ impl ServerStub {
         call(request, |answer| read_json(answer.get_value()?)).await
     }
 
-    pub async fn hold(&self, master: Epoch) -> Result<HoldStub> {
+    pub async fn hold(&self, master: Epoch, step: u64) -> Result<HoldStub> {
         let mut request = self.client.hold_request();
         request.get().set_master(master.0);
-        call(request, |held| {
-            let trainers = held.get_ended()?.iter().collect();
-            Ok(HoldStub {
-                position: Position { step: held.get_step(), trainers },
-                client: held.get_hold()?,
-            })
-        })
-        .await
+        request.get().set_step(step);
+        call(request, |held| Ok(HoldStub { step: held.get_step(), client: held.get_hold()? })).await
+    }
+
+    pub async fn freeze(&self, master: Epoch, step: u64, shards: &[ShardId]) -> Result<FrozenStub> {
+        let mut request = self.client.freeze_request();
+        request.get().set_master(master.0);
+        request.get().set_step(step);
+        request.get().set_shards(&pack(shards)?);
+        call(request, |chilled| chilled.get_frozen().map(FrozenStub)).await
     }
 }
 
-/// Dropping it lets the server go on.
+/// Dropping it lets the job go on.
 pub struct HoldStub {
-    position: Position,
+    step: u64,
     client: hold::Client,
 }
 
 impl HoldStub {
-    pub fn position(&self) -> &Position {
-        &self.position
+    pub fn step(&self) -> u64 {
+        self.step
     }
 
-    pub async fn reach(&self, step: u64) -> Result<()> {
+    pub async fn reach(&self, lease: Option<Duration>) -> Result<Position> {
         let mut request = self.client.reach_request();
-        request.get().set_step(step);
-        call(request, |_| Ok(())).await
+        request.get().set_lease(&pack(&lease)?);
+        call(request, unpacked).await
     }
+}
 
-    pub async fn save(&self, folder: &Path, step: u64) -> Result<Vec<u8>> {
-        let mut request = self.client.save_request();
+/// Dropping it frees what the shards have kept.
+pub struct FrozenStub(frozen::Client);
+
+impl FrozenStub {
+    pub async fn save(&self, folder: &Path) -> Result<Vec<u8>> {
+        let mut request = self.0.save_request();
         request.get().set_folder(folder.as_os_str().as_bytes());
-        request.get().set_step(step);
         call(request, |share| Ok(share.get_value()?.to_vec())).await
     }
 }

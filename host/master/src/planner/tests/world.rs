@@ -8,12 +8,14 @@ use std::fmt::Write;
 
 use fastrand::Rng;
 use sateen_coord::Records;
-use sateen_model::Resources;
+use sateen_fleet::{Census, View};
+use sateen_model::{Resources, ServerId};
 use sateen_wire::Seen;
 
 use super::*;
 
 const SEEDS: u64 = 2000;
+const SHARDS: u32 = 4;
 /// After this, nothing new goes wrong and the job is stopped.
 const WILD_TURNS: u32 = 400;
 
@@ -78,6 +80,9 @@ struct World {
     next_ticket: u64,
     delivered: BTreeSet<(u64, ContainerId)>,
     saved: bool,
+    /// The servers that have shards, and the trainers that steps would wait for.
+    holders: BTreeSet<ServerId>,
+    roster: BTreeSet<ContainerId>,
     /// What has come up, to show that the seeds reach it.
     seen: BTreeSet<String>,
 }
@@ -87,22 +92,64 @@ impl World {
         self.job.group(&id.group).map(|group| group.needs.resources).unwrap_or_default()
     }
 
+    /// As a fleet would, whose moves take any time, and whose copies may be too few.
+    fn move_shards(&mut self, view: View) {
+        let held = self.holders.len();
+        self.holders.retain(|server| view.servers.contains_key(server));
+        if self.holders.is_empty() || (self.holders.len() < held && self.random.bool()) {
+            let rewinds = !self.planner.is_ending() && self.random.u8(..4) > 0;
+            self.seen.extend(rewinds.then(|| "rewound".into()));
+            self.holders.clear();
+            return self.planner.observe(Input::Lost { reason: "lost".into(), rewinds }, self.now);
+        }
+        let staying =
+            BTreeSet::from_iter(view.servers.iter().filter(|it| !it.1.leaves).map(|it| *it.0));
+        if view.is_complete && !staying.is_empty() && self.random.bool() {
+            self.holders = staying.clone();
+        }
+        let census =
+            Census { is_settled: view.is_complete && self.holders == staying, ..Census::default() };
+        self.planner.observe(
+            Input::Shards(Shards { view, census, holders: self.holders.clone() }),
+            self.now,
+        );
+    }
+
+    fn decide(&mut self) -> Vec<Action> {
+        let (mut actions, mut seen) = (Vec::new(), None);
+        while seen.replace(self.planner.view()) != Some(self.planner.view()) {
+            if self.planner.is_serving() {
+                self.move_shards(self.planner.view());
+            }
+            actions.extend(self.planner.plan(self.now));
+        }
+        actions
+    }
+
     fn plan(&mut self) {
-        let actions = self.planner.plan(self.now);
+        let actions = self.decide();
         self.execute(actions);
         assert!(self.tickets.values().all(|&limit| self.now <= limit), "a command is overdue");
+        if self.planner.changes.is_idle() && self.planner.is_serving() && !self.planner.is_ending()
+        {
+            assert!(
+                self.roster.iter().all(|id| self.planner.instance(id).is_some()),
+                "steps wait for nobody"
+            );
+        }
     }
 
     fn replace_master(&mut self) {
-        let (mut actions, mut records) = (self.planner.plan(self.now), Records::default());
+        let (mut actions, mut records) = (self.decide(), Records::default());
         self.planner.store(&mut records).unwrap();
         let is_stored = |it: &Action| matches!(it, Action::Record(_) | Action::Answer(..));
         actions.retain(|action| is_stored(action) || self.random.bool());
         self.execute(actions);
         // Only what containers say is sent again.
-        self.answers.retain(|it| matches!(it, Input::Reached(..)));
+        self.answers.retain(|it| matches!(it, Input::Reached(..) | Input::Announced(..)));
         self.answers.push(Input::Begin);
-        self.planner = Planner::restore(&self.job, self.job.nodes.clone(), &records).unwrap();
+        self.planner =
+            Planner::restore(&self.job, SHARDS, self.job.nodes.clone(), &records).unwrap();
 
         let mut again = Records::default();
         let actions = std::mem::take(&mut self.planner.actions);
@@ -122,7 +169,11 @@ impl World {
                 Action::Signal(which, signal) => self.signal(&which, signal),
                 Action::Confer(events) => self.answers.push(Input::Conferred(events)),
                 Action::Assign => self.answers.push(Input::Assigned),
-                Action::Settle { trainer, .. } => self.answers.push(Input::Settled(trainer)),
+                Action::Dismiss(_) => _ = self.seen.insert("dismissed".into()),
+                Action::Settle { trainer, leaves } => {
+                    self.roster.retain(|other| !leaves || *other != trainer);
+                    self.answers.push(Input::Settled(trainer));
+                }
                 Action::Save { .. } => {
                     assert!(self.alive.keys().all(|id| id.group == SERVERS), "saved too early");
                     self.answers.push(Input::Saved(if self.random.u8(..9) > 0 {
@@ -135,10 +186,10 @@ impl World {
                     assert!(self.tickets.remove(&ticket).is_some(), "answered twice");
                     let words = answer.unwrap_or_default();
                     self.seen.extend(
-                        ["scaled", "restarted", "handled"]
+                        ["scaled", "restarted", "handled", "scaled `servers`", "restarted servers"]
                             .into_iter()
                             .filter(|it| words.contains(it))
-                            .map(String::from),
+                            .map(|it| it.replace([' ', '`'], "")),
                     );
                 }
                 Action::Record(event) => {
@@ -194,7 +245,7 @@ impl World {
 
     fn signal(&mut self, LaunchId { id, launch }: &LaunchId, signal: Signal) {
         assert_eq!(self.launches[id].0, *launch);
-        if id.group == SERVERS && !self.planner.force {
+        if self.holders.contains(&ServerId(*launch)) && !self.planner.force {
             assert!(self.alive.keys().all(|id| id.group == SERVERS), "servers stop last");
         }
         if signal == Signal::Kill || self.random.bool() {
@@ -221,13 +272,28 @@ impl World {
             Input::Launched(id, _) if !self.running.contains(id) => {
                 self.running.push(id.clone());
                 let signals = id.group == SERVERS || self.random.u8(..10) > 0;
-                self.answers
-                    .extend(signals.then(|| Input::Reached(id.clone(), Readiness::Signalled)));
+                self.answers.extend(signals.then(|| match id.group == SERVERS {
+                    true => Input::Announced(id.clone(), String::new()),
+                    false => Input::Reached(id.clone(), Readiness::Signalled),
+                }));
             }
             Input::Exited(id, _) => {
                 self.alive.remove(id);
                 // The master refuses calls of a launch that has ended.
-                self.answers.retain(|it| !matches!(it, Input::Reached(other, _) if other == id));
+                self.answers.retain(|it| !matches!(it, Input::Reached(other, _) | Input::Announced(other, _) if other == id));
+            }
+            Input::Assigned if self.planner.is_ending() => return,
+            Input::Assigned => {
+                self.holders = self.planner.view().servers.into_keys().collect();
+                self.roster = self
+                    .planner
+                    .trainers(&self.job)
+                    .iter()
+                    .map(|it| ContainerId::new("g0", it.instance))
+                    .collect();
+            }
+            Input::Reached(id, _) if self.job.trainer(&id.group, 0).is_some() => {
+                _ = self.roster.insert(id.clone())
             }
             Input::Saved(saved) => self.saved = saved.is_ok(),
             _ => {}
@@ -243,9 +309,12 @@ impl World {
         self.next_ticket += 1;
         let (ticket, limit) =
             (Ticket(self.next_ticket), Duration::from_secs(self.random.u64(1..9)));
-        let group = format!("g{}", self.random.u8(..4));
+        let group = match self.random.u8(..4) {
+            0 if self.job.servers.is_some() => SERVERS.into(),
+            _ => format!("g{}", self.random.u8(..4)),
+        };
         // A rollback's containers have their grace, and so may those of the change before it.
-        self.tickets.insert(ticket, self.now + limit + Duration::from_secs(2));
+        self.tickets.insert(ticket, self.now + limit + self.job.longest_grace());
         let change = match self.random.u8(..4) {
             0 => {
                 let message = Message { name: "m".into(), ..Message::default() };
@@ -338,12 +407,14 @@ fn no_node_is_over_capacity_no_id_runs_twice_and_every_command_is_answered() {
         let job = random_job(&mut random);
         let (alive, launches, allowed, tickets, delivered) = Default::default();
         let mut world = World {
-            planner: Planner::new(&job, job.nodes.clone()),
+            planner: Planner::new(&job, SHARDS, job.nodes.clone()),
             now: Time::ZERO,
             answers: Vec::new(),
             running: Vec::new(),
             next_ticket: 0,
             saved: false,
+            holders: BTreeSet::new(),
+            roster: BTreeSet::new(),
             random,
             job,
             alive,
@@ -361,6 +432,6 @@ fn no_node_is_over_capacity_no_id_runs_twice_and_every_command_is_answered() {
         seen = world.seen;
         seen.insert(outcome.to_string());
     }
-    let expected = "adopted completed failed stopped scaled restarted handled scale-rolled-back launch-timeout plugin-fault";
+    let expected = "adopted completed failed stopped scaled restarted handled scale-rolled-back launch-timeout plugin-fault scaledservers restartedservers rewound dismissed";
     assert!(expected.split(' ').all(|it| seen.contains(it)), "the seeds reach only {seen:?}");
 }

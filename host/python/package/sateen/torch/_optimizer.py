@@ -86,6 +86,7 @@ class Optimizer:
                 remote = job.dense(name, _tensors.floats(parameter), chosen)
                 self._mirrors.append(_Mirror(parameter, remote))
         self.pull()
+        job._mirrors.add(self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients of the parameters on the servers, and of the module's tables."""

@@ -1,0 +1,87 @@
+//! Ranges of records, handed out on demand.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use sateen_model::{Reply, Request, Take};
+
+use crate::handle::Handle;
+use crate::waiting::Pending;
+use crate::{Error, Result};
+
+/// Some records of one pass over the data.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Piece {
+    /// From 0.
+    pub epoch: u64,
+    /// Their numbers, from 0.
+    pub records: Range<u64>,
+}
+
+/// The pieces that this trainer gets, from [`Job::pieces`](crate::Job::pieces).
+///
+/// It ends when every piece is finished, or this trainer [is leaving](crate::Job::is_leaving). If it
+/// has to wait while this trainer has pushes that no step has ended, it ends that step first. After
+/// [`Error::Interrupted`], the next call goes on waiting.
+///
+/// Dropping it leaves the current piece with this trainer, as the first of its next `Pieces` of that
+/// name.
+pub struct Pieces {
+    handle: Arc<Handle>,
+    pieces: sateen_model::Pieces,
+    held: Option<u64>,
+    asked: Option<Pending<Reply>>,
+    is_over: bool,
+}
+
+impl Pieces {
+    pub(crate) fn open(handle: &Arc<Handle>, pieces: sateen_model::Pieces) -> Result<Self> {
+        handle.trainer()?;
+        pieces.count().map_err(Error::refused)?;
+        Ok(Self { handle: handle.clone(), pieces, held: None, asked: None, is_over: false })
+    }
+
+    fn ask(&self) -> Result<Pending<Reply>> {
+        let pushes = self.handle.trainer()?;
+        let (pause, turn, has_pushed) = pushes.begin_take()?;
+        let (trainer, pieces, done) = (pushes.trainer, self.pieces.clone(), self.held);
+        let take = Request::Take(Take { trainer, turn, pieces, done, has_pushed });
+        // It goes on if the wait is given up, since its answer says which step this trainer is in.
+        Ok(self.handle.network.start_for_good(async move |session| {
+            let reply = session.ask("a piece", &take).await;
+            pause.settle_take(&reply);
+            reply
+        }))
+    }
+
+    fn take(&mut self) -> Result<Option<Piece>> {
+        while !self.is_over {
+            let mut asked = self.asked.take().map_or_else(|| self.ask(), Ok)?;
+            match asked.wait() {
+                Ok(Reply::Piece { number, .. }) => {
+                    (self.held, self.is_over) = (number, number.is_none());
+                    let located = number.map(|number| self.pieces.locate(number));
+                    return Ok(located.map(|(epoch, records)| Piece { epoch, records }));
+                }
+                Ok(Reply::Dismissed(_)) => self.is_over = true,
+                Ok(_) => self.handle.step()?,
+                Err(error) => {
+                    self.asked = (error == Error::Interrupted).then_some(asked);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Iterator for Pieces {
+    type Item = Result<Piece>;
+
+    fn next(&mut self) -> Option<Result<Piece>> {
+        let taken = self.take();
+        self.is_over |= taken.as_ref().is_err_and(|error| *error != Error::Interrupted);
+        taken.transpose()
+    }
+}

@@ -1,0 +1,182 @@
+//! The master's decisions about its servers: where each shard is, and which optimizers they run.
+//! It opens no socket and reads no clock.
+//!
+//! [`Fleet::plan`] compares what the servers have reported with what is wanted, and changes the
+//! shard map and the plan of optimizers. The master stores the fleet, and only then shows both to
+//! every server, again and again until it has them. So a successor needs nothing but that record.
+
+mod lines;
+mod moves;
+mod reports;
+mod target;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use sateen_model::{Report, ServerId, ShardMap, Switch};
+use sateen_spec::{ActivePlugin, Plan};
+use serde::{Deserialize, Serialize};
+
+use lines::Lines;
+pub use lines::PROBATION_STEPS;
+pub use moves::Census;
+use moves::Moves;
+use reports::Reports;
+pub use reports::TICKS;
+
+/// The servers that run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct View {
+    pub servers: BTreeMap<ServerId, Server>,
+    /// No further one is expected. Until then, shards move only to make up for lost copies.
+    pub is_complete: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Server {
+    pub address: String,
+    /// Servers with the same one fail together.
+    pub node: usize,
+    /// It should hand over all that it holds.
+    pub leaves: bool,
+}
+
+/// What the user should hear of.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// A server has died or gone silent, and backups have taken over this many shards from it.
+    TakenOver {
+        from: ServerId,
+        shards: usize,
+        is_silent: bool,
+    },
+    /// Every shard has all its copies again.
+    Whole,
+    /// The last copy of a shard has gone with these servers. There is no map until the next
+    /// [`Fleet::begin`].
+    Lost(BTreeSet<ServerId>),
+    /// All servers run the optimizer that was [offered](Fleet::offer) with this ticket.
+    Swapped {
+        ticket: u64,
+        name: String,
+        step: u64,
+        slots: [Vec<sateen_model::Slot>; 2],
+    },
+    /// Without a reason, a rollback came first, and it can be offered again.
+    NotSwapped {
+        ticket: u64,
+        reason: Option<String>,
+    },
+    RolledBack {
+        name: String,
+        from: ActivePlugin,
+        step: u64,
+        reason: String,
+    },
+    Passed(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fleet {
+    moves: Moves,
+    lines: Lines,
+    #[serde(skip)]
+    reports: Reports,
+    /// While a checkpoint is saved, no shard is handed over and no optimizer changes.
+    #[serde(skip)]
+    pub is_saving: bool,
+}
+
+impl Fleet {
+    pub fn new(shards: u32, replicas: u32, plan: Plan) -> Self {
+        let (moves, lines) = (Moves::new(shards, replicas), Lines::new(plan));
+        Self { moves, lines, reports: Reports::default(), is_saving: false }
+    }
+
+    /// Call it on a fleet that another master has stored.
+    pub fn take_over(&mut self) {
+        (self.reports, self.is_saving) = Default::default();
+        self.moves.forget();
+        self.lines.withdraw();
+    }
+
+    pub fn map(&self) -> Option<&ShardMap> {
+        self.moves.map.as_ref()
+    }
+
+    pub fn optimizers(&self) -> &Plan {
+        &self.lines.plan
+    }
+
+    /// A map to [begin](Self::begin) with, once these servers have filled their shards.
+    pub fn first_map(&self, view: &View) -> Option<ShardMap> {
+        self.moves.first_map(view)
+    }
+
+    pub fn begin(&mut self, map: ShardMap, step: u64) {
+        self.moves.begin(map);
+        self.lines.rewind(step);
+    }
+
+    pub fn heard(&mut self, from: ServerId, report: Report) {
+        self.reports.heard(from, report);
+    }
+
+    pub fn report(&self, of: ServerId) -> Option<&Report> {
+        self.reports.of(of)
+    }
+
+    /// A server that is not heard for more than [`TICKS`] of these is silent. Returns whether one is.
+    pub fn tick(&mut self) -> bool {
+        self.reports.tick()
+    }
+
+    pub fn plan(&mut self, view: &View, now: Duration) -> Vec<Outcome> {
+        let mut outcomes = Vec::new();
+        self.reports.mind(view);
+        let is_ready = |server| self.lines.is_followed_by(self.reports.of(server));
+        let facts = moves::Facts { view, reports: &self.reports, is_ready: &is_ready, now };
+        self.moves.plan(&facts, self.is_saving, &mut outcomes);
+        if let Some(map) = self.moves.map.as_ref().filter(|_| !self.is_saving) {
+            let reports = Vec::from_iter(map.addresses().keys().map(|&it| self.reports.of(it)));
+            self.lines.plan(&reports, &mut outcomes);
+        }
+        outcomes
+    }
+
+    /// When [`Self::plan`] must be called again, even if nothing has happened.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.moves.deadline()
+    }
+
+    /// As of the last plan.
+    pub fn census(&self) -> &Census {
+        &self.moves.census
+    }
+
+    /// Whether all servers have the optimizers of the plan, and none is known to be at fault.
+    pub fn is_steady(&self) -> bool {
+        let servers = self.map().into_iter().flat_map(|map| map.addresses().keys());
+        self.lines.is_steady(&Vec::from_iter(servers.map(|&it| self.reports.of(it))))
+    }
+
+    /// Begins a swap, whose outcome will name `ticket`. False while another change is under way.
+    #[must_use]
+    pub fn offer(&mut self, ticket: u64, name: &str, plugin: ActivePlugin) -> bool {
+        self.lines.offer(ticket, name, plugin)
+    }
+
+    /// Whether the swap with this ticket will have an outcome, whatever becomes of this master.
+    pub fn has_ticket(&self, ticket: u64) -> bool {
+        self.lines.has_ticket(ticket)
+    }
+
+    /// What the roster must be asked for. Give its answer to [`Self::switched`].
+    pub fn switch(&self) -> Option<Switch> {
+        self.lines.switch()
+    }
+
+    pub fn switched(&mut self, number: u64, step: u64) {
+        self.lines.switched(number, step);
+    }
+}

@@ -1,0 +1,129 @@
+//! Scaling and restarting servers. This says which should leave, and the fleet moves their shards.
+//!
+//! A restart adds a spare server, and then empties each into the one that has just come. So no
+//! server holds more than before, and no shard has fewer copies.
+
+use std::collections::VecDeque;
+
+use sateen_model::Refusal;
+use sateen_spec::SERVERS;
+use serde::{Deserialize, Serialize};
+
+use super::instance::{Instance, Phase, Search};
+use super::{Planner, Time};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Shift {
+    pub(super) from: u32,
+    pub(super) to: u32,
+    /// The instances that are still to be replaced, each with its launch.
+    restarts: VecDeque<(usize, u64)>,
+    /// Every shard has arrived, so there is nothing to go back for.
+    has_moved: bool,
+    /// Why it must be rolled back.
+    pub(super) trouble: Option<String>,
+    /// It is being rolled back, and is answered by then.
+    pub(super) retreat: Option<Time>,
+}
+
+impl Planner {
+    pub(super) fn check_servers(&self, size: u32) -> Result<(), Refusal> {
+        let why = match self.replicas {
+            _ if size == 0 => "a job cannot do without them".into(),
+            replicas if size < replicas => format!("each shard has {replicas} copies"),
+            _ => return Ok(()),
+        };
+        Err(Refusal::Invalid(format!("`{SERVERS}` cannot be scaled to {size}: {why}")))
+    }
+
+    /// A change waits for a recovery, unless that is stuck, since the change may be the cure.
+    pub(super) fn may_shift(&self) -> bool {
+        self.are_servers_settled() || (self.is_ready() && self.obstacle().is_some())
+    }
+
+    pub(super) fn begin_shift(&mut self, to: u32, restarts: VecDeque<(usize, u64)>) -> Shift {
+        let from = self.groups[Self::SERVERS].size;
+        self.resize_servers(to + u32::from(!restarts.is_empty()));
+        Shift { from, to, restarts, has_moved: false, trouble: None, retreat: None }
+    }
+
+    /// Those beyond `size` run on until they are drained.
+    fn resize_servers(&mut self, size: u32) {
+        let group = &mut self.groups[Self::SERVERS];
+        group.size = size;
+        let len = group.instances.len().max(size as usize);
+        group.instances.resize_with(len, Instance::default);
+        let (members, others) = group.instances.split_at_mut(size as usize);
+        members.iter_mut().filter(|it| it.is_done()).for_each(|it| it.restart(self.now));
+        others.iter_mut().filter(|it| it.life().is_none()).for_each(|it| it.retire(self.now));
+    }
+
+    /// What keeps the shards from where they should be, and will not pass by itself.
+    fn obstacle(&self) -> Option<String> {
+        let group = &self.groups[Self::SERVERS];
+        let is_overdue =
+            |it: &Instance| it.requested.is_some_and(|it| self.now >= it + self.launch_timeout);
+        self.missing_server(is_overdue).or_else(|| {
+            let full = self.server(self.shards()?.census.full?)?;
+            let memory =
+                if group.spec.needs.resources.memory > 0 { "`servers.memory`" } else { "memory" };
+            Some(format!("{full} has too little {memory} for its share of the shards"))
+        })
+    }
+
+    fn missing_server(&self, is_missing: impl Fn(&Instance) -> bool) -> Option<String> {
+        let group = &self.groups[Self::SERVERS];
+        let place = group.members().iter().position(is_missing)?;
+        Some(self.why_late(group, place))
+    }
+
+    /// The outcome, once there is one. An error has been rolled back.
+    pub(super) fn advance_shift(
+        &mut self,
+        shift: &mut Shift,
+        deadline: Time,
+    ) -> Option<Result<(), String>> {
+        if shift.retreat.is_none() {
+            self.replace_next(shift);
+            let is_settled = self.shards().is_some_and(|it| it.census.is_settled);
+            shift.has_moved |= is_settled && shift.restarts.is_empty() && shift.trouble.is_none();
+            let group = &self.groups[Self::SERVERS];
+            if shift.has_moved {
+                let is_over = group.instances.len() == group.size as usize || self.now >= deadline;
+                return is_over.then_some(Ok(()));
+            }
+            let late = (self.now >= deadline).then(|| {
+                let missing = self.missing_server(|it| !it.is_ready());
+                missing.unwrap_or_else(|| "the shards were not moved in time".into())
+            });
+            shift.trouble = Some(shift.trouble.take().or_else(|| self.obstacle()).or(late)?);
+            shift.retreat =
+                Some(deadline.min(self.now + self.launch_timeout) + group.spec.stop_grace);
+            let lives =
+                self.groups[Self::SERVERS].instances.iter_mut().filter_map(Instance::life_mut);
+            lives.for_each(|life| life.leaves = false);
+            self.resize_servers(shift.from);
+        }
+        let is_over = self.are_servers_settled() || Some(self.now) >= shift.retreat;
+        is_over.then(|| Err(shift.trouble.take().unwrap_or_default()))
+    }
+
+    fn replace_next(&mut self, shift: &mut Shift) {
+        if shift.restarts.is_empty() || shift.trouble.is_some() {
+            return;
+        }
+        let instances = &mut self.groups[Self::SERVERS].instances;
+        shift.restarts.retain(|&(id, launch)| {
+            instances[id].launch == launch && instances[id].life().is_some()
+        });
+        let next = shift.restarts.front().and_then(|&(id, _)| instances[id].life_mut());
+        next.into_iter().for_each(|life| life.leaves = true);
+        // Where no node has room for a spare, the others make room.
+        let is_refused =
+            |it: &Instance| matches!(it.phase, Phase::Unplaced(Search { why: Some(_), .. }));
+        let lacks_spare = instances.get(shift.to as usize).is_some_and(is_refused);
+        if shift.restarts.is_empty() || (lacks_spare && shift.to > self.replicas) {
+            self.resize_servers(shift.to);
+        }
+    }
+}

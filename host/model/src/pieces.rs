@@ -1,0 +1,55 @@
+//! Ranges of records that are handed out on demand.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Refusal;
+
+const MAX_NAME_BYTES: usize = 256;
+
+/// Some passes over `size` records. Pieces are numbered from 0, through all epochs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pieces {
+    pub name: String,
+    pub size: u64,
+    /// The records in each piece but an epoch's last.
+    pub piece: u64,
+    pub epochs: u64,
+}
+
+impl Pieces {
+    /// Those of all epochs.
+    pub fn count(&self) -> Result<u64, Refusal> {
+        let invalid = |why: &str| Refusal::Invalid(format!("pieces `{}`: {why}", self.name));
+        if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) {
+            return Err(Refusal::Invalid(format!(
+                "pieces need a name of 1 to {MAX_NAME_BYTES} bytes"
+            )));
+        }
+        if self.piece == 0 {
+            return Err(invalid("`piece` must be at least 1"));
+        }
+        let count = self.size.div_ceil(self.piece).checked_mul(self.epochs);
+        count.ok_or_else(|| invalid("there must be fewer than 2^64 in all epochs"))
+    }
+
+    /// The epoch and the records of a piece, whose `number` is below the [count](Self::count).
+    pub fn locate(&self, number: u64) -> (u64, Range<u64>) {
+        let in_epoch = self.size.div_ceil(self.piece);
+        let start = number % in_epoch * self.piece;
+        (number / in_epoch, start..start.saturating_add(self.piece).min(self.size))
+    }
+}
+
+/// How far one set of [`Pieces`] has come. It is part of the checkpoint format.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub size: u64,
+    pub piece: u64,
+    /// The first that was never handed out.
+    pub next: u64,
+    /// Earlier ones, to hand out again.
+    pub again: BTreeSet<u64>,
+}

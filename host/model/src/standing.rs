@@ -1,0 +1,63 @@
+//! What a server tells its peers and its master about itself.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Epoch, Layout, ShardId, Slot, VersionId};
+
+/// A stretch of one shard's log, from one of its holders to another.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Append {
+    pub shard: ShardId,
+    pub term: Epoch,
+    /// Where `bytes` begin in the log, and where the sender's log ends.
+    pub at: u64,
+    pub end: u64,
+    /// Every other holder has the log up to here.
+    pub shared: u64,
+    /// For a learner: the epoch of its attempt, and where its log begins.
+    pub start: Option<(Epoch, u64)>,
+    /// They travel beside the rest.
+    #[serde(skip)]
+    pub bytes: Vec<u8>,
+}
+
+/// How much of a log a holder has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Extent {
+    /// The end of its last whole entry.
+    pub whole: u64,
+    pub received: u64,
+}
+
+/// What the master acts on, and so hears of at once.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    /// Of its shard map.
+    pub epoch: Epoch,
+    /// Its shards whose learner has caught up, each with the epoch of that attempt.
+    pub taught: Vec<(ShardId, Epoch)>,
+    /// Of the plan of optimizers that it follows, and what came of that plan's candidate: the
+    /// slots of the version before it, and its own layout.
+    pub revision: u64,
+    pub candidate: Option<Result<(Vec<Slot>, Layout), String>>,
+    /// Of the versions from which another has taken over here.
+    pub faults: BTreeMap<VersionId, String>,
+    /// Why it can no longer train.
+    pub failure: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub standing: Standing,
+    /// The job's, if it owns the roster.
+    pub step: Option<u64>,
+    /// The bytes of its rows, slots and staged pushes, and the most that it takes.
+    pub memory_used: u64,
+    pub memory_limit: u64,
+    /// The bytes of each shard that it owns.
+    pub sizes: BTreeMap<ShardId, u64>,
+    /// The share of their recent time that its threads spent on shards.
+    pub load: f64,
+}

@@ -1,0 +1,240 @@
+//! All that one server holds, and every decision about it. Any thread may call.
+//!
+//! Nothing here waits. A change returns a [`Receipt`], and whoever asked for it is answered once
+//! that [is safe](Holdings::is_safe). The caller carries [appends](Holdings::outgoing) to the peers.
+
+mod optimizers;
+mod peers;
+mod saving;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sateen_model::{
+    Closing, Mode, Parameter, ParameterId, Part, Position, Refusal, Reply, Report, Request,
+    ServerId, ShardId, Sharding, Stamp, Standing,
+};
+
+use crate::replica::{Replica, State};
+use crate::roster::Roster;
+use crate::schema::Schemas;
+use crate::{ApplyError, Budget, Receipt, Schema, Shard, Worker};
+use optimizers::Followed;
+pub use optimizers::Loaded;
+use peers::Peers;
+
+/// All are on in a server. The simulator turns each off in turn, to show that it would notice.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Safeguards {
+    /// A shard ignores a push that it has had.
+    pub duplicates: bool,
+    /// A holder refuses an owner that was superseded.
+    pub fencing: bool,
+    /// A learner is sent the updates that come while a shard is copied to it.
+    pub catch_up: bool,
+}
+
+impl Safeguards {
+    pub const ALL: Self = Self { duplicates: true, fencing: true, catch_up: true };
+}
+
+pub struct Holdings {
+    id: ServerId,
+    mode: Mode,
+    sharding: Sharding,
+    budget: Arc<Budget>,
+    safeguards: Safeguards,
+    schemas: Schemas,
+    /// One for each of the job's shards. Those that this server does not hold are empty.
+    shards: Vec<Replica<Shard>>,
+    roster: Replica<Roster>,
+    peers: Peers,
+    followed: Mutex<Followed>,
+}
+
+impl Holdings {
+    /// It holds nothing until it [follows](Self::follow) a plan and [installs](Self::install) a map.
+    pub fn new(id: ServerId, mode: Mode, seed: u64, sharding: Sharding, memory: u64) -> Self {
+        let budget = Budget::new(memory);
+        let roster = Roster::new(mode, &[], &Position::default());
+        Self {
+            shards: sharding.shards().map(|it| Replica::new(it, Shard::new(it, &budget))).collect(),
+            roster: Replica::new(sharding.roster(), roster),
+            safeguards: Safeguards::ALL,
+            schemas: Schemas { seed, ..Schemas::default() },
+            peers: Peers::default(),
+            followed: Mutex::default(),
+            id,
+            mode,
+            sharding,
+            budget,
+        }
+    }
+
+    #[must_use]
+    pub fn with_safeguards(self, safeguards: Safeguards) -> Self {
+        Self { safeguards, ..self }
+    }
+
+    pub fn id(&self) -> ServerId {
+        self.id
+    }
+
+    pub fn sharding(&self) -> Sharding {
+        self.sharding
+    }
+
+    pub fn schema(&self, id: ParameterId) -> Result<Arc<Schema>, Refusal> {
+        self.schemas.get(id)
+    }
+
+    fn shard(&self, id: ShardId) -> Result<&Replica<Shard>, Refusal> {
+        let unknown = || Refusal::Invalid(format!("the job has no shard {id}"));
+        self.shards.get(id.0 as usize).ok_or_else(unknown)
+    }
+
+    /// A shard's, or the roster's.
+    fn replica(&self, id: ShardId) -> Result<&Replica<dyn State>, Refusal> {
+        if id == self.sharding.roster() { Ok(&self.roster) } else { Ok(self.shard(id)?) }
+    }
+
+    /// Refuses unless this server owns the shard. False while it is taking the shard over.
+    pub fn is_serving(&self, shard: ShardId) -> Result<bool, Refusal> {
+        self.replica(shard)?.log.lock().is_serving()
+    }
+
+    /// Whether what `receipt` stands for would outlive this server. It refuses once this server
+    /// cannot tell any more, and the request must then go to the new owner.
+    pub fn is_safe(&self, receipt: &Receipt) -> Result<bool, Refusal> {
+        self.replica(receipt.shard)?.log.lock().is_safe(receipt)
+    }
+
+    /// Adds a parameter to a shard, or checks it. Returns its rows or slices that are stored there.
+    pub fn declare(
+        &self,
+        shard: ShardId,
+        parameter: &Parameter,
+    ) -> Result<(u64, Receipt), Refusal> {
+        self.shard(shard)?
+            .write(|shard| Ok(shard.declare(&self.schemas.declare(parameter)?) as u64))
+    }
+
+    /// `part` has passed [`Shard::check_values`].
+    pub fn initialize(&self, schema: &Schema, part: &Part) -> Result<Receipt, Refusal> {
+        self.shard(part.shard)?.write(|shard| shard.initialize(schema, part)).map(|it| it.1)
+    }
+
+    /// `step` is the one that a sync trainer is in.
+    pub fn pull(&self, schema: &Schema, part: &Part, step: u64) -> Result<Vec<f32>, Refusal> {
+        Shard::check_keys(self.sharding, schema, part)?;
+        let replica = self.shard(part.shard)?;
+        let mut shard = replica.serve(replica.state.lock())?;
+        shard.check_reached(step)?;
+        shard.pull(schema, &part.keys)
+    }
+
+    /// Whether a pull would have to wait for another thread.
+    pub fn is_busy(&self, shard: ShardId) -> bool {
+        self.shard(shard).is_ok_and(|replica| replica.state.is_locked())
+    }
+
+    /// Stages gradients in sync mode, and applies them otherwise. `part` has passed
+    /// [`Shard::check_values`].
+    pub fn push(
+        &self,
+        schema: &Schema,
+        stamp: Stamp,
+        part: Part,
+        worker: &mut Worker,
+    ) -> Result<Receipt, ApplyError> {
+        let pushed = self.shard(part.shard)?.write(|shard| {
+            if !self.safeguards.duplicates {
+                shard.ledger = Default::default();
+            }
+            match self.mode {
+                Mode::Sync => Ok(shard.stage(schema, stamp, part)?),
+                Mode::Async | Mode::Bounded { .. } => shard.apply(schema, stamp, &part, worker),
+            }
+        });
+        pushed.map(|it| it.1)
+    }
+
+    /// Applies a step to one shard.
+    pub fn close(
+        &self,
+        shard: ShardId,
+        closing: &Closing,
+        worker: &mut Worker,
+    ) -> Result<Receipt, ApplyError> {
+        let closed = self.shard(shard)?.write(|shard| {
+            if let Some(switch) = &closing.switch {
+                let lineup = self.schemas.lineup(&switch.optimizer).map_err(Refusal::Invalid)?;
+                lineup.switch(switch.number, &switch.stack)?;
+            }
+            shard.close(closing, worker)
+        });
+        closed.map(|it| it.1)
+    }
+
+    /// `None` means to ask again once the roster has changed.
+    pub fn ask(&self, request: &Request) -> Result<(Option<Reply>, Receipt), Refusal> {
+        self.roster.write(|roster| roster.ask(request))
+    }
+
+    /// While this stays the same, so does the answer to any request but [`Request::AwaitTurn`].
+    pub fn mark(&self) -> (u64, u64) {
+        self.roster.state.lock().mark()
+    }
+
+    /// Grows with each change to the roster.
+    pub fn changes(&self) -> u64 {
+        self.roster.state.lock().changes
+    }
+
+    /// The step that the roster has closed. Once the receipt is safe, have every shard's owner
+    /// [apply](Self::close) it, and then call [`Self::applied`].
+    pub fn closing(&self) -> Option<(Closing, Receipt)> {
+        let closing = self.roster.write(|roster| {
+            roster.close_if_due();
+            Ok::<_, Refusal>(roster.closing().cloned())
+        });
+        closing.ok().and_then(|(closing, receipt)| Some((closing?, receipt)))
+    }
+
+    pub fn applied(&self, step: u64) -> Result<(), Refusal> {
+        let note = |roster: &mut Roster| {
+            roster.applied(step);
+            Ok(())
+        };
+        self.roster.write(note).map(drop)
+    }
+
+    pub fn standing(&self) -> Standing {
+        let (epoch, taught) = (self.epoch(), self.taught());
+        let Followed { revision, candidate } = self.followed.lock().clone();
+        // After the revision, so that they hold any fault which kept a version from passing.
+        let faults = self.schemas.lineups.read().values().flat_map(|it| it.faults()).collect();
+        Standing { epoch, taught, revision, candidate, faults, failure: None }
+    }
+
+    /// The job's step, if this server owns the roster.
+    pub fn step(&self) -> Option<u64> {
+        self.roster.serve(self.roster.state.lock()).ok().map(|roster| roster.step())
+    }
+
+    /// With no load.
+    pub fn report(&self) -> Report {
+        let owned =
+            self.sharding.shards().zip(&self.shards).filter(|(id, _)| self.is_serving(*id).is_ok());
+        let sizes = owned.map(|(id, replica)| (id, replica.bytes())).collect();
+        let (memory_used, memory_limit) = self.budget.usage();
+        Report {
+            standing: self.standing(),
+            step: self.step(),
+            memory_used,
+            memory_limit,
+            sizes,
+            load: 0.0,
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Filling shards as a job begins, and saving them while it runs.
+
+use std::path::Path;
+
+use sateen_model::{Epoch, Mode, Position, Refusal, ShardId, TrainerId};
+
+use super::Holdings;
+use crate::checkpoint::{Checkpoint, Contents};
+use crate::replica::State;
+use crate::roster::Roster;
+use crate::{HoldId, Receipt, Shard};
+
+impl Holdings {
+    /// Gives a shard, or the roster, what it holds in the job's first map.
+    pub fn fill(
+        &self,
+        id: ShardId,
+        trainers: &[TrainerId],
+        start: &Position,
+        from: Option<&Checkpoint>,
+    ) -> Result<(), Refusal> {
+        if self.epoch() != Epoch::default() {
+            return Err(Refusal::Invalid("this server has a shard map already".into()));
+        }
+        if id == self.sharding.roster() {
+            *self.roster.state.lock() = Roster::new(self.mode, trainers, start);
+            return Ok(());
+        }
+        let filled = self.shard(id)?.replace(|shard| {
+            drop(shard.clear());
+            shard.step = start.step;
+            from.map_or(Ok(()), |checkpoint| shard.restore(checkpoint, &self.schemas, self.mode))
+        });
+        filled.map_err(|error| Refusal::Failed(error.to_string()))
+    }
+
+    /// In sync mode, no step from the returned one on closes while this server owns the roster,
+    /// until the hold is released. That is `step`, unless the job has passed it.
+    pub fn hold(&self, hold: HoldId, step: u64) -> Result<u64, Refusal> {
+        self.roster.write(|roster| Ok(roster.hold(hold, step))).map(|it| it.0)
+    }
+
+    /// Where the job stands, once it has come to the hold.
+    pub fn reached(&self, hold: HoldId) -> Result<(Option<Position>, Receipt), Refusal> {
+        self.roster.write(|roster| roster.reached(hold))
+    }
+
+    /// `None` releases all.
+    pub fn release(&self, hold: Option<HoldId>) {
+        self.roster.state.lock().release(hold);
+    }
+
+    /// Keeps what a shard holds now for the save of this number. In sync mode that must be `step`.
+    pub fn freeze(&self, id: ShardId, save: u64, step: u64) -> Result<Receipt, Refusal> {
+        let freeze = |shard: &mut Shard| match self.mode == Mode::Sync && shard.step != step {
+            true => Err(Refusal::StaleMap),
+            false => {
+                shard.freeze(save);
+                Ok(())
+            }
+        };
+        self.shard(id)?.write(freeze).map(|it| it.1)
+    }
+
+    /// Writes a frozen shard's file to `folder`.
+    pub fn save(&self, id: ShardId, save: u64, folder: &Path) -> Result<Contents, Refusal> {
+        let saved = Shard::save(&self.shard(id)?.state, save, folder);
+        saved.map_err(|error| Refusal::Failed(error.to_string()))
+    }
+
+    pub fn thaw(&self, id: ShardId, save: u64) {
+        self.shard(id).into_iter().for_each(|shard| shard.state.lock().thaw(save));
+    }
+}

@@ -1,0 +1,291 @@
+//! The one place that decides about steps: who takes part, when one closes and under which
+//! optimizer, and who has which piece.
+//!
+//! Its backups are sent the requests that changed it, and come to the same state.
+
+mod barrier;
+mod queue;
+mod taking;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+
+use sateen_model::{
+    Closing, MAX_PARAMETERS, Mode, ParameterId, Position, Refusal, Reply, Request, Switch, Trainer,
+    TrainerId,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::journal::{Journal, changes};
+use crate::replica::State;
+use crate::schema::Schemas;
+use barrier::{Barrier, Part};
+use queue::Queue;
+
+pub(crate) struct Roster {
+    shared: Shared,
+    journal: Journal,
+    /// No step beyond the least of these closes. They are this copy's own.
+    holds: BTreeMap<HoldId, u64>,
+    /// Counts what can end a wait, apart from a new step and from one trainer's end of a step.
+    upheavals: u64,
+    pub(crate) changes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Shared {
+    barrier: Barrier,
+    queues: BTreeMap<String, Queue>,
+    /// The dense tensors that are known to have values.
+    initialized: BTreeSet<ParameterId>,
+    /// The latest, with its first step.
+    switch: Option<(Switch, u64)>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Change<'a> {
+    Whole(Cow<'a, Shared>),
+    Asked(Cow<'a, Request>),
+    Closed,
+    Applied(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HoldId(pub u64);
+
+/// Whether a request has changed the roster, and its answer unless it must wait.
+type Handled = Result<(bool, Option<Reply>), Refusal>;
+
+impl Roster {
+    /// `start.trainers` counts only if it has an entry for each of `trainers`.
+    pub(crate) fn new(mode: Mode, trainers: &[TrainerId], start: &Position) -> Self {
+        let is_known = mode != Mode::Sync && start.trainers.len() == trainers.len();
+        let ended = |place: usize| if is_known { start.trainers[place] } else { start.step };
+        let trainers = trainers.iter().enumerate().map(|(place, &id)| (id, ended(place)));
+        let queues = start.pieces.iter().map(|(name, it)| (name.clone(), Queue::new(it.clone())));
+        let shared = Shared {
+            barrier: Barrier::new(mode, trainers, start.step),
+            queues: queues.collect(),
+            initialized: BTreeSet::new(),
+            switch: None,
+        };
+        Self {
+            shared,
+            journal: Journal::default(),
+            holds: BTreeMap::new(),
+            upheavals: 0,
+            changes: 0,
+        }
+    }
+
+    pub(crate) fn step(&self) -> u64 {
+        self.shared.barrier.step()
+    }
+
+    /// While this stays the same, so does the answer to any request but [`Request::AwaitTurn`].
+    pub(crate) fn mark(&self) -> (u64, u64) {
+        (self.step(), self.upheavals)
+    }
+
+    pub(crate) fn closing(&self) -> Option<&Closing> {
+        self.shared.barrier.closing.as_ref()
+    }
+
+    /// `None` means to ask again after a change.
+    pub(crate) fn ask(&mut self, request: &Request) -> Result<Option<Reply>, Refusal> {
+        let (has_changed, reply) = self.handle(request)?;
+        if has_changed {
+            self.note(Change::Asked(Cow::Borrowed(request)));
+            self.close_if_due();
+        }
+        Ok(reply)
+    }
+
+    /// Every copy of every shard has `step`.
+    pub(crate) fn applied(&mut self, step: u64) {
+        if self.note_applied(step) {
+            self.note(Change::Applied(step));
+            self.close_if_due();
+        }
+    }
+
+    fn note(&mut self, change: Change<'_>) {
+        self.changes += 1;
+        self.journal.add(|| change);
+    }
+
+    fn note_applied(&mut self, step: u64) -> bool {
+        let Shared { barrier, queues, .. } = &mut self.shared;
+        let was_closing = barrier.applied(step);
+        queues.values_mut().for_each(|queue| queue.applied(barrier.step()));
+        was_closing
+    }
+
+    pub(crate) fn close_if_due(&mut self) {
+        if self.holds.values().all(|&last| last > self.step()) && self.close() {
+            self.note(Change::Closed);
+        }
+    }
+
+    fn close(&mut self) -> bool {
+        let Shared { barrier, switch, .. } = &mut self.shared;
+        barrier.close(switch.as_ref().map(|(switch, _)| switch))
+    }
+
+    /// Keeps the job, in sync mode, from passing `step`, or else the first step that it has not
+    /// passed. That includes one which all have ended, so the last checkpoint has the last step.
+    pub(crate) fn hold(&mut self, hold: HoldId, step: u64) -> u64 {
+        self.close_if_due();
+        *self.holds.entry(hold).or_insert(step.max(self.shared.barrier.open_step()))
+    }
+
+    /// Where the job stands, once it has come to the hold.
+    pub(crate) fn reached(&self, hold: HoldId) -> Result<Option<Position>, Refusal> {
+        let Shared { barrier, queues, .. } = &self.shared;
+        let position = || Position {
+            step: barrier.step(),
+            trainers: barrier.ended(),
+            pieces: queues.iter().map(|(name, queue)| (name.clone(), queue.saved())).collect(),
+        };
+        Ok((barrier.step() >= *self.holds.get(&hold).ok_or(Refusal::StaleMap)?).then(position))
+    }
+
+    /// `None` releases all.
+    pub(crate) fn release(&mut self, hold: Option<HoldId>) {
+        self.holds.retain(|own, _| hold.is_some_and(|hold| hold != *own));
+        self.upheavals += 1;
+    }
+
+    fn handle(&mut self, request: &Request) -> Handled {
+        let Shared { barrier, initialized, switch, .. } = &mut self.shared;
+        let (has_changed, is_due) = match request {
+            Request::Take(take) => return self.take(take),
+            Request::Admit(trainer) => return self.admit(*trainer),
+            Request::End(trainer, progress) => {
+                if progress.pushed.len() > MAX_PARAMETERS {
+                    return Err(Refusal::Invalid("a step names too many parameters".into()));
+                }
+                let is_new = barrier.end(*trainer, progress)?;
+                let is_gone = barrier.member(trainer.id).part == Part::Gone;
+                self.upheavals += u64::from(is_new && is_gone);
+                let reply = if is_gone {
+                    Reply::Dismissed(progress.ended)
+                } else {
+                    Reply::Step(barrier.step())
+                };
+                return Ok((is_new, barrier.may_go_on(progress.ended).then_some(reply)));
+            }
+            Request::Finish(trainer) => {
+                let stays = barrier.current(*trainer).is_ok_and(|member| !member.has_left());
+                if stays {
+                    self.set_aside(trainer.id, Part::Finished);
+                }
+                (stays, true)
+            }
+            Request::AwaitTurn(parameter, by) => {
+                let is_done = initialized.contains(parameter);
+                let is_due = is_done || barrier.may_initialize(*by);
+                return Ok((false, is_due.then_some(Reply::Turn(!is_done))));
+            }
+            Request::Initialized(parameter) => {
+                (initialized.len() < MAX_PARAMETERS && initialized.insert(*parameter), true)
+            }
+            Request::AwaitStep(step) => (false, barrier.step() >= *step || barrier.is_over()),
+            Request::Dismiss(trainer) => match barrier.current(*trainer) {
+                // One that has never connected has no step to end.
+                Ok(member) if !member.has_left() && trainer.incarnation > 0 => {
+                    let is_new = !std::mem::replace(&mut member.is_dismissed, true);
+                    self.upheavals += u64::from(is_new);
+                    (is_new, false)
+                }
+                _ => (false, true),
+            },
+            Request::Exit { trainer, leaves } => {
+                self.exit(*trainer, *leaves);
+                (true, true)
+            }
+            Request::Switch(new) => {
+                let is_new = switch.as_ref().is_none_or(|(last, _)| last.number < new.number);
+                switch.take_if(|_| is_new);
+                let (_, step) = switch.get_or_insert_with(|| (new.clone(), barrier.open_step()));
+                return Ok((is_new, (barrier.step() >= *step).then_some(Reply::Step(*step))));
+            }
+        };
+        Ok((has_changed, is_due.then(|| Reply::Step(self.step()))))
+    }
+
+    /// A step that the trainer has ended still counts. One that it has only begun does not.
+    fn set_aside(&mut self, id: TrainerId, part: Part) {
+        let Shared { barrier, queues, .. } = &mut self.shared;
+        let member = barrier.member(id);
+        member.part = part;
+        queues.values_mut().for_each(|queue| queue.take_back(id, member.progress.ended));
+        self.upheavals += 1;
+    }
+
+    fn admit(&mut self, trainer: Trainer) -> Handled {
+        let member = self.shared.barrier.member(trainer.id);
+        let (is_new, part) = (trainer.incarnation > member.incarnation, member.part);
+        if is_new {
+            (member.incarnation, member.turn) = (trainer.incarnation, 0);
+            (member.has_exited, member.is_dismissed) = (false, false);
+            self.set_aside(trainer.id, part);
+            if part != Part::Finished {
+                self.shared.barrier.activate(trainer.id);
+            }
+        }
+        Ok((is_new, Some(Reply::Step(self.shared.barrier.current(trainer)?.progress.ended))))
+    }
+
+    /// Steps wait for one that will be back, which keeps a run repeatable. With pieces none is.
+    fn exit(&mut self, trainer: Trainer, leaves: bool) {
+        let member = self.shared.barrier.member(trainer.id);
+        if trainer.incarnation >= member.incarnation {
+            (member.incarnation, member.has_exited) = (trainer.incarnation, true);
+            let part = match member.part {
+                _ if leaves => Part::Gone,
+                Part::Active if member.turn > 0 => Part::Idle,
+                part => part,
+            };
+            self.set_aside(trainer.id, part);
+        }
+    }
+}
+
+impl State for Roster {
+    fn journal(&mut self) -> &mut Journal {
+        &mut self.journal
+    }
+
+    fn replay(&mut self, entry: &[u8], _: &Schemas) -> Result<(), Refusal> {
+        changes(entry).try_for_each(|change| {
+            match change? {
+                Change::Whole(shared) => self.shared = shared.into_owned(),
+                Change::Asked(request) => _ = self.handle(&request)?,
+                Change::Closed => _ = self.close(),
+                Change::Applied(step) => _ = self.note_applied(step),
+            }
+            Ok(())
+        })
+    }
+
+    fn begin_copy(&mut self) {
+        self.journal.add(|| Change::Whole(Cow::Borrowed(&self.shared)));
+    }
+
+    fn copy_more(&mut self) -> bool {
+        false
+    }
+
+    fn clear(&mut self) -> Box<dyn Send> {
+        *self = Self::new(Mode::Sync, &[], &Position::default());
+        Box::new(())
+    }
+
+    fn bytes(&self) -> u64 {
+        0
+    }
+}
+
+#[cfg(test)]
+mod tests;

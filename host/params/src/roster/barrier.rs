@@ -1,0 +1,199 @@
+//! Who takes part in a step, and when it closes. It counts trainers, never messages, so any message
+//! can come twice.
+
+use std::collections::BTreeMap;
+
+use sateen_model::{Closing, Mode, Progress, Refusal, Switch, Trainer, TrainerId};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Barrier {
+    mode: Mode,
+    members: BTreeMap<TrainerId, Member>,
+    /// In sync mode, the steps that are applied. Otherwise, the step that the job began with.
+    applied: u64,
+    /// The next step, while the shards apply it.
+    pub(super) closing: Option<Closing>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Member {
+    pub(super) part: Part,
+    pub(super) progress: Progress,
+    /// The incarnation that made that progress, and the latest.
+    progressed: u32,
+    pub(super) incarnation: u32,
+    pub(super) has_exited: bool,
+    /// It leaves at the end of its step, or of its piece if it takes those.
+    pub(super) is_dismissed: bool,
+    /// Of its last request for a piece; 0 for none.
+    pub(super) turn: u64,
+}
+
+/// The part that a member takes. Steps wait only for active ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) enum Part {
+    Active,
+    /// It waits for a piece, or to be restarted after it took some.
+    Idle,
+    /// By its own word, which binds its later incarnations.
+    Finished,
+    /// Its instance may come anew.
+    #[default]
+    Gone,
+}
+
+impl Barrier {
+    /// All `trainers` are members from `step` on, whether or not they have connected. Each comes
+    /// with the steps that it has ended, which in sync mode are `step`.
+    pub(super) fn new(
+        mode: Mode,
+        trainers: impl Iterator<Item = (TrainerId, u64)>,
+        step: u64,
+    ) -> Self {
+        let member = |ended| Member {
+            part: Part::Active,
+            progress: Progress { ended, pushed: vec![] },
+            ..Member::default()
+        };
+        let members = trainers.map(|(id, ended)| (id, member(ended))).collect();
+        Self { mode, members, applied: step, closing: None }
+    }
+
+    /// The job's step: how many steps every trainer has had applied.
+    pub(super) fn step(&self) -> u64 {
+        if self.mode == Mode::Sync { self.applied } else { self.ended_by_all() }
+    }
+
+    /// The first step that can still be joined, held back or given another optimizer.
+    pub(super) fn open_step(&self) -> u64 {
+        self.step() + u64::from(self.closing.is_some())
+    }
+
+    /// The steps that each trainer has ended, in their order. Empty in sync mode.
+    pub(super) fn ended(&self) -> Vec<u64> {
+        let members = self.members.values().filter(|_| self.mode != Mode::Sync);
+        members.map(|member| member.progress.ended).collect()
+    }
+
+    /// Whether the job's step is final.
+    pub(super) fn is_over(&self) -> bool {
+        self.members.values().all(Member::has_left) && self.step() >= self.ended_by_all()
+    }
+
+    fn ended_by_all(&self) -> u64 {
+        let ended = |member: &Member| member.progress.ended;
+        let slowest = self.members.values().filter(|it| it.part == Part::Active).map(ended).min();
+        slowest.or_else(|| self.members.values().map(ended).max()).unwrap_or(self.applied)
+    }
+
+    /// A trainer that the roster has not heard of is gone.
+    pub(super) fn member(&mut self, id: TrainerId) -> &mut Member {
+        self.members.entry(id).or_default()
+    }
+
+    /// Refuses any but the latest incarnation, while that lives.
+    pub(super) fn current(
+        &mut self,
+        Trainer { id, incarnation }: Trainer,
+    ) -> Result<&mut Member, Refusal> {
+        let unknown = || Refusal::Invalid(format!("this job has no {id}"));
+        let member = self.members.get_mut(&id).ok_or_else(unknown)?;
+        if member.has_exited || member.incarnation != incarnation {
+            return Err(Refusal::Fenced(format!("{id} has ended, or has connected again since")));
+        }
+        Ok(member)
+    }
+
+    /// Makes steps wait for a member that they did not wait for, from the open one on.
+    pub(super) fn activate(&mut self, id: TrainerId) {
+        let (step, member) = (self.open_step(), self.member(id));
+        if member.part != Part::Active && member.progress.ended < step {
+            member.progress = Progress { ended: step, pushed: vec![] };
+        }
+        member.part = Part::Active;
+    }
+
+    /// False if the trainer had ended that step already.
+    pub(super) fn end(&mut self, trainer: Trainer, progress: &Progress) -> Result<bool, Refusal> {
+        let (open, id) = ((self.mode == Mode::Sync).then(|| self.open_step()), trainer.id);
+        let member = self.current(trainer)?;
+        if (1..=member.progress.ended).contains(&progress.ended) {
+            return Ok(false);
+        }
+        member.check_stays(id)?;
+        let step = progress.ended.wrapping_sub(1);
+        if member.part == Part::Idle
+            || step != member.progress.ended
+            || open.is_some_and(|it| it != step)
+        {
+            return Err(Refusal::Invalid(format!("step {step} has not begun for {id}")));
+        }
+        (member.progress, member.progressed) = (progress.clone(), trainer.incarnation);
+        if member.is_dismissed && member.turn == 0 {
+            member.part = Part::Gone;
+        }
+        Ok(true)
+    }
+
+    /// Whether a trainer that has ended `ended` steps may begin the next.
+    pub(super) fn may_go_on(&self, ended: u64) -> bool {
+        match self.mode {
+            Mode::Sync => ended <= self.applied,
+            Mode::Async => true,
+            Mode::Bounded { staleness } => ended <= self.ended_by_all().saturating_add(staleness),
+        }
+    }
+
+    /// Whether `by` may give a dense tensor its first values: only when each trainer before it has
+    /// gone past the current step, or aside, without doing so. A reader comes after all trainers.
+    pub(super) fn may_initialize(&self, by: Option<TrainerId>) -> bool {
+        let step = by.and_then(|id| self.members.get(&id)).map(|member| member.progress.ended);
+        let mut earlier = self.members.iter().take_while(|(id, _)| by.is_none_or(|by| **id < by));
+        earlier.all(|(_, it)| {
+            it.part != Part::Active || step.is_some_and(|step| it.progress.ended > step)
+        })
+    }
+
+    /// Closes the next step, if every member has ended it. Call [`Self::applied`] when the shards
+    /// have it.
+    pub(super) fn close(&mut self, switch: Option<&Switch>) -> bool {
+        let step = self.applied;
+        if self.mode != Mode::Sync || self.closing.is_some() || self.ended_by_all() <= step {
+            return false;
+        }
+        let ended = self.members.iter().filter(|(_, member)| member.progress.ended > step);
+        self.closing = Some(Closing {
+            step,
+            trainers: ended
+                .clone()
+                .map(|(&id, it)| Trainer { id, incarnation: it.progressed })
+                .collect(),
+            pushed: ended.flat_map(|(_, member)| member.progress.pushed.iter().copied()).collect(),
+            switch: switch.cloned(),
+        });
+        true
+    }
+
+    /// False unless `step` was closing.
+    pub(super) fn applied(&mut self, step: u64) -> bool {
+        let was_closing = self.closing.take_if(|closing| closing.step == step).is_some();
+        self.applied += u64::from(was_closing);
+        was_closing
+    }
+}
+
+impl Member {
+    pub(super) fn has_left(&self) -> bool {
+        matches!(self.part, Part::Finished | Part::Gone)
+    }
+
+    fn check_stays(&self, id: TrainerId) -> Result<(), Refusal> {
+        let how = match self.part {
+            Part::Active | Part::Idle => return Ok(()),
+            Part::Finished => "has finished",
+            Part::Gone => "was scaled away",
+        };
+        Err(Refusal::Fenced(format!("{id} {how}, and can take no more steps")))
+    }
+}

@@ -1,0 +1,194 @@
+//! How one copy of a shard follows another.
+//!
+//! It is sent results, and runs no optimizer. It is also sent staged pushes, which it applies only
+//! if it takes over: their trainer may have died after it ended its step.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+
+use sateen_model::{Parameter, ParameterId, Part, PushId, Refusal, Slot, SlotId, Stamp};
+use serde::{Deserialize, Serialize};
+
+use super::{Shard, Staged, staged_bytes};
+use crate::block::{Block, Counts, run_keys};
+use crate::journal::{Bulk, Journal, changes, damaged};
+use crate::ledger::Ledger;
+use crate::replica::State;
+use crate::schema::{Schemas, column_widths};
+
+/// Copied to a learner at a time. Updates to the shard wait for as long as that takes.
+const COPY_BYTES: usize = 256 << 10;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Change<'a> {
+    Declared(Cow<'a, Parameter>),
+    /// Rows, or one slice: the weights, and then these slots.
+    Stored {
+        parameter: ParameterId,
+        ids: Cow<'a, [SlotId]>,
+        slots: Cow<'a, [Slot]>,
+        #[serde(borrow)]
+        keys: Bulk<'a>,
+        columns: Vec<Bulk<'a>>,
+    },
+    Counted(ParameterId, Cow<'a, Counts>),
+    Recorded {
+        stamp: Stamp,
+        part: u32,
+        updates: u64,
+    },
+    Ledger(Cow<'a, Ledger>),
+    Staged {
+        key: (ParameterId, PushId, u32),
+        keys: Bulk<'a>,
+        values: Bulk<'a>,
+    },
+    /// It has applied this many steps, and dropped what was staged.
+    Stepped(u64),
+}
+
+impl<'a> Change<'a> {
+    pub(crate) fn stored(
+        parameter: &Parameter,
+        (ids, slots): (&'a [SlotId], &'a [Slot]),
+        keys: &'a [u64],
+        columns: &'a [Vec<f32>],
+    ) -> Self {
+        let (keys, columns) = (Bulk::of(keys), columns.iter().map(|it| Bulk::of(it)).collect());
+        Self::Stored {
+            parameter: parameter.id(),
+            ids: ids.into(),
+            slots: slots.into(),
+            keys,
+            columns,
+        }
+    }
+
+    pub(super) fn counted(block: &'a Block) -> Self {
+        Self::Counted(block.schema.parameter.id(), Cow::Borrowed(&block.counts))
+    }
+
+    pub(super) fn staged(key: (ParameterId, PushId, u32), part: &'a Part) -> Self {
+        Self::Staged { key, keys: Bulk::of(&part.keys), values: Bulk::of(&part.values) }
+    }
+}
+
+/// What a learner still lacks. Keys that come later reach it as any change does.
+#[derive(Default)]
+pub(super) struct Copying {
+    parameters: VecDeque<ParameterId>,
+    /// The keys of the first of them, and how many of those are sent.
+    list: Option<(Vec<u64>, usize)>,
+}
+
+impl Shard {
+    fn make(&mut self, change: Change<'_>, schemas: &Schemas) -> Result<(), Refusal> {
+        match change {
+            Change::Declared(parameter) => _ = self.declare(&schemas.declare(&parameter)?),
+            Change::Stored { parameter, ids, slots, keys, columns } => {
+                let block = self.blocks.get_mut(&parameter).ok_or_else(damaged)?;
+                let (keys, columns) =
+                    (keys.values(), Vec::from_iter(columns.iter().map(Bulk::values)));
+                let is_known = ids.len() == slots.len() && {
+                    self.memory.add(block.arrange(&ids, &slots));
+                    let parameter = &block.schema.parameter;
+                    let is_one = parameter.is_table() || keys.len() == 1;
+                    is_one && fits(parameter, &block.slots[..ids.len()], &keys, &columns)
+                };
+                is_known
+                    .then(|| block.put(&keys, columns, &mut self.memory))
+                    .ok_or_else(damaged)?;
+            }
+            Change::Counted(parameter, counts) => {
+                self.blocks.get_mut(&parameter).ok_or_else(damaged)?.counts = counts.into_owned();
+            }
+            Change::Recorded { stamp, part, updates } => {
+                // As an owner, it may have met a later incarnation in a push that it then refused.
+                if let Ok(Some(entry)) = self.ledger.open(stamp.id, stamp.settled, part) {
+                    entry.updates = Some(updates);
+                    entry.parts.push(part);
+                }
+            }
+            Change::Ledger(ledger) => self.ledger = ledger.into_owned(),
+            Change::Staged { key, keys, values } => {
+                let part = Part {
+                    shard: self.id,
+                    index: key.2,
+                    keys: keys.values(),
+                    values: values.values(),
+                };
+                let parameter = &self.blocks.get(&key.0).ok_or_else(damaged)?.schema.parameter;
+                fits(parameter, &[], &part.keys, std::slice::from_ref(&part.values))
+                    .then_some(())
+                    .ok_or_else(damaged)?;
+                let _room = self.memory.regardless(staged_bytes(&part));
+                self.staged.insert(key, Staged { part, _room });
+            }
+            Change::Stepped(step) => (self.step, self.staged) = (step, Default::default()),
+        }
+        Ok(())
+    }
+}
+
+/// Whether `columns` are the weights and `slots` of `keys`.
+fn fits(parameter: &Parameter, slots: &[Slot], keys: &[u64], columns: &[Vec<f32>]) -> bool {
+    (parameter.is_table() || keys.iter().all(|&key| key < parameter.slices())) && {
+        let rows = parameter.values_of(keys) / parameter.width();
+        column_widths(parameter, slots).map(|width| rows * width).eq(columns.iter().map(Vec::len))
+    }
+}
+
+impl State for Shard {
+    fn journal(&mut self) -> &mut Journal {
+        &mut self.journal
+    }
+
+    fn replay(&mut self, entry: &[u8], schemas: &Schemas) -> Result<(), Refusal> {
+        changes(entry).try_for_each(|change| self.make(change?, schemas))
+    }
+
+    fn begin_copy(&mut self) {
+        self.journal.add(|| Change::Stepped(self.step));
+        self.journal.add(|| Change::Ledger(Cow::Borrowed(&self.ledger)));
+        for block in self.blocks.values() {
+            self.journal.add(|| Change::Declared(Cow::Borrowed(&block.schema.parameter)));
+            self.journal.add(|| Change::counted(block));
+        }
+        for (&key, staged) in &self.staged {
+            self.journal.add(|| Change::staged(key, &staged.part));
+        }
+        self.copying = Copying { parameters: self.blocks.keys().copied().collect(), list: None };
+    }
+
+    fn copy_more(&mut self) -> bool {
+        let Copying { parameters, list } = &mut self.copying;
+        while let Some(block) = parameters.front().and_then(|id| self.blocks.get(id)) {
+            let (keys, sent) = list.get_or_insert_with(|| (block.list(), 0));
+            let parameter = &block.schema.parameter;
+            let places = *sent..keys.len().min(*sent + run_keys(parameter));
+            if places.is_empty() {
+                (_, *list) = (parameters.pop_front(), None);
+                continue;
+            }
+            if self.journal.len() >= COPY_BYTES {
+                return true;
+            }
+            *sent = places.end;
+            let columns = Vec::from_iter(
+                (0..=block.slots.len()).map(|it| block.read(keys, places.clone(), it)),
+            );
+            self.journal.add(|| {
+                Change::stored(parameter, (&block.ids, &block.slots), &keys[places], &columns)
+            });
+        }
+        false
+    }
+
+    fn clear(&mut self) -> Box<dyn Send> {
+        Box::new(std::mem::replace(self, Self::new(self.id, self.memory.budget())))
+    }
+
+    fn bytes(&self) -> u64 {
+        self.memory.bytes()
+    }
+}

@@ -1,0 +1,37 @@
+//! The pieces that a trainer gets.
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use sateen_client::{self as client, Piece};
+
+use crate::calls::Unforked;
+
+#[pyclass(frozen, module = "sateen._native")]
+pub(crate) struct Pieces(Unforked<Mutex<Taken>>);
+
+struct Taken {
+    pieces: client::Pieces,
+    count: u64,
+    last: Option<Piece>,
+}
+
+impl Pieces {
+    pub(crate) fn new(pieces: client::Pieces) -> Self {
+        Self(Unforked::new(Taken { pieces, count: 0, last: None }.into()))
+    }
+}
+
+#[pymethods]
+impl Pieces {
+    /// The epoch, start and end of the piece after the first `given`. The caller counts, since
+    /// `KeyboardInterrupt` can take an answer from it, and moving on would finish that piece unread.
+    fn take(&self, py: Python<'_>, given: u64) -> PyResult<Option<(u64, u64, u64)>> {
+        self.0.call_alone(py, |taken| {
+            if taken.count == given {
+                taken.last = taken.pieces.next().transpose()?;
+                taken.count += 1;
+            }
+            Ok(taken.last.as_ref().map(|it| (it.epoch, it.records.start, it.records.end)))
+        })
+    }
+}

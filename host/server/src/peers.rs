@@ -1,0 +1,119 @@
+//! Installs each new shard map, and carries the logs to the other holders.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use sateen_model::{Append, Extent, Refusal, ServerId, ShardMap};
+use sateen_params::ApplyError;
+use sateen_wire::{Attempts, CallError, ServerStub};
+use tokio::task::{JoinHandle, spawn_local};
+
+use crate::pool::Shared;
+use crate::state::State;
+
+impl State {
+    pub(crate) async fn follow_maps(self: &Rc<Self>) -> Result<(), Refusal> {
+        let mut senders = BTreeMap::<ServerId, JoinHandle<()>>::new();
+        loop {
+            let map = self.router.later_than(self.holdings().epoch()).await;
+            let id = self.holdings().id();
+            if !map.addresses().contains_key(&id) && !senders.is_empty() {
+                tracing::info!("holds no shard from epoch {} on", map.epoch());
+            }
+            self.pool.run(move |shared| Ok(shared.holdings.install(&map))).await?;
+            let peers = self.holdings().peers();
+            senders
+                .extract_if(.., |peer, _| !peers.contains(peer))
+                .for_each(|(_, task)| task.abort());
+            for peer in peers {
+                senders.entry(peer).or_insert_with(|| spawn_local(self.clone().send_to(peer)));
+            }
+            self.roles_changed();
+        }
+    }
+
+    /// Returns once `map`, or a later one, is installed.
+    pub(crate) async fn exchange(&self, map: ShardMap) -> Result<Option<Arc<ShardMap>>, Refusal> {
+        if map.sharding() != self.holdings().sharding() {
+            return Err(Refusal::Invalid("the shard map has another number of shards".into()));
+        }
+        let epoch = map.epoch();
+        self.router.offer(map);
+        self.until(|| Ok(self.holdings().epoch() >= epoch)).await?;
+        Ok(self.router.map().ok().filter(|own| own.epoch() > epoch))
+    }
+
+    /// Feeds the learners as fast as they take it in.
+    pub(crate) async fn teach(&self) -> Result<(), Refusal> {
+        loop {
+            let acknowledged = self.acknowledged.notified();
+            for shard in self.holdings().due_lessons() {
+                self.pool.write(move |shared| Ok(shared.holdings.teach(shard))).await?;
+            }
+            if self.holdings().due_lessons().is_empty() {
+                acknowledged.await;
+            }
+        }
+    }
+
+    /// One message at a time, so that all that is written meanwhile shares the next.
+    async fn send_to(self: Rc<Self>, peer: ServerId) {
+        let (holdings, shared, mut attempts) =
+            (self.holdings(), &self.pool.shared, Attempts::default());
+        while let Ok(map) = self.router.map() {
+            let (written, appends) = (shared.written.notified(), holdings.outgoing(peer));
+            if appends.is_empty() {
+                written.await;
+                continue;
+            }
+            let send = async |server: &ServerStub| {
+                let extents = server.append([holdings.id(), peer], &appends).await?;
+                let taught = holdings.taught();
+                let answered =
+                    appends.iter().zip(extents).filter_map(|(it, extent)| Some((it, extent?)));
+                let count =
+                    answered.map(|(it, extent)| holdings.acknowledged(peer, it, extent)).count();
+                self.acknowledged.notify_waiters();
+                if holdings.taught() != taught {
+                    shared.news.notify_waiters();
+                }
+                if count < appends.len() { Err(CallError::from(Refusal::StaleMap)) } else { Ok(()) }
+            };
+            match self.router.call(peer, send).await {
+                Ok(()) => attempts = Attempts::default(),
+                Err(error) => {
+                    tracing::debug!("cannot send to server {peer}: {error}");
+                    let later = self.router.recover(&map, &mut attempts).await.unwrap_or(map);
+                    let _ = self.until(|| Ok(holdings.epoch() >= later.epoch())).await;
+                }
+            }
+        }
+    }
+
+    /// Run it on a task of its own, so that no waiter depends on the sender staying.
+    pub(crate) async fn receive(
+        self: Rc<Self>,
+        from: ServerId,
+        appends: Vec<Append>,
+    ) -> Result<Vec<Option<Extent>>, Refusal> {
+        let receive = move |shared: &Shared| {
+            let extents =
+                shared.each(&appends, |append, _| match shared.holdings.receive(from, append) {
+                    Ok(extent) => Ok(Some(extent)),
+                    Err(Refusal::StaleMap) => Ok(None),
+                    Err(why) => Err(ApplyError::Fault(format!(
+                        "a copy of shard {} cannot follow its owner: {why}",
+                        append.shard
+                    ))),
+                });
+            // An owner is sent something only as it takes over.
+            Ok((extents?, appends.iter().any(|it| shared.holdings.is_serving(it.shard).is_ok())))
+        };
+        let (extents, has_taken_over) = self.pool.run(receive).await?;
+        if has_taken_over {
+            self.roles_changed();
+        }
+        Ok(extents)
+    }
+}

@@ -1,0 +1,129 @@
+//! The threads that work on shards.
+
+use std::num::NonZero;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use sateen_model::{Part, Refusal};
+use sateen_params::{ApplyError, Holdings, Schema, Shard, Worker};
+use tokio::sync::{Notify, oneshot};
+
+/// Work goes on to its end even if the future that waits for it is dropped.
+pub(crate) struct Pool {
+    threads: ThreadPool,
+    pub(crate) shared: Arc<Shared>,
+}
+
+pub(crate) struct Shared {
+    pub(crate) holdings: Holdings,
+    /// One for each thread of the pool, so only a swap contends for these locks.
+    pub(crate) workers: Vec<Mutex<Worker>>,
+    /// The first fault from which no optimizer could take over. A step may be half applied then,
+    /// so nothing more is served.
+    pub(crate) failure: OnceLock<String>,
+    /// The server's standing may have changed.
+    pub(crate) news: Notify,
+    /// A log has grown, or may have.
+    pub(crate) written: Notify,
+    /// Spent on shards, by all threads.
+    pub(crate) busy_nanos: AtomicU64,
+}
+
+impl Shared {
+    pub(crate) fn check_health(&self) -> Result<(), Refusal> {
+        self.failure.get().map_or(Ok(()), |fault| Err(Refusal::Failed(fault.clone())))
+    }
+
+    /// Returns once there is a failure.
+    pub(crate) async fn failed(&self) -> String {
+        loop {
+            let news = self.news.notified();
+            match self.failure.get() {
+                Some(failure) => return failure.clone(),
+                None => news.await,
+            }
+        }
+    }
+
+    /// Works on each of `items` in parallel, and stops at the first refusal.
+    pub(crate) fn each<I: Send, T: Send>(
+        &self,
+        items: impl IntoParallelIterator<Item = I>,
+        work: impl Fn(I, &mut Worker) -> Result<T, ApplyError> + Sync,
+    ) -> Result<Vec<T>, Refusal> {
+        items.into_par_iter().map(|item| self.with_worker(|worker| work(item, worker))).collect()
+    }
+
+    fn with_worker<T>(
+        &self,
+        work: impl FnOnce(&mut Worker) -> Result<T, ApplyError>,
+    ) -> Result<T, Refusal> {
+        self.check_health()?;
+        let (began, mut worker) =
+            (Instant::now(), self.workers[rayon::current_thread_index().unwrap_or(0)].lock());
+        let outcome = work(&mut worker);
+        self.busy_nanos.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+        if worker.has_fallen_back() {
+            self.news.notify_waiters();
+        }
+        outcome.map_err(|error| match error {
+            ApplyError::Refused(refusal) => refusal,
+            ApplyError::Fault(fault) => {
+                let first = self.failure.get_or_init(|| fault);
+                self.news.notify_waiters();
+                Refusal::Failed(first.clone())
+            }
+        })
+    }
+
+    /// All parts are checked before any is used, so that a bad message changes nothing.
+    pub(crate) fn check_values(&self, schema: &Schema, parts: &[Part]) -> Result<(), Refusal> {
+        let sharding = self.holdings.sharding();
+        self.each(parts, |part, worker| Ok(Shard::check_values(sharding, schema, part, worker)?))
+            .map(drop)
+    }
+}
+
+impl Pool {
+    pub(crate) fn new(holdings: Holdings) -> anyhow::Result<Self> {
+        let count = thread::available_parallelism()
+            .map_or(1, NonZero::get)
+            .min(holdings.sharding().count());
+        let threads =
+            ThreadPoolBuilder::new().num_threads(count).thread_name(|n| format!("shards-{n}"));
+        let workers = (0..count).map(|_| Mutex::default()).collect();
+        let (failure, news, written, busy_nanos) = Default::default();
+        let shared = Shared { holdings, workers, failure, news, written, busy_nanos };
+        Ok(Self { threads: threads.build()?, shared: shared.into() })
+    }
+
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Shared) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let shared = self.shared.clone();
+        on(&self.threads, move || work(&shared)).await
+    }
+
+    /// As [`Self::run`], for work that may add to the logs.
+    pub(crate) async fn write<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Shared) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        self.run(|shared| (work(shared), shared.written.notify_waiters()).0).await
+    }
+}
+
+pub(crate) async fn on<T: Send + 'static>(
+    pool: &ThreadPool,
+    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    let (done, result) = oneshot::channel();
+    pool.spawn(move || drop(done.send(work())));
+    result.await.unwrap_or_else(|_| Err(Refusal::Failed("the server is stopping".into())))
+}
