@@ -110,7 +110,7 @@ fn without_a_replica_the_job_goes_back_to_its_checkpoint_and_says_how_far() {
     (0..3).for_each(|id| _ = job.when(&format!("workers/{id}"), |it| it["restarts"] == 1));
     let event = job.events("job-rewound").remove(0);
     assert_eq!(json!([event["step"], event["steps_lost"], job.step()]), json!([4, 7, 4]));
-    assert_contains(site.sateen("events job").succeeds(), "and 7 steps are lost");
+    assert_contains(site.sateen("events job").succeeds(), "at least 7 steps are lost");
     assert_eq!(job.train(|trainer| trainer.current_step().unwrap()), [4; 3]);
     job.train(|trainer| train_until(trainer, 12));
     job.complete();

@@ -6,6 +6,7 @@ use crate::checkpoints::entries;
 use crate::harness::process::Paused;
 use crate::harness::{App, PATIENT, REPLICATED, SGD, Site, assert_contains, eventually, until};
 use crate::parameters::scalars;
+use crate::protocol::shard_map;
 
 fn saved_steps(job: &App<'_>) -> Vec<u64> {
     job.events("checkpoint-saved").iter().map(|it| it["step"].as_u64().unwrap()).collect()
@@ -75,4 +76,27 @@ fn a_master_that_hangs_holds_no_step_back_for_long() {
     let _paused = Paused::new(job.master_pid());
     (0..10).for_each(|round| count(&trainer, round));
     assert_eq!(trainer.current_step().unwrap(), 10);
+}
+
+/// The job comes to the next multiple while a save waits for the server that then dies.
+#[test]
+fn none_has_the_step_of_a_history_that_was_given_up() {
+    let site = Site::new();
+    let job =
+        site.start(2, 1, &[SGD, PATIENT, "training.mode = 'async'", "checkpoint.every_steps = 5"]);
+    let trainer = job.trainer(0);
+    (0..5).for_each(|round| count(&trainer, round));
+    until("a checkpoint", || saved_steps(&job) == [5]);
+    let map = shard_map(&job);
+    let has_roster = map.addresses().keys().next() == Some(&map.owner(map.sharding().roster()));
+    let victim = format!("servers/{}", u32::from(has_roster));
+    let _paused = Paused::new(job.pid(&victim));
+    (0..20).for_each(|_| trainer.step().unwrap());
+    job.kill(&victim);
+    job.when("workers/0", |it| it["restarts"] == 1);
+
+    let trainer = job.trainer(0);
+    (0..5).for_each(|round| count(&trainer, round));
+    until("another checkpoint", || saved_steps(&job).last() > Some(&5));
+    assert_eq!(saved_steps(&job).pop(), Some(10));
 }

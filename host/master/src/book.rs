@@ -55,7 +55,7 @@ pub(crate) struct Tally {
     pub(crate) own_checkpoint: Option<PathBuf>,
     /// The one that the job last went back to, and how often it has.
     pub(crate) rewound: Option<(PathBuf, u32)>,
-    /// Kept up only while the job ends. Until then, the servers know it.
+    /// Behind the servers' own by some seconds, until the job ends.
     pub(crate) step: u64,
     /// The job's end is among the events.
     pub(crate) concluded: bool,

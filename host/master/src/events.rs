@@ -229,7 +229,7 @@ impl fmt::Display for Event {
             Self::CopiesRestored => write!(f, "every shard has all its copies again"),
             Self::JobRewound { checkpoint, step, steps_lost, reason } => write!(
                 f,
-                "{reason}; the job goes back to step {step} of {}, and {steps_lost} steps are lost",
+                "{reason}; the job goes back to step {step} of {}, and at least {steps_lost} steps are lost",
                 checkpoint.display()
             ),
             Self::JobCompleted => write!(f, "the job has completed"),

@@ -58,6 +58,7 @@ impl<C: Cluster> Executor<C> {
                 self.keep_status(),
                 self.find_silent(),
                 master.find_silent_servers(),
+                master.keep_storing_step(),
                 master.keep_switching(),
                 master.save_periodically(),
                 limits,

@@ -15,6 +15,8 @@ use crate::planner::{Input, Shards, Ticket};
 
 /// `status` would rather show an old step than wait.
 const STEP_LIMIT: Duration = Duration::from_secs(1);
+/// A successor that finds the servers dead still knows about how far they had come.
+const STORE_STEP_EVERY: Duration = Duration::from_secs(2);
 
 impl<C: Cluster> Master<C> {
     /// Part of each plan.
@@ -103,6 +105,17 @@ impl<C: Cluster> Master<C> {
         }
     }
 
+    pub(crate) async fn keep_storing_step(&self) {
+        while self.stored.job.servers.is_some() {
+            sleep(STORE_STEP_EVERY).await;
+            if std::mem::replace(&mut self.book.borrow_mut().tally.step, self.step.get())
+                != self.step.get()
+            {
+                self.touch();
+            }
+        }
+    }
+
     pub(crate) async fn find_silent_servers(&self) {
         while let Some(servers) = &self.stored.job.servers {
             sleep(servers.failover_timeout / TICKS).await;
@@ -152,6 +165,29 @@ impl<C: Cluster> Master<C> {
                 return outcome;
             }
         }
+    }
+
+    /// Makes `attempt` again whenever a server that it needed has died or lost a shard.
+    pub(crate) async fn persist<T>(
+        &self,
+        limit: Duration,
+        attempt: impl AsyncFn() -> Result<T, CallError>,
+    ) -> Result<T, Refusal> {
+        let mut attempts = Attempts::default();
+        let is_rewinding =
+            || !(self.planner.borrow().is_ready() || self.planner.borrow().is_ending());
+        let persist = async {
+            loop {
+                match attempts.judge(attempt().await) {
+                    Ok(Some(done)) => return Ok(done),
+                    Err(refusal) if !is_rewinding() => return Err(refusal),
+                    _ => sleep(attempts.pause()).await,
+                }
+            }
+        };
+        let late =
+            |_| Err(Refusal::Failed(format!("it took longer than {limit:?} (`training.timeout`)")));
+        timeout(limit, persist).await.unwrap_or_else(late)
     }
 
     /// One attempt on each server that owns shards, which `call` gets.

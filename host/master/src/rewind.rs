@@ -37,6 +37,7 @@ impl<C: Cluster> Master<C> {
         let (step, checkpoint) = (checkpoint.manifest().step, checkpoint.path().to_owned());
         let steps_lost = self.step.replace(step).saturating_sub(step);
         self.book.borrow_mut().tally.rewound = Some((checkpoint.clone(), times));
+        self.book.borrow_mut().tally.step = step;
         self.observe(Input::Lost { reason: reason.clone(), rewinds: true });
         self.record(Event::JobRewound { checkpoint, step, steps_lost, reason });
     }

@@ -8,12 +8,11 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use sateen_cluster::Cluster;
-use sateen_model::{Position, Refusal, ServerId};
+use sateen_model::{Mode, Position, Refusal, ServerId};
 use sateen_params::checkpoint::{Checkpoint, Contents, Manifest, Pending, prune};
 use sateen_spec::ActivePlugin;
-use sateen_wire::{Attempts, CallError, FrozenStub};
+use sateen_wire::{CallError, FrozenStub, HoldStub};
 use tokio::sync::MutexGuard;
-use tokio::time::{sleep, timeout};
 
 use crate::Event;
 use crate::master::{Master, off_thread};
@@ -25,7 +24,7 @@ const LEASE: Duration = Duration::from_secs(10);
 pub(crate) type Written = (Pending, Manifest);
 
 /// While it lives, no shard is handed over and no optimizer changes.
-pub(crate) struct Saving<'a, C: Cluster> {
+struct Saving<'a, C: Cluster> {
     master: &'a Master<C>,
     _alone: MutexGuard<'a, ()>,
 }
@@ -40,7 +39,7 @@ impl<C: Cluster> Drop for Saving<'_, C> {
 /// Each step is one attempt. After an error that calls for another, all begins anew.
 impl<C: Cluster> Saving<'_, C> {
     /// The job must be held at `step`.
-    pub(crate) async fn freeze(&self, step: u64) -> Result<Vec<(ServerId, FrozenStub)>, CallError> {
+    async fn freeze(&self, step: u64) -> Result<Vec<(ServerId, FrozenStub)>, CallError> {
         let (master, epoch) = (self.master, self.master.tenure.epoch);
         let plan = master.book.borrow().fleet.optimizers().clone();
         let frozen = master.on_each_owner(async |server, shards| {
@@ -55,7 +54,7 @@ impl<C: Cluster> Saving<'_, C> {
         frozen.await
     }
 
-    pub(crate) async fn write(
+    async fn write(
         &self,
         folder: &Path,
         Position { step, trainers, pieces }: Position,
@@ -98,7 +97,7 @@ impl<C: Cluster> Master<C> {
         self.stored.job.checkpoints.dir.clone().unwrap_or_else(|| self.dir.checkpoints())
     }
 
-    pub(crate) async fn begin_saving(&self) -> Result<Saving<'_, C>, Refusal> {
+    async fn begin_saving(&self) -> Result<Saving<'_, C>, Refusal> {
         let saving = Saving { _alone: self.switching.lock().await, master: self };
         self.steady().await?;
         self.book.borrow_mut().fleet.is_saving = true;
@@ -109,34 +108,31 @@ impl<C: Cluster> Master<C> {
 
     /// It outlasts the death of any server that the job does.
     pub(crate) async fn write(&self, folder: &Path) -> Result<Written, String> {
-        let (limit, mut attempts) = (self.stored.job.timeout, Attempts::default());
-        let attempt = async || {
-            let saving = self.begin_saving().await?;
-            let held = self.on_roster(async |server| {
-                let hold = server.hold(self.tenure.epoch, 0).await?;
-                Ok((hold.reach(Some(LEASE)).await?, hold))
-            });
-            let (position, hold) = held.await?;
-            let frozen = saving.freeze(position.step).await?;
-            drop(hold);
-            saving.write(folder, position, frozen).await
-        };
-        let write = async {
-            loop {
-                match attempts.judge(attempt().await) {
-                    Ok(Some(written)) => return Ok(written),
-                    Err(refusal)
-                        if self.planner.borrow().is_ready()
-                            || self.planner.borrow().is_ending() =>
-                    {
-                        return Err(refusal.to_string());
-                    }
-                    _ => sleep(attempts.pause()).await,
-                }
-            }
-        };
-        let late = |_| Err(format!("it took longer than {limit:?} (`training.timeout`)"));
-        timeout(limit, write).await.unwrap_or_else(late)
+        let written =
+            self.persist(self.stored.job.timeout, async || self.write_once(folder, None).await);
+        written.await.map_err(|refusal| refusal.to_string())
+    }
+
+    /// In sync mode, it fails as stale unless the job is still at the step that is `held`.
+    pub(crate) async fn write_once(
+        &self,
+        folder: &Path,
+        held: Option<HoldStub>,
+    ) -> Result<Written, CallError> {
+        let saving = self.begin_saving().await?;
+        let now = self.on_roster(async |server| {
+            let hold = server.hold(self.tenure.epoch, 0).await?;
+            Ok((hold.reach(Some(LEASE)).await?, hold))
+        });
+        let (position, hold) = now.await?;
+        if self.stored.job.mode == Mode::Sync
+            && held.as_ref().is_some_and(|it| it.step() != position.step)
+        {
+            return Err(Refusal::StaleMap.into());
+        }
+        let frozen = saving.freeze(position.step).await?;
+        drop((held, hold));
+        saving.write(folder, position, frozen).await
     }
 
     pub(crate) async fn commit(&self, (pending, manifest): Written) -> Result<PathBuf, String> {

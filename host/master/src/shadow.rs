@@ -25,9 +25,12 @@ impl<C: Cluster> Master<C> {
             format!("{candidate} ran in the shadow of {}, and stored nothing", current.plugin);
         let (optimizer, plugins) = (name.to_owned(), [current, candidate]);
         let shadow = Order::Shadow { optimizer, plugins, steps: PROBATION_STEPS, limit };
-        let compared =
-            self.on_each_owner(async |server, _| server.order(self.tenure.epoch, &shadow).await);
-        let compared = compared.await.map_err(|error| Refusal::Failed(error.to_string()))?;
+        let compare = async || {
+            self.steady().await?;
+            self.on_each_owner(async |server, _| server.order(self.tenure.epoch, &shadow).await)
+                .await
+        };
+        let compared = self.persist(limit + self.stored.job.timeout, compare).await?;
         let all = merge(compared.into_iter().map(|(_, comparison)| comparison));
         match &all.fault {
             Some(fault) => Err(Refusal::Failed(format!(

@@ -171,6 +171,10 @@ impl Planner {
     }
 
     pub(super) fn drop_changes(&mut self) {
+        if let Some(restart) = self.changes.shift().filter(|shift| shift.from == shift.to) {
+            // Without its spare.
+            self.groups[Self::SERVERS].size = restart.to;
+        }
         let Changes { queued, active } = std::mem::take(&mut self.changes);
         for ticket in active.iter().map(|it| it.0).chain(queued.iter().map(|it| it.0)) {
             self.actions.push(Action::Answer(ticket, Err(self.ending_refusal())));

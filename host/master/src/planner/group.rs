@@ -152,11 +152,12 @@ impl Planner {
 
     pub(super) fn reached(&mut self, id: &ContainerId, readiness: Readiness) {
         let Some(needed) = self.group(&id.group).map(|group| group.spec.ready) else { return };
-        let Some(instance) = self.instance_mut(id).filter(|it| !it.is_ready()) else { return };
+        let Some(instance) = self.instance_mut(id) else { return };
+        let was_ready = instance.is_ready();
         let Some(life) = instance.life_mut() else { return };
         life.reached = life.reached.max(Some(readiness));
         // A quick container can be heard from before its launch is.
-        if life.pid.is_some() && life.reached >= Some(needed) {
+        if !was_ready && life.pid.is_some() && life.reached >= Some(needed) {
             (instance.ready_launch, instance.requested) = (instance.launch, None);
             if needed != Readiness::Started {
                 self.record(Event::ContainerReady { container: id.clone() });

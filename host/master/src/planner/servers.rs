@@ -41,7 +41,7 @@ impl Planner {
         let mut members = self.servers().take(size as usize);
         View {
             servers: servers.collect(),
-            is_complete: members.all(|(_, it)| it.life().is_some_and(serves)),
+            is_complete: !self.is_ending() && members.all(|(_, it)| it.life().is_some_and(serves)),
         }
     }
 
