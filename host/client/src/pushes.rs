@@ -44,8 +44,8 @@ struct State {
     next_read: u64,
     /// The roster is being asked something that can change the step.
     ending: bool,
-    /// The wait for the last step's end was interrupted. The caller has neither seen that step end
-    /// nor pushed since.
+    /// The wait for the last step's end was interrupted. The caller has neither seen that step end,
+    /// nor pushed or asked for a piece since.
     unawaited: bool,
     /// It was scaled away, and has ended its last step.
     is_leaving: bool,
@@ -177,6 +177,7 @@ impl Pushes {
     pub(crate) fn begin_take(self: &Arc<Self>) -> Result<(Ending, u64, bool)> {
         let mut state = self.begin_ending()?;
         state.turns += 1;
+        state.unawaited = false;
         let ending = Ending { pushes: self.clone(), step: state.step, outcome: None };
         Ok((ending, state.turns, !self.ordered && !state.pushed.is_empty()))
     }
