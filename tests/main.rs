@@ -18,6 +18,7 @@ mod messages;
 mod optimizers;
 mod parameters;
 mod periodic;
+mod pieces;
 mod placement;
 mod probation;
 mod protocol;

@@ -267,10 +267,12 @@ fn a_trainer_joins_at_the_current_step_when_restarted_or_added_and_leaves_at_the
             scalars(&added).push(&[4], &[-3.0]).unwrap();
             step_together(&all);
             steps += 1.0;
-            added.is_leaving().then(|| job.exit(2, 0));
+            if added.is_leaving() {
+                assert_contains(added.step().unwrap_err(), "was scaled away");
+                job.exit(2, 0);
+            }
         }
     });
-    assert_contains(added.step().unwrap_err(), "trainer");
     mark(&scalars(&first), 5..6);
     step_together(&[&first, &restarted]);
     assert_eq!(marks(&job, 4..6), [steps, 0.5]);
