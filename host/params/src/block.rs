@@ -121,11 +121,12 @@ impl Block {
         }
     }
 
-    /// Any row can be read and updated, but a slice only once it has initial values.
-    pub(crate) fn check_present(&self, schema: &Schema, keys: &[u64]) -> Result<(), Refusal> {
+    /// Any row can be read and updated, but a slice only once it has initial values. A client
+    /// waits for those, so a copy that lacks them was superseded before they came.
+    pub(crate) fn check_present(&self, keys: &[u64]) -> Result<(), Refusal> {
         match &self.values {
             Values::Dense(dense) if !keys.iter().all(|&key| dense.holds(key)) => {
-                Err(schema.parameter.invalid("it has no initial values yet"))
+                Err(Refusal::StaleMap)
             }
             _ => Ok(()),
         }

@@ -169,7 +169,8 @@ impl Holdings {
         let closed = self.shard(shard)?.write(|shard| {
             if let Some(switch) = &closing.switch {
                 let lineup = self.schemas.lineup(&switch.optimizer).map_err(Refusal::Invalid)?;
-                lineup.switch(switch.number, &switch.stack)?;
+                // Every holder has loaded it. So this one was superseded, and has not heard yet.
+                lineup.switch(switch.number, &switch.stack).map_err(|_| Refusal::StaleMap)?;
             }
             shard.close(closing, worker)
         });
@@ -238,3 +239,6 @@ impl Holdings {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

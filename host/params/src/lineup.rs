@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sateen_model::{Layout, Refusal, VersionId};
+use sateen_model::{Layout, Refusal, SlotId, VersionId};
 
 use crate::Sampler;
 
@@ -47,6 +47,11 @@ impl Lineup {
     pub fn top(&self) -> Arc<Layout> {
         let stack = &self.0.lock().stack;
         stack[stack.len() - 1].clone()
+    }
+
+    /// Whether any version that is known here has this slot.
+    pub(crate) fn has_slot(&self, id: &SlotId) -> bool {
+        self.0.lock().known.values().any(|layout| layout.ids.contains(id))
     }
 
     /// Visits the version that runs, and those that can take over.

@@ -103,7 +103,7 @@ impl Shard {
 
     pub fn pull(&mut self, schema: &Schema, keys: &[u64]) -> Result<Vec<f32>, Refusal> {
         let block = block(&mut self.blocks, schema)?;
-        block.check_present(schema, keys)?;
+        block.check_present(keys)?;
         Ok(block.pull(schema, keys))
     }
 
@@ -124,7 +124,7 @@ impl Shard {
             }
             if !keys.is_empty() {
                 let columns = vec![weights];
-                let copy = self.journal.is_kept.then(|| columns.clone()).unwrap_or_default();
+                let copy = if self.journal.is_kept { columns.clone() } else { Vec::new() };
                 block.insert(&keys, columns, &mut self.memory)?;
                 self.journal.add(|| Change::stored(parameter, (&[], &[]), &keys, &copy));
             }
@@ -143,7 +143,7 @@ impl Shard {
         let Stamp { id, settled, step } = stamp;
         let Some(entry) = self.ledger.open(id, settled, part.index)? else { return Ok(()) };
         let block = block(&mut self.blocks, schema)?;
-        block.check_present(schema, &part.keys)?;
+        block.check_present(&part.keys)?;
         let _room = block.reserve(schema, &part.keys, 0, &self.memory)?;
         let updates = *entry.updates.get_or_insert_with(|| {
             block.counts.updates += 1;
@@ -174,7 +174,7 @@ impl Shard {
     ) -> Result<(), Refusal> {
         self.check_reached(stamp.step)?;
         let block = block(&mut self.blocks, schema)?;
-        block.check_present(schema, &part.keys)?;
+        block.check_present(&part.keys)?;
         let key = (schema.parameter.id(), stamp.id, part.index);
         if stamp.step == self.step && !self.staged.contains_key(&key) {
             let _room = block.reserve(schema, &part.keys, staged_bytes(&part), &self.memory)?;

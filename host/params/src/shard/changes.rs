@@ -85,19 +85,28 @@ impl Shard {
     fn make(&mut self, change: Change<'_>, schemas: &Schemas) -> Result<(), Refusal> {
         match change {
             Change::Declared(parameter) => _ = self.declare(&schemas.declare(&parameter)?),
-            Change::Stored { parameter, ids, slots, keys, columns } => {
+            Change::Stored { parameter, mut ids, mut slots, keys, mut columns } => {
                 let block = self.blocks.get_mut(&parameter).ok_or_else(damaged)?;
+                if ids.len() != slots.len() || ids.len() + 1 != columns.len() {
+                    return Err(damaged());
+                }
+                // The owner may still have a version that is gone here, or a candidate that has not
+                // come yet. Neither's slots will be read, and nothing would drop them again.
+                while let Some(place) = ids.iter().position(|id| !block.schema.lineup.has_slot(id))
+                {
+                    ids.to_mut().remove(place);
+                    slots.to_mut().remove(place);
+                    columns.remove(place + 1);
+                }
                 let (keys, columns) =
                     (keys.values(), Vec::from_iter(columns.iter().map(Bulk::values)));
-                let is_known = ids.len() == slots.len() && {
-                    self.memory.add(block.arrange(&ids, &slots));
-                    let parameter = &block.schema.parameter;
-                    let is_one = parameter.is_table() || keys.len() == 1;
-                    is_one && fits(parameter, &block.slots[..ids.len()], &keys, &columns)
-                };
-                is_known
-                    .then(|| block.put(&keys, columns, &mut self.memory))
-                    .ok_or_else(damaged)?;
+                self.memory.add(block.arrange(&ids, &slots));
+                let parameter = &block.schema.parameter;
+                let is_one = parameter.is_table() || keys.len() == 1;
+                if !is_one || !fits(parameter, &block.slots[..ids.len()], &keys, &columns) {
+                    return Err(damaged());
+                }
+                block.put(&keys, columns, &mut self.memory);
             }
             Change::Counted(parameter, counts) => {
                 self.blocks.get_mut(&parameter).ok_or_else(damaged)?.counts = counts.into_owned();
