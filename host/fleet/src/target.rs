@@ -41,9 +41,8 @@ pub(crate) fn target(
             draft.fill(shard);
         }
     }
-    if balances {
-        draft.balance_copies();
-    }
+    // One move can free a server that was stuck, and a second target must not differ from this one.
+    while balances && draft.balance_copies() {}
     draft.choose_owners(balances);
     draft.target
 }
@@ -86,19 +85,21 @@ impl Draft<'_> {
     }
 
     /// Moves one copy at a time from the fullest server that can give one to the emptiest.
-    fn balance_copies(&mut self) {
-        let mut stuck = BTreeSet::new();
+    /// Returns whether any has moved.
+    fn balance_copies(&mut self) -> bool {
+        let (mut stuck, mut has_moved) = (BTreeSet::new(), false);
         loop {
             let mut servers = Vec::from_iter(self.held.iter().map(|(&it, held)| (held.len(), it)));
             servers.sort();
             let Some(&(most, from)) = servers.iter().rfind(|(_, it)| !stuck.contains(it)) else {
-                return;
+                return has_moved;
             };
             let mut emptier = servers.iter().take_while(|(held, _)| held + 1 < most);
             match emptier.find_map(|&(_, to)| Some((self.cheapest(from, to)?, to))) {
                 Some((shard, to)) => {
                     self.remove(shard, from);
                     self.add(shard, to);
+                    has_moved = true;
                 }
                 None => _ = stuck.insert(from),
             }
