@@ -55,8 +55,8 @@ impl Cluster {
         stays && self.members.len() as u64 == self.wanted && self.members.keys().all(is_sound)
     }
 
-    /// One that leaves is stopped as soon as the stored map does without it. If more are wanted
-    /// again before that, it stays.
+    /// One that leaves is stopped as soon as the planned and the stored map do without it. If more
+    /// are wanted again before that, it stays.
     pub(crate) fn tend(&mut self, world: &Rc<World>, planned: Option<&ShardMap>) {
         let stored = world.map.borrow().clone();
         let maps = [planned, stored.as_deref()];

@@ -43,7 +43,7 @@ pub(crate) struct History {
     owners: BTreeMap<ShardId, (Epoch, ServerId)>,
     /// The first step of each version that was swapped in for the table, by its tag.
     pub(crate) swaps: BTreeMap<usize, u64>,
-    /// The servers that have crashed or were found silent since every shard last had all its copies.
+    /// The servers that have died or gone silent since every shard last had all its copies.
     blows: BTreeSet<ServerId>,
 }
 
@@ -78,7 +78,7 @@ impl History {
         place
     }
 
-    /// Whether it is new to all servers, and this one has a successor that has acknowledged a write.
+    /// Whether it is new to all servers, and this one has a successor that has served.
     pub(crate) fn written(&mut self, place: usize, receipt: Receipt) -> bool {
         let is_new = !std::mem::replace(&mut self.sent[place].is_written, true);
         let is_stale = self.owners.get(&receipt.shard).is_some_and(|it| it.0 > receipt.term);

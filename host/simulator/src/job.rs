@@ -17,8 +17,9 @@ pub(crate) const INITIAL: f32 = 7.0;
 pub(crate) const FIRST_ROW: u64 = 1000;
 
 /// The values of a row of the table: the sum of its gradients, and as of its last update, the
-/// version that made it, a slot that counts updates, and the update count.
-pub(crate) type Row = [f32; 4];
+/// version that made it, the update count, a slot that counts all updates, and one that counts that
+/// version's, if it has a slot of its own.
+pub(crate) type Row = [f32; 5];
 
 /// The steps in which a probation can end.
 const LONG: u64 = PROBATION_STEPS + 40;
@@ -68,7 +69,7 @@ impl Job {
         let table =
             |name, dim| parameter(name, 0, Kind::Table { dim: dim as u32, init: Init::Zeros });
         // Parameters are copied in the order of their ids, so this one comes after the ballast.
-        let mut tables = [table("a", 4), table("b", 4)];
+        let mut tables = [table("a", Row::default().len()), table("b", Row::default().len())];
         tables.sort_by_key(Parameter::id);
         let ballast = one_in(16).then(|| table(tables[0].name(), BALLAST_DIM));
         let shards = random(1..if ballast.is_some() { 3 } else { 7 });

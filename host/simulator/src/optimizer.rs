@@ -73,11 +73,16 @@ impl Optimizer for Counting {
             return Err("a planned fault".into());
         }
         batch.columns.clone_into(&mut self.columns);
-        let [weights, .., updates] = &mut self.columns[..] else { return Err("no slot".into()) };
+        let [weights, own @ .., updates] = &mut self.columns[..] else {
+            return Err("no slot".into());
+        };
         let rows = weights.chunks_mut(batch.width).zip(batch.gradients.chunks(batch.width));
+        own.iter_mut().flatten().for_each(|count| *count += 1.0);
+        let mut own = own.iter().flatten().step_by(batch.width);
         for ((row, gradient), updates) in rows.zip(updates) {
             *updates += 1.0;
-            let new: Row = [row[0] + gradient[0], self.tag as f32, *updates, batch.updates as f32];
+            let (tag, own) = (self.tag as f32, own.next().copied().unwrap_or(0.0));
+            let new: Row = [row[0] + gradient[0], tag, batch.updates as f32, *updates, own];
             row.copy_from_slice(&new[..batch.width]);
         }
         Ok(&mut self.columns)

@@ -170,7 +170,7 @@ impl Server {
         };
         for (receipt, is_stale) in self.write(parts, push).await? {
             self.safe([receipt]).await?;
-            // The step of a trainer that has left can close without it, so its push changes nothing.
+            // A step can close without a trainer that has left, whose push then changes nothing.
             check!(
                 !is_stale || !self.world.trainers.stays(stamp.id.trainer),
                 "shard {} has two owners: server {} acknowledged a push after it was superseded",

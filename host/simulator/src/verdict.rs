@@ -16,14 +16,14 @@ use crate::runtime::{check, count, fail};
 use crate::server::Server;
 use crate::world::World;
 
+/// By their places in the history.
+type Rows = BTreeMap<usize, Row>;
+
 /// What one server holds of one shard.
 #[derive(Debug, PartialEq)]
 struct Contents {
-    /// By their places in the history.
-    rows: BTreeMap<usize, Row>,
+    rows: Rows,
     shared: Row,
-    /// The slot of the shared row, which one more update brings to light.
-    slot: f32,
     dense: Option<f32>,
 }
 
@@ -64,6 +64,7 @@ pub(crate) fn judge(world: &World) {
 fn compare(world: &World, job: &Job, history: &History) -> Result<(), ApplyError> {
     let (map, servers) = (world.map.borrow().clone(), world.servers.borrow());
     let map = map.expect("the job has finished");
+    map.addresses().keys().for_each(|id| check_memory(world, &servers[id]));
     map.addresses().keys().for_each(|id| isolate(&servers[id], &map));
     let mut counts = BTreeMap::new();
     for (shard, Holders { copies, .. }) in (0..).map(ShardId).zip(map.holders()) {
@@ -74,7 +75,6 @@ fn compare(world: &World, job: &Job, history: &History) -> Result<(), ApplyError
             continue;
         }
         let contents = agreed(shard, copies.map(|server| read(server, shard, job, history)))?;
-        check_sums(job, history, shard, &contents);
         for (&place, row) in contents.rows.iter().filter(|it| history.sent[*it.0].share > 0.0) {
             check_version(world, history.sent[place].step, row, &mut counts);
         }
@@ -89,6 +89,19 @@ fn agreed<T: PartialEq>(
     let mut copies = copies.collect::<Result<Vec<_>, _>>()?;
     check!(copies.iter().all(|it| *it == copies[0]), "the copies of shard {shard} differ");
     Ok(copies.swap_remove(0))
+}
+
+/// A server drops the slots that a plan does not name, so the same plan again must free nothing.
+fn check_memory(world: &World, Server { holdings, workers, .. }: &Server) {
+    let Some(mut plan) = world.master().map(|it| it.fleet.borrow().optimizers().clone()) else {
+        return;
+    };
+    plan.revision += 1;
+    let before = holdings.report().memory_used;
+    let followed = holdings.follow(&plan, workers, |_| Err("it is not loaded".into()));
+    check!(followed.is_ok(), "server {} lacks a version of the plan", holdings.id());
+    let is_lean = holdings.report().memory_used == before;
+    check!(is_lean, "server {} keeps the slots of a version that is gone", holdings.id());
 }
 
 /// Has a server take over all that it holds, as if the others had died.
@@ -140,13 +153,31 @@ fn read(it: &Server, shard: ShardId, job: &Job, history: &History) -> Result<Con
     if job.mode == Mode::Sync {
         holdings.close(shard, &closing, worker)?;
     }
-    let slot = row(job.shared_row(shard))?[2] - 1.0;
-    Ok(Contents { rows, shared, slot, dense: dense.map(|values| values[0] - INITIAL) })
+    let contents = Contents { rows, shared, dense: dense.map(|values| values[0] - INITIAL) };
+    check_sums(job, history, shard, &contents);
+    check_slots(job, history, shard, &contents.rows, row(job.shared_row(shard))?);
+    Ok(contents)
+}
+
+/// `probed` is the shared row after one more update, which brings its slots to light.
+fn check_slots(job: &Job, history: &History, shard: ShardId, rows: &Rows, probed: Row) {
+    let [_, tag, _, all, own] = probed;
+    let updates = |by: Option<f32>| {
+        let applied =
+            rows.iter().filter(|(_, row)| row[0] > 0.0 && by.is_none_or(|it| row[1] == it));
+        let update = |(&place, _): (&usize, _)| match job.mode {
+            Mode::Sync => history.sent[place].step,
+            Mode::Async | Mode::Bounded { .. } => place as u64,
+        };
+        BTreeSet::from_iter(applied.map(update)).len() as f32 + 1.0
+    };
+    let due = [updates(None), if own > 0.0 { updates(Some(tag)) } else { 0.0 }];
+    check!([all, own] == due, "slots on shard {shard} count {all} and {own} updates, not {due:?}");
 }
 
 fn check_sums(job: &Job, history: &History, shard: ShardId, contents: &Contents) {
-    let Contents { rows, shared, slot, dense } = contents;
-    let (is_sync, mut sum, mut updates) = (job.mode == Mode::Sync, 0.0, BTreeSet::new());
+    let Contents { rows, shared, dense } = contents;
+    let (is_sync, mut sum) = (job.mode == Mode::Sync, 0.0);
     for (&place, &[own, ..]) in rows {
         let Sent { trainer, step, share, .. } = history.sent[place];
         match is_sync {
@@ -154,11 +185,8 @@ fn check_sums(job: &Job, history: &History, shard: ShardId, contents: &Contents)
             false => history.check_applied(place, own),
         }
         sum += own;
-        updates.extend((own > 0.0).then_some(if is_sync { step } else { place as u64 }));
     }
     check!(shared[0] == sum, "the pushes to shard {shard} add up to {}, not {sum}", shared[0]);
-    let updates = updates.len() as f32;
-    check!(*slot == updates, "a slot on shard {shard} has seen {slot} of {updates} updates");
 
     let pushes = || history.sent.iter().filter(|sent| sent.shard.is_none());
     let acknowledged = pushes().filter(|sent| sent.is_acknowledged).count();
@@ -171,10 +199,10 @@ fn check_sums(job: &Job, history: &History, shard: ShardId, contents: &Contents)
     });
 }
 
-/// In sync mode, all shards switch at the step that the master has named, and share an update count.
-/// Only a fault is exempt.
+/// In sync mode, all shards switch at the step that the master has named, and share an update
+/// count. Only a fault is exempt.
 fn check_version(world: &World, step: u64, row: &Row, counts: &mut BTreeMap<u64, f32>) {
-    let (history, &[_, tag, _, count]) = (world.history.borrow(), row);
+    let (history, &[_, tag, count, ..]) = (world.history.borrow(), row);
     let due = history.swaps.iter().rfind(|(_, first)| **first <= step).map_or(0, |(&tag, _)| tag);
     let is_sound = world.plugins.borrow()[due].faults_from.is_none();
     let is_due = if is_sound { tag == due as f32 } else { tag <= due as f32 };

@@ -17,25 +17,31 @@ fn a_seed_repeats_exactly() {
     assert_ne!(first[0], first[1]);
 }
 
-/// The first violation, which its seed must repeat, and which must be gone with all safeguards.
-fn missed(safeguards: Safeguards) -> String {
-    let violation = run_all(0..1000, safeguards).expect_err("no seed has missed the safeguard");
+/// Some seed must fail with `words`, repeat that, and pass with all safeguards.
+fn assert_missed(safeguards: Safeguards, words: &str) {
+    let mut first = 0;
+    let violation = loop {
+        let violation = run_all(first..5000, safeguards).expect_err("no seed has missed it");
+        first = violation.seed + 1;
+        if violation.what.contains(words) {
+            break violation;
+        }
+    };
     assert_eq!(run(violation.seed, safeguards, false).as_ref(), Err(&violation));
     assert!(run(violation.seed, Safeguards::ALL, false).is_ok());
-    violation.to_string()
 }
 
 #[test]
-fn it_notices_when_duplicates_are_not_detected() {
-    println!("{}", missed(Safeguards { duplicates: false, ..Safeguards::ALL }));
+fn without_duplicate_detection_a_push_is_applied_twice() {
+    assert_missed(Safeguards { duplicates: false, ..Safeguards::ALL }, "is applied 2 times");
 }
 
 #[test]
-fn it_notices_when_an_old_owner_is_not_fenced() {
-    println!("{}", missed(Safeguards { fencing: false, ..Safeguards::ALL }));
+fn without_fencing_a_shard_has_two_owners() {
+    assert_missed(Safeguards { fencing: false, ..Safeguards::ALL }, "has two owners");
 }
 
 #[test]
-fn it_notices_when_a_learner_does_not_catch_up() {
-    println!("{}", missed(Safeguards { catch_up: false, ..Safeguards::ALL }));
+fn without_catch_up_an_acknowledged_push_is_lost() {
+    assert_missed(Safeguards { catch_up: false, ..Safeguards::ALL }, "is applied 0 times");
 }
