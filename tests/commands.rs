@@ -24,6 +24,10 @@ fn a_wrong_job_file_exits_2_with_its_line_and_the_nearest_spelling() {
         (params("lr = 'fast'"), ":5: parameter `lr` of plugin `adam` must be a number"),
         (params("betas = [0.9]"), ":5: parameter `betas` of plugin `adam` must hold 2 numbers"),
         (
+            "plugin = 'sgd'\n[servers]\nfailover_timeout = '50ms'".into(),
+            ":6: `servers.failover_timeout` must be at least 500ms",
+        ),
+        (
             "plugin = 'sgd'\n[servers]\nreplicas = 2".into(),
             ":6: `servers.replicas` must be at most the number of servers",
         ),

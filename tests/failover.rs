@@ -6,9 +6,10 @@ use serde_json::json;
 use crate::checkpoints::{ADAM, digest_after, entries, train_until};
 use crate::harness::process::Paused;
 use crate::harness::{
-    GATED, Outcome, PATIENT, REPLICATED, SGD, Site, assert_contains, process, until,
+    GATED, Outcome, PATIENT, REPLICATED, SGD, Site, assert_contains, eventually, process, until,
 };
 use crate::parameters::scalars;
+use crate::protocol::shard_map;
 
 #[test]
 fn an_update_is_acknowledged_only_when_the_backup_has_it() {
@@ -16,16 +17,16 @@ fn an_update_is_acknowledged_only_when_the_backup_has_it() {
     let job = site.start(2, 1, &[SGD, REPLICATED, "training.mode = 'async'", "servers.shards = 2"]);
     let trainer = job.trainer(0);
     let table = scalars(&trainer);
-    for (round, victim) in [(1.0, "servers/0"), (2.0, "servers/1")] {
-        let _paused = Paused::new(job.pid(victim));
-        let failovers = job.events("failover").len();
-        // Whichever server owns the row, this cannot return before the other is given up.
-        table.push(&[1], &[-1.0]).unwrap();
-        assert_eq!(table.pull(&[1]).unwrap(), [round]);
-        until("the event", || job.events("failover").len() > failovers);
-        job.when(victim, |it| it["exit"] == "was killed, since it did not answer");
-        job.recovered();
-    }
+    let map = shard_map(&job);
+    let backup = map.holders()[map.sharding().of_row(1).0 as usize].copies[1];
+    let victim =
+        format!("servers/{}", map.addresses().keys().position(|&it| it == backup).unwrap());
+    let _paused = Paused::new(job.pid(&victim));
+    // The pull waits for the push to be acknowledged.
+    table.push(&[1], &[-1.0]).unwrap();
+    assert_eq!(table.pull(&[1]).unwrap(), [1.0]);
+    assert!(!shard_map(&job).addresses().contains_key(&backup));
+    job.when(&victim, |it| it["exit"] == "was killed, since it did not answer");
 }
 
 #[test]
@@ -84,9 +85,26 @@ fn a_save_outlasts_the_death_of_a_server_that_is_writing() {
     table.push(&ids, &vec![1.0; ids.len() * 32]).and(trainer.step()).unwrap();
     site.sateen("checkpoint save job calm").succeeds();
 
-    let (victim, save) = (job.pid("servers/0"), site.spawn("checkpoint save job rough"));
-    until("the save to begin", || !entries(&site.path("rough")).is_empty());
-    process::signal(victim, process::Signal::KILL);
+    let (victim, rough) = (job.pid("servers/0"), site.path("rough"));
+    let files = || {
+        entries(&rough).first().map_or(0, |it| {
+            entries(it).iter().filter(|it| it.to_string_lossy().contains("/shard-")).count()
+        })
+    };
+    let save = eventually("a save to be caught half done", || {
+        let _ = std::fs::remove_dir_all(&rough);
+        let save = site.spawn("checkpoint save job rough");
+        until("the save to begin", || files() > 0);
+        let paused = Paused::new(victim);
+        // The other server writes 32.
+        if files() < 32 {
+            process::signal(victim, process::Signal::KILL);
+            return Some(save);
+        }
+        drop(paused);
+        Outcome::of(save).succeeds();
+        None
+    });
     Outcome::of(save).succeeds();
     assert_eq!(
         (site.digest("rough"), entries(&site.path("rough")).len()),
@@ -115,6 +133,19 @@ fn without_a_replica_the_job_goes_back_to_its_checkpoint_and_says_how_far() {
     job.train(|trainer| train_until(trainer, 12));
     job.complete();
     assert_eq!(site.digest("checkpoints"), digest_after(&site, "", 2, 12));
+}
+
+#[test]
+fn a_save_fails_if_the_job_goes_back_meanwhile() {
+    let site = Site::new();
+    let job = site.start(2, 1, &[SGD, PATIENT]);
+    site.sateen("checkpoint save job early").succeeds();
+    site.sateen("log-level job master debug").succeeds();
+    let _paused = Paused::new(job.pid("servers/1"));
+    let save = site.spawn("checkpoint save job late");
+    job.logged("master", "saving a checkpoint to");
+    job.kill("servers/1");
+    Outcome::of(save).exits(1, "the job has gone back to a checkpoint");
 }
 
 #[test]

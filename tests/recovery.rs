@@ -308,7 +308,8 @@ fn servers_refuse_an_earlier_master_and_release_its_hold() {
         )
         .await
         .unwrap();
-        let _hold = server.hold(Epoch(1), 0).await.unwrap();
+        let hold = server.hold(Epoch(1), 0).await.unwrap();
+        hold.reach(None).await.unwrap();
         job.replace_master();
         trainer.step().unwrap();
         let is_fenced = |error| matches!(error, Some(CallError::Refused(Refusal::Fenced(_))));

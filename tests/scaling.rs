@@ -82,7 +82,14 @@ fn shards_that_do_not_fit_the_remaining_servers_roll_the_scaling_back() {
         (trainer.table("big", 256, "default", Init::Zeros).unwrap(), Vec::from_iter(0..48_000));
     ids.chunks(1000).for_each(|ids| table.push(ids, &[-1.0; 256_000]).unwrap());
     trainer.step().unwrap();
+    job.once("the servers' reports", |it| {
+        let servers = it["groups"]["servers"]["instances"].as_array().unwrap().iter();
+        servers.map(|it| it["shards"]["used_bytes"].as_u64().unwrap()).sum::<u64>() > 48_000 * 1024
+    });
+    let before = shard_map(&job);
     site.sateen("scale job servers=1").exits(1, "servers/0 has too little `servers.memory`");
+    // Nothing was copied, which would have taken the room for pushes.
+    assert_eq!(shard_map(&job), before);
     assert_eq!(job.shards("owned").len(), 2);
     assert!(table.pull(&ids).unwrap().iter().all(|&value| value == 1.0));
 }

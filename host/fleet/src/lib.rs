@@ -8,6 +8,7 @@
 mod lines;
 mod moves;
 mod reports;
+mod room;
 mod target;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -10,6 +10,7 @@ use sateen_model::{Epoch, Holders, Learner, ServerId, ShardId, ShardMap};
 use serde::{Deserialize, Serialize};
 
 use crate::reports::Reports;
+use crate::room::Room;
 use crate::target::{Target, target};
 use crate::{Outcome, View};
 
@@ -251,10 +252,12 @@ impl Moves {
         }
         let mut order = Vec::from_iter((0..all.len()).filter(|&it| all[it].learner.is_none()));
         order.sort_by_key(|&shard| all[shard].copies.len().min(self.replicas));
+        let room = Room::new(all, target, facts.reports);
         for shard in order {
-            let (holders, report) = (&mut all[shard], |server| facts.reports.of(server));
-            let Some(sizes) = report(holders.owner()).map(|it| &it.sizes) else { continue };
-            let size = sizes.get(&ShardId(shard as u32)).copied().unwrap_or(0);
+            let holders = &mut all[shard];
+            if facts.reports.of(holders.owner()).is_none() {
+                continue;
+            }
             for &server in target[shard].iter().filter(|it| !holders.copies.contains(it)) {
                 if sending.contains(&holders.owner())
                     || taking.contains(&server)
@@ -262,9 +265,7 @@ impl Moves {
                 {
                     continue;
                 }
-                if report(server)
-                    .is_some_and(|it| it.memory_used.saturating_add(size) > it.memory_limit)
-                {
+                if !room.takes(server, shard, holders.copies.len() < self.replicas) {
                     full = Some(server);
                     continue;
                 }

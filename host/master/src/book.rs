@@ -17,7 +17,6 @@ use crate::Recorded;
 use crate::handlers::Memory;
 use crate::heartbeats::Heartbeats;
 use crate::levels::LogLevels;
-
 use crate::planner::{Ticket, Time};
 
 /// More than can be given in one plan, so that each caller finds its own.

@@ -11,7 +11,6 @@ use tokio::task::spawn_local;
 
 use crate::Event;
 use crate::book::{Asker, Book};
-
 use crate::master::Master;
 use crate::planner::{Input, Ticket};
 

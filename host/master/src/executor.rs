@@ -21,7 +21,6 @@ use tokio::time::{sleep, timeout};
 use crate::heartbeats::TICKS;
 use crate::master::{Master, off_thread};
 use crate::planner::{Action, Input};
-
 use crate::{Event, JobState, Parting, Status, handlers, staging};
 
 /// The stored status is read only if no master answers, so a burst of changes can share one write.

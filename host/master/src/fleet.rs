@@ -167,21 +167,27 @@ impl<C: Cluster> Master<C> {
         }
     }
 
-    /// Makes `attempt` again whenever a server that it needed has died or lost a shard.
+    /// Makes `attempt` again whenever a server that it needed has died or lost a shard, unless the
+    /// job goes back to a checkpoint.
     pub(crate) async fn persist<T>(
         &self,
         limit: Duration,
         attempt: impl AsyncFn() -> Result<T, CallError>,
     ) -> Result<T, Refusal> {
         let mut attempts = Attempts::default();
-        let is_rewinding =
-            || !(self.planner.borrow().is_ready() || self.planner.borrow().is_ending());
+        let rewound = || self.book.borrow().tally.rewound.clone();
+        let before = rewound();
         let persist = async {
             loop {
                 match attempts.judge(attempt().await) {
+                    _ if rewound() != before => {
+                        return Err(Refusal::Failed(
+                            "a server was lost, and the job has gone back to a checkpoint".into(),
+                        ));
+                    }
+                    Ok(None) => sleep(attempts.pause()).await,
                     Ok(Some(done)) => return Ok(done),
-                    Err(refusal) if !is_rewinding() => return Err(refusal),
-                    _ => sleep(attempts.pause()).await,
+                    Err(refusal) => return Err(refusal),
                 }
             }
         };

@@ -8,6 +8,7 @@ mod commands;
 mod control;
 mod events;
 mod executor;
+mod filling;
 mod fleet;
 mod handlers;
 mod heartbeats;

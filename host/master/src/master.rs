@@ -24,7 +24,6 @@ use crate::book::{Answer, Book, since_1970};
 use crate::links::Links;
 use crate::planner::{Input, Planner, Ticket, Time};
 use crate::policies::{Loader, Policies};
-
 use crate::stores::Stores;
 use crate::{Event, Recorded, handlers};
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sateen_cluster::Cluster;
-use sateen_model::Refusal;
+use sateen_model::{Mode, Refusal};
 use sateen_spec::Period;
 use sateen_wire::{CallError, HoldStub, ServerStub};
 use tokio::task::{JoinHandle, spawn_local};
@@ -32,7 +32,7 @@ impl<C: Cluster> Master<C> {
     /// Returns when the job ends.
     pub(crate) async fn save_periodically(self: &Rc<Self>) {
         let Some(period) = self.stored.job.checkpoints.period else { return };
-        let (mut next, mut took) = (None, Duration::ZERO);
+        let (mut next, mut took, mut last) = (None, Duration::ZERO, self.stored.start.step);
         while self.await_servers().await.is_ok() {
             let due = async {
                 // A save keeps shards from being handed over, so it leaves them half of the time.
@@ -43,7 +43,9 @@ impl<C: Cluster> Master<C> {
                         sleep(every).await;
                         Ok(None)
                     }
-                    Period::Steps(every) => self.await_multiple(every, next.take()).await.map(Some),
+                    Period::Steps(every) => {
+                        self.await_multiple(every, last, next.take()).await.map(Some)
+                    }
                 }
             };
             let held = tokio::select! {
@@ -54,31 +56,35 @@ impl<C: Cluster> Master<C> {
                 sleep(RETRY).await;
                 continue;
             };
+            last = held.as_ref().map_or(last, HoldStub::step);
             let (_before_last, began) = (self.saving_periodically.lock().await, Instant::now());
             // While saves are quick, none is left out, however fast the steps are.
             if let (Period::Steps(every), true) = (period, took < LEASE) {
-                next = self.appoint(every).await.ok();
+                next = self.appoint(every, last).await.ok();
             }
-            if let Err(reason) = self.save_due(held).await
-                && !self.planner.borrow().is_ending()
-            {
-                self.record(Event::CheckpointFailed { reason });
+            match self.save_due(held).await {
+                Ok(false) => continue,
+                Err(reason) if !self.planner.borrow().is_ending() => {
+                    self.record(Event::CheckpointFailed { reason })
+                }
+                Ok(true) | Err(_) => {}
             }
             took = began.elapsed();
         }
     }
 
-    /// Holds the job at the next multiple of `every`.
-    async fn appoint(self: &Rc<Self>, every: u64) -> Result<Appointment, CallError> {
+    /// Holds the job at the first multiple of `every` that it has not passed, and that is not `last`.
+    async fn appoint(self: &Rc<Self>, every: u64, last: u64) -> Result<Appointment, CallError> {
         let place = async |server: &ServerStub| {
-            let mut after = self.step.get();
+            let mut now = self.step.get();
             loop {
-                let step = (after / every + 1).saturating_mul(every);
+                let step =
+                    now.saturating_add((now == last).into()).div_ceil(every).saturating_mul(every);
                 let hold = server.hold(self.tenure.epoch, step).await?;
-                if hold.step() == step {
+                if hold.step() == step || self.stored.job.mode != Mode::Sync {
                     return Ok(hold);
                 }
-                after = hold.step();
+                now = hold.step();
             }
         };
         let map = self.router.map()?;
@@ -96,30 +102,31 @@ impl<C: Cluster> Master<C> {
     async fn await_multiple(
         self: &Rc<Self>,
         every: u64,
+        last: u64,
         made: Option<Appointment>,
     ) -> Result<HoldStub, CallError> {
         let mut appointment = match made {
             Some(appointment) => appointment,
-            None => self.appoint(every).await?,
+            None => self.appoint(every, last).await?,
         };
         (&mut appointment.0).await.map_err(|error| Refusal::Failed(error.to_string()))?
     }
 
-    /// One of a step is left out if the job goes on, or loses a server, before it is written.
-    async fn save_due(&self, held: Option<HoldStub>) -> Result<(), String> {
+    /// False if it is left out: it is of a step, and the job has gone on or lost a server.
+    async fn save_due(&self, held: Option<HoldStub>) -> Result<bool, String> {
         let (folder, is_of_step, held) = (self.own_checkpoints(), held.is_some(), Cell::new(held));
         let attempt = async || match held.take() {
             None if is_of_step => Ok(None),
             held => self.write_once(&folder, held).await.map(Some),
         };
         let written = self.persist(self.stored.job.timeout, attempt).await;
-        if let Some(written) = written.map_err(|refusal| refusal.to_string())?
-            && self.has_trained(&written.1)
-            && !self.is_repetition(&written.1).await
-        {
+        let Some(written) = written.map_err(|refusal| refusal.to_string())? else {
+            return Ok(false);
+        };
+        if self.has_trained(&written.1) && !self.is_repetition(&written.1).await {
             self.commit(written).await?;
             self.prune().await;
         }
-        Ok(())
+        Ok(true)
     }
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use sateen_cluster::Cluster;
 use sateen_coord::Endpoint;
 use sateen_model::store::StoreError;
-
 use sateen_spec::{MAX_CONTAINERS, SERVERS};
 use tokio::time::sleep;
 

@@ -120,6 +120,7 @@ impl<C: Cluster> Master<C> {
         held: Option<HoldStub>,
     ) -> Result<Written, CallError> {
         let saving = self.begin_saving().await?;
+        tracing::debug!("saving a checkpoint to {}", folder.display());
         let now = self.on_roster(async |server| {
             let hold = server.hold(self.tenure.epoch, 0).await?;
             Ok((hold.reach(Some(LEASE)).await?, hold))

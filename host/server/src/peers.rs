@@ -21,7 +21,12 @@ impl State {
             if !map.addresses().contains_key(&id) && !senders.is_empty() {
                 tracing::info!("holds no shard from epoch {} on", map.epoch());
             }
-            self.pool.run(move |shared| Ok(shared.holdings.install(&map))).await?;
+            self.pool
+                .run(move |shared| {
+                    shared.holdings.install(&map);
+                    Ok(())
+                })
+                .await?;
             let peers = self.holdings().peers();
             senders
                 .extract_if(.., |peer, _| !peers.contains(peer))
@@ -49,7 +54,12 @@ impl State {
         loop {
             let acknowledged = self.acknowledged.notified();
             for shard in self.holdings().due_lessons() {
-                self.pool.write(move |shared| Ok(shared.holdings.teach(shard))).await?;
+                self.pool
+                    .write(move |shared| {
+                        shared.holdings.teach(shard);
+                        Ok(())
+                    })
+                    .await?;
             }
             if self.holdings().due_lessons().is_empty() {
                 acknowledged.await;

@@ -1,5 +1,6 @@
 //! A server's part in saving a checkpoint.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
@@ -13,29 +14,55 @@ use tokio::time::sleep;
 
 use crate::state::State;
 
+/// A master asks at once for the step that it holds. One that has not by now is paused.
+const CLAIM_LIMIT: Duration = Duration::from_secs(2);
+
 /// In sync mode, keeps the job at one step until it is dropped.
 pub(crate) struct Hold {
     state: Rc<State>,
     id: HoldId,
+    is_claimed: Rc<Cell<bool>>,
 }
 
 impl Hold {
     pub(crate) async fn take(state: &Rc<State>, step: u64) -> Result<(u64, Self), Refusal> {
         state.serving([state.holdings().sharding().roster()]).await?;
-        let hold = Self { state: state.clone(), id: HoldId(state.next_number()) };
+        let hold = Self {
+            state: state.clone(),
+            id: HoldId(state.next_number()),
+            is_claimed: Rc::default(),
+        };
         let step = state.holdings().hold(hold.id, step)?;
         state.roster_changed();
+        let (state, id, is_claimed) = (state.clone(), hold.id, hold.is_claimed.clone());
+        spawn_local(async move {
+            sleep(CLAIM_LIMIT).await;
+            if !is_claimed.get() {
+                state.release(id);
+            }
+        });
         Ok((step, hold))
+    }
+}
+
+impl State {
+    fn release(&self, hold: HoldId) {
+        self.holdings().release(Some(hold));
+        self.roster_changed();
     }
 }
 
 impl HoldService for Hold {
     async fn reach(&self, lease: Option<Duration>) -> Result<Position, Refusal> {
-        let Self { state, id } = self;
+        let Self { state, id, is_claimed } = self;
+        is_claimed.set(true);
         let position = state.on_roster(&state.marked, || state.holdings().reached(*id)).await?;
         if let Some(lease) = lease {
-            let twin = Self { state: state.clone(), id: *id };
-            spawn_local(async move { drop((sleep(lease).await, twin)) });
+            let (state, id) = (state.clone(), *id);
+            spawn_local(async move {
+                sleep(lease).await;
+                state.release(id);
+            });
         }
         Ok(position)
     }
@@ -43,8 +70,7 @@ impl HoldService for Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.state.holdings().release(Some(self.id));
-        self.state.roster_changed();
+        self.state.release(self.id);
     }
 }
 

@@ -33,6 +33,8 @@ const APART_PLACEMENT: &str = "spread";
 const MAX_PLUGIN_USES: usize = 64;
 /// An update waits for every copy.
 const MAX_REPLICAS: u32 = 8;
+/// A healthy server is heard ten times a second.
+const LEAST_FAILOVER_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A valid job, which can still point to the line of any key. Its plugins are not checked here.
 #[derive(Debug)]
@@ -206,6 +208,9 @@ fn servers(table: &mut Section<'_>, policies: &[&str], has_default_policy: bool)
         table.refuse("replicas", format!("must be at most the number of servers, {instances}"));
     }
     let failover_timeout = table.duration("failover_timeout").unwrap_or(default.failover_timeout);
+    if failover_timeout < LEAST_FAILOVER_TIMEOUT {
+        table.refuse("failover_timeout", format!("must be at least {LEAST_FAILOVER_TIMEOUT:?}"));
+    }
     let mut needs = groups::needs(table, policies);
     if replicas > 1 && !table.has("placement") && !has_default_policy {
         needs.placement = APART.into();

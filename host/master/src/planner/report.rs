@@ -21,7 +21,8 @@ impl Planner {
     }
 
     pub(crate) fn activity(&self) -> Activity {
-        let lacks = |it: &Shards| it.census.short + it.census.to_copy > 0 || !it.view.is_complete;
+        let lacks =
+            |it: &Shards| it.census.short > 0 || !(it.census.is_settled || self.is_ending());
         match self.changes.activity() {
             _ if !self.running => Activity::Starting,
             _ if !self.is_ready() => Activity::Recovering,

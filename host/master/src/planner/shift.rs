@@ -18,8 +18,7 @@ pub(super) struct Shift {
     pub(super) to: u32,
     /// The instances that are still to be replaced, each with its launch.
     restarts: VecDeque<(usize, u64)>,
-    /// Every shard has arrived, so there is nothing to go back for.
-    has_moved: bool,
+
     /// Why it must be rolled back.
     pub(super) trouble: Option<String>,
     /// It is being rolled back, and is answered by then.
@@ -44,7 +43,7 @@ impl Planner {
     pub(super) fn begin_shift(&mut self, to: u32, restarts: VecDeque<(usize, u64)>) -> Shift {
         let from = self.groups[Self::SERVERS].size;
         self.resize_servers(to + u32::from(!restarts.is_empty()));
-        Shift { from, to, restarts, has_moved: false, trouble: None, retreat: None }
+        Shift { from, to, restarts, trouble: None, retreat: None }
     }
 
     /// Those beyond `size` run on until they are drained.
@@ -86,19 +85,17 @@ impl Planner {
         if shift.retreat.is_none() {
             self.replace_next(shift);
             let is_settled = self.shards().is_some_and(|it| it.census.is_settled);
-            shift.has_moved |= is_settled && shift.restarts.is_empty() && shift.trouble.is_none();
-            let group = &self.groups[Self::SERVERS];
-            if shift.has_moved {
-                let is_over = group.instances.len() == group.size as usize || self.now >= deadline;
-                return is_over.then_some(Ok(()));
+            if is_settled && shift.restarts.is_empty() && shift.trouble.is_none() {
+                // Only the exits of those that have left are still to come.
+                return (self.are_servers_settled() || self.now >= deadline).then_some(Ok(()));
             }
+            let grace = self.groups[Self::SERVERS].spec.stop_grace;
             let late = (self.now >= deadline).then(|| {
                 let missing = self.missing_server(|it| !it.is_ready());
                 missing.unwrap_or_else(|| "the shards were not moved in time".into())
             });
             shift.trouble = Some(shift.trouble.take().or_else(|| self.obstacle()).or(late)?);
-            shift.retreat =
-                Some(deadline.min(self.now + self.launch_timeout) + group.spec.stop_grace);
+            shift.retreat = Some(deadline.min(self.now + self.launch_timeout) + grace);
             let lives =
                 self.groups[Self::SERVERS].instances.iter_mut().filter_map(Instance::life_mut);
             lives.for_each(|life| life.leaves = false);

@@ -6,12 +6,17 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use tempfile::TempDir;
 
 use super::{CheckpointError, Manifest, Result, manifest};
 
 const PARTIAL: &str = ".partial-";
+/// Given first to what is removed, so that the next save can finish that.
+const DISCARDED: &str = ".discarded-";
+/// A partial checkpoint that has had no lock for this long has no writer.
+const UNLOCKED_LIMIT: Duration = Duration::from_secs(60);
 /// Locked while a partial checkpoint's writer lives.
 const LOCK: &str = "lock";
 
@@ -35,12 +40,14 @@ impl Pending {
         let begin = || {
             fs::create_dir_all(folder)?;
             for entry in fs::read_dir(folder)?.flatten() {
-                let partial = entry.file_name().to_string_lossy().starts_with(PARTIAL);
-                let lock = || File::options().write(true).open(entry.path().join(LOCK));
-                if partial && lock().is_ok_and(|lock| lock.try_lock().is_ok()) {
-                    // A leftover that cannot be removed is no reason to lose this checkpoint.
-                    let _ = fs::remove_dir_all(entry.path());
-                }
+                // A leftover that cannot be removed is no reason to lose this checkpoint.
+                let _ = match entry.file_name().to_string_lossy() {
+                    name if name.starts_with(DISCARDED) => fs::remove_dir_all(entry.path()),
+                    name if name.starts_with(PARTIAL) && is_abandoned(&entry.path()) => {
+                        discard(&entry.path())
+                    }
+                    _ => Ok(()),
+                };
             }
             let partial = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(folder)?;
             // It gets its name only once it is locked, or another writer could take it for dead.
@@ -80,8 +87,21 @@ pub fn prune(folder: &Path, job: &str, keep: usize) -> Result<()> {
     let all = numbered(folder).map_err(CheckpointError::io(folder))?;
     let own =
         all.iter().rev().filter(|(_, path)| Manifest::read(path).is_ok_and(|of| of.job == job));
-    own.skip(keep)
-        .try_for_each(|(_, path)| fs::remove_dir_all(path).map_err(CheckpointError::io(path)))
+    own.skip(keep).try_for_each(|(_, path)| discard(path).map_err(CheckpointError::io(path)))
+}
+
+fn is_abandoned(partial: &Path) -> bool {
+    let age = || fs::metadata(partial).ok()?.modified().ok()?.elapsed().ok();
+    match File::options().write(true).open(partial.join(LOCK)) {
+        Ok(lock) => lock.try_lock().is_ok(),
+        Err(_) => age() > Some(UNLOCKED_LIMIT),
+    }
+}
+
+fn discard(path: &Path) -> io::Result<()> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let aside = path.with_file_name(format!("{DISCARDED}{name}"));
+    fs::rename(path, &aside).and_then(|()| fs::remove_dir_all(&aside))
 }
 
 pub(super) fn newest(path: &Path) -> Result<PathBuf> {
@@ -114,4 +134,25 @@ fn numbered(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     }
     all.sort();
     Ok(all)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[test]
+    fn a_save_clears_away_what_was_half_removed_and_nothing_that_is_being_written() {
+        let folder = TempDir::new().unwrap();
+        let path = |name: &str| folder.path().join(name);
+        let names = [".discarded-000001-step-5", ".partial-old", ".partial-new", "notes"];
+        names.iter().for_each(|name| fs::create_dir_all(path(name).join("rest")).unwrap());
+        let long_ago = SystemTime::now() - UNLOCKED_LIMIT * 2;
+        File::open(path(".partial-old")).unwrap().set_modified(long_ago).unwrap();
+        let (first, _second) =
+            (Pending::begin(folder.path()).unwrap(), Pending::begin(folder.path()));
+        assert_eq!(names.map(|name| path(name).exists()), [false, false, true, true]);
+        assert!(first.path().exists());
+    }
 }
