@@ -14,7 +14,7 @@ use sateen_wire::block_on;
 use serde_json::json;
 
 use crate::checkpoints::digest_after;
-use crate::harness::{GATED, PATIENCE, Site, assert_contains, in_repository};
+use crate::harness::{GATED, PATIENCE, SGD, Site, assert_contains, in_repository};
 use crate::parameters::scalars;
 
 /// A site that holds a copy of the fixture `name`, as `copy`.
@@ -23,6 +23,14 @@ fn site_with(name: &str, copy: &str) -> Site {
     assert!(
         Command::new("cp").arg("-R").arg(fixture).arg(site.path(copy)).status().unwrap().success()
     );
+    site
+}
+
+/// A site that holds the contents of the archive `name`, in `folder`.
+fn site_from(name: &str, folder: &str) -> Site {
+    let (site, archive) = (Site::new(), in_repository("tests/fixtures/released").join(name));
+    let archive = flate2::read::GzDecoder::new(fs::File::open(archive).unwrap());
+    tar::Archive::new(archive).unpack(site.path(folder)).unwrap();
     site
 }
 
@@ -44,6 +52,27 @@ fn a_checkpoint_of_format_1_opens_and_trains_on() {
     assert_eq!(digest_after(&site, "--resume old", 2, 6), digest_after(&site, "", 2, 6));
 }
 
+/// It was saved in the middle of the second piece.
+#[test]
+fn a_checkpoint_of_format_1_has_the_position_of_its_pieces() {
+    let site = site_from("checkpoint-1-pieces.tar.gz", "old");
+    let job = site.start_with("--resume old", 1, 1, &[SGD]);
+    let pieces = job.trainer(0).pieces("w", 5000, 1024, 1).unwrap();
+    assert_eq!(
+        Vec::from_iter(pieces.map(|it| it.unwrap().records.start)),
+        [1024, 2048, 3072, 4096]
+    );
+}
+
+/// All its processes were killed on a swap's probation, while shards were being copied.
+#[test]
+fn a_master_goes_on_from_the_shard_map_in_a_store_of_format_1() {
+    let site = site_from("store-1-servers.tar.gz", "home");
+    site.sateen("master old 0").succeeds();
+    site.sateen("wait old").exits(1, "the only copy of its shards, and there is no checkpoint");
+    assert_eq!(site.json("status old")["optimizers"]["default"]["plugin"], "sgd");
+}
+
 #[test]
 fn job_state_of_format_1_opens() {
     let site = site_with("home-1", "home");
@@ -58,9 +87,7 @@ fn job_state_of_format_1_opens() {
 /// Its master was killed in the middle of a scaling, and then its containers completed.
 #[test]
 fn a_master_goes_on_from_a_store_of_format_1() {
-    let site = Site::new();
-    let archive = fs::File::open(in_repository("tests/fixtures/released/store-1.tar.gz")).unwrap();
-    tar::Archive::new(flate2::read::GzDecoder::new(archive)).unpack(site.path("home")).unwrap();
+    let site = site_from("store-1.tar.gz", "home");
     let shared = site.home().job("old").unwrap().store().join("shared.redb");
     let read = async {
         let host = Host::open(&shared, PATIENCE).unwrap();
