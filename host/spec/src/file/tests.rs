@@ -90,7 +90,11 @@ fn each_fault_is_named_with_its_line() {
         ("[training]\nmode = \"bounded\"", ":4: `training.staleness` is missing"),
         ("[training]\nstaleness = 2", ":5: `training.staleness` only has a meaning"),
         ("[training]\ntimeout = 5", ":5: `training.timeout` must be a time"),
-        ("[servers]\nreplicas = 2", ":5: `servers.replicas` can only be 1"),
+        ("[servers]\nreplicas = 2", ":5: `servers.replicas` must be at most the number of servers"),
+        (
+            "[checkpoint]\nevery = '5m'\nevery_steps = 9",
+            ":6: `checkpoint.every_steps` cannot stand beside",
+        ),
         ("[servers]\ninstances = 3\nshards = 2", ":6: `servers.shards` must be at least"),
         ("[servers]\nmemory = \"lots\"", ":5: `servers.memory` must be a size"),
         (
