@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::harness::process::{self, Signal};
 use crate::harness::{App, GATED, Outcome, SGD, Site, assert_contains, until};
 use crate::parameters::scalars;
+use crate::train::link_census;
 
 const SYNC: &str = "training.mode = 'sync'";
 const ASYNC: &str = "training.mode = 'async'";
@@ -278,6 +279,27 @@ fn a_trainer_joins_at_the_current_step_when_restarted_or_added_and_leaves_at_the
     assert_eq!(marks(&job, 4..6), [steps, 0.5]);
 }
 
+#[test]
+fn a_trainer_that_connects_after_it_was_scaled_away_is_told_to_leave() {
+    let site = Site::new();
+    let deaf = GATED.replace("'gate=", "'trap \"\" TERM; touch up-$SATEEN_INSTANCE; gate=");
+    let file =
+        format!("{SGD}\n{ASYNC}\ngroups.workers = {{ {deaf}, instances = 2, trainer = true }}");
+    let app = site.app_with(GRACE, &file);
+    until("it to ignore signals", || site.path("up-1").exists());
+    let mut late = None;
+    scale_in(&site, &app, 1, || {
+        let late = late.get_or_insert_with(|| app.connect("workers/1"));
+        if !late.is_leaving() {
+            late.step().unwrap();
+            if late.is_leaving() {
+                app.end("workers/1", 0);
+            }
+        }
+    });
+    assert!(late.unwrap().is_leaving());
+}
+
 /// Starts `sateen train ARGUMENTS` as two trainers, with a third that holds them to its own steps.
 fn paced<'a>(site: &'a Site, settings: &str, arguments: &str) -> (App<'a>, Job) {
     let command = Vec::from_iter(["sateen", "train"].into_iter().chain(arguments.split(' ')));
@@ -341,6 +363,20 @@ fn train_with_pieces_tests_once_and_at_the_end() {
     app.wait().succeeds();
     assert!(app.status()["metrics"]["auc"].as_f64().unwrap() > 0.75);
     assert_eq!(app.log("workers").iter().filter(|line| line.contains("test AUC")).count(), 1);
+}
+
+#[test]
+fn the_census_reaches_an_auc_of_0_91_while_trainers_come_and_go() {
+    let site = Site::new();
+    if !link_census(&site) {
+        return;
+    }
+    let data = "--data adult.data --test adult.test --label 15 --positive >50K --ignore 3";
+    let (app, yoke) = paced(&site, ADAGRAD, &format!("{data} --pieces --epochs 5 --batch-size 32"));
+    upset(&site, &app, &yoke);
+    app.end("yoke/0", 0);
+    app.wait().succeeds();
+    assert!(app.status()["metrics"]["auc"].as_f64().unwrap() >= 0.91);
 }
 
 #[test]

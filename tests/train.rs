@@ -1,7 +1,7 @@
 //! `sateen train`, and the examples that use it.
 
 use std::fmt::Write as _;
-use std::fs;
+
 use std::io::Write as _;
 use std::os::unix::fs::symlink;
 
@@ -22,6 +22,21 @@ fn train(site: &Site, arguments: &str, flags: &str) -> Outcome {
     );
     site.write("job.toml", file);
     site.sateen(&format!("run job.toml {flags}"))
+}
+
+/// Whether the census files were found.
+pub(crate) fn link_census(site: &Site) -> bool {
+    let folders = ["examples/census", "../shared/data/adult"].map(in_repository);
+    let Some(folder) = folders.iter().find(|folder| folder.join("adult.data").exists()) else {
+        // Not `eprintln!`, which the test harness would hide.
+        let why = "skipping a census test: examples/census/README.md says where its files are";
+        writeln!(std::io::stderr(), "{why}").unwrap();
+        return false;
+    };
+    for file in ["adult.data", "adult.test"] {
+        symlink(folder.join(file), site.path(file)).unwrap();
+    }
+    true
 }
 
 /// A line for each of `records` pairs of numbers below 8.
@@ -49,16 +64,10 @@ fn the_job_that_init_writes_learns_clicks() {
 #[test]
 fn the_census_example_reaches_an_auc_of_0_91_in_sync_and_async_mode() {
     let site = Site::new();
-    let folders = ["examples/census", "../shared/data/adult"].map(in_repository);
-    let Some(folder) = folders.iter().find(|folder| folder.join("adult.data").exists()) else {
-        // Not `eprintln!`, which the test harness would hide.
-        let why = "skipping the census test: examples/census/README.md says where its files are";
-        return writeln!(std::io::stderr(), "{why}").unwrap();
-    };
-    fs::copy(in_repository("examples/census/job.toml"), site.path("job.toml")).unwrap();
-    for file in ["adult.data", "adult.test"] {
-        symlink(folder.join(file), site.path(file)).unwrap();
+    if !link_census(&site) {
+        return;
     }
+    site.copy("examples/census/job.toml", "job.toml");
     for mode in ["sync", "async"] {
         let run = site.sateen(&format!("run job.toml --set training.mode={mode}"));
         assert_contains(&run.err, "warning: adult.test:1: expected 15 fields, found 1");

@@ -55,11 +55,12 @@ impl<C: Cluster> Service<C> {
         let id = ContainerId::new(group, instance);
         welcome.launch = master.until(|planner| planner.launch_of(&id)).await?;
         welcome.instances = master.planner.borrow().size(group)?;
-        master.observe(Input::Reached(id.clone(), Readiness::Connected));
         if let Some(trainer) = job.trainer(group, instance) {
             let (trainer, step) = self.admit(&id, trainer).await?;
             (welcome.trainer, welcome.step) = (Some(trainer), step);
         }
+        // Only now, since this may dismiss the trainer, and its admission would undo that.
+        master.observe(Input::Reached(id.clone(), Readiness::Connected));
         self.hear(&LaunchId { id, launch: welcome.launch });
         Ok(welcome)
     }

@@ -82,6 +82,13 @@ impl Pending {
     }
 }
 
+impl Drop for Pending {
+    /// By a new name, since servers may still be adding files. A committed one is gone already.
+    fn drop(&mut self) {
+        let _ = discard(self.partial.path());
+    }
+}
+
 /// Removes all but the newest `keep` checkpoints of `job`. Others' and unreadable ones stay.
 pub fn prune(folder: &Path, job: &str, keep: usize) -> Result<()> {
     let all = numbered(folder).map_err(CheckpointError::io(folder))?;

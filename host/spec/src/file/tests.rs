@@ -92,8 +92,8 @@ fn each_fault_is_named_with_its_line() {
         ("[training]\ntimeout = 5", ":5: `training.timeout` must be a time"),
         ("[servers]\nreplicas = 2", ":5: `servers.replicas` must be at most the number of servers"),
         (
-            "[checkpoint]\nevery = '5m'\nevery_steps = 9",
-            ":6: `checkpoint.every_steps` cannot stand beside",
+            "[servers]\n[checkpoint]\nevery = '5m'\nevery_steps = 9",
+            ":7: `checkpoint.every_steps` cannot stand beside",
         ),
         ("[servers]\ninstances = 3\nshards = 2", ":6: `servers.shards` must be at least"),
         ("[servers]\nmemory = \"lots\"", ":5: `servers.memory` must be a size"),
