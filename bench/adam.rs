@@ -7,7 +7,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use multiversion::multiversion;
 use multiversion::target::selected_target;
-use sateen_model::{Kind, Layout, Parameter, Part, PushId, ShardId, Stamp, Trainer, VersionId};
+use sateen_model::{
+    Kind, Layout, Parameter, Part, PushId, ShardId, Sharding, Stamp, Trainer, VersionId,
+};
 use sateen_params::{Budget, Lineup, Schema, Shard, Worker};
 use sateen_sandbox::{Plugin, Sandbox};
 
@@ -53,7 +55,8 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
     });
     let mut worker = Worker::default();
     worker.add(VersionId(0), Box::new(optimizer));
-    let mut shard = Shard::new(ShardId(0), &Budget::new(u64::MAX));
+    let mut shard =
+        Shard::new(ShardId(0), Sharding::new(1).context("no shards")?, &Budget::new(u64::MAX));
     shard.declare(&schema);
     shard.initialize(
         &schema,
@@ -76,7 +79,8 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
         };
         sandboxed.push(seconds(|| Ok(shard.apply(&schema, stamp, &push, &mut worker)?))?);
     }
-    let weights = shard.pull(&schema, &push.keys)?;
+    let mut weights = vec![0.0; DENSE];
+    shard.pull(&schema, &push.keys, &mut weights)?;
     ensure!(
         weights.iter().zip(&columns[0]).all(|(a, b)| (a - b).abs() < 1e-6),
         "the two computed different weights"
@@ -90,7 +94,7 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
         let scale = 1e9 / DENSE as f64;
         println!("  {name:<18} {:8.3}  (least {:.3})", median * scale, least * scale);
     }
-    println!("  {:<18} {:8.2}  (target: at most 2.5)", "ratio", sandboxed.median / native.median);
+    println!("  {:<18} {:8.2}  (target: at most 2)", "ratio", sandboxed.median / native.median);
     Ok(())
 }
 

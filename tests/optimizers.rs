@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sateen_client::Init;
 use sateen_model::{
-    Kind, Layout, Parameter, Part, PushId, Setting, ShardId, Stamp, Trainer, VersionId,
+    Kind, Layout, Parameter, Part, PushId, Setting, ShardId, Sharding, Stamp, Trainer, VersionId,
 };
 use sateen_params::{Budget, Lineup, Schema, Shard, Worker};
 use sateen_sandbox::{Plugin, Sandbox};
@@ -117,7 +117,8 @@ fn nothing_of_a_faulty_call_is_stored() {
             });
             let mut worker = Worker::default();
             worker.add(VersionId(0), Box::new(optimizer));
-            let mut shard = Shard::new(ShardId(0), &Budget::new(u64::MAX));
+            let mut shard =
+                Shard::new(ShardId(0), Sharding::new(1).unwrap(), &Budget::new(u64::MAX));
             shard.declare(&schema);
             let part =
                 |value: f32| Part { keys: keys.clone(), values: vec![value; 2], ..Part::default() };
@@ -132,7 +133,9 @@ fn nothing_of_a_faulty_call_is_stored() {
             if fault == "trap" {
                 assert_contains(&told, "in faulty_optimizer::give_up");
             }
-            assert_eq!(shard.pull(&schema, &keys).unwrap(), [-1.0; 2], "{fault}");
+            let mut weights = [0.0; 2];
+            shard.pull(&schema, &keys, &mut weights).unwrap();
+            assert_eq!(weights, [-1.0; 2], "{fault}");
         }
     }
 }

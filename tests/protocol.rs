@@ -67,8 +67,13 @@ impl Bare {
     async fn send(&self, server: usize, sequence: u64, parts: &[Part]) -> Result<(), CallError> {
         let parameter = ParameterId::of("scalars");
         let stamp = Stamp { id: PushId { trainer: self.trainer, sequence }, settled: 0, step: 0 };
-        let parcel = Parcel { step: 0, parameter, parts: parts.iter().collect() };
-        self.servers[server].push(&parcel, stamp).await
+        let parcel = Parcel {
+            step: 0,
+            parameter,
+            precision: Default::default(),
+            parts: parts.iter().collect(),
+        };
+        self.servers[server].push(&parcel, stamp).await.map(drop)
     }
 
     async fn push(&self, server: usize, sequence: u64, gradient: f32) -> Result<(), CallError> {
@@ -189,7 +194,7 @@ fn stale_maps_foreign_shards_and_superseded_masters_are_refused() {
         assert_eq!(refusal(other.ask(&step).await), Refusal::StaleMap);
         other.report(Epoch(7), None).await.unwrap();
         assert_contains(refusal(other.report(Epoch(6), None).await), "superseded");
-        assert_contains(refusal(other.freeze(Epoch(6), 0, &[]).await), "superseded");
+        assert_contains(refusal(other.freeze(Epoch(6), 0, &[], None).await), "superseded");
     };
     block_on(scenario).unwrap();
 }

@@ -313,7 +313,7 @@ fn servers_refuse_an_earlier_master_and_release_its_hold() {
         job.replace_master();
         trainer.step().unwrap();
         let is_fenced = |error| matches!(error, Some(CallError::Refused(Refusal::Fenced(_))));
-        assert!(is_fenced(server.freeze(Epoch(1), 1, &[]).await.err()));
+        assert!(is_fenced(server.freeze(Epoch(1), 1, &[], None).await.err()));
         assert!(is_fenced(server.hold(Epoch(1), 0).await.err()));
     };
     block_on(scenario).unwrap();

@@ -4,7 +4,7 @@ use std::path::{self, Path};
 
 use sateen_master::Error;
 use sateen_model::Kind;
-use sateen_params::checkpoint::{Checkpoint, FORMAT, SavedParameter};
+use sateen_params::checkpoint::{Checkpoint, SavedParameter};
 use sateen_wire::Command;
 use serde_json::{Map, Value, json};
 
@@ -36,15 +36,15 @@ fn inspect(dir: &Path, json: bool) -> Result {
             let (parameter, (kind, shape)) = (&saved.parameter, kind_and_shape(saved));
             let about = json!({
                 "kind": kind, "shape": shape, "optimizer": parameter.optimizer(), "slots": slots(saved),
-                "updates": saved.updates,
+                "updates": saved.updates, "storage": parameter.storage(),
             });
             (parameter.name().to_owned(), about)
         };
         return say_json(&json!({
-            "path": checkpoint.path().to_string_lossy(), "format": FORMAT, "job": manifest.job, "step": manifest.step,
+            "path": checkpoint.path().to_string_lossy(), "format": checkpoint.format(), "job": manifest.job, "step": manifest.step,
             "digest": digest, "seed": manifest.seed, "shards": manifest.shards(), "bytes": manifest.bytes(),
             "optimizers": manifest.plugins.optimizers, "placements": manifest.plugins.placements,
-            "handlers": manifest.plugins.handlers,
+            "handlers": manifest.plugins.handlers, "increments": manifest.increments(),
             "parameters": manifest.parameters().map(describe).collect::<Map<String, Value>>(),
         }));
     }
@@ -57,7 +57,7 @@ fn inspect(dir: &Path, json: bool) -> Result {
         [
             parameter.name().into(),
             kind.into(),
-            format!("{shape:?}"),
+            format!("{shape:?}{}", parameter.storage()),
             parameter.optimizer().into(),
             slots(saved).join(", "),
         ]

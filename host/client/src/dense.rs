@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Part, Reply, Request};
+use sateen_model::{Parameter, Part, Precision, Reply, Request};
 
 use crate::handle::Handle;
 use crate::route::{check_finite, slices};
@@ -51,7 +51,7 @@ impl Dense {
 
     /// Starts a pull, and returns without waiting for it.
     pub fn prefetch(&self) -> Result<Prefetch> {
-        Prefetch::start(&self.handle, &self.parameter, &self.parts, None)
+        Prefetch::start(&self.handle, &self.parameter, &self.parts, Precision::Float32, None)
     }
 
     /// Sends a gradient, in the same way as [`Table::push`](crate::Table::push).
@@ -61,7 +61,8 @@ impl Dense {
 
     /// Checks what [`Self::push`] would send.
     pub fn gradient(&self, gradient: &[f32]) -> Result<Gradient> {
-        Ok(Gradient { parameter: self.parameter.clone(), parts: self.cut(gradient, "gradient")? })
+        let (parameter, parts) = (self.parameter.clone(), self.cut(gradient, "gradient")?);
+        Ok(Gradient { parameter, transfer: Precision::Float32, parts })
     }
 
     fn check_len(&self, values: &[f32]) -> Result<()> {

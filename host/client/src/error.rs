@@ -15,6 +15,10 @@ pub enum Error {
     /// The job has ended or failed, or no longer accepts this trainer.
     #[error("{0}")]
     Failed(String),
+    /// A server lacks the memory for a push, so none of that push is applied anywhere. The trainer
+    /// can go on, and rows that are stored can still be updated.
+    #[error("{0}")]
+    Full(String),
     /// There was no answer within the job's `training.timeout`.
     #[error("{0}")]
     TimedOut(String),
@@ -40,6 +44,7 @@ impl Error {
     pub(crate) fn refused(refusal: Refusal) -> Self {
         match refusal {
             Refusal::Invalid(message) => Self::Invalid(message),
+            Refusal::Full(message) => Self::Full(message),
             other => Self::Failed(other.to_string()),
         }
     }

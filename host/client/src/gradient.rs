@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Part};
+use sateen_model::{Parameter, Part, Precision};
 
 use crate::{Job, Result};
 
@@ -12,6 +12,7 @@ use crate::{Job, Result};
 #[must_use = "it does nothing until it is pushed"]
 pub struct Gradient {
     pub(crate) parameter: Arc<Parameter>,
+    pub(crate) transfer: Precision,
     pub(crate) parts: Vec<Part>,
 }
 

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use sateen_model::{ContainerId, LaunchId, Mode, Parameter, Part, Reply, Request, Sharding};
+use sateen_model::{
+    ContainerId, LaunchId, Mode, Parameter, Part, Precision, Reply, Request, Sharding,
+};
 use sateen_spec::JobDir;
 use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
 
 use crate::network::Network;
 use crate::pushes::{Pushes, Reading};
+use crate::scatter::Cargo;
 use crate::session::Session;
 use crate::{Error, Gradient, Result};
 
@@ -99,7 +102,13 @@ impl Handle {
         self.call(async move |session| {
             let call =
                 async |server: &ServerStub, parcel: &Parcel<&Part>| server.initialize(parcel).await;
-            session.scatter(&parameter, &parts, 0, call, |_, ()| ()).await
+            let cargo = Cargo {
+                parameter: &parameter,
+                parts: &parts,
+                step: 0,
+                transfer: Precision::Float32,
+            };
+            session.scatter(cargo, call, |_, ()| ()).await
         })
     }
 
@@ -109,12 +118,12 @@ impl Handle {
     }
 
     /// Returns once the push is on its way, and only then takes the gradient's values.
-    pub(crate) fn push(&self, Gradient { parameter, parts }: &mut Gradient) -> Result<()> {
+    pub(crate) fn push(&self, gradient: &mut Gradient) -> Result<()> {
         let pushes = self.trainer()?;
-        if parts.is_empty() {
+        if gradient.parts.is_empty() {
             return Ok(());
         }
-        let ticket = pushes.begin(parameter, parts)?;
+        let ticket = pushes.begin(gradient)?;
         self.network.spawn(async move |session| {
             let outcome = session.push(&ticket.push).await;
             ticket.settle(outcome);

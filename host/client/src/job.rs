@@ -12,7 +12,7 @@ use sateen_wire::Notice;
 
 use crate::events::shorten;
 use crate::handle::Handle;
-use crate::{Dense, Error, Events, Pieces, Result, Table};
+use crate::{Dense, Error, Events, Pieces, Result, Table, TableOptions};
 
 /// A running job, as one of its containers or an outside reader sees it.
 ///
@@ -125,8 +125,22 @@ impl Job {
 
     /// Opens a table, which the first caller creates. All must give the same arguments.
     pub fn table(&self, name: &str, dim: usize, optimizer: &str, init: Init) -> Result<Table> {
+        self.table_with(name, dim, optimizer, init, TableOptions::default())
+    }
+
+    /// As [`Self::table`], with admission, eviction or 16-bit rows.
+    pub fn table_with(
+        &self,
+        name: &str,
+        dim: usize,
+        optimizer: &str,
+        init: Init,
+        options: TableOptions,
+    ) -> Result<Table> {
         let kind = Kind::Table { dim: dim.try_into().unwrap_or(u32::MAX), init };
-        Table::declare(&self.handle, Parameter::new(name, optimizer, kind).map_err(Error::refused)?)
+        let table =
+            Parameter::new(name, optimizer, kind).and_then(|it| it.stored_as(options.storage));
+        Table::declare(&self.handle, table.map_err(Error::refused)?, options.transfer)
     }
 
     /// Opens a dense tensor, and waits until it has values.
@@ -152,8 +166,9 @@ impl Job {
     /// In sync mode that takes every other trainer's step too. In bounded mode, it waits until this
     /// trainer is no more than `staleness` steps ahead. After an error, no later step can succeed.
     ///
-    /// An interruption is no such error: called again, this goes on waiting for the same step,
-    /// unless a push came between, or [`Self::current_step`] has shown that step to be over.
+    /// [`Error::Full`] is no such error: it tells of a push that was left out, and the step is not
+    /// ended. Nor is an interruption: called again, this goes on waiting for the same step, unless
+    /// a push came between, or [`Self::current_step`] has shown that step to be over.
     pub fn step(&self) -> Result<()> {
         self.handle.step()
     }

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Part};
+use sateen_model::{Parameter, Part, Precision};
 use sateen_wire::{Parcel, ServerStub};
 
 use crate::handle::Handle;
 use crate::route::Route;
+use crate::scatter::{Cargo, Message};
 use crate::waiting::Pending;
 use crate::{Error, Result};
 
@@ -37,6 +38,7 @@ impl Prefetch {
         handle: &Arc<Handle>,
         parameter: &Arc<Parameter>,
         parts: &Arc<[Part]>,
+        transfer: Precision,
         route: Option<Arc<Route>>,
     ) -> Result<Self> {
         let reading = handle.begin_read(parameter)?;
@@ -46,10 +48,9 @@ impl Prefetch {
         let arrivals = handle.network.stream(async move |session, arrived| {
             let call =
                 async |server: &ServerStub, parcel: &Parcel<&Part>| server.pull(parcel).await;
-            let done = |places, values| drop(arrived.send(Ok((places, values))));
-            if let Err(error) =
-                session.scatter(&sent_parameter, &sent_parts, step, call, done).await
-            {
+            let cargo = Cargo { parameter: &sent_parameter, parts: &sent_parts, step, transfer };
+            let done = |Message { places, .. }, values| drop(arrived.send(Ok((places, values))));
+            if let Err(error) = session.scatter(cargo, call, done).await {
                 drop(arrived.send(Err(error)));
             }
             drop(reading);

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use sateen_model::{
-    MAX_PUSHES_IN_FLIGHT, Mode, Parameter, ParameterId, Part, Progress, PushId, Reply, Stamp,
-    Trainer,
+    MAX_PUSHES_IN_FLIGHT, Mode, Parameter, ParameterId, Part, Precision, Progress, PushId, Reply,
+    Stamp, Trainer,
 };
 
 use crate::waiting::until;
-use crate::{Error, Result};
+use crate::{Error, Gradient, Result};
 
 /// A larger push goes alone.
 const MAX_BYTES_IN_FLIGHT: usize = 64 << 20;
@@ -26,8 +26,11 @@ pub(crate) struct Pushes {
 
 pub(crate) struct Push {
     pub(crate) parameter: Arc<Parameter>,
+    pub(crate) transfer: Precision,
     pub(crate) parts: Vec<Part>,
     pub(crate) stamp: Stamp,
+    /// Whether it can take memory on the servers.
+    pub(crate) needs_room: bool,
 }
 
 #[derive(Default)]
@@ -49,6 +52,8 @@ struct State {
     unawaited: bool,
     /// It was scaled away, and has ended its last step.
     is_leaving: bool,
+    /// Why a push was left out, until the caller has heard.
+    refused: Option<Error>,
     /// Once set, no step can end: it would count a push on some shards only.
     closed: Option<Error>,
 }
@@ -112,11 +117,8 @@ impl Pushes {
     }
 
     /// Waits for room, and numbers a push.
-    pub(crate) fn begin(
-        self: &Arc<Self>,
-        of: &Arc<Parameter>,
-        parts: &mut Vec<Part>,
-    ) -> Result<Ticket> {
+    pub(crate) fn begin(self: &Arc<Self>, gradient: &mut Gradient) -> Result<Ticket> {
+        let Gradient { parameter: of, transfer, parts } = gradient;
         let parameter = of.id();
         let bytes = parts.iter().map(|part| size_of_val(&part.values[..])).sum();
         let mut state = self.when(|state| {
@@ -128,7 +130,8 @@ impl Pushes {
         state.unawaited = false;
         state.in_flight.insert(id.sequence, (parameter, bytes));
         state.pushed.insert(parameter);
-        let push = Push { parameter: of.clone(), parts: std::mem::take(parts), stamp };
+        let (parts, needs_room) = (std::mem::take(parts), of.is_table() || !self.ordered);
+        let push = Push { parameter: of.clone(), transfer: *transfer, parts, stamp, needs_room };
         Ok(Ticket { pushes: self.clone(), push, outcome: None })
     }
 
@@ -150,7 +153,7 @@ impl Pushes {
     }
 
     pub(crate) fn drain(&self) -> Result<()> {
-        self.wait(|state| state.in_flight.is_empty()).map(drop)
+        self.wait(|state| state.in_flight.is_empty())?.refused.take().map_or(Ok(()), Err)
     }
 
     /// Once every push is acknowledged, has `send` tell the servers, and waits for the next step.
@@ -188,6 +191,7 @@ impl Pushes {
         let mut state = self.when(|state| {
             state.in_flight.is_empty() && state.reads.range(..earlier_reads).next().is_none()
         })?;
+        state.refused.take().map_or(Ok(()), Err)?;
         state.ending = true;
         Ok(state)
     }
@@ -196,7 +200,10 @@ impl Pushes {
     pub(crate) fn finish(&self) -> Result<()> {
         let finished = Error::Invalid("this trainer has called `finish`".into());
         match self.when(|state| state.in_flight.is_empty()) {
-            Ok(mut state) => state.closed = Some(finished),
+            Ok(mut state) => {
+                state.refused.take().map_or(Ok(()), Err)?;
+                state.closed = Some(finished);
+            }
             Err(error) if error == finished => {}
             Err(error) => return Err(error),
         }
@@ -272,8 +279,10 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         self.pushes.change(|state| {
             state.in_flight.remove(&self.push.stamp.id.sequence);
-            if let Err(error) = self.outcome.take().unwrap_or_else(|| Err(Error::closed())) {
-                state.close(error);
+            match self.outcome.take().unwrap_or_else(|| Err(Error::closed())) {
+                Ok(()) => {}
+                Err(full @ Error::Full(_)) => _ = state.refused.get_or_insert(full),
+                Err(error) => state.close(error),
             }
         });
     }

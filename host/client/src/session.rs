@@ -1,23 +1,17 @@
-//! The network thread's side: connections, routing by the shard map, and retries.
+//! The network thread's side: connections, time limits and retries.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
+
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
-use sateen_model::{
-    ContainerId, LaunchId, Parameter, Part, Refusal, Reply, Request, ServerId, ShardId, ShardMap,
-};
+use sateen_model::{ContainerId, LaunchId, Parameter, Refusal, Reply, Request, ShardId};
 use sateen_spec::{Coordination, JobDir};
-use sateen_wire::{
-    Attempts, CallError, MESSAGE_BYTES, MasterStub, Parcel, Router, ServerStub, Welcome,
-};
+use sateen_wire::{Attempts, CallError, MasterStub, Router, Welcome};
 use tokio::time::{sleep, timeout};
 
 use crate::metrics::Metrics;
-use crate::pushes::Push;
+use crate::scatter::Allowances;
 use crate::{Error, Result};
 
 pub(crate) struct Session {
@@ -28,7 +22,8 @@ pub(crate) struct Session {
     pub(crate) owner: LaunchId,
     pub(crate) store: OnceCell<Result<Rc<sateen_coord::Client>>>,
     pub(crate) metrics: Metrics,
-    router: Router,
+    pub(crate) router: Router,
+    pub(crate) allowances: Allowances,
     master: RefCell<Option<Rc<MasterStub>>>,
 }
 
@@ -39,11 +34,11 @@ impl Session {
     ) -> Result<(Self, Welcome)> {
         let (token, stored) =
             (dir.token().map_err(Error::io)?, dir.stored_job().map_err(Error::io)?);
-        let (master, owner, store, metrics) = Default::default();
+        let (master, owner, store, metrics, allowances) = Default::default();
         let (timeout, coordination) = (stored.job.timeout, stored.job.coordination);
         let router = Router::new(token, Refusal::Invalid(Error::no_servers().to_string()));
         let mut session =
-            Self { dir, timeout, coordination, owner, store, metrics, router, master };
+            Self { dir, timeout, coordination, owner, store, metrics, router, allowances, master };
         let welcome = session.ask_master(async |master| master.join(instance).await).await?;
         if let Some((group, instance)) = instance {
             session.owner =
@@ -53,7 +48,7 @@ impl Session {
         Ok((session, welcome))
     }
 
-    async fn limited<T>(
+    pub(crate) async fn limited<T>(
         &self,
         awaited: &str,
         work: impl AsyncFnOnce(&mut Attempts) -> std::result::Result<T, Refusal>,
@@ -151,82 +146,4 @@ impl Session {
         })
         .await
     }
-
-    pub(crate) async fn push(&self, Push { parameter, parts, stamp }: &Push) -> Result<()> {
-        let call =
-            async |server: &ServerStub, parcel: &Parcel<&Part>| server.push(parcel, *stamp).await;
-        self.scatter(parameter, parts, 0, call, |_, ()| ()).await
-    }
-
-    /// Sends each of `parts` to its shard's owner until it is answered. `done` gets each message's
-    /// answer, with the places in `parts` that it is for.
-    pub(crate) async fn scatter<T>(
-        &self,
-        parameter: &Parameter,
-        parts: &[Part],
-        step: u64,
-        call: impl AsyncFn(&ServerStub, &Parcel<&Part>) -> std::result::Result<T, CallError>,
-        mut done: impl FnMut(Vec<usize>, T),
-    ) -> Result<()> {
-        let mut pending: Vec<usize> = (0..parts.len()).collect();
-        self.limited("the servers", async |attempts| {
-            let send = async |Message { owner, places, bytes }| {
-                let parts = places.iter().map(|&place| &parts[place]).collect();
-                let parcel = Parcel { step, parameter: parameter.id(), parts };
-                let call = async |server: &ServerStub| call(server, &parcel).await;
-                (self.router.call_with(owner, Some(bytes), call).await, places)
-            };
-            let mut map = self.router.map()?;
-            loop {
-                let messages = messages(&map, parameter, parts, pending.drain(..));
-                let mut answers: FuturesUnordered<_> = messages.into_iter().map(&send).collect();
-                while let Some((outcome, places)) = answers.next().await {
-                    match attempts.judge(outcome)? {
-                        Some(answer) => done(places, answer),
-                        None => pending.extend(places),
-                    }
-                }
-                if pending.is_empty() {
-                    return Ok(());
-                }
-                map = self.router.recover(&map, attempts).await?;
-            }
-        })
-        .await
-    }
-}
-
-struct Message {
-    owner: ServerId,
-    /// Of its parts.
-    places: Vec<usize>,
-    bytes: usize,
-}
-
-/// Packs the parts at `places` into messages, each for one server.
-fn messages(
-    map: &ShardMap,
-    parameter: &Parameter,
-    parts: &[Part],
-    places: impl Iterator<Item = usize>,
-) -> Vec<Message> {
-    let mut messages: Vec<Message> = Vec::new();
-    // The place of each server's latest message.
-    let mut open: BTreeMap<ServerId, usize> = BTreeMap::new();
-    for place in places {
-        let Part { shard, keys, .. } = &parts[place];
-        let owner = map.owner(*shard);
-        let bytes = size_of_val(&keys[..]) + parameter.values_of(keys) * size_of::<f32>();
-        match open.get(&owner).map(|&at| &mut messages[at]).filter(|it| it.bytes < MESSAGE_BYTES) {
-            Some(message) => {
-                message.places.push(place);
-                message.bytes += bytes;
-            }
-            None => {
-                open.insert(owner, messages.len());
-                messages.push(Message { owner, places: vec![place], bytes });
-            }
-        }
-    }
-    messages
 }

@@ -1,9 +1,10 @@
 //! A table of rows, found by id.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sateen_model::{Distinct, Parameter};
+use sateen_model::{Distinct, Mode, Parameter, Part, Precision};
 
 use crate::handle::Handle;
 use crate::route::{Route, check_finite};
@@ -18,16 +19,21 @@ const WARM_START_VALUES: usize = 4 << 20;
 pub struct Table {
     handle: Arc<Handle>,
     parameter: Arc<Parameter>,
+    transfer: Precision,
     /// A push usually has the ids of the last pull, or with a prefetch of the one before. So two
     /// routes are kept, the newer first.
     routing: Mutex<(Distinct, [Option<Arc<Route>>; 2])>,
 }
 
 impl Table {
-    pub(crate) fn declare(handle: &Arc<Handle>, parameter: Parameter) -> Result<Self> {
+    pub(crate) fn declare(
+        handle: &Arc<Handle>,
+        parameter: Parameter,
+        transfer: Precision,
+    ) -> Result<Self> {
         let parameter = Arc::new(parameter);
         handle.declare(&parameter)?;
-        Ok(Self { handle: handle.clone(), parameter, routing: Mutex::default() })
+        Ok(Self { handle: handle.clone(), parameter, transfer, routing: Mutex::default() })
     }
 
     /// The values in a row.
@@ -57,7 +63,13 @@ impl Table {
     /// tables and tensors, share a round trip to each server.
     pub fn prefetch(&self, ids: &[u64]) -> Result<Prefetch> {
         let route = self.route(ids, ids.len() * self.dim())?;
-        Prefetch::start(&self.handle, &self.parameter, &route.parts.clone(), Some(route))
+        Prefetch::start(
+            &self.handle,
+            &self.parameter,
+            &route.parts.clone(),
+            self.transfer,
+            Some(route),
+        )
     }
 
     /// Stores a row for each id that has none, with fresh slots. Returns when all are stored.
@@ -67,8 +79,14 @@ impl Table {
     pub fn warm_start(&self, ids: &[u64], rows: &[f32]) -> Result<()> {
         self.check_sizes(ids, rows.len())?;
         let (table, dim, mut distinct) = (&self.parameter, self.dim(), Distinct::default());
-        if let Some(place) = rows.iter().position(|value| !value.is_finite()) {
-            let wrong = format!("{} in the row for id {}", rows[place], ids[place / dim]);
+        let dtype = table.storage().dtype;
+        if let Some(place) = rows.iter().position(|it| it.is_nan() || it.abs() > dtype.largest()) {
+            let beyond = if rows[place].is_finite() {
+                format!(" is too large for {dtype}")
+            } else {
+                String::new()
+            };
+            let wrong = format!("{} in the row for id {}{beyond}", rows[place], ids[place / dim]);
             return Err(Error::refused(table.invalid(wrong)));
         }
         distinct.reset(ids.len());
@@ -93,9 +111,32 @@ impl Table {
 
     /// Sums and checks what [`Self::push`] would send.
     pub fn gradient(&self, ids: &[u64], gradients: &[f32]) -> Result<Gradient> {
-        let parts = self.route(ids, gradients.len())?.sum(gradients, self.dim());
+        let mut parts = self.route(ids, gradients.len())?.sum(gradients, self.dim());
         parts.iter().try_for_each(|part| check_finite(&self.parameter, part, "gradient"))?;
-        Ok(Gradient { parameter: self.parameter.clone(), parts })
+        parts.iter().try_for_each(|part| self.check_range(part))?;
+        // Without steps that close, a shard hears the time only from pushes.
+        if self.handle.welcome.mode != Mode::Sync && self.parameter.storage().evict_after.is_some()
+        {
+            let mut idle = BTreeSet::from_iter(self.handle.sharding()?.shards());
+            parts.iter().for_each(|part| _ = idle.remove(&part.shard));
+            parts.extend(idle.into_iter().map(|shard| Part { shard, ..Part::default() }));
+        }
+        Ok(Gradient { parameter: self.parameter.clone(), transfer: self.transfer, parts })
+    }
+
+    fn check_range(&self, Part { keys, values, .. }: &Part) -> Result<()> {
+        let (transfer, largest) = (self.transfer, self.transfer.largest());
+        let is_beyond = |value: &f32| value.abs() > largest;
+        if transfer == Precision::Float32
+            || !values.iter().fold(false, |any, it| any | is_beyond(it))
+        {
+            return Ok(());
+        }
+        let place = values.iter().position(is_beyond).unwrap_or(0);
+        let (value, id) = (values[place], keys[place / self.dim()]);
+        let wrong =
+            format!("{value} in the gradient for id {id} is too large to send as {transfer}");
+        Err(Error::refused(self.parameter.invalid(wrong)))
     }
 
     fn check_sizes(&self, ids: &[u64], values: usize) -> Result<()> {

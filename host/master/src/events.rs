@@ -112,6 +112,12 @@ pub enum Event {
     CheckpointFailed {
         reason: String,
     },
+    /// A server has refused something for lack of memory.
+    MemoryFull {
+        #[serde(flatten)]
+        container: ContainerId,
+        reason: String,
+    },
     /// Backups have taken over from a server, which had owned this many shards.
     Failover {
         #[serde(flatten)]
@@ -157,6 +163,7 @@ impl Event {
                 | Self::ActionFailed { .. }
                 | Self::PluginRolledBack { .. }
                 | Self::CheckpointFailed { .. }
+                | Self::MemoryFull { .. }
                 | Self::Failover { .. }
                 | Self::JobRewound { .. }
         )
@@ -222,6 +229,7 @@ impl fmt::Display for Event {
                 write!(f, "saved the checkpoint {}", path.display())
             }
             Self::CheckpointFailed { reason } => write!(f, "a checkpoint was not saved: {reason}"),
+            Self::MemoryFull { container, reason } => write!(f, "{container} is full: {reason}"),
             Self::Failover { container, shards, silent } => {
                 let how = if *silent { "is silent" } else { "is gone" };
                 write!(f, "{container} {how}; backups have taken over its {shards} shards")

@@ -78,6 +78,15 @@ impl<C: Cluster> Master<C> {
         if let Some(failure) = &report.standing.failure {
             self.observe(Input::Broken(failure.clone()));
         }
+        let known = self.book.borrow().fleet.report(from).map(|last| last.standing.full.clone());
+        let container = self.planner.borrow().server(from);
+        // What a server says first can be older than this master.
+        if let (Some(known), Some((_, reason)), Some(container)) =
+            (known, &report.standing.full, container)
+            && known != report.standing.full
+        {
+            self.record(Event::MemoryFull { container, reason: reason.clone() });
+        }
         let fleet = &mut self.book.borrow_mut().fleet;
         let is_on_probation = fleet.optimizers().lines.values().any(|line| line.stack.len() > 1);
         // Most reports only show that a server lives, and are not worth a plan.

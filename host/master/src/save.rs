@@ -11,7 +11,7 @@ use sateen_cluster::Cluster;
 use sateen_model::{Mode, Position, Refusal, ServerId};
 use sateen_params::checkpoint::{Checkpoint, Contents, Manifest, Pending, prune};
 use sateen_spec::ActivePlugin;
-use sateen_wire::{CallError, FrozenStub, HoldStub};
+use sateen_wire::{CallError, FrozenStub, HoldStub, Increments};
 use tokio::sync::MutexGuard;
 
 use crate::Event;
@@ -39,11 +39,21 @@ impl<C: Cluster> Drop for Saving<'_, C> {
 /// Each step is one attempt. After an error that calls for another, all begins anew.
 impl<C: Cluster> Saving<'_, C> {
     /// The job must be held at `step`.
-    async fn freeze(&self, step: u64) -> Result<Vec<(ServerId, FrozenStub)>, CallError> {
+    async fn freeze(
+        &self,
+        step: u64,
+        folder: &Path,
+    ) -> Result<Vec<(ServerId, FrozenStub)>, CallError> {
         let (master, epoch) = (self.master, self.master.tenure.epoch);
         let plan = master.book.borrow().fleet.optimizers().clone();
+        let (increments, last) = (
+            master.stored.job.checkpoints.increments,
+            master.book.borrow().tally.own_checkpoint.clone(),
+        );
+        let is_of_series = increments > 0 && folder == master.own_checkpoints();
+        let series = is_of_series.then_some(Increments { last, most: increments });
         let frozen = master.on_each_owner(async |server, shards| {
-            let frozen = server.freeze(epoch, step, shards).await?;
+            let frozen = server.freeze(epoch, step, shards, series.as_ref()).await?;
             // A resume has no optimizer to fall back to, so it must not get one that has faulted.
             let faults = server.report(epoch, None).await?.standing.faults;
             match plan.lines.values().any(|line| faults.contains_key(&line.running().id)) {
@@ -131,7 +141,7 @@ impl<C: Cluster> Master<C> {
         {
             return Err(Refusal::StaleMap.into());
         }
-        let frozen = saving.freeze(position.step).await?;
+        let frozen = saving.freeze(position.step, folder).await?;
         drop((held, hold));
         saving.write(folder, position, frozen).await
     }

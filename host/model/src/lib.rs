@@ -14,6 +14,7 @@ mod message;
 mod optimizer;
 mod parameter;
 mod pieces;
+mod precision;
 mod push;
 mod refusal;
 mod roster;
@@ -21,9 +22,10 @@ mod setting;
 mod sharding;
 mod standing;
 mod step;
+mod storage;
 pub mod store;
 
-pub use cache::prefetch;
+pub use cache::{prefetch, with_width};
 pub use container::{ContainerId, LaunchId, Node, Resources};
 pub use distinct::Distinct;
 pub use finite::{all_finite, copy_finite};
@@ -34,6 +36,7 @@ pub use message::Message;
 pub use optimizer::{Batch, Layout, Optimizer, Slot, SlotId, SlotShape};
 pub use parameter::{Init, Kind, MAX_PARAMETERS, Parameter, SLICE_VALUES};
 pub use pieces::{Cursor, Pieces};
+pub use precision::Precision;
 pub use push::{MAX_PART_VALUES, MAX_PUSHES_IN_FLIGHT, Part, PushId, Stamp};
 pub use refusal::Refusal;
 pub use roster::{Closing, Reply, Request, Switch, Take};
@@ -41,6 +44,7 @@ pub use setting::Setting;
 pub use sharding::{MAX_SHARDS, Sharding, mix};
 pub use standing::{Append, Extent, Report, Standing};
 pub use step::{Mode, Position, Progress};
+pub use storage::Storage;
 
 // Values cross the wire, the sandbox and checkpoint files as the bytes that they are in memory.
 #[cfg(target_endian = "big")]

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ParameterId, Refusal};
+use crate::{ParameterId, Refusal, Storage, mix};
 
 /// Values in a slice of a dense tensor. The last slice also takes the remainder, so that none is
 /// too small to be worth a message, unless the whole tensor is.
@@ -53,6 +53,7 @@ pub struct Parameter {
     name: String,
     optimizer: String,
     kind: Kind,
+    storage: Storage,
     #[serde(skip)]
     id: ParameterId,
 }
@@ -62,13 +63,15 @@ struct Unchecked {
     name: String,
     optimizer: String,
     kind: Kind,
+    #[serde(default)]
+    storage: Storage,
 }
 
 impl TryFrom<Unchecked> for Parameter {
     type Error = Refusal;
 
-    fn try_from(Unchecked { name, optimizer, kind }: Unchecked) -> Result<Self, Refusal> {
-        Self::new(&name, &optimizer, kind)
+    fn try_from(Unchecked { name, optimizer, kind, storage }: Unchecked) -> Result<Self, Refusal> {
+        Self::new(&name, &optimizer, kind)?.stored_as(storage)
     }
 }
 
@@ -84,12 +87,39 @@ impl Parameter {
             name: name.into(),
             optimizer: optimizer.into(),
             kind,
+            storage: Storage::default(),
             id: ParameterId::of(name),
         };
         match parameter.kind.flaw() {
             Some(flaw) => Err(parameter.invalid(flaw)),
             None => Ok(parameter),
         }
+    }
+
+    pub fn stored_as(self, storage: Storage) -> Result<Self, Refusal> {
+        match storage.flaw() {
+            Some(flaw) => Err(self.invalid(flaw)),
+            None if !self.is_table() && storage != Storage::default() => {
+                Err(self.invalid("only a table can choose how it is stored"))
+            }
+            None => Ok(Self { storage, ..self }),
+        }
+    }
+
+    pub fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    /// The hidden table in which this one counts the sightings of ids that it has not admitted.
+    pub fn candidates(&self) -> Option<Self> {
+        let Storage { max_candidates, evict_after, .. } = self.storage;
+        let storage = Storage { max_rows: Some(max_candidates), evict_after, ..Storage::default() };
+        let kind = Kind::Table { dim: 1, init: Init::Zeros };
+        self.candidates_id().map(|id| Self { id, kind, storage, ..self.clone() })
+    }
+
+    pub fn candidates_id(&self) -> Option<ParameterId> {
+        (self.storage.admit_after > 1).then(|| ParameterId(mix(!self.id.0)))
     }
 
     pub fn id(&self) -> ParameterId {

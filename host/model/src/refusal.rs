@@ -13,6 +13,9 @@ pub enum Refusal {
     /// The sender, a trainer or a master, has left or was superseded.
     #[error("{0}")]
     Fenced(String),
+    /// The server lacks the memory.
+    #[error("{0}")]
+    Full(String),
     /// The request was right, but could not be carried out.
     #[error("{0}")]
     Failed(String),

@@ -44,6 +44,8 @@ pub struct Standing {
     pub candidate: Option<Result<(Vec<Slot>, Layout), String>>,
     /// Of the versions from which another has taken over here.
     pub faults: BTreeMap<VersionId, String>,
+    /// The last request that it has told of refusing for lack of memory, with a rising number.
+    pub full: Option<(u64, String)>,
     /// Why it can no longer train.
     pub failure: Option<String>,
 }

@@ -1,26 +1,36 @@
 //! One shard's share of one parameter, of either kind.
 
 mod frozen;
+mod increment;
 mod slots;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
-use sateen_model::{Layout, Parameter, Refusal, Slot, SlotId, VersionId};
+use sateen_model::{Layout, Refusal, Slot, SlotId, VersionId};
 use serde::{Deserialize, Serialize};
 
 use crate::budget::Reservation;
 use crate::dense::Dense;
-use crate::index::{MAX_ROWS, Row};
+use crate::index::{ABSENT, Row};
 use crate::journal::Journal;
-use crate::schema::column_widths;
 use crate::shard::Change;
 use crate::table::Table;
 use crate::worker::{Attempt, Halt, Kernel, Update};
 use crate::{ApplyError, Schema};
 use frozen::Frozen;
 pub(crate) use frozen::run_keys;
+use increment::Increment;
+
+/// Some rows, or one slice, apart from their block.
+#[derive(Default)]
+pub(crate) struct Records {
+    pub(crate) keys: Vec<u64>,
+    /// The weights, then slots.
+    pub(crate) columns: Vec<Vec<f32>>,
+    /// Each row's last use, if the table evicts.
+    pub(crate) steps: Vec<u64>,
+}
 
 pub(crate) struct Block {
     pub(crate) schema: Arc<Schema>,
@@ -31,6 +41,10 @@ pub(crate) struct Block {
     pub(crate) counts: Counts,
     /// While it is saved.
     pub(crate) frozen: Option<Frozen>,
+    /// While the job saves increments.
+    increment: Option<Increment>,
+    /// As the budget has them.
+    bytes: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,11 +63,12 @@ pub(crate) enum Values {
 impl Block {
     pub(crate) fn new(schema: &Arc<Schema>) -> Self {
         let Schema { parameter, lineup, .. } = &**schema;
-        let table = parameter.is_table().then(|| Values::Table(Table::new(parameter.width())));
+        let table = parameter.is_table().then(|| Values::Table(Table::new(parameter)));
         let values = table.unwrap_or_else(|| Values::Dense(Dense::default()));
-        let (layout, (slots, ids, frozen)) = (lineup.top(), Default::default());
+        let (layout, (slots, ids, frozen, increment, bytes)) = (lineup.top(), Default::default());
         let counts = Counts { updates: 0, uncounted: [(layout.origin, 0)].into() };
-        let mut block = Self { schema: schema.clone(), values, slots, ids, counts, frozen };
+        let mut block =
+            Self { schema: schema.clone(), values, slots, ids, counts, frozen, increment, bytes };
         block.arrange(&layout.ids, &layout.slots);
         block
     }
@@ -72,99 +87,93 @@ impl Block {
         uncounted.get(&layout.origin).map_or(0, |&uncounted| updates.saturating_sub(uncounted))
     }
 
-    /// The memory that storing `keys` takes.
-    pub(crate) fn bytes_of(&self, parameter: &Parameter, keys: &[u64]) -> u64 {
-        /// A row's share of an index that has just doubled.
-        const INDEX_BYTES: usize = 32;
+    /// Tells `memory` what this has gained or lost.
+    pub(crate) fn recount(&mut self, memory: &mut Reservation) {
+        let bytes = match &self.values {
+            Values::Table(table) => table.bytes(),
+            Values::Dense(dense) => dense.len() * (1 + self.slots.len()) * size_of::<f32>(),
+        } as u64;
+        if bytes != self.bytes {
+            memory.add(bytes);
+            memory.give_back(std::mem::replace(&mut self.bytes, bytes));
+        }
+    }
 
-        let row = column_widths(parameter, &self.slots).sum::<usize>() * size_of::<f32>();
-        let rows = parameter.values_of(keys) / parameter.width();
-        (rows * row + keys.len() * INDEX_BYTES) as u64
+    pub(crate) fn table(&self) -> Option<&Table> {
+        match &self.values {
+            Values::Table(table) => Some(table),
+            Values::Dense(_) => None,
+        }
     }
 
     /// The rows or slices that are stored.
     pub(crate) fn keys(&self) -> usize {
         match &self.values {
-            Values::Table(table) => table.rows(),
+            Values::Table(table) => table.index.len(),
             Values::Dense(dense) => dense.slices().len(),
         }
     }
 
-    /// The keys, in the order of their places. A row keeps its place.
-    pub(crate) fn list(&self) -> Vec<u64> {
+    /// Each key's row or slice number, or [`ABSENT`]. A key keeps its place while it is stored.
+    pub(crate) fn places(&self, keys: &[u64]) -> Vec<Row> {
+        let mut places = Vec::new();
         match &self.values {
-            Values::Table(table) => table.ids(),
-            Values::Dense(dense) => dense.slices().map(|(key, _)| key).collect(),
+            Values::Table(table) => table.find(keys, 0, &mut places),
+            Values::Dense(dense) => places.extend(
+                keys.iter().map(|key| if dense.0.contains_key(key) { *key as Row } else { ABSENT }),
+            ),
+        }
+        places
+    }
+
+    /// Some keys with their places. A walk from 0 up meets each key that stays, at least once.
+    pub(crate) fn walk(&self, stage: usize) -> Option<Vec<(u64, Row)>> {
+        match &self.values {
+            Values::Table(table) => table.index.entries(stage),
+            Values::Dense(dense) => {
+                (stage == 0).then(|| dense.0.keys().map(|&key| (key, key as Row)).collect())
+            }
         }
     }
 
-    /// One column of the keys at `places` of a [list](Self::list).
-    pub(crate) fn read(&self, list: &[u64], places: Range<usize>, column: usize) -> Vec<f32> {
-        let mut values = Vec::new();
-        match &self.values {
+    /// These `columns` of stored rows, or of one slice.
+    pub(crate) fn read(&self, entries: &[(u64, Row)], columns: &[usize]) -> Records {
+        let (keys, rows): (Vec<_>, Vec<_>) = entries.iter().copied().unzip();
+        let read = |&column: &usize| match &self.values {
             Values::Table(table) => {
                 let column = &table.columns[column];
-                values.reserve_exact(places.len() * column.width());
-                places.for_each(|row| values.extend_from_slice(column.row(row as Row)));
+                rows.iter().for_each(|&row| column.prefetch(row));
+                let mut values = vec![0.0; rows.len() * column.width()];
+                column.gather(&rows, &mut values);
+                values
             }
-            Values::Dense(dense) => {
-                list[places].iter().for_each(|key| values.extend_from_slice(&dense.0[key][column]));
-            }
-        }
-        values
-    }
-
-    pub(crate) fn holds(&self, key: u64) -> bool {
-        match &self.values {
-            Values::Table(table) => table.holds(key),
-            Values::Dense(dense) => dense.holds(key),
-        }
+            Values::Dense(dense) => dense.0[&keys[0]][column].clone(),
+        };
+        let usage = self.table().and_then(|table| table.usage.as_ref());
+        let steps = usage.iter().flat_map(|it| rows.iter().map(|&row| it.step_of(row))).collect();
+        Records { columns: columns.iter().map(read).collect(), keys, steps }
     }
 
     /// Any row can be read and updated, but a slice only once it has initial values. A client
     /// waits for those, so a copy that lacks them was superseded before they came.
     pub(crate) fn check_present(&self, keys: &[u64]) -> Result<(), Refusal> {
         match &self.values {
-            Values::Dense(dense) if !keys.iter().all(|&key| dense.holds(key)) => {
+            Values::Dense(dense) if !keys.iter().all(|key| dense.0.contains_key(key)) => {
                 Err(Refusal::StaleMap)
             }
             _ => Ok(()),
         }
     }
 
-    /// Reserves `extra` bytes, and room for the rows that updating `keys` would add.
-    pub(crate) fn reserve(
-        &self,
-        schema: &Schema,
-        keys: &[u64],
-        extra: u64,
-        memory: &Reservation,
-    ) -> Result<Reservation, Refusal> {
-        let parameter = &schema.parameter;
-        let Values::Table(table) = &self.values else { return memory.another(extra, parameter) };
-        // Half, because other staged parts may add rows too.
-        if table.rows() + keys.len() > MAX_ROWS / 2 {
-            return Err(Refusal::Failed(format!(
-                "{parameter} has too many rows; raise `servers.shards`"
-            )));
-        }
-        // Counting the new rows costs a lookup each, so do it only when memory is short.
-        memory.another(extra + self.bytes_of(parameter, keys), parameter).or_else(|_| {
-            let new: Vec<u64> = keys.iter().copied().filter(|&id| !table.holds(id)).collect();
-            memory.another(extra + self.bytes_of(parameter, &new), parameter)
-        })
-    }
-
-    pub(crate) fn pull(&self, schema: &Schema, keys: &[u64]) -> Vec<f32> {
-        let mut values = Vec::with_capacity(schema.parameter.values_of(keys));
+    /// `to` has room for the values of `keys`.
+    pub(crate) fn pull(&self, keys: &[u64], to: &mut [f32]) {
         match &self.values {
-            Values::Table(table) => table.pull(schema, keys, &mut values),
-            Values::Dense(dense) => dense.pull(keys, &mut values),
+            Values::Table(table) => table.pull(&self.schema, keys, to),
+            Values::Dense(dense) => dense.pull(keys, to),
         }
-        values
     }
 
-    /// Counts any new rows in `memory`. If a version faults, the one before it applies the rest.
+    /// If a version faults, the one before it applies the rest.
     pub(crate) fn apply(
         &mut self,
         mut update: Update<'_>,
@@ -176,18 +185,19 @@ impl Block {
         self.preserve(update.keys, memory);
         loop {
             let (layout, sampler) = lineup.running();
-            memory.add(self.arrange(&layout.ids, &layout.slots));
-            let (count, before) = (self.count(&layout, update.updates), self.keys());
+            self.arrange(&layout.ids, &layout.slots);
+            let count = self.count(&layout, update.updates);
             let attempt = Attempt { update, layout: &layout, sampler: sampler.as_deref(), count };
-            let stored = &mut |keys: &[u64], columns: &[Vec<f32>]| {
-                journal
-                    .add(|| Change::stored(parameter, (&layout.ids, &layout.slots), keys, columns));
+            let stored = &mut |keys: &[u64], columns: &[Vec<f32>], steps: &[u64]| {
+                let slots = (&layout.ids[..], &layout.slots[..]);
+                journal.add(|| Change::stored(parameter, slots, keys, columns, steps));
             };
             let applied = match &mut self.values {
                 Values::Dense(dense) => dense.apply(&attempt, kernel, stored),
                 Values::Table(table) => table.apply(&attempt, &self.slots, kernel, stored),
             };
-            memory.add(self.bytes_of(parameter, &update.keys[..self.keys() - before]));
+            self.note_changed(update.keys);
+            self.recount(memory);
             let Err(Halt { stored, fault }) = applied else { return Ok(()) };
             if !lineup.fall_back(layout.version, &fault) {
                 return Err(ApplyError::Fault(fault));
@@ -198,28 +208,61 @@ impl Block {
         }
     }
 
-    /// Stores new rows, or one new slice, if they fit. Slots beyond `columns` start fresh.
-    pub(crate) fn insert(
-        &mut self,
-        keys: &[u64],
-        columns: Vec<Vec<f32>>,
-        memory: &mut Reservation,
-    ) -> Result<(), Refusal> {
-        let parameter = &self.schema.parameter;
-        let extra = if parameter.is_table() { 0 } else { self.bytes_of(parameter, keys) };
-        let _room = self.reserve(&self.schema, keys, extra, memory)?;
-        self.put(keys, columns, memory);
-        Ok(())
+    /// Sets the first columns of some rows, or of one slice. A new one begins any others afresh.
+    pub(crate) fn put(&mut self, records: Records, memory: &mut Reservation) {
+        self.preserve(&records.keys, memory);
+        match &mut self.values {
+            Values::Table(table) => table.put(&records, &self.slots),
+            Values::Dense(dense) => dense.put(records.keys[0], records.columns, &self.slots),
+        }
+        self.note_changed(&records.keys);
+        self.recount(memory);
     }
 
-    /// Sets the first `columns` of some rows, or of one slice.
-    pub(crate) fn put(&mut self, keys: &[u64], columns: Vec<Vec<f32>>, memory: &mut Reservation) {
-        self.preserve(keys, memory);
-        let before = self.keys();
-        match &mut self.values {
-            Values::Table(table) => table.put(keys, &columns, &self.slots),
-            Values::Dense(dense) => dense.put(keys[0], columns, &self.slots),
+    /// Stores weights without slots, as last used in `step`.
+    pub(crate) fn put_weights(
+        &mut self,
+        (keys, weights): (Vec<u64>, Vec<f32>),
+        step: u64,
+        memory: &mut Reservation,
+        journal: &mut Journal,
+    ) {
+        if !keys.is_empty() {
+            let steps = self.table().map_or(Vec::new(), |table| table.steps_for(&keys, step));
+            let (parameter, columns) = (&self.schema.parameter, vec![weights]);
+            journal.add(|| Change::stored(parameter, (&[], &[]), &keys, &columns, &steps));
+            self.put(Records { keys, columns, steps }, memory);
         }
-        memory.add(self.bytes_of(&self.schema.parameter, &keys[..self.keys() - before]));
+    }
+
+    /// Drops those rows of `ids` that are stored.
+    pub(crate) fn remove(&mut self, ids: &[u64], memory: &mut Reservation, journal: &mut Journal) {
+        if ids.is_empty() {
+            return;
+        }
+        journal.add(|| Change::removed(&self.schema.parameter, ids));
+        self.preserve(ids, memory);
+        self.note_removed(ids);
+        if let Values::Table(table) = &mut self.values {
+            table.remove(ids);
+        }
+        self.recount(memory);
+    }
+
+    /// Drops the rows that are too old once `steps` are over, and the oldest beyond `max_rows`.
+    pub(crate) fn evict(
+        &mut self,
+        (steps, max_rows): (u64, u64),
+        memory: &mut Reservation,
+        journal: &mut Journal,
+    ) {
+        let Values::Table(Table { index, usage: Some(usage), .. }) = &mut self.values else {
+            return;
+        };
+        let lifetime = self.schema.parameter.storage().evict_after;
+        let oldest = lifetime.map_or(0, |lifetime| steps.saturating_sub(lifetime));
+        let excess = (index.len() as u64).saturating_sub(max_rows) as usize;
+        let victims = usage.victims(oldest, excess, index);
+        self.remove(&victims, memory, journal);
     }
 }

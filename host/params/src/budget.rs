@@ -5,6 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use sateen_model::{Parameter, Refusal};
 
+/// This share of the limit is never granted for good, so that a full server can still stage pushes.
+const LENT_SHARE: u64 = 16;
+
 #[derive(Debug)]
 pub struct Budget {
     limit: u64,
@@ -18,6 +21,12 @@ pub(crate) struct Reservation {
     bytes: u64,
 }
 
+/// The memory that the parts of one message may need. They share it until the last is applied.
+#[derive(Clone, Debug, Default)]
+pub struct Room {
+    pub(crate) _held: Arc<[Reservation]>,
+}
+
 impl Budget {
     /// The bytes that are used, and the limit.
     pub(crate) fn usage(&self) -> (u64, u64) {
@@ -26,6 +35,45 @@ impl Budget {
 
     pub fn new(limit: u64) -> Arc<Self> {
         Arc::new(Self { limit, used: AtomicU64::new(0) })
+    }
+
+    /// What is left beyond a margin of a quarter. While there is some, estimates of need will do.
+    pub(crate) fn spare(&self) -> u64 {
+        (self.limit - self.limit / 4).saturating_sub(self.used.load(Relaxed))
+    }
+
+    /// Reserves bytes that `parameter` is going to keep.
+    pub(crate) fn grant(
+        self: &Arc<Self>,
+        bytes: u64,
+        parameter: &Parameter,
+    ) -> Result<Reservation, Refusal> {
+        self.take(bytes, self.limit - self.limit / LENT_SHARE, parameter)
+    }
+
+    /// Reserves bytes that soon come back.
+    pub(crate) fn lend(
+        self: &Arc<Self>,
+        bytes: u64,
+        parameter: &Parameter,
+    ) -> Result<Reservation, Refusal> {
+        self.take(bytes, self.limit, parameter)
+    }
+
+    fn take(
+        self: &Arc<Self>,
+        bytes: u64,
+        most: u64,
+        parameter: &Parameter,
+    ) -> Result<Reservation, Refusal> {
+        let fits = |used: u64| used.checked_add(bytes).filter(|&total| total <= most || bytes == 0);
+        match self.used.fetch_update(Relaxed, Relaxed, fits) {
+            Ok(_) => Ok(Reservation { budget: self.clone(), bytes }),
+            Err(_) => Err(Refusal::Full(format!(
+                "{parameter} does not fit in the server's {} MiB; add servers or raise `servers.memory`",
+                self.limit >> 20
+            ))),
+        }
     }
 }
 
@@ -42,24 +90,11 @@ impl Reservation {
         self.bytes
     }
 
-    /// As [`Self::another`], for what another copy has accepted, and so cannot be refused.
+    /// Bytes of the same budget for what another copy has accepted, and so cannot be refused.
     pub(crate) fn regardless(&self, bytes: u64) -> Self {
         let mut other = Self::empty(&self.budget);
         other.add(bytes);
         other
-    }
-
-    /// Reserves more bytes of the same budget, on behalf of `parameter`.
-    pub(crate) fn another(&self, bytes: u64, parameter: &Parameter) -> Result<Self, Refusal> {
-        let Budget { limit, used } = &*self.budget;
-        let fits = |used: u64| used.checked_add(bytes).filter(|total| total <= limit || bytes == 0);
-        match used.fetch_update(Relaxed, Relaxed, fits) {
-            Ok(_) => Ok(Self { budget: self.budget.clone(), bytes }),
-            Err(_) => Err(Refusal::Failed(format!(
-                "{parameter} does not fit in the server's {} MiB; add servers or raise `servers.memory`",
-                limit >> 20
-            ))),
-        }
     }
 
     /// Counts bytes that another reservation, about to be dropped, made room for.

@@ -6,15 +6,21 @@ mod export;
 mod folder;
 mod manifest;
 mod plugins;
+mod read;
 mod restore;
+mod series;
 mod shard_file;
+mod write;
 
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 pub use export::Export;
 pub use folder::{Pending, prune};
-pub use manifest::{Contents, FORMAT, Manifest, SavedParameter};
+pub use manifest::{Contents, Manifest, SavedParameter};
+pub(crate) use series::Saving;
+pub use series::Series;
+pub(crate) use write::write_shards;
 
 /// Always names the file or folder at fault.
 #[derive(Debug, thiserror::Error)]
@@ -44,6 +50,7 @@ impl CheckpointError {
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     path: PathBuf,
+    format: u32,
     manifest: Manifest,
 }
 
@@ -51,7 +58,12 @@ impl Checkpoint {
     /// `path` is one checkpoint, or a folder of them, which means its newest.
     pub fn open(path: &Path) -> Result<Self> {
         let path = folder::newest(path)?;
-        Ok(Self { manifest: Manifest::read(&path)?, path })
+        let (format, manifest) = Manifest::read(&path)?;
+        Ok(Self { path, format, manifest })
+    }
+
+    pub fn format(&self) -> u32 {
+        self.format
     }
 
     pub fn path(&self) -> &Path {

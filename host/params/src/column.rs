@@ -2,85 +2,138 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-use sateen_model::prefetch;
+use sateen_model::{Precision, prefetch, with_width};
 
-use crate::index::Row;
+use crate::chunk::{CHUNK_LINES, Chunk, Line};
+use crate::index::{ABSENT, Row};
 
-/// 64 KiB.
-const CHUNK_VALUES: usize = 16_384;
-const LINE_VALUES: usize = 16;
-
-/// A cache line, so that a row of 16 values costs one miss and not two.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line([f32; LINE_VALUES]);
+const LINE_BYTES: usize = size_of::<Line>();
+/// The processor fetches the rest of a longer row by itself.
+const PREFETCHED_LINES: usize = 4;
 
 pub(crate) struct Column {
     width: usize,
+    precision: Precision,
+    row_bytes: usize,
     /// A chunk holds `1 << shift` rows.
     shift: u32,
-    chunks: Vec<Vec<Line>>,
+    chunks: Vec<Chunk>,
 }
 
 impl Column {
-    pub(crate) fn new(width: usize) -> Self {
-        Self { width, shift: (CHUNK_VALUES / width).max(1).ilog2(), chunks: Vec::new() }
+    pub(crate) fn new(width: usize, precision: Precision) -> Self {
+        let row_bytes = width * precision.bytes();
+        let shift = (CHUNK_LINES * LINE_BYTES / row_bytes).max(1).ilog2();
+        Self { width, precision, row_bytes, shift, chunks: Vec::new() }
     }
 
     pub(crate) fn width(&self) -> usize {
         self.width
     }
 
-    /// The row's chunk, and its first value there.
-    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        self.chunks.first().map_or(0, |chunk| self.chunks.len() * chunk.len() * LINE_BYTES)
+    }
+
+    /// The row's chunk, and its place there.
+    #[inline(always)]
     fn place(&self, row: Row) -> (usize, usize) {
-        let row = row as usize;
-        (row >> self.shift, (row & ((1 << self.shift) - 1)) * self.width)
+        (row as usize >> self.shift, row as usize & ((1 << self.shift) - 1))
     }
 
-    #[inline]
-    pub(crate) fn row(&self, row: Row) -> &[f32] {
-        let (chunk, start) = self.place(row);
-        &bytemuck::cast_slice(&self.chunks[chunk])[start..start + self.width]
+    /// The chunk of a row as values of any type, and the row's place there.
+    #[inline(always)]
+    pub(crate) fn chunk<T: bytemuck::Pod>(&self, row: Row) -> (&[T], usize) {
+        let (chunk, place) = self.place(row);
+        (bytemuck::cast_slice(&self.chunks[chunk]), place)
     }
 
-    #[inline]
+    #[inline(always)]
+    pub(crate) fn chunk_mut<T: bytemuck::Pod>(&mut self, row: Row) -> (&mut [T], usize) {
+        let (chunk, place) = self.place(row);
+        (bytemuck::cast_slice_mut(&mut self.chunks[chunk]), place)
+    }
+
+    #[inline(always)]
     pub(crate) fn prefetch(&self, row: Row) {
-        let (chunk, start) = self.place(row);
-        prefetch(&self.chunks[chunk][start / LINE_VALUES]);
+        let (lines, place) = self.chunk::<Line>(row);
+        let start = place * self.row_bytes;
+        prefetch(&lines[start / LINE_BYTES]);
+        if start % LINE_BYTES + self.row_bytes > LINE_BYTES {
+            let more = start / LINE_BYTES + 1..(start + self.row_bytes).div_ceil(LINE_BYTES);
+            lines[more].iter().take(PREFETCHED_LINES - 1).for_each(prefetch);
+        }
     }
 
-    /// `row` is a stored one, or the next.
-    #[inline]
-    pub(crate) fn set(&mut self, row: Row, values: &[f32]) {
-        let (chunk, start) = self.place(row);
-        let end = start + self.width;
-        if self.chunks.get(chunk).is_none_or(|lines| lines.len() * LINE_VALUES < end) {
-            self.grow(chunk, end);
-        }
-        bytemuck::cast_slice_mut(&mut self.chunks[chunk])[start..end].copy_from_slice(values);
+    /// Copies the values of `rows` to their places in `to`. Those of absent ones stay as they are.
+    pub(crate) fn gather(&self, rows: &[Row], to: &mut [f32]) {
+        with_width(
+            self.width,
+            #[inline(always)]
+            |width| {
+                let present = rows.iter().zip(to.chunks_exact_mut(width));
+                for (&row, to) in present.filter(|(row, _)| **row != ABSENT) {
+                    if self.precision == Precision::Float32 {
+                        let (values, place) = self.chunk(row);
+                        to.copy_from_slice(&values[place * width..][..width]);
+                    } else {
+                        let (bytes, place) = self.chunk(row);
+                        self.precision.decode_into(&bytes[place * 2 * width..][..2 * width], to);
+                    }
+                }
+            },
+        );
     }
 
-    /// Gives each value of `rows`, which begin at the next, the same `value`.
-    pub(crate) fn fill(&mut self, rows: Range<usize>, value: f32) {
-        if !rows.is_empty() {
-            let values = vec![value; self.width];
-            rows.for_each(|row| self.set(row as Row, &values));
+    /// Sets `rows`, for which it has room.
+    pub(crate) fn scatter(&mut self, rows: &[Row], values: &[f32]) {
+        let precision = self.precision;
+        with_width(
+            self.width,
+            #[inline(always)]
+            |width| {
+                for (&row, values) in rows.iter().zip(values.chunks_exact(width)) {
+                    if precision == Precision::Float32 {
+                        let (to, place) = self.chunk_mut(row);
+                        to[place * width..][..width].copy_from_slice(values);
+                    } else {
+                        let (to, place) = self.chunk_mut(row);
+                        precision.encode_into(values, &mut to[place * 2 * width..][..2 * width]);
+                    }
+                }
+            },
+        );
+    }
+
+    /// Gives each value of a slot's `rows` the same `value`.
+    pub(crate) fn fill(&mut self, rows: impl IntoIterator<Item = Row>, value: f32) {
+        let width = self.width;
+        for row in rows {
+            let (to, place) = self.chunk_mut(row);
+            to[place * width..][..width].fill(value);
         }
+    }
+
+    /// Makes room for a slot's `rows`, and fills them.
+    pub(crate) fn extend(&mut self, rows: Range<usize>, value: f32) {
+        self.make_room(rows.end);
+        self.fill(rows.map(|row| row as Row), value);
     }
 
     /// Only the first chunk grows by steps, so that a small table stays small on every shard.
-    #[cold]
-    fn grow(&mut self, chunk: usize, values: usize) {
-        let full = (self.width << self.shift).div_ceil(LINE_VALUES);
-        let lines = if chunk == 0 { full.min(2 * values.div_ceil(LINE_VALUES)) } else { full };
-        if chunk == self.chunks.len() {
-            self.chunks.push(Vec::new());
+    pub(crate) fn make_room(&mut self, rows: usize) {
+        let first = rows.next_power_of_two().min(1 << self.shift);
+        let lines = (first * self.row_bytes).div_ceil(LINE_BYTES);
+        if let [first] = &mut self.chunks[..]
+            && first.len() < lines
+        {
+            let mut larger = Chunk::zeroed(lines);
+            larger[..first.len()].copy_from_slice(first);
+            *first = larger;
         }
-        let chunk = &mut self.chunks[chunk];
-        chunk.reserve_exact(lines - chunk.len());
-        chunk.resize(lines, Line::zeroed());
+        while self.chunks.len() << self.shift < rows {
+            self.chunks.push(Chunk::zeroed(lines));
+        }
     }
 }
 
@@ -90,13 +143,19 @@ mod tests {
 
     #[test]
     fn rows_keep_their_values_as_the_column_grows() {
-        for (width, rows) in [(1, 40_000), (3, 20_000), (16, 3000), (20_000, 3)] {
-            let values = |row: Row| {
-                (0..width).map(|i| (row as usize * width + i) as f32).collect::<Vec<_>>()
-            };
-            let mut column = Column::new(width);
-            (0..rows).for_each(|row| column.set(row, &values(row)));
-            assert!((0..rows).all(|row| column.row(row) == values(row)));
+        for precision in [Precision::Float32, Precision::Float16, Precision::Bfloat16] {
+            for (width, rows) in [(1, 40_000), (3, 20_000), (16, 3000), (20_000, 3)] {
+                let values = Vec::from_iter((0..rows * width).map(|place| (place % 251) as f32));
+                let mut column = Column::new(width, precision);
+                for (row, values) in values.chunks(width).enumerate() {
+                    column.make_room(row + 1);
+                    column.prefetch(row as Row);
+                    column.scatter(&[row as Row], values);
+                }
+                let mut read = vec![0.0; values.len()];
+                column.gather(&Vec::from_iter(0..rows as Row), &mut read);
+                assert_eq!(read, values);
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use sateen_model::Slot;
+use sateen_model::{SLICE_VALUES, Slot};
 
 use crate::worker::{Attempt, Halt, Kernel, Stored};
 
@@ -16,10 +16,6 @@ impl Dense {
         self.0.iter().map(|(key, columns)| (*key, columns.as_slice()))
     }
 
-    pub(crate) fn holds(&self, key: u64) -> bool {
-        self.0.contains_key(&key)
-    }
-
     /// Sets the first `columns` of a slice. A new one begins any other of `slots` afresh.
     pub(crate) fn put(&mut self, key: u64, columns: Vec<Vec<f32>>, slots: &[Slot]) {
         let (len, used) = (columns[0].len(), columns.len());
@@ -30,9 +26,19 @@ impl Dense {
         stored.splice(..used, columns);
     }
 
-    /// Appends the weights of `keys`, all of which are held.
-    pub(crate) fn pull(&self, keys: &[u64], to: &mut Vec<f32>) {
-        keys.iter().for_each(|key| to.extend_from_slice(&self.0[key][0]));
+    /// Copies the weights of `keys`, all of which are held.
+    pub(crate) fn pull(&self, keys: &[u64], mut to: &mut [f32]) {
+        for weights in keys.iter().map(|key| &self.0[key][0]) {
+            let slice;
+            (slice, to) = to.split_at_mut(weights.len());
+            slice.copy_from_slice(weights);
+        }
+    }
+
+    /// The values in each column. Only the last slice can have another length than the rest.
+    pub(crate) fn len(&self) -> usize {
+        let last = self.0.last_key_value();
+        last.map_or(0, |(_, columns)| (self.0.len() - 1) * SLICE_VALUES + columns[0].len())
     }
 
     /// Each slice, all of which are held, is one batch.
@@ -52,7 +58,7 @@ impl Dense {
             let columns = &mut columns[..=attempt.layout.slots.len()];
             let result =
                 attempt.run(&mut kernel.optimizers, (start, &[*key]), columns, gradients)?;
-            stored(&[*key], result);
+            stored(&[*key], result, &[]);
             // Swapping saves a copy, and the buffer given away, still in the cache, takes the next
             // slice's result.
             for (stored, new) in columns.iter_mut().zip(result) {

@@ -5,6 +5,7 @@
 
 mod optimizers;
 mod peers;
+mod rooms;
 mod saving;
 
 use std::sync::Arc;
@@ -18,10 +19,11 @@ use sateen_model::{
 use crate::replica::{Replica, State};
 use crate::roster::Roster;
 use crate::schema::Schemas;
-use crate::{ApplyError, Budget, Receipt, Schema, Shard, Worker};
+use crate::{ApplyError, Budget, Receipt, Room, Schema, Shard, Worker};
 use optimizers::Followed;
 pub use optimizers::Loaded;
 use peers::Peers;
+use rooms::Rooms;
 
 /// All are on in a server. The simulator turns each off in turn, to show that it would notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +51,7 @@ pub struct Holdings {
     shards: Vec<Replica<Shard>>,
     roster: Replica<Roster>,
     peers: Peers,
+    rooms: Mutex<Rooms>,
     followed: Mutex<Followed>,
 }
 
@@ -58,11 +61,15 @@ impl Holdings {
         let budget = Budget::new(memory);
         let roster = Roster::new(mode, &[], &Position::default());
         Self {
-            shards: sharding.shards().map(|it| Replica::new(it, Shard::new(it, &budget))).collect(),
+            shards: sharding
+                .shards()
+                .map(|it| Replica::new(it, Shard::new(it, sharding, &budget)))
+                .collect(),
             roster: Replica::new(sharding.roster(), roster),
             safeguards: Safeguards::ALL,
             schemas: Schemas { seed, ..Schemas::default() },
             peers: Peers::default(),
+            rooms: Mutex::default(),
             followed: Mutex::default(),
             id,
             mode,
@@ -127,10 +134,22 @@ impl Holdings {
     /// `step` is the one that a sync trainer is in.
     pub fn pull(&self, schema: &Schema, part: &Part, step: u64) -> Result<Vec<f32>, Refusal> {
         Shard::check_keys(self.sharding, schema, part)?;
+        let mut values = vec![0.0; schema.parameter.values_of(&part.keys)];
+        self.pull_into(schema, part, step, &mut values).map(|()| values)
+    }
+
+    /// `part` has passed [`Shard::check_keys`], and `to` has room for its values.
+    pub fn pull_into(
+        &self,
+        schema: &Schema,
+        part: &Part,
+        step: u64,
+        to: &mut [f32],
+    ) -> Result<(), Refusal> {
         let replica = self.shard(part.shard)?;
         let mut shard = replica.serve(replica.state.lock())?;
         shard.check_reached(step)?;
-        shard.pull(schema, &part.keys)
+        shard.pull(schema, &part.keys, to)
     }
 
     /// Whether a pull would have to wait for another thread.
@@ -139,12 +158,13 @@ impl Holdings {
     }
 
     /// Stages gradients in sync mode, and applies them otherwise. `part` has passed
-    /// [`Shard::check_values`].
+    /// [`Shard::check_values`], and is one of those that `room` was [made](Self::make_room) for.
     pub fn push(
         &self,
         schema: &Schema,
         stamp: Stamp,
         part: Part,
+        room: &Room,
         worker: &mut Worker,
     ) -> Result<Receipt, ApplyError> {
         let pushed = self.shard(part.shard)?.write(|shard| {
@@ -152,7 +172,7 @@ impl Holdings {
                 shard.ledger = Default::default();
             }
             match self.mode {
-                Mode::Sync => Ok(shard.stage(schema, stamp, part)?),
+                Mode::Sync => Ok(shard.stage(schema, stamp, part, room)?),
                 Mode::Async | Mode::Bounded { .. } => shard.apply(schema, stamp, &part, worker),
             }
         });
@@ -215,7 +235,7 @@ impl Holdings {
         let Followed { revision, candidate } = self.followed.lock().clone();
         // After the revision, so that they hold any fault which kept a version from passing.
         let faults = self.schemas.lineups.read().values().flat_map(|it| it.faults()).collect();
-        Standing { epoch, taught, revision, candidate, faults, failure: None }
+        Standing { epoch, taught, revision, candidate, faults, full: None, failure: None }
     }
 
     /// The job's step, if this server owns the roster.

@@ -1,117 +1,281 @@
-//! Finds a row by its id: open addressing with linear probing.
+//! Finds a row by its id, with one cache miss that can be started ahead.
 //!
-//! A standard hash map cannot start loading a cell ahead of its lookup, and that is where the time
-//! goes in a table larger than the cache.
+//! It is extendible hashing. The hash's low bits choose a segment, and a full segment is split in
+//! two, so growing never takes longer than one segment's entries do. In a segment, an id is in its
+//! home bucket, or in the next that had room.
 
+use bytemuck::{Pod, Zeroable};
 use sateen_model::{mix, prefetch};
 
-/// Rows are numbered from 0 in the order of their arrival.
+use crate::chunk::{CHUNK_LINES, Chunk};
+
+/// A row's place in its table's columns.
 pub(crate) type Row = u32;
+/// The row of an id that has none.
+pub(crate) const ABSENT: Row = Row::MAX;
 pub(crate) const MAX_ROWS: usize = Row::MAX as usize - 1;
 
-const FIRST_CELLS: usize = 8;
+const PLACES: usize = 5;
+/// A segment grows when its buckets hold this many on average.
+const MOST_TAKEN: usize = 4;
+/// Enough for [`MAX_ROWS`]. Ids that were chosen to collide make a segment larger instead.
+const MAX_DEPTH: u32 = 20;
 
-/// Twelve bytes, because every id is valid and so none can mark an empty cell.
-#[derive(Clone, Copy, Default)]
-#[repr(C, packed(4))]
-struct Cell {
-    id: u64,
-    /// The row plus one, or zero.
-    taken: u32,
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Bucket {
+    ids: [u64; PLACES],
+    rows: [Row; PLACES],
+    /// The first so many places are taken.
+    len: u16,
+    /// The entries that found it full and went on. At its largest value, it stays.
+    passed: u16,
+}
+
+impl Bucket {
+    /// It compares all places, since a branch for each would be mispredicted once a lookup.
+    #[inline(always)]
+    fn place_of(&self, id: u64) -> Option<usize> {
+        let equal =
+            (0..PLACES).fold(0, |all, place| all | u32::from(self.ids[place] == id) << place);
+        Some(equal.trailing_zeros() as usize).filter(|&place| place < usize::from(self.len))
+    }
+}
+
+struct Segment {
+    /// A power of two of buckets.
+    lines: Chunk,
+    len: usize,
+    /// The low bits that its entries' hashes share.
+    depth: u32,
+}
+
+impl Segment {
+    fn new(buckets: usize, depth: u32) -> Self {
+        Self { lines: Chunk::zeroed(buckets), len: 0, depth }
+    }
+
+    #[inline(always)]
+    fn buckets(&self) -> &[Bucket] {
+        bytemuck::cast_slice(&self.lines)
+    }
+
+    #[inline(always)]
+    fn home(&self, hash: u64) -> usize {
+        (hash >> MAX_DEPTH) as usize & (self.lines.len() - 1)
+    }
+
+    /// The bucket of `id`, and its place there.
+    #[inline(always)]
+    fn locate(&self, id: u64, hash: u64) -> Option<(usize, usize)> {
+        let (buckets, mut at) = (self.buckets(), self.home(hash));
+        for _ in buckets {
+            if let Some(place) = buckets[at].place_of(id) {
+                return Some((at, place));
+            }
+            if buckets[at].passed == 0 {
+                break;
+            }
+            at = (at + 1) & (buckets.len() - 1);
+        }
+        None
+    }
+
+    #[inline]
+    fn add(&mut self, id: u64, hash: u64, row: Row) {
+        let mut at = self.home(hash);
+        let buckets: &mut [Bucket] = bytemuck::cast_slice_mut(&mut self.lines);
+        while usize::from(buckets[at].len) == PLACES {
+            buckets[at].passed = buckets[at].passed.saturating_add(1);
+            at = (at + 1) & (buckets.len() - 1);
+        }
+        let bucket = &mut buckets[at];
+        let place = usize::from(bucket.len);
+        (bucket.ids[place], bucket.rows[place]) = (id, row);
+        bucket.len += 1;
+        self.len += 1;
+    }
+
+    fn remove(&mut self, id: u64, hash: u64) -> Option<Row> {
+        let ((found, place), mut at) = (self.locate(id, hash)?, self.home(hash));
+        let buckets: &mut [Bucket] = bytemuck::cast_slice_mut(&mut self.lines);
+        while at != found {
+            buckets[at].passed -= u16::from(buckets[at].passed < u16::MAX);
+            at = (at + 1) & (buckets.len() - 1);
+        }
+        let bucket = &mut buckets[found];
+        bucket.len -= 1;
+        let (row, last) = (bucket.rows[place], usize::from(bucket.len));
+        (bucket.ids[place], bucket.rows[place]) = (bucket.ids[last], bucket.rows[last]);
+        self.len -= 1;
+        Some(row)
+    }
+
+    fn entries(&self) -> Vec<(u64, Row)> {
+        let mut entries = Vec::with_capacity(self.len + PLACES);
+        for Bucket { ids, rows, len, .. } in self.buckets() {
+            let end = entries.len() + usize::from(*len);
+            entries.extend(std::array::from_fn::<_, PLACES, _>(|place| (ids[place], rows[place])));
+            entries.truncate(end);
+        }
+        entries
+    }
 }
 
 pub(crate) struct Index {
-    /// A power of two of them, at most three quarters taken.
-    cells: Vec<Cell>,
-    rows: usize,
+    /// The segment for each value of the hash's low bits.
+    directory: Vec<u32>,
+    segments: Vec<Segment>,
+    len: usize,
+    buckets: usize,
 }
 
 impl Index {
     pub(crate) fn new() -> Self {
-        Self { cells: vec![Cell::default(); FIRST_CELLS], rows: 0 }
+        Self { directory: vec![0], segments: vec![Segment::new(1, 0)], len: 0, buckets: 1 }
     }
 
-    pub(crate) fn rows(&self) -> usize {
-        self.rows
+    pub(crate) fn len(&self) -> usize {
+        self.len
     }
 
-    #[inline]
-    fn home(&self, id: u64) -> usize {
-        mix(id) as usize & (self.cells.len() - 1)
+    pub(crate) fn bytes(&self) -> usize {
+        self.buckets * size_of::<Bucket>() + size_of_val(&self.directory[..])
     }
 
-    /// The cell that holds `id`, or the empty one where it belongs.
-    #[inline]
-    fn probe(&self, id: u64) -> usize {
-        let mut place = self.home(id);
-        while self.cells[place].taken != 0 && { self.cells[place].id } != id {
-            place = (place + 1) & (self.cells.len() - 1);
-        }
-        place
+    #[inline(always)]
+    fn segment_of(&self, hash: u64) -> usize {
+        self.directory[hash as usize & (self.directory.len() - 1)] as usize
     }
 
-    #[inline]
-    pub(crate) fn prefetch(&self, id: u64) {
-        prefetch(&self.cells[self.home(id)]);
-    }
+    /// Sets the row of each of `ids`, and shows it to `found` if there is one.
+    #[inline(always)]
+    pub(crate) fn find(&self, ids: &[u64], rows: &mut Vec<Row>, found: impl Fn(Row)) {
+        /// Lookups whose buckets are asked for together.
+        const GROUP: usize = 64;
 
-    #[inline]
-    pub(crate) fn find(&self, id: u64) -> Option<Row> {
-        self.cells[self.probe(id)].taken.checked_sub(1)
-    }
-
-    /// The row of `id`, which is the next free one if the id is new.
-    pub(crate) fn insert(&mut self, id: u64) -> Row {
-        if (self.rows + 1) * 4 > self.cells.len() * 3 {
-            self.grow();
-        }
-        let place = self.probe(id);
-        if self.cells[place].taken == 0 {
-            assert!(self.rows < MAX_ROWS, "a push is refused before a table is full");
-            self.rows += 1;
-            self.cells[place] = Cell { id, taken: self.rows as u32 };
-        }
-        self.cells[place].taken - 1
-    }
-
-    fn grow(&mut self) {
-        let doubled = vec![Cell::default(); self.cells.len() * 2];
-        for cell in std::mem::replace(&mut self.cells, doubled) {
-            if cell.taken != 0 {
-                let place = self.probe(cell.id);
-                self.cells[place] = cell;
+        rows.clear();
+        rows.resize(ids.len(), ABSENT);
+        let mut homes = [(&self.segments[0], 0); GROUP];
+        for (ids, rows) in ids.chunks(GROUP).zip(rows.chunks_mut(GROUP)) {
+            for (&id, home) in ids.iter().zip(&mut homes) {
+                let hash = mix(id);
+                let segment = &self.segments[self.segment_of(hash)];
+                prefetch(&segment.lines[segment.home(hash)]);
+                *home = (segment, hash);
+            }
+            for ((&id, row), &(segment, hash)) in ids.iter().zip(rows).zip(&homes) {
+                if let Some((at, place)) = segment.locate(id, hash) {
+                    *row = segment.buckets()[at].rows[place];
+                    found(*row);
+                }
             }
         }
     }
 
-    /// By row.
-    pub(crate) fn ids(&self) -> Vec<u64> {
-        let mut ids = vec![0; self.rows];
-        for cell in self.cells.iter().filter(|cell| cell.taken != 0) {
-            ids[cell.taken as usize - 1] = cell.id;
+    /// `id` is not in it.
+    pub(crate) fn insert(&mut self, id: u64, row: Row) {
+        let hash = mix(id);
+        loop {
+            let number = self.segment_of(hash);
+            let segment = &mut self.segments[number];
+            if segment.len < segment.lines.len() * MOST_TAKEN {
+                self.len += 1;
+                return segment.add(id, hash, row);
+            }
+            self.grow(number, hash);
         }
-        ids
+    }
+
+    pub(crate) fn remove(&mut self, id: u64) -> Option<Row> {
+        let hash = mix(id);
+        let number = self.segment_of(hash);
+        self.segments[number].remove(id, hash).inspect(|_| self.len -= 1)
+    }
+
+    /// `hash` is one that belongs to the segment.
+    #[cold]
+    fn grow(&mut self, number: usize, hash: u64) {
+        let segment = &mut self.segments[number];
+        let (entries, buckets, depth) = (segment.entries(), segment.lines.len(), segment.depth);
+        if buckets < CHUNK_LINES || depth == MAX_DEPTH {
+            *segment = Segment::new(2 * buckets, depth);
+            self.buckets += buckets;
+        } else {
+            bytemuck::fill_zeroes(&mut segment.lines);
+            (segment.len, segment.depth) = (0, depth + 1);
+            let bit = 1 << depth;
+            if self.directory.len() == bit {
+                self.directory.extend_from_within(..);
+            }
+            let moved = self.directory[bit | (hash as usize & (bit - 1))..].iter_mut();
+            moved.step_by(2 * bit).for_each(|segment| *segment = self.segments.len() as u32);
+            self.segments.push(Segment::new(CHUNK_LINES, depth + 1));
+            self.buckets += CHUNK_LINES;
+        }
+        for (id, row) in entries {
+            let hash = mix(id);
+            let number = self.segment_of(hash);
+            self.segments[number].add(id, hash, row);
+        }
+    }
+
+    /// The entries of one segment. A walk from 0 up meets each id that stays in the index, whatever
+    /// else changes meanwhile, though perhaps twice.
+    pub(crate) fn entries(&self, segment: usize) -> Option<Vec<(u64, Row)>> {
+        self.segments.get(segment).map(Segment::entries)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashMap;
+    use std::collections::{HashMap, HashSet};
 
     use super::*;
+
+    fn find(index: &Index, id: u64) -> Option<Row> {
+        let mut rows = Vec::new();
+        index.find(&[id], &mut rows, drop);
+        Some(rows[0]).filter(|&row| row != ABSENT)
+    }
 
     #[test]
     fn it_agrees_with_a_standard_map() {
         let mut random = fastrand::Rng::with_seed(3);
         let (mut index, mut map) = (Index::new(), HashMap::new());
-        for _ in 0..50_000 {
+        for row in 0..400_000 {
             // Includes 0 and u64::MAX, which careless indexes take for "empty".
-            let id = random.u64(..20_000).wrapping_sub(10_000);
-            assert_eq!(index.find(id), map.get(&id).copied());
-            let next = map.len() as Row;
-            assert_eq!(index.insert(id), *map.entry(id).or_insert(next));
+            let id = random.u64(..60_000).wrapping_sub(30_000);
+            assert_eq!(find(&index, id), map.get(&id).copied());
+            assert_eq!(index.remove(id), map.remove(&id));
+            if random.bool() {
+                index.insert(id, row);
+                map.insert(id, row);
+            }
         }
-        assert_eq!(index.rows(), map.len());
-        assert!(index.ids().iter().zip(0..).all(|(id, row)| map[id] == row));
+        assert_eq!(index.len(), map.len());
+        assert_eq!(HashMap::from_iter((0..).map_while(|it| index.entries(it)).flatten()), map);
+    }
+
+    #[test]
+    fn a_walk_meets_every_id_while_the_index_grows() {
+        let (mut index, mut met) = (Index::new(), HashSet::new());
+        (0..20_000).for_each(|id| index.insert(id, 0));
+        let mut later = 20_000..100_000;
+        for segment in 0.. {
+            let Some(entries) = index.entries(segment) else { break };
+            met.extend(entries.into_iter().map(|(id, _)| id));
+            later.by_ref().take(15_000).for_each(|id| index.insert(id, 0));
+        }
+        assert!((0..20_000).all(|id| met.contains(&id)));
+    }
+
+    #[test]
+    fn an_entry_costs_at_most_32_bytes() {
+        let mut index = Index::new();
+        for id in 0..300_000 {
+            index.insert(id, 0);
+            assert!(index.bytes() <= 32 * index.len() + 1024, "at {id}");
+        }
     }
 }

@@ -6,6 +6,7 @@
 mod block;
 mod budget;
 pub mod checkpoint;
+mod chunk;
 mod column;
 mod dense;
 mod holdings;
@@ -21,9 +22,10 @@ mod sample;
 mod schema;
 mod shard;
 mod table;
+mod usage;
 mod worker;
 
-pub use budget::Budget;
+pub use budget::{Budget, Room};
 pub use holdings::{Holdings, Loaded, Safeguards};
 pub use lineup::Lineup;
 pub use log::Receipt;

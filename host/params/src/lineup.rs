@@ -54,6 +54,13 @@ impl Lineup {
         self.0.lock().known.values().any(|layout| layout.ids.contains(id))
     }
 
+    /// The values that all known versions together keep beside a row of `width` weights.
+    pub(crate) fn slot_values(&self, width: usize) -> usize {
+        let known = &self.0.lock().known;
+        let slots = known.values().flat_map(|layout| layout.ids.iter().zip(&layout.slots));
+        BTreeMap::from_iter(slots).values().map(|slot| slot.width(width)).sum()
+    }
+
     /// Visits the version that runs, and those that can take over.
     pub(crate) fn each(&self, visit: impl FnMut(&Arc<Layout>)) {
         self.0.lock().stack.iter().for_each(visit);

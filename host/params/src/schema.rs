@@ -6,7 +6,9 @@ use std::iter;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use sateen_model::{Init, Kind, MAX_PARAMETERS, Parameter, ParameterId, Refusal, Slot, mix};
+use sateen_model::{
+    Init, Kind, Layout, MAX_PARAMETERS, Parameter, ParameterId, Refusal, Slot, VersionId, mix,
+};
 use sateen_spec::suggest;
 
 use crate::Lineup;
@@ -47,6 +49,40 @@ impl Schema {
             _ => row.fill(0.0),
         }
     }
+
+    /// What decides how each of these rows is rounded in one update.
+    pub(crate) fn noise(&self, ids: &[u64], moment: u64) -> Vec<u64> {
+        let update = mix(mix(self.seed ^ !self.parameter.id().0).wrapping_add(moment));
+        ids.iter().map(|&id| mix(update ^ mix(id))).collect()
+    }
+
+    /// That of the table in which this one counts sightings. It has no optimizer and no slots.
+    pub(crate) fn candidates(&self) -> Option<Arc<Self>> {
+        let parameter = self.parameter.candidates()?;
+        let lineup = Lineup::new(Layout::new(VersionId::default(), Vec::new(), None));
+        Some(Arc::new(Self { parameter, lineup, seed: self.seed }))
+    }
+
+    /// The memory that storing `keys` takes, if none of them is stored.
+    pub(crate) fn bytes_of(&self, keys: &[u64]) -> u64 {
+        if self.parameter.is_table() {
+            return keys.len() as u64 * self.row_bytes();
+        }
+        let columns = 1 + self.lineup.slot_values(1);
+        (self.parameter.values_of(keys) * columns * size_of::<f32>()) as u64
+    }
+
+    /// The most memory that a new row takes on average.
+    pub(crate) fn row_bytes(&self) -> u64 {
+        /// Its share of an index that has just grown, and of the record of last uses.
+        const INDEX_BYTES: usize = 32;
+        const USAGE_BYTES: usize = 24;
+
+        let (storage, width) = (self.parameter.storage(), self.parameter.width());
+        let slots = self.lineup.slot_values(width) * size_of::<f32>();
+        let usage = if storage.evicts() { USAGE_BYTES } else { 0 };
+        (width * storage.dtype.bytes() + slots + INDEX_BYTES + usage) as u64
+    }
 }
 
 /// The parameters and optimizers that one server knows of.
@@ -84,8 +120,9 @@ impl Schemas {
         let new = || Arc::new(Schema { parameter: parameter.clone(), lineup, seed: self.seed });
         let schema = all.entry(parameter.id()).or_insert_with(new);
         if schema.parameter != *parameter {
-            let describe =
-                |it: &Parameter| format!("{} under optimizer `{}`", it.kind(), it.optimizer());
+            let describe = |it: &Parameter| {
+                format!("{}{} under optimizer `{}`", it.kind(), it.storage(), it.optimizer())
+            };
             let (name, old, new) =
                 (schema.parameter.name(), describe(&schema.parameter), describe(parameter));
             return Err(Refusal::Invalid(format!(
@@ -109,7 +146,7 @@ mod tests {
         let parameter = Parameter::new(name, "o", Kind::Table { dim: 5, init }).unwrap();
         let schema = Schema {
             parameter,
-            lineup: Lineup::new(sateen_model::Layout::new(Default::default(), vec![], None)),
+            lineup: Lineup::new(Layout::new(Default::default(), vec![], None)),
             seed,
         };
         let mut values = vec![0.0; 5 * 20_000];

@@ -1,6 +1,7 @@
 //! The unit of locking, copying and saving: one shard's share of every parameter, with its staged
 //! pushes and its record of applied ones.
 
+mod admission;
 mod changes;
 
 use std::borrow::Cow;
@@ -8,16 +9,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sateen_model::{
-    Closing, MAX_PART_VALUES, ParameterId, Part, PushId, Refusal, ShardId, Sharding, Stamp,
-    all_finite,
+    Closing, MAX_PART_VALUES, Parameter, ParameterId, Part, PushId, Refusal, ShardId, Sharding,
+    Stamp, all_finite, mix,
 };
 
 use crate::block::Block;
 use crate::budget::Reservation;
+use crate::checkpoint::Saving;
+use crate::index::{ABSENT, MAX_ROWS};
 use crate::journal::Journal;
 use crate::ledger::Ledger;
-use crate::worker::Update;
-use crate::{ApplyError, Budget, Schema, Worker, merge};
+use crate::worker::{Kernel, Update};
+use crate::{ApplyError, Budget, Room, Schema, Worker, merge};
 pub(crate) use changes::Change;
 use changes::Copying;
 
@@ -26,8 +29,11 @@ const STAGED_OVERHEAD_BYTES: usize = 256;
 
 pub struct Shard {
     pub(crate) id: ShardId,
+    pub(crate) sharding: Sharding,
     /// In sync mode, the steps that are applied.
     pub(crate) step: u64,
+    /// Otherwise, the latest step of any push.
+    latest: u64,
     pub(crate) blocks: BTreeMap<ParameterId, Block>,
     pub(crate) memory: Reservation,
     pub(crate) ledger: Ledger,
@@ -35,24 +41,36 @@ pub struct Shard {
     staged: BTreeMap<(ParameterId, PushId, u32), Staged>,
     journal: Journal,
     copying: Copying,
-    /// The save that it is frozen for.
-    pub(crate) frozen_for: Option<u64>,
+    pub(crate) saving: Saving,
 }
 
 struct Staged {
     part: Part,
-    _room: Reservation,
+    _room: Room,
 }
 
-fn staged_bytes(part: &Part) -> u64 {
-    (size_of_val(&part.keys[..]) + size_of_val(&part.values[..]) + STAGED_OVERHEAD_BYTES) as u64
+pub(crate) fn staged_bytes(parameter: &Parameter, keys: &[u64]) -> u64 {
+    (size_of_val(keys) + parameter.values_of(keys) * size_of::<f32>() + STAGED_OVERHEAD_BYTES)
+        as u64
 }
 
 impl Shard {
-    pub fn new(id: ShardId, budget: &Arc<Budget>) -> Self {
-        let (step, blocks, ledger, staged, journal, copying, frozen_for) = Default::default();
+    pub fn new(id: ShardId, sharding: Sharding, budget: &Arc<Budget>) -> Self {
+        let (step, latest, blocks, ledger, staged, journal, copying, saving) = Default::default();
         let memory = Reservation::empty(budget);
-        Self { id, step, blocks, memory, ledger, staged, journal, copying, frozen_for }
+        Self {
+            id,
+            sharding,
+            step,
+            latest,
+            blocks,
+            memory,
+            ledger,
+            staged,
+            journal,
+            copying,
+            saving,
+        }
     }
 
     /// Checks a pull's part. It needs no shard, and must pass before the part reaches one.
@@ -94,45 +112,47 @@ impl Shard {
 
     /// Makes room for a parameter. Returns its rows or slices that are stored.
     pub fn declare(&mut self, schema: &Arc<Schema>) -> usize {
-        let block = self.blocks.entry(schema.parameter.id()).or_insert_with(|| {
+        let id = schema.parameter.id();
+        if !self.blocks.contains_key(&id) {
             self.journal.add(|| Change::Declared(Cow::Borrowed(&schema.parameter)));
-            Block::new(schema)
-        });
-        block.keys()
+            for schema in schema.candidates().iter().chain([schema]) {
+                self.blocks.insert(schema.parameter.id(), Block::new(schema));
+            }
+        }
+        self.blocks[&id].keys()
     }
 
-    pub fn pull(&mut self, schema: &Schema, keys: &[u64]) -> Result<Vec<f32>, Refusal> {
+    /// `to` has room for the values of `keys`.
+    pub fn pull(&mut self, schema: &Schema, keys: &[u64], to: &mut [f32]) -> Result<(), Refusal> {
         let block = block(&mut self.blocks, schema)?;
-        block.check_present(keys)?;
-        Ok(block.pull(schema, keys))
+        block.check_present(keys).map(|()| block.pull(keys, to))
     }
 
-    /// Stores the rows or slices that have no values yet.
+    /// Stores the rows or slices that have no values yet. They need no admission.
     pub fn initialize(&mut self, schema: &Schema, part: &Part) -> Result<(), Refusal> {
         let (block, parameter) = (block(&mut self.blocks, schema)?, &schema.parameter);
         let mut rest = part.values.as_slice();
         // A slice is stored alone, and rows together.
         for run in part.keys.chunks(if parameter.is_table() { usize::MAX } else { 1 }) {
             let (mut keys, mut weights) = (Vec::new(), Vec::new());
-            for &key in run {
+            for (&key, place) in run.iter().zip(block.places(run)) {
                 let values;
                 (values, rest) = rest.split_at(parameter.values_of(&[key]));
-                if !block.holds(key) {
+                if place == ABSENT {
                     keys.push(key);
                     weights.extend_from_slice(values);
                 }
             }
-            if !keys.is_empty() {
-                let columns = vec![weights];
-                let copy = if self.journal.is_kept { columns.clone() } else { Vec::new() };
-                block.insert(&keys, columns, &mut self.memory)?;
-                self.journal.add(|| Change::stored(parameter, (&[], &[]), &keys, &copy));
-            }
+            check_count(block, &keys)?;
+            let _room = self.memory.budget().grant(schema.bytes_of(&keys), parameter)?;
+            let step = self.step.max(self.latest);
+            block.put_weights((keys, weights), step, &mut self.memory, &mut self.journal);
         }
+        self.evict(schema, 0);
         Ok(())
     }
 
-    /// Applies a part now, unless it was applied before.
+    /// Applies a part now, unless it was applied before. An empty one only tells the time.
     pub fn apply(
         &mut self,
         schema: &Schema,
@@ -144,19 +164,51 @@ impl Shard {
         let Some(entry) = self.ledger.open(id, settled, part.index)? else { return Ok(()) };
         let block = block(&mut self.blocks, schema)?;
         block.check_present(&part.keys)?;
-        let _room = block.reserve(schema, &part.keys, 0, &self.memory)?;
-        let updates = *entry.updates.get_or_insert_with(|| {
-            block.counts.updates += 1;
-            block.counts.updates
-        });
-        // Recorded first: after a fault, a retry must not repeat the batches that were stored.
-        entry.parts.push(part.index);
-        self.journal.add(|| Change::Recorded { stamp, part: part.index, updates });
-        let (shard, keys, gradients) = (self.id, &part.keys, &part.values);
-        let update = Update { schema, shard, keys, gradients, step, updates };
-        block.apply(update, &mut worker.kernel, &mut self.memory, &mut self.journal)?;
+        check_count(block, &part.keys)?;
+        self.latest = self.latest.max(step);
+        if !part.keys.is_empty() {
+            let updates = *entry.updates.get_or_insert_with(|| {
+                block.counts.updates += 1;
+                block.counts.updates
+            });
+            // Recorded first: after a fault, a retry must not repeat the batches that were stored.
+            entry.parts.push(part.index);
+            self.journal.add(|| Change::Recorded { stamp, part: part.index, updates });
+            let (shard, keys, gradients) = (self.id, &part.keys, &part.values);
+            // A step can have many updates of a row here.
+            let moment = step ^ mix(updates);
+            let update = Update { schema, shard, keys, gradients, step, moment, updates };
+            self.update(update, &mut worker.kernel)?;
+        }
+        self.evict(schema, step);
+        Ok(())
+    }
+
+    fn update(&mut self, update: Update<'_>, kernel: &mut Kernel) -> Result<(), ApplyError> {
+        let admitted = self.admit(&update);
+        let update = match &admitted {
+            Some((keys, gradients)) => Update { keys, gradients, ..update },
+            None => update,
+        };
+        let block = block(&mut self.blocks, update.schema)?;
+        block.apply(update, kernel, &mut self.memory, &mut self.journal)?;
         self.journal.add(|| Change::counted(block));
         Ok(())
+    }
+
+    /// Keeps a table and its candidates within their limits, once `steps` are over.
+    fn evict(&mut self, Schema { parameter, .. }: &Schema, steps: u64) {
+        let own = parameter.storage().evicts().then(|| parameter.id());
+        for id in own.into_iter().chain(parameter.candidates_id()) {
+            self.evict_block(id, steps);
+        }
+    }
+
+    fn evict_block(&mut self, id: ParameterId, steps: u64) {
+        if let Some(block) = self.blocks.get_mut(&id) {
+            let max_rows = block.schema.parameter.storage().max_rows_of(self.id, self.sharding);
+            block.evict((steps, max_rows), &mut self.memory, &mut self.journal);
+        }
     }
 
     /// Only a copy that was superseded can be behind a trainer.
@@ -171,15 +223,16 @@ impl Shard {
         schema: &Schema,
         stamp: Stamp,
         part: Part,
+        room: &Room,
     ) -> Result<(), Refusal> {
         self.check_reached(stamp.step)?;
         let block = block(&mut self.blocks, schema)?;
         block.check_present(&part.keys)?;
         let key = (schema.parameter.id(), stamp.id, part.index);
         if stamp.step == self.step && !self.staged.contains_key(&key) {
-            let _room = block.reserve(schema, &part.keys, staged_bytes(&part), &self.memory)?;
+            check_count(block, &part.keys)?;
             self.journal.add(|| Change::staged(key, &part));
-            self.staged.insert(key, Staged { part, _room });
+            self.staged.insert(key, Staged { part, _room: room.clone() });
         }
         Ok(())
     }
@@ -226,13 +279,28 @@ impl Shard {
                 }
             };
             let (shard, step, updates) = (self.id, closing.step, block.counts.updates);
-            let update = Update { schema, shard, keys, gradients, step, updates };
-            block.apply(update, kernel, &mut self.memory, &mut self.journal)?;
+            self.update(
+                Update { schema, shard, keys, gradients, step, moment: step, updates },
+                kernel,
+            )?;
         }
         self.step += 1;
+        let evicting = self.blocks.iter().filter(|(_, it)| it.schema.parameter.storage().evicts());
+        for id in Vec::from_iter(evicting.map(|(&id, _)| id)) {
+            self.evict_block(id, self.step);
+        }
         self.journal.add(|| Change::Stepped(self.step));
         Ok(())
     }
+}
+
+fn check_count(block: &Block, keys: &[u64]) -> Result<(), Refusal> {
+    // Half, because staged parts may add rows too.
+    if block.keys() + keys.len() <= MAX_ROWS / 2 {
+        return Ok(());
+    }
+    let parameter = &block.schema.parameter;
+    Err(Refusal::Failed(format!("{parameter} has too many rows; raise `servers.shards`")))
 }
 
 pub(crate) fn block<'a>(

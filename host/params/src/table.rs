@@ -1,73 +1,66 @@
 //! One shard's rows of one table.
 
-use sateen_model::{SLICE_VALUES, Slot};
+use sateen_model::{Parameter, Precision, SLICE_VALUES, Slot};
 
 use crate::Schema;
+use crate::block::Records;
 use crate::column::Column;
-use crate::index::{Index, Row};
+use crate::index::{ABSENT, Index, Row};
+use crate::usage::Usage;
 use crate::worker::{Attempt, Halt, Kernel, Stored, Update};
 
 /// Values in one optimizer call: enough to hide its fixed cost, few enough to stay in the cache.
 const BATCH_VALUES: usize = SLICE_VALUES;
-/// How many lookups ahead an index cell is asked for.
-const LOOKAHEAD: usize = 16;
 
 pub(crate) struct Table {
-    index: Index,
+    pub(crate) index: Index,
     /// The weights, then each of the block's slots.
     pub(crate) columns: Vec<Column>,
+    /// The rows that the columns have values for, and those of them that no id has.
+    pub(crate) places: usize,
+    pub(crate) free: Vec<Row>,
+    /// Only if rows are evicted.
+    pub(crate) usage: Option<Usage>,
 }
 
 impl Table {
-    pub(crate) fn new(width: usize) -> Self {
-        Self { index: Index::new(), columns: vec![Column::new(width)] }
+    pub(crate) fn new(parameter: &Parameter) -> Self {
+        let storage = parameter.storage();
+        let columns = vec![Column::new(parameter.width(), storage.dtype)];
+        let usage = storage.evicts().then(Usage::new);
+        Self { index: Index::new(), columns, places: 0, free: Vec::new(), usage }
     }
 
-    pub(crate) fn rows(&self) -> usize {
-        self.index.rows()
+    pub(crate) fn bytes(&self) -> usize {
+        let columns: usize = self.columns.iter().map(Column::bytes).sum();
+        let usage = self.usage.as_ref().map_or(0, Usage::bytes);
+        columns + usage + self.index.bytes() + self.free.capacity() * size_of::<Row>()
     }
 
-    pub(crate) fn holds(&self, id: u64) -> bool {
-        self.index.find(id).is_some()
-    }
-
-    /// Looks up `ids`, and starts loading their rows of `columns`.
-    fn find(&self, ids: &[u64], columns: &[Column], rows: &mut Vec<Option<Row>>) {
-        ids.iter().take(LOOKAHEAD).for_each(|&id| self.index.prefetch(id));
-        rows.clear();
-        rows.extend(ids.iter().enumerate().map(|(place, &id)| {
-            if let Some(&ahead) = ids.get(place + LOOKAHEAD) {
-                self.index.prefetch(ahead);
-            }
-            let row = self.index.find(id)?;
-            columns.iter().for_each(|column| column.prefetch(row));
-            Some(row)
-        }));
-    }
-
-    fn gather_weights(
-        &self,
-        schema: &Schema,
-        ids: &[u64],
-        rows: &[Option<Row>],
-        to: &mut Vec<f32>,
-    ) {
-        for (&id, row) in ids.iter().zip(rows) {
-            if let Some(row) = *row {
-                to.extend_from_slice(self.columns[0].row(row));
-            } else {
-                let start = to.len();
-                to.resize(start + schema.parameter.width(), 0.0);
-                schema.initial_row(id, &mut to[start..]);
-            }
+    /// Looks up `ids`, and starts loading the first so many `columns` of their rows.
+    pub(crate) fn find(&self, ids: &[u64], columns: usize, rows: &mut Vec<Row>) {
+        match &self.columns[..columns] {
+            [] => self.index.find(ids, rows, drop),
+            [weights] => self.index.find(ids, rows, |row| weights.prefetch(row)),
+            all => self.index.find(ids, rows, |row| all.iter().for_each(|it| it.prefetch(row))),
         }
     }
 
-    /// Appends the weights of `ids`, and stores nothing.
-    pub(crate) fn pull(&self, schema: &Schema, ids: &[u64], to: &mut Vec<f32>) {
-        let mut rows = Vec::new();
-        for ids in ids.chunks(batch_rows(schema)) {
-            self.find(ids, &self.columns[..1], &mut rows);
+    fn gather_weights(&self, schema: &Schema, ids: &[u64], rows: &[Row], to: &mut [f32]) {
+        self.columns[0].gather(rows, to);
+        if rows.contains(&ABSENT) {
+            for ((&id, _), to) in absent(ids.iter().zip(rows), to, self.columns[0].width()) {
+                schema.initial_row(id, to);
+            }
+            schema.parameter.storage().dtype.round(to);
+        }
+    }
+
+    /// Copies the weights of `ids`, and stores nothing.
+    pub(crate) fn pull(&self, schema: &Schema, ids: &[u64], to: &mut [f32]) {
+        let (mut rows, batch) = (Vec::new(), batch_rows(schema));
+        for (ids, to) in ids.chunks(batch).zip(to.chunks_mut(batch * schema.parameter.width())) {
+            self.find(ids, 1, &mut rows);
             self.gather_weights(schema, ids, &rows, to);
         }
     }
@@ -82,7 +75,7 @@ impl Table {
         kernel: &mut Kernel,
         stored: &mut Stored<'_>,
     ) -> Result<(), Halt> {
-        let Update { schema, keys, gradients, .. } = attempt.update;
+        let Update { schema, keys, gradients, step, moment, .. } = attempt.update;
         let (width, used) = (schema.parameter.width(), 1 + attempt.layout.slots.len());
         let Kernel { optimizers, columns, rows, .. } = kernel;
         if columns.len() < used {
@@ -90,73 +83,105 @@ impl Table {
         }
         let columns = &mut columns[..used];
 
-        let batch = batch_rows(schema);
+        let (batch, dtype) = (batch_rows(schema), schema.parameter.storage().dtype);
         let batches = (0..).step_by(batch).zip(keys.chunks(batch));
         for ((start, ids), gradients) in batches.zip(gradients.chunks(batch * width)) {
-            self.find(ids, &self.columns[..used], rows);
-            columns.iter_mut().for_each(Vec::clear);
+            self.find(ids, used, rows);
+            for (column, to) in self.columns.iter().zip(columns.iter_mut()) {
+                to.resize(ids.len() * column.width(), 0.0);
+            }
             self.gather_weights(schema, ids, rows, &mut columns[0]);
-            for ((slot, stored), to) in
-                attempt.layout.slots.iter().zip(&self.columns[1..]).zip(&mut columns[1..])
-            {
-                for row in rows.iter() {
-                    match *row {
-                        Some(row) => to.extend_from_slice(stored.row(row)),
-                        None => to.resize(to.len() + slot.width(width), slot.initial),
-                    }
+            let own = self.columns[1..].iter().zip(&attempt.layout.slots);
+            for ((column, slot), to) in own.zip(&mut columns[1..]) {
+                column.gather(rows, to);
+                if rows.contains(&ABSENT) {
+                    let fresh = absent(ids.iter().zip(&*rows), to, column.width());
+                    fresh.for_each(|(_, to)| to.fill(slot.initial));
                 }
             }
             let result = attempt.run(optimizers, (start, ids), columns, gradients)?;
-            self.store(ids, rows, result, slots);
-            stored(ids, result);
+            if dtype != Precision::Float32 {
+                dtype.round_randomly(&mut result[0], width, &schema.noise(ids, moment));
+            }
+            let steps = self.steps_for(ids, step);
+            self.store((ids, rows), result, &steps, slots);
+            stored(ids, result, &steps);
         }
         Ok(())
+    }
+
+    /// What to note as the last use of `ids`. In async mode, the fastest trainer sets the clock.
+    pub(crate) fn steps_for(&self, ids: &[u64], step: u64) -> Vec<u64> {
+        self.usage.as_ref().map_or(Vec::new(), |usage| vec![step.max(usage.latest()); ids.len()])
     }
 
     /// Sets the first `columns` of `ids`, which are at `rows`. New rows begin any others afresh.
     fn store(
         &mut self,
-        ids: &[u64],
-        rows: &mut [Option<Row>],
+        (ids, rows): (&[u64], &mut [Row]),
         columns: &[Vec<f32>],
+        steps: &[u64],
         slots: &[Slot],
     ) {
-        let (before, used) = (self.rows(), columns.len());
-        for (row, &id) in rows.iter_mut().zip(ids) {
-            row.get_or_insert_with(|| self.index.insert(id));
+        let untidy = self.usage.as_mut().map(|usage| {
+            let present = rows.iter().filter(|&&row| row != ABSENT);
+            present.clone().for_each(|&row| usage.steps.prefetch(row));
+            Vec::from_iter(present.filter_map(|&row| usage.leave(row)))
+        });
+        if rows.contains(&ABSENT) {
+            self.add(ids, rows, &slots[columns.len() - 1..]);
         }
-        self.scatter(rows, columns);
-        for (idle, slot) in self.columns[used..].iter_mut().zip(&slots[used - 1..]) {
-            idle.fill(before..self.index.rows(), slot.initial);
-        }
-    }
-
-    fn scatter(&mut self, rows: &[Option<Row>], columns: &[Vec<f32>]) {
-        for (stored, values) in self.columns.iter_mut().zip(columns) {
-            for (row, values) in rows.iter().flatten().zip(values.chunks_exact(stored.width())) {
-                stored.set(*row, values);
-            }
+        self.columns.iter_mut().zip(columns).for_each(|(to, values)| to.scatter(rows, values));
+        if let Some((usage, untidy)) = self.usage.as_mut().zip(untidy) {
+            usage.enter(ids, rows, steps);
+            usage.tidy(untidy, &self.index);
         }
     }
 
-    /// Sets the first `columns` of rows that it may or may not hold. `slots` are all of the block's.
-    pub(crate) fn put(&mut self, ids: &[u64], columns: &[Vec<f32>], slots: &[Slot]) {
-        let mut rows = Vec::with_capacity(ids.len());
-        self.find(ids, &self.columns[..columns.len()], &mut rows);
-        self.store(ids, &mut rows, columns, slots);
+    /// Gives a row to each of `ids` that has none. `idle` are the last slots, which start fresh.
+    fn add(&mut self, ids: &[u64], rows: &mut [Row], idle: &[Slot]) {
+        let mut added = Vec::with_capacity(if idle.is_empty() { 0 } else { ids.len() });
+        for (&id, row) in ids.iter().zip(rows).filter(|(_, row)| **row == ABSENT) {
+            *row = self.free.pop().unwrap_or_else(|| {
+                self.places += 1;
+                self.places as Row - 1
+            });
+            self.index.insert(id, *row);
+            added.extend((!idle.is_empty()).then_some(*row));
+        }
+        let steps = self.usage.iter_mut().map(|usage| &mut usage.steps);
+        self.columns.iter_mut().chain(steps).for_each(|column| column.make_room(self.places));
+        for (column, slot) in self.columns.iter_mut().rev().zip(idle.iter().rev()) {
+            column.fill(added.iter().copied(), slot.initial);
+        }
     }
 
-    /// Those of `ids` that are stored.
-    pub(crate) fn rows_of(&self, ids: &[u64]) -> impl Iterator<Item = Row> + use<> {
-        let mut rows = Vec::with_capacity(ids.len());
-        self.find(ids, &[], &mut rows);
-        rows.into_iter().flatten()
+    /// Sets the first columns of distinct rows that it may or may not hold. `slots` are all of the
+    /// block's.
+    pub(crate) fn put(&mut self, Records { keys, columns, steps }: &Records, slots: &[Slot]) {
+        let mut rows = Vec::new();
+        self.find(keys, columns.len(), &mut rows);
+        self.store((keys, &mut rows), columns, steps, slots);
     }
 
-    /// By row.
-    pub(crate) fn ids(&self) -> Vec<u64> {
-        self.index.ids()
+    /// Their rows go to the next new ids.
+    pub(crate) fn remove(&mut self, ids: &[u64]) {
+        let kept = self.free.len();
+        self.free.extend(ids.iter().filter_map(|&id| self.index.remove(id)));
+        if let Some(usage) = &mut self.usage {
+            let untidy = self.free[kept..].iter().filter_map(|&row| usage.leave(row)).collect();
+            usage.tidy(untidy, &self.index);
+        }
     }
+}
+
+/// The values of those of `entries` that have no row.
+fn absent<'a>(
+    entries: impl Iterator<Item = (&'a u64, &'a Row)>,
+    values: &mut [f32],
+    width: usize,
+) -> impl Iterator<Item = ((&'a u64, &'a Row), &mut [f32])> {
+    entries.zip(values.chunks_exact_mut(width)).filter(|((_, row), _)| **row == ABSENT)
 }
 
 fn batch_rows(schema: &Schema) -> usize {

@@ -34,7 +34,7 @@ pub(crate) struct Kernel {
     pub(crate) has_fallen_back: bool,
     /// Rows gathered for one batch.
     pub(crate) columns: Vec<Vec<f32>>,
-    pub(crate) rows: Vec<Option<Row>>,
+    pub(crate) rows: Vec<Row>,
 }
 
 impl Worker {
@@ -63,6 +63,8 @@ pub(crate) struct Update<'a> {
     pub(crate) keys: &'a [u64],
     pub(crate) gradients: &'a [f32],
     pub(crate) step: u64,
+    /// Tells this update from the row's others, for the noise of rounding.
+    pub(crate) moment: u64,
     /// Under all versions, this one included.
     pub(crate) updates: u64,
 }
@@ -76,8 +78,8 @@ pub(crate) struct Attempt<'a> {
     pub(crate) count: u64,
 }
 
-/// Is shown the keys and the new columns of each batch, once they are stored.
-pub(crate) type Stored<'a> = dyn FnMut(&[u64], &[Vec<f32>]) + 'a;
+/// Is shown the keys, the new columns and any steps of last use of each batch, once they are stored.
+pub(crate) type Stored<'a> = dyn FnMut(&[u64], &[Vec<f32>], &[u64]) + 'a;
 
 /// An attempt that has faulted.
 pub(crate) struct Halt {

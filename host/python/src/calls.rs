@@ -11,6 +11,7 @@ use sateen_client::{Conflict, Error, interruptible};
 
 import_exception!(sateen._errors, ConflictError);
 import_exception!(sateen._errors, FailedError);
+import_exception!(sateen._errors, FullError);
 import_exception!(sateen._errors, InDoubtError);
 import_exception!(sateen._errors, InvalidError);
 import_exception!(sateen._errors, TimedOutError);
@@ -41,6 +42,7 @@ pub(crate) fn exception(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
         Error::Invalid(_) => InvalidError::new_err(message),
+        Error::Full(_) => FullError::new_err(message),
         Error::TimedOut(_) => TimedOutError::new_err(message),
         Error::InDoubt(_) => InDoubtError::new_err(message),
         Error::Conflict { conflict, .. } => {

@@ -7,12 +7,13 @@ use numpy::PyReadonlyArray1;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use sateen_client::{self as client, Error, Gradient, Init};
+use sateen_client::{self as client, Error, Gradient};
 
-use crate::calls::{Unforked, invalid, wait};
+use crate::calls::{Unforked, wait};
 use crate::coordination::{Announcement, Candidacy, Watch};
 use crate::events::Events;
 use crate::locks::Lock;
+use crate::options::TableChoices;
 use crate::outbox;
 use crate::parameters::{Dense, Table};
 use crate::pieces::Pieces;
@@ -57,20 +58,10 @@ impl Job {
         name: &str,
         dim: usize,
         optimizer: &str,
-        init: &str,
-        scale: f32,
+        choices: TableChoices,
     ) -> PyResult<Table> {
-        let init = match init {
-            "zeros" => Init::Zeros,
-            "normal" => Init::Normal { std: scale },
-            "uniform" => Init::Uniform { bound: scale },
-            _ => {
-                return Err(invalid(format!(
-                    r#"table `{name}`: expected `init` to be "zeros", "normal" or "uniform", got {init:?}"#
-                )));
-            }
-        };
-        self.0.call(py, |job| job.table(name, dim, optimizer, init)).map(Table::new)
+        let (init, options) = choices.check(name)?;
+        self.0.call(py, |job| job.table_with(name, dim, optimizer, init, options)).map(Table::new)
     }
 
     fn dense(

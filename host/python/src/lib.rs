@@ -8,6 +8,7 @@ mod coordination;
 mod events;
 mod job;
 mod locks;
+mod options;
 mod outbox;
 mod parameters;
 mod pieces;

@@ -1,6 +1,7 @@
 //! The parameter-server process: one thread speaks RPC and keeps the roster, and a pool works on the
 //! shards. What to do is decided in `sateen_params`; this carries the messages, and does the waiting.
 
+mod bulk;
 mod optimizers;
 mod peers;
 mod pool;

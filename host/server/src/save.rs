@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use sateen_model::{Position, Refusal, ShardId};
 use sateen_params::HoldId;
-use sateen_params::checkpoint::Contents;
-use sateen_wire::{FrozenService, HoldService};
+use sateen_params::checkpoint::{Contents, Series};
+use sateen_wire::{FrozenService, HoldService, Increments};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::sleep;
 
@@ -16,6 +17,11 @@ use crate::state::State;
 
 /// A master asks at once for the step that it holds. One that has not by now is paused.
 const CLAIM_LIMIT: Duration = Duration::from_secs(2);
+
+/// Threads that write a save. A second one works while the first waits for the disk.
+const WRITERS: usize = 2;
+/// The files that each has open.
+const SHARDS_AT_ONCE: usize = 64;
 
 /// In sync mode, keeps the job at one step until it is dropped.
 pub(crate) struct Hold {
@@ -86,12 +92,16 @@ impl Frozen {
         state: &Rc<State>,
         step: u64,
         shards: Vec<ShardId>,
+        increments: Option<Increments>,
     ) -> Result<Self, Refusal> {
         state.serving(shards.iter().copied()).await?;
         let save = state.next_number();
         let frozen = Self { state: state.clone(), save, shards: shards.clone() };
         let freeze = state.pool.run(move |shared| {
-            shared.each(shards, |shard, _| Ok(shared.holdings.freeze(shard, save, step)?))
+            let series = increments.map(|it| Series::new(it.last.as_deref(), it.most));
+            shared.each(shards, |shard, _| {
+                Ok(shared.holdings.freeze(shard, save, step, series.as_ref())?)
+            })
         });
         state.safe(freeze.await?).await.map(|()| frozen)
     }
@@ -99,18 +109,24 @@ impl Frozen {
 
 impl FrozenService for Frozen {
     async fn save(&self, folder: PathBuf) -> Result<Vec<u8>, Refusal> {
-        let (shared, save, shards) =
-            (self.state.pool.shared.clone(), self.save, self.shards.clone());
         let failed = |error: &dyn std::error::Error| Refusal::Failed(error.to_string());
-        let write = move || {
-            let mut contents = Contents::default();
-            for shard in shards {
-                contents.merge(shared.holdings.save(shard, save, &folder)?);
-                shared.holdings.thaw(shard, save);
-            }
-            Ok::<_, Refusal>(contents)
+        let write = |shards: &[ShardId]| {
+            let (shared, save) = (self.state.pool.shared.clone(), self.save);
+            let (shards, folder) = (shards.to_vec(), folder.clone());
+            spawn_blocking(move || {
+                let mut contents = Contents::default();
+                for shards in shards.chunks(SHARDS_AT_ONCE) {
+                    contents.merge(shared.holdings.save(shards, save, &folder)?);
+                    shards.iter().for_each(|&shard| shared.holdings.thaw(shard, save));
+                }
+                Ok::<_, Refusal>(contents)
+            })
         };
-        let contents = spawn_blocking(write).await.map_err(|error| failed(&error))??;
+        let shares = self.shards.chunks(self.shards.len().div_ceil(WRITERS).max(1));
+        let mut contents = Contents::default();
+        for share in join_all(shares.map(write)).await {
+            contents.merge(share.map_err(|error| failed(&error))??);
+        }
         self.state.pool.shared.check_health()?;
         serde_json::to_vec(&contents).map_err(|error| failed(&error))
     }

@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 use sateen_cluster::machine_memory;
 use sateen_model::{
-    Append, Closing, Epoch, Extent, Parameter, Part, Refusal, Reply, Report, Request, ServerId,
-    ShardId, ShardMap, Sharding, Stamp, Standing,
+    Append, Closing, Epoch, Extent, Parameter, Refusal, Reply, Report, Request, ServerId, ShardId,
+    ShardMap, Sharding, Stamp, Standing,
 };
+use sateen_params::Holdings;
 use sateen_params::checkpoint::Checkpoint;
-use sateen_params::{Holdings, Schema};
 use sateen_spec::JobDir;
-use sateen_wire::{Attempts, MAX_MESSAGE_BYTES, Order, Parcel, ServerService};
+use sateen_wire::{Attempts, Increments, Order, Parcel, ServerService};
 use serde_json::{Value, json};
 use tokio::sync::SetOnce;
 use tokio::task::spawn_local;
@@ -27,10 +27,6 @@ use crate::pool::Pool;
 use crate::save::{Frozen, Hold};
 use crate::state::State;
 
-/// A pull up to this size takes less time than handing it to another thread.
-const SMALL_PULL_VALUES: usize = 1024;
-/// So that the answer fits a message.
-const MAX_PULL_VALUES: usize = MAX_MESSAGE_BYTES / 2 / size_of::<f32>();
 /// A report is a sign of life too, and has the job's step.
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 /// The load is a mean over about this time.
@@ -97,15 +93,11 @@ impl Service {
         Ok(())
     }
 
-    /// Waits until the parcel's shards are served.
-    async fn schema_of(&self, parcel: &Parcel) -> Result<Arc<Schema>, Refusal> {
-        self.state.serving(parcel.parts.iter().map(|part| part.shard)).await?;
-        self.state.holdings().schema(parcel.parameter)
-    }
-
     fn standing(&self) -> Standing {
         let shared = &self.state.pool.shared;
-        Standing { failure: shared.failure.get().cloned(), ..shared.holdings.standing() }
+        let (full, failure) =
+            (self.state.shortage.borrow().told.clone(), shared.failure.get().cloned());
+        Standing { full, failure, ..shared.holdings.standing() }
     }
 
     fn measure_load(&self) -> f64 {
@@ -132,42 +124,19 @@ impl ServerService for Service {
     }
 
     async fn initialize(&self, parcel: Parcel) -> Result<(), Refusal> {
-        let schema = self.schema_of(&parcel).await?;
-        let initialize = self.state.pool.write(move |shared| {
-            shared.check_values(&schema, &parcel.parts)?;
-            shared.each(&parcel.parts, |part, _| Ok(shared.holdings.initialize(&schema, part)?))
-        });
-        self.state.safe(initialize.await?).await
+        self.state.initialize(parcel).await
     }
 
     async fn pull(&self, parcel: Parcel) -> Result<Vec<Vec<f32>>, Refusal> {
-        let (schema, holdings) = (self.schema_of(&parcel).await?, self.state.holdings());
-        let Parcel { step, parts, .. } = parcel;
-        let keys: usize = parts.iter().map(|part| part.keys.len()).sum();
-        let values = keys * schema.parameter.most_values_of_a_key();
-        if values > MAX_PULL_VALUES {
-            let why = format!("a message can ask for {MAX_PULL_VALUES} values");
-            return Err(schema.parameter.invalid(why));
-        }
-        if values <= SMALL_PULL_VALUES && !parts.iter().any(|part| holdings.is_busy(part.shard)) {
-            return parts.iter().map(|part| holdings.pull(&schema, part, step)).collect();
-        }
-        let pull = move |holdings: &Holdings, part: &Part| Ok(holdings.pull(&schema, part, step)?);
-        self.state
-            .pool
-            .run(move |shared| shared.each(&parts, |it, _| pull(&shared.holdings, it)))
-            .await
+        self.state.pull(parcel).await
     }
 
-    async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<(), Refusal> {
-        let schema = self.schema_of(&parcel).await?;
-        let push = self.state.pool.write(move |shared| {
-            shared.check_values(&schema, &parcel.parts)?;
-            shared.each(parcel.parts, |part, worker| {
-                shared.holdings.push(&schema, stamp, part, worker)
-            })
-        });
-        self.state.safe(push.await?).await
+    async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal> {
+        self.state.push(parcel, stamp).await
+    }
+
+    async fn reserve(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal> {
+        self.state.reserve(parcel, stamp).await
     }
 
     async fn ask(&self, request: Request) -> Result<Reply, Refusal> {
@@ -251,8 +220,9 @@ impl ServerService for Service {
         master: Epoch,
         step: u64,
         shards: Vec<ShardId>,
+        increments: Option<Increments>,
     ) -> Result<Frozen, Refusal> {
         self.check_master(master)?;
-        Frozen::take(&self.state, step, shards).await
+        Frozen::take(&self.state, step, shards, increments).await
     }
 }

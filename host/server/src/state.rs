@@ -1,6 +1,6 @@
 //! What the tasks of the RPC thread share, and how they wait for each other.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use sateen_model::{Refusal, ShardId};
 use sateen_params::{Holdings, Receipt};
@@ -8,6 +8,7 @@ use sateen_spec::Token;
 use sateen_wire::Router;
 use tokio::sync::Notify;
 
+use crate::bulk::Shortage;
 use crate::pool::Pool;
 
 /// Each wait here is bounded by its caller's own time limit.
@@ -22,15 +23,16 @@ pub(crate) struct State {
     /// requests, a step would cost the square of their number.
     pub(crate) marked: Notify,
     mark: Cell<(u64, u64)>,
-    /// The last number given to a hold or a save.
+    pub(crate) shortage: RefCell<Shortage>,
+    /// The last number given to a hold, a save or a shortage.
     number: Cell<u64>,
 }
 
 impl State {
     pub(crate) fn new(pool: Pool, token: Token) -> Self {
-        let (acknowledged, changed, marked, mark, number) = Default::default();
+        let (acknowledged, changed, marked, mark, shortage, number) = Default::default();
         let router = Router::new(token, Refusal::StaleMap);
-        Self { pool, router, acknowledged, changed, marked, mark, number }
+        Self { pool, router, acknowledged, changed, marked, mark, shortage, number }
     }
 
     pub(crate) fn holdings(&self) -> &Holdings {

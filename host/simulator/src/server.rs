@@ -165,7 +165,8 @@ impl Server {
         let parts = parts.iter().filter(|(_, part)| shards.contains(&part.shard));
         let push = |(place, part): &(usize, Part), worker: &mut Worker| {
             Shard::check_values(self.holdings.sharding(), &schema, part, worker)?;
-            let receipt = self.holdings.push(&schema, stamp, part.clone(), worker)?;
+            let room = self.holdings.make_room(&schema, stamp.id, std::slice::from_ref(part))?;
+            let receipt = self.holdings.push(&schema, stamp, part.clone(), &room, worker)?;
             Ok((receipt, history.borrow_mut().written(*place, receipt)))
         };
         for (receipt, is_stale) in self.write(parts, push).await? {

@@ -147,6 +147,7 @@ fn read(it: &Server, shard: ShardId, job: &Job, history: &History) -> Result<Con
         &*holdings.schema(table)?,
         stamp,
         Part { shard, index: 0, keys, values },
+        &Default::default(),
         worker,
     )?;
     let closing = Closing { step, trainers: vec![trainer], pushed: [table].into(), switch: None };

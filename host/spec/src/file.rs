@@ -249,6 +249,9 @@ fn logs(table: &mut Section<'_>) -> Rotation {
     }
 }
 
+/// Each is a file for each shard, in every checkpoint and in its manifest.
+const MAX_INCREMENTS: u32 = 100;
+
 fn checkpoints(table: &mut Section<'_>, folder: &Path) -> Checkpoints {
     let dir = table.text("dir").map(|dir| folder.join(dir));
     let keep = table.whole("keep", 1..=u32::MAX);
@@ -257,7 +260,8 @@ fn checkpoints(table: &mut Section<'_>, folder: &Path) -> Checkpoints {
     if every.is_some() && every_steps.is_some() {
         table.refuse("every_steps", "cannot stand beside `every`; choose one");
     }
-    Checkpoints { dir, keep, period: every.or(every_steps) }
+    let increments = table.whole("increments", 0..=MAX_INCREMENTS).unwrap_or(0);
+    Checkpoints { dir, keep, period: every.or(every_steps), increments }
 }
 
 #[cfg(test)]

@@ -226,6 +226,9 @@ pub struct Checkpoints {
     /// `None` saves only at the end, and on request.
     #[serde(default)]
     pub period: Option<Period>,
+    /// How many can hold only changes, before the next whole one.
+    #[serde(default)]
+    pub increments: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -15,6 +15,7 @@ struct Refusal {
     invalid @1 :Text;
     fenced @2 :Text;
     failed @3 :Text;
+    full @4 :Text;
   }
 }
 
@@ -34,7 +35,13 @@ struct Part {
   shard @0 :UInt32;
   index @1 :UInt32;
   keys @2 :Data;    # Little-endian UInt64.
-  values @3 :Data;  # Little-endian Float32.
+  values @3 :Data;  # Little-endian, of the parcel's precision.
+}
+
+enum Precision {
+  float32 @0;
+  float16 @1;
+  bfloat16 @2;
 }
 
 struct Parcel {
@@ -42,6 +49,7 @@ struct Parcel {
   step @0 :UInt64;
   parameter @1 :UInt64;
   parts @2 :List(Part);
+  precision @3 :Precision;  # Of its values, or of those that answer it.
 }
 
 struct Stamp {
@@ -58,7 +66,8 @@ interface Server {
   declare @0 (parameter :Data, shards :Data) -> Outcome(Count);
   initialize @1 (parcel :Parcel) -> Outcome(Nothing);
   pull @2 (parcel :Parcel) -> Outcome(Pulled);
-  push @3 (parcel :Parcel, stamp :Stamp) -> Outcome(Nothing);
+  push @3 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
+  reserve @12 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
   ask @4 (request :Data) -> Outcome(Bytes);
   exchange @5 (map :Data) -> Outcome(Bytes);
 
@@ -70,7 +79,7 @@ interface Server {
   report @8 (master :UInt64, seen :Data) -> Outcome(Bytes);
   order @9 (master :UInt64, json :Text) -> Outcome(Words);  # Its types are in src/orders.rs.
   hold @10 (master :UInt64, step :UInt64) -> Outcome(Held);
-  freeze @11 (master :UInt64, step :UInt64, shards :Data) -> Outcome(Chilled);
+  freeze @11 (master :UInt64, step :UInt64, shards :Data, increments :Data) -> Outcome(Chilled);
 }
 
 struct Held {

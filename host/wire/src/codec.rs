@@ -4,30 +4,34 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use bytemuck::Pod;
 use capnp::{Error, Result};
 use sateen_model::{
-    ContainerId, LaunchId, MAX_SHARDS, Mode, ParameterId, Part, PushId, ShardId, Stamp, Trainer,
-    TrainerId,
+    ContainerId, LaunchId, MAX_SHARDS, Mode, ParameterId, Part, Precision, PushId, ShardId, Stamp,
+    Trainer, TrainerId,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::sateen_capnp::{launch_id, parcel, stamp, trainer, welcome};
+use crate::sateen_capnp::{self, launch_id, parcel, stamp, trainer, welcome};
 use crate::{Parcel, Welcome};
 
 /// Empty parts take no room in a message, so its size does not bound their number.
 const MAX_PARTS: u32 = 2 * MAX_SHARDS;
 
-pub(crate) fn read_values<T: Pod>(bytes: &[u8]) -> Result<Vec<T>> {
-    // Cap'n Proto aligns data to eight bytes, so only a wrong length can fail here.
-    match bytemuck::try_cast_slice(bytes) {
-        Ok(values) => Ok(values.to_vec()),
-        Err(_) if bytes.is_empty() => Ok(Vec::new()),
-        Err(_) => {
-            Err(Error::failed(format!("{} bytes are no whole number of values", bytes.len())))
-        }
-    }
+/// Cap'n Proto aligns data to eight bytes, so only a wrong length can fail here.
+fn whole<T>(bytes: &[u8], values: Option<T>) -> Result<T> {
+    values.ok_or_else(|| {
+        Error::failed(format!("{} bytes are no whole number of values", bytes.len()))
+    })
+}
+
+fn read_keys(bytes: &[u8]) -> Result<Vec<u64>> {
+    let keys = bytemuck::try_cast_slice(bytes).ok().map(<[u64]>::to_vec);
+    whole(bytes, keys.or(bytes.is_empty().then(Vec::new)))
+}
+
+pub(crate) fn read_values(bytes: &[u8], precision: Precision) -> Result<Vec<f32>> {
+    whole(bytes, precision.decode(bytes))
 }
 
 pub(crate) fn read_path(bytes: &[u8]) -> PathBuf {
@@ -76,13 +80,18 @@ pub(crate) fn read_trainer(from: trainer::Reader<'_>) -> Trainer {
 pub(crate) fn write_parcel(mut to: parcel::Builder<'_>, parcel: &Parcel<&Part>) {
     to.set_step(parcel.step);
     to.set_parameter(parcel.parameter.0);
+    to.set_precision(match parcel.precision {
+        Precision::Float16 => sateen_capnp::Precision::Float16,
+        Precision::Bfloat16 => sateen_capnp::Precision::Bfloat16,
+        _ => sateen_capnp::Precision::Float32,
+    });
     let mut parts = to.init_parts(parcel.parts.len() as u32);
     for (part, place) in parcel.parts.iter().zip(0..) {
         let mut to = parts.reborrow().get(place);
         to.set_shard(part.shard.0);
         to.set_index(part.index);
         to.set_keys(bytemuck::cast_slice(&part.keys));
-        to.set_values(bytemuck::cast_slice(&part.values));
+        to.set_values(bytemuck::cast_slice(&parcel.precision.encode(&part.values)));
     }
 }
 
@@ -91,17 +100,23 @@ pub(crate) fn read_parcel(from: parcel::Reader<'_>) -> Result<Parcel> {
     if parts.len() > MAX_PARTS {
         return Err(Error::failed(format!("a message can hold at most {MAX_PARTS} parts")));
     }
+    let precision = match from.get_precision()? {
+        sateen_capnp::Precision::Float32 => Precision::Float32,
+        sateen_capnp::Precision::Float16 => Precision::Float16,
+        sateen_capnp::Precision::Bfloat16 => Precision::Bfloat16,
+    };
     let parts = parts.iter().map(|part| {
         Ok(Part {
             shard: ShardId(part.get_shard()),
             index: part.get_index(),
-            keys: read_values(part.get_keys()?)?,
-            values: read_values(part.get_values()?)?,
+            keys: read_keys(part.get_keys()?)?,
+            values: read_values(part.get_values()?, precision)?,
         })
     });
     Ok(Parcel {
         step: from.get_step(),
         parameter: ParameterId(from.get_parameter()),
+        precision,
         parts: parts.collect::<Result<_>>()?,
     })
 }

@@ -19,7 +19,9 @@ mod sateen_capnp {
 }
 
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};
-pub use messages::{Change, Command, Conditions, News, Notice, Parcel, Seen, Swap, Welcome};
+pub use messages::{
+    Change, Command, Conditions, Increments, News, Notice, Parcel, Seen, Swap, Welcome,
+};
 pub use orders::{Comparison, Order, Updates};
 pub use outcome::CallError;
 pub use router::{Attempts, MESSAGE_BYTES, Router};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sateen_model::{Level, Levels, Message, Mode, ParameterId, Part, ShardMap, Trainer};
+use sateen_model::{Level, Levels, Message, Mode, ParameterId, Part, Precision, ShardMap, Trainer};
 use serde::{Deserialize, Serialize};
 
 /// Parts of one parameter, for one server. A sender lends its parts, and a receiver owns them.
@@ -13,7 +13,16 @@ pub struct Parcel<P = Part> {
     /// In a sync trainer's pull, its step. A server that is behind that has been superseded.
     pub step: u64,
     pub parameter: ParameterId,
+    /// In which the values travel, or those that answer it.
+    pub precision: Precision,
     pub parts: Vec<P>,
+}
+
+/// A save can hold only what has changed since the `last` one, up to `most` times in a row.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Increments {
+    pub last: Option<PathBuf>,
+    pub most: u32,
 }
 
 /// What a client learns when it joins a job.

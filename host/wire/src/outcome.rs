@@ -58,6 +58,7 @@ pub(crate) fn answer<T: Owned + 'static, V>(
                 Refusal::StaleMap => refused.set_stale_map(()),
                 Refusal::Invalid(message) => refused.set_invalid(message),
                 Refusal::Fenced(message) => refused.set_fenced(message),
+                Refusal::Full(message) => refused.set_full(message),
                 Refusal::Failed(message) => refused.set_failed(message),
             }
             Ok(())
@@ -106,6 +107,7 @@ fn read_refusal(from: refusal::Reader<'_>) -> capnp::Result<Refusal> {
         refusal::StaleMap(()) => Refusal::StaleMap,
         refusal::Invalid(message) => Refusal::Invalid(message?.to_string()?),
         refusal::Fenced(message) => Refusal::Fenced(message?.to_string()?),
+        refusal::Full(message) => Refusal::Full(message?.to_string()?),
         refusal::Failed(message) => Refusal::Failed(message?.to_string()?),
     })
 }

@@ -12,7 +12,7 @@ use sateen_model::{
     ShardId, ShardMap, Stamp, Standing,
 };
 
-use crate::{Order, Parcel};
+use crate::{Increments, Order, Parcel};
 pub use serve::serve_server;
 pub use stub::{FrozenStub, HoldStub, ServerStub};
 
@@ -35,8 +35,13 @@ pub trait ServerService: 'static {
     /// The values of each part's keys.
     async fn pull(&self, parcel: Parcel) -> Result<Vec<Vec<f32>>, Refusal>;
 
-    /// Stages gradients in sync mode, and applies them otherwise.
-    async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<(), Refusal>;
+    /// Stages gradients in sync mode, and applies them otherwise: all parts, or for lack of memory
+    /// none. Returns the bytes up to which a push of several messages need not reserve first.
+    async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal>;
+
+    /// Keeps the memory for a push of these keys, for a while. Parts without any keys give up all
+    /// that is kept for that push. Returns what a push does.
+    async fn reserve(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal>;
 
     /// For the owner of the roster.
     async fn ask(&self, request: Request) -> Result<Reply, Refusal>;
@@ -69,6 +74,7 @@ pub trait ServerService: 'static {
         master: Epoch,
         step: u64,
         shards: Vec<ShardId>,
+        increments: Option<Increments>,
     ) -> Result<Self::Frozen, Refusal>;
 }
 

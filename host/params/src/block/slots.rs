@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::DerefMut;
 use std::sync::Arc;
 
-use sateen_model::{Layout, Parameter, Refusal, Slot, SlotId};
+use sateen_model::{Layout, Parameter, Precision, Refusal, Slot, SlotId};
 
 use super::{Block, Values};
 use crate::column::Column;
@@ -24,8 +24,8 @@ impl Block {
     /// Those of a table, or the values of a dense tensor.
     fn rows(&self) -> usize {
         match &self.values {
-            Values::Table(table) => table.rows(),
-            Values::Dense(dense) => dense.slices().map(|(_, columns)| columns[0].len()).sum(),
+            Values::Table(table) => table.places,
+            Values::Dense(dense) => dense.len(),
         }
     }
 
@@ -47,19 +47,19 @@ impl Block {
                 slices.into_iter().map(|(key, len)| (key, vec![initial; len])).collect(),
             ),
             None => {
-                let mut column = Column::new(width);
-                column.fill(0..rows, initial);
+                let mut column = Column::new(width, Precision::Float32);
+                column.extend(0..rows, initial);
                 Loose::Table(column, rows)
             }
         }
     }
 
-    /// Fills in the keys that came after `loose` was planned. Returns the slot's bytes.
-    fn attach(&mut self, parameter: &Parameter, id: SlotId, slot: &Slot, loose: Loose) -> u64 {
+    /// Fills in the keys that came after `loose` was planned.
+    fn attach(&mut self, id: SlotId, slot: &Slot, loose: Loose) {
         match (&mut self.values, loose) {
             (Values::Table(table), Loose::Table(mut column, rows)) => {
-                // It has more, which are never read, if the shard has gone and is coming back.
-                column.fill(rows..table.rows(), slot.initial);
+                // It has more if the shard has gone and is coming back.
+                column.extend(rows..table.places, slot.initial);
                 table.columns.push(column);
             }
             (Values::Dense(dense), Loose::Dense(mut slices)) => {
@@ -72,28 +72,25 @@ impl Block {
         }
         self.slots.push(slot.clone());
         self.ids.push(id);
-        self.bytes_of_slot(parameter, slot)
     }
 
     fn detach(&mut self, place: usize) -> Loose {
         self.slots.remove(place);
         self.ids.remove(place);
         match &mut self.values {
-            Values::Table(table) => Loose::Table(table.columns.remove(place + 1), table.rows()),
+            Values::Table(table) => Loose::Table(table.columns.remove(place + 1), table.places),
             Values::Dense(dense) => Loose::Dense(
                 dense.0.iter_mut().map(|(&key, it)| (key, it.remove(place + 1))).collect(),
             ),
         }
     }
 
-    /// Puts these slots first, in their order. Returns the bytes of any that it had to add.
-    pub(crate) fn arrange(&mut self, ids: &[SlotId], slots: &[Slot]) -> u64 {
-        let mut added = 0;
+    /// Puts these slots first, in their order. It adds any that it lacks.
+    pub(crate) fn arrange(&mut self, ids: &[SlotId], slots: &[Slot]) {
         for (place, (&id, slot)) in ids.iter().zip(slots).enumerate() {
             let found = self.ids[place..].iter().position(|&own| own == id).map(|it| place + it);
             let found = found.unwrap_or_else(|| {
-                let parameter = &self.schema.clone().parameter;
-                added += self.attach(parameter, id, slot, self.plan(parameter, slot)());
+                self.attach(id, slot, self.plan(&self.schema.parameter, slot)());
                 self.ids.len() - 1
             });
             if found != place {
@@ -107,7 +104,6 @@ impl Block {
                 }
             }
         }
-        added
     }
 }
 
@@ -123,14 +119,15 @@ impl Shard {
                 let shard = lock();
                 let block = shard.blocks.get(&parameter.id());
                 let Some(block) = block.filter(|block| !block.ids.contains(&id)) else { continue };
-                let room = shard.memory.another(block.bytes_of_slot(parameter, slot), parameter)?;
-                (room, block.plan(parameter, slot))
+                let bytes = block.bytes_of_slot(parameter, slot);
+                (shard.memory.budget().grant(bytes, parameter)?, block.plan(parameter, slot))
             };
             let loose = make();
             let Self { blocks, memory, .. } = &mut *lock();
             if let Some(block) = blocks.get_mut(&parameter.id()).filter(|it| !it.ids.contains(&id))
             {
-                memory.add(block.attach(parameter, id, slot, loose));
+                block.attach(id, slot, loose);
+                block.recount(memory);
             }
         }
         Ok(())
@@ -148,8 +145,8 @@ impl Shard {
         block.counts.uncounted.retain(|origin, _| layouts.iter().any(|it| it.origin == *origin));
         for place in (0..block.ids.len()).rev() {
             if !layouts.iter().any(|layout| layout.ids.contains(&block.ids[place])) {
-                self.memory.give_back(block.bytes_of_slot(parameter, &block.slots[place]));
                 dropped.push(block.detach(place));
+                block.recount(&mut self.memory);
             }
         }
         dropped

@@ -6,20 +6,24 @@ use sateen_model::{Kind, ParameterId, ShardId};
 use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::shard_file::Run;
-use super::{Checkpoint, Result};
+use super::read::Item;
+use super::{Checkpoint, Result, SavedParameter};
+use crate::block::Records;
 
 impl Checkpoint {
     /// Reads and checks every file.
     pub fn verify(&self) -> Result<()> {
         self.verify_plugins()?;
-        self.read_all(|_| ())
+        self.read_all(|_, _| ())
     }
 
-    pub(super) fn read_all(&self, mut visit: impl FnMut(Run<'_>)) -> Result<()> {
+    /// Visits the rows and slices of all parameters.
+    pub(super) fn read_all(&self, mut visit: impl FnMut(&SavedParameter, Records)) -> Result<()> {
         (0..self.manifest.shards()).try_for_each(|shard| {
-            self.read_shard(ShardId(shard), |run| {
-                visit(run);
+            self.read_shard(ShardId(shard), |saved, item| {
+                if let Item::Keys(records) = item {
+                    visit(saved, records);
+                }
                 Ok(())
             })
         })
@@ -31,7 +35,7 @@ impl Checkpoint {
         // Adding the keys' hashes makes their order irrelevant, and needs no memory to sort them.
         let mut sums: BTreeMap<ParameterId, u128> = BTreeMap::new();
         let mut bytes = Vec::new();
-        self.read_all(|Run { saved, keys, columns, .. }| {
+        self.read_all(|saved, Records { keys, columns, .. }| {
             let sum = sums.entry(saved.parameter.id()).or_default();
             for (place, key) in keys.iter().enumerate() {
                 bytes.clear();

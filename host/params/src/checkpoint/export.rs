@@ -9,8 +9,8 @@ use std::path::Path;
 use safetensors::{Dtype, View};
 use sateen_model::{Kind, Parameter};
 
-use super::shard_file::Run;
 use super::{Checkpoint, CheckpointError, Result, manifest};
+use crate::block::Records;
 
 /// All weights of a checkpoint, in memory.
 pub struct Export<'a> {
@@ -53,7 +53,7 @@ impl Checkpoint {
     /// Verifies the checkpoint, and gathers its weights.
     pub fn export(&self) -> Result<Export<'_>> {
         let mut gathered: BTreeMap<_, Gathered> = BTreeMap::new();
-        self.read_all(|Run { saved, keys, columns, .. }| {
+        self.read_all(|saved, Records { keys, columns, .. }| {
             let all = gathered.entry(saved.parameter.id()).or_default();
             let starts = (all.weights.len()..).step_by(saved.parameter.width());
             all.keys.extend(keys.iter().map(|&key| key as i64).zip(starts));
@@ -102,7 +102,7 @@ impl Gathered {
 impl Export<'_> {
     /// Replaces `file` whole, or leaves it as it was.
     pub fn write(&self, file: &Path) -> Result<()> {
-        let Checkpoint { path, manifest } = self.checkpoint;
+        let Checkpoint { path, manifest, .. } = self.checkpoint;
         if file.exists() && (!file.is_file() || is_of_checkpoint(file)) {
             return Err(CheckpointError::new(
                 file,

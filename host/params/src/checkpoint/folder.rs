@@ -92,8 +92,10 @@ impl Drop for Pending {
 /// Removes all but the newest `keep` checkpoints of `job`. Others' and unreadable ones stay.
 pub fn prune(folder: &Path, job: &str, keep: usize) -> Result<()> {
     let all = numbered(folder).map_err(CheckpointError::io(folder))?;
-    let own =
-        all.iter().rev().filter(|(_, path)| Manifest::read(path).is_ok_and(|of| of.job == job));
+    let own = all
+        .iter()
+        .rev()
+        .filter(|(_, path)| Manifest::read(path).is_ok_and(|(_, of)| of.job == job));
     own.skip(keep).try_for_each(|(_, path)| discard(path).map_err(CheckpointError::io(path)))
 }
 

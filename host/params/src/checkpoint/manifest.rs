@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::{CheckpointError, Result};
 
 /// The version of the format that is written. Every earlier one must stay readable.
-pub const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 2;
 
 pub(super) const FILE: &str = "manifest";
 const MAGIC: &str = "sateen-checkpoint";
@@ -44,6 +44,9 @@ pub struct Manifest {
 pub struct Contents {
     pub(super) parameters: BTreeMap<String, SavedParameter>,
     pub(super) files: BTreeMap<ShardId, SavedFile>,
+    /// What has changed after each shard's file, oldest first.
+    #[serde(default)]
+    pub(super) increments: BTreeMap<ShardId, Vec<SavedFile>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,8 +73,15 @@ impl SavedParameter {
 }
 
 impl Contents {
+    /// A shard's whole file, and then its increments.
+    pub(super) fn chain(&self, shard: ShardId) -> Vec<SavedFile> {
+        let increments = self.increments.get(&shard).into_iter().flatten();
+        self.files.get(&shard).into_iter().chain(increments).cloned().collect()
+    }
+
     pub fn merge(&mut self, other: Self) {
         self.files.extend(other.files);
+        self.increments.extend(other.increments);
         for (name, theirs) in other.parameters {
             let (keys, updates) = (theirs.keys, theirs.updates);
             let ours = self.parameters.entry(name).or_insert(SavedParameter { keys: 0, ..theirs });
@@ -102,7 +112,14 @@ impl Manifest {
 
     /// Of all shards' files.
     pub fn bytes(&self) -> u64 {
-        self.contents.files.values().fold(0, |sum, file| sum.saturating_add(file.bytes))
+        let Contents { files, increments, .. } = &self.contents;
+        let all = files.values().chain(increments.values().flatten());
+        all.fold(0, |sum, file| sum.saturating_add(file.bytes))
+    }
+
+    /// The most that any shard has.
+    pub fn increments(&self) -> usize {
+        self.contents.increments.values().map(Vec::len).max().unwrap_or(0)
     }
 
     /// `None` unless there is a file for each shard.
@@ -125,7 +142,8 @@ impl Manifest {
         write().map_err(CheckpointError::io(&path))
     }
 
-    pub(super) fn read(folder: &Path) -> Result<Self> {
+    /// With the version of its format.
+    pub(super) fn read(folder: &Path) -> Result<(u32, Self)> {
         let path = folder.join(FILE);
         let damaged = |how: &str| CheckpointError::damaged(&path, how);
         let mut bytes = Vec::new();
@@ -137,18 +155,19 @@ impl Manifest {
         let [MAGIC, format, sum] = head.splitn(3, ' ').collect::<Vec<_>>()[..] else {
             return Err(damaged("its first line is wrong"));
         };
-        if format != FORMAT.to_string() {
-            let reason =
-                format!("it has format {format}, and this version of Sateen reads format {FORMAT}");
+        let Some(format) = (1..=FORMAT).find(|known| known.to_string() == format) else {
+            let reason = format!(
+                "it has format {format}, and this version of Sateen reads formats up to {FORMAT}"
+            );
             return Err(CheckpointError::new(&path, reason));
-        }
+        };
         if sum != checksum(xxh3_128(body.as_bytes())) {
             return Err(damaged("its checksum does not match"));
         }
         let manifest: Self =
             serde_json::from_str(body).map_err(|error| damaged(&error.to_string()))?;
         manifest.sharding().ok_or_else(|| damaged("it lacks a shard"))?;
-        Ok(manifest)
+        Ok((format, manifest))
     }
 }
 

@@ -4,11 +4,12 @@ use std::{iter, mem};
 
 use sateen_model::{Mode, Refusal, Slot};
 
-use super::shard_file::Run;
+use super::read::Item;
 use super::{Checkpoint, CheckpointError, Result, SavedParameter};
 use crate::Shard;
 use crate::block::Block;
 use crate::schema::Schemas;
+use crate::shard::block;
 
 impl SavedParameter {
     /// The column that holds a slot of the same name and shape.
@@ -40,24 +41,33 @@ impl Shard {
             };
         };
         for saved in checkpoint.manifest.parameters() {
-            let mut block = Block::new(&schemas.declare(&saved.parameter).map_err(refused)?);
-            set_updates(&mut block, saved, 0);
-            self.blocks.insert(saved.parameter.id(), block);
+            let schema = schemas.declare(&saved.parameter).map_err(refused)?;
+            self.declare(&schema);
+            set_updates(block(&mut self.blocks, &schema).map_err(refused)?, saved, 0);
         }
-        checkpoint.read_shard(self.id, |Run { saved, updates, keys, mut columns }| {
-            let block = self.blocks.get_mut(&saved.parameter.id()).expect("each has a block");
-            set_updates(block, saved, updates);
-            if keys.is_empty() {
+        checkpoint.read_shard(self.id, |saved, item| {
+            let candidates =
+                saved.parameter.candidates_id().filter(|_| matches!(item, Item::Candidates(_)));
+            let id = candidates.unwrap_or(saved.parameter.id());
+            let block = self.blocks.get_mut(&id).expect("each has a block");
+            let (Item::Keys(mut records) | Item::Candidates(mut records)) = item else {
+                if let Item::Updates(updates) = item {
+                    set_updates(block, saved, updates);
+                }
                 return Ok(());
-            }
-            let (weights, width) = (mem::take(&mut columns[0]), saved.parameter.width());
+            };
+            let (columns, width) = (&mut records.columns, saved.parameter.width());
+            let weights = mem::take(&mut columns[0]);
             let rows = weights.len() / width;
             let slots = block.slots.iter().map(|slot| match saved.column_of(slot) {
                 Some(column) => mem::take(&mut columns[column]),
                 None => vec![slot.initial; rows * slot.width(width)],
             });
-            let columns = iter::once(weights).chain(slots).collect();
-            block.insert(&keys, columns, &mut self.memory).map_err(refused)
+            records.columns = iter::once(weights).chain(slots).collect();
+            // What fitted when it was saved must fit again, so this may use all of the memory.
+            let room =
+                self.memory.budget().lend(block.schema.bytes_of(&records.keys), &saved.parameter);
+            room.map(|_room| block.put(records, &mut self.memory)).map_err(refused)
         })
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use sateen_model::{Epoch, Mode, Position, Refusal, ShardId, TrainerId};
 
 use super::Holdings;
-use crate::checkpoint::{Checkpoint, Contents};
+use crate::checkpoint::{Checkpoint, Contents, Series, write_shards};
 use crate::replica::State;
 use crate::roster::Roster;
 use crate::{HoldId, Receipt, Shard};
@@ -51,20 +51,27 @@ impl Holdings {
     }
 
     /// Keeps what a shard holds now for the save of this number. In sync mode that must be `step`.
-    pub fn freeze(&self, id: ShardId, save: u64, step: u64) -> Result<Receipt, Refusal> {
+    pub fn freeze(
+        &self,
+        id: ShardId,
+        save: u64,
+        step: u64,
+        series: Option<&Series>,
+    ) -> Result<Receipt, Refusal> {
         let freeze = |shard: &mut Shard| match self.mode == Mode::Sync && shard.step != step {
             true => Err(Refusal::StaleMap),
             false => {
-                shard.freeze(save);
+                shard.freeze(save, series);
                 Ok(())
             }
         };
         self.shard(id)?.write(freeze).map(|it| it.1)
     }
 
-    /// Writes a frozen shard's file to `folder`.
-    pub fn save(&self, id: ShardId, save: u64, folder: &Path) -> Result<Contents, Refusal> {
-        let saved = Shard::save(&self.shard(id)?.state, save, folder);
+    /// Writes the files of frozen shards to `folder`, all side by side.
+    pub fn save(&self, ids: &[ShardId], save: u64, folder: &Path) -> Result<Contents, Refusal> {
+        let shards = ids.iter().map(|&id| Ok(&self.shard(id)?.state));
+        let saved = write_shards(&shards.collect::<Result<Vec<_>, Refusal>>()?, save, folder);
         saved.map_err(|error| Refusal::Failed(error.to_string()))
     }
 

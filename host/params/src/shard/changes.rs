@@ -4,13 +4,15 @@
 //! if it takes over: their trainer may have died after it ended its step.
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use sateen_model::{Parameter, ParameterId, Part, PushId, Refusal, Slot, SlotId, Stamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Shard, Staged, staged_bytes};
-use crate::block::{Block, Counts, run_keys};
+use crate::Room;
+use crate::block::{Block, Counts, Records, run_keys};
+use crate::index::ABSENT;
 use crate::journal::{Bulk, Journal, changes, damaged};
 use crate::ledger::Ledger;
 use crate::replica::State;
@@ -30,7 +32,9 @@ pub(crate) enum Change<'a> {
         #[serde(borrow)]
         keys: Bulk<'a>,
         columns: Vec<Bulk<'a>>,
+        steps: Bulk<'a>,
     },
+    Removed(ParameterId, Bulk<'a>),
     Counted(ParameterId, Cow<'a, Counts>),
     Recorded {
         stamp: Stamp,
@@ -53,6 +57,7 @@ impl<'a> Change<'a> {
         (ids, slots): (&'a [SlotId], &'a [Slot]),
         keys: &'a [u64],
         columns: &'a [Vec<f32>],
+        steps: &'a [u64],
     ) -> Self {
         let (keys, columns) = (Bulk::of(keys), columns.iter().map(|it| Bulk::of(it)).collect());
         Self::Stored {
@@ -61,7 +66,12 @@ impl<'a> Change<'a> {
             slots: slots.into(),
             keys,
             columns,
+            steps: Bulk::of(steps),
         }
+    }
+
+    pub(crate) fn removed(table: &Parameter, ids: &'a [u64]) -> Self {
+        Self::Removed(table.id(), Bulk::of(ids))
     }
 
     pub(super) fn counted(block: &'a Block) -> Self {
@@ -77,15 +87,16 @@ impl<'a> Change<'a> {
 #[derive(Default)]
 pub(super) struct Copying {
     parameters: VecDeque<ParameterId>,
-    /// The keys of the first of them, and how many of those are sent.
-    list: Option<(Vec<u64>, usize)>,
+    /// The next stage of the walk through the first of them, and the keys that are left of the last.
+    stage: usize,
+    met: Vec<u64>,
 }
 
 impl Shard {
     fn make(&mut self, change: Change<'_>, schemas: &Schemas) -> Result<(), Refusal> {
         match change {
             Change::Declared(parameter) => _ = self.declare(&schemas.declare(&parameter)?),
-            Change::Stored { parameter, mut ids, mut slots, keys, mut columns } => {
+            Change::Stored { parameter, mut ids, mut slots, keys, mut columns, steps } => {
                 let block = self.blocks.get_mut(&parameter).ok_or_else(damaged)?;
                 if ids.len() != slots.len() || ids.len() + 1 != columns.len() {
                     return Err(damaged());
@@ -98,15 +109,21 @@ impl Shard {
                     slots.to_mut().remove(place);
                     columns.remove(place + 1);
                 }
-                let (keys, columns) =
-                    (keys.values(), Vec::from_iter(columns.iter().map(Bulk::values)));
-                self.memory.add(block.arrange(&ids, &slots));
-                let parameter = &block.schema.parameter;
-                let is_one = parameter.is_table() || keys.len() == 1;
-                if !is_one || !fits(parameter, &block.slots[..ids.len()], &keys, &columns) {
+                let columns = columns.iter().map(Bulk::values).collect();
+                let records = Records { keys: keys.values(), columns, steps: steps.values() };
+                block.arrange(&ids, &slots);
+                let (parameter, keys) = (&block.schema.parameter, &records.keys);
+                if !(parameter.is_table() || keys.len() == 1)
+                    || records.steps.len() != keys.len() * usize::from(parameter.storage().evicts())
+                    || !fits(parameter, &block.slots[..ids.len()], keys, &records.columns)
+                {
                     return Err(damaged());
                 }
-                block.put(&keys, columns, &mut self.memory);
+                block.put(records, &mut self.memory);
+            }
+            Change::Removed(table, ids) => {
+                let block = self.blocks.get_mut(&table).ok_or_else(damaged)?;
+                block.remove(&ids.values(), &mut self.memory, &mut self.journal);
             }
             Change::Counted(parameter, counts) => {
                 self.blocks.get_mut(&parameter).ok_or_else(damaged)?.counts = counts.into_owned();
@@ -130,7 +147,9 @@ impl Shard {
                 fits(parameter, &[], &part.keys, std::slice::from_ref(&part.values))
                     .then_some(())
                     .ok_or_else(damaged)?;
-                let _room = self.memory.regardless(staged_bytes(&part));
+                let _room = Room {
+                    _held: [self.memory.regardless(staged_bytes(parameter, &part.keys))].into(),
+                };
                 self.staged.insert(key, Staged { part, _room });
             }
             Change::Stepped(step) => (self.step, self.staged) = (step, Default::default()),
@@ -159,42 +178,49 @@ impl State for Shard {
     fn begin_copy(&mut self) {
         self.journal.add(|| Change::Stepped(self.step));
         self.journal.add(|| Change::Ledger(Cow::Borrowed(&self.ledger)));
-        for block in self.blocks.values() {
-            self.journal.add(|| Change::Declared(Cow::Borrowed(&block.schema.parameter)));
-            self.journal.add(|| Change::counted(block));
+        let parameters = || self.blocks.values().map(|block| &block.schema.parameter);
+        let hidden = BTreeSet::from_iter(parameters().filter_map(Parameter::candidates_id));
+        for parameter in parameters().filter(|it| !hidden.contains(&it.id())) {
+            self.journal.add(|| Change::Declared(Cow::Borrowed(parameter)));
         }
+        self.blocks.values().for_each(|block| self.journal.add(|| Change::counted(block)));
         for (&key, staged) in &self.staged {
             self.journal.add(|| Change::staged(key, &staged.part));
         }
-        self.copying = Copying { parameters: self.blocks.keys().copied().collect(), list: None };
+        self.copying =
+            Copying { parameters: self.blocks.keys().copied().collect(), ..Copying::default() };
     }
 
     fn copy_more(&mut self) -> bool {
-        let Copying { parameters, list } = &mut self.copying;
+        let Copying { parameters, stage, met } = &mut self.copying;
         while let Some(block) = parameters.front().and_then(|id| self.blocks.get(id)) {
-            let (keys, sent) = list.get_or_insert_with(|| (block.list(), 0));
-            let parameter = &block.schema.parameter;
-            let places = *sent..keys.len().min(*sent + run_keys(parameter));
-            if places.is_empty() {
-                (_, *list) = (parameters.pop_front(), None);
+            if met.is_empty() {
+                match block.walk(*stage) {
+                    Some(entries) => {
+                        (*stage, *met) = (*stage + 1, entries.iter().map(|it| it.0).collect())
+                    }
+                    None => (*stage, _) = (0, parameters.pop_front()),
+                }
                 continue;
             }
             if self.journal.len() >= COPY_BYTES {
                 return true;
             }
-            *sent = places.end;
-            let columns = Vec::from_iter(
-                (0..=block.slots.len()).map(|it| block.read(keys, places.clone(), it)),
-            );
-            self.journal.add(|| {
-                Change::stored(parameter, (&block.ids, &block.slots), &keys[places], &columns)
-            });
+            let parameter = &block.schema.parameter;
+            let keys = met.split_off(met.len().saturating_sub(run_keys(parameter)));
+            // Some may have been evicted since they were met.
+            let entries = keys.iter().copied().zip(block.places(&keys));
+            let entries = Vec::from_iter(entries.filter(|&(_, place)| place != ABSENT));
+            let Records { keys, columns, steps } =
+                block.read(&entries, &Vec::from_iter(0..=block.slots.len()));
+            let slots = (&block.ids[..], &block.slots[..]);
+            self.journal.add(|| Change::stored(parameter, slots, &keys, &columns, &steps));
         }
         false
     }
 
     fn clear(&mut self) -> Box<dyn Send> {
-        Box::new(std::mem::replace(self, Self::new(self.id, self.memory.budget())))
+        Box::new(std::mem::replace(self, Self::new(self.id, self.sharding, self.memory.budget())))
     }
 
     fn bytes(&self) -> u64 {

@@ -31,7 +31,7 @@ fn fixture(memory: u64) -> Fixture {
         (Lineup::new(Layout::new(VersionId(0), slot("updates"), None)), Worker::default());
     worker.add(VersionId(0), Box::new(Counting(vec![], 13.0)));
     let schema = Arc::new(Schema { parameter, lineup, seed: 0 });
-    let mut shard = Shard::new(ShardId(0), &Budget::new(memory));
+    let mut shard = Shard::new(ShardId(0), Sharding::new(1).unwrap(), &Budget::new(memory));
     shard.declare(&schema);
     Fixture { shard, schema, worker }
 }
@@ -57,7 +57,9 @@ impl Fixture {
 
     fn stage(&mut self, instance: u32, step: u64, rows: &[(u64, f32)]) {
         let id = PushId { trainer: trainer(instance), sequence: step };
-        self.shard.stage(&self.schema, Stamp { id, settled: 0, step }, part(0, rows)).unwrap();
+        self.shard
+            .stage(&self.schema, Stamp { id, settled: 0, step }, part(0, rows), &Room::default())
+            .unwrap();
     }
 
     fn close(&mut self, step: u64, instances: &[u32]) {
@@ -69,7 +71,9 @@ impl Fixture {
     }
 
     fn pull(&mut self, ids: &[u64]) -> Vec<f32> {
-        self.shard.pull(&self.schema, ids).unwrap()
+        let mut values = vec![0.0; ids.len()];
+        self.shard.pull(&self.schema, ids, &mut values).unwrap();
+        values
     }
 
     /// Runs a version that fails on a gradient of 7, with all of `behind` to take over.
@@ -90,8 +94,10 @@ impl Fixture {
         let block = block(&mut self.shard.blocks, &self.schema).unwrap();
         let (layout, _) = self.schema.lineup.running();
         block.arrange(&layout.ids, &layout.slots);
-        let crate::block::Values::Table(table) = &block.values else { unreachable!() };
-        (0..table.rows() as u32).map(|row| table.columns[1].row(row)[0]).collect()
+        let mut slots = vec![0.0; block.keys()];
+        block.table().unwrap().columns[1]
+            .gather(&Vec::from_iter(0..slots.len() as u32), &mut slots);
+        slots
     }
 
     fn rows(&self) -> usize {
@@ -161,16 +167,6 @@ fn a_faulted_batch_stores_no_row() {
 }
 
 #[test]
-fn a_full_server_still_updates_the_rows_that_it_has() {
-    let mut it = fixture(100);
-    it.apply(0, 0, &part(0, &[(1, 1.0), (2, 1.0)])).unwrap();
-    let refused = it.apply(1, 1, &part(0, &[(1, 1.0), (3, 1.0)])).unwrap_err();
-    assert!(refused.to_string().contains("table `t` does not fit"));
-    it.apply(2, 2, &part(0, &[(1, 1.0), (2, 1.0)])).unwrap();
-    assert_eq!(it.pull(&[1, 2, 3]), [-2.0, -2.0, 0.0]);
-}
-
-#[test]
 fn after_a_fault_the_last_version_applies_exactly_the_rest_with_its_own_slots() {
     let mut it = fixture(u64::MAX);
     it.apply(0, 0, &part(0, &[(0, 1.0)])).unwrap();
@@ -215,7 +211,8 @@ fn a_count_begins_with_the_step_even_for_a_version_that_only_takes_over_later() 
 
 #[test]
 fn slots_must_fit_and_give_their_memory_back() {
-    let mut it = fixture(4400);
+    // 100 rows take 512 bytes in each column, and 2,052 in the index.
+    let mut it = fixture(4000);
     it.apply(0, 0, &part(0, &Vec::from_iter((0..100).map(|id| (id, 1.0))))).unwrap();
     it.swap(1, "a", &[0]).unwrap();
     assert!(it.swap(2, "b", &[0, 1]).unwrap_err().to_string().contains("does not fit"));

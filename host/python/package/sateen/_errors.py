@@ -13,6 +13,10 @@ class FailedError(Error):
     """The job has ended or failed, no longer accepts this trainer, or the connection is closed."""
 
 
+class FullError(Error):
+    """A server lacks the memory for a push, so none of it is applied. The trainer can go on."""
+
+
 class TimedOutError(Error, TimeoutError):
     """There was no answer in time: within the job's `training.timeout`, unless one was given."""
 

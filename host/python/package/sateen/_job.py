@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import Literal, SupportsFloat
+from typing import Literal, SupportsFloat, TypedDict
 
 from numpy.typing import ArrayLike
 
@@ -20,6 +20,18 @@ from sateen._pieces import Mirror, Pieces
 from sateen._store import Store
 
 Init = Literal["zeros", "normal", "uniform"]
+Precision = Literal["float32", "float16", "bfloat16"]
+
+
+class TableOptions(TypedDict, total=False):
+    """What the modules of `sateen.torch` pass on to `Job.table`."""
+
+    dtype: Precision
+    transfer: Precision
+    admit_after: int
+    max_candidates: int | None
+    evict_after: int | None
+    max_rows: int | None
 
 
 class Job(Remote):
@@ -67,14 +79,32 @@ class Job(Remote):
         init: Init = "zeros",
         *,
         scale: float = 0.01,
+        dtype: Precision = "float32",
+        transfer: Precision = "float32",
+        admit_after: int = 1,
+        max_candidates: int | None = None,
+        evict_after: int | None = None,
+        max_rows: int | None = None,
     ) -> Table:
         """Opens a table, which the first caller creates. All must give the same arguments.
 
         `scale` is the standard deviation for "normal", and the largest magnitude for "uniform".
+
+        The weights are stored as `dtype`. This handle's rows and gradients travel as `transfer`,
+        which alone may differ between callers. An id gets its row in its update number
+        `admit_after`, and at most `max_candidates` ids without one are counted. A row goes after
+        `evict_after` steps without an update, or as the least recently updated beyond `max_rows`.
         """
         name, dim = text(name, "name"), _arguments.whole(dim, "dim", 1, 2**32 - 1)
-        optimizer, scale = text(optimizer, "optimizer"), _arguments.real(scale, "scale")
-        return Table(self._native.table(name, dim, optimizer, text(init, "init"), scale), name, dim)
+        words = {"init": init, "dtype": dtype, "transfer": transfer}
+        limits = dict(max_candidates=max_candidates, evict_after=evict_after, max_rows=max_rows)
+        choices: dict[str, object] = {key: text(word, key) for key, word in words.items()}
+        for key, limit in limits.items():
+            choices[key] = None if limit is None else _arguments.whole(limit, key, 1)
+        choices["scale"] = _arguments.real(scale, "scale")
+        choices["admit_after"] = _arguments.whole(admit_after, "admit_after", 1, 2**32 - 1)
+        table = self._native.table(name, dim, text(optimizer, "optimizer"), choices)
+        return Table(table, name, dim)
 
     def dense(self, name: str, initial: ArrayLike, optimizer: str = "default") -> Dense:
         """Opens a dense tensor. A checkpoint's values win, and then the first trainer's."""

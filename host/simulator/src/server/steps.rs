@@ -114,7 +114,7 @@ impl Server {
             own.into_iter().for_each(|shard| server.holdings.thaw(shard, save));
         });
         let freeze = |&shard, _: &mut Worker| {
-            let (job, receipt) = (&self.world.job, self.holdings.freeze(shard, save, step)?);
+            let (job, receipt) = (&self.world.job, self.holdings.freeze(shard, save, step, None)?);
             let part = Part { shard, keys: vec![job.shared_row(shard)], ..Part::default() };
             let row = self.holdings.schema(job.table.id());
             let row = row.and_then(|schema| self.holdings.pull(&schema, &part, 0));

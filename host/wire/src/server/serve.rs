@@ -48,11 +48,12 @@ impl<S: ServerService> server::Server for Served<S> {
         results: server::PullResults,
     ) -> capnp::Result<()> {
         let parcel = read_parcel(params.get()?.get_parcel()?)?;
+        let precision = parcel.precision;
         answer(results, self.load.admit(self.service.pull(parcel)).await, |to, parts| {
             let mut list = to.init_done().init_parts(parts.len() as u32);
             for (values, place) in parts.iter().zip(0..) {
-                self.load.queued(size_of_val(values.as_slice()));
-                list.set(place, bytemuck::cast_slice(values));
+                self.load.queued(values.len() * precision.bytes());
+                list.set(place, bytemuck::cast_slice(&precision.encode(values)));
             }
             Ok(())
         })
@@ -66,7 +67,19 @@ impl<S: ServerService> server::Server for Served<S> {
         let parcel = read_parcel(params.get()?.get_parcel()?)?;
         let stamp = read_stamp(params.get()?.get_stamp()?)?;
         drop(params);
-        answer(results, self.load.admit(self.service.push(parcel, stamp)).await, nothing)
+        answer(results, self.load.admit(self.service.push(parcel, stamp)).await, number)
+    }
+
+    async fn reserve(
+        self: Rc<Self>,
+        params: server::ReserveParams,
+        results: server::ReserveResults,
+    ) -> capnp::Result<()> {
+        let params = params.get()?;
+        let call = self
+            .service
+            .reserve(read_parcel(params.get_parcel()?)?, read_stamp(params.get_stamp()?)?);
+        answer(results, self.load.admit(call).await, number)
     }
 
     async fn ask(
@@ -159,6 +172,7 @@ impl<S: ServerService> server::Server for Served<S> {
             Epoch(params.get_master()),
             params.get_step(),
             unpack(params.get_shards()?)?,
+            unpack(params.get_increments()?)?,
         );
         answer(results, self.load.admit(call).await, |to, frozen| {
             to.init_done().set_frozen(capnp_rpc::new_client(self.beside(frozen)));

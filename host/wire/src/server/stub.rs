@@ -16,7 +16,7 @@ use crate::codec::{json, pack, read_json, read_values, write_parcel, write_stamp
 use crate::outcome::{call, unpacked};
 use crate::sateen_capnp::{frozen, hold, server};
 use crate::transport::{Connection, connect};
-use crate::{CallError, Order, Parcel};
+use crate::{CallError, Increments, Order, Parcel};
 
 type Result<T> = std::result::Result<T, CallError>;
 
@@ -54,16 +54,27 @@ impl ServerStub {
         let mut request = self.client.pull_request();
         write_parcel(request.get().init_parcel(), parcel);
         call(request, |pulled| {
-            pulled.get_parts()?.iter().map(|values| read_values(values?)).collect()
+            pulled
+                .get_parts()?
+                .iter()
+                .map(|values| read_values(values?, parcel.precision))
+                .collect()
         })
         .await
     }
 
-    pub async fn push(&self, parcel: &Parcel<&Part>, stamp: Stamp) -> Result<()> {
+    pub async fn push(&self, parcel: &Parcel<&Part>, stamp: Stamp) -> Result<u64> {
         let mut request = self.client.push_request();
         write_stamp(request.get().init_stamp(), stamp);
         write_parcel(request.get().init_parcel(), parcel);
-        call(request, |_| Ok(())).await
+        call(request, |count| Ok(count.get_value())).await
+    }
+
+    pub async fn reserve(&self, parcel: &Parcel<&Part>, stamp: Stamp) -> Result<u64> {
+        let mut request = self.client.reserve_request();
+        write_stamp(request.get().init_stamp(), stamp);
+        write_parcel(request.get().init_parcel(), parcel);
+        call(request, |count| Ok(count.get_value())).await
     }
 
     pub async fn ask(&self, asked: &Request) -> Result<Reply> {
@@ -120,11 +131,18 @@ impl ServerStub {
         call(request, |held| Ok(HoldStub { step: held.get_step(), client: held.get_hold()? })).await
     }
 
-    pub async fn freeze(&self, master: Epoch, step: u64, shards: &[ShardId]) -> Result<FrozenStub> {
+    pub async fn freeze(
+        &self,
+        master: Epoch,
+        step: u64,
+        shards: &[ShardId],
+        increments: Option<&Increments>,
+    ) -> Result<FrozenStub> {
         let mut request = self.client.freeze_request();
         request.get().set_master(master.0);
         request.get().set_step(step);
         request.get().set_shards(&pack(shards)?);
+        request.get().set_increments(&pack(&increments)?);
         call(request, |chilled| chilled.get_frozen().map(FrozenStub)).await
     }
 }

@@ -1,6 +1,6 @@
 """`nn.Embedding` and `nn.EmbeddingBag`, on a table."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -9,9 +9,12 @@ from torch.nn import functional
 
 from sateen import _arguments
 from sateen._errors import InvalidError
-from sateen._job import Init, Job
+from sateen._job import Init, Job, TableOptions
 from sateen.torch import _tensors
 from sateen.torch._rows import Rows
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Embedding(Rows):
@@ -42,6 +45,7 @@ class EmbeddingBag(Rows):
         scale: float = 0.01,
         padding_idx: int | None = None,
         freeze: bool = False,
+        **options: "Unpack[TableOptions]",
     ) -> None:
         if mode not in ("sum", "mean", "max"):
             raise _arguments.unexpected('`mode` to be "sum", "mean" or "max"', mode)
@@ -54,6 +58,7 @@ class EmbeddingBag(Rows):
             scale=scale,
             padding_idx=padding_idx,
             freeze=freeze,
+            **options,
         )
         self.mode = mode
         self.include_last_offset = include_last_offset

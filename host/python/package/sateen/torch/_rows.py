@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,9 +13,12 @@ from torch.autograd.function import once_differentiable
 from sateen import _arguments
 from sateen._arguments import Floats, Ids
 from sateen._errors import InvalidError
-from sateen._job import Init, Job
+from sateen._job import Init, Job, TableOptions
 from sateen._parameters import Prefetch, Table
 from sateen.torch import _tensors
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _Self = TypeVar("_Self", bound="Rows")
 
@@ -66,6 +69,7 @@ class Rows(nn.Module):
         scale: float = 0.01,
         padding_idx: int | None = None,
         freeze: bool = False,
+        **options: "Unpack[TableOptions]",
     ) -> None:
         super().__init__()
         if not isinstance(job, Job):
@@ -75,7 +79,7 @@ class Rows(nn.Module):
             self._padding = np.uint64(_arguments.one_id(padding_idx, "padding_idx"))
         self._job = job
         self._prefetches = _Prefetches(maxlen=MAX_PREFETCHES)
-        self.table: Table = job.table(name, embedding_dim, optimizer, init, scale=scale)
+        self.table: Table = job.table(name, embedding_dim, optimizer, init, scale=scale, **options)
         self.freeze = freeze
         """While it is true, the rows get no gradients."""
         # It follows `to`, so it tells the device and type that the rest of the model has.

@@ -1,0 +1,165 @@
+//! Sends the parts of a pull or a push to their shards' owners.
+//!
+//! A server takes a message whole or not at all. So a push of several first has each reserve its
+//! memory, unless they have all just said that they have plenty.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use sateen_model::{Parameter, Part, Precision, Refusal, ServerId, ShardMap};
+use sateen_wire::{CallError, MESSAGE_BYTES, Parcel, ServerStub};
+
+use crate::pushes::Push;
+use crate::session::Session;
+use crate::{Error, Result};
+
+/// For how long a server's word about its memory is relied on.
+const ALLOWANCE_LIMIT: Duration = Duration::from_secs(1);
+
+/// The bytes that each server takes in a push without a reservation, and when it said so.
+pub(crate) type Allowances = RefCell<BTreeMap<ServerId, (u64, Instant)>>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Cargo<'a> {
+    pub(crate) parameter: &'a Parameter,
+    pub(crate) parts: &'a [Part],
+    /// That of a sync trainer's pull.
+    pub(crate) step: u64,
+    pub(crate) transfer: Precision,
+}
+
+/// Some of a cargo's parts, for one server.
+pub(crate) struct Message {
+    owner: ServerId,
+    pub(crate) places: Vec<usize>,
+    bytes: usize,
+}
+
+impl Session {
+    /// After [`Error::Full`], none of it is applied.
+    pub(crate) async fn push(&self, push: &Push) -> Result<()> {
+        let Push { parameter, transfer, parts, stamp, needs_room } = push;
+        let cargo = Cargo { parameter, parts, step: 0, transfer: *transfer };
+        if *needs_room && !self.may_send_unasked(cargo) {
+            self.reserve(push, cargo).await?;
+        }
+        let calls = Cell::new(0);
+        let call = async |server: &ServerStub, parcel: &Parcel<&Part>| {
+            calls.set(calls.get() + 1);
+            server.push(parcel, *stamp).await
+        };
+        match self.scatter(cargo, call, |message, bytes| self.allow(&message, bytes)).await {
+            Err(Error::Full(why)) if calls.get() > 1 => {
+                Err(Error::Failed(format!("{why}; a part of the push may have been applied")))
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn may_send_unasked(&self, cargo: Cargo<'_>) -> bool {
+        let Ok(map) = self.router.map() else { return true };
+        let (messages, allowances) =
+            (cargo.messages(&map, 0..cargo.parts.len()), self.allowances.borrow());
+        let mut totals = BTreeMap::<_, u64>::new();
+        messages.iter().for_each(|it| *totals.entry(it.owner).or_default() += it.bytes as u64);
+        let is_allowed = |(owner, total): (&ServerId, &u64)| {
+            allowances
+                .get(owner)
+                .is_some_and(|(bytes, at)| bytes >= total && at.elapsed() < ALLOWANCE_LIMIT)
+        };
+        messages.len() == 1 || totals.iter().all(is_allowed)
+    }
+
+    fn allow(&self, message: &Message, bytes: u64) {
+        let allowances = &mut *self.allowances.borrow_mut();
+        if allowances.insert(message.owner, (bytes, Instant::now())).is_none() {
+            allowances.retain(|_, (_, at)| at.elapsed() < ALLOWANCE_LIMIT);
+        }
+    }
+
+    async fn reserve(&self, Push { stamp, .. }: &Push, cargo: Cargo<'_>) -> Result<()> {
+        let call = async |server: &ServerStub, parcel: &Parcel<&Part>| {
+            server.reserve(parcel, *stamp).await
+        };
+        let bare = |part: &Part| Part { keys: part.keys.clone(), values: Vec::new(), ..*part };
+        let mut parts = Vec::from_iter(cargo.parts.iter().map(bare));
+        let done = |message, bytes| self.allow(&message, bytes);
+        let reserved = self.scatter(Cargo { parts: &parts, ..cargo }, call, done).await;
+        if let Err(Error::Full(_)) = reserved {
+            parts.iter_mut().for_each(|part| part.keys.clear());
+            self.scatter(Cargo { parts: &parts, ..cargo }, call, |_, _| ()).await?;
+        }
+        reserved
+    }
+
+    /// Sends each part to its shard's owner until it is answered. `done` gets each message's answer.
+    pub(crate) async fn scatter<T>(
+        &self,
+        cargo: Cargo<'_>,
+        call: impl AsyncFn(&ServerStub, &Parcel<&Part>) -> std::result::Result<T, CallError>,
+        mut done: impl FnMut(Message, T),
+    ) -> Result<()> {
+        let Cargo { parameter, parts, step, transfer } = cargo;
+        let mut pending: Vec<usize> = (0..parts.len()).collect();
+        self.limited("the servers", async |attempts| {
+            let send = async |message: Message| {
+                let parts = message.places.iter().map(|&place| &parts[place]).collect();
+                let parcel = Parcel { step, parameter: parameter.id(), precision: transfer, parts };
+                let call = async |server: &ServerStub| call(server, &parcel).await;
+                (self.router.call_with(message.owner, Some(message.bytes), call).await, message)
+            };
+            let mut map = self.router.map()?;
+            loop {
+                let messages = cargo.messages(&map, pending.drain(..));
+                let mut answers: FuturesUnordered<_> = messages.into_iter().map(&send).collect();
+                let mut refusal = None;
+                // A full server does not end the wait, or a reservation could come after its release.
+                while let Some((outcome, message)) = answers.next().await {
+                    match attempts.judge(outcome) {
+                        Ok(Some(answer)) => done(message, answer),
+                        Ok(None) => pending.extend(message.places),
+                        Err(full @ Refusal::Full(_)) => refusal = Some(full),
+                        Err(refusal) => return Err(refusal),
+                    }
+                }
+                if refusal.is_some() || pending.is_empty() {
+                    return refusal.map_or(Ok(()), Err);
+                }
+                map = self.router.recover(&map, attempts).await?;
+            }
+        })
+        .await
+    }
+}
+
+impl Cargo<'_> {
+    /// Packs the parts at `places`.
+    fn messages(&self, map: &ShardMap, places: impl Iterator<Item = usize>) -> Vec<Message> {
+        let mut messages: Vec<Message> = Vec::new();
+        // The place of each server's latest message.
+        let mut open: BTreeMap<ServerId, usize> = BTreeMap::new();
+        for place in places {
+            let Part { shard, keys, .. } = &self.parts[place];
+            let owner = map.owner(*shard);
+            let bytes = size_of_val(&keys[..]) + self.parameter.values_of(keys) * size_of::<f32>();
+            match open
+                .get(&owner)
+                .map(|&at| &mut messages[at])
+                .filter(|it| it.bytes < MESSAGE_BYTES)
+            {
+                Some(message) => {
+                    message.places.push(place);
+                    message.bytes += bytes;
+                }
+                None => {
+                    open.insert(owner, messages.len());
+                    messages.push(Message { owner, places: vec![place], bytes });
+                }
+            }
+        }
+        messages
+    }
+}

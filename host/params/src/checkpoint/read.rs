@@ -1,0 +1,242 @@
+//! Reads a shard's files, of any format, as one.
+//!
+//! It begins with the newest, and leaves out what a newer one has changed or removed. So a reader
+//! never holds a row that it has to drop again.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::path::Path;
+
+use sateen_model::{Parameter, ParameterId, Precision, ShardId, Sharding, all_finite};
+
+use super::manifest::{FORMAT, SavedFile};
+use super::shard_file::{END, Hashed, MAGIC, REMOVED, RUN, UPDATES, path_of};
+use super::{Checkpoint, CheckpointError, Result, SavedParameter};
+use crate::block::{Records, run_keys};
+use crate::schema::column_widths;
+
+/// Something that a shard has of a parameter.
+pub(super) enum Item {
+    /// The shard's own update count.
+    Updates(u64),
+    Keys(Records),
+    /// Rows of the table's [candidates](Parameter::candidates).
+    Candidates(Records),
+}
+
+enum Entry {
+    Updates(u64),
+    Run(Records),
+    Removed(Vec<u64>),
+}
+
+/// By id: a parameter, and its candidates if the id is theirs.
+type Known<'a> = BTreeMap<ParameterId, (&'a SavedParameter, Option<Parameter>)>;
+
+impl Checkpoint {
+    /// What it visits is well-formed, but only a return of `Ok` shows it unaltered.
+    pub(super) fn read_shard(
+        &self,
+        shard: ShardId,
+        mut visit: impl FnMut(&SavedParameter, Item) -> Result<()>,
+    ) -> Result<()> {
+        let chain = self.manifest.contents.chain(shard);
+        let Some(sharding) = self.manifest.sharding().filter(|_| !chain.is_empty()) else {
+            let path = path_of(&self.path, shard, 0);
+            return Err(CheckpointError::damaged(&path, "the manifest does not list it"));
+        };
+        let mut known = Known::new();
+        for saved in self.manifest.contents.parameters.values() {
+            known.extend(saved.parameter.candidates().map(|it| (it.id(), (saved, Some(it)))));
+            known.insert(saved.parameter.id(), (saved, None));
+        }
+
+        let (mut counted, mut newer) = (BTreeSet::new(), BTreeMap::<_, HashSet<u64>>::new());
+        for (place, expected) in chain.iter().enumerate().rev() {
+            let path = &path_of(&self.path, shard, place);
+            let mut met: BTreeMap<_, Vec<u64>> = BTreeMap::new();
+            Reader::open(path, expected, (shard, sharding), &known)?.read(
+                expected,
+                |id, entry| {
+                    let (saved, candidates) = &known[&id];
+                    let mut note = |keys: &[u64]| {
+                        met.entry(id).or_default().extend(keys.iter().filter(|_| place > 0));
+                    };
+                    let item = match entry {
+                        Entry::Updates(it) if candidates.is_none() && counted.insert(id) => {
+                            Item::Updates(it)
+                        }
+                        Entry::Updates(_) => return Ok(()),
+                        Entry::Removed(ids) => {
+                            note(&ids);
+                            return Ok(());
+                        }
+                        Entry::Run(mut records) => {
+                            note(&records.keys);
+                            newer
+                                .get(&id)
+                                .into_iter()
+                                .for_each(|newer| leave_out(&mut records, newer));
+                            match candidates {
+                                _ if records.keys.is_empty() => return Ok(()),
+                                Some(_) => Item::Candidates(records),
+                                None => Item::Keys(records),
+                            }
+                        }
+                    };
+                    if saved.is_whole() { visit(saved, item) } else { Ok(()) }
+                },
+            )?;
+            met.into_iter().for_each(|(id, keys)| newer.entry(id).or_default().extend(keys));
+        }
+        Ok(())
+    }
+}
+
+fn leave_out(Records { keys, columns, steps }: &mut Records, newer: &HashSet<u64>) {
+    fn retain<T: Copy>(values: &mut Vec<T>, stays: &[bool]) {
+        let width = values.len() / stays.len();
+        let mut end = 0;
+        for place in (0..stays.len()).filter(|&place| stays[place]) {
+            values.copy_within(place * width..(place + 1) * width, end);
+            end += width;
+        }
+        values.truncate(end);
+    }
+    let stays = Vec::from_iter(keys.iter().map(|key| !newer.contains(key)));
+    if stays.contains(&false) {
+        [keys, steps].into_iter().for_each(|values| retain(values, &stays));
+        columns.iter_mut().for_each(|values| retain(values, &stays));
+    }
+}
+
+struct Reader<'a> {
+    path: &'a Path,
+    file: Hashed<BufReader<File>>,
+    shard: ShardId,
+    sharding: Sharding,
+    known: &'a Known<'a>,
+}
+
+impl<'a> Reader<'a> {
+    fn open(
+        path: &'a Path,
+        expected: &SavedFile,
+        (shard, sharding): (ShardId, Sharding),
+        known: &'a Known<'a>,
+    ) -> Result<Self> {
+        let file = File::open(path).map_err(CheckpointError::io(path))?;
+        let bytes = file.metadata().map_err(CheckpointError::io(path))?.len();
+        if bytes != expected.bytes {
+            let how = format!("it has {bytes} bytes instead of {}", expected.bytes);
+            return Err(CheckpointError::damaged(path, how));
+        }
+        Ok(Self { path, file: Hashed::new(BufReader::new(file)), shard, sharding, known })
+    }
+
+    fn damaged(&self, how: &str) -> CheckpointError {
+        CheckpointError::damaged(self.path, how)
+    }
+
+    fn take<T: bytemuck::Pod>(&mut self, len: usize) -> Result<Vec<T>> {
+        self.file.take(len).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => self.damaged("it ends too early"),
+            _ => CheckpointError::new(self.path, error),
+        })
+    }
+
+    fn three(&mut self) -> Result<[u64; 3]> {
+        self.take(3).map(|numbers| [numbers[0], numbers[1], numbers[2]])
+    }
+
+    fn read(
+        mut self,
+        expected: &SavedFile,
+        mut visit: impl FnMut(ParameterId, Entry) -> Result<()>,
+    ) -> Result<()> {
+        let [magic, format, shard] = self.three()?;
+        if [magic, shard] != [MAGIC, self.shard.0.into()] || !(1..=FORMAT.into()).contains(&format)
+        {
+            return Err(self.damaged("its header is wrong"));
+        }
+        if format == 1 { self.read_sections(&mut visit) } else { self.read_entries(&mut visit) }?;
+        match self.file.summary() == *expected {
+            true => Ok(()),
+            false => Err(self.damaged("its checksum does not match")),
+        }
+    }
+
+    fn read_sections(
+        &mut self,
+        visit: &mut impl FnMut(ParameterId, Entry) -> Result<()>,
+    ) -> Result<()> {
+        for _ in 0..self.take::<u64>(1)?[0] {
+            let [id, updates, mut left] = self.three()?;
+            let (id, most) = (ParameterId(id), run_keys(self.parameter(ParameterId(id))?) as u64);
+            visit(id, Entry::Updates(updates))?;
+            while left > 0 {
+                visit(id, Entry::Run(self.run(id, left.min(most))?))?;
+                left -= left.min(most);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_entries(
+        &mut self,
+        visit: &mut impl FnMut(ParameterId, Entry) -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            let [kind, id, number] = self.three()?;
+            let id = ParameterId(id);
+            let entry = match kind {
+                END => return Ok(()),
+                UPDATES => self.parameter(id).map(|_| Entry::Updates(number))?,
+                RUN => Entry::Run(self.run(id, number)?),
+                REMOVED => Entry::Removed(self.keys(id, number)?),
+                _ => return Err(self.damaged("it holds an unknown entry")),
+            };
+            visit(id, entry)?;
+        }
+    }
+
+    fn parameter(&self, id: ParameterId) -> Result<&'a Parameter> {
+        let (saved, candidates) =
+            self.known.get(&id).ok_or_else(|| self.damaged("it holds an unknown parameter"))?;
+        Ok(candidates.as_ref().unwrap_or(&saved.parameter))
+    }
+
+    fn keys(&mut self, id: ParameterId, count: u64) -> Result<Vec<u64>> {
+        let parameter = self.parameter(id)?;
+        if !(1..=run_keys(parameter) as u64).contains(&count) {
+            return Err(self.damaged("a run has a wrong length"));
+        }
+        let keys = self.take(count as usize)?;
+        match self.sharding.holds(self.shard, parameter, &keys) {
+            true => Ok(keys),
+            false => Err(self.damaged("it holds a key of another shard")),
+        }
+    }
+
+    fn run(&mut self, id: ParameterId, count: u64) -> Result<Records> {
+        let (parameter, keys) = (self.parameter(id)?, self.keys(id, count)?);
+        let steps = self.take(if parameter.storage().evicts() { keys.len() } else { 0 })?;
+        let slots = match &self.known[&id] {
+            (saved, None) => &saved.slots[..],
+            (_, Some(_)) => &[],
+        };
+        let (rows, mut columns) = (parameter.values_of(&keys) / parameter.width(), Vec::new());
+        for width in column_widths(parameter, slots) {
+            let dtype = parameter.storage().dtype;
+            let column = if columns.is_empty() && dtype != Precision::Float32 {
+                dtype.decode(bytemuck::cast_slice(&self.take::<u16>(rows * width)?))
+            } else {
+                Some(self.take(rows * width)?)
+            };
+            let column = column.filter(|column| all_finite(column));
+            columns.push(column.ok_or_else(|| self.damaged("it holds NaN or infinity"))?);
+        }
+        Ok(Records { keys, columns, steps })
+    }
+}

@@ -1,0 +1,161 @@
+//! Writes frozen shards to their files.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+
+use parking_lot::{Mutex, MutexGuard};
+use sateen_model::{Parameter, ShardId};
+
+use super::manifest::{FORMAT, SavedFile};
+use super::shard_file::{END, Hashed, MAGIC, REMOVED, RUN, UPDATES, path_of};
+use super::{CheckpointError, Contents, Result, SavedParameter};
+use crate::Shard;
+use crate::block::{Block, Records, run_keys};
+
+/// Runs that one shard writes before the next has its turn.
+const RUNS_A_TURN: usize = 4;
+
+/// The shards take turns, so that none keeps rows set aside for long. Each is locked only while a
+/// run is copied.
+pub(crate) fn write_shards(shards: &[&Mutex<Shard>], save: u64, folder: &Path) -> Result<Contents> {
+    let writers = shards.iter().map(|shard| Writer::begin(shard, save, folder));
+    let mut writers = writers.collect::<Result<Vec<_>>>()?;
+    while writers.iter().any(|writer| !writer.unwritten.is_empty()) {
+        writers
+            .iter_mut()
+            .try_for_each(|it| it.take_turn().map_err(CheckpointError::io(&it.path)))?;
+    }
+    let mut contents = Contents::default();
+    for writer in writers {
+        let failed = writer.path.clone();
+        contents.merge(writer.end().map_err(CheckpointError::io(&failed))?);
+    }
+    Ok(contents)
+}
+
+struct Writer<'a> {
+    shard: &'a Mutex<Shard>,
+    id: ShardId,
+    save: u64,
+    path: PathBuf,
+    /// The files before this one.
+    chain: Vec<SavedFile>,
+    /// `None` if those are enough.
+    file: Option<Hashed<BufWriter<File>>>,
+    contents: Contents,
+    /// The last is being written.
+    unwritten: Vec<Parameter>,
+}
+
+fn gone() -> io::Error {
+    io::Error::other("the shard has moved")
+}
+
+impl<'a> Writer<'a> {
+    fn begin(shard: &'a Mutex<Shard>, save: u64, folder: &Path) -> Result<Self> {
+        let (id, (chain, file, contents, unwritten)) = (shard.lock().id, Default::default());
+        let path = path_of(folder, id, 0);
+        let mut writer = Self { shard, id, save, path, chain, file, contents, unwritten };
+        writer.open(folder).map_err(CheckpointError::io(&writer.path)).map(|()| writer)
+    }
+
+    fn lock(&self) -> io::Result<MutexGuard<'a, Shard>> {
+        let is_own = |it: &MutexGuard<'_, Shard>| {
+            it.saving.frozen.as_ref().is_some_and(|it| it.save == self.save)
+        };
+        Some(self.shard.lock()).filter(is_own).ok_or_else(gone)
+    }
+
+    fn open(&mut self, folder: &Path) -> io::Result<()> {
+        let describe = |block: &mut Block| {
+            let (frozen, parameter) = (block.frozen.as_mut()?, block.schema.parameter.clone());
+            let (slots, keys) = (frozen.layout.slots.clone(), frozen.keys as u64);
+            let saved = SavedParameter { parameter, slots, keys, updates: frozen.updates };
+            Some((saved, std::mem::take(&mut frozen.removed)))
+        };
+        let mut shard = self.lock()?;
+        let freeze = shard.saving.frozen.clone().ok_or_else(gone)?;
+        let all = Vec::from_iter(shard.blocks.values_mut().filter_map(describe));
+        drop(shard);
+
+        let hidden =
+            BTreeSet::from_iter(all.iter().filter_map(|it| it.0.parameter.candidates_id()));
+        for (saved, _) in all.iter().filter(|(it, _)| !hidden.contains(&it.parameter.id())) {
+            self.contents.parameters.insert(saved.parameter.name().to_owned(), saved.clone());
+        }
+        if let Some((base, chain)) = freeze.base {
+            for place in 0..chain.len() {
+                share(&path_of(&base, self.id, place), &path_of(folder, self.id, place))?;
+            }
+            (self.path, self.chain) = (path_of(folder, self.id, chain.len()), chain);
+        }
+        if freeze.is_unchanged {
+            return Ok(());
+        }
+        let file = self.file.insert(Hashed::new(BufWriter::new(File::create_new(&self.path)?)));
+        file.put(&[MAGIC, FORMAT.into(), self.id.0.into()])?;
+        for (SavedParameter { parameter, updates, .. }, removed) in all {
+            file.put(&[UPDATES, parameter.id().0, updates])?;
+            for ids in removed.chunks(run_keys(&parameter)) {
+                file.put(&[REMOVED, parameter.id().0, ids.len() as u64])?;
+                file.put(ids)?;
+            }
+            self.unwritten.push(parameter);
+        }
+        Ok(())
+    }
+
+    fn take_turn(&mut self) -> io::Result<()> {
+        for turn in 0..RUNS_A_TURN {
+            let Some(current) = self.unwritten.len().checked_sub(1) else { break };
+            let (mut shard, mut runs, mut is_over) = (self.lock()?, Vec::new(), false);
+            let first = if turn == 0 { 0 } else { current };
+            for (place, parameter) in self.unwritten.iter().enumerate().skip(first) {
+                let block = shard.blocks.get_mut(&parameter.id()).ok_or_else(gone)?;
+                let mut own = block.take_aside().map_err(io::Error::other)?;
+                if place == current {
+                    let run = block.next_run().map_err(io::Error::other)?;
+                    is_over = run.is_none();
+                    own.extend(run.filter(|run| !run.keys.is_empty()));
+                }
+                runs.extend(own.into_iter().map(|run| (parameter, run)));
+            }
+            drop(shard);
+            let file = self.file.as_mut().ok_or_else(gone)?;
+            for (parameter, Records { keys, columns, steps }) in runs {
+                file.put(&[RUN, parameter.id().0, keys.len() as u64])?;
+                file.put(&keys)?;
+                file.put(&steps)?;
+                file.put(&parameter.storage().dtype.encode(&columns[0]))?;
+                columns[1..].iter().try_for_each(|slot| file.put(slot))?;
+            }
+            self.unwritten.truncate(current + usize::from(!is_over));
+        }
+        Ok(())
+    }
+
+    fn end(mut self) -> io::Result<Contents> {
+        if let Some(mut file) = self.file.take() {
+            file.put(&[END; 3])?;
+            self.chain.push(file.summary());
+            file.inner.into_inner()?.sync_all()?;
+        }
+        let saving = &mut self.lock()?.saving;
+        if saving.frozen.as_ref().is_some_and(|freeze| freeze.is_of_series) {
+            saving.chain.clone_from(&self.chain);
+        }
+        self.contents.files.insert(self.id, self.chain.remove(0));
+        self.contents.increments.extend((!self.chain.is_empty()).then_some((self.id, self.chain)));
+        Ok(self.contents)
+    }
+}
+
+/// So that each checkpoint has all its files, and any other can be removed.
+fn share(from: &Path, to: &Path) -> io::Result<()> {
+    let copy = |_| fs::copy(from, to).and_then(|_| File::open(to)?.sync_all());
+    fs::hard_link(from, to).or_else(copy).map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot take it from {}: {error}", from.display()))
+    })
+}

@@ -1,0 +1,58 @@
+//! Finds the memory for a push before any of it is used, so that one which does not fit changes
+//! nothing.
+
+use std::collections::BTreeMap;
+
+use sateen_model::{Mode, Part, PushId, Refusal, ShardId};
+
+use super::Holdings;
+use crate::shard::staged_bytes;
+use crate::{Room, Schema};
+
+/// A push of less than this share of the spare memory needs no reservation. Its rows take some times
+/// its size, and many trainers push at once.
+const UNASKED_SHARE: u64 = 256;
+
+/// Those that are reserved for messages to come, by their first parts.
+pub(super) type Rooms = BTreeMap<(PushId, ShardId, u32), Room>;
+
+impl Holdings {
+    /// For all parts of one message, or for none. They have passed [`crate::Shard::check_keys`].
+    pub fn make_room(&self, schema: &Schema, id: PushId, parts: &[Part]) -> Result<Room, Refusal> {
+        let reserved =
+            parts.first().and_then(|it| self.rooms.lock().remove(&(id, it.shard, it.index)));
+        if let Some(room) = reserved {
+            return Ok(room);
+        }
+        let (parameter, parts) = (&schema.parameter, parts.iter().filter(|it| !it.keys.is_empty()));
+        let rows = parts.clone().map(|part| part.keys.len() as u64).sum::<u64>();
+        let mut growth = if parameter.is_table() { rows * schema.row_bytes() } else { 0 };
+        // Counting the new rows costs a lookup each, so do it only when memory is short.
+        if growth > self.budget.spare() {
+            let exactly =
+                |it: &Part| Ok(self.shard(it.shard)?.state.lock().growth(schema, &it.keys));
+            growth = parts.clone().map(exactly).sum::<Result<_, Refusal>>()?;
+        }
+        let staged = parts.filter(|_| self.mode == Mode::Sync);
+        let staged = staged.map(|part| staged_bytes(parameter, &part.keys)).sum();
+        let held = [self.budget.grant(growth, parameter)?, self.budget.lend(staged, parameter)?];
+        Ok(Room { _held: held.into() })
+    }
+
+    /// Keeps room until the message with these parts comes, or its push is [given up](Self::give_up).
+    pub fn reserve(&self, schema: &Schema, id: PushId, parts: &[Part]) -> Result<(), Refusal> {
+        let room = self.make_room(schema, id, parts)?;
+        self.rooms.lock().extend(parts.first().map(|it| ((id, it.shard, it.index), room)));
+        Ok(())
+    }
+
+    pub fn give_up(&self, id: PushId) {
+        let all = (id, ShardId(0), 0)..=(id, ShardId(u32::MAX), u32::MAX);
+        self.rooms.lock().extract_if(all, |_, _| true).for_each(drop);
+    }
+
+    /// The bytes of gradients up to which a push of several messages need not reserve first.
+    pub fn unasked_bytes(&self) -> u64 {
+        self.budget.spare() / UNASKED_SHARE
+    }
+}

@@ -1,0 +1,74 @@
+//! Decides which ids get a row, and tells the memory that this takes.
+//!
+//! Sightings are counted exactly, in a second table with a cap on its rows. So no id is admitted
+//! early, as it would be by a sketch, and the counts are copied and saved as any rows are.
+
+use super::Shard;
+use crate::Schema;
+use crate::block::Block;
+use crate::index::ABSENT;
+use crate::worker::Update;
+
+impl Shard {
+    /// Counts the update's ids that have no row. Returns the keys and gradients to apply, unless the
+    /// table admits all.
+    pub(super) fn admit(&mut self, update: &Update<'_>) -> Option<(Vec<u64>, Vec<f32>)> {
+        let Update { schema: Schema { parameter, .. }, keys, gradients, step, .. } = *update;
+        let (id, needed) = (parameter.candidates_id()?, parameter.storage().admit_after as f32);
+        let (places, unknown) = unknown(self.blocks.get(&parameter.id())?, keys);
+        let candidates = self.blocks.get_mut(&id)?;
+        let mut counts = sightings(candidates, &unknown).into_iter();
+
+        let (mut applied, mut admitted) = ((Vec::new(), Vec::new()), Vec::new());
+        let mut waiting = (Vec::new(), Vec::new());
+        for ((&key, place), gradient) in
+            keys.iter().zip(places).zip(gradients.chunks(parameter.width()))
+        {
+            if place == ABSENT {
+                let count = counts.next()?;
+                if count < needed {
+                    waiting.extend([(key, count)]);
+                    continue;
+                }
+                admitted.push(key);
+            }
+            applied.0.push(key);
+            applied.1.extend_from_slice(gradient);
+        }
+        candidates.remove(&admitted, &mut self.memory, &mut self.journal);
+        candidates.put_weights(waiting, step, &mut self.memory, &mut self.journal);
+        Some(applied)
+    }
+
+    /// The memory that an update of `keys` adds. Rows that were evicted leave theirs to new ones.
+    pub(crate) fn growth(&self, Schema { parameter, .. }: &Schema, keys: &[u64]) -> u64 {
+        let bytes = |block: &Block, rows: usize| {
+            let new = block.table().map_or(0, |table| rows.saturating_sub(table.free.len()));
+            new as u64 * block.schema.row_bytes()
+        };
+        let Some(block) = self.blocks.get(&parameter.id()) else { return 0 };
+        let (_, unknown) = unknown(block, keys);
+        let Some(candidates) = parameter.candidates_id().and_then(|id| self.blocks.get(&id)) else {
+            return bytes(block, unknown.len());
+        };
+        let (counts, needed) = (sightings(candidates, &unknown), parameter.storage().admit_after);
+        let rows = counts.iter().filter(|&&count| count >= needed as f32).count();
+        bytes(block, rows) + bytes(candidates, counts.iter().filter(|&&it| it == 1.0).count())
+    }
+}
+
+/// The places of `keys`, and those keys that have none.
+fn unknown(block: &Block, keys: &[u64]) -> (Vec<u32>, Vec<u64>) {
+    let places = block.places(keys);
+    let unknown = keys.iter().zip(&places).filter(|(_, place)| **place == ABSENT);
+    let unknown = unknown.map(|(&key, _)| key).collect();
+    (places, unknown)
+}
+
+/// This one included.
+fn sightings(candidates: &Block, ids: &[u64]) -> Vec<f32> {
+    let mut counts = vec![0.0; ids.len()];
+    candidates.pull(ids, &mut counts);
+    counts.iter_mut().for_each(|count| *count += 1.0);
+    counts
+}

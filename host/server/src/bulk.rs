@@ -1,0 +1,110 @@
+//! Serves the calls that carry rows and slices.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sateen_model::{Part, Refusal, Stamp};
+use sateen_params::{Holdings, Schema, Shard};
+use sateen_wire::{MAX_MESSAGE_BYTES, Parcel};
+use tokio::task::spawn_local;
+use tokio::time::sleep;
+
+use crate::state::State;
+
+/// A pull up to this size takes less time than handing it to another thread.
+const SMALL_PULL_VALUES: usize = 1024;
+/// So that the answer fits a message.
+const MAX_PULL_VALUES: usize = MAX_MESSAGE_BYTES / 2 / size_of::<f32>();
+/// A push follows its reservation at once, unless its trainer has died.
+const RESERVATION_LIMIT: Duration = Duration::from_secs(10);
+/// Between two events for refusals.
+const TELL_EVERY: Duration = Duration::from_secs(60);
+
+/// What the master is told of refusals for lack of memory.
+#[derive(Default)]
+pub(crate) struct Shortage {
+    pub(crate) told: Option<(u64, String)>,
+    at: Option<Instant>,
+}
+
+impl State {
+    /// Waits until the parcel's shards are served.
+    async fn schema_of(&self, parcel: &Parcel) -> Result<Arc<Schema>, Refusal> {
+        self.serving(parcel.parts.iter().map(|part| part.shard)).await?;
+        self.holdings().schema(parcel.parameter)
+    }
+
+    fn tell_if_full(&self, refusal: &Refusal) {
+        let shortage = &mut *self.shortage.borrow_mut();
+        if let Refusal::Full(why) = refusal
+            && shortage.at.is_none_or(|at| at.elapsed() > TELL_EVERY)
+        {
+            tracing::warn!("{why}");
+            let told = Some((self.next_number(), why.clone()));
+            *shortage = Shortage { told, at: Some(Instant::now()) };
+            self.pool.shared.news.notify_waiters();
+        }
+    }
+
+    pub(crate) async fn initialize(&self, parcel: Parcel) -> Result<(), Refusal> {
+        let schema = self.schema_of(&parcel).await?;
+        let initialize = self.pool.write(move |shared| {
+            shared.check_values(&schema, &parcel.parts)?;
+            shared.each(&parcel.parts, |part, _| Ok(shared.holdings.initialize(&schema, part)?))
+        });
+        self.safe(initialize.await.inspect_err(|it| self.tell_if_full(it))?).await
+    }
+
+    pub(crate) async fn pull(&self, parcel: Parcel) -> Result<Vec<Vec<f32>>, Refusal> {
+        let (schema, holdings) = (self.schema_of(&parcel).await?, self.holdings());
+        let Parcel { step, parts, .. } = parcel;
+        let keys: usize = parts.iter().map(|part| part.keys.len()).sum();
+        let values = keys * schema.parameter.most_values_of_a_key();
+        if values > MAX_PULL_VALUES {
+            let why = format!("a message can ask for {MAX_PULL_VALUES} values");
+            return Err(schema.parameter.invalid(why));
+        }
+        if values <= SMALL_PULL_VALUES && !parts.iter().any(|part| holdings.is_busy(part.shard)) {
+            return parts.iter().map(|part| holdings.pull(&schema, part, step)).collect();
+        }
+        let pull = move |holdings: &Holdings, part: &Part| Ok(holdings.pull(&schema, part, step)?);
+        self.pool.run(move |shared| shared.each(&parts, |it, _| pull(&shared.holdings, it))).await
+    }
+
+    pub(crate) async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal> {
+        let schema = self.schema_of(&parcel).await?;
+        let push = self.pool.write(move |shared| {
+            shared.check_values(&schema, &parcel.parts)?;
+            let room = shared.holdings.make_room(&schema, stamp.id, &parcel.parts)?;
+            shared.each(parcel.parts, |part, worker| {
+                shared.holdings.push(&schema, stamp, part, &room, worker)
+            })
+        });
+        self.safe(push.await.inspect_err(|it| self.tell_if_full(it))?).await?;
+        Ok(self.holdings().unasked_bytes())
+    }
+
+    pub(crate) async fn reserve(
+        self: &Rc<Self>,
+        parcel: Parcel,
+        Stamp { id, .. }: Stamp,
+    ) -> Result<u64, Refusal> {
+        if parcel.parts.iter().all(|part| part.keys.is_empty()) {
+            self.holdings().give_up(id);
+            return Ok(0);
+        }
+        let (schema, state) = (self.schema_of(&parcel).await?, self.clone());
+        spawn_local(async move {
+            sleep(RESERVATION_LIMIT).await;
+            state.holdings().give_up(id);
+        });
+        let reserve = self.pool.run(move |shared| {
+            let sharding = shared.holdings.sharding();
+            parcel.parts.iter().try_for_each(|part| Shard::check_keys(sharding, &schema, part))?;
+            shared.holdings.reserve(&schema, id, &parcel.parts)
+        });
+        reserve.await.inspect_err(|it| self.tell_if_full(it))?;
+        Ok(self.holdings().unasked_bytes())
+    }
+}
