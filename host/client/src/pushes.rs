@@ -31,6 +31,8 @@ pub(crate) struct Push {
     pub(crate) stamp: Stamp,
     /// Whether it can take memory on the servers.
     pub(crate) needs_room: bool,
+    /// Whether it is what tells the shards the step, by which they evict.
+    pub(crate) tells_time: bool,
 }
 
 #[derive(Default)]
@@ -129,9 +131,10 @@ impl Pushes {
         state.next += 1;
         state.unawaited = false;
         state.in_flight.insert(id.sequence, (parameter, bytes));
-        state.pushed.insert(parameter);
         let (parts, needs_room) = (std::mem::take(parts), of.is_table() || !self.ordered);
-        let push = Push { parameter: of.clone(), transfer: *transfer, parts, stamp, needs_room };
+        let tells_time = self.ordered && of.storage().evict_after.is_some();
+        let (parameter, transfer) = (of.clone(), *transfer);
+        let push = Push { parameter, transfer, parts, stamp, needs_room, tells_time };
         Ok(Ticket { pushes: self.clone(), push, outcome: None })
     }
 
@@ -280,7 +283,7 @@ impl Drop for Ticket {
         self.pushes.change(|state| {
             state.in_flight.remove(&self.push.stamp.id.sequence);
             match self.outcome.take().unwrap_or_else(|| Err(Error::closed())) {
-                Ok(()) => {}
+                Ok(()) => _ = state.pushed.insert(self.push.parameter.id()),
                 Err(full @ Error::Full(_)) => _ = state.refused.get_or_insert(full),
                 Err(error) => state.close(error),
             }

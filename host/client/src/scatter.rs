@@ -41,8 +41,20 @@ pub(crate) struct Message {
 impl Session {
     /// After [`Error::Full`], none of it is applied.
     pub(crate) async fn push(&self, push: &Push) -> Result<()> {
-        let Push { parameter, transfer, parts, stamp, needs_room } = push;
+        let Push { parameter, transfer, parts, .. } = push;
         let cargo = Cargo { parameter, parts, step: 0, transfer: *transfer };
+        let outcome = self.deliver(push, cargo).await;
+        // Otherwise no row of a full server would ever grow old enough to make room.
+        if push.tells_time && matches!(outcome, Err(Error::Full(_))) {
+            let empty = |part: &Part| Part { keys: Vec::new(), values: Vec::new(), ..*part };
+            let parts = &Vec::from_iter(parts.iter().map(empty));
+            self.deliver(push, Cargo { parts, ..cargo }).await?;
+        }
+        outcome
+    }
+
+    async fn deliver(&self, push: &Push, cargo: Cargo<'_>) -> Result<()> {
+        let Push { stamp, needs_room, .. } = push;
         if *needs_room && !self.may_send_unasked(cargo) {
             self.reserve(push, cargo).await?;
         }
@@ -85,7 +97,9 @@ impl Session {
             server.reserve(parcel, *stamp).await
         };
         let bare = |part: &Part| Part { keys: part.keys.clone(), values: Vec::new(), ..*part };
-        let mut parts = Vec::from_iter(cargo.parts.iter().map(bare));
+        // A message without keys gives up the push's reservations.
+        let mut parts =
+            Vec::from_iter(cargo.parts.iter().filter(|it| !it.keys.is_empty()).map(bare));
         let done = |message, bytes| self.allow(&message, bytes);
         let reserved = self.scatter(Cargo { parts: &parts, ..cargo }, call, done).await;
         if let Err(Error::Full(_)) = reserved {

@@ -7,11 +7,15 @@ use sateen_model::{Parameter, Refusal};
 
 /// This share of the limit is never granted for good, so that a full server can still stage pushes.
 const LENT_SHARE: u64 = 16;
+/// Well within the memory that a server reserves by default.
+const MAX_OVERDRAFT: u64 = 64 << 20;
 
 #[derive(Debug)]
 pub struct Budget {
     limit: u64,
     used: AtomicU64,
+    /// The part of that which soon comes back.
+    lent: AtomicU64,
 }
 
 /// Bytes that go back to the budget when this is dropped.
@@ -19,6 +23,7 @@ pub struct Budget {
 pub(crate) struct Reservation {
     budget: Arc<Budget>,
     bytes: u64,
+    is_lent: bool,
 }
 
 /// The memory that the parts of one message may need. They share it until the last is applied.
@@ -34,7 +39,7 @@ impl Budget {
     }
 
     pub fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicU64::new(0) })
+        Arc::new(Self { limit, used: AtomicU64::new(0), lent: AtomicU64::new(0) })
     }
 
     /// What is left beyond a margin of a quarter. While there is some, estimates of need will do.
@@ -57,7 +62,22 @@ impl Budget {
         bytes: u64,
         parameter: &Parameter,
     ) -> Result<Reservation, Refusal> {
-        self.take(bytes, self.limit, parameter)
+        // Chunks can take more than was granted, which must not come out of the share that is lent.
+        let kept = self.used.load(Relaxed).saturating_sub(self.lent.load(Relaxed));
+        let mut loan =
+            self.take(bytes, self.limit.max(kept + self.limit / LENT_SHARE), parameter)?;
+        self.lent.fetch_add(bytes, Relaxed);
+        loan.is_lent = true;
+        Ok(loan)
+    }
+
+    /// Reserves bytes for a checkpoint's rows, which may have been over the limit when it was saved.
+    pub(crate) fn overdraw(
+        self: &Arc<Self>,
+        bytes: u64,
+        parameter: &Parameter,
+    ) -> Result<Reservation, Refusal> {
+        self.take(bytes, self.limit.saturating_add(MAX_OVERDRAFT.min(self.limit / 2)), parameter)
     }
 
     fn take(
@@ -68,7 +88,7 @@ impl Budget {
     ) -> Result<Reservation, Refusal> {
         let fits = |used: u64| used.checked_add(bytes).filter(|&total| total <= most || bytes == 0);
         match self.used.fetch_update(Relaxed, Relaxed, fits) {
-            Ok(_) => Ok(Reservation { budget: self.clone(), bytes }),
+            Ok(_) => Ok(Reservation { budget: self.clone(), bytes, is_lent: false }),
             Err(_) => Err(Refusal::Full(format!(
                 "{parameter} does not fit in the server's {} MiB; add servers or raise `servers.memory`",
                 self.limit >> 20
@@ -79,7 +99,7 @@ impl Budget {
 
 impl Reservation {
     pub(crate) fn empty(budget: &Arc<Budget>) -> Self {
-        Self { budget: budget.clone(), bytes: 0 }
+        Self { budget: budget.clone(), bytes: 0, is_lent: false }
     }
 
     pub(crate) fn budget(&self) -> &Arc<Budget> {
@@ -111,6 +131,9 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
+        if self.is_lent {
+            self.budget.lent.fetch_sub(self.bytes, Relaxed);
+        }
         self.budget.used.fetch_sub(self.bytes, Relaxed);
     }
 }

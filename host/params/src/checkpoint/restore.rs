@@ -64,9 +64,10 @@ impl Shard {
                 None => vec![slot.initial; rows * slot.width(width)],
             });
             records.columns = iter::once(weights).chain(slots).collect();
-            // What fitted when it was saved must fit again, so this may use all of the memory.
-            let room =
-                self.memory.budget().lend(block.schema.bytes_of(&records.keys), &saved.parameter);
+            let room = self
+                .memory
+                .budget()
+                .overdraw(block.schema.bytes_of(&records.keys), &saved.parameter);
             room.map(|_room| block.put(records, &mut self.memory)).map_err(refused)
         })
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::Checkpoint;
 use super::manifest::SavedFile;
+use super::shard_file::path_of;
 use crate::Shard;
 
 /// The checkpoints in a job's own folder, which can add to each other.
@@ -49,7 +50,13 @@ impl Shard {
             let (chain, last) = (std::mem::take(&mut self.saving.chain), last.as_ref()?);
             let can_go_on = !has_changed? || chain.len() <= *increments;
             let is_own = !chain.is_empty() && chain == last.manifest.contents.chain(self.id);
-            (can_go_on && is_own).then(|| (last.path.clone(), chain))
+            let is_there = |(place, file): (usize, &SavedFile)| {
+                path_of(&last.path, self.id, place)
+                    .metadata()
+                    .is_ok_and(|it| it.len() == file.bytes)
+            };
+            (can_go_on && is_own && chain.iter().enumerate().all(is_there))
+                .then(|| (last.path.clone(), chain))
         });
         let (is_of_series, is_whole) = (series.is_some(), base.is_none());
         self.blocks.values_mut().for_each(|it| it.freeze(is_of_series, is_whole, &mut self.memory));
