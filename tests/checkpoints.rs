@@ -176,7 +176,7 @@ fn a_truncated_altered_or_missing_file_is_refused_by_name() {
     site.sateen("checkpoint inspect home").exits(2, "there is no complete checkpoint");
 }
 
-fn tensor<T: bytemuck::Pod>(file: &[u8], name: &str) -> (Dtype, Vec<usize>, Vec<T>) {
+pub(crate) fn tensor<T: bytemuck::Pod>(file: &[u8], name: &str) -> (Dtype, Vec<usize>, Vec<T>) {
     let view = SafeTensors::deserialize(file).unwrap().tensor(name).unwrap();
     (view.dtype(), view.shape().to_vec(), bytemuck::pod_collect_to_vec(view.data()))
 }

@@ -7,8 +7,8 @@ use serde_json::json;
 
 use crate::harness::{SGD, Site, assert_contains, assert_near, until};
 
-const ASYNC: &str = r#"training.mode = "async""#;
-const MODES: [&str; 2] = [r#"training.mode = "sync""#, ASYNC];
+pub(crate) const ASYNC: &str = r#"training.mode = "async""#;
+pub(crate) const MODES: [&str; 2] = [r#"training.mode = "sync""#, ASYNC];
 
 /// A table of single values that start at zero.
 pub(crate) fn scalars(job: &Job) -> Table {

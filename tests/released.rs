@@ -16,6 +16,7 @@ use serde_json::json;
 use crate::checkpoints::digest_after;
 use crate::harness::{GATED, PATIENCE, SGD, Site, assert_contains, in_repository};
 use crate::parameters::scalars;
+use crate::tables::digest_after_churn;
 
 /// A site that holds a copy of the fixture `name`, as `copy`.
 fn site_with(name: &str, copy: &str) -> Site {
@@ -50,6 +51,21 @@ fn a_checkpoint_of_format_1_opens_and_trains_on() {
         "sha256:21b3674fa34028496fc394bd0b0f5f5852989902e93d1ecc6b194d88826202a8"
     );
     assert_eq!(digest_after(&site, "--resume old", 2, 6), digest_after(&site, "", 2, 6));
+}
+
+/// It has two increments with removed rows, candidates, and 16-bit rows. It also pins how those are
+/// rounded, and which rows go first.
+#[test]
+fn a_checkpoint_of_format_2_opens_and_trains_on() {
+    let site = site_from("checkpoint-2.tar.gz", "old");
+    let about = site.json("checkpoint inspect old");
+    assert_eq!([&about["format"], &about["increments"], &about["step"]], [2, 2, 12]);
+    assert_eq!(
+        about["digest"],
+        "sha256:a03c7f7f76791dd0e2cc456a69e4ede110c7938413e3726f0536a5a16219269e"
+    );
+    let resumed = digest_after_churn(&site, "--resume old", 2, 15);
+    assert_eq!(resumed, digest_after_churn(&site, "", 2, 15));
 }
 
 /// It was saved in the middle of the second piece.

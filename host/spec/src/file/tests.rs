@@ -25,6 +25,15 @@ fn trainers_get_a_server_and_an_optimizer() {
 }
 
 #[test]
+fn checkpoints_are_whole_unless_increments_are_asked_for() {
+    let increments = |more| parse(more, &[]).unwrap().checkpoints.increments;
+    assert_eq!(
+        ["[servers]", "[servers]\n[checkpoint]\nincrements = 100"].map(increments),
+        [0, 100]
+    );
+}
+
+#[test]
 fn overrides_replace_and_add_keys() {
     let overrides = [
         "name=2026",
@@ -94,6 +103,10 @@ fn each_fault_is_named_with_its_line() {
         (
             "[servers]\n[checkpoint]\nevery = '5m'\nevery_steps = 9",
             ":7: `checkpoint.every_steps` cannot stand beside",
+        ),
+        (
+            "[servers]\n[checkpoint]\nincrements = 101",
+            ":6: `checkpoint.increments` must be a whole number from 0 to 100",
         ),
         ("[servers]\ninstances = 3\nshards = 2", ":6: `servers.shards` must be at least"),
         ("[servers]\nmemory = \"lots\"", ":5: `servers.memory` must be a size"),
