@@ -98,5 +98,5 @@ fn none_has_the_step_of_a_history_that_was_given_up() {
     let trainer = job.trainer(0);
     (0..5).for_each(|round| count(&trainer, round));
     until("another checkpoint", || saved_steps(&job).last() > Some(&5));
-    assert_eq!(saved_steps(&job).pop(), Some(10));
+    assert_eq!(saved_steps(&job), [5, 10]);
 }

@@ -34,6 +34,10 @@ impl<C: Cluster> Master<C> {
         let Some(period) = self.stored.job.checkpoints.period else { return };
         let (mut next, mut took, mut last) = (None, Duration::ZERO, self.stored.start.step);
         while self.await_servers().await.is_ok() {
+            // It has gone back to a checkpoint, so that one is the last, and no later step is due.
+            if self.step.get() < last {
+                (next, last) = (None, self.step.get());
+            }
             let due = async {
                 // A save keeps shards from being handed over, so it leaves them half of the time.
                 let is_settled = || self.book.borrow().fleet.census().is_settled.then_some(());

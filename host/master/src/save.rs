@@ -123,7 +123,7 @@ impl<C: Cluster> Master<C> {
         written.await.map_err(|refusal| refusal.to_string())
     }
 
-    /// In sync mode, it fails as stale unless the job is still at the step that is `held`.
+    /// It fails as stale if the job has gone back from the step that is `held`, or in sync mode on.
     pub(crate) async fn write_once(
         &self,
         folder: &Path,
@@ -136,9 +136,9 @@ impl<C: Cluster> Master<C> {
             Ok((hold.reach(Some(LEASE)).await?, hold))
         });
         let (position, hold) = now.await?;
-        if self.stored.job.mode == Mode::Sync
-            && held.as_ref().is_some_and(|it| it.step() != position.step)
-        {
+        let is_sync = self.stored.job.mode == Mode::Sync;
+        let has_left = |step| position.step < step || (is_sync && position.step > step);
+        if held.as_ref().map(HoldStub::step).is_some_and(has_left) {
             return Err(Refusal::StaleMap.into());
         }
         let frozen = saving.freeze(position.step, folder).await?;
