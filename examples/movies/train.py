@@ -1,6 +1,8 @@
 """One trainer, which takes its share of every epoch."""
 
 import itertools
+import os
+from typing import Any
 
 import ratings
 import torch
@@ -12,13 +14,16 @@ import sateen.torch
 
 EPOCHS = 3
 BATCH = 256
+DTYPE: Any = os.environ.get("DTYPE", "float32")
 
 
 def on_servers(job: sateen.Job) -> tuple[DeepFM, sateen.torch.Optimizer]:
     def embedding(name: str, dim: int) -> sateen.torch.Embedding:
         # Rows start as zeros, so an id that training never saw reads the same in an export.
         optimizer = "rows" if dim == 1 else "factors"
-        return sateen.torch.Embedding(job, name, dim, optimizer=optimizer, init="zeros")
+        return sateen.torch.Embedding(
+            job, name, dim, optimizer=optimizer, init="zeros", dtype=DTYPE
+        )
 
     torch.manual_seed(7)
     model = DeepFM(embedding)

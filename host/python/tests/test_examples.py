@@ -33,14 +33,23 @@ def movies():
     return auc
 
 
-def test_movies_reaches_an_auc_of_0_76(monkeypatch):
+def test_movies_reaches_an_auc_of_0_76_and_the_same_with_16_bit_rows(monkeypatch, tmp_path):
     places = [MOVIES, REPOSITORY / "../shared/data/movietweetings"]
     found = [file for place in places for file in place.glob("ratings.dat")]
     found = [os.environ["RATINGS"]] if "RATINGS" in os.environ else found
     if not found:
         pytest.skip("examples/movies/README.md says where its ratings are")
     monkeypatch.setenv("RATINGS", str(found[0]))
-    assert movies() >= 0.76
+    aucs = []
+    for dtype in ["float32", "float16", "bfloat16"]:
+        (tmp_path / dtype).mkdir()
+        monkeypatch.chdir(tmp_path / dtype)
+        monkeypatch.setenv("DTYPE", dtype)
+        aucs.append(movies())
+        saved = json.loads(command("checkpoint", "inspect", "checkpoints", "--json"))
+        assert saved["parameters"]["users"]["storage"]["dtype"] == dtype
+    print("AUCs:", aucs)
+    assert aucs[0] >= 0.76 and aucs == pytest.approx([aucs[0]] * 3, abs=0.003)
 
 
 def test_movies_learns_generated_ratings(monkeypatch):

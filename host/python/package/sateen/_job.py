@@ -102,7 +102,7 @@ class Job(Remote):
         for key, limit in limits.items():
             choices[key] = None if limit is None else _arguments.whole(limit, key, 1)
         choices["scale"] = _arguments.real(scale, "scale")
-        choices["admit_after"] = _arguments.whole(admit_after, "admit_after", 1, 2**32 - 1)
+        choices["admit_after"] = _arguments.whole(admit_after, "admit_after", 1, 1_000_000)
         table = self._native.table(name, dim, text(optimizer, "optimizer"), choices)
         return Table(table, name, dim)
 
