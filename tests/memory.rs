@@ -153,3 +153,31 @@ fn rows_grow_old_and_make_room_while_every_push_is_refused() {
         assert_eq!(table.pull(&[0, rows as u64]).unwrap()[255..257], [0.0, 1.0]);
     }
 }
+
+#[test]
+fn the_parts_of_a_push_cannot_all_count_on_the_same_evicted_rows() {
+    let site = Site::new();
+    let job = site.start(1, 1, &[SGD, FOUR_MIB, ASYNC, "servers.shards = 1"]);
+    let (trainer, ids) = (job.trainer(0), Vec::from_iter(0..20_000));
+    let table = zeros(&trainer, "t", 256, options().evict_after(1));
+    count(&trainer, &table, &ids[..600]).unwrap();
+    (0..2).for_each(|_| count(&trainer, &table, &[0]).unwrap());
+    assert_eq!(table.rows().unwrap(), 1);
+    assert!(matches!(count(&trainer, &table, &ids), Err(Error::Full(_))));
+    trainer.step().unwrap();
+    count(&trainer, &table, &ids[..600]).unwrap();
+    assert!(memory_used(&job) < 1 << 20);
+}
+
+#[test]
+fn pieces_go_on_after_a_refusal() {
+    let site = Site::new();
+    let job = site.start(1, 1, &[SGD, FOUR_MIB]);
+    let trainer = job.trainer(0);
+    let (table, mut pieces) =
+        (zeros(&trainer, "t", 256, options()), trainer.pieces("p", 10, 5, 1).unwrap());
+    assert_eq!(pieces.next().unwrap().unwrap().records, 0..5);
+    table.push(&Vec::from_iter(0..5000), &vec![1.0; 5000 * 256]).unwrap();
+    assert!(matches!(pieces.next(), Some(Err(Error::Full(_)))));
+    assert_eq!(pieces.next().unwrap().unwrap().records, 5..10);
+}

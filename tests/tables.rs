@@ -386,3 +386,55 @@ fn shards_that_move_while_rows_come_and_go_arrive_whole() {
     job.complete();
     assert_eq!(site.digest("checkpoints"), digest_after_churn(&site, "", 1, rounds));
 }
+
+#[test]
+fn a_warm_start_that_is_repeated_brings_back_no_evicted_row() {
+    let (old, new) = (Vec::from_iter(0..300), Vec::from_iter(300..600));
+    let warm = |trainer: &Job| {
+        [("capped", options().max_rows(60)), ("aged", options().evict_after(2))].map(
+            |(name, options)| {
+                let table = zeros(trainer, name, 1, options);
+                table.warm_start(&old, &[5.0; 300]).unwrap();
+                table
+            },
+        )
+    };
+    let contents =
+        |tables: [Table; 2]| tables.map(|it| [&old, &new].map(|ids| it.pull(ids).unwrap()));
+    for mode in MODES {
+        let site = Site::new();
+        let job = site.start(2, 1, &[SGD, FEW_SHARDS, mode]);
+        let trainer = job.trainer(0);
+        // A table that comes late must keep its warm start all the same.
+        (0..9)
+            .for_each(|_| count(&trainer, &zeros(&trainer, "early", 1, options()), &new).unwrap());
+        let tables = warm(&trainer);
+        assert_eq!(tables.each_ref().map(|it| it.rows().unwrap()), [60, 300]);
+        for _ in 0..4 {
+            tables.iter().for_each(|table| table.push(&new, &[-1.0; 300]).unwrap());
+            trainer.step().unwrap();
+        }
+        let trained = contents(tables);
+        assert!(trained.iter().all(|[old, new]| *old == [0.0; 300] && new.contains(&4.0)));
+        assert_eq!(contents(warm(&trainer)), trained);
+        drop(trainer);
+        job.complete();
+
+        // Fresh slots begin the count of updates anew.
+        let job = site.start_with("--resume checkpoints", 1, 1, &[ADAM, FEW_SHARDS, mode]);
+        assert_eq!(contents(warm(&job.trainer(0))), trained);
+    }
+}
+
+#[test]
+fn a_slow_async_trainers_rows_age_from_the_fastest_ones_step() {
+    let site = Site::new();
+    let job = site.start(2, 2, &[SGD, FEW_SHARDS, ASYNC, REPLICATED, PATIENT]);
+    let (trainers, ids) = ([0, 1].map(|it| job.trainer(it)), Vec::from_iter(1..100));
+    let [fast, slow] = trainers.each_ref().map(|it| zeros(it, "t", 1, options().evict_after(3)));
+    (0..20).for_each(|_| count(&trainers[0], &fast, &[0]).unwrap());
+    job.kill("servers/0");
+    count(&trainers[1], &slow, &ids).unwrap();
+    let rows = [(); 4].map(|()| count(&trainers[0], &fast, &[0]).and(fast.rows()).unwrap());
+    assert_eq!(rows, [100, 100, 100, 1]);
+}

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Part, Precision, Reply, Request};
+use sateen_model::{Parameter, Part, Precision, Reply, Request, all_finite};
 
 use crate::handle::Handle;
 use crate::route::{check_finite, slices};
@@ -80,10 +80,17 @@ impl Dense {
                 values: Vec::with_capacity(self.parameter.values_of(&part.keys)),
                 ..part.clone()
             };
-            part.keys
-                .iter()
-                .for_each(|&key| part.values.extend_from_slice(&values[self.parameter.slice(key)]));
-            check_finite(&self.parameter, &part, what).map(|()| part)
+            let mut is_finite = true;
+            // Slice by slice, so that the check finds its values in the cache.
+            for slice in part.keys.iter().map(|&key| &values[self.parameter.slice(key)]) {
+                part.values.extend_from_slice(slice);
+                is_finite &= all_finite(slice);
+            }
+            if is_finite {
+                Ok(part)
+            } else {
+                check_finite(&self.parameter, &part, what).map(|()| part)
+            }
         };
         self.parts.iter().map(fill).collect()
     }

@@ -108,6 +108,7 @@ async fn serve(session: Rc<Session>, mut queue: UnboundedReceiver<Option<Task>>)
     spawn_local(async move {
         tokio::join!(shared.stay_live(), shared.keep_storing_metrics(), shared.follow_maps())
     });
+    spawn_local(sateen_wire::stay_awake());
     while let Some(Some(task)) = queue.recv().await {
         spawn_local(task(session.clone()));
     }

@@ -23,7 +23,7 @@ pub struct Piece {
 ///
 /// It ends when every piece is finished, or this trainer [is leaving](crate::Job::is_leaving). If it
 /// has to wait while this trainer has pushes that no step has ended, it ends that step first. After
-/// [`Error::Interrupted`], the next call goes on waiting.
+/// [`Error::Interrupted`] or [`Error::Full`], the next call goes on waiting.
 ///
 /// Dropping it leaves the current piece with this trainer, as the first of its next `Pieces` of that
 /// name.
@@ -81,7 +81,9 @@ impl Iterator for Pieces {
 
     fn next(&mut self) -> Option<Result<Piece>> {
         let taken = self.take();
-        self.is_over |= taken.as_ref().is_err_and(|error| *error != Error::Interrupted);
+        self.is_over |= taken
+            .as_ref()
+            .is_err_and(|error| !matches!(error, Error::Interrupted | Error::Full(_)));
         taken.transpose()
     }
 }

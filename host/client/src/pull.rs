@@ -25,13 +25,15 @@ pub struct Prefetch {
     parts: Arc<[Part]>,
     /// `None` for a dense tensor.
     route: Option<Arc<Route>>,
-    /// A message's places in `parts`, and their values.
-    arrivals: Pending<(Vec<usize>, Vec<Vec<f32>>)>,
-    /// By place. They are kept, so that a wait can be repeated.
-    values: Vec<Vec<f32>>,
+    arrivals: Pending<Arrival>,
+    /// They are kept, so that a wait can be repeated.
+    arrived: Vec<Arrival>,
     missing: usize,
     failure: Option<Error>,
 }
+
+/// A message's places in the parts, and their values.
+type Arrival = (Vec<usize>, Vec<f32>);
 
 impl Prefetch {
     pub(crate) fn start(
@@ -55,9 +57,9 @@ impl Prefetch {
             }
             drop(reading);
         });
-        let (missing, values) = (parts.len(), vec![Vec::new(); parts.len()]);
+        let (missing, arrived) = (parts.len(), Vec::new());
         let _handle = handle.clone();
-        Ok(Self { _handle, parameter, parts, route, arrivals, values, missing, failure: None })
+        Ok(Self { _handle, parameter, parts, route, arrivals, arrived, missing, failure: None })
     }
 
     fn len(&self) -> usize {
@@ -79,47 +81,52 @@ impl Prefetch {
             return Err(Error::refused(self.parameter.invalid(wrong)));
         }
         while self.missing > 0 {
-            for (place, values) in self.receive()? {
-                self.values[place] = values;
+            let arrival = self.receive()?;
+            self.arrived.push(arrival);
+        }
+        let Some(route) = &self.route else {
+            self.arrived.iter().for_each(|arrival| self.copy_slices(arrival, to));
+            return Ok(());
+        };
+        let (mut by_place, dim) = (vec![&[][..]; self.parts.len()], self.parameter.width());
+        for (places, values) in &self.arrived {
+            let mut rest = &values[..];
+            for &place in places {
+                (by_place[place], rest) = rest.split_at(self.parts[place].keys.len() * dim);
             }
         }
-        match &self.route {
-            Some(route) => route.spread(&self.values, self.parameter.width(), to),
-            None => {
-                let parts = self.values.iter().enumerate();
-                parts.for_each(|(place, values)| self.copy_slices(place, values, to));
-            }
-        }
+        route.spread(&by_place, dim, to);
         Ok(())
     }
 
     /// Copies a dense tensor's parts as they arrive, and keeps none.
     pub(crate) fn stream_slices(mut self, to: &mut [f32]) -> Result<()> {
         while self.missing > 0 {
-            self.receive()?.for_each(|(place, values)| self.copy_slices(place, &values, to));
+            let arrival = self.receive()?;
+            self.copy_slices(&arrival, to);
         }
         Ok(())
     }
 
-    fn copy_slices(&self, place: usize, mut values: &[f32], to: &mut [f32]) {
-        for range in self.parts[place].keys.iter().map(|&key| self.parameter.slice(key)) {
-            let slice;
-            (slice, values) = values.split_at(range.len());
-            to[range].copy_from_slice(slice);
+    fn copy_slices(&self, (places, values): &Arrival, to: &mut [f32]) {
+        let mut rest = &values[..];
+        for &key in places.iter().flat_map(|&place| &self.parts[place].keys) {
+            let (range, slice) = (self.parameter.slice(key), rest);
+            rest = &slice[range.len()..];
+            to[range.clone()].copy_from_slice(&slice[..range.len()]);
         }
     }
 
-    /// The next message's parts, each with its place.
-    fn receive(&mut self) -> Result<impl Iterator<Item = (usize, Vec<f32>)> + use<>> {
+    fn receive(&mut self) -> Result<Arrival> {
         let arrived = self.failure.clone().map_or_else(|| self.arrivals.wait(), Err);
         let checked = arrived.and_then(|(places, values)| {
             let size = |&place: &usize| self.parameter.values_of(&self.parts[place].keys);
-            if !places.iter().map(size).eq(values.iter().map(Vec::len)) {
+            if places.iter().map(size).sum::<usize>() != values.len() {
                 let wrong = format!("{}: a server sent a wrong number of values", self.parameter);
                 return Err(Error::Failed(wrong));
             }
             self.missing -= places.len();
-            Ok(places.into_iter().zip(values))
+            Ok((places, values))
         });
         self.failure = checked.as_ref().err().filter(|&why| *why != Error::Interrupted).cloned();
         checked

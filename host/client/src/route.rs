@@ -2,9 +2,15 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Distinct, MAX_PART_VALUES, Parameter, Part, ShardId, Sharding, all_finite};
+use sateen_model::{
+    Distinct, MAX_PART_VALUES, Parameter, Part, ShardId, Sharding, add_row, all_finite, prefetch,
+    with_width,
+};
 
 use crate::{Error, Result};
+
+/// How many ids ahead a row is asked for.
+const LOOKAHEAD: usize = 32;
 
 /// Files keys under their shards, and starts a further part whenever one is full.
 struct Packer {
@@ -18,11 +24,11 @@ struct Packer {
 impl Packer {
     fn new(parameter: &Parameter, sharding: Sharding, keys: usize) -> Self {
         let most_keys = MAX_PART_VALUES / parameter.most_values_of_a_key();
-        let expected_keys = (keys / sharding.count() * 5 / 4 + 1).min(most_keys);
+        let expected_keys = (keys / sharding.count() * 3 / 2 + 1).min(most_keys);
         Self { parts: Vec::new(), open: vec![None; sharding.count()], most_keys, expected_keys }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, shard: ShardId, key: u64) -> Place {
         let open = &mut self.open[shard.0 as usize];
         let part = match *open {
@@ -55,7 +61,8 @@ pub(crate) struct Route {
     pub(crate) ids: Vec<u64>,
     /// Keys only.
     pub(crate) parts: Arc<[Part]>,
-    /// One for each id.
+    /// For each id, its number among the distinct ones, and for each number its place.
+    numbers: Vec<u32>,
     places: Vec<Place>,
 }
 
@@ -66,42 +73,54 @@ impl Route {
         ids: &[u64],
         distinct: &mut Distinct,
     ) -> Self {
-        let mut packer = Packer::new(table, sharding, ids.len());
-        let mut by_number: Vec<Place> = Vec::with_capacity(ids.len());
+        let mut numbers = Vec::with_capacity(ids.len());
         distinct.reset(ids.len());
-        let place = |&id: &u64| {
-            let (number, new) = distinct.insert(id);
-            if new {
-                by_number.push(packer.add(sharding.of_row(id), id));
-            }
-            by_number[number]
-        };
-        let places = ids.iter().map(place).collect();
-        Self { ids: ids.to_vec(), parts: packer.parts.into(), places }
+        distinct.extend(ids, |number| numbers.push(number));
+        let mut packer = Packer::new(table, sharding, distinct.keys().len());
+        let places =
+            distinct.keys().iter().map(|&id| packer.add(sharding.of_row(id), id)).collect();
+        Self { ids: ids.to_vec(), parts: packer.parts.into(), numbers, places }
+    }
+
+    /// Each id's.
+    fn places(&self) -> impl Iterator<Item = Place> {
+        self.numbers.iter().map(|&number| self.places[number as usize])
     }
 
     /// Copies each id's row from the parts' values.
-    pub(crate) fn spread(&self, values: &[Vec<f32>], dim: usize, rows: &mut [f32]) {
-        for (place, row) in self.places.iter().zip(rows.chunks_exact_mut(dim)) {
-            row.copy_from_slice(&values[place.part as usize][place.row as usize * dim..][..dim]);
-        }
+    pub(crate) fn spread(&self, values: &[&[f32]], dim: usize, rows: &mut [f32]) {
+        with_width(
+            dim,
+            #[inline(always)]
+            |dim| {
+                let of = |Place { part, row }| &values[part as usize][row as usize * dim..][..dim];
+                let mut ahead = self.places().skip(LOOKAHEAD);
+                for (place, row) in self.places().zip(rows.chunks_exact_mut(dim)) {
+                    // Another core has written them.
+                    ahead.next().into_iter().for_each(|place| prefetch(&of(place)[dim - 1]));
+                    row.copy_from_slice(of(place));
+                }
+            },
+        );
     }
 
     /// The parts of a push, with the gradients of equal ids summed in order.
     pub(crate) fn sum(&self, gradients: &[f32], dim: usize) -> Vec<Part> {
-        let with_room = |part: &Part| Part {
-            values: Vec::with_capacity(part.keys.len() * dim),
-            ..part.clone()
-        };
-        let mut parts: Vec<Part> = self.parts.iter().map(with_room).collect();
-        for (place, gradient) in self.places.iter().zip(gradients.chunks_exact(dim)) {
-            let values = &mut parts[place.part as usize].values;
-            // A part's rows are numbered by first appearance, so a new one is always the next.
-            match values.get_mut(place.row as usize * dim..(place.row as usize + 1) * dim) {
-                Some(sum) => sum.iter_mut().zip(gradient).for_each(|(sum, value)| *sum += value),
-                None => values.extend_from_slice(gradient),
-            }
-        }
+        // Adding to -0.0 changes no bit, so a first gradient needs no branch of its own.
+        let with_sums =
+            |part: &Part| Part { values: vec![-0.0; part.keys.len() * dim], ..part.clone() };
+        let mut parts: Vec<Part> = self.parts.iter().map(with_sums).collect();
+        with_width(
+            dim,
+            #[inline(always)]
+            |dim| {
+                for (place, gradient) in self.places().zip(gradients.chunks_exact(dim)) {
+                    let sums =
+                        &mut parts[place.part as usize].values[place.row as usize * dim..][..dim];
+                    add_row(sums, gradient);
+                }
+            },
+        );
         parts
     }
 }

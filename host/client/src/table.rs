@@ -89,8 +89,7 @@ impl Table {
             let wrong = format!("{} in the row for id {}{beyond}", rows[place], ids[place / dim]);
             return Err(Error::refused(table.invalid(wrong)));
         }
-        distinct.reset(ids.len());
-        if let Some(id) = ids.iter().find(|&&id| !distinct.insert(id).1) {
+        if let Some(id) = distinct.repeated(ids) {
             return Err(Error::refused(table.invalid(format!("id {id} has two rows"))));
         }
         let run = WARM_START_VALUES / dim;

@@ -10,6 +10,15 @@ pub fn prefetch<T>(value: &T) {
     let _ = value;
 }
 
+/// As [`prefetch`], but only into the second cache, which can wait for more loads at a time.
+#[inline(always)]
+pub fn prefetch_far<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    safe_arch::prefetch_t1(value);
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = value;
+}
+
 /// Calls `work` with `width`, as a constant if it is a usual one. A short row is then copied by a few
 /// instructions, where a call of `memcpy` would cost more than the copy.
 #[inline(always)]
@@ -22,4 +31,17 @@ pub fn with_width<T>(width: usize, work: impl FnOnce(usize) -> T) -> T {
         32 => work(32),
         _ => work(width),
     }
+}
+
+/// Adds `values` to `sums`. It loads several before it stores any, or the compiler would go one by
+/// one, for fear that the two overlap.
+#[inline(always)]
+pub fn add_row(sums: &mut [f32], values: &[f32]) {
+    let ((sums, last_sums), (values, last_values)) =
+        (sums.as_chunks_mut::<8>(), values.as_chunks::<8>());
+    for (sums, &values) in sums.iter_mut().zip(values) {
+        let old = *sums;
+        *sums = std::array::from_fn(|lane| old[lane] + values[lane]);
+    }
+    last_sums.iter_mut().zip(last_values).for_each(|(sum, value)| *sum += value);
 }

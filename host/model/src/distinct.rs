@@ -1,5 +1,7 @@
 //! Finding the duplicates in a batch of keys.
 
+use std::hint::select_unpredictable;
+
 use crate::mix;
 
 /// Numbers keys in the order of their first appearance. Reusing one saves its allocations.
@@ -7,43 +9,53 @@ use crate::mix;
 pub struct Distinct {
     /// Open addressing, at most a quarter full: a key's number plus one, or zero.
     cells: Vec<u32>,
+    /// By cell value. The first is the key that is looked for, so an empty cell ends a search as a
+    /// match does, and whether a key is new costs no branch.
     keys: Vec<u64>,
-    room: usize,
+    len: usize,
 }
 
 impl Distinct {
-    /// Forgets all keys, and makes room for `room` distinct ones.
+    /// Forgets all keys, and makes room for `room` more.
     pub fn reset(&mut self, room: usize) {
         assert!(room < u32::MAX as usize);
         self.cells.clear();
         self.cells.resize((room * 4).next_power_of_two(), 0);
-        self.keys.clear();
-        self.keys.reserve(room);
-        self.room = room;
+        self.keys.resize(room + 1, 0);
+        self.len = 0;
     }
 
-    /// The key's number, and whether it is new.
+    /// Shows the number of each of `keys` to `numbered`.
     #[inline]
-    pub fn insert(&mut self, key: u64) -> (usize, bool) {
-        let mask = self.cells.len() - 1;
-        let mut cell = mix(key) as usize & mask;
-        loop {
-            match self.cells[cell] as usize {
-                0 => {
-                    assert!(self.keys.len() < self.room);
-                    self.keys.push(key);
-                    self.cells[cell] = self.keys.len() as u32;
-                    return (self.keys.len() - 1, true);
-                }
-                taken if self.keys[taken - 1] == key => return (taken - 1, false),
-                _ => cell = (cell + 1) & mask,
+    pub fn extend(&mut self, keys: &[u64], mut numbered: impl FnMut(u32)) {
+        let (cells, known, mut len) = (&mut self.cells[..], &mut self.keys[..], self.len);
+        let mask = cells.len() - 1;
+        for &key in keys {
+            known[0] = key;
+            let mut cell = mix(key) as usize & mask;
+            while known[cells[cell] as usize] != key {
+                cell = (cell + 1) & mask;
             }
+            let is_new = cells[cell] == 0;
+            known[len + 1] = key;
+            len += usize::from(is_new);
+            cells[cell] = select_unpredictable(is_new, len as u32, cells[cell]);
+            numbered(cells[cell] - 1);
         }
+        self.len = len;
+    }
+
+    /// The first of `keys` that comes a second time. It forgets all earlier ones.
+    pub fn repeated(&mut self, keys: &[u64]) -> Option<u64> {
+        self.reset(keys.len());
+        self.extend(keys, drop);
+        let first = keys.iter().zip(self.keys()).take_while(|(key, distinct)| key == distinct);
+        keys.get(if self.len == keys.len() { self.len } else { first.count() }).copied()
     }
 
     /// By number.
     pub fn keys(&self) -> &[u64] {
-        &self.keys
+        self.keys.get(1..=self.len).unwrap_or_default()
     }
 }
 
@@ -55,15 +67,24 @@ mod tests {
     fn keys_are_numbered_by_first_appearance() {
         let mut distinct = Distinct::default();
         let mut random = fastrand::Rng::with_seed(1);
-        for len in [1, 2, 500, 3] {
+        for len in [1, 2, 500, 0, 3] {
             distinct.reset(len);
             let mut seen = Vec::new();
             for key in (0..len).map(|_| random.u64(..100).wrapping_neg()) {
                 let known = seen.iter().position(|&other| other == key);
-                assert_eq!(distinct.insert(key), (known.unwrap_or(seen.len()), known.is_none()));
+                let mut numbers = Vec::new();
+                distinct.extend(&[key], |number| numbers.push(number as usize));
+                assert_eq!(numbers, [known.unwrap_or(seen.len())]);
                 seen.extend(known.is_none().then_some(key));
             }
             assert_eq!(distinct.keys(), seen);
         }
+    }
+
+    #[test]
+    fn the_first_repetition_is_found() {
+        let repeated = |keys: &[u64]| Distinct::default().repeated(keys);
+        assert_eq!([&[][..], &[0, 1, 2]].map(repeated), [None; 2]);
+        assert_eq!([&[5, 0, 0, 5][..], &[1, 2, 1, 3]].map(repeated), [Some(0), Some(1)]);
     }
 }

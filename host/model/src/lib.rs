@@ -25,7 +25,7 @@ mod step;
 mod storage;
 pub mod store;
 
-pub use cache::{prefetch, with_width};
+pub use cache::{add_row, prefetch, prefetch_far, with_width};
 pub use container::{ContainerId, LaunchId, Node, Resources};
 pub use distinct::Distinct;
 pub use finite::{all_finite, copy_finite};

@@ -53,6 +53,8 @@ pub(crate) struct Counts {
     pub(crate) updates: u64,
     /// Those before an update count began, by its origin.
     uncounted: BTreeMap<VersionId, u64>,
+    /// A checkpoint has given the parameter values.
+    pub(crate) is_restored: bool,
 }
 
 pub(crate) enum Values {
@@ -66,7 +68,8 @@ impl Block {
         let table = parameter.is_table().then(|| Values::Table(Table::new(parameter)));
         let values = table.unwrap_or_else(|| Values::Dense(Dense::default()));
         let (layout, (slots, ids, frozen, increment, bytes)) = (lineup.top(), Default::default());
-        let counts = Counts { updates: 0, uncounted: [(layout.origin, 0)].into() };
+        let counts =
+            Counts { updates: 0, uncounted: [(layout.origin, 0)].into(), is_restored: false };
         let mut block =
             Self { schema: schema.clone(), values, slots, ids, counts, frozen, increment, bytes };
         block.arrange(&layout.ids, &layout.slots);
@@ -75,7 +78,7 @@ impl Block {
 
     /// The update count that the version of `layout` has for update number `updates`.
     pub(crate) fn count(&mut self, layout: &Layout, updates: u64) -> u64 {
-        let Counts { updates: all, uncounted } = &mut self.counts;
+        let Counts { updates: all, uncounted, .. } = &mut self.counts;
         let uncounted = uncounted.entry(layout.origin).or_insert(all.saturating_sub(1));
         // In async mode, the rest of a push can come after a swap.
         updates.saturating_sub(*uncounted).max(1)
@@ -83,7 +86,7 @@ impl Block {
 
     /// The update count that the version of `layout` has reached.
     pub(crate) fn counted(&self, layout: &Layout) -> u64 {
-        let Counts { updates, uncounted } = &self.counts;
+        let Counts { updates, uncounted, .. } = &self.counts;
         uncounted.get(&layout.origin).map_or(0, |&uncounted| updates.saturating_sub(uncounted))
     }
 

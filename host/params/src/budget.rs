@@ -1,7 +1,7 @@
 //! Counts a server's memory, so that a push that cannot fit is refused before it is accepted.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use sateen_model::{Parameter, Refusal};
 
@@ -30,6 +30,29 @@ pub(crate) struct Reservation {
 #[derive(Clone, Debug, Default)]
 pub struct Room {
     pub(crate) _held: Arc<[Reservation]>,
+    pub(crate) _claims: Arc<[Claim]>,
+}
+
+/// Evicted rows whose memory a message counts on, until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Claim {
+    pub(crate) rows: usize,
+    all: Arc<AtomicUsize>,
+}
+
+impl Claim {
+    /// Of a table's `free` rows, `all` are claimed. The caller holds its shard's lock.
+    pub(crate) fn up_to(rows: usize, free: usize, all: &Arc<AtomicUsize>) -> Self {
+        let rows = rows.min(free.saturating_sub(all.load(Relaxed)));
+        all.fetch_add(rows, Relaxed);
+        Self { rows, all: all.clone() }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.all.fetch_sub(self.rows, Relaxed);
+    }
 }
 
 impl Budget {

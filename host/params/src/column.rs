@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sateen_model::{Precision, prefetch, with_width};
+use sateen_model::{Precision, prefetch_far, with_width};
 
 use crate::chunk::{CHUNK_LINES, Chunk, Line};
 use crate::index::{ABSENT, Row};
@@ -58,10 +58,10 @@ impl Column {
     pub(crate) fn prefetch(&self, row: Row) {
         let (lines, place) = self.chunk::<Line>(row);
         let start = place * self.row_bytes;
-        prefetch(&lines[start / LINE_BYTES]);
+        prefetch_far(&lines[start / LINE_BYTES]);
         if start % LINE_BYTES + self.row_bytes > LINE_BYTES {
             let more = start / LINE_BYTES + 1..(start + self.row_bytes).div_ceil(LINE_BYTES);
-            lines[more].iter().take(PREFETCHED_LINES - 1).for_each(prefetch);
+            lines[more].iter().take(PREFETCHED_LINES - 1).for_each(prefetch_far);
         }
     }
 

@@ -87,6 +87,10 @@ impl Holdings {
         self.id
     }
 
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
     pub fn sharding(&self) -> Sharding {
         self.sharding
     }
@@ -167,16 +171,27 @@ impl Holdings {
         room: &Room,
         worker: &mut Worker,
     ) -> Result<Receipt, ApplyError> {
-        let pushed = self.shard(part.shard)?.write(|shard| {
+        if self.mode == Mode::Sync {
+            return Ok(self.stage(schema, stamp, part, room)?);
+        }
+        let applied = self.shard(part.shard)?.write(|shard| {
             if !self.safeguards.duplicates {
                 shard.ledger = Default::default();
             }
-            match self.mode {
-                Mode::Sync => Ok(shard.stage(schema, stamp, part, room)?),
-                Mode::Async | Mode::Bounded { .. } => shard.apply(schema, stamp, &part, worker),
-            }
+            shard.apply(schema, stamp, &part, worker)
         });
-        pushed.map(|it| it.1)
+        applied.map(|it| it.1)
+    }
+
+    /// What [`Self::push`] does in sync mode.
+    pub fn stage(
+        &self,
+        schema: &Schema,
+        stamp: Stamp,
+        part: Part,
+        room: &Room,
+    ) -> Result<Receipt, Refusal> {
+        self.shard(part.shard)?.write(|shard| shard.stage(schema, stamp, part, room)).map(|it| it.1)
     }
 
     /// Applies a step to one shard.

@@ -4,8 +4,10 @@
 //! two, so growing never takes longer than one segment's entries do. In a segment, an id is in its
 //! home bucket, or in the next that had room.
 
+use std::mem;
+
 use bytemuck::{Pod, Zeroable};
-use sateen_model::{mix, prefetch};
+use sateen_model::{mix, prefetch_far};
 
 use crate::chunk::{CHUNK_LINES, Chunk};
 
@@ -122,6 +124,14 @@ impl Segment {
     }
 }
 
+/// Where the lookup of the `nth` id of a group looks next.
+#[derive(Clone, Copy, Default)]
+struct Probe<'a> {
+    buckets: &'a [Bucket],
+    at: u32,
+    nth: u32,
+}
+
 pub(crate) struct Index {
     /// The segment for each value of the hash's low bits.
     directory: Vec<u32>,
@@ -152,22 +162,34 @@ impl Index {
     #[inline(always)]
     pub(crate) fn find(&self, ids: &[u64], rows: &mut Vec<Row>, found: impl Fn(Row)) {
         /// Lookups whose buckets are asked for together.
-        const GROUP: usize = 64;
+        const GROUP: usize = 256;
 
         rows.clear();
         rows.resize(ids.len(), ABSENT);
-        let mut homes = [(&self.segments[0], 0); GROUP];
+        let mut probes = [Probe::default(); GROUP];
         for (ids, rows) in ids.chunks(GROUP).zip(rows.chunks_mut(GROUP)) {
-            for (&id, home) in ids.iter().zip(&mut homes) {
+            for ((&id, probe), nth) in ids.iter().zip(&mut probes).zip(0..) {
                 let hash = mix(id);
                 let segment = &self.segments[self.segment_of(hash)];
-                prefetch(&segment.lines[segment.home(hash)]);
-                *home = (segment, hash);
+                *probe = Probe { buckets: segment.buckets(), at: segment.home(hash) as u32, nth };
+                prefetch_far(&probe.buckets[probe.at as usize]);
             }
-            for ((&id, row), &(segment, hash)) in ids.iter().zip(rows).zip(&homes) {
-                if let Some((at, place)) = segment.locate(id, hash) {
-                    *row = segment.buckets()[at].rows[place];
-                    found(*row);
+            // Up to one id in six is not in its home bucket. Following it at once would wait for memory.
+            let (mut left, mut round) = (ids.len(), 0);
+            while left > 0 {
+                round += 1;
+                for place in 0..mem::take(&mut left) {
+                    let Probe { buckets, at, nth } = probes[place];
+                    let bucket = &buckets[at as usize];
+                    if let Some(place) = bucket.place_of(ids[nth as usize]) {
+                        rows[nth as usize] = bucket.rows[place];
+                        found(bucket.rows[place]);
+                    } else if bucket.passed > 0 && round < buckets.len() {
+                        let at = (at + 1) & (buckets.len() - 1) as u32;
+                        prefetch_far(&buckets[at as usize]);
+                        probes[left] = Probe { buckets, at, nth };
+                        left += 1;
+                    }
                 }
             }
         }
@@ -254,6 +276,10 @@ mod tests {
             }
         }
         assert_eq!(index.len(), map.len());
+        let (ids, mut rows) =
+            (Vec::from_iter((0..60_000u64).map(|id| id.wrapping_sub(30_000))), Vec::new());
+        index.find(&ids, &mut rows, drop);
+        assert!(rows.iter().eq(ids.iter().map(|id| map.get(id).unwrap_or(&ABSENT))));
         assert_eq!(HashMap::from_iter((0..).map_while(|it| index.entries(it)).flatten()), map);
     }
 

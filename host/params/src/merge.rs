@@ -1,6 +1,6 @@
 //! The mean gradient of a step.
 
-use sateen_model::{Distinct, Parameter, Part};
+use sateen_model::{Distinct, Parameter, Part, add_row};
 
 /// Sums `parts` in their order, key by key, and divides by `trainers`.
 ///
@@ -14,20 +14,19 @@ pub(crate) fn mean<'a>(
 ) {
     distinct.reset(parts.clone().map(|part| part.keys.len()).sum());
     sums.clear();
-    let mut starts = Vec::new();
+    let (mut starts, mut numbers) = (Vec::new(), Vec::new());
     for part in parts {
+        numbers.clear();
+        distinct.extend(&part.keys, |number| numbers.push(number as usize));
         let mut rest = part.values.as_slice();
-        for &key in &part.keys {
+        for (&key, &number) in part.keys.iter().zip(&numbers) {
             let gradient;
             (gradient, rest) = rest.split_at(parameter.values_of(&[key]));
-            match distinct.insert(key) {
-                (_, true) => {
-                    starts.push(sums.len());
-                    sums.extend_from_slice(gradient);
-                }
-                (number, false) => {
-                    sums[starts[number]..].iter_mut().zip(gradient).for_each(|(sum, g)| *sum += g);
-                }
+            if let Some(&start) = starts.get(number) {
+                add_row(&mut sums[start..][..gradient.len()], gradient);
+            } else {
+                starts.push(sums.len());
+                sums.extend_from_slice(gradient);
             }
         }
     }

@@ -32,8 +32,8 @@ pub struct Shard {
     pub(crate) sharding: Sharding,
     /// In sync mode, the steps that are applied.
     pub(crate) step: u64,
-    /// Otherwise, the latest step of any push.
-    latest: u64,
+    /// Otherwise, the fastest trainer's step, by which rows age.
+    pub(crate) latest: u64,
     pub(crate) blocks: BTreeMap<ParameterId, Block>,
     pub(crate) memory: Reservation,
     pub(crate) ledger: Ledger,
@@ -103,8 +103,7 @@ impl Shard {
         if !all_finite(&part.values) {
             return Err(parameter.invalid("the values hold NaN or infinity"));
         }
-        worker.distinct.reset(part.keys.len());
-        if !part.keys.iter().all(|&key| worker.distinct.insert(key).1) {
+        if worker.distinct.repeated(&part.keys).is_some() {
             return Err(parameter.invalid("a part holds a key twice"));
         }
         Ok(())
@@ -131,7 +130,9 @@ impl Shard {
     /// Stores the rows or slices that have no values yet. They need no admission.
     pub fn initialize(&mut self, schema: &Schema, part: &Part) -> Result<(), Refusal> {
         let (block, parameter) = (block(&mut self.blocks, schema)?, &schema.parameter);
-        let mut rest = part.values.as_slice();
+        let (mut rest, now) = (part.values.as_slice(), self.step.max(self.latest));
+        // A trainer repeats its warm start after a restart, which must not undo an eviction.
+        let step = if block.counts.updates > 0 || block.counts.is_restored { 0 } else { now };
         // A slice is stored alone, and rows together.
         for run in part.keys.chunks(if parameter.is_table() { usize::MAX } else { 1 }) {
             let (mut keys, mut weights) = (Vec::new(), Vec::new());
@@ -145,10 +146,9 @@ impl Shard {
             }
             check_count(block, &keys)?;
             let _room = self.memory.budget().grant(schema.bytes_of(&keys), parameter)?;
-            let step = self.step.max(self.latest);
             block.put_weights((keys, weights), step, &mut self.memory, &mut self.journal);
         }
-        self.evict(schema, 0);
+        self.evict(schema, now);
         Ok(())
     }
 
@@ -165,7 +165,10 @@ impl Shard {
         let block = block(&mut self.blocks, schema)?;
         block.check_present(&part.keys)?;
         check_count(block, &part.keys)?;
-        self.latest = self.latest.max(step);
+        if step > self.latest {
+            self.latest = step;
+            self.journal.add(|| Change::Told(step));
+        }
         if !part.keys.is_empty() {
             let updates = *entry.updates.get_or_insert_with(|| {
                 block.counts.updates += 1;
@@ -176,8 +179,8 @@ impl Shard {
             self.journal.add(|| Change::Recorded { stamp, part: part.index, updates });
             let (shard, keys, gradients) = (self.id, &part.keys, &part.values);
             // A step can have many updates of a row here.
-            let moment = step ^ mix(updates);
-            let update = Update { schema, shard, keys, gradients, step, moment, updates };
+            let (moment, used) = (step ^ mix(updates), self.latest);
+            let update = Update { schema, shard, keys, gradients, step, used, moment, updates };
             self.update(update, &mut worker.kernel)?;
         }
         self.evict(schema, step);
@@ -280,7 +283,7 @@ impl Shard {
             };
             let (shard, step, updates) = (self.id, closing.step, block.counts.updates);
             self.update(
-                Update { schema, shard, keys, gradients, step, moment: step, updates },
+                Update { schema, shard, keys, gradients, step, used: step, moment: step, updates },
                 kernel,
             )?;
         }

@@ -1,5 +1,8 @@
 //! One shard's rows of one table.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
 use sateen_model::{Parameter, Precision, SLICE_VALUES, Slot};
 
 use crate::Schema;
@@ -19,6 +22,8 @@ pub(crate) struct Table {
     /// The rows that the columns have values for, and those of them that no id has.
     pub(crate) places: usize,
     pub(crate) free: Vec<Row>,
+    /// How many of the free ones are promised to pushes.
+    pub(crate) claimed: Arc<AtomicUsize>,
     /// Only if rows are evicted.
     pub(crate) usage: Option<Usage>,
 }
@@ -28,7 +33,8 @@ impl Table {
         let storage = parameter.storage();
         let columns = vec![Column::new(parameter.width(), storage.dtype)];
         let usage = storage.evicts().then(Usage::new);
-        Self { index: Index::new(), columns, places: 0, free: Vec::new(), usage }
+        let (places, free, claimed) = Default::default();
+        Self { index: Index::new(), columns, places, free, claimed, usage }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -75,7 +81,7 @@ impl Table {
         kernel: &mut Kernel,
         stored: &mut Stored<'_>,
     ) -> Result<(), Halt> {
-        let Update { schema, keys, gradients, step, moment, .. } = attempt.update;
+        let Update { schema, keys, gradients, used: step, moment, .. } = attempt.update;
         let (width, used) = (schema.parameter.width(), 1 + attempt.layout.slots.len());
         let Kernel { optimizers, columns, rows, .. } = kernel;
         if columns.len() < used {
@@ -110,9 +116,9 @@ impl Table {
         Ok(())
     }
 
-    /// What to note as the last use of `ids`. In async mode, the fastest trainer sets the clock.
+    /// What to note as the last use of `ids`.
     pub(crate) fn steps_for(&self, ids: &[u64], step: u64) -> Vec<u64> {
-        self.usage.as_ref().map_or(Vec::new(), |usage| vec![step.max(usage.latest()); ids.len()])
+        self.usage.as_ref().map_or(Vec::new(), |_| vec![step; ids.len()])
     }
 
     /// Sets the first `columns` of `ids`, which are at `rows`. New rows begin any others afresh.

@@ -41,10 +41,6 @@ impl Usage {
         self.steps.bytes() + self.listed * size_of::<u64>() + self.cohorts.len() * COHORT_BYTES
     }
 
-    pub(crate) fn latest(&self) -> u64 {
-        self.cohorts.last_key_value().map_or(0, |(&step, _)| step)
-    }
-
     pub(crate) fn step_of(&self, row: Row) -> u64 {
         step_of(&self.steps, row)
     }

@@ -63,6 +63,8 @@ pub(crate) struct Update<'a> {
     pub(crate) keys: &'a [u64],
     pub(crate) gradients: &'a [f32],
     pub(crate) step: u64,
+    /// The step to note as the rows' last use.
+    pub(crate) used: u64,
     /// Tells this update from the row's others, for the noise of rounding.
     pub(crate) moment: u64,
     /// Under all versions, this one included.

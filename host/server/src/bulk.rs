@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sateen_model::{Part, Refusal, Stamp};
-use sateen_params::{Holdings, Schema, Shard};
+use sateen_model::{Mode, Part, Precision, Refusal, Stamp};
+use sateen_params::{Holdings, Receipt, Schema, Shard};
 use sateen_wire::{MAX_MESSAGE_BYTES, Parcel};
 use tokio::task::spawn_local;
 use tokio::time::sleep;
@@ -14,6 +14,8 @@ use crate::state::State;
 
 /// A pull up to this size takes less time than handing it to another thread.
 const SMALL_PULL_VALUES: usize = 1024;
+/// Looking up this many takes longer than waking a thread.
+const KEYS_A_HELPER: usize = 8192;
 /// So that the answer fits a message.
 const MAX_PULL_VALUES: usize = MAX_MESSAGE_BYTES / 2 / size_of::<f32>();
 /// A push follows its reservation at once, unless its trainer has died.
@@ -56,33 +58,80 @@ impl State {
         self.safe(initialize.await.inspect_err(|it| self.tell_if_full(it))?).await
     }
 
-    pub(crate) async fn pull(&self, parcel: Parcel) -> Result<Vec<Vec<f32>>, Refusal> {
+    pub(crate) async fn pull<'a>(
+        &self,
+        parcel: Parcel,
+        answer: impl FnOnce(usize) -> &'a mut [u8],
+    ) -> Result<(), Refusal> {
         let (schema, holdings) = (self.schema_of(&parcel).await?, self.holdings());
-        let Parcel { step, parts, .. } = parcel;
+        let (Parcel { step, precision, parts, .. }, parameter) = (parcel, &schema.parameter);
         let keys: usize = parts.iter().map(|part| part.keys.len()).sum();
-        let values = keys * schema.parameter.most_values_of_a_key();
+        let values = keys * parameter.most_values_of_a_key();
         if values > MAX_PULL_VALUES {
-            let why = format!("a message can ask for {MAX_PULL_VALUES} values");
-            return Err(schema.parameter.invalid(why));
+            return Err(
+                parameter.invalid(format!("a message can ask for {MAX_PULL_VALUES} values"))
+            );
         }
-        if values <= SMALL_PULL_VALUES && !parts.iter().any(|part| holdings.is_busy(part.shard)) {
-            return parts.iter().map(|part| holdings.pull(&schema, part, step)).collect();
+        parts.iter().try_for_each(|part| Shard::check_keys(holdings.sharding(), &schema, part))?;
+        let sizes = parts.iter().map(|part| parameter.values_of(&part.keys) * precision.bytes());
+        let mut rest = answer(sizes.clone().sum());
+        let places =
+            Vec::from_iter(sizes.map(|bytes| rest.split_off_mut(..bytes).unwrap_or_default()));
+
+        let is_small =
+            values <= SMALL_PULL_VALUES && !parts.iter().any(|it| holdings.is_busy(it.shard));
+        if is_small || self.pool.is_idle() {
+            let pull = |(part, to): (&Part, &mut [u8])| match precision {
+                _ if to.is_empty() => holdings.pull_into(&schema, part, step, &mut []),
+                Precision::Float32 => {
+                    holdings.pull_into(&schema, part, step, bytemuck::cast_slice_mut(to))
+                }
+                _ => holdings.pull(&schema, part, step).map(|it| precision.encode_into(&it, to)),
+            };
+            return self.pool.lead(parts.iter().zip(places).collect(), keys / KEYS_A_HELPER, pull);
         }
         let pull = move |holdings: &Holdings, part: &Part| Ok(holdings.pull(&schema, part, step)?);
-        self.pool.run(move |shared| shared.each(&parts, |it, _| pull(&shared.holdings, it))).await
+        let pulled =
+            self.pool.run(move |shared| shared.each(&parts, |it, _| pull(&shared.holdings, it)));
+        for (values, to) in pulled.await?.iter().zip(places).filter(|(it, _)| !it.is_empty()) {
+            precision.encode_into(values, to);
+        }
+        Ok(())
     }
 
     pub(crate) async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal> {
-        let schema = self.schema_of(&parcel).await?;
-        let push = self.pool.write(move |shared| {
-            shared.check_values(&schema, &parcel.parts)?;
-            let room = shared.holdings.make_room(&schema, stamp.id, &parcel.parts)?;
-            shared.each(parcel.parts, |part, worker| {
-                shared.holdings.push(&schema, stamp, part, &room, worker)
-            })
-        });
-        self.safe(push.await.inspect_err(|it| self.tell_if_full(it))?).await?;
-        Ok(self.holdings().unasked_bytes())
+        let (schema, holdings) = (self.schema_of(&parcel).await?, self.holdings());
+        // Staging runs no optimizer, and takes less time than a hand-off.
+        let pushed = if holdings.mode() == Mode::Sync && self.pool.is_idle() {
+            let staged = self.stage(&schema, stamp, parcel.parts);
+            self.pool.shared.written.notify_waiters();
+            staged
+        } else {
+            let push = self.pool.write(move |shared| {
+                shared.check_values(&schema, &parcel.parts)?;
+                let room = shared.holdings.make_room(&schema, stamp.id, &parcel.parts)?;
+                shared.each(parcel.parts, |part, worker| {
+                    shared.holdings.push(&schema, stamp, part, &room, worker)
+                })
+            });
+            push.await
+        };
+        self.safe(pushed.inspect_err(|it| self.tell_if_full(it))?).await?;
+        Ok(holdings.unasked_bytes())
+    }
+
+    fn stage(
+        &self,
+        schema: &Schema,
+        stamp: Stamp,
+        parts: Vec<Part>,
+    ) -> Result<Vec<Receipt>, Refusal> {
+        let (holdings, worker) = (self.holdings(), &mut *self.worker.borrow_mut());
+        parts
+            .iter()
+            .try_for_each(|it| Shard::check_values(holdings.sharding(), schema, it, worker))?;
+        let room = holdings.make_room(schema, stamp.id, &parts)?;
+        parts.into_iter().map(|part| holdings.stage(schema, stamp, part, &room)).collect()
     }
 
     pub(crate) async fn reserve(

@@ -39,10 +39,10 @@ pub fn run(
         // So that a limit on the size of files fails a save, and does not kill the server.
         let _too_large = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
         tokio::select! {
-        served = serve(dir, id, sateen, set_levels) => served?,
-                    _ = interrupt.recv() => {}
-                    _ = terminate.recv() => {}
-                }
+            served = serve(dir, id, sateen, set_levels) => served?,
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
         tracing::info!("stopped");
         Ok(())
     })?
@@ -58,6 +58,7 @@ async fn serve(
     let listener = Listener::bind(dir.token()?)?;
     let (address, (failed, failure)) = (listener.address().to_owned(), oneshot::channel());
     thread::Builder::new().spawn(move || failed.send(take_part(&address, set_levels)))?;
+    tokio::task::spawn_local(sateen_wire::stay_awake());
     tokio::select! {
         () = serve_server(listener, service.clone()) => Ok(()),
         error = service.run() => Err(error),

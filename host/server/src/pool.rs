@@ -3,8 +3,8 @@
 use std::num::NonZero;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::thread;
 use std::time::Instant;
+use std::{iter, thread};
 
 use parking_lot::Mutex;
 use rayon::prelude::*;
@@ -32,6 +32,8 @@ pub(crate) struct Shared {
     pub(crate) written: Notify,
     /// Spent on shards, by all threads.
     pub(crate) busy_nanos: AtomicU64,
+    /// Those that were handed to the pool, and have not ended.
+    jobs: AtomicU64,
 }
 
 impl Shared {
@@ -97,8 +99,8 @@ impl Pool {
         let threads =
             ThreadPoolBuilder::new().num_threads(count).thread_name(|n| format!("shards-{n}"));
         let workers = (0..count).map(|_| Mutex::default()).collect();
-        let (failure, news, written, busy_nanos) = Default::default();
-        let shared = Shared { holdings, workers, failure, news, written, busy_nanos };
+        let (failure, news, written, busy_nanos, jobs) = Default::default();
+        let shared = Shared { holdings, workers, failure, news, written, busy_nanos, jobs };
         Ok(Self { threads: threads.build()?, shared: shared.into() })
     }
 
@@ -107,7 +109,39 @@ impl Pool {
         work: impl FnOnce(&Shared) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let shared = self.shared.clone();
-        on(&self.threads, move || work(&shared)).await
+        shared.jobs.fetch_add(1, Relaxed);
+        on(&self.threads, move || (work(&shared), shared.jobs.fetch_sub(1, Relaxed)).0).await
+    }
+
+    /// Then no optimizer holds a shard, or will before this thread hands out more work.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.shared.jobs.load(Relaxed) == 0
+    }
+
+    /// Works on `items` at once, with up to so many of the pool's threads as `helpers`. That saves
+    /// waiting for a thread to wake, twice. It blocks the caller, so the work must wait for nothing.
+    pub(crate) fn lead<I: Send>(
+        &self,
+        items: Vec<I>,
+        helpers: usize,
+        work: impl Fn(I) -> Result<(), Refusal> + Sync,
+    ) -> Result<(), Refusal> {
+        let (items, refusal) = (Mutex::new(items.into_iter()), OnceLock::new());
+        let share = || {
+            let began = Instant::now();
+            if let Err(first) = iter::from_fn(|| items.lock().next()).try_for_each(&work) {
+                refusal.get_or_init(|| first);
+            }
+            self.shared.busy_nanos.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+        };
+        match helpers.min(self.shared.workers.len() - 1) {
+            0 => share(),
+            helpers => self.threads.in_place_scope(|scope| {
+                (0..helpers).for_each(|_| scope.spawn(|_| share()));
+                share();
+            }),
+        }
+        refusal.into_inner().map_or(Ok(()), Err)
     }
 
     /// As [`Self::run`], for work that may add to the logs.

@@ -127,8 +127,12 @@ impl ServerService for Service {
         self.state.initialize(parcel).await
     }
 
-    async fn pull(&self, parcel: Parcel) -> Result<Vec<Vec<f32>>, Refusal> {
-        self.state.pull(parcel).await
+    async fn pull<'a>(
+        &self,
+        parcel: Parcel,
+        answer: impl FnOnce(usize) -> &'a mut [u8],
+    ) -> Result<(), Refusal> {
+        self.state.pull(parcel, answer).await
     }
 
     async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal> {

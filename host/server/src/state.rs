@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use sateen_model::{Refusal, ShardId};
-use sateen_params::{Holdings, Receipt};
+use sateen_params::{Holdings, Receipt, Worker};
 use sateen_spec::Token;
 use sateen_wire::Router;
 use tokio::sync::Notify;
@@ -23,6 +23,8 @@ pub(crate) struct State {
     /// requests, a step would cost the square of their number.
     pub(crate) marked: Notify,
     mark: Cell<(u64, u64)>,
+    /// This thread's own, which has no optimizer.
+    pub(crate) worker: RefCell<Worker>,
     pub(crate) shortage: RefCell<Shortage>,
     /// The last number given to a hold, a save or a shortage.
     number: Cell<u64>,
@@ -30,9 +32,9 @@ pub(crate) struct State {
 
 impl State {
     pub(crate) fn new(pool: Pool, token: Token) -> Self {
-        let (acknowledged, changed, marked, mark, shortage, number) = Default::default();
+        let (acknowledged, changed, marked, mark, worker, shortage, number) = Default::default();
         let router = Router::new(token, Refusal::StaleMap);
-        Self { pool, router, acknowledged, changed, marked, mark, shortage, number }
+        Self { pool, router, acknowledged, changed, marked, mark, worker, shortage, number }
     }
 
     pub(crate) fn holdings(&self) -> &Holdings {

@@ -23,7 +23,6 @@ struct Nothing {}
 struct Count { value @0 :UInt64; }
 struct Bytes { value @0 :Data; }
 struct Words { value @0 :Text; }
-struct Pulled { parts @0 :List(Data); }
 
 struct Trainer {
   group @0 :UInt32;
@@ -34,8 +33,8 @@ struct Trainer {
 struct Part {
   shard @0 :UInt32;
   index @1 :UInt32;
-  keys @2 :Data;    # Little-endian UInt64.
-  values @3 :Data;  # Little-endian, of the parcel's precision.
+  keys @2 :UInt32;
+  values @3 :UInt32;
 }
 
 enum Precision {
@@ -50,6 +49,7 @@ struct Parcel {
   parameter @1 :UInt64;
   parts @2 :List(Part);
   precision @3 :Precision;  # Of its values, or of those that answer it.
+  bulk @4 :Data;  # All keys as UInt64, then all values, little-endian. One field is one allocation.
 }
 
 struct Stamp {
@@ -65,7 +65,7 @@ interface Server {
 
   declare @0 (parameter :Data, shards :Data) -> Outcome(Count);
   initialize @1 (parcel :Parcel) -> Outcome(Nothing);
-  pull @2 (parcel :Parcel) -> Outcome(Pulled);
+  pull @2 (parcel :Parcel) -> Outcome(Bytes);  # The parts' values, one after another.
   push @3 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
   reserve @12 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
   ask @4 (request :Data) -> Outcome(Bytes);

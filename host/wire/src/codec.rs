@@ -19,19 +19,9 @@ use crate::{Parcel, Welcome};
 const MAX_PARTS: u32 = 2 * MAX_SHARDS;
 
 /// Cap'n Proto aligns data to eight bytes, so only a wrong length can fail here.
-fn whole<T>(bytes: &[u8], values: Option<T>) -> Result<T> {
-    values.ok_or_else(|| {
-        Error::failed(format!("{} bytes are no whole number of values", bytes.len()))
-    })
-}
-
-fn read_keys(bytes: &[u8]) -> Result<Vec<u64>> {
-    let keys = bytemuck::try_cast_slice(bytes).ok().map(<[u64]>::to_vec);
-    whole(bytes, keys.or(bytes.is_empty().then(Vec::new)))
-}
-
 pub(crate) fn read_values(bytes: &[u8], precision: Precision) -> Result<Vec<f32>> {
-    whole(bytes, precision.decode(bytes))
+    let wrong = || Error::failed(format!("{} bytes are no whole number of values", bytes.len()));
+    precision.decode(bytes).ok_or_else(wrong)
 }
 
 pub(crate) fn read_path(bytes: &[u8]) -> PathBuf {
@@ -85,13 +75,23 @@ pub(crate) fn write_parcel(mut to: parcel::Builder<'_>, parcel: &Parcel<&Part>) 
         Precision::Bfloat16 => sateen_capnp::Precision::Bfloat16,
         _ => sateen_capnp::Precision::Float32,
     });
-    let mut parts = to.init_parts(parcel.parts.len() as u32);
+    let mut parts = to.reborrow().init_parts(parcel.parts.len() as u32);
     for (part, place) in parcel.parts.iter().zip(0..) {
         let mut to = parts.reborrow().get(place);
         to.set_shard(part.shard.0);
         to.set_index(part.index);
-        to.set_keys(bytemuck::cast_slice(&part.keys));
-        to.set_values(bytemuck::cast_slice(&parcel.precision.encode(&part.values)));
+        to.set_keys(part.keys.len() as u32);
+        to.set_values(part.values.len() as u32);
+    }
+    let value_bytes = |part: &Part| part.values.len() * parcel.precision.bytes();
+    let bytes = parcel.parts.iter().map(|part| size_of_val(&part.keys[..]) + value_bytes(part));
+    let mut bulk = to.init_bulk(bytes.sum::<usize>() as u32);
+    let mut next = |bytes| bulk.split_off_mut(..bytes).unwrap_or_default();
+    for Part { keys, .. } in &parcel.parts {
+        next(size_of_val(&keys[..])).copy_from_slice(bytemuck::cast_slice(keys));
+    }
+    for part in parcel.parts.iter().filter(|part| !part.values.is_empty()) {
+        parcel.precision.encode_into(&part.values, next(value_bytes(part)));
     }
 }
 
@@ -105,12 +105,18 @@ pub(crate) fn read_parcel(from: parcel::Reader<'_>) -> Result<Parcel> {
         sateen_capnp::Precision::Float16 => Precision::Float16,
         sateen_capnp::Precision::Bfloat16 => Precision::Bfloat16,
     };
+    let short = || Error::failed("a parcel has fewer bytes than its parts need".into());
+    let key_bytes = parts.iter().map(|part| part.get_keys() as usize * size_of::<u64>()).sum();
+    let (mut keys, mut values) = from.get_bulk()?.split_at_checked(key_bytes).ok_or_else(short)?;
     let parts = parts.iter().map(|part| {
+        let keys =
+            keys.split_off(..part.get_keys() as usize * size_of::<u64>()).ok_or_else(short)?;
+        let values = values.split_off(..part.get_values() as usize * precision.bytes());
         Ok(Part {
             shard: ShardId(part.get_shard()),
             index: part.get_index(),
-            keys: read_keys(part.get_keys()?)?,
-            values: read_values(part.get_values()?, precision)?,
+            keys: bytemuck::pod_collect_to_vec(keys),
+            values: read_values(values.ok_or_else(short)?, precision)?,
         })
     });
     Ok(Parcel {

@@ -3,6 +3,7 @@
 //! Each interface has a trait for the side that serves it, and a stub for the side that calls it.
 //! Both belong to one thread, and need a [`tokio::task::LocalSet`] such as [`block_on`] gives.
 
+mod awake;
 mod codec;
 mod master;
 mod messages;
@@ -18,6 +19,7 @@ mod sateen_capnp {
     include!(concat!(env!("OUT_DIR"), "/sateen_capnp.rs"));
 }
 
+pub use awake::stay_awake;
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};
 pub use messages::{
     Change, Command, Conditions, Increments, News, Notice, Parcel, Seen, Swap, Welcome,

@@ -32,8 +32,13 @@ pub trait ServerService: 'static {
     /// Stores those rows, or slices of a dense tensor, that have no values yet.
     async fn initialize(&self, parcel: Parcel) -> Result<(), Refusal>;
 
-    /// The values of each part's keys.
-    async fn pull(&self, parcel: Parcel) -> Result<Vec<Vec<f32>>, Refusal>;
+    /// Writes the values of the parts' keys, in the parcel's precision, straight into the answer.
+    /// `answer` makes room there for a number of bytes, aligned for values.
+    async fn pull<'a>(
+        &self,
+        parcel: Parcel,
+        answer: impl FnOnce(usize) -> &'a mut [u8],
+    ) -> Result<(), Refusal>;
 
     /// Stages gradients in sync mode, and applies them otherwise: all parts, or for lack of memory
     /// none. Returns the bytes up to which a push of several messages need not reserve first.

@@ -26,6 +26,7 @@ use tokio_util::compat::{TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt};
 use tokio_util::io::InspectWriter;
 
 use crate::CallError;
+use crate::awake::note_sent;
 
 /// What a caller sends before the token: a name and the protocol's version.
 pub const GREETING: &[u8; 8] = b"sateen\x00\x03";
@@ -33,7 +34,7 @@ const ACCEPTED: u8 = 0;
 const WRONG_TOKEN: u8 = 1;
 const WRONG_GREETING: u8 = 2;
 
-/// Clients cut bulk data into messages of about 1 MiB.
+/// Clients cut bulk data into messages of about 512 KiB.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// Further callers wait in the kernel's queue.
@@ -47,8 +48,15 @@ const BUFFER_BYTES: usize = 8 << 10;
 
 /// Runs `future` on this thread, where it can use RPC.
 pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
+    keep_freed_memory();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     Ok(LocalSet::new().block_on(&runtime, future))
+}
+
+/// glibc hands the buffers of large messages back to the kernel, and faults each page in again for
+/// the next. But it keeps up to twice the largest block that it has seen freed, to a limit of 32 MiB.
+fn keep_freed_memory() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
 }
 
 /// A free port on the loopback interface.
@@ -165,7 +173,10 @@ fn rpc_system(
     load: Rc<Load>,
 ) -> RpcSystem<Side> {
     let (input, output) = stream.into_split();
-    let sent = move |bytes: &[u8]| load.unsent.update(|unsent| unsent.saturating_sub(bytes.len()));
+    let sent = move |bytes: &[u8]| {
+        load.unsent.update(|unsent| unsent.saturating_sub(bytes.len()));
+        note_sent();
+    };
     let mut options = ReaderOptions::new();
     options.traversal_limit_in_words(Some(MAX_MESSAGE_BYTES / 8));
     let network = twoparty::VatNetwork::new(

@@ -33,6 +33,7 @@ impl Shard {
     ) -> Result<()> {
         let refused = |refusal: Refusal| CheckpointError::new(&checkpoint.path, refusal);
         let set_updates = |block: &mut Block, saved: &SavedParameter, own: u64| {
+            block.counts.is_restored = saved.keys > 0;
             // An update count starts with its slots. In sync mode all shards must share one.
             block.counts.updates = match saved.fresh(&block.slots).next() {
                 Some(_) => 0,
@@ -64,6 +65,7 @@ impl Shard {
                 None => vec![slot.initial; rows * slot.width(width)],
             });
             records.columns = iter::once(weights).chain(slots).collect();
+            self.latest = records.steps.iter().fold(self.latest, |latest, &it| latest.max(it));
             let room = self
                 .memory
                 .budget()

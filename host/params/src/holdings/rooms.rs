@@ -27,16 +27,18 @@ impl Holdings {
         let (parameter, parts) = (&schema.parameter, parts.iter().filter(|it| !it.keys.is_empty()));
         let rows = parts.clone().map(|part| part.keys.len() as u64).sum::<u64>();
         let mut growth = if parameter.is_table() { rows * schema.row_bytes() } else { 0 };
+        let mut claims = Vec::new();
         // Counting the new rows costs a lookup each, so do it only when memory is short.
         if growth > self.budget.spare() {
-            let exactly =
-                |it: &Part| Ok(self.shard(it.shard)?.state.lock().growth(schema, &it.keys));
+            let exactly = |it: &Part| {
+                Ok(self.shard(it.shard)?.state.lock().growth(schema, &it.keys, &mut claims))
+            };
             growth = parts.clone().map(exactly).sum::<Result<_, Refusal>>()?;
         }
         let staged = parts.filter(|_| self.mode == Mode::Sync);
         let staged = staged.map(|part| staged_bytes(parameter, &part.keys)).sum();
         let held = [self.budget.grant(growth, parameter)?, self.budget.lend(staged, parameter)?];
-        Ok(Room { _held: held.into() })
+        Ok(Room { _held: held.into(), _claims: claims.into() })
     }
 
     /// Keeps room until the message with these parts comes, or its push is [given up](Self::give_up).

@@ -6,6 +6,7 @@
 use super::Shard;
 use crate::Schema;
 use crate::block::Block;
+use crate::budget::Claim;
 use crate::index::ABSENT;
 use crate::worker::Update;
 
@@ -13,7 +14,7 @@ impl Shard {
     /// Counts the update's ids that have no row. Returns the keys and gradients to apply, unless the
     /// table admits all.
     pub(super) fn admit(&mut self, update: &Update<'_>) -> Option<(Vec<u64>, Vec<f32>)> {
-        let Update { schema: Schema { parameter, .. }, keys, gradients, step, .. } = *update;
+        let Update { schema: Schema { parameter, .. }, keys, gradients, used, .. } = *update;
         let (id, needed) = (parameter.candidates_id()?, parameter.storage().admit_after as f32);
         let (places, unknown) = unknown(self.blocks.get(&parameter.id())?, keys);
         let candidates = self.blocks.get_mut(&id)?;
@@ -36,15 +37,24 @@ impl Shard {
             applied.1.extend_from_slice(gradient);
         }
         candidates.remove(&admitted, &mut self.memory, &mut self.journal);
-        candidates.put_weights(waiting, step, &mut self.memory, &mut self.journal);
+        candidates.put_weights(waiting, used, &mut self.memory, &mut self.journal);
         Some(applied)
     }
 
-    /// The memory that an update of `keys` adds. Rows that were evicted leave theirs to new ones.
-    pub(crate) fn growth(&self, Schema { parameter, .. }: &Schema, keys: &[u64]) -> u64 {
-        let bytes = |block: &Block, rows: usize| {
-            let new = block.table().map_or(0, |table| rows.saturating_sub(table.free.len()));
-            new as u64 * block.schema.row_bytes()
+    /// The memory that an update of `keys` adds, beyond the evicted rows that it puts in `claims`.
+    pub(crate) fn growth(
+        &self,
+        Schema { parameter, .. }: &Schema,
+        keys: &[u64],
+        claims: &mut Vec<Claim>,
+    ) -> u64 {
+        let mut bytes = |block: &Block, mut rows: usize| {
+            if let Some(table) = block.table() {
+                let claim = Claim::up_to(rows, table.free.len(), &table.claimed);
+                rows -= claim.rows;
+                claims.push(claim);
+            }
+            rows as u64 * block.schema.row_bytes()
         };
         let Some(block) = self.blocks.get(&parameter.id()) else { return 0 };
         let (_, unknown) = unknown(block, keys);

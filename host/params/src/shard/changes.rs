@@ -49,6 +49,8 @@ pub(crate) enum Change<'a> {
     },
     /// It has applied this many steps, and dropped what was staged.
     Stepped(u64),
+    /// Outside sync mode, a trainer has reached this step.
+    Told(u64),
 }
 
 impl<'a> Change<'a> {
@@ -147,12 +149,12 @@ impl Shard {
                 fits(parameter, &[], &part.keys, std::slice::from_ref(&part.values))
                     .then_some(())
                     .ok_or_else(damaged)?;
-                let _room = Room {
-                    _held: [self.memory.regardless(staged_bytes(parameter, &part.keys))].into(),
-                };
+                let held = self.memory.regardless(staged_bytes(parameter, &part.keys));
+                let _room = Room { _held: [held].into(), ..Room::default() };
                 self.staged.insert(key, Staged { part, _room });
             }
             Change::Stepped(step) => (self.step, self.staged) = (step, Default::default()),
+            Change::Told(step) => self.latest = step,
         }
         Ok(())
     }
@@ -177,6 +179,7 @@ impl State for Shard {
 
     fn begin_copy(&mut self) {
         self.journal.add(|| Change::Stepped(self.step));
+        self.journal.add(|| Change::Told(self.latest));
         self.journal.add(|| Change::Ledger(Cow::Borrowed(&self.ledger)));
         let parameters = || self.blocks.values().map(|block| &block.schema.parameter);
         let hidden = BTreeSet::from_iter(parameters().filter_map(Parameter::candidates_id));

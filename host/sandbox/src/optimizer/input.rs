@@ -9,7 +9,7 @@
 use std::mem::MaybeUninit;
 
 use multiversion::multiversion;
-use sateen_model::{Batch, prefetch};
+use sateen_model::{Batch, prefetch_far};
 use wasmtime::component::__internal::{
     CanonicalAbiInfo, InstanceType, InterfaceType, LowerContext,
 };
@@ -21,7 +21,7 @@ use super::MAX_SLOTS;
 /// Values that are copied from one list before the next has its turn.
 const TURN: usize = 32;
 /// How many turns ahead values are asked for.
-const LOOKAHEAD: usize = 4;
+const LOOKAHEAD: usize = 16;
 const CACHE_LINE_VALUES: usize = 16;
 /// Of a list's address and length, and of a value.
 const ALIGN: u32 = 4;
@@ -119,6 +119,7 @@ struct List<'a> {
 #[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
 fn copy_side_by_side(lists: &[List], memory: &mut [u8]) {
     const TURN_BYTES: usize = size_of::<[f32; TURN]>();
+
     // No slot is longer than the weights.
     for turn in 0..lists[0].values.len() / TURN {
         for List { values, address } in lists {
@@ -128,7 +129,7 @@ fn copy_side_by_side(lists: &[List], memory: &mut [u8]) {
                 to.copy_from_slice(bytemuck::bytes_of(values));
             }
             if let Some(ahead) = turns.get(turn + LOOKAHEAD) {
-                ahead.iter().step_by(CACHE_LINE_VALUES).for_each(prefetch);
+                ahead.iter().step_by(CACHE_LINE_VALUES).for_each(prefetch_far);
             }
         }
     }

@@ -45,18 +45,18 @@ impl<S: ServerService> server::Server for Served<S> {
     async fn pull(
         self: Rc<Self>,
         params: server::PullParams,
-        results: server::PullResults,
+        mut results: server::PullResults,
     ) -> capnp::Result<()> {
         let parcel = read_parcel(params.get()?.get_parcel()?)?;
-        let precision = parcel.precision;
-        answer(results, self.load.admit(self.service.pull(parcel)).await, |to, parts| {
-            let mut list = to.init_done().init_parts(parts.len() as u32);
-            for (values, place) in parts.iter().zip(0..) {
-                self.load.queued(values.len() * precision.bytes());
-                list.set(place, bytemuck::cast_slice(&precision.encode(values)));
-            }
-            Ok(())
-        })
+        let (to, mut length) = (results.get(), 0);
+        let room = |bytes| {
+            length = bytes;
+            to.init_done().init_value(bytes as u32)
+        };
+        let outcome = self.load.admit(self.service.pull(parcel, room)).await;
+        // Not before: a pull that is cancelled sends nothing, and would count for ever.
+        self.load.queued(length);
+        answer(results, outcome, nothing)
     }
 
     async fn push(

@@ -50,17 +50,10 @@ impl ServerStub {
         call(request, |_| Ok(())).await
     }
 
-    pub async fn pull(&self, parcel: &Parcel<&Part>) -> Result<Vec<Vec<f32>>> {
+    pub async fn pull(&self, parcel: &Parcel<&Part>) -> Result<Vec<f32>> {
         let mut request = self.client.pull_request();
         write_parcel(request.get().init_parcel(), parcel);
-        call(request, |pulled| {
-            pulled
-                .get_parts()?
-                .iter()
-                .map(|values| read_values(values?, parcel.precision))
-                .collect()
-        })
-        .await
+        call(request, |pulled| read_values(pulled.get_value()?, parcel.precision)).await
     }
 
     pub async fn push(&self, parcel: &Parcel<&Part>, stamp: Stamp) -> Result<u64> {
