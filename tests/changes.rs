@@ -3,16 +3,21 @@
 use sateen_client::Event;
 use serde_json::json;
 
-use crate::harness::{GATED, IDLE, Outcome, SGD, Site, assert_contains, process};
+use crate::harness::{GATED, IDLE, Outcome, SGD, Site, assert_contains, on_both_clusters};
 
-#[test]
-fn a_group_is_resized_and_restarted_while_one_instance_has_completed() {
-    let site = Site::new();
+on_both_clusters!(
+    a_group_is_resized_and_restarted_while_one_instance_has_completed,
+    a_job_of_services_can_be_scaled_to_nothing_and_back,
+    a_command_for_something_unknown_exits_2_and_names_what_exists,
+);
+
+fn a_group_is_resized_and_restarted_while_one_instance_has_completed(site: &Site) {
     let app =
         site.app(&format!("groups.keeper = {{ {IDLE} }}\ngroups.g = {{ {GATED}, instances = 2 }}"));
     app.end("g/0", 0);
     app.when_in("g/0", "completed");
-    let first = app.pid("g/1");
+    let first = app.liveness("g/1");
+    assert!(first());
     for (size, states) in [
         (3, json!(["completed", "running", "running"])),
         (1, json!(["completed"])),
@@ -26,13 +31,13 @@ fn a_group_is_resized_and_restarted_while_one_instance_has_completed() {
         assert_eq!(app.column("g", "id"), json!(Vec::from_iter(0..size)));
         assert_eq!(app.status()["groups"]["g"]["expected"], size);
     }
-    assert!(!process::is_alive(first));
+    assert!(!first());
 
-    let second = app.pid("g/1");
+    let second = app.liveness("g/1");
     assert_contains(site.sateen("restart job g").succeeds(), "restarted g/1; 1 had completed");
     assert_eq!(app.column("g", "state"), json!(["completed", "running"]));
     assert_eq!(app.column("g", "restarts"), json!([0, 1]));
-    assert!(!process::is_alive(second));
+    assert!(!second());
     site.sateen("restart job g/0").exits(2, "g/0 has completed, which is final");
     assert_eq!(app.events("scale-finished").len(), 3);
     site.sateen("logs job g/2").succeeds();
@@ -112,18 +117,14 @@ fn a_new_instance_that_fails_for_good_costs_the_scaling_and_not_the_job() {
     assert_eq!(app.column("g", "state"), json!(["running"]));
 }
 
-#[test]
-fn a_job_of_services_can_be_scaled_to_nothing_and_back() {
-    let site = Site::new();
+fn a_job_of_services_can_be_scaled_to_nothing_and_back(site: &Site) {
     let app = site.app(&format!("groups.g = {{ {IDLE}, service = true }}"));
     site.sateen("scale job g=0").succeeds();
     site.sateen("scale job g=2").succeeds();
     assert_eq!(app.column("g", "state"), json!(["running", "running"]));
 }
 
-#[test]
-fn a_command_for_something_unknown_exits_2_and_names_what_exists() {
-    let site = Site::new();
+fn a_command_for_something_unknown_exits_2_and_names_what_exists(site: &Site) {
     let job = site.start(1, 1, &[SGD, &format!("groups.web = {{ {IDLE}, instances = 2 }}")]);
     let groups = "the choices are `servers`, `web`, `workers`";
     for (command, message) in [

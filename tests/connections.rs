@@ -53,7 +53,13 @@ fn a_wrong_token_random_bytes_or_an_oversized_message_ends_that_connection_alone
             assert_hangs_up(address, &with(&token, &frame(32, &noise(256))));
         }
     }
-    let refused = block_on(ServerStub::connect(server, &stranger)).unwrap().err().unwrap();
+    let refused = block_on(ServerStub::connect(
+        server,
+        &sateen_spec::Credentials { token: stranger.clone(), certificates: None },
+    ))
+    .unwrap()
+    .err()
+    .unwrap();
     assert_contains(refused, "the token is not this job's");
 
     let _silent = TcpStream::connect(server).unwrap();

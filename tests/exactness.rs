@@ -131,12 +131,13 @@ fn through_a_death_in_the_middle_of_a_swap() {
     stays_exact(PATIENT, |site, job| {
         for (victim, other) in [("servers/0", 1), ("servers/1", 1)] {
             job.recovered();
-            let (address, token) = (addresses(job).remove(other), job.dir().token().unwrap());
+            let (address, credentials) =
+                (addresses(job).remove(other), job.dir().credentials().unwrap());
             let plugin =
                 job.status()["optimizers"]["default"]["plugin"].as_str().unwrap().to_owned();
             let has_candidate = || {
                 let report = async {
-                    ServerStub::connect(&address, &token).await?.report(Epoch(1), None).await
+                    ServerStub::connect(&address, &credentials).await?.report(Epoch(1), None).await
                 };
                 block_on(report).unwrap().unwrap().standing.candidate.is_some()
             };

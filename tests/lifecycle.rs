@@ -7,15 +7,25 @@ use serde_json::json;
 
 use crate::checkpoints::{ADAM, digest_after, train_until};
 use crate::harness::process::{self, Signal};
-use crate::harness::{GATED, IDLE, Outcome, Site, assert_contains, example, in_repository, until};
+use crate::harness::{
+    GATED, IDLE, Outcome, Site, assert_contains, example, in_repository, on_both_clusters, until,
+};
 
-#[test]
-fn groups_start_in_their_declared_order_and_stop_in_reverse() {
-    let site = Site::new();
+on_both_clusters!(
+    groups_start_in_their_declared_order_and_stop_in_reverse,
+    a_container_has_its_grace_period_and_is_then_killed_whole,
+    a_failed_instance_is_restarted_under_its_id_with_backoff_up_to_its_limit,
+    a_group_may_fail_without_failing_the_job,
+    a_failure_to_initialize_is_final,
+    the_job_ends_when_only_services_are_left_and_stays_readable_without_its_staging_folder,
+);
+
+fn groups_start_in_their_declared_order_and_stop_in_reverse(site: &Site) {
+    let gated = GATED.replace("exit $code", "sateen ready; exec sleep 600");
     let app = site.app(&format!(
         "groups.web = {{ {IDLE}, after.cache = 'ready' }}
-        groups.cache = {{ {GATED}, ready = 'connected', after.store = 'ready' }}
-        groups.store = {{ {GATED}, ready = 'signalled', after.prepare = 'completed' }}
+        groups.cache = {{ {gated}, ready = 'connected', after.store = 'ready' }}
+        groups.store = {{ {gated}, ready = 'signalled', after.prepare = 'completed' }}
         groups.prepare = {{ {GATED}, instances = 2 }}"
     ));
     let why = |container| app.instance(container)["pending"]["reason"].clone();
@@ -24,13 +34,12 @@ fn groups_start_in_their_declared_order_and_stop_in_reverse() {
     assert_eq!(why("store/0"), "waits for `prepare` to complete");
     app.end("prepare/1", 0);
 
-    let store = app.connect("store/0");
     assert_eq!(app.when_in("store/0", "running")["ready"], false);
     assert_eq!(why("cache/0"), "waits for `store` to be ready");
-    store.ready().unwrap();
+    app.end("store/0", 0);
     app.when_in("cache/0", "running");
     assert_eq!(why("web/0"), "waits for `cache` to be ready");
-    app.connect("cache/0");
+    app.end("cache/0", 0);
     app.when_in("web/0", "running");
 
     site.sateen("stop job").succeeds();
@@ -38,9 +47,7 @@ fn groups_start_in_their_declared_order_and_stop_in_reverse() {
     assert_eq!(app.order_of("container-stopped")[2..], ["web/0", "cache/0", "store/0"]);
 }
 
-#[test]
-fn a_container_has_its_grace_period_and_is_then_killed_whole() {
-    let site = Site::new();
+fn a_container_has_its_grace_period_and_is_then_killed_whole(site: &Site) {
     let app = site.app(
         r#"[groups.stubborn]
         command = ['sh', '-c', 'trap "" TERM; sleep 600 & sateen ready; wait']
@@ -71,9 +78,7 @@ fn a_listening_container_is_asked_to_stop_and_may_ask_for_that_itself() {
     assert_eq!(app.instance("g/0")["exit"], "exited with status 7");
 }
 
-#[test]
-fn a_failed_instance_is_restarted_under_its_id_with_backoff_up_to_its_limit() {
-    let site = Site::new();
+fn a_failed_instance_is_restarted_under_its_id_with_backoff_up_to_its_limit(site: &Site) {
     let app = site.app(&format!(
         "groups.steady = {{ {IDLE} }}
         [groups.g]
@@ -96,9 +101,7 @@ fn a_failed_instance_is_restarted_under_its_id_with_backoff_up_to_its_limit() {
     site.assert_no_process_is_left();
 }
 
-#[test]
-fn a_group_may_fail_without_failing_the_job() {
-    let site = Site::new();
+fn a_group_may_fail_without_failing_the_job(site: &Site) {
     let app = site.app(
         "groups.extra = { command = ['false'], max_restarts = 1, may_fail = true }
         groups.main = { command = ['true'], after.extra = 'completed' }",
@@ -110,9 +113,7 @@ fn a_group_may_fail_without_failing_the_job() {
     );
 }
 
-#[test]
-fn a_failure_to_initialize_is_final() {
-    let site = Site::new();
+fn a_failure_to_initialize_is_final(site: &Site) {
     site.write("not-a-program", "");
     for program in ["no-such-program", "./not-a-program"] {
         let app =
@@ -120,6 +121,11 @@ fn a_failure_to_initialize_is_final() {
         app.wait().exits(1, &format!("g/0 could not be started: `{program}`: "));
         assert_eq!(app.events("container-stopped").len(), 1);
     }
+}
+
+#[test]
+fn a_container_that_gives_up_is_not_restarted() {
+    let site = Site::new();
     let app = site.app(&format!("groups.g = {{ {GATED}, max_restarts = 1000 }}"));
     app.connect("g/0").give_up("no licence").unwrap();
     app.end("g/0", 0);
@@ -157,14 +163,14 @@ fn a_trainer_that_crashes_in_a_step_is_restarted_and_changes_no_bit() {
     assert_eq!(site.digest("checkpoints"), undisturbed);
 }
 
-#[test]
-fn the_job_ends_when_only_services_are_left_and_stays_readable_without_its_staging_folder() {
-    let site = Site::new();
+fn the_job_ends_when_only_services_are_left_and_stays_readable_without_its_staging_folder(
+    site: &Site,
+) {
     site.write("data.txt", "kept");
     let app = site.app(&format!(
         "groups.service = {{ {IDLE}, service = true }}
         [groups.work]
-        command = ['sh', '-c', 'ls $SATEEN_FILES/data.txt']
+        command = ['sh', '-c', 'cat $SATEEN_FILES/data.txt; echo; echo $SATEEN_FILES']
         files = ['data.txt']
         after.service = 'ready'"
     ));
@@ -179,8 +185,10 @@ fn the_job_ends_when_only_services_are_left_and_stays_readable_without_its_stagi
     );
     assert_contains(Outcome::of(follow).succeeds(), "the job has completed");
 
-    let placed = app.log("work").remove(0);
-    assert!(placed.starts_with(app.dir().staging().to_str().unwrap()), "{placed}");
+    let [content, placed] = &app.log("work")[..] else { panic!("{:?}", app.log("work")) };
+    assert_eq!(content, "kept");
+    let in_staging = placed.starts_with(app.dir().staging().to_str().unwrap());
+    assert_eq!(in_staging, app.dir().stored_job().unwrap().job.kubernetes.is_none(), "{placed}");
     assert!(!app.dir().staging().exists());
     site.sateen("scale job wrok=2").exits(2, "the choices are `service`, `work`");
     site.sateen("scale job work=2").exits(1, "the job `job` is not running");

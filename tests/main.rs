@@ -13,6 +13,7 @@ mod handlers;
 mod harness;
 mod heartbeats;
 mod increments;
+mod kubernetes;
 mod lifecycle;
 mod loading;
 mod memory;

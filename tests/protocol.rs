@@ -39,7 +39,9 @@ impl Bare {
         let welcome = master.join(Some(("workers", instance))).await.unwrap();
         let (map, mut servers) = (welcome.map.unwrap(), Vec::new());
         for address in map.addresses().values() {
-            servers.push(ServerStub::connect(address, &job.dir().token().unwrap()).await.unwrap());
+            servers.push(
+                ServerStub::connect(address, &job.dir().credentials().unwrap()).await.unwrap(),
+            );
         }
         Self { trainer: welcome.trainer.unwrap(), map, servers }
     }

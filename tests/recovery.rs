@@ -304,7 +304,7 @@ fn servers_refuse_an_earlier_master_and_release_its_hold() {
     let scenario = async {
         let server = ServerStub::connect(
             map.addresses().values().next().unwrap(),
-            &job.dir().token().unwrap(),
+            &job.dir().credentials().unwrap(),
         )
         .await
         .unwrap();

@@ -205,9 +205,9 @@ fn f12_an_id_that_returns_after_eviction_has_fresh_values_and_fresh_slots() {
 
 /// The first server's, as it is now. The status would have that of its last report.
 pub(crate) fn memory_used(job: &Running<'_>) -> u64 {
-    let (address, token) = (addresses(job).remove(0), job.dir().token().unwrap());
+    let (address, credentials) = (addresses(job).remove(0), job.dir().credentials().unwrap());
     let report =
-        async { ServerStub::connect(&address, &token).await?.report(Epoch(1), None).await };
+        async { ServerStub::connect(&address, &credentials).await?.report(Epoch(1), None).await };
     block_on(report).unwrap().unwrap().memory_used
 }
 

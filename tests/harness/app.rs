@@ -17,7 +17,7 @@ pub(super) const NAME: &str = "job";
 pub(crate) const IDLE: &str = "command = ['sleep', '600']";
 /// A command that exits with the status that [`App::end`] gives it. Meanwhile, a thread of the test
 /// can connect in its place.
-pub(crate) const GATED: &str = "command = ['sh', '-c', 'gate=gates/$SATEEN_GROUP-$SATEEN_INSTANCE; mkfifo $gate 2>&-; read code <> $gate; exit $code']";
+pub(crate) const GATED: &str = "command = ['sh', '-c', 'gate=${GATES:-gates}/$SATEEN_GROUP-$SATEEN_INSTANCE; mkfifo $gate 2>&-; read code <> $gate; exit $code']";
 
 pub(crate) struct App<'a> {
     pub(super) site: &'a Site,
@@ -41,7 +41,7 @@ impl Site {
     pub(crate) fn prepare_app(&self, text: &str) -> App<'_> {
         let _ = fs::remove_dir_all(self.path("gates"));
         fs::create_dir(self.path("gates")).unwrap();
-        self.write("job.toml", format!("name = '{NAME}'\n{text}"));
+        self.write("job.toml", format!("name = '{NAME}'\n{}{text}", self.cluster_settings()));
         App { site: self, gates: Mutex::default() }
     }
 }
@@ -101,6 +101,17 @@ impl App<'_> {
     #[track_caller]
     pub(crate) fn pid(&self, container: &str) -> u32 {
         self.when_in(container, "running")["pid"].as_u64().unwrap() as u32
+    }
+
+    /// Returns what tells whether the container's present process still runs.
+    #[track_caller]
+    pub(crate) fn liveness(&self, container: &str) -> impl Fn() -> bool {
+        let pid = self.pid(container);
+        let pod = self.site.namespace.as_ref().map(|_| self.site.pod_name(container));
+        move || match &pod {
+            Some(pod) => self.site.kubectl(&format!("exec {pod} -- kill -0 {pid}")).code == Some(0),
+            None => process::is_alive(pid),
+        }
     }
 
     /// Connects from outside the job.

@@ -3,6 +3,7 @@
 mod app;
 mod backend;
 mod job;
+pub(crate) mod kubernetes;
 pub(crate) mod process;
 mod servers;
 mod site;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 pub(crate) use app::{App, GATED, IDLE};
 pub(crate) use backend::{Backend, on_both_backends};
 pub(crate) use job::{Running, SGD};
+pub(crate) use kubernetes::on_both_clusters;
 pub(crate) use servers::{PATIENT, REPLICATED};
 pub(crate) use site::{Outcome, SATEEN, Site};
 

@@ -13,15 +13,19 @@ use super::{assert_contains, process, until};
 pub(crate) const SATEEN: &str = env!("CARGO_BIN_EXE_sateen");
 
 /// Its jobs are killed when it is dropped.
-pub(crate) struct Site(TempDir);
+pub(crate) struct Site {
+    folder: TempDir,
+    /// Where its jobs run, unless that is this machine.
+    pub(super) namespace: Option<String>,
+}
 
 impl Site {
     pub(crate) fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        Self { folder: TempDir::new().unwrap(), namespace: None }
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     pub(crate) fn home(&self) -> Home {
@@ -40,7 +44,7 @@ impl Site {
     /// `line` is split at spaces.
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new(SATEEN);
-        command.args(line.split_whitespace()).current_dir(self.0.path());
+        command.args(line.split_whitespace()).current_dir(self.folder.path());
         command.env("SATEEN_HOME", self.home().path());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
@@ -74,6 +78,9 @@ impl Site {
     #[track_caller]
     pub(crate) fn assert_no_process_is_left(&self) {
         until("every process to end", || process::under(self.home().path()).is_empty());
+        if self.namespace.is_some() {
+            assert_eq!(self.pods("").len(), 0);
+        }
     }
 }
 
@@ -82,8 +89,12 @@ impl Drop for Site {
         for job in self.home().jobs() {
             if std::thread::panicking() {
                 eprintln!("{}", self.sateen(&format!("logs {}", job.name())).out);
+                eprintln!("{}", self.sateen(&format!("status {}", job.name())).out);
             }
             self.sateen(&format!("stop --force {}", job.name()));
+        }
+        if let Some(namespace) = &self.namespace {
+            self.kubectl(&format!("delete namespace {namespace} --wait=false"));
         }
     }
 }

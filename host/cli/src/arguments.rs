@@ -41,6 +41,9 @@ pub(crate) enum Command {
         /// Start from this checkpoint, or from the newest in this folder
         #[arg(long, value_name = "DIR")]
         resume: Option<PathBuf>,
+        /// Print the job's Kubernetes manifests, and start nothing
+        #[arg(long, conflicts_with_all = ["detach", "resume"])]
+        dry_run: bool,
     },
     /// List jobs, running or finished
     List {
@@ -119,6 +122,8 @@ pub(crate) enum Command {
     },
     #[command(name = sateen_cluster::SHIM_COMMAND, hide = true)]
     Shim { folder: PathBuf },
+    #[command(name = sateen_cluster::pod::COMMAND, hide = true)]
+    Pod { job: String, group: String, instance: u32 },
     #[command(name = sateen_sandbox::COMPILE_COMMAND, hide = true)]
     Compile,
 }

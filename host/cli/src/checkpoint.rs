@@ -16,7 +16,7 @@ pub(crate) fn dispatch(command: CheckpointCommand) -> Result {
     match command {
         CheckpointCommand::Save { job, dir } => {
             let save = Command::Save(path::absolute(dir)?);
-            on_this_thread(async { say(jobs::open(&job)?.command(&save).await?) })
+            on_this_thread(async { say(jobs::open(&job).await?.command(&save).await?) })
         }
         CheckpointCommand::Inspect { dir, json } => inspect(&dir, json),
         CheckpointCommand::Export { dir, file } => {

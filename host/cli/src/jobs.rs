@@ -6,6 +6,7 @@ use std::{env, iter};
 
 use sateen_cluster::LogLine;
 use sateen_master::{Control, Error, JobState, Recorded, Status};
+use sateen_model::ContainerId;
 use sateen_spec::Home;
 use serde_json::json;
 use tokio::time::sleep;
@@ -17,14 +18,14 @@ use crate::status::{headline, results};
 /// Logs are plain files, which tell nobody when they grow.
 pub(crate) const LOG_POLL: Duration = Duration::from_millis(100);
 
-pub(crate) fn open(job: &str) -> Result<Control> {
-    Ok(Control::open(Home::from_env()?.job(job).map_err(Error::bad_input)?, &env::current_exe()?))
+pub(crate) async fn open(job: &str) -> Result<Control> {
+    Control::open(Home::from_env()?.job(job).map_err(Error::bad_input)?, &env::current_exe()?).await
 }
 
 pub(crate) async fn list(json: bool) -> Result {
     let mut all = Vec::new();
     for dir in Home::from_env()?.jobs() {
-        match Control::open(dir, &env::current_exe()?).status().await {
+        match async { Control::open(dir, &env::current_exe()?).await?.status().await }.await {
             Ok(status) => all.push(status),
             Err(error) => warn(&error),
         }
@@ -42,11 +43,16 @@ pub(crate) async fn logs(
     follow: bool,
     json: bool,
 ) -> Result {
-    let control = open(job)?;
-    let mut logs = match containers {
-        Some((group, instance)) => control.logs_of(&group, instance).await?,
-        None => control.logs(|_| true),
+    let control = open(job).await?;
+    if let Some((group, instance)) = &containers {
+        control.check_container(group, *instance).await?;
+    }
+    let wanted = move |id: &ContainerId| {
+        containers.as_ref().is_none_or(|(group, instance)| {
+            id.group == *group && instance.is_none_or(|it| it == id.instance)
+        })
     };
+    let mut logs = control.logs(wanted.clone());
     let write_new = |out: &mut dyn Write| {
         logs.read_new(|id, LogLine { time, stream, text }| match json {
             true => {
@@ -57,11 +63,11 @@ pub(crate) async fn logs(
             false => writeln!(out, "{time} {id} | {text}"),
         })
     };
-    print(&control, follow, write_new).await
+    print(&control, &wanted, follow, write_new).await
 }
 
 pub(crate) async fn events(job: &str, follow: bool, json: bool) -> Result {
-    let control = open(job)?;
+    let control = open(job).await?;
     let mut events = control.events();
     let write_new = |out: &mut dyn Write| {
         iter::from_fn(|| events.read()).try_for_each(|recorded: Recorded| match json {
@@ -69,19 +75,20 @@ pub(crate) async fn events(job: &str, follow: bool, json: bool) -> Result {
             false => writeln!(out, "{} {}", recorded.time, recorded.event),
         })
     };
-    print(&control, follow, write_new).await
+    print(&control, &|_| false, follow, write_new).await
 }
 
 /// Prints what there is, and with `follow`, what comes until the job ends.
 async fn print(
     control: &Control,
+    logs: &dyn Fn(&ContainerId) -> bool,
     follow: bool,
     mut write_new: impl FnMut(&mut dyn Write) -> io::Result<()>,
 ) -> Result {
     let mut out = BufWriter::new(io::stdout());
     loop {
         // Asked first, so that the last round reads the last line.
-        let more = follow && control.is_supervised();
+        let more = control.refresh(logs).await? && follow;
         match write_new(&mut out).and_then(|()| out.flush()) {
             Ok(()) if more => sleep(LOG_POLL).await,
             done => return unless_closed(done),
@@ -90,8 +97,9 @@ async fn print(
 }
 
 pub(crate) async fn wait(job: &str) -> Result {
-    let control = open(job)?;
-    control.ended().await;
+    let control = open(job).await?;
+    control.ended().await?;
+    control.collect(warn).await?;
     conclude(&control.status().await?)
 }
 
@@ -110,8 +118,8 @@ pub(crate) fn conclude(status: &Status) -> Result {
 }
 
 pub(crate) async fn stop(job: &str, force: bool) -> Result {
-    let control = open(job)?;
-    let was_running = control.is_supervised();
+    let control = open(job).await?;
+    let was_running = control.goes_on().await?;
     control.stop(force, warn).await?;
     let status = control.status().await?;
     if was_running && !force && status.state == JobState::Failed {

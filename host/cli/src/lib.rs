@@ -17,8 +17,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use sateen_master::{Error, Parting, Role};
-use sateen_model::ServerId;
-use sateen_spec::Home;
+use sateen_model::{ContainerId, ServerId};
+use sateen_spec::{Home, StoredJob};
 
 use arguments::Command;
 
@@ -41,7 +41,8 @@ fn dispatch(command: Command) -> Result {
     match command {
         Command::Init { dir } => run::init(&dir),
         Command::Check(file) => run::check(&file),
-        Command::Run { file, detach, resume } => run::run(&file, detach, resume.as_deref()),
+        Command::Run { file, dry_run: true, .. } => run::dry_run(&file),
+        Command::Run { file, detach, resume, .. } => run::run(&file, detach, resume.as_deref()),
         Command::List { json } => on_this_thread(jobs::list(json)),
         Command::Status { job, watch, json } => on_this_thread(status::status(&job, watch, json)),
         Command::Events { job, follow, json } => on_this_thread(jobs::events(&job, follow, json)),
@@ -73,6 +74,13 @@ fn dispatch(command: Command) -> Result {
                 .map_err(|error| Error::failed(format!("{error:#}")))
         }
         Command::Shim { folder } => Ok(sateen_cluster::run_shim(&folder)?),
+        Command::Pod { job, group, instance } => {
+            let (dir, id) = (Home::from_env()?.dir_for(&job), ContainerId::new(&group, instance));
+            let master = |stored: &StoredJob| {
+                sateen_master::master_launch(&dir, &stored.job, Role { slot: 0, rescues: false })
+            };
+            Ok(sateen_cluster::pod::run(&dir, id, &env::current_exe()?, master)?)
+        }
         Command::Compile => Ok(sateen_sandbox::compile_as_child()?),
     }
 }

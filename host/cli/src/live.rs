@@ -137,7 +137,7 @@ pub(crate) async fn dispatch(command: LiveCommand) -> Result {
     | LiveCommand::Swap { job, .. }
     | LiveCommand::LogLevel { job, .. }
     | LiveCommand::Secret { job, .. }) = &command;
-    let control = jobs::open(job)?;
+    let control = jobs::open(job).await?;
     let command = match command {
         LiveCommand::Scale { size: (group, instances), limit, .. } => {
             Command::Change { change: Change::Scale { group, instances }, limit: limit.timeout }

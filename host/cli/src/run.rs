@@ -8,12 +8,13 @@ use std::{env, iter};
 
 use sateen_cluster::Logs;
 use sateen_master::{Control, Error, Event, Prepared, Recorded};
+use sateen_model::ContainerId;
 use sateen_spec::{Home, JournalReader, MASTER, SERVERS, at_path};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
 
 use crate::arguments::JobFileArguments;
-use crate::jobs::{LOG_POLL, conclude};
+use crate::jobs::{self, LOG_POLL, conclude};
 use crate::output::{self, note, say, warn};
 use crate::{Result, on_this_thread};
 
@@ -48,6 +49,16 @@ fn summary(prepared: &Prepared) -> String {
     format!("job `{}` with {}", job.name, groups.join(", "))
 }
 
+pub(crate) fn dry_run(file: &JobFileArguments) -> Result {
+    let job = &prepare(file, None)?.stored().job.clone();
+    match job.kubernetes {
+        Some(_) => output::say_json(&sateen_cluster::kubernetes::preview(job)),
+        None => Err(Error::bad_input(
+            r#"only a job with `cluster.kind = "kubernetes"` has manifests; `sateen check` validates any"#,
+        )),
+    }
+}
+
 pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) -> Result {
     let prepared = prepare(file, resume)?;
     match resume {
@@ -57,8 +68,22 @@ pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) 
     let (name, summary) = (prepared.stored().job.name.clone(), summary(&prepared));
     on_this_thread(async {
         // Before anything starts, so that no Ctrl-C can leave a job behind.
-        let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
-        let control = prepared.launch(&Home::from_env()?, &env::current_exe()?, warn).await?;
+        let mut signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+        let (home, sateen) = (Home::from_env()?, env::current_exe()?);
+        // A pod can take minutes to start.
+        let is_slow = prepared.stored().job.kubernetes.is_some();
+        let earlier = || fs::read(home.dir_for(&name).deployment_file()).ok();
+        let before = earlier();
+        let control = tokio::select! {
+            control = prepared.launch(&home, &sateen, warn) => Some(control?),
+            () = next_of(&mut signals), if is_slow => None,
+        };
+        let Some(control) = control else {
+            if earlier().is_some_and(|now| Some(now) != before) {
+                jobs::open(&name).await?.stop(true, warn).await?;
+            }
+            return Err(Error::failed(format!("the job `{name}` was stopped")));
+        };
         note(format_args!("started the {summary}"));
         if detach { say(name) } else { attend(&control, signals).await }
     })
@@ -66,14 +91,15 @@ pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) 
 
 /// Shows a job's progress until its end, and stops it on a signal.
 async fn attend(control: &Control, signals: [Signal; 2]) -> Result {
-    let logs = control.logs(|id| ![MASTER, SERVERS].contains(&id.group.as_str()));
+    let logs = control.logs(is_users);
     let mut news = News { logs, events: control.events() };
     let ended = async {
-        control.ended().await;
+        control.ended().await?;
         control.rescue().await;
+        Result::Ok(())
     };
     let kill = tokio::select! {
-        () = ended => false,
+        ended = ended => ended.map(|()| false)?,
         () = stop_on(signals, control) => true,
         () = show_progress(control, &mut news) => false,
     };
@@ -81,19 +107,25 @@ async fn attend(control: &Control, signals: [Signal; 2]) -> Result {
         note("killing the job");
         control.stop(true, warn).await?;
     }
+    control.collect(warn).await?;
     news.show(control).await;
     conclude(&control.status().await?)
 }
 
+fn is_users(id: &ContainerId) -> bool {
+    ![MASTER, SERVERS].contains(&id.group.as_str())
+}
+
+async fn next_of([interrupt, terminate]: &mut [Signal; 2]) {
+    tokio::select! {
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+}
+
 /// Begins to stop the job at the first signal, and returns at the second.
-async fn stop_on([mut interrupt, mut terminate]: [Signal; 2], control: &Control) {
-    let mut signal = async || {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    };
-    signal().await;
+async fn stop_on(mut signals: [Signal; 2], control: &Control) {
+    next_of(&mut signals).await;
     let first = Instant::now();
     note("stopping the job; Ctrl-C again kills it without a checkpoint");
     let stop = async {
@@ -105,7 +137,7 @@ async fn stop_on([mut interrupt, mut terminate]: [Signal; 2], control: &Control)
     let again = async {
         // Wrappers such as `timeout` deliver one signal twice, which must not cost the checkpoint.
         while first.elapsed() <= Duration::from_millis(250) {
-            signal().await;
+            next_of(&mut signals).await;
         }
     };
     tokio::select! {
@@ -145,6 +177,8 @@ struct News {
 impl News {
     /// Returns whether there was anything new.
     async fn show(&mut self, control: &Control) -> bool {
+        // What cannot be copied now comes with a later call.
+        let _ = control.refresh(&is_users).await;
         // Read first and shown last, so that a container's last words come before its failure.
         let events = iter::from_fn(|| self.events.read()).map(|recorded: Recorded| recorded.event);
         let trouble = Vec::from_iter(events.filter(Event::is_trouble));

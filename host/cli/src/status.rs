@@ -17,7 +17,7 @@ const REFRESH: Duration = Duration::from_millis(500);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub(crate) async fn status(job: &str, watch: bool, json: bool) -> Result {
-    let control = jobs::open(job)?;
+    let control = jobs::open(job).await?;
     if !watch {
         let status = control.status().await?;
         return if json { say_json(&status) } else { say(describe(&status)) };

@@ -32,11 +32,11 @@ impl Session {
         dir: JobDir,
         instance: Option<(&str, u32)>,
     ) -> Result<(Self, Welcome)> {
-        let (token, stored) =
-            (dir.token().map_err(Error::io)?, dir.stored_job().map_err(Error::io)?);
+        let (credentials, stored) =
+            (dir.credentials().map_err(Error::io)?, dir.stored_job().map_err(Error::io)?);
         let (master, owner, store, metrics, allowances) = Default::default();
         let (timeout, coordination) = (stored.job.timeout, stored.job.coordination);
-        let router = Router::new(token, Refusal::Invalid(Error::no_servers().to_string()));
+        let router = Router::new(credentials, Refusal::Invalid(Error::no_servers().to_string()));
         let mut session =
             Self { dir, timeout, coordination, owner, store, metrics, router, allowances, master };
         let welcome = session.ask_master(async |master| master.join(instance).await).await?;

@@ -1,35 +1,45 @@
 //! Runs containers, and knows nothing of what runs in them.
 
+pub mod kubernetes;
 mod local;
+pub mod pod;
 mod stage;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fmt, io};
 
+use async_trait::async_trait;
 use bytesize::ByteSize;
 use sateen_model::{ContainerId, LaunchId, Node};
 use sateen_spec::Rotation;
+use sateen_wire::CallError;
 use serde::{Deserialize, Serialize};
 
 pub use local::{GIVES_WAY, Local, LogLine, Logs, SHIM_COMMAND, Stream, machine_memory, run_shim};
-pub use stage::{remove_folder, stage};
+pub use stage::{pack, remove_folder, stage};
 
 /// Where containers run.
-#[allow(async_fn_in_trait, reason = "the master has one thread, so no future needs to be Send")]
-pub trait Cluster: 'static {
+///
+/// The methods that do nothing by default are for containers that do not share the master's files.
+#[async_trait(?Send)]
+pub trait Cluster {
     /// The cluster's nodes, given those that the job file names.
-    fn nodes(&self, named: &[Node]) -> Vec<Node>;
+    fn nodes(&self, named: &[Node]) -> Vec<Offer>;
 
-    /// Returns its process id once the container runs. It does not depend on the caller's life.
+    /// Runs a container, and returns once no process of it is left. It does not depend on the
+    /// caller's life.
     ///
     /// A launch happens once, whoever asks and however often, and never after a later one. So this
     /// also adopts a container, whether it still runs or has ended.
-    async fn launch(&self, which: &LaunchId, launch: &Launch) -> io::Result<u32>;
-
-    /// Returns once no process of this launch is left.
-    async fn wait(&self, which: &LaunchId) -> Exit;
+    async fn run(
+        &self,
+        which: &LaunchId,
+        node: &str,
+        launch: &Launch,
+        tell: &dyn Fn(Progress),
+    ) -> Exit;
 
     /// Does nothing to a launch that has ended, or has had this signal.
     fn signal(&self, which: &LaunchId, signal: Signal);
@@ -37,8 +47,59 @@ pub trait Cluster: 'static {
     /// What each running container uses now, the master's included.
     async fn usage(&self) -> BTreeMap<ContainerId, Usage>;
 
-    /// Kills containers that go over their memory, until the future is dropped.
-    async fn enforce_limits(&self);
+    /// Holds containers to their memory, and tells when the nodes change, until the future is dropped.
+    async fn patrol(&self, tell: &dyn Fn(Vec<Offer>));
+
+    /// Keeps a secret for a master that has lost its files. `None` removes it.
+    async fn keep_secret(&self, _name: &str, _value: Option<&[u8]>) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Returns when the containers, or those of one group, have the job's secrets and plugins as they
+    /// are now.
+    async fn spread(&self, _group: Option<&str>) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Returns when a container has `folder`, with these of the files in it.
+    async fn lend(
+        &self,
+        _to: &LaunchId,
+        _folder: &Path,
+        _files: &[PathBuf],
+    ) -> Result<(), CallError> {
+        Ok(())
+    }
+
+    /// Ends a loan, and returns when `folder` has the files that the container has added.
+    async fn take_back(&self, _from: &LaunchId, _folder: &Path) -> Result<(), CallError> {
+        Ok(())
+    }
+}
+
+/// A node, with the capacity that others leave to the job.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    pub node: Node,
+    /// The groups that cannot run there, and why.
+    pub bars: BTreeMap<String, String>,
+}
+
+impl From<Node> for Offer {
+    fn from(node: Node) -> Self {
+        Self { node, bars: BTreeMap::new() }
+    }
+}
+
+/// What becomes of a launch before its end. Each may be told again.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    /// Why it does not run yet. From now on a signal ends it all the same.
+    Held(String),
+    /// With its process id.
+    Started(u32),
+    /// Someone else has asked it to end, and will kill it after a while.
+    Evicted,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -65,13 +126,13 @@ pub struct Launch {
     pub hidden: PathBuf,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Usage {
     pub memory_bytes: u64,
     pub cpu_seconds: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Signal {
     Terminate,
     Kill,
@@ -93,6 +154,10 @@ pub enum Exit {
     NotStarted(String),
     /// Whatever watched over it was killed.
     Lost,
+    /// By the cluster or one of its users, as in "was evicted".
+    Removed(String),
+    /// It never ran, since its node refused it for this reason. Another node may take it.
+    Unscheduled(String),
 }
 
 impl Exit {
@@ -113,6 +178,8 @@ impl fmt::Display for Exit {
                 write!(f, "was killed for using more than its {} of memory", ByteSize(*limit))
             }
             Self::NotStarted(reason) => write!(f, "could not be started: {reason}"),
+            Self::Removed(how) => f.write_str(how),
+            Self::Unscheduled(reason) => write!(f, "could not be scheduled: {reason}"),
             Self::Lost => f.write_str("was killed because its shim died"),
         }
     }

@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use sateen_model::{ContainerId, LaunchId, Node};
 use sateen_spec::{MASTER, at_path, var};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
@@ -28,8 +29,9 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use crate::{Cluster, Exit, Launch, Signal, Usage};
+use crate::{Cluster, Exit, Launch, Offer, Progress, Signal, Usage};
 use files::Files;
+pub(crate) use logs::log_of;
 pub use logs::{LogLine, Logs, Stream};
 use process::Process;
 pub use revival::GIVES_WAY;
@@ -108,7 +110,7 @@ impl Local {
         files.open_control(state.launch).is_some() || state.process().is_some()
     }
 
-    /// Returns when neither does. Unlike [`Cluster::wait`], it kills nothing.
+    /// Returns when neither does. Unlike [`Self::wait`], it kills nothing.
     pub async fn outlive(&self, id: &ContainerId) {
         if let Some(control) = self.files(id).open_control(self.latest(id).launch) {
             closed(control).await;
@@ -139,6 +141,51 @@ impl Local {
         Logs::new(&self.root, Box::new(wanted))
     }
 
+    /// The first half of [`Cluster::run`]. Returns the process id.
+    pub async fn launch(&self, which: &LaunchId, launch: &Launch) -> io::Result<u32> {
+        let files = self.files(&which.id);
+        let first = || Some(files.state()).filter(|it| it.launch == which.launch)?.process;
+        if first().is_none() {
+            self.start_shim(which, launch).await?;
+        }
+        let Some(first) = first() else {
+            return Err(io::Error::other(match self.wait(which).await {
+                Exit::NotStarted(reason) => reason,
+                _ => "its shim died".into(),
+            }));
+        };
+        if let Some(limit) = launch.memory_limit {
+            self.limits.borrow_mut().insert(which.clone(), (first, limit));
+            self.limited.notify_one();
+        }
+        Ok(first.pid)
+    }
+
+    /// The second half.
+    pub async fn wait(&self, which: &LaunchId) -> Exit {
+        let files = self.files(&which.id);
+        if let Some(control) = files.open_control(which.launch) {
+            closed(control).await;
+        }
+        self.limits.borrow_mut().remove(which);
+        let shim = self.shims.borrow_mut().remove(which);
+        if let Some(mut shim) = shim {
+            let _ = shim.wait().await;
+        }
+        let (state, since) = (files.state(), Instant::now());
+        if state.launch != which.launch {
+            return Exit::Lost;
+        }
+        // Again and again, since they can fork meanwhile.
+        while let orphans @ [_, ..] = &state.orphans()[..]
+            && since.elapsed() < ORPHAN_LIMIT
+        {
+            orphans.iter().for_each(|orphan| orphan.signal(rustix::process::Signal::KILL));
+            sleep(ORPHAN_POLL).await;
+        }
+        state.exit.unwrap_or(Exit::Lost)
+    }
+
     /// Returns once the launch has happened or failed, through this shim or an earlier one.
     async fn start_shim(&self, which: &LaunchId, launch: &Launch) -> io::Result<()> {
         let files = self.files(&which.id);
@@ -167,55 +214,28 @@ impl Local {
     }
 }
 
+#[async_trait(?Send)]
 impl Cluster for Local {
     /// Named nodes are shares of this machine. Without any, it is one that never lacks CPUs.
-    fn nodes(&self, named: &[Node]) -> Vec<Node> {
+    fn nodes(&self, named: &[Node]) -> Vec<Offer> {
         let memory = Some(machine_memory());
         let whole = Node { name: NODE.into(), rack: NODE.into(), memory, ..Node::default() };
-        if named.is_empty() { vec![whole] } else { named.to_vec() }
+        let nodes = if named.is_empty() { vec![whole] } else { named.to_vec() };
+        nodes.into_iter().map(Offer::from).collect()
     }
 
-    async fn launch(&self, which: &LaunchId, launch: &Launch) -> io::Result<u32> {
-        let files = self.files(&which.id);
-        let first = || Some(files.state()).filter(|it| it.launch == which.launch)?.process;
-        if first().is_none() {
-            self.start_shim(which, launch).await?;
+    async fn run(
+        &self,
+        which: &LaunchId,
+        _: &str,
+        launch: &Launch,
+        tell: &dyn Fn(Progress),
+    ) -> Exit {
+        match self.launch(which, launch).await {
+            Ok(pid) => tell(Progress::Started(pid)),
+            Err(error) => return Exit::NotStarted(error.to_string()),
         }
-        let Some(first) = first() else {
-            return Err(io::Error::other(match self.wait(which).await {
-                Exit::NotStarted(reason) => reason,
-                _ => "its shim died".into(),
-            }));
-        };
-        if let Some(limit) = launch.memory_limit {
-            self.limits.borrow_mut().insert(which.clone(), (first, limit));
-            self.limited.notify_one();
-        }
-        Ok(first.pid)
-    }
-
-    async fn wait(&self, which: &LaunchId) -> Exit {
-        let files = self.files(&which.id);
-        if let Some(control) = files.open_control(which.launch) {
-            closed(control).await;
-        }
-        self.limits.borrow_mut().remove(which);
-        let shim = self.shims.borrow_mut().remove(which);
-        if let Some(mut shim) = shim {
-            let _ = shim.wait().await;
-        }
-        let (state, since) = (files.state(), Instant::now());
-        if state.launch != which.launch {
-            return Exit::Lost;
-        }
-        // Again and again, since they can fork meanwhile.
-        while let orphans @ [_, ..] = &state.orphans()[..]
-            && since.elapsed() < ORPHAN_LIMIT
-        {
-            orphans.iter().for_each(|orphan| orphan.signal(rustix::process::Signal::KILL));
-            sleep(ORPHAN_POLL).await;
-        }
-        state.exit.unwrap_or(Exit::Lost)
+        self.wait(which).await
     }
 
     fn signal(&self, which: &LaunchId, signal: Signal) {
@@ -238,7 +258,7 @@ impl Cluster for Local {
         spawn_blocking(measure).await.unwrap_or_default()
     }
 
-    async fn enforce_limits(&self) {
+    async fn patrol(&self, _: &dyn Fn(Vec<Offer>)) {
         loop {
             let (limits, start) = (self.limits.borrow().clone(), Instant::now());
             if limits.is_empty() {

@@ -1,10 +1,12 @@
 //! A group's files: gathered once before the job starts, and copied for each container.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
+use bytesize::ByteSize;
 use flate2::read::MultiGzDecoder;
 use sateen_spec::at_path;
 use tar::EntryType;
@@ -38,6 +40,47 @@ pub fn stage(source: &Path, folder: &Path) -> io::Result<()> {
         }
     };
     stage().map_err(at_path(source))
+}
+
+/// Writes an archive from which [`stage`] restores `names` of `folder`, without the paths that are
+/// `left_out`. It fails once they hold more than `most` bytes.
+pub fn pack(
+    folder: &Path,
+    names: &[PathBuf],
+    left_out: impl Fn(&Path) -> bool,
+    most: u64,
+    archive: &Path,
+) -> io::Result<()> {
+    let mut builder = tar::Builder::new(File::create(archive).map_err(at_path(archive))?);
+    builder.follow_symlinks(false);
+    let (mut open, mut seen, mut bytes) = (names.to_vec(), BTreeSet::new(), 0);
+    while let Some(name) = open.pop() {
+        let path = folder.join(&name);
+        let about = fs::symlink_metadata(&path).map_err(at_path(&path))?;
+        if !seen.insert(path.clone()) {
+            continue;
+        }
+        if about.is_dir() {
+            let entries = fs::read_dir(&path).map_err(at_path(&path))?.flatten();
+            open.extend(
+                entries.filter(|it| !left_out(&it.path())).map(|it| name.join(it.file_name())),
+            );
+        } else if !(about.is_file() || about.is_symlink()) {
+            continue;
+        }
+        bytes += about.len();
+        if bytes > most {
+            return Err(io::Error::other(format!(
+                "{} holds more than {}",
+                folder.display(),
+                ByteSize(most)
+            )));
+        }
+        if name.file_name().is_some() {
+            builder.append_path_with_name(&path, &name).map_err(at_path(&path))?;
+        }
+    }
+    builder.finish().map_err(at_path(archive))
 }
 
 /// Makes `own` a copy of `staged`, which need not exist, whatever an earlier launch left there.

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use sateen_cluster::Cluster;
 use sateen_model::{Level, Refusal};
 use sateen_spec::{MASTER, Secrets, choices};
 use sateen_wire::{Command, Swap};
@@ -17,7 +16,7 @@ use crate::planner::{Input, Ticket};
 /// Of swaps, and of handlers' saves.
 const MAX_WAITING: usize = 64;
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// Returns once the command has taken effect, which it goes on to do if the future is dropped.
     pub(crate) async fn command(
         self: &Rc<Self>,
@@ -128,7 +127,7 @@ impl<C: Cluster> Master<C> {
         spawn_local(async move {
             // Secrets are files, and only a master that still leads may change those.
             master.durable().await;
-            let set = master.set_secret(name, value.as_deref());
+            let set = master.set_secret(name, value.as_deref()).await;
             master.answer(ticket, set.map(|event| master.announce(event)));
         });
     }
@@ -165,18 +164,23 @@ impl<C: Cluster> Master<C> {
         Ok(Event::LogLevelChanged { group, logger, level })
     }
 
-    fn set_secret(&self, name: String, value: Option<&[u8]>) -> Result<Event, Refusal> {
+    async fn set_secret(&self, name: String, value: Option<&[u8]>) -> Result<Event, Refusal> {
+        let _alone = self.changing_secrets.lock().await;
         let (files, names) = (self.dir.secrets(), self.dir.secrets().names());
+        value
+            .map_or(Ok(()), |value| Secrets::check(&name, value, &names))
+            .map_err(Refusal::Invalid)?;
+        let failed = |error: std::io::Error| Refusal::Failed(error.to_string());
+        self.cluster.keep_secret(&name, value).await.map_err(failed)?;
         let changed = match value {
-            Some(value) => {
-                Secrets::check(&name, value, &names).map_err(Refusal::Invalid)?;
-                files.set(&name, value)
-            }
+            Some(value) => files.set(&name, value),
             None if names.contains(&name) => files.remove(&name),
             None => Ok(()),
         };
-        changed.map_err(|error| Refusal::Failed(error.to_string()))?;
+        changed.map_err(failed)?;
+        // A container that hears of a new value reads it from its own files.
+        let spread = self.cluster.spread(None).await;
         self.secrets.replace(files.versions());
-        Ok(Event::SecretChanged { name, removed: value.is_none() })
+        spread.map(|()| Event::SecretChanged { name, removed: value.is_none() }).map_err(failed)
     }
 }

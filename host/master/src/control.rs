@@ -12,6 +12,7 @@ use sateen_wire::{CallError, Command, MasterStub};
 use tokio::time::{sleep, timeout};
 
 use crate::planner::{unknown_group, unknown_instance};
+use crate::remote::Remote;
 use crate::{Error, InstanceState, JobState, MasterStatus, Status};
 
 /// For what a master answers without waiting on anything but a server's step and the store.
@@ -27,33 +28,76 @@ pub(crate) fn has_ended(dir: &JobDir) -> bool {
 pub struct Control {
     pub(crate) dir: JobDir,
     pub(crate) cluster: Local,
+    /// While anything of the job is on Kubernetes. After that it is like any finished job.
+    pub(crate) remote: Option<Remote>,
 }
 
 impl Control {
     pub(crate) fn new(dir: JobDir, sateen: &Path) -> Self {
-        Self { cluster: Local::new(&dir.containers(), sateen), dir }
+        Self { cluster: Local::new(&dir.containers(), sateen), dir, remote: None }
     }
 
     /// Waits out a `sateen run` that is setting the job up. `sateen` is this binary.
-    pub fn open(dir: JobDir, sateen: &Path) -> Self {
-        if let Ok(lock) = File::open(dir.lock_file()) {
+    pub async fn open(dir: JobDir, sateen: &Path) -> Result<Self, Error> {
+        if let Ok(lock) = File::open(dir.lock_file())
+            && !dir.deployment_file().exists()
+        {
             // Without the lock, the worst case is a starting job shown as one without a master.
             let _ = lock.lock_shared();
         }
-        Self::new(dir, sateen)
+        Ok(Self { remote: Remote::open(&dir).await?, ..Self::new(dir, sateen) })
+    }
+
+    /// Whether it has a master, or will have one again.
+    pub async fn goes_on(&self) -> Result<bool, Error> {
+        match &self.remote {
+            Some(remote) => remote.goes_on().await,
+            None => Ok(self.is_supervised()),
+        }
+    }
+
+    /// Brings the events up to date for their readers, and the logs that are `wanted`. Returns whether more
+    /// may come.
+    pub async fn refresh(&self, wanted: &dyn Fn(&ContainerId) -> bool) -> Result<bool, Error> {
+        match &self.remote {
+            Some(remote) => remote.refresh(wanted).await,
+            None => Ok(self.is_supervised()),
+        }
+    }
+
+    /// After [`Self::ended`]: copies what a job on Kubernetes has left, and removes it from the cluster.
+    pub async fn collect(&self, warn: impl Fn(String)) -> Result<(), Error> {
+        match &self.remote {
+            Some(remote) => remote.collect(false, &warn).await,
+            None => Ok(()),
+        }
+    }
+
+    /// For a new run of the job.
+    pub(crate) async fn make_way(&self, warn: &dyn Fn(String)) -> Result<(), Error> {
+        if self.goes_on().await? {
+            return Err(crate::launch::still_running(self.dir.name(), ""));
+        }
+        self.collect(warn).await
     }
 
     pub(crate) fn masters(&self) -> Vec<ContainerId> {
         self.cluster.known_of(MASTER)
     }
 
-    /// Whether a master lives, or a shim that will start one.
-    pub fn is_supervised(&self) -> bool {
+    /// Whether a master lives on this machine, or a shim that will start one.
+    pub(crate) fn is_supervised(&self) -> bool {
         self.masters().iter().any(|id| self.cluster.is_alive(id))
     }
 
     /// Connects to the master that leads, and waits while there is hope of one.
     async fn reach(&self) -> Result<MasterStub, CallError> {
+        if let Some(remote) = &self.remote {
+            return remote
+                .reach()
+                .await
+                .map_err(|error| sateen_model::Refusal::Failed(error.to_string()).into());
+        }
         loop {
             match MasterStub::connect_to_command(&self.dir).await {
                 Err(CallError::Refused(_)) if self.is_supervised() && !has_ended(&self.dir) => {}
@@ -90,6 +134,9 @@ impl Control {
     }
 
     pub async fn status(&self) -> Result<Status, Error> {
+        if let Some(remote) = &self.remote {
+            return remote.status().await;
+        }
         let ask = self.ask(ANSWER_LIMIT, async |master| master.status().await);
         if self.is_supervised()
             && let Ok(Ok(json)) = timeout(ANSWER_LIMIT, ask).await
@@ -153,17 +200,30 @@ impl Control {
     }
 
     /// Returns when no master is left.
-    pub async fn ended(&self) {
+    pub async fn ended(&self) -> Result<(), Error> {
+        if let Some(remote) = &self.remote {
+            return remote.ended().await;
+        }
         while self.is_supervised() {
             join_all(self.masters().iter().map(|id| self.cluster.outlive(id))).await;
         }
+        Ok(())
     }
 
     /// Returns once the command has taken effect, with a line for the user. It outlasts its master.
     pub async fn command(&self, command: &Command) -> Result<String, Error> {
+        match &self.remote {
+            Some(remote) => {
+                remote.command(command, async |command| self.tell_master(command).await).await
+            }
+            None => self.tell_master(command).await,
+        }
+    }
+
+    async fn tell_master(&self, command: &Command) -> Result<String, Error> {
         let name = self.dir.name();
         let job = self.dir.stored_job()?.job;
-        if !self.is_supervised() {
+        if !self.goes_on().await? {
             let status = self.status().await?;
             let known = || status.groups.keys().map(String::as_str);
             if let Some(group) = command
@@ -173,7 +233,7 @@ impl Control {
             {
                 return Err(unknown_group(group, known()).into());
             }
-            if !has_ended(&self.dir) {
+            if !has_ended(&self.dir) && self.remote.is_none() {
                 return Err(Error::failed(status.reason.unwrap_or_default()));
             }
             let last = status.checkpoint.filter(|_| matches!(command, Command::Save(_)));
@@ -183,7 +243,8 @@ impl Control {
                 last.unwrap_or_default()
             )));
         }
-        let takeover = job.coordination.takeover_limit();
+        let new_pod = job.kubernetes.as_ref().map_or(Duration::ZERO, |_| job.launch_timeout);
+        let takeover = job.coordination.takeover_limit() + new_pod;
         let limit = (takeover + ANSWER_LIMIT).saturating_add(match command {
             // The servers may first have to start, and an earlier save to end.
             Command::Save(_) => job.timeout * 3,
@@ -220,13 +281,14 @@ impl Control {
         self.cluster.logs(wanted)
     }
 
-    /// The logs of a group or one of its instances, which may have been scaled away since.
-    pub async fn logs_of(&self, group: &str, instance: Option<u32>) -> Result<Logs, Error> {
+    /// Checks that there is such a group or instance, which may have been scaled away since.
+    pub async fn check_container(&self, group: &str, instance: Option<u32>) -> Result<(), Error> {
         let status = self.status().await?;
         let names = status.groups.keys().map(String::as_str).chain([MASTER]);
         if !names.clone().any(|known| known == group) {
             return Err(unknown_group(group, names).into());
         }
+        self.refresh(&|id| id.group == group && instance == Some(id.instance)).await?;
         let launched = self.cluster.known_of(group).into_iter();
         let sizes = launched
             .map(|id| id.instance + 1)
@@ -235,7 +297,6 @@ impl Control {
         if let Some(unknown) = instance.filter(|&instance| instance >= size) {
             return Err(unknown_instance(group, unknown, size).into());
         }
-        let group = group.to_owned();
-        Ok(self.logs(move |id| id.group == group && instance.is_none_or(|it| it == id.instance)))
+        Ok(())
     }
 }

@@ -9,7 +9,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use sateen_cluster::{Cluster, Exit, Launch};
+use sateen_cluster::{Exit, Launch, Progress};
 use sateen_coord::{Records, StateLog};
 use sateen_model::{ContainerId, LaunchId, Request, Trainer};
 use sateen_spec::{Group, SERVERS, var, write_versioned};
@@ -26,8 +26,8 @@ use crate::{Event, JobState, Parting, Status, handlers, staging};
 /// The stored status is read only if no master answers, so a burst of changes can share one write.
 const STATUS_PAUSE: Duration = Duration::from_millis(250);
 
-pub(crate) struct Executor<C> {
-    master: Rc<Master<C>>,
+pub(crate) struct Executor {
+    master: Rc<Master>,
     groups: BTreeMap<String, Group>,
     /// The actions that wait for the store.
     outbox: RefCell<Vec<Action>>,
@@ -36,8 +36,8 @@ pub(crate) struct Executor<C> {
     stored: Notify,
 }
 
-impl<C: Cluster> Executor<C> {
-    pub(crate) fn new(master: Rc<Master<C>>) -> Rc<Self> {
+impl Executor {
+    pub(crate) fn new(master: Rc<Master>) -> Rc<Self> {
         let groups =
             master.stored.job.all_groups().map(|group| (group.name.clone(), group)).collect();
         let (outbox, unstored, stored) = Default::default();
@@ -52,7 +52,7 @@ impl<C: Cluster> Executor<C> {
         let master = &self.master;
         let handlers = handlers::start(master);
         let chores = async {
-            let (limits, registry) = (master.cluster.enforce_limits(), master.keep_registry());
+            let tell = |offers| master.observe(Input::Nodes(offers));
             tokio::join!(
                 self.keep_status(),
                 self.find_silent(),
@@ -60,8 +60,8 @@ impl<C: Cluster> Executor<C> {
                 master.keep_storing_step(),
                 master.keep_switching(),
                 master.save_periodically(),
-                limits,
-                registry
+                master.cluster.patrol(&tell),
+                master.keep_registry()
             )
         };
         let state = tokio::select! {
@@ -212,9 +212,9 @@ impl<C: Cluster> Executor<C> {
                 Input::Ranked { ranking: this.master.rank(&policy, request).await, policy }
             }),
             Action::Launch { which, node, instances } => {
-                let launch = self.launch(&which, node, instances);
+                let launch = self.launch(&which, node.clone(), instances);
                 self.observe(async move {
-                    let exit = this.supervise(&which, launch).await;
+                    let exit = this.supervise(&which, &node, launch).await;
                     this.master.has_leftovers.notify_one();
                     Input::Exited(which.id, exit)
                 });
@@ -251,15 +251,16 @@ impl<C: Cluster> Executor<C> {
         spawn_local(async move { master.observe(outcome.await) });
     }
 
-    async fn supervise(&self, which: &LaunchId, launch: Launch) -> Exit {
+    async fn supervise(&self, which: &LaunchId, node: &str, launch: Launch) -> Exit {
         let (master, id) = (&self.master, &which.id);
-        let exit = match master.cluster.launch(which, &launch).await {
-            Ok(pid) => {
-                master.observe(Input::Launched(id.clone(), pid));
-                master.cluster.wait(which).await
-            }
-            Err(error) => Exit::NotStarted(error.to_string()),
+        let tell = |progress| {
+            master.observe(match progress {
+                Progress::Held(why) => Input::Held(id.clone(), master.fit_to_show(&why)),
+                Progress::Started(pid) => Input::Launched(id.clone(), pid),
+                Progress::Evicted => Input::Evicted(id.clone()),
+            })
         };
+        let exit = master.cluster.run(which, node, &launch, &tell).await;
         if self.groups[&id.group].trainer {
             // This may end the job, and the servers with it, so their step is read first.
             master.refresh_step().await;

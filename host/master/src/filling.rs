@@ -1,10 +1,9 @@
 //! Gives empty servers their shards: as a job begins, and when it has gone back to a checkpoint.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use futures::future::try_join_all;
-use sateen_cluster::Cluster;
-use sateen_model::{Position, ServerId, ShardId, ShardMap, TrainerId};
+use sateen_model::{LaunchId, Position, Refusal, ServerId, ShardId, ShardMap, TrainerId};
 use sateen_params::checkpoint::Checkpoint;
 use sateen_wire::{Attempts, CallError, Order, ServerStub};
 use tokio::time::sleep;
@@ -12,7 +11,7 @@ use tokio::time::sleep;
 use crate::master::{Master, off_thread};
 use crate::planner::Input;
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// The planner limits this, and ends the job if a server dies meanwhile.
     pub(crate) async fn assign(&self) -> Result<(), String> {
         let (checkpoint, start) = self.origin().await?;
@@ -38,12 +37,13 @@ impl<C: Cluster> Master<C> {
         Ok(())
     }
 
-    async fn origin(&self) -> Result<(Option<PathBuf>, Position), String> {
-        let Some((path, _)) = self.book.borrow().tally.rewound.clone() else {
-            return Ok((self.stored.resume.clone(), self.stored.start.clone()));
-        };
-        off_thread(move || Checkpoint::open(&path).map(|it| (Some(path), it.manifest().position())))
-            .await
+    async fn origin(&self) -> Result<(Option<Checkpoint>, Position), String> {
+        let rewound = self.book.borrow().tally.rewound.clone().map(|(path, _)| path);
+        let path = rewound.clone().or(self.stored.resume.clone());
+        let checkpoint =
+            off_thread(move || path.as_deref().map(Checkpoint::open).transpose()).await?;
+        let start = rewound.and(checkpoint.as_ref()).map(|it| it.manifest().position());
+        Ok((checkpoint, start.unwrap_or_else(|| self.stored.start.clone())))
     }
 
     async fn fill(
@@ -52,19 +52,39 @@ impl<C: Cluster> Master<C> {
         map: &ShardMap,
         trainers: &[TrainerId],
         start: &Position,
-        checkpoint: &Option<PathBuf>,
+        checkpoint: &Option<Checkpoint>,
     ) -> Result<(), CallError> {
         let held = map.holders().iter().zip(0..).filter(|(it, _)| it.copies.contains(&id));
+        let shards = Vec::from_iter(held.map(|(_, shard)| ShardId(shard)));
         let fill = Order::Fill {
-            shards: held.map(|(_, shard)| ShardId(shard)).collect(),
+            shards: shards.clone(),
             trainers: trainers.to_vec(),
             start: start.clone(),
-            checkpoint: checkpoint.clone(),
+            checkpoint: checkpoint.as_ref().map(|it| it.path().to_owned()),
         };
         let follow = Order::Follow(self.book.borrow().fleet.optimizers().clone());
         self.durable().await;
-        let server = ServerStub::connect(&map.addresses()[&id], &self.token).await?;
+        let server = ServerStub::connect(&map.addresses()[&id], &self.credentials).await?;
         server.order::<()>(self.tenure.epoch, &follow).await?;
-        server.order(self.tenure.epoch, &fill).await
+        let filled = server.order(self.tenure.epoch, &fill);
+        match checkpoint {
+            Some(it) => self.lending(id, it.path(), &it.files_of(&shards), filled).await,
+            None => filled.await,
+        }
+    }
+
+    /// Awaits `work`, for which a server reads `files` of `folder`, or adds some.
+    pub(crate) async fn lending<T>(
+        &self,
+        server: ServerId,
+        folder: &Path,
+        files: &[PathBuf],
+        work: impl Future<Output = Result<T, CallError>>,
+    ) -> Result<T, CallError> {
+        let id = self.planner.borrow().server(server).ok_or(Refusal::StaleMap)?;
+        let which = LaunchId { id, launch: server.0 };
+        self.cluster.lend(&which, folder, files).await?;
+        let (done, returned) = (work.await, self.cluster.take_back(&which, folder).await);
+        done.and_then(|done| returned.map(|()| done))
     }
 }

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use sateen_cluster::Cluster;
 use sateen_fleet::{Outcome, TICKS, View};
 use sateen_model::{Refusal, Report, Request, ServerId, ShardId};
 use sateen_wire::{Attempts, CallError, ServerStub};
@@ -18,7 +17,7 @@ const STEP_LIMIT: Duration = Duration::from_secs(1);
 /// A successor that finds the servers dead still knows about how far they had come.
 const STORE_STEP_EVERY: Duration = Duration::from_secs(2);
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// Part of each plan.
     pub(crate) fn plan_fleet(&self, view: View) {
         if !self.planner.borrow().is_serving() {

@@ -10,7 +10,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sateen_cluster::Cluster;
 use sateen_model::ContainerId;
 use sateen_sandbox::handler::{self, Container, ServerView, View};
 use sateen_spec::ActivePlugin;
@@ -64,7 +63,7 @@ pub(crate) enum Item {
 }
 
 /// Initializes the handlers, and then lets the job begin. Their task ends after [`finish`].
-pub(crate) fn start<C: Cluster>(master: &Rc<Master<C>>) -> JoinHandle<()> {
+pub(crate) fn start(master: &Rc<Master>) -> JoinHandle<()> {
     let names = Vec::from_iter(master.book.borrow().plugins.handlers.keys().cloned());
     let (queues, events): (Vec<_>, Vec<_>) = names.iter().map(|_| channel(MAX_QUEUED)).unzip();
     let (book, recent) = (master.book.borrow(), master.recent_events.take());
@@ -103,7 +102,7 @@ pub(crate) fn tell(queues: &[Queue], recorded: &Recorded, time: Time) {
 }
 
 /// Returns when the handlers have acted on every event so far, or have had their time for that.
-pub(crate) async fn catch_up<C: Cluster>(master: &Master<C>) {
+pub(crate) async fn catch_up(master: &Master) {
     let mark = |queue: &Queue| {
         let (mark, reached) = oneshot::channel();
         // A full queue drops it at once, and that handler is too far behind to wait for.
@@ -115,7 +114,7 @@ pub(crate) async fn catch_up<C: Cluster>(master: &Master<C>) {
 }
 
 /// Tells the handlers how the job has ended, and waits until they are destroyed.
-pub(crate) async fn finish<C: Cluster>(master: &Master<C>, task: JoinHandle<()>, ending: Event) {
+pub(crate) async fn finish(master: &Master, task: JoinHandle<()>, ending: Event) {
     master.ending.set((ending, Instant::now())).expect("a job ends once");
     master.handlers.take();
     if let Err(error) = task.await {
@@ -162,7 +161,7 @@ fn shortages(all: Vec<Shortage>) -> Vec<handler::Shortage> {
     all.into_iter().map(convert).collect()
 }
 
-impl<C: Cluster> Master<C> {
+impl Master {
     pub(crate) async fn view(&self) -> View {
         self.refresh_step().await;
         let (planner, book) = (self.planner.borrow(), self.book.borrow());

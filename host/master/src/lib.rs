@@ -24,6 +24,7 @@ mod policies;
 mod prepare;
 mod process;
 mod registry;
+mod remote;
 mod rewind;
 mod save;
 mod service;
@@ -37,6 +38,7 @@ mod switch;
 
 pub use control::Control;
 pub use events::{Event, Recorded, Shortage};
+pub use launch::master_launch;
 pub use prepare::Prepared;
 pub use process::{Parting, Role, run};
 pub use status::{

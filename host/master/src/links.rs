@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::rc::Rc;
 
-use sateen_cluster::Cluster;
 use sateen_fleet::View;
 use sateen_model::{Epoch, Refusal, ServerId, ShardMap};
 use sateen_spec::Plan;
@@ -30,7 +29,7 @@ pub(crate) struct Snapshot {
     plan: Plan,
 }
 
-impl<C: Cluster> Master<C> {
+impl Master {
     pub(crate) fn snapshot(&self) -> Snapshot {
         let (planner, fleet) = (self.planner.borrow(), &self.book.borrow().fleet);
         let why = || match planner.is_ending() {
@@ -67,7 +66,8 @@ impl<C: Cluster> Master<C> {
     }
 
     async fn converse(&self, id: ServerId, address: &str) -> Result<Infallible, CallError> {
-        let (server, epoch) = (ServerStub::connect(address, &self.token).await?, self.tenure.epoch);
+        let (server, epoch) =
+            (ServerStub::connect(address, &self.credentials).await?, self.tenure.epoch);
         let reports = async {
             let mut seen = None;
             loop {

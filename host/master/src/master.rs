@@ -13,7 +13,7 @@ use sateen_coord::{Claim, Endpoint, Records};
 use sateen_model::{ContainerId, Epoch, Levels, Refusal};
 use sateen_sandbox::Sandbox;
 use sateen_spec::{
-    Hidden, JobDir, JournalReader, JournalWriter, MASTER, StoredJob, Token, timestamp,
+    Credentials, Hidden, JobDir, JournalReader, JournalWriter, MASTER, StoredJob, timestamp,
 };
 use sateen_wire::Router;
 use tokio::sync::{Mutex, Notify, watch};
@@ -38,12 +38,12 @@ pub(crate) struct Tenure {
     pub(crate) stores: Rc<Stores>,
 }
 
-pub(crate) struct Master<C> {
+pub(crate) struct Master {
     pub(crate) dir: JobDir,
     pub(crate) stored: StoredJob,
-    pub(crate) token: Token,
+    pub(crate) credentials: Credentials,
     pub(crate) tenure: Tenure,
-    pub(crate) cluster: C,
+    pub(crate) cluster: Box<dyn Cluster>,
     /// When this master began, by its own clock and by the job's.
     began: (Instant, Time),
 
@@ -80,6 +80,8 @@ pub(crate) struct Master<C> {
     pub(crate) links: Links,
     /// Held while a swap's plugin is compiled, which can take much memory.
     pub(crate) compiling: Mutex<()>,
+    /// Held while a secret changes, so that two changes keep their order everywhere.
+    pub(crate) changing_secrets: Mutex<()>,
     /// The swaps that may have a plugin's file which the book does not name yet.
     pub(crate) placing_files: Cell<usize>,
     /// Held while the servers' optimizers change, and while a checkpoint is saved.
@@ -92,20 +94,21 @@ pub(crate) struct Master<C> {
     pub(crate) step: Cell<u64>,
 }
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// Goes on from `records`, which are empty for a job's first master.
     pub(crate) fn new(
         dir: &JobDir,
         stored: StoredJob,
         tenure: Tenure,
         records: &Records,
-        cluster: C,
+        cluster: Box<dyn Cluster>,
         sateen: &Path,
         set_own_levels: Box<dyn Fn(&Levels)>,
     ) -> io::Result<Self> {
         let damaged = |error| io::Error::other(format!("the master's state is damaged: {error}"));
-        let planner =
-            Planner::restore(&stored.job, stored.shards, cluster.nodes(&stored.job.nodes), records);
+        let offers = cluster.nodes(&stored.job.nodes);
+        let nodes = offers.iter().map(|offer| offer.node.clone()).collect();
+        let planner = Planner::restore(&stored.job, stored.shards, nodes, records);
         let (planner, mut book) =
             (planner.map_err(damaged)?, Book::restore(&stored, records).map_err(damaged)?);
         let mut journal = JournalReader::recent(&dir.events(), RECENT_EVENT_BYTES)?;
@@ -114,7 +117,7 @@ impl<C: Cluster> Master<C> {
         book.events.retain(|event| event.number > journaled);
         set_own_levels(&book.levels.of(MASTER));
 
-        let (token, epoch) = (dir.token()?, tenure.epoch);
+        let (credentials, epoch) = (dir.credentials()?, tenure.epoch);
 
         let elapsed = since_1970(SystemTime::now()).saturating_sub(book.tally.began);
         let master = Self {
@@ -137,9 +140,13 @@ impl<C: Cluster> Master<C> {
             secrets: RefCell::new(dir.secrets().versions()),
             services: RefCell::default(),
             has_leftovers: Notify::new(),
-            router: Router::new(token.clone(), Refusal::Failed("the servers are not ready".into())),
+            router: Router::new(
+                credentials.clone(),
+                Refusal::Failed("the servers are not ready".into()),
+            ),
             links: Links::default(),
             compiling: Mutex::new(()),
+            changing_secrets: Mutex::new(()),
             placing_files: Cell::new(0),
             switching: Mutex::new(()),
             saving_periodically: Mutex::new(()),
@@ -149,10 +156,11 @@ impl<C: Cluster> Master<C> {
             book: RefCell::new(book),
             set_own_levels,
             stored,
-            token,
+            credentials,
             tenure,
             cluster,
         };
+        master.observe(Input::Nodes(offers));
         for (policy, active) in
             master.book.borrow().plugins.placements.iter().filter(|it| it.1.swapped)
         {

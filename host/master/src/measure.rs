@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sateen_cluster::Cluster;
 use sateen_model::ContainerId;
-use sateen_spec::{JobDir, SERVERS, StoredJob};
+use sateen_spec::{JobDir, SERVERS, StoredJob, var};
 use tokio::time::timeout;
 
 use crate::master::Master;
@@ -16,14 +15,16 @@ use crate::{GroupStatus, Holding, InstanceState, MasterStatus, ShardsStatus, Sta
 /// `status` would rather say that the store is silent than wait for it.
 const STORE_LIMIT: Duration = Duration::from_secs(3);
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// Its state is never a final one, which comes only once the master has done all else.
     pub(crate) fn status(&self) -> Status {
         let book = self.book.borrow();
         let (pid, epoch) = (Some(std::process::id()), self.tenure.epoch.0);
+        let in_pod = std::env::var(var::NODE).ok().filter(|_| self.stored.job.kubernetes.is_some());
+        let node = in_pod.unwrap_or(MasterStatus::default().node);
         let mut status = Status {
             step: self.step.get(),
-            master: MasterStatus { pid, epoch, ..MasterStatus::default() },
+            master: MasterStatus { node, pid, epoch, ..MasterStatus::default() },
             plugins: book.plugins.clone(),
             secrets: self.secrets.borrow().keys().cloned().collect(),
             metrics: book.metrics.clone(),

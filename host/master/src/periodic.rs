@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use sateen_cluster::Cluster;
 use sateen_model::{Mode, Refusal};
 use sateen_spec::Period;
 use sateen_wire::{CallError, HoldStub, ServerStub};
@@ -28,7 +27,7 @@ impl Drop for Appointment {
     }
 }
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// Returns when the job ends.
     pub(crate) async fn save_periodically(self: &Rc<Self>) {
         let Some(period) = self.stored.job.checkpoints.period else { return };

@@ -18,7 +18,7 @@ mod stored;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sateen_cluster::{Exit, Signal};
+use sateen_cluster::{Exit, Offer, Signal};
 use sateen_model::{ContainerId, LaunchId, Message, Node, Refusal};
 use sateen_sandbox::placement::{Ranking, Request};
 use sateen_spec::{Job, Readiness, SERVERS};
@@ -55,6 +55,12 @@ pub(crate) enum Input {
         policy: String,
         plugin: String,
     },
+    /// All that there are now.
+    Nodes(Vec<Offer>),
+    /// Why a launch does not run yet.
+    Held(ContainerId, String),
+    /// The cluster is about to take it away.
+    Evicted(ContainerId),
     /// With its process id.
     Launched(ContainerId, u32),
     Reached(ContainerId, Readiness),
@@ -162,6 +168,8 @@ pub(crate) struct Planner {
     /// The servers, if there are any, come first.
     groups: Vec<Group>,
     nodes: Nodes,
+    /// They come and go, so their order is stored.
+    are_nodes_fluid: bool,
     policies: BTreeMap<String, Policy>,
     changes: Changes,
     mail: Mail,
@@ -201,6 +209,7 @@ impl Planner {
             groups: Group::all(job),
             policies: job.placements.iter().map(policy).collect(),
             nodes: Nodes::new(nodes),
+            are_nodes_fluid: job.kubernetes.is_some(),
             changes: Changes::default(),
             mail: Mail::default(),
             launch_timeout: job.launch_timeout,
@@ -234,6 +243,11 @@ impl Planner {
             }
             Input::Ranked { policy, ranking } => self.ranked(&policy, ranking),
             Input::PolicySwapped { policy, plugin } => self.policy_swapped(&policy, plugin),
+            Input::Nodes(offers) => self.offered(offers),
+            Input::Held(id, why) => self.with_life(&id, |life| life.held = Some(why)),
+            Input::Evicted(id) => {
+                self.with_life(&id, |life| life.evicted = Some(now).filter(|_| id.group == SERVERS))
+            }
             Input::Launched(id, pid) => self.launched(&id, pid),
             Input::Reached(id, readiness) => self.reached(&id, readiness),
             Input::Announced(id, address) => self.announced(&id, address),

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sateen_cluster::Cluster;
 use sateen_sandbox::handler::Handler;
 use sateen_sandbox::placement::{Policy, Ranking, Request};
 use sateen_sandbox::{Plugin, Sandbox};
@@ -40,7 +39,7 @@ impl Loader {
     }
 }
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// The answer is that of the plugin which the policy has when it comes.
     pub(crate) async fn rank(&self, name: &str, request: Request) -> Result<Ranking, String> {
         let active = || self.book.borrow().plugins.placements[name].clone();

@@ -1,14 +1,14 @@
 //! Everything that can be checked before a job starts: its plugins and its checkpoint.
 
 use std::collections::BTreeMap;
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 
 use sateen_model::{Mode, Position, Slot};
 use sateen_params::checkpoint::Checkpoint;
 use sateen_sandbox::{ConfigureError, Plugin, Sandbox, Settings};
 use sateen_spec::{
     ActivePlugin, Group, Home, JobFile, Needs, PluginUse, Plugins, Problem, Problems, Role,
-    Servers, StoredJob,
+    Servers, StoredJob, VOLUME,
 };
 
 use crate::{Error, staging};
@@ -20,6 +20,8 @@ pub struct Prepared {
     pub(crate) plugins: Vec<Plugin>,
     /// By optimizer.
     slots: BTreeMap<String, Vec<Slot>>,
+    /// A checkpoint on the cluster's volume, which can be looked at only once the master's pod runs.
+    pub(crate) distant_resume: Option<PathBuf>,
     /// What the user should know about a resume.
     pub notes: Vec<String>,
 }
@@ -34,6 +36,25 @@ impl Prepared {
         sateen: &Path,
     ) -> Result<Self, Error> {
         let file = JobFile::load(path, overrides).map_err(Error::bad_input)?;
+        let is_distant = |path: &&Path| file.job.kubernetes.is_some() && path.starts_with(VOLUME);
+        if let Some(distant) = resume.filter(is_distant) {
+            return Ok(Self {
+                distant_resume: Some(distant.into()),
+                ..Self::of(file, None, sateen)?
+            });
+        }
+        let checkpoint = resume.map(Checkpoint::open).transpose().map_err(Error::bad_input)?;
+        let prepared = Self::of(file, checkpoint.as_ref(), sateen)?;
+        checkpoint.iter().try_for_each(Checkpoint::verify).map_err(Error::bad_input)?;
+        Ok(prepared)
+    }
+
+    /// Of the checkpoint, it reads only the manifest and the plugins.
+    pub(crate) fn of(
+        file: JobFile,
+        checkpoint: Option<&Checkpoint>,
+        sateen: &Path,
+    ) -> Result<Self, Error> {
         let job = file.job.clone();
         let shards = job.servers.as_ref().map_or(0, Servers::fresh_shards);
         let stored = StoredJob {
@@ -44,10 +65,9 @@ impl Prepared {
             start: Position::default(),
             start_updates: 0,
         };
-        let (plugins, slots, notes) = Default::default();
-        let mut prepared = Self { file, stored, plugins, slots, notes };
+        let (plugins, slots, distant_resume, notes) = Default::default();
+        let mut prepared = Self { file, stored, plugins, slots, distant_resume, notes };
 
-        let checkpoint = resume.map(Checkpoint::open).transpose().map_err(Error::bad_input)?;
         let sandbox = Sandbox::new(sateen)?;
         // A job that is refused must not be what creates the home.
         let sandbox = match Home::from_env() {
@@ -55,13 +75,13 @@ impl Prepared {
             _ => sandbox,
         };
         let checked = job.uses().map(|(role, name, wanted)| {
-            prepared.add(&sandbox, Usage { role, name, wanted }, checkpoint.as_ref())
+            prepared.add(&sandbox, Usage { role, name, wanted }, checkpoint)
         });
         let problems = Vec::from_iter(checked.filter_map(Result::err).flat_map(|all| all.0));
         if !problems.is_empty() {
             return Err(Error::bad_input(Problems(problems)));
         }
-        checkpoint.map_or(Ok(()), |checkpoint| prepared.resume(&checkpoint))?;
+        checkpoint.map_or(Ok(()), |checkpoint| prepared.resume(checkpoint))?;
         Ok(prepared)
     }
 
@@ -71,17 +91,20 @@ impl Prepared {
         let is_too_large = |Group { needs: Needs { resources: asks, .. }, .. }: &Group| {
             let lacks = |has: Option<u64>, asked: u64| has.is_some_and(|has| has < asked);
             !job.nodes.is_empty()
+                && job.kubernetes.is_none()
                 && job
                     .nodes
                     .iter()
                     .all(|it| lacks(it.millicpus, asks.millicpus) || lacks(it.memory, asks.memory))
         };
         let too_large = job.all_groups().filter(is_too_large);
-        too_large
-            .map(|group| {
-                format!("no node is large enough for `{}`, so it will stay pending", group.name)
-            })
-            .collect()
+        let pending = too_large.map(|group| {
+            format!("no node is large enough for `{}`, so it will stay pending", group.name)
+        });
+        let fragile = job.kubernetes.iter().filter(|it| it.volume.is_none()).map(|_| {
+    "without `cluster.volume`, the job and its checkpoints are lost with the master's pod".into()
+});
+        pending.chain(fragile).collect()
     }
 
     /// Tries out the groups' files, as starting the job would.
@@ -221,7 +244,7 @@ impl Prepared {
             }
             start.trainers.clear();
         }
-        checkpoint.verify().map_err(Error::bad_input)?;
+
         self.stored.resume = Some(path::absolute(checkpoint.path())?);
         (self.stored.shards, self.stored.start) = (shards, start);
         self.stored.start_updates = manifest.updates();

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 use std::{fs, io};
 
+use sateen_cluster::kubernetes::Kubernetes;
 use sateen_cluster::{Cluster, Local, Signal};
 use sateen_coord::{Claim, StateLog};
 use sateen_model::store::StoreError;
@@ -77,7 +78,12 @@ pub fn run(
         };
         let work = async {
             if !has_ended(dir) {
-                let own = LaunchId { id: id.clone(), launch: std::process::id().into() };
+                let mut own = LaunchId { id: id.clone(), launch: std::process::id().into() };
+                if stored.job.kubernetes.is_some() {
+                    // Each pod has the same process ids anew.
+                    own.launch |= shim.launch << u32::BITS;
+                    stores::plant_from_within(dir, &stored.job).await?;
+                }
                 let stores = Rc::new(Stores::open(dir, &stored.job.coordination, &own)?);
                 let candidate =
                     Candidate { dir, stored, stores: stores.clone(), own, role, sateen };
@@ -139,7 +145,13 @@ impl Candidate<'_> {
 
         let Self { dir, stored, stores, own, role, sateen } = self;
         let tenure = Tenure { id: own.id, epoch: log.epoch(), claim, stores };
-        let cluster = Local::new(&dir.containers(), sateen);
+        let listener = Listener::bind(dir.credentials()?)?.with_master_token(dir.master_token()?);
+        let cluster: Box<dyn Cluster> = match stored.job.kubernetes {
+            Some(_) => {
+                Box::new(Kubernetes::open(dir, &stored.job, listener.address(), sateen).await?)
+            }
+            None => Box::new(Local::new(&dir.containers(), sateen)),
+        };
         let master = Master::new(dir, stored, tenure, log.records(), cluster, sateen, set_levels);
         let master = Rc::new(master?);
         master.resume_commands();
@@ -154,7 +166,6 @@ impl Candidate<'_> {
             }
         });
 
-        let listener = Listener::bind(master.token.clone())?.with_master_token(dir.master_token()?);
         let (address, commanders_gone) =
             (listener.address().to_owned(), listener.commanders_gone());
         let shared = master.clone();
@@ -199,7 +210,7 @@ impl Candidate<'_> {
 }
 
 /// Writes it again if need be, since a master that was paused just before can still write its own.
-async fn keep_address<C: Cluster>(master: &Master<C>, address: &str) -> io::Error {
+async fn keep_address(master: &Master, address: &str) -> io::Error {
     loop {
         if master.dir.master_address().as_deref() != Some(address)
             && master.tenure.claim.won().await.is_ok()

@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sateen_cluster::Cluster;
 use sateen_coord::Endpoint;
 use sateen_model::store::StoreError;
 use sateen_spec::{MAX_CONTAINERS, SERVERS};
@@ -17,7 +16,7 @@ use crate::planner::Input;
 /// So that a burst of exits shares one look.
 const SWEEP_PAUSE: Duration = Duration::from_millis(20);
 
-impl<C: Cluster> Master<C> {
+impl Master {
     pub(crate) async fn keep_registry(&self) {
         let Err(error) = tokio::try_join!(self.find_servers(), self.keep_sweeping()) else {
             unreachable!("sweeping never ends")

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use sateen_cluster::Cluster;
 use sateen_model::ServerId;
 use sateen_params::checkpoint::Checkpoint;
 
@@ -13,7 +12,7 @@ use crate::planner::Input;
 /// To one checkpoint. What kills a server each time, such as a model that outgrows it, will again.
 const MAX_REWINDS: u32 = 3;
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// The last copy of some shard has gone with `servers`.
     pub(crate) fn lose(&self, servers: &BTreeSet<ServerId>) {
         let fates = Vec::from_iter(servers.iter().filter_map(|&it| self.planner.borrow().fate(it)));

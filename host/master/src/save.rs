@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures::future::join_all;
-use sateen_cluster::Cluster;
 use sateen_model::{Mode, Position, Refusal, ServerId};
 use sateen_params::checkpoint::{Checkpoint, Contents, Manifest, Pending, prune};
 use sateen_spec::ActivePlugin;
@@ -24,12 +23,12 @@ const LEASE: Duration = Duration::from_secs(10);
 pub(crate) type Written = (Pending, Manifest);
 
 /// While it lives, no shard is handed over and no optimizer changes.
-struct Saving<'a, C: Cluster> {
-    master: &'a Master<C>,
+struct Saving<'a> {
+    master: &'a Master,
     _alone: MutexGuard<'a, ()>,
 }
 
-impl<C: Cluster> Drop for Saving<'_, C> {
+impl Drop for Saving<'_> {
     fn drop(&mut self) {
         self.master.book.borrow_mut().fleet.is_saving = false;
         self.master.touch();
@@ -37,7 +36,7 @@ impl<C: Cluster> Drop for Saving<'_, C> {
 }
 
 /// Each step is one attempt. After an error that calls for another, all begins anew.
-impl<C: Cluster> Saving<'_, C> {
+impl Saving<'_> {
     /// The job must be held at `step`.
     async fn freeze(
         &self,
@@ -83,7 +82,10 @@ impl<C: Cluster> Saving<'_, C> {
         let pending = pending.await.map_err(Refusal::Failed)?;
 
         let save = async |(owner, frozen): (ServerId, FrozenStub)| {
-            master.router.call(owner, async |_| frozen.save(pending.path()).await).await
+            let save = async |_: &_| {
+                master.lending(owner, pending.path(), &[], frozen.save(pending.path())).await
+            };
+            master.router.call(owner, save).await
         };
         let mut contents = Contents::default();
         // All of them end before the folder is removed, even if one fails.
@@ -97,7 +99,7 @@ impl<C: Cluster> Saving<'_, C> {
     }
 }
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// Adds a checkpoint to `folder`, and returns its path.
     pub(crate) async fn save(&self, folder: &Path) -> Result<PathBuf, String> {
         self.commit(self.write(folder).await?).await
@@ -107,7 +109,7 @@ impl<C: Cluster> Master<C> {
         self.stored.job.checkpoints.dir.clone().unwrap_or_else(|| self.dir.checkpoints())
     }
 
-    async fn begin_saving(&self) -> Result<Saving<'_, C>, Refusal> {
+    async fn begin_saving(&self) -> Result<Saving<'_>, Refusal> {
         let saving = Saving { _alone: self.switching.lock().await, master: self };
         self.steady().await?;
         self.book.borrow_mut().fleet.is_saving = true;

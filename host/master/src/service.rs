@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use sateen_cluster::Cluster;
 use sateen_coord::Attachment;
 use sateen_model::{ContainerId, Epoch, LaunchId, Refusal, Request, ShardMap, Trainer, TrainerId};
 use sateen_spec::{Readiness, SERVERS};
@@ -12,12 +11,12 @@ use crate::master::Master;
 use crate::planner::{Input, Ticket};
 
 /// One connection.
-pub(crate) struct Service<C: Cluster> {
-    master: Rc<Master<C>>,
+pub(crate) struct Service {
+    master: Rc<Master>,
     connection: u64,
 }
 
-impl<C: Cluster> Drop for Service<C> {
+impl Drop for Service {
     fn drop(&mut self) {
         if self.master.book.borrow_mut().heartbeats.hang_up(self.connection) {
             self.master.touch();
@@ -25,8 +24,8 @@ impl<C: Cluster> Drop for Service<C> {
     }
 }
 
-impl<C: Cluster> Service<C> {
-    pub(crate) fn new(master: Rc<Master<C>>) -> Self {
+impl Service {
+    pub(crate) fn new(master: Rc<Master>) -> Self {
         master.connections.update(|connections| connections + 1);
         Self { connection: master.connections.get(), master }
     }
@@ -121,7 +120,7 @@ impl<C: Cluster> Service<C> {
     }
 }
 
-impl<C: Cluster> MasterService for Service<C> {
+impl MasterService for Service {
     type Store = Attachment;
 
     async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal> {

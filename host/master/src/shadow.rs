@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use sateen_cluster::Cluster;
 use sateen_fleet::PROBATION_STEPS;
 use sateen_model::Refusal;
 use sateen_spec::ActivePlugin;
@@ -13,7 +12,7 @@ use crate::master::Master;
 /// The answer is stored, so it must stay short.
 const LISTED_PARAMETERS: usize = 20;
 
-impl<C: Cluster> Master<C> {
+impl Master {
     pub(crate) async fn shadow(
         &self,
         name: &str,

@@ -8,7 +8,7 @@ use sateen_cluster::remove_folder;
 use sateen_model::ContainerId;
 use sateen_spec::{JobDir, JobFile, Problems, SecretSource, Secrets};
 
-const GROUPS: &str = "groups";
+pub(crate) const GROUPS: &str = "groups";
 
 /// Where a container's files are staged, and where its own copy goes.
 pub(crate) fn folders(dir: &JobDir, id: &ContainerId) -> (PathBuf, PathBuf) {

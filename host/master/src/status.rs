@@ -77,7 +77,7 @@ pub struct Holding {
     pub load: f64,
 }
 
-/// The master runs on the machine that started the job, and takes nothing of a node's capacity.
+/// A local job's master runs on the machine that started it, and takes nothing of a node's capacity.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MasterStatus {

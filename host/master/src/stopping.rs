@@ -20,6 +20,13 @@ const ASK_EVERY: Duration = Duration::from_secs(2);
 impl Control {
     /// Returns when no process of the job is left. With `force`, they are killed and nothing is saved.
     pub async fn stop(&self, force: bool, warn: impl Fn(String)) -> Result<(), Error> {
+        if let Some(remote) = &self.remote {
+            match force {
+                true => drop(timeout(FORCE_LIMIT, self.ask_to_stop(true)).await),
+                false => self.stop_in_order().await?,
+            }
+            return remote.collect(force, &warn).await;
+        }
         self.masters().iter().for_each(|id| self.cluster.wake_shim(id));
         if !force {
             self.stop_in_order().await?;
@@ -41,6 +48,9 @@ impl Control {
     }
 
     async fn ask_to_stop(&self, force: bool) -> Result<(), Error> {
+        if let Some(remote) = &self.remote {
+            return remote.ask_to_stop(self, force).await;
+        }
         // Again and again, which changes nothing and shows that a master is at work.
         while self.is_supervised() {
             match self.command(&Command::Stop { force }).await {
@@ -54,6 +64,9 @@ impl Control {
     /// Where all masters have died, tries to have a new one stop the job in order, so that what it
     /// has learned is saved and its end is recorded.
     pub async fn rescue(&self) {
+        if self.remote.is_some() {
+            return;
+        }
         let launch = async {
             let lock = File::open(self.dir.lock_file())?;
             lock.lock()?;

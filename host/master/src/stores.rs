@@ -7,7 +7,7 @@ use futures::future::select_all;
 use sateen_cluster::remove_folder;
 use sateen_coord::{Client, Host, Tree};
 use sateen_model::LaunchId;
-use sateen_spec::{Coordination, Ensemble, JobDir, Token, at_path};
+use sateen_spec::{Coordination, Ensemble, Job, JobDir, Token, at_path};
 
 /// The shared tree's, and the masters' own.
 const FILES: [&str; 2] = ["shared.redb", "master.redb"];
@@ -69,6 +69,18 @@ pub(crate) fn plant_in_folder(dir: &JobDir, config: &Coordination) -> io::Result
     fs::create_dir(dir.store()).map_err(at_path(&dir.store()))?;
     let mut files = FILES.iter().filter(|_| config.zookeeper.is_none());
     files.try_for_each(|file| Host::plant(&dir.store().join(file)))
+}
+
+/// For a master on Kubernetes, since the user's machine reaches neither its disk nor its ZooKeeper.
+pub(crate) async fn plant_from_within(dir: &JobDir, job: &Job) -> io::Result<()> {
+    // A master makes the journal after the trees, and before it stores anything.
+    if dir.events().exists() || dir.master_address().is_some() {
+        return Ok(());
+    }
+    if let Some(ensemble) = &job.coordination.zookeeper {
+        plant_in_zookeeper(ensemble, &job.name, &[dir.token()?, dir.master_token()?]).await?;
+    }
+    remove_folder(&dir.store()).and_then(|()| plant_in_folder(dir, &job.coordination))
 }
 
 /// Where a job's shared tree is, for a user.

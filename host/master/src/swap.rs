@@ -3,7 +3,6 @@
 use std::fs;
 use std::sync::Arc;
 
-use sateen_cluster::Cluster;
 use sateen_model::{ContainerId, Node, Refusal};
 use sateen_sandbox::handler::{self, View};
 use sateen_sandbox::placement::{Candidate, Request};
@@ -17,7 +16,7 @@ use crate::planner::{Input, Ticket};
 
 type Result<T = ()> = std::result::Result<T, Refusal>;
 
-impl<C: Cluster> Master<C> {
+impl Master {
     /// Answers `ticket` in the same stored change that makes the swap.
     pub(crate) async fn swap(&self, ticket: Ticket, swap: &Swap) -> Result {
         let _held = match swap.step {
@@ -56,6 +55,10 @@ impl<C: Cluster> Master<C> {
             off_thread(move || write_atomically(&path, plugin.bytes()))
                 .await
                 .map_err(Refusal::Failed)?;
+            if role == Role::Optimizer {
+                let spread = self.cluster.spread(Some(sateen_spec::SERVERS)).await;
+                spread.map_err(|error| Refusal::Failed(error.to_string()))?;
+            }
             Ok(active)
         };
         let told = match (role, swap.shadow) {

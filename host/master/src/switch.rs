@@ -1,6 +1,5 @@
 //! The master's part in taking the servers from one version of an optimizer to another.
 
-use sateen_cluster::Cluster;
 use sateen_model::{Refusal, Request, Slot};
 use sateen_spec::{ActivePlugin, Role};
 
@@ -10,7 +9,7 @@ use crate::planner::{Input, Ticket};
 
 type Result<T = ()> = std::result::Result<T, Refusal>;
 
-impl<C: Cluster> Master<C> {
+impl Master {
     pub(crate) fn running(&self, optimizer: &str) -> ActivePlugin {
         self.book.borrow().fleet.optimizers().lines[optimizer].running().plugin.clone()
     }

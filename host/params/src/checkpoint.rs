@@ -15,6 +15,8 @@ mod write;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use sateen_model::ShardId;
+
 pub use export::Export;
 pub use folder::{Pending, prune};
 pub use manifest::{Contents, Manifest, SavedParameter};
@@ -68,6 +70,20 @@ impl Checkpoint {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Those that it takes to restore `shards`.
+    pub fn files_of(&self, shards: &[ShardId]) -> Vec<PathBuf> {
+        let chain = |&shard: &ShardId| {
+            (0..self.manifest.contents.chain(shard).len())
+                .map(move |place| shard_file::path_of(&self.path, shard, place))
+        };
+        shards.iter().flat_map(chain).chain([self.path.join(manifest::FILE)]).collect()
+    }
+
+    /// Whether a file of this name holds parameters. [`Self::open`] reads none of those.
+    pub fn is_bulk(name: &str) -> bool {
+        name.starts_with(shard_file::PREFIX)
     }
 
     pub fn manifest(&self) -> &Manifest {

@@ -55,7 +55,7 @@ async fn serve(
     set_levels: impl Fn(&Levels) + Send + 'static,
 ) -> Result<()> {
     let service = Rc::new(Service::start(dir, id, sateen)?);
-    let listener = Listener::bind(dir.token()?)?;
+    let listener = Listener::bind(dir.credentials()?)?;
     let (address, (failed, failure)) = (listener.address().to_owned(), oneshot::channel());
     thread::Builder::new().spawn(move || failed.send(take_part(&address, set_levels)))?;
     tokio::task::spawn_local(sateen_wire::stay_awake());

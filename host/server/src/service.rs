@@ -52,7 +52,7 @@ impl Service {
         let memory = servers.needs.usable_memory().unwrap_or_else(machine_memory);
         let pool = Pool::new(Holdings::new(id, job.mode, job.seed, sharding, memory))?;
         Ok(Self {
-            state: State::new(pool, dir.token()?).into(),
+            state: State::new(pool, dir.credentials()?).into(),
             optimizers: Optimizers::new(dir, sateen)?,
             unfit: SetOnce::new(),
             master: Cell::default(),

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 
 use sateen_model::{Refusal, ShardId};
 use sateen_params::{Holdings, Receipt, Worker};
-use sateen_spec::Token;
+use sateen_spec::Credentials;
 use sateen_wire::Router;
 use tokio::sync::Notify;
 
@@ -31,9 +31,9 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub(crate) fn new(pool: Pool, token: Token) -> Self {
+    pub(crate) fn new(pool: Pool, credentials: Credentials) -> Self {
         let (acknowledged, changed, marked, mark, worker, shortage, number) = Default::default();
-        let router = Router::new(token, Refusal::StaleMap);
+        let router = Router::new(credentials, Refusal::StaleMap);
         Self { pool, router, acknowledged, changed, marked, mark, worker, shortage, number }
     }
 

@@ -17,7 +17,7 @@ use crate::document::Node;
 use crate::section::Section;
 use crate::{
     Checkpoints, DEFAULT, Job, MAX_CONTAINERS, MAX_INSTANCES, Period, PluginUse, Problem, Problems,
-    Rotation, SecretSource, Servers,
+    Rotation, SecretSource, Servers, VOLUME,
 };
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -104,10 +104,21 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
     let servers = top.table("servers", |table| servers(table, &policies, has_default_policy));
     let groups = groups::read(top, folder, &policies, mode);
     let checkpoints = top.table("checkpoint", |table| checkpoints(table, folder));
-    let cluster = top.table("cluster", cluster::read).unwrap_or_default();
+    let cluster = top.table("cluster", |table| cluster::read(table, &groups)).unwrap_or_default();
     let (env, secrets) = (groups::env(top), secrets(top, folder));
     let logs = top.table("logs", logs).unwrap_or_default();
-    let coordination = top.table("coordination", coordination::read).unwrap_or_default();
+    let mut coordination = top.table("coordination", coordination::read).unwrap_or_default();
+    if let Some(kubernetes) = &cluster.kubernetes {
+        // Kubernetes replaces the master's pod.
+        coordination.standby_masters = 0;
+        let dir = checkpoints.as_ref().and_then(|it| it.dir.as_ref());
+        if kubernetes.volume.is_none() && dir.is_some_and(|dir| dir.starts_with(VOLUME)) {
+            top.refuse_below(
+                &["checkpoint", "dir"],
+                "is on the volume, so `cluster.volume` must name one",
+            );
+        }
+    }
 
     let has_parameters = !optimizers.is_empty() || groups.iter().any(|group| group.trainer);
     let servers = servers.or(has_parameters.then(Servers::default));
@@ -140,6 +151,7 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
         launch_timeout: cluster.launch_timeout,
         logs,
         coordination,
+        kubernetes: cluster.kubernetes,
     };
     if job.all_groups().map(|group| group.instances).sum::<u32>() > MAX_CONTAINERS {
         top.refuse("groups", format!("can have at most {MAX_CONTAINERS} instances in all"));

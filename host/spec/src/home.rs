@@ -1,10 +1,11 @@
 //! Where jobs keep their state.
 
 use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 use std::{env, fs, io};
 
 use crate::section::is_name;
-use crate::{Secrets, StoredJob, Token, choices, read_versioned};
+use crate::{Certificates, Credentials, Secrets, StoredJob, Token, choices, read_versioned};
 
 /// The variables that every container is given.
 pub mod var {
@@ -22,6 +23,8 @@ pub mod var {
     /// These two only where the group asks for some.
     pub const CPUS: &str = "SATEEN_CPUS";
     pub const MEMORY: &str = "SATEEN_MEMORY";
+    /// Only on Kubernetes: the IP address at which others reach the container.
+    pub const ADDRESS: &str = "SATEEN_ADDRESS";
 }
 
 /// The folder that holds all of a user's jobs.
@@ -142,6 +145,21 @@ impl JobDir {
         self.run().join("master-token")
     }
 
+    /// It exists only in a job that spans machines.
+    pub fn certificates(&self) -> PathBuf {
+        self.run().join("certificates")
+    }
+
+    /// Says where on Kubernetes the job is, until nothing of it is left there.
+    pub fn deployment_file(&self) -> PathBuf {
+        self.run().join("deployment.json")
+    }
+
+    /// Holds the archives that bring the job's files to its pods.
+    pub fn archives(&self) -> PathBuf {
+        self.run().join("archives")
+    }
+
     /// A journal.
     pub fn events(&self) -> PathBuf {
         self.run().join("events")
@@ -190,6 +208,21 @@ impl JobDir {
 
     pub fn master_token(&self) -> io::Result<Token> {
         Token::read(&self.master_token_file())
+    }
+
+    pub fn credentials(&self) -> io::Result<Credentials> {
+        self.with_certificates(self.token()?)
+    }
+
+    pub fn master_credentials(&self) -> io::Result<Credentials> {
+        self.with_certificates(self.master_token()?)
+    }
+
+    fn with_certificates(&self, token: Token) -> io::Result<Credentials> {
+        Ok(Credentials {
+            token,
+            certificates: Certificates::read(&self.certificates())?.map(Arc::new),
+        })
     }
 
     pub fn secrets(&self) -> Secrets {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sateen_model::{Mode, Node, Resources, Setting, TrainerId};
 use serde::{Deserialize, Serialize};
 
-use crate::Rotation;
+use crate::{Kubernetes, Rotation};
 
 /// The group that the parameter servers form.
 pub const SERVERS: &str = "servers";
@@ -52,6 +52,9 @@ pub struct Job {
     pub logs: Rotation,
     #[serde(default)]
     pub coordination: Coordination,
+    /// `None` for a job on the user's machine.
+    #[serde(default)]
+    pub kubernetes: Option<Kubernetes>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,10 +1,12 @@
 //! The job file and its validation, and the folder where a job keeps its state.
 
+mod credentials;
 mod document;
 mod file;
 mod home;
 mod job;
 mod journal;
+mod kubernetes;
 mod plugins;
 mod problem;
 mod secrets;
@@ -13,6 +15,7 @@ mod stored;
 mod token;
 mod versions;
 
+pub use credentials::{Certificates, Credentials};
 pub use document::parse_setting;
 pub use file::JobFile;
 pub use home::{Home, JobDir, UnknownJob, var};
@@ -22,6 +25,7 @@ pub use job::{
     Servers,
 };
 pub use journal::{JournalReader, JournalWriter, Rotation, timestamp};
+pub use kubernetes::{Kubernetes, VOLUME};
 pub use plugins::{ActivePlugin, Plugins, Role};
 pub use problem::{Problem, Problems, choices, suggest};
 pub use secrets::{Hidden, Secrets};

@@ -225,6 +225,11 @@ impl<'a> Section<'a> {
         self.get(key, expected, setting)
     }
 
+    /// A table that Sateen only passes on.
+    pub(crate) fn json(&mut self, key: &'a str) -> Option<serde_json::Value> {
+        self.get(key, "a table without dates", |node| json(node).filter(|it| it.is_object()))
+    }
+
     /// Checks a name that becomes part of paths and commands. `key` is where to point.
     pub(crate) fn check_name(&self, key: &str, name: &str) {
         if !is_name(name) {
@@ -272,4 +277,18 @@ fn number(node: &Node) -> Option<f64> {
         Value::Number(number) => number.is_finite().then_some(number),
         _ => None,
     }
+}
+
+fn json(node: &Node) -> Option<serde_json::Value> {
+    Some(match &node.value {
+        Value::Text(text) => text.as_str().into(),
+        Value::Integer(whole) => (*whole)?.into(),
+        Value::Number(_) => number(node)?.into(),
+        Value::Boolean(flag) => (*flag).into(),
+        Value::Date => return None,
+        Value::List(items) => items.iter().map(json).collect::<Option<_>>()?,
+        Value::Table(entries) => {
+            entries.iter().map(|(key, it)| Some((key, json(it)?))).collect::<Option<_>>()?
+        }
+    })
 }

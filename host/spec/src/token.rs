@@ -27,7 +27,12 @@ impl Token {
 
     /// Only the file's owner can read it.
     pub fn write(&self, path: &Path) -> io::Result<()> {
-        write_atomically(path, hex::encode(self.0).as_bytes())
+        write_atomically(path, self.text().as_bytes())
+    }
+
+    /// What its file holds.
+    pub fn text(&self) -> String {
+        hex::encode(self.0)
     }
 
     pub fn bytes(&self) -> &[u8; Self::BYTES] {

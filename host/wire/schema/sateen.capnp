@@ -204,3 +204,9 @@ struct Op {
 }
 
 struct Paths { paths @0 :List(Text); }
+
+interface Pod {
+  # The first process of a pod on Kubernetes. Its calls are in host/cluster/src/pod/calls.rs.
+
+  ask @0 (json :Text, data :Data) -> Outcome(Bytes);
+}

@@ -5,13 +5,16 @@
 
 mod awake;
 mod codec;
+mod handshake;
 mod master;
 mod messages;
 mod orders;
 mod outcome;
+mod pod;
 mod router;
 mod server;
 mod store;
+mod tls;
 mod transport;
 
 #[allow(clippy::all, clippy::unwrap_used, unreachable_pub, unused)]
@@ -20,15 +23,17 @@ mod sateen_capnp {
 }
 
 pub use awake::stay_awake;
+pub use handshake::{GREETING, Tunnel};
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};
 pub use messages::{
     Change, Command, Conditions, Increments, News, Notice, Parcel, Seen, Swap, Welcome,
 };
 pub use orders::{Comparison, Order, Updates};
 pub use outcome::CallError;
+pub use pod::{PodService, PodStub, serve_pod};
 pub use router::{Attempts, MESSAGE_BYTES, Router};
 pub use server::{
     FrozenService, FrozenStub, HoldService, HoldStub, ServerService, ServerStub, serve_server,
 };
 pub use store::{StoreService, StoreStub};
-pub use transport::{GREETING, Listener, MAX_MESSAGE_BYTES, block_on};
+pub use transport::{Listener, MAX_MESSAGE_BYTES, block_on};

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use sateen_model::{Epoch, Refusal, Reply, Request, ServerId, ShardId, ShardMap};
-use sateen_spec::Token;
+use sateen_spec::Credentials;
 use tokio::sync::{Mutex, Notify, Semaphore, watch};
 use tokio::time::timeout;
 
@@ -27,7 +27,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// No wait here has a limit of its own. Each ends when the map is [abandoned](Self::abandon).
 pub struct Router {
-    token: Token,
+    credentials: Credentials,
     /// The latest map, or why there is none.
     map: watch::Sender<Result<Arc<ShardMap>, Refusal>>,
     links: RefCell<BTreeMap<ServerId, Rc<Link>>>,
@@ -68,8 +68,8 @@ impl Attempts {
 
 impl Router {
     /// It refuses with `why` until it is offered a map.
-    pub fn new(token: Token, why: Refusal) -> Self {
-        Self { token, map: watch::Sender::new(Err(why)), links: RefCell::default() }
+    pub fn new(credentials: Credentials, why: Refusal) -> Self {
+        Self { credentials, map: watch::Sender::new(Err(why)), links: RefCell::default() }
     }
 
     pub fn map(&self) -> Result<Arc<ShardMap>, Refusal> {
@@ -151,7 +151,7 @@ impl Router {
             let stub = match &mut *link.stub.lock().await {
                 Some(stub) => stub.clone(),
                 // Whoever refuses the job's own token is not this server, but has a dead one's port.
-                none => match ServerStub::connect(address, &self.token).await {
+                none => match ServerStub::connect(address, &self.credentials).await {
                     Ok(stub) => none.insert(stub).clone(),
                     Err(error) => return Err(CallError::Lost(error.to_string())),
                 },

@@ -1,42 +1,35 @@
-//! Connections: the token's handshake, then Cap'n Proto RPC within limits.
-//!
-//! The handshake comes first and has a fixed size, so a peer without the token never reaches the
-//! message parser and makes the listener allocate nothing.
+//! Connections: a handshake, then Cap'n Proto RPC within limits.
 
 use std::cell::Cell;
-use std::io;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{env, io};
 
 use capnp::capability::{Client, FromClientHook};
 use capnp::message::ReaderOptions;
 use capnp_rpc::rpc_twoparty_capnp::Side;
 use capnp_rpc::{RpcSystem, twoparty};
-use constant_time_eq::constant_time_eq_32;
+
 use sateen_model::Refusal;
-use sateen_spec::Token;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
+use sateen_spec::{Credentials, Token, var};
+use tokio::io::{BufReader, BufWriter};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::{AbortHandle, LocalSet, spawn_local};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::compat::{TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt};
 use tokio_util::io::InspectWriter;
 
-use crate::CallError;
 use crate::awake::note_sent;
-
-/// What a caller sends before the token: a name and the protocol's version.
-pub const GREETING: &[u8; 8] = b"sateen\x00\x03";
-const ACCEPTED: u8 = 0;
-const WRONG_TOKEN: u8 = 1;
-const WRONG_GREETING: u8 = 2;
+use crate::handshake::{Halves, admit, greet, within_limit};
+use crate::{CallError, Tunnel, tls};
 
 /// Clients cut bulk data into messages of about 512 KiB.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+
 /// Further callers wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 8192;
 /// Unanswered calls on one connection.
@@ -59,11 +52,11 @@ fn keep_freed_memory() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
 }
 
-/// A free port on the loopback interface.
-#[derive(Debug)]
+/// A port on the loopback interface, or with TLS on every one.
 pub struct Listener {
     socket: TcpListener,
     address: String,
+    tls: Option<TlsAcceptor>,
     /// The job's, and then any that also allows commands.
     tokens: Vec<Token>,
     /// Each connection that may give commands subscribes to it.
@@ -71,16 +64,27 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn bind(token: Token) -> io::Result<Self> {
-        let socket = TcpSocket::new_v4()?;
-        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+    pub fn bind(credentials: Credentials) -> io::Result<Self> {
+        Self::bind_port(credentials, 0)
+    }
+
+    pub fn bind_port(
+        Credentials { token, certificates }: Credentials,
+        port: u16,
+    ) -> io::Result<Self> {
+        let tls = certificates.as_deref().map(tls::acceptor).transpose()?;
+        let own = if tls.is_some() { own_address()? } else { Ipv4Addr::LOCALHOST.into() };
+        // A forwarded port arrives on the loopback interface, and all else on the pod's own.
+        let (socket, bound) = match own {
+            _ if tls.is_none() => (TcpSocket::new_v4()?, own),
+            IpAddr::V4(_) => (TcpSocket::new_v4()?, Ipv4Addr::UNSPECIFIED.into()),
+            IpAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),
+        };
+        socket.set_reuseaddr(port > 0)?;
+        socket.bind((bound, port).into())?;
         let socket = socket.listen(MAX_CONNECTIONS as u32)?;
-        Ok(Self {
-            address: socket.local_addr()?.to_string(),
-            socket,
-            tokens: vec![token],
-            commanders: watch::Sender::default(),
-        })
+        let address = SocketAddr::new(own, socket.local_addr()?.port()).to_string();
+        Ok(Self { address, socket, tls, tokens: vec![token], commanders: watch::Sender::default() })
     }
 
     /// Also admits callers with this token, who may give commands.
@@ -101,10 +105,10 @@ impl Listener {
 
     /// Serves each connection on a task of its own, so that whatever ends one ends no other.
     pub(crate) async fn serve(self, bootstrap: impl Fn(Rc<Load>) -> Client + 'static) {
-        let shared = Rc::new((self.tokens, self.commanders, bootstrap));
+        let shared = Rc::new((self.tls, self.tokens, self.commanders, bootstrap));
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(place) = room.clone().acquire_owned().await {
-            let (mut stream, peer) = match self.socket.accept().await {
+            let (stream, peer) = match self.socket.accept().await {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     // Most likely out of file descriptors, which only time can mend.
@@ -115,19 +119,24 @@ impl Listener {
             };
             let shared = shared.clone();
             spawn_local(async move {
-                let (tokens, commanders, bootstrap) = &*shared;
-                let commands = match within_limit(admit(&mut stream, tokens)).await {
-                    Ok(token) => token > 0,
-                    Err(error) => {
-                        return tracing::warn!("refused a connection from {peer}: {error}");
-                    }
-                };
+                let (tls, tokens, commanders, bootstrap) = &*shared;
+                let (stream, commands) =
+                    match within_limit(admit(stream, tls.as_ref(), tokens)).await {
+                        Ok((stream, token)) => (stream, token > 0),
+                        Err(error) => {
+                            return tracing::warn!("refused a connection from {peer}: {error}");
+                        }
+                    };
                 tracing::debug!("accepted a connection from {peer}");
                 let _counted = commands.then(|| commanders.subscribe());
                 let load = Rc::new(Load { commands, ..Load::default() });
                 let system = rpc_system(stream, Side::Server, Some(bootstrap(load.clone())), load);
-                if let Err(error) = system.await {
-                    tracing::warn!("ended the connection from {peer}: {error}");
+                match system.await {
+                    // TLS takes every exit of a peer for that.
+                    Err(error)
+                        if tls.is_some() && error.kind == capnp::ErrorKind::PrematureEndOfFile => {}
+                    Err(error) => tracing::warn!("ended the connection from {peer}: {error}"),
+                    Ok(()) => {}
                 }
                 drop(place);
             });
@@ -135,44 +144,17 @@ impl Listener {
     }
 }
 
-/// Returns the place of the caller's token.
-async fn admit(stream: &mut TcpStream, tokens: &[Token]) -> io::Result<usize> {
-    stream.set_nodelay(true)?;
-    let mut greeting = [0; GREETING.len()];
-    stream.read_exact(&mut greeting).await?;
-    let (mut verdict, mut place) = (WRONG_GREETING, None);
-    if greeting == *GREETING {
-        let mut presented = [0; Token::BYTES];
-        stream.read_exact(&mut presented).await?;
-        place = tokens.iter().position(|token| constant_time_eq_32(&presented, token.bytes()));
-        verdict = if place.is_some() { ACCEPTED } else { WRONG_TOKEN };
-    }
-    stream.write_u8(verdict).await?;
-    explain(verdict).map(|()| place.unwrap_or(0))
-}
-
-fn explain(verdict: u8) -> io::Result<()> {
-    let reason = match verdict {
-        ACCEPTED => return Ok(()),
-        WRONG_TOKEN => "the token is not this job's",
-        _ => "the peer does not speak this version of Sateen's protocol",
-    };
-    Err(io::Error::new(io::ErrorKind::InvalidData, reason))
-}
-
-async fn within_limit<T>(handshake: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    timeout(HANDSHAKE_LIMIT, handshake).await.map_err(|_| {
-        io::Error::new(io::ErrorKind::TimedOut, format!("no handshake within {HANDSHAKE_LIMIT:?}"))
-    })?
+fn own_address() -> io::Result<IpAddr> {
+    let address = env::var(var::ADDRESS).ok().and_then(|text| text.parse().ok());
+    address.ok_or_else(|| io::Error::other(format!("{} is not an IP address", var::ADDRESS)))
 }
 
 fn rpc_system(
-    stream: TcpStream,
+    Halves { input, output }: Halves,
     side: Side,
     bootstrap: Option<Client>,
     load: Rc<Load>,
 ) -> RpcSystem<Side> {
-    let (input, output) = stream.into_split();
     let sent = move |bytes: &[u8]| {
         load.unsent.update(|unsent| unsent.saturating_sub(bytes.len()));
         note_sent();
@@ -264,15 +246,27 @@ impl Drop for Connection {
 
 pub(crate) async fn connect<C: FromClientHook>(
     address: &str,
-    token: &Token,
+    credentials: &Credentials,
 ) -> Result<(C, Rc<Connection>), CallError> {
     let handshake = async {
-        let mut stream = TcpStream::connect(address).await?;
+        let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
-        stream.write_all(&[&GREETING[..], token.bytes()].concat()).await?;
-        explain(stream.read_u8().await?)?;
-        Ok(stream)
+        greet(stream, credentials).await
     };
+    open(address, handshake).await
+}
+
+pub(crate) async fn connect_over<C: FromClientHook>(
+    tunnel: impl Tunnel,
+    credentials: &Credentials,
+) -> Result<(C, Rc<Connection>), CallError> {
+    open("the pod", greet(tunnel, credentials)).await
+}
+
+async fn open<C: FromClientHook>(
+    address: &str,
+    handshake: impl Future<Output = io::Result<Halves>>,
+) -> Result<(C, Rc<Connection>), CallError> {
     let stream = within_limit(handshake).await.map_err(|error| {
         let message = format!("cannot connect to {address}: {error}");
         match error.kind() {

@@ -37,6 +37,11 @@ pub struct LogLine {
     pub text: String,
 }
 
+/// A journal of [`LogLine`]s. Its folder is the container's.
+pub(crate) fn log_of(root: &Path, id: &ContainerId) -> PathBuf {
+    Files::of(root, id).log()
+}
+
 /// The log that a container's two streams share.
 pub(super) struct Recorder(Mutex<(JournalWriter, Hidden)>);
 
@@ -103,7 +108,7 @@ impl Logs {
         mut show: impl FnMut(&ContainerId, &LogLine) -> io::Result<()>,
     ) -> io::Result<()> {
         for id in files::list(&self.root).into_iter().filter(&self.wanted) {
-            let reader = |id: &ContainerId| JournalReader::new(&Files::of(&self.root, id).log());
+            let reader = |id: &ContainerId| JournalReader::new(&log_of(&self.root, id));
             self.sources.entry(id).or_insert_with_key(reader);
         }
         let began = timestamp();

@@ -3,7 +3,6 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use sateen_cluster::Cluster;
 use sateen_sandbox::handler::{self, Act, Handler};
 use sateen_spec::{ActivePlugin, LONGEST_TIME};
 use sateen_wire::{Change, Command, Swap};
@@ -21,8 +20,8 @@ const SOONEST_TIMER: Duration = Duration::from_millis(10);
 /// For the instances to acknowledge a handler's message.
 const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
 
-pub(super) struct Runner<'a, C> {
-    master: &'a Rc<Master<C>>,
+pub(super) struct Runner<'a> {
+    master: &'a Rc<Master>,
     name: &'a str,
     /// It is taken out while it runs.
     handler: Option<Handler>,
@@ -30,9 +29,9 @@ pub(super) struct Runner<'a, C> {
     memory: Memory,
 }
 
-impl<'a, C: Cluster> Runner<'a, C> {
+impl<'a> Runner<'a> {
     /// `None` if it cannot be loaded.
-    pub(super) async fn initialize(master: &'a Rc<Master<C>>, name: &'a str) -> Option<Self> {
+    pub(super) async fn initialize(master: &'a Rc<Master>, name: &'a str) -> Option<Self> {
         let memory = master.book.borrow().handlers.get(name).cloned().unwrap_or_default();
         let mut runner = Self { master, name, handler: None, memory };
         let initialize = async {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use sateen_model::Refusal;
-use sateen_spec::{MAX_CONTAINERS, MAX_INSTANCES, Readiness};
+use sateen_spec::{MAX_CONTAINERS, MAX_INSTANCES, Readiness, SERVERS};
 use sateen_wire::Change;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,8 @@ use super::{Action, Planner, Ticket, Time, unknown_instance};
 use crate::{Activity, Event, InstanceState};
 
 const MAX_QUEUED: usize = 64;
+/// Of a change that no command waits for.
+const UNASKED: Ticket = Ticket(u64::MAX);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Changes {
@@ -145,6 +147,11 @@ impl Planner {
                     }
                 }
             }
+            if let Some(stage) = self.relieve_evicted() {
+                self.changes.active =
+                    Some((UNASKED, self.now + self.launch_timeout + self.timeout, stage));
+                continue;
+            }
             let is_due = self.changes.queued.front().is_some_and(|it| self.is_due(&it.2));
             let Some((ticket, deadline, change)) = self.changes.queued.pop_front_if(|_| is_due)
             else {
@@ -168,6 +175,13 @@ impl Planner {
         if self.changes.queued.len() < waiting {
             self.advance_changes();
         }
+    }
+
+    /// Servers that the cluster is about to take away are restarted, ahead of any queued change.
+    fn relieve_evicted(&mut self) -> Option<Stage> {
+        let evicted =
+            self.take_evicted().into_iter().map(|(id, _)| (SERVERS.into(), Some(id as u32)));
+        self.begin_restart(&Some(Vec::from_iter(evicted)).filter(|it| !it.is_empty())?).ok()
     }
 
     pub(super) fn drop_changes(&mut self) {
@@ -288,7 +302,8 @@ impl Planner {
 
     /// The answer, once there is one.
     fn advance(&mut self, stage: &mut Stage, deadline: Time) -> Option<Result<String, String>> {
-        let late = self.now >= deadline;
+        // Other groups' instances are not worth waiting for while the only copy of a shard is at stake.
+        let late = self.now >= deadline || (self.replicas == 1 && self.is_evicting());
         match *stage {
             Stage::Shifting(ref mut shift) => Some(match self.advance_shift(shift, deadline)? {
                 Ok(()) => Ok(self.scaled(Self::SERVERS, shift.from)),
@@ -324,6 +339,8 @@ impl Planner {
                     return Some(Err(format!("the restart did not finish: {why}")));
                 }
                 *shift = None;
+                let is_of_servers = awaited.iter().any(|it| self.groups[it.group].is_servers());
+                let late = if is_of_servers { self.now >= deadline } else { late };
                 if let Err(why) = self.await_ready(awaited.iter().copied(), late)? {
                     return Some(Err(format!("the restart did not finish: {why}")));
                 }

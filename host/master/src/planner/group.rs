@@ -178,6 +178,11 @@ impl Planner {
         };
         let Phase::Alive(life) = std::mem::take(&mut instance.phase) else { return };
 
+        if matches!(exit, Exit::Unscheduled(_)) && life.stopping.is_none() && !ending {
+            instance.was_refused = true;
+            return self.release(place, id, life.node);
+        }
+
         let is_server = spec.name == SERVERS;
         let told = life.stopping.is_some() && life.gave_up.is_none();
         let hopeless = life.gave_up.is_some() || matches!(exit, Exit::NotStarted(_));
@@ -185,6 +190,9 @@ impl Planner {
         let failed = !told && (hopeless || is_server || !exit.is_success());
         let how = match life.gave_up {
             Some(why) => format!("gave up: {why}"),
+            None if life.pid.is_none() && told && matches!(exit, Exit::Signal(_)) => {
+                "was stopped before it ran".into()
+            }
             None if life.silent && matches!(exit, Exit::Signal(_)) => {
                 format!("was killed after {:?} without a heartbeat", self.heartbeat_timeout)
             }

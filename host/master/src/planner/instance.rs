@@ -25,6 +25,8 @@ pub(super) struct Instance {
     pub(super) launch: u64,
     pub(super) ready_launch: u64,
     pub(super) restarts: u32,
+    /// Its node refused its latest launch, so the next is no restart.
+    pub(super) was_refused: bool,
     /// Those that count against `max_restarts`.
     pub(super) failures: u32,
     /// Those in the current crash loop.
@@ -73,6 +75,12 @@ pub(super) struct Life {
     pub(super) since: Time,
     /// `None` until it runs.
     pub(super) pid: Option<u32>,
+    /// Until then, the cluster's reason. A new master is told again.
+    #[serde(skip)]
+    pub(super) held: Option<String>,
+    /// A server that should hand over its shards, before the cluster kills it, and when that is next tried.
+    #[serde(skip)]
+    pub(super) evicted: Option<Time>,
     pub(super) reached: Option<sateen_spec::Readiness>,
     pub(super) listens: bool,
     pub(super) gave_up: Option<String>,
@@ -181,7 +189,7 @@ impl Instance {
         match &self.phase {
             Phase::Waiting(until) => Some(*until),
             Phase::Unplaced(search) => search.retry,
-            Phase::Alive(life) => life.next_signal(grace).map(|(_, due)| due),
+            Phase::Alive(life) => life.next_signal(grace).map(|(_, due)| due).or(life.evicted),
             Phase::Done(_) => None,
         }
     }
@@ -203,8 +211,11 @@ impl Life {
     }
 
     fn next_signal(&self, grace: Duration) -> Option<(Signal, Time)> {
-        self.pid?;
-        if self.silent || self.superseded || self.rewinds {
+        let is_called_off = self.held.is_some() && self.stopping.is_some();
+        if self.pid.is_none() && !is_called_off {
+            return None;
+        }
+        if self.pid.is_none() || self.silent || self.superseded || self.rewinds {
             return (self.signalled != Some(Signal::Kill)).then_some((Signal::Kill, Time::ZERO));
         }
         let since = self.stopping?;

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
+use sateen_cluster::Offer;
 use sateen_model::{ContainerId, Node, Resources};
 use sateen_sandbox::placement::Candidate;
+use sateen_spec::Group;
 
 use crate::NodeStatus;
 
 #[derive(Debug)]
 pub(super) struct Nodes {
     all: Vec<Booked>,
-    /// The containers that have given their room back so far.
+    /// How often room may have been freed: by a container that ended, or a change to the nodes.
     pub(super) releases: u64,
 }
 
@@ -23,13 +25,23 @@ struct Booked {
     rack: usize,
     used: Resources,
     occupants: Arc<Vec<ContainerId>>,
+    /// The groups that cannot run here, and why.
+    bars: BTreeMap<String, String>,
+    /// It keeps its place, by which instances know it.
+    is_gone: bool,
 }
 
 impl Booked {
+    fn new(node: Node) -> Self {
+        let (rack, used, occupants, bars, is_gone) = Default::default();
+        Self { node: Arc::new(node), rack, used, occupants, bars, is_gone }
+    }
+
     /// What is free, of each kind that is too little.
     fn lacks(&self, asks: Resources) -> (Option<u64>, Option<u64>) {
-        let lack =
-            |total: Option<u64>, used, asked| Some(total? - used).filter(|&free| free < asked);
+        let lack = |total: Option<u64>, used, asked| {
+            Some(total?.saturating_sub(used)).filter(|&free| free < asked)
+        };
         let cpus = lack(self.node.millicpus, self.used.millicpus, asks.millicpus);
         (cpus, lack(self.node.memory, self.used.memory, asks.memory))
     }
@@ -37,18 +49,40 @@ impl Booked {
 
 impl Nodes {
     pub(super) fn new(nodes: Vec<Node>) -> Self {
-        let mut racks = BTreeMap::new();
-        let book = |(place, node): (usize, Node)| Booked {
-            rack: *racks.entry(node.rack.clone()).or_insert(place),
-            node: Arc::new(node),
-            used: Resources::default(),
-            occupants: Arc::default(),
-        };
-        Self { all: nodes.into_iter().enumerate().map(book).collect(), releases: 0 }
+        let mut nodes = Self { all: nodes.into_iter().map(Booked::new).collect(), releases: 0 };
+        nodes.find_racks();
+        nodes
     }
 
-    pub(super) fn places(&self) -> std::ops::Range<usize> {
-        0..self.all.len()
+    fn find_racks(&mut self) {
+        let mut racks = BTreeMap::new();
+        for (place, booked) in self.all.iter_mut().enumerate() {
+            booked.rack = *racks.entry(booked.node.rack.clone()).or_insert(place);
+        }
+    }
+
+    pub(super) fn update(&mut self, offers: Vec<Offer>) {
+        let places = BTreeMap::from_iter(self.names().into_iter().map(str::to_owned).zip(0..));
+        self.all.iter_mut().for_each(|booked| booked.is_gone = true);
+        for Offer { node, bars } in offers {
+            match places.get(&node.name).and_then(|&place: &usize| self.all.get_mut(place)) {
+                Some(booked) => {
+                    (booked.node, booked.bars, booked.is_gone) = (node.into(), bars, false)
+                }
+                None => self.all.push(Booked { bars, ..Booked::new(node) }),
+            }
+        }
+        self.find_racks();
+        self.releases += 1;
+    }
+
+    /// By place, with those that are gone.
+    pub(super) fn names(&self) -> Vec<&str> {
+        self.all.iter().map(|booked| booked.node.name.as_str()).collect()
+    }
+
+    pub(super) fn places(&self) -> impl Iterator<Item = usize> {
+        (0..self.all.len()).filter(|&node| !self.all[node].is_gone)
     }
 
     pub(super) fn name(&self, node: usize) -> &str {
@@ -59,12 +93,20 @@ impl Nodes {
         self.all[node].rack
     }
 
-    pub(super) fn fits(&self, node: usize, asks: Resources) -> bool {
-        self.all[node].lacks(asks) == (None, None)
+    pub(super) fn fits(&self, node: usize, group: &Group) -> bool {
+        self.all.get(node).is_some_and(|it| {
+            !it.is_gone
+                && !it.bars.contains_key(&group.name)
+                && it.lacks(group.needs.resources) == (None, None)
+        })
     }
 
     /// `None` if it fits.
-    pub(super) fn why_not(&self, node: usize, asks: Resources) -> Option<String> {
+    pub(super) fn why_not(&self, node: usize, group: &Group) -> Option<String> {
+        if let Some(bar) = self.all[node].bars.get(&group.name) {
+            return Some(bar.clone());
+        }
+        let asks = group.needs.resources;
         let (cpus, memory) = self.all[node].lacks(asks);
         let cpus = cpus.map(|free| {
             format!("too few CPUs ({} free, {} needed)", free as f64 / 1e3, asks.cpus())
@@ -86,8 +128,9 @@ impl Nodes {
         }
     }
 
-    pub(super) fn take(&mut self, node: usize, id: &ContainerId, asks: Resources) {
-        assert!(self.fits(node, asks), "the host checks capacity, whatever a policy says");
+    pub(super) fn take(&mut self, node: usize, id: &ContainerId, group: &Group) {
+        assert!(self.fits(node, group), "the host checks capacity, whatever a policy says");
+        let asks = group.needs.resources;
         let Booked { used, occupants, .. } = &mut self.all[node];
         used.millicpus += asks.millicpus;
         used.memory += asks.memory;
@@ -112,6 +155,6 @@ impl Nodes {
             memory_bytes: node.memory,
             memory_taken_bytes: used.memory,
         };
-        self.all.iter().map(status).collect()
+        self.all.iter().filter(|it| !it.is_gone).map(status).collect()
     }
 }

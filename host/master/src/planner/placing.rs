@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sateen_model::{ContainerId, LaunchId, Resources};
+use sateen_cluster::Offer;
+use sateen_model::{ContainerId, LaunchId};
 use sateen_sandbox::placement::{Ranking, Request};
 
 use super::instance::{Life, Phase, Search, backoff};
@@ -69,7 +70,7 @@ impl Planner {
                 || search.releases.is_some_and(|seen| seen != releases)
         };
         for group in 0..self.groups.len() {
-            let (asks, mut no_room) = (self.groups[group].spec.needs.resources, None);
+            let mut no_room = None;
             for instance in 0..self.groups[group].instances.len() {
                 if self.policy_of(group).asked.is_some() {
                     break;
@@ -81,13 +82,15 @@ impl Planner {
                 };
                 if no_room.is_none() {
                     let nodes = Vec::from_iter(
-                        self.nodes.places().filter(|&node| self.nodes.fits(node, asks)),
+                        self.nodes
+                            .places()
+                            .filter(|&node| self.nodes.fits(node, &self.groups[group].spec)),
                     );
                     if !nodes.is_empty() {
                         self.ask(Question { group, instance, since, nodes, releases, at: now });
                         break;
                     }
-                    no_room = Some(self.explain(asks, BTreeMap::new()));
+                    no_room = Some(self.explain(group, BTreeMap::new()));
                 }
                 let why = no_room.clone();
                 self.groups[group].instances[instance].phase = Phase::Unplaced(Search {
@@ -151,9 +154,10 @@ impl Planner {
             }
         };
 
-        let asks = self.groups[group].spec.needs.resources;
         match ranking.best().map(|at| nodes[at]) {
-            Some(node) if self.nodes.fits(node, asks) => self.launch(group, instance, node),
+            Some(node) if self.nodes.fits(node, &self.groups[group].spec) => {
+                self.launch(group, instance, node)
+            }
             // Another policy has taken that room meanwhile, and the search is still due.
             Some(_) => {}
             None => {
@@ -162,12 +166,25 @@ impl Planner {
                 let refusals = nodes
                     .into_iter()
                     .zip(verdicts.into_iter().filter_map(Result::err).map(refusal));
-                let why = Some(self.explain(asks, refusals.collect()));
+                let why = Some(self.explain(group, refusals.collect()));
                 let retry =
                     Some(at + ask_again.unwrap_or(LATEST_RETRY).clamp(SOONEST_RETRY, LATEST_RETRY));
                 let search = Search { since, retry, releases: Some(releases), faults: 0, why };
                 self.groups[group].instances[instance].phase = Phase::Unplaced(search);
             }
+        }
+    }
+
+    pub(super) fn offered(&mut self, offers: Vec<Offer>) {
+        self.nodes.update(offers);
+        // Racks may have changed too.
+        let none = vec![0; self.nodes.names().len()];
+        self.policies
+            .values_mut()
+            .for_each(|it| (it.on_node, it.in_rack) = (none.clone(), none.clone()));
+        for group in 0..self.groups.len() {
+            let nodes = self.groups[group].instances.iter().filter_map(|it| Some(it.life()?.node));
+            Vec::from_iter(nodes).into_iter().for_each(|node| self.count_peer(group, node, 1));
         }
     }
 
@@ -190,14 +207,12 @@ impl Planner {
     }
 
     /// Why no node takes a container, given the policy's reasons by node.
-    fn explain(
-        &self,
-        asks: Resources,
-        mut refusals: BTreeMap<usize, String>,
-    ) -> Arc<PendingStatus> {
+    fn explain(&self, group: usize, mut refusals: BTreeMap<usize, String>) -> Arc<PendingStatus> {
         let (mut nodes, mut tally) = (BTreeMap::new(), BTreeMap::<String, usize>::new());
         for node in self.nodes.places() {
-            let Some(why) = refusals.remove(&node).or_else(|| self.nodes.why_not(node, asks))
+            let Some(why) = refusals
+                .remove(&node)
+                .or_else(|| self.nodes.why_not(node, &self.groups[group].spec))
             else {
                 continue;
             };
@@ -218,7 +233,7 @@ impl Planner {
     fn launch(&mut self, group: usize, instance: usize, node: usize) {
         self.launches += 1;
         let it = &mut self.groups[group].instances[instance];
-        it.restarts += u32::from(it.launch > 0);
+        it.restarts += u32::from(it.launch > 0 && !std::mem::take(&mut it.was_refused));
         (it.launch, it.phase) = (self.launches, Phase::Alive(Life::new(node, self.now)));
         self.occupy(group, instance, node);
     }
@@ -228,7 +243,7 @@ impl Planner {
         self.count_peer(place, node, 1);
         let group = &self.groups[place];
         let which = LaunchId { id: group.id(instance), launch: group.instances[instance].launch };
-        self.nodes.take(node, &which.id, group.spec.needs.resources);
+        self.nodes.take(node, &which.id, &group.spec);
         let node = self.nodes.name(node).to_owned();
         self.actions.push(Action::Launch { which, node, instances: group.size });
     }

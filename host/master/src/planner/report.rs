@@ -104,7 +104,9 @@ impl Planner {
                 Some(why) => return Some(PendingStatus::clone(why)),
                 None => format!("waits for placement `{}`", group.spec.needs.placement),
             },
-            (Phase::Alive(life), _) if life.pid.is_none() => "is being launched".into(),
+            (Phase::Alive(life), _) if life.pid.is_none() => {
+                life.held.clone().unwrap_or_else(|| "is being launched".into())
+            }
             _ => return None,
         }))
     }

@@ -4,6 +4,7 @@
 //! server holds more than before, and no shard has fewer copies.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use sateen_model::Refusal;
 use sateen_spec::SERVERS;
@@ -11,6 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use super::instance::{Instance, Phase, Search};
 use super::{Planner, Time};
+
+/// An evicted server is offered a handover this often, for as long as it lives.
+const EVICTION_RETRY: Duration = Duration::from_secs(2);
+/// It waits no longer for a spare, if the others can take its shards.
+const SPARE_LIMIT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Shift {
@@ -105,19 +111,53 @@ impl Planner {
         is_over.then(|| Err(shift.trouble.take().unwrap_or_default()))
     }
 
+    /// Those whose turn it is, each as an instance and its launch.
+    pub(super) fn take_evicted(&mut self) -> Vec<(usize, u64)> {
+        if !self.is_ready() || self.group(SERVERS).is_none() {
+            return Vec::new();
+        }
+        let (now, group) = (self.now, &mut self.groups[Self::SERVERS]);
+        let members = group.instances.iter_mut().take(group.size as usize).enumerate();
+        let take = |(id, it): (usize, &mut Instance)| {
+            let life = it.life_mut().filter(|life| life.stopping.is_none())?;
+            *life.evicted.as_mut().filter(|due| **due <= now)? = now + EVICTION_RETRY;
+            Some((id, it.launch))
+        };
+        members.filter_map(take).collect()
+    }
+
+    /// Whether the cluster is about to kill a server.
+    pub(super) fn is_evicting(&self) -> bool {
+        let mut servers = self.group(SERVERS).into_iter().flat_map(|it| &it.instances);
+        servers.any(|it| {
+            it.life().is_some_and(|life| life.evicted.is_some() && life.stopping.is_none())
+        })
+    }
+
     fn replace_next(&mut self, shift: &mut Shift) {
         if shift.restarts.is_empty() || shift.trouble.is_some() {
             return;
         }
+        // A node that is drained loses all its servers at once, and each has the same grace.
+        let mut evicted = self.take_evicted();
+        evicted.retain(|it| it.0 < shift.to as usize && !shift.restarts.contains(it));
+        shift.restarts.extend(evicted);
+        let (now, is_urgent) = (self.now, self.is_evicting());
         let instances = &mut self.groups[Self::SERVERS].instances;
         shift.restarts.retain(|&(id, launch)| {
             instances[id].launch == launch && instances[id].life().is_some()
         });
+        let urgency = |&(id, _): &(usize, u64)| {
+            instances[id].life().map(|it| (!it.leaves, it.evicted.is_none()))
+        };
+        shift.restarts.make_contiguous().sort_by_key(urgency);
         let next = shift.restarts.front().and_then(|&(id, _)| instances[id].life_mut());
         next.into_iter().for_each(|life| life.leaves = true);
         // Where no node has room for a spare, the others make room.
-        let is_refused =
-            |it: &Instance| matches!(it.phase, Phase::Unplaced(Search { why: Some(_), .. }));
+        let is_refused = |it: &Instance| match it.requested {
+            Some(since) if is_urgent && now >= since + SPARE_LIMIT => true,
+            _ => matches!(it.phase, Phase::Unplaced(Search { why: Some(_), .. })),
+        };
         let lacks_spare = instances.get(shift.to as usize).is_some_and(is_refused);
         if shift.restarts.is_empty() || (lacks_spare && shift.to > self.replicas) {
             self.resize_servers(shift.to);

@@ -53,6 +53,9 @@ impl Planner {
         };
         records.put("progress", &progress)?;
         records.put("changes", &self.changes)?;
+        if self.are_nodes_fluid {
+            records.put("nodes", &self.nodes.names())?;
+        }
         for group in &self.groups {
             let (name, instances) = (&group.spec.name, group.instances.len());
             let (size, started, timed_out) = (group.size, group.started, group.timed_out);
@@ -75,7 +78,11 @@ impl Planner {
         nodes: Vec<Node>,
         records: &Records,
     ) -> Result<Self> {
-        let mut planner = Self::new(job, shards, nodes);
+        // These take whatever runs on them, until the cluster tells how they are now.
+        let known = records.get::<Option<Vec<String>>>("nodes")?;
+        let known = known
+            .map(|names| names.into_iter().map(|name| Node { name, ..Node::default() }).collect());
+        let mut planner = Self::new(job, shards, known.unwrap_or(nodes));
         let Some(progress) = records.get::<Option<Progress>>("progress")? else {
             return Ok(planner);
         };
@@ -103,14 +110,14 @@ impl Planner {
 
         for id in 0..self.groups[place].instances.len() {
             let group = &mut self.groups[place];
-            let (trainer, asks) = (group.id(id), group.spec.needs.resources);
+            let trainer = group.id(id);
             let instance = &mut group.instances[id];
             self.actions.extend(instance.settling.map(|leaves| Action::Settle { trainer, leaves }));
             match &mut instance.phase {
                 Phase::Unplaced(search) => search.retry = Some(Time::ZERO),
                 Phase::Alive(life) => {
                     let node = life.node;
-                    if !(self.nodes.places().contains(&node) && self.nodes.fits(node, asks)) {
+                    if !self.nodes.fits(node, &group.spec) {
                         return Err(Error::custom(format!("{name}/{id} does not fit its node")));
                     }
                     self.occupy(place, id, node);

@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::manifest::{SavedFile, checksum};
 
+pub(super) const PREFIX: &str = "shard-";
 pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"SATEENSH");
 /// What an entry holds.
 pub(super) const END: u64 = 0;
@@ -20,8 +21,8 @@ pub(super) const REMOVED: u64 = 3;
 /// `place` is in the shard's chain of files: 0 for the whole one, and then each increment.
 pub(super) fn path_of(folder: &Path, shard: ShardId, place: usize) -> PathBuf {
     match place {
-        0 => folder.join(format!("shard-{:04}", shard.0)),
-        _ => folder.join(format!("shard-{:04}.{place}", shard.0)),
+        0 => folder.join(format!("{PREFIX}{:04}", shard.0)),
+        _ => folder.join(format!("{PREFIX}{:04}.{place}", shard.0)),
     }
 }
 

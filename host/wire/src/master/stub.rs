@@ -5,14 +5,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sateen_model::{Epoch, LaunchId, Refusal, ShardMap};
-use sateen_spec::{JobDir, Token};
+use sateen_spec::{Credentials, JobDir};
 use tokio::time::sleep;
 
 use crate::codec::{json, read_json, read_welcome, write_caller};
 use crate::outcome::{call, unpacked};
 use crate::sateen_capnp::master;
-use crate::transport::{Connection, connect};
-use crate::{CallError, Command, News, Notice, Seen, StoreStub, Welcome};
+use crate::transport::{Connection, connect, connect_over};
+use crate::{CallError, Command, News, Notice, Seen, StoreStub, Tunnel, Welcome};
 
 type Result<T> = std::result::Result<T, CallError>;
 
@@ -49,20 +49,35 @@ async fn unless_replaced<T>(
 impl MasterStub {
     /// Looks up where the job's master listens now.
     pub async fn connect(job: &JobDir) -> Result<Self> {
-        Self::present(job, job.token()).await
+        Self::present(job, job.credentials()).await
     }
 
     /// As [`Self::connect`], with the token that commands need.
     pub async fn connect_to_command(job: &JobDir) -> Result<Self> {
-        Self::present(job, job.master_token()).await
+        Self::present(job, job.master_credentials()).await
     }
 
-    async fn present(job: &JobDir, token: io::Result<Token>) -> Result<Self> {
-        let not_running = || Refusal::Failed(format!("the job `{}` is not running", job.name()));
-        let address = job.master_address().ok_or_else(not_running)?;
-        let token = token.map_err(|error| Refusal::Failed(error.to_string()))?;
+    /// As [`Self::connect_to_command`], from outside the job's cluster.
+    pub async fn over(tunnel: impl Tunnel, job: &JobDir) -> Result<Self> {
+        let credentials =
+            job.master_credentials().map_err(|error| Refusal::Failed(error.to_string()))?;
+        let connected = connect_over(tunnel, &credentials).await;
+        let (client, connection) = connected.map_err(|error| CallError::Lost(error.to_string()))?;
+        Ok(Self { client, connection, job: job.clone(), address: String::new() })
+    }
+
+    async fn present(job: &JobDir, credentials: io::Result<Credentials>) -> Result<Self> {
+        let absent = || {
+            let why = match job.deployment_file().exists() {
+                true => "runs on Kubernetes, where only its own containers can connect to it",
+                false => "is not running",
+            };
+            Refusal::Failed(format!("the job `{}` {why}", job.name()))
+        };
+        let address = job.master_address().ok_or_else(absent)?;
+        let credentials = credentials.map_err(|error| Refusal::Failed(error.to_string()))?;
         // Whoever refuses the job's own token is not its master, but has a dead one's port.
-        let connected = unless_replaced(job, &address, connect(&address, &token)).await;
+        let connected = unless_replaced(job, &address, connect(&address, &credentials)).await;
         let (client, connection) = connected.map_err(|error| CallError::Lost(error.to_string()))?;
         Ok(Self { client, connection, job: job.clone(), address })
     }

@@ -9,7 +9,7 @@ use sateen_model::{
     Append, Closing, Epoch, Extent, Parameter, Part, Position, Reply, Report, Request, ServerId,
     ShardId, ShardMap, Stamp, Standing,
 };
-use sateen_spec::Token;
+use sateen_spec::Credentials;
 use serde::de::DeserializeOwned;
 
 use crate::codec::{json, pack, read_json, read_values, write_parcel, write_stamp};
@@ -28,8 +28,8 @@ pub struct ServerStub {
 }
 
 impl ServerStub {
-    pub async fn connect(address: &str, token: &Token) -> Result<Self> {
-        let (client, connection) = connect(address, token).await?;
+    pub async fn connect(address: &str, credentials: &Credentials) -> Result<Self> {
+        let (client, connection) = connect(address, credentials).await?;
         Ok(Self { client, connection })
     }
 

@@ -1,0 +1,173 @@
+//! A job as the user's commands reach it: through the API server alone.
+
+use std::time::Duration;
+
+use sateen_spec::{Certificates, Credentials, Job, Token};
+use sateen_wire::{CallError, PodStub, Tunnel};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::api::{Api, Error, Kind, Result, text};
+use super::manifests::{Confidences, Manifests, RUN_LABEL, owned_by};
+use super::pods::{Pod, Stage};
+use super::template::merge;
+use super::{Deployment, preflight};
+use crate::pod::{Link, PORT};
+
+const POLL: Duration = Duration::from_millis(200);
+/// After this, a pod's node is taken for lost, and the pod is deleted by force.
+const LEAVE_LIMIT: Duration = Duration::from_secs(30);
+/// For the garbage collector, which can be far behind.
+const COLLECTION_LIMIT: Duration = Duration::from_secs(60);
+
+pub struct Outside {
+    api: Api,
+    pub deployment: Deployment,
+}
+
+/// What the API server says of the master's pod.
+pub enum Whereabouts {
+    Running,
+    /// With the reason.
+    Coming(String),
+    /// It will not come unless someone mends this.
+    Stuck(String),
+    /// The whole job has been deleted.
+    Gone,
+}
+
+impl Outside {
+    /// Finds the cluster, and checks that it will take the job. It changes nothing.
+    pub async fn survey(job: &Job) -> Result<Self> {
+        let config = job.kubernetes.clone().unwrap_or_default();
+        let (api, context) =
+            Api::find(config.context.as_deref(), config.namespace.as_deref()).await?;
+        let mut deployment = Deployment::new(&job.name, context, &api.namespace);
+        preflight::survey(&api, job, &mut deployment).await?;
+        Ok(Self { api, deployment })
+    }
+
+    /// It keeps to the context that the job was started in, whichever is current.
+    pub async fn open(deployment: Deployment) -> Result<Self> {
+        let (api, _) =
+            Api::find(deployment.context.as_deref(), Some(&deployment.namespace)).await?;
+        Ok(Self { api, deployment })
+    }
+
+    /// Creates the job's objects. The StatefulSet owns all in the namespace, and any ClusterRole owns that.
+    pub async fn create(
+        &mut self,
+        job: &Job,
+        tokens: &[Token; 2],
+        certificates: &Certificates,
+        secrets: &[(String, Vec<u8>)],
+    ) -> Result {
+        let (api, manifests) = (&self.api, Manifests { job, deployment: &self.deployment });
+        // It has no pod until the pod's needs are there, or its controller would back off.
+        let (kind, mut stateful_set) = manifests.stateful_set(0);
+        if self.deployment.sees_nodes {
+            let (name, (kind, role)) = (self.deployment.global_name(), manifests.cluster_role());
+            let (binding_kind, mut binding) = manifests.cluster_role_binding();
+            // They stay when only a job's StatefulSet is deleted, and would take a running job with them.
+            preflight::check_name(api, &self.deployment).await?;
+            api.delete(kind, &name, None).await?;
+            let owner =
+                owned_by(kind, &name, text(&api.create(kind, &role).await?["metadata"]["uid"]));
+            [&mut binding, &mut stateful_set].into_iter().for_each(|it| merge(it, &owner));
+            self.create_anew(binding_kind, &binding).await?;
+        }
+        self.deployment.owner =
+            Some(text(&api.create(kind, &stateful_set).await?["metadata"]["uid"]).into());
+        let manifests = Manifests { job, deployment: &self.deployment };
+        for (kind, object) in manifests.parts(&Confidences::new(tokens, certificates, secrets)) {
+            self.create_anew(kind, &object).await?;
+        }
+        api.patch(Kind::STATEFUL_SET, &self.deployment.name(), &json!({"spec": {"replicas": 1}}))
+            .await
+    }
+
+    /// Waits for the last run's object of that name to be collected.
+    async fn create_anew(&self, kind: Kind, object: &serde_json::Value) -> Result {
+        let began = Instant::now();
+        loop {
+            match self.api.create(kind, object).await {
+                Err(error) if error.is(Error::EXISTS) && began.elapsed() < COLLECTION_LIMIT => {
+                    sleep(POLL).await
+                }
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+
+    async fn exists(&self, kind: Kind, name: &str) -> Result<Option<serde_json::Value>> {
+        let object = self.api.get(kind, name).await?;
+        Ok(object.filter(|it| it["metadata"]["labels"][RUN_LABEL] == *self.deployment.run))
+    }
+
+    pub async fn whereabouts(&self) -> Result<Whereabouts> {
+        let set = self.exists(Kind::STATEFUL_SET, &self.deployment.name()).await?;
+        if set.is_none_or(|it| it["metadata"]["deletionTimestamp"].is_string()) {
+            return Ok(Whereabouts::Gone);
+        }
+        let pod = self.exists(Kind::POD, &self.deployment.master_pod()).await?;
+        Ok(match pod.map(|it| Pod::from(it).stage) {
+            Some(Stage::Running(_)) => Whereabouts::Running,
+            Some(Stage::Stuck(why)) => Whereabouts::Stuck(why),
+            Some(Stage::Starting(why)) => Whereabouts::Coming(why),
+            Some(Stage::Unschedulable(why)) => {
+                Whereabouts::Coming(format!("its pod cannot be scheduled: {why}"))
+            }
+            Some(Stage::Ended(exit)) => Whereabouts::Coming(format!("it {exit}")),
+            None => Whereabouts::Coming("it has no pod yet".into()),
+        })
+    }
+
+    /// To a port of the master's pod.
+    pub async fn tunnel(&self, port: u16) -> std::result::Result<impl Tunnel + use<>, CallError> {
+        self.api
+            .tunnel(&self.deployment.master_pod(), port)
+            .await
+            .map_err(|it| CallError::Lost(it.to_string()))
+    }
+
+    /// To the first process of the master's pod.
+    pub async fn link(&self, credentials: &Credentials) -> std::result::Result<Link, CallError> {
+        Ok(Link(PodStub::over(self.tunnel(PORT).await?, credentials).await?))
+    }
+
+    /// Deletes the job, and returns when none of its pods is left.
+    pub async fn remove(&self) -> Result {
+        let (api, deployment) = (&self.api, &self.deployment);
+        // Otherwise the name may be a later run's.
+        let is_ours = self.exists(Kind::STATEFUL_SET, &deployment.name()).await?.is_some();
+        if is_ours {
+            api.delete(Kind::STATEFUL_SET, &deployment.name(), None).await?;
+        }
+        if deployment.sees_nodes && api.get(Kind::STATEFUL_SET, &deployment.name()).await?.is_none()
+        {
+            api.delete(Kind::CLUSTER_ROLE, &deployment.global_name(), None).await?;
+        }
+        let (began, own) = (Instant::now(), format!("{RUN_LABEL}={}", deployment.run));
+        loop {
+            let (pods, waited) = (api.list(Kind::POD, &own).await?, began.elapsed());
+            let Some(first) = pods.first() else { return Ok(()) };
+            if waited > LEAVE_LIMIT * 2 {
+                return Err(Error::other(format!(
+                    "the pod {} cannot be deleted",
+                    text(&first["metadata"]["name"])
+                )));
+            }
+            // The garbage collector would give each its whole grace.
+            let grace = u32::from(waited < LEAVE_LIMIT);
+            let is_due = |it: &&serde_json::Value| {
+                it["metadata"]["deletionGracePeriodSeconds"]
+                    .as_u64()
+                    .is_none_or(|own| own > grace.into())
+            };
+            for pod in pods.iter().filter(is_due) {
+                api.delete(Kind::POD, text(&pod["metadata"]["name"]), Some(grace)).await?;
+            }
+            sleep(POLL).await;
+        }
+    }
+}

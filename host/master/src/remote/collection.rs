@@ -1,0 +1,198 @@
+//! Brings a job's logs, events and checkpoints from its master's pod to the user's machine.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sateen_cluster::kubernetes::Deployment;
+use sateen_cluster::pod::Link;
+use sateen_model::{ContainerId, Refusal};
+use sateen_params::checkpoint::{Checkpoint, Pending, prune};
+use sateen_spec::{VOLUME, at_path, read_versioned, write_versioned};
+use sateen_wire::CallError;
+use tokio::time::{Instant, sleep};
+
+use super::{OUTAGE_LIMIT, Remote, Standing, give_up};
+use crate::control::has_ended;
+use crate::master::off_thread;
+use crate::{Error, JobState, Status};
+
+const LOCK_POLL: Duration = Duration::from_millis(20);
+
+/// It does not block, since another task of this thread may be the holder.
+async fn lock(path: &Path) -> io::Result<File> {
+    let file = File::create(path).map_err(at_path(path))?;
+    loop {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => sleep(LOCK_POLL).await,
+            outcome => return outcome.map(|()| file).map_err(|error| at_path(path)(error.into())),
+        }
+    }
+}
+
+/// Checkpoints' names sort by their age.
+pub(super) async fn remove_older(
+    link: &Link,
+    folder: &Path,
+    newest: &Path,
+) -> Result<(), CallError> {
+    let listed = link.list(folder).await?;
+    let is_whole = |name: &&std::ffi::OsStr| !name.as_encoded_bytes().starts_with(b".");
+    let all =
+        BTreeSet::from_iter(listed.keys().filter_map(|path| path.iter().next().filter(is_whole)));
+    for older in all.into_iter().map(|name| folder.join(name)).filter(|it| **it < *newest) {
+        link.remove(&older).await?;
+    }
+    Ok(())
+}
+
+impl Remote {
+    /// Copies what is new of the events, and of the logs that are `wanted`. Returns whether more may come.
+    pub(crate) async fn refresh(
+        &self,
+        wanted: &dyn Fn(&ContainerId) -> bool,
+    ) -> Result<bool, Error> {
+        let standing = self.standing().await?;
+        let outcome = match standing.link() {
+            Some(link) => self.copy_journals(link, wanted).await,
+            None => Ok(()),
+        };
+        match outcome {
+            Err(CallError::Lost(_)) => Ok(true),
+            outcome => Ok(outcome.map(|()| standing.goes_on())?),
+        }
+    }
+
+    async fn lock_copies(&self) -> io::Result<File> {
+        lock(&self.dir.root().join("copying")).await
+    }
+
+    async fn copy_journals(
+        &self,
+        link: &Link,
+        wanted: &dyn Fn(&ContainerId) -> bool,
+    ) -> Result<(), CallError> {
+        let _alone = self.lock_copies().await.map_err(|it| Refusal::Failed(it.to_string()))?;
+        // The copies are then the only ones, and must not follow their originals' removal.
+        if has_ended(&self.dir) {
+            return Ok(());
+        }
+        let is_wanted = |path: &Path| {
+            let (folder, stem) =
+                (path.parent().unwrap_or(path), path.file_stem().unwrap_or_default());
+            match Vec::from_iter(folder.iter().filter_map(|part| part.to_str()))[..] {
+                [] => stem == "events",
+                ["containers", group, instance] => {
+                    stem == "log"
+                        && instance.parse().is_ok_and(|it| wanted(&ContainerId::new(group, it)))
+                }
+                _ => false,
+            }
+        };
+        link.mirror(&self.theirs.run(), &self.dir.run(), is_wanted).await
+    }
+
+    /// The copy is verified before it gets its name, which this returns.
+    pub(super) async fn copy_checkpoint(
+        &self,
+        theirs: &Path,
+        own: Pending,
+    ) -> Result<PathBuf, Error> {
+        let fetch = async |link: &Link| {
+            for name in
+                link.list(theirs).await?.keys().filter(|name| !own.path().join(name).exists())
+            {
+                link.fetch(&theirs.join(name), &own.path().join(name)).await?;
+            }
+            Ok(())
+        };
+        let failed =
+            |why: String| Error::failed(format!("{} could not be copied: {why}", theirs.display()));
+        self.with_link(fetch).await.map_err(|error| failed(error.to_string()))?;
+        let commit = move || {
+            let copy = Checkpoint::open(own.path())?;
+            copy.verify().and_then(|()| own.commit(copy.manifest()))
+        };
+        off_thread(commit).await.map_err(failed)
+    }
+
+    /// Takes what a job has left, and removes it from the cluster. By `force` it need not have ended, and what
+    /// cannot be copied is given up.
+    pub(crate) async fn collect(&self, force: bool, warn: &dyn Fn(String)) -> Result<(), Error> {
+        let _alone = lock(&self.dir.lock_file()).await?;
+        let began = Instant::now();
+        let is_due = async |standing: Standing| match () {
+            () if force || !standing.goes_on() => Ok(Some(standing)),
+            () if began.elapsed() < OUTAGE_LIMIT => Ok(None),
+            () => {
+                Err(Error::failed("the master's pod does not answer; the job stays in the cluster"))
+            }
+        };
+        let standing = self.until(is_due).await?;
+        if !matches!(standing, Standing::Collected) {
+            let mut status = self.recorded_status(None).await?;
+            if let Some(link) = standing.link() {
+                match self.copy_all(link, &mut status, warn).await {
+                    Err(error) if force => warn(error.to_string()),
+                    Err(error) => {
+                        return Err(Error::failed(format!(
+                            "{error}; the job stays in the cluster"
+                        )));
+                    }
+                    Ok(()) => {}
+                }
+            }
+            match &standing {
+                _ if status.state.is_final() => {}
+                Standing::Lost(why) => give_up(&mut status, JobState::Failed, Some((*why).into())),
+                _ => give_up(&mut status, JobState::Stopped, None),
+            }
+            let _after_all_copies = self.lock_copies().await?;
+            write_versioned(&self.dir.status_file(), &status)?;
+            if let Standing::Ended(link) = &standing {
+                // The job's next run would remove it too.
+                let _ = link.remove(&self.theirs.run()).await;
+            }
+        }
+        self.remove().await
+    }
+
+    /// It does nothing to a later run.
+    pub(super) async fn remove(&self) -> Result<(), Error> {
+        let file = self.dir.deployment_file();
+        let stored = read_versioned::<Deployment>(&file);
+        if stored.is_ok_and(|it| it.home() == self.outside.deployment.home()) {
+            self.outside.remove().await?;
+            fs::remove_file(&file).map_err(at_path(&file))?;
+        }
+        Ok(())
+    }
+
+    async fn copy_all(
+        &self,
+        link: &Link,
+        status: &mut Status,
+        warn: &dyn Fn(String),
+    ) -> Result<(), Error> {
+        *status = self.recorded_status(Some(link)).await?;
+        self.copy_journals(link, &|_| true).await?;
+        let job = self.dir.stored_job()?.job;
+        let (folder, keep) =
+            (job.checkpoints.dir.unwrap_or_else(|| self.dir.checkpoints()), job.checkpoints.keep);
+        let stays = folder.starts_with(VOLUME);
+        if let Some(last) =
+            status.checkpoint.clone().filter(|last| !stays || last.starts_with(self.theirs.root()))
+        {
+            let folder = if stays { self.dir.checkpoints() } else { folder };
+            let pending = Pending::begin(&folder).map_err(Error::failed)?;
+            status.checkpoint = Some(self.copy_checkpoint(&last, pending).await?);
+            if let Some(keep) = keep.filter(|_| status.state == JobState::Completed) {
+                prune(&folder, &job.name, keep as usize)
+                    .unwrap_or_else(|error| warn(error.to_string()));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! How a connection opens: with TLS if the job has certificates, and then with a token.
+//!
+//! The token's part has a fixed size, so a peer without it never reaches the message parser and makes
+//! the listener allocate nothing.
+
+use std::io;
+use std::time::Duration;
+
+use constant_time_eq::constant_time_eq_32;
+use sateen_spec::{Credentials, Token};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use crate::tls;
+
+/// What a caller sends before the token: a name and the protocol's version.
+pub const GREETING: &[u8; 8] = b"sateen\x00\x03";
+const ACCEPTED: u8 = 0;
+const WRONG_TOKEN: u8 = 1;
+const WRONG_GREETING: u8 = 2;
+const LIMIT: Duration = Duration::from_secs(10);
+
+/// Anything that leads to a listener.
+pub trait Tunnel: AsyncRead + AsyncWrite + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + 'static> Tunnel for T {}
+
+pub(crate) struct Halves {
+    pub(crate) input: Box<dyn AsyncRead + Unpin>,
+    pub(crate) output: Box<dyn AsyncWrite + Unpin>,
+}
+
+impl Halves {
+    fn of(stream: impl Tunnel) -> Self {
+        let (input, output) = tokio::io::split(stream);
+        Self { input: Box::new(input), output: Box::new(output) }
+    }
+
+    async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.output.write_all(bytes).await?;
+        self.output.flush().await
+    }
+}
+
+/// The listener's side. It also returns the place of the caller's token.
+pub(crate) async fn admit(
+    stream: TcpStream,
+    tls: Option<&TlsAcceptor>,
+    tokens: &[Token],
+) -> io::Result<(Halves, usize)> {
+    stream.set_nodelay(true)?;
+    let mut halves = match tls {
+        Some(tls) => Halves::of(tls.accept(stream).await?),
+        None => Halves::of(stream),
+    };
+    let mut greeting = [0; GREETING.len()];
+    halves.input.read_exact(&mut greeting).await?;
+    let (mut verdict, mut place) = (WRONG_GREETING, None);
+    if greeting == *GREETING {
+        let mut presented = [0; Token::BYTES];
+        halves.input.read_exact(&mut presented).await?;
+        place = tokens.iter().position(|token| constant_time_eq_32(&presented, token.bytes()));
+        verdict = if place.is_some() { ACCEPTED } else { WRONG_TOKEN };
+    }
+    halves.send(&[verdict]).await?;
+    explain(verdict).map(|()| (halves, place.unwrap_or(0)))
+}
+
+/// The caller's side. A refusal by either side is [`io::ErrorKind::InvalidData`].
+pub(crate) async fn greet(stream: impl Tunnel, credentials: &Credentials) -> io::Result<Halves> {
+    let mut halves = match &credentials.certificates {
+        Some(certificates) => Halves::of(tls::connect(stream, certificates).await?),
+        None => Halves::of(stream),
+    };
+    halves.send(&[&GREETING[..], credentials.token.bytes()].concat()).await?;
+    explain(halves.input.read_u8().await?).map(|()| halves)
+}
+
+fn explain(verdict: u8) -> io::Result<()> {
+    let reason = match verdict {
+        ACCEPTED => return Ok(()),
+        WRONG_TOKEN => "the token is not this job's",
+        _ => "the peer does not speak this version of Sateen's protocol",
+    };
+    Err(io::Error::new(io::ErrorKind::InvalidData, reason))
+}
+
+pub(crate) async fn within_limit<T>(
+    handshake: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    timeout(LIMIT, handshake).await.map_err(|_| {
+        io::Error::new(io::ErrorKind::TimedOut, format!("no handshake within {LIMIT:?}"))
+    })?
+}
