@@ -30,7 +30,7 @@ pub(crate) fn link_census(site: &Site) -> bool {
     let Some(folder) = folders.iter().find(|folder| folder.join("adult.data").exists()) else {
         // Not `eprintln!`, which the test harness would hide.
         let why = "skipping a census test: examples/census/README.md says where its files are";
-        writeln!(std::io::stderr(), "{why}").unwrap();
+        let _ = writeln!(std::io::stderr(), "{why}");
         return false;
     };
     for file in ["adult.data", "adult.test"] {

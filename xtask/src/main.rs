@@ -32,6 +32,8 @@ fn build_plugins(root: &Path, tools: &Tools) -> Result<()> {
     let mut cargo = tools.command("cargo");
     cargo.args(["build", "--release", "--locked", "--target", TARGET]).current_dir("plugins");
     cargo.env("CARGO_TARGET_DIR", root.join("plugins/target"));
+    // An incremental build gives other bytes.
+    cargo.env("CARGO_INCREMENTAL", "0");
     cargo.env("CARGO_ENCODED_RUSTFLAGS", rustflags(root)?.join("\x1f"));
     output(&mut cargo)
         .with_context(|| format!("building the plugins needs the {TARGET} target"))?;

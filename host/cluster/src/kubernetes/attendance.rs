@@ -407,3 +407,15 @@ async fn delete(api: Api, name: String, is_silent: bool) {
         sleep(API_PAUSE).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_released_record_opens() {
+        let fixture = PathBuf::from("../../tests/fixtures/released/pod-1.json");
+        let Record { launch, exit } = read_versioned(&fixture).unwrap();
+        assert_eq!((launch, exit), (5, Some(Exit::Removed(DELETED.into()))));
+    }
+}

@@ -96,6 +96,18 @@ mod tests {
 
     use super::*;
 
+    /// Later versions must find a running job's objects by these names.
+    #[test]
+    fn a_released_deployment_names_the_same_objects() {
+        let fixture = Path::new("../../tests/fixtures/released/deployment-1.json");
+        let deployment: Deployment = sateen_spec::read_versioned(fixture).unwrap();
+        let pod = deployment.pod(&LaunchId { id: ContainerId::new("servers", 1), launch: 5 });
+        assert_eq!(pod, "my-job-ca07ca-servers-1-a3ks85");
+        assert_eq!(deployment.global_name(), "sateen-my-job-ca07ca.default");
+        assert_eq!(deployment.home(), Path::new("/volume/.sateen/my-job-ca07ca/a3ks8"));
+        assert_eq!(deployment.taken_elsewhere["node1"].millicpus, 100);
+    }
+
     #[test]
     fn every_name_of_a_job_or_group_gives_its_own_host_name() {
         let (long, longer) = ("x".repeat(62), "x".repeat(63));
