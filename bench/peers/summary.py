@@ -21,6 +21,7 @@ NAMES = {
 }
 TARGETS = {"sparse-zipf": 4, "sparse-uniform": 3, "dense": 1, "small": 2}
 SYNC_TARGET = 0.8
+KEYS = ("steps_per_s", "stolen")
 HEADINGS = ["Steps a second", "Sparse, Zipf", "Sparse, uniform", "Dense", "One row", "Bytes a row"]
 
 Row = list[str]
@@ -60,7 +61,8 @@ def side_by_side(lines: list[Line]) -> Iterator[Row]:
     def cell(peer: str, workload: str) -> str:
         if (rate := best(peer, workload)) is None:
             return ""
-        return number(rate) + (f" ({number(1e6 / rate)} µs)" if workload == "small" else "")
+        stolen = dict(zip(*(found(lines, peer, workload, it) for it in KEYS), strict=True))[rate]
+        return f"{number(rate)} ({stolen:.0%})"
 
     for peer, name in NAMES.items():
         memory = found(lines, peer, "memory", "bytes_per_row")
@@ -85,6 +87,7 @@ def main(results: Path) -> None:
     lines, blocks = figures.read(results), [hardware()]
     if contenders := [line for line in lines if "peer" in line]:
         blocks.append(markdown(HEADINGS, (row for row in side_by_side(contenders) if any(row[1:]))))
+        blocks.append("In brackets: the share of the processors' time that the host took away.")
         ran = [any(it["peer"].startswith(peer) for it in contenders) for peer in PEERS]
         absent = [name for name, has_run in zip(PEERS.values(), ran, strict=True) if not has_run]
         if absent and any(ran):

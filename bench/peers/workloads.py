@@ -98,12 +98,25 @@ def window(step: Step, seconds: float, flush: Step | None = None) -> tuple[float
     return count / (time.perf_counter() - start), (loopback_bytes() - sent) / count
 
 
+def ticks() -> tuple[int, int]:
+    """The processors' time so far, and what of it a virtual machine's host gave to others."""
+    spent = [int(it) for it in Path("/proc/stat").read_text().split()[1:9]]
+    return sum(spent), spent[-1]
+
+
 def measure(step: Step, flush: Step | None = None) -> dict[str, float]:
     """Warm up for one window, then give the median, least and greatest of WINDOWS more."""
     window(step, WINDOW_S, flush)
+    before = ticks()
     rates, sent = zip(*(window(step, WINDOW_S, flush) for _ in range(WINDOWS)), strict=True)
+    spent, stolen = (now - then for now, then in zip(ticks(), before, strict=True))
     median = statistics.median(rates)
-    figures = {"steps_per_s": median, "min": min(rates), "max": max(rates)}
+    figures = {
+        "steps_per_s": median,
+        "min": min(rates),
+        "max": max(rates),
+        "stolen": stolen / spent,
+    }
     figures |= {"us_per_step": 1e6 / median, "wire_bytes": round(statistics.median(sent))}
     return {name: round(value, 2) for name, value in figures.items()}
 
