@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{self, Path, PathBuf};
+use std::{panic, thread};
 
 use sateen_model::{Mode, Position, Slot};
 use sateen_params::checkpoint::Checkpoint;
@@ -45,7 +46,7 @@ impl Prepared {
         }
         let checkpoint = resume.map(Checkpoint::open).transpose().map_err(Error::bad_input)?;
         let prepared = Self::of(file, checkpoint.as_ref(), sateen)?;
-        checkpoint.iter().try_for_each(Checkpoint::verify).map_err(Error::bad_input)?;
+        checkpoint.iter().try_for_each(verify)?;
         Ok(prepared)
     }
 
@@ -251,6 +252,20 @@ impl Prepared {
         self.notes.splice(..0, notes);
         Ok(())
     }
+}
+
+/// On all cores, since a resume waits for it.
+fn verify(checkpoint: &Checkpoint) -> Result<(), Error> {
+    let shares = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| {
+        let start = |nth| scope.spawn(move || checkpoint.verify_share(nth, shares));
+        Vec::from_iter((0..shares).map(start)).into_iter().try_for_each(|share| {
+            share
+                .join()
+                .unwrap_or_else(|panic| panic::resume_unwind(panic))
+                .map_err(Error::bad_input)
+        })
+    })
 }
 
 /// One use of a plugin in the job file.

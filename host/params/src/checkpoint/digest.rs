@@ -13,8 +13,16 @@ use crate::block::Records;
 impl Checkpoint {
     /// Reads and checks every file.
     pub fn verify(&self) -> Result<()> {
-        self.verify_plugins()?;
-        self.read_all(|_, _| ())
+        self.verify_share(0, 1)
+    }
+
+    /// The `nth` of so many `shares` of what [`Self::verify`] does.
+    pub fn verify_share(&self, nth: usize, shares: usize) -> Result<()> {
+        if nth == 0 {
+            self.verify_plugins()?;
+        }
+        let mut shards = (0..self.manifest.shards()).skip(nth).step_by(shares);
+        shards.try_for_each(|shard| self.read_shard(ShardId(shard), |_, _| Ok(())))
     }
 
     /// Visits the rows and slices of all parameters.
