@@ -116,6 +116,12 @@ impl Prepared {
         Ok(control)
     }
 
+    pub(crate) fn store_plugins(&self, dir: &JobDir) -> io::Result<()> {
+        self.plugins
+            .iter()
+            .try_for_each(|it| write_atomically(&dir.plugin_file(&it.digest()), it.bytes()))
+    }
+
     /// Replaces the last run's state. The job's own file comes last, as it marks a job's existence.
     fn store(
         &self,
@@ -133,9 +139,7 @@ impl Prepared {
         for folder in [dir.bin(), dir.plugins()] {
             fs::create_dir_all(&folder).map_err(at_path(&folder))?;
         }
-        for plugin in &self.plugins {
-            write_atomically(&dir.plugin_file(&plugin.digest()), plugin.bytes())?;
-        }
+        self.store_plugins(dir)?;
         furnish()?;
         token.write(&dir.token_file())?;
         master_token.write(&dir.master_token_file())?;

@@ -163,14 +163,13 @@ impl Remote {
             (&self.dir, &self.theirs, tempfile::tempdir_in(self.dir.root())?);
         if let Some(folder) = prepared.distant_resume.take() {
             prepared = self.check_resume(link, prepared, &folder, scratch.path(), sateen).await?;
+            // The checkpoint may have brought others.
+            prepared.store_plugins(dir)?;
             prepared.notes.drain(..).for_each(warn);
         } else if let Some(own) = prepared.stored.resume.as_mut() {
             let copy = theirs.run().join("resume");
             link.send_folder(own, &copy).await?;
             *own = copy;
-        }
-        for plugin in &prepared.plugins {
-            sateen_spec::write_atomically(&dir.plugin_file(&plugin.digest()), plugin.bytes())?;
         }
         link.send_folder(&dir.plugins(), &theirs.plugins()).await?;
         link.send_folder(&dir.archives(), &theirs.archives()).await?;
