@@ -22,6 +22,8 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 const CALL_LIMIT: Duration = Duration::from_secs(30);
+/// For a call whose connection breaks, as one that was kept open can at any moment.
+const ATTEMPTS: u32 = 3;
 const PAGE: u32 = 500;
 
 /// Its text says what to do, where that is known.
@@ -108,6 +110,9 @@ impl Kind {
 #[derive(Clone)]
 pub(super) struct Api {
     client: Client,
+    /// The API server closes a connection on which it could not forward a port, without saying so. No
+    /// other call should find that one among those that are kept open.
+    tunnels: Client,
     server: String,
     pub(super) namespace: String,
 }
@@ -151,11 +156,12 @@ impl Api {
 
     fn new(config: Config, namespace: String) -> Result<Self> {
         let server = config.cluster_url.to_string();
-        let client = Client::try_from(config);
-        let client = client.map_err(|it| {
-            Error::refusal(format!("the kubeconfig cannot be used: {}", with_causes(&it)))
-        })?;
-        Ok(Self { client, server, namespace })
+        let client = || {
+            Client::try_from(config.clone()).map_err(|it| {
+                Error::refusal(format!("the kubeconfig cannot be used: {}", with_causes(&it)))
+            })
+        };
+        Ok(Self { client: client()?, tunnels: client()?, server, namespace })
     }
 
     fn of(&self, kind: Kind) -> kube::Api<DynamicObject> {
@@ -167,7 +173,20 @@ impl Api {
         }
     }
 
-    async fn limited<T>(&self, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    async fn limited<T>(
+        &self,
+        attempts: u32,
+        call: impl AsyncFn() -> kube::Result<T>,
+    ) -> Result<T> {
+        let call = async {
+            for _ in 1..attempts {
+                match call().await {
+                    Err(kube::Error::Service(_) | kube::Error::HyperError(_)) => {}
+                    outcome => return outcome,
+                }
+            }
+            call().await
+        };
         let unreachable = |why: String| {
             Error::other(format!(
                 "cannot reach the Kubernetes API server at {}: {why}",
@@ -199,7 +218,10 @@ impl Api {
 
     async fn send(&self, kind: Kind, build: impl FnOnce(Request) -> Built) -> Result<Value> {
         let request = build(Request::new(self.of(kind).resource_url())).map_err(Error::other)?;
-        self.limited(self.client.request(request)).await
+        // An object that is created twice would seem to be another's. All else can be repeated.
+        let creates = request.method() == http::Method::POST && kind != Kind::REVIEW;
+        let attempts = if creates { 1 } else { ATTEMPTS };
+        self.limited(attempts, async || self.client.request(request.clone()).await).await
     }
 
     pub(super) async fn get(&self, kind: Kind, name: &str) -> Result<Option<Value>> {
@@ -259,8 +281,9 @@ impl Api {
     }
 
     pub(super) async fn tunnel(&self, pod: &str, port: u16) -> Result<impl Tunnel + use<>> {
-        let pods = kube::Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
-        let mut forwarder = self.limited(pods.portforward(pod, &[port])).await?;
+        let pods = kube::Api::<Pod>::namespaced(self.tunnels.clone(), &self.namespace);
+        let mut forwarder =
+            self.limited(ATTEMPTS, async || pods.portforward(pod, &[port]).await).await?;
         let stream = forwarder
             .take_stream(port)
             .ok_or_else(|| Error::other("the port was not forwarded"))?;
@@ -362,3 +385,6 @@ pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
 pub(super) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests;
