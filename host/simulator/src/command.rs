@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use sateen_simulator::{Safeguards, run, run_all};
 
-const USAGE: &str = "usage: sateen-simulator [--seeds N] [--first SEED] [--trace] \
+const USAGE: &str = "usage: cargo simulate [--seeds N] [--first SEED] [--trace] \
                      [--without duplicates|fencing|catch-up]
 
   --seeds N      how many seeds to run (1000)
