@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use clap_complete::Shell;
 use sateen_spec::var;
 
 use crate::live::{LiveCommand, selector};
 use crate::plugin::PluginCommand;
 use crate::train::TrainArguments;
+use crate::ui::UiArguments;
 
 /// An elastic parameter server with its own application master.
 #[derive(Parser)]
@@ -95,6 +97,8 @@ pub(crate) enum Command {
     },
     #[command(flatten)]
     Live(LiveCommand),
+    /// Serve a job's dashboard, HTTP routes and Prometheus metrics, until Ctrl-C
+    Ui(UiArguments),
     /// Save, inspect or export a checkpoint
     #[command(subcommand)]
     Checkpoint(CheckpointCommand),
@@ -105,6 +109,8 @@ pub(crate) enum Command {
     Train(Box<TrainArguments>),
     /// In a container: say that it is ready, for a group with ready = "signalled"
     Ready,
+    /// Print a shell's script for completing commands
+    Completions { shell: Shell },
 
     // The roles that Sateen starts itself in.
     #[command(name = sateen_master::MASTER_COMMAND, hide = true)]

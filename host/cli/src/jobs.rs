@@ -6,13 +6,13 @@ use std::{env, iter};
 
 use sateen_cluster::LogLine;
 use sateen_master::{Control, Error, JobState, Recorded, Status};
-use sateen_model::ContainerId;
-use sateen_spec::Home;
+use sateen_model::{ContainerId, Level};
+use sateen_spec::{Home, MASTER, SERVERS};
 use serde_json::json;
 use tokio::time::sleep;
 
 use crate::Result;
-use crate::output::{say, say_json, table, unless_closed, warn};
+use crate::output::{log_line, plain, say, say_json, table, unless_closed, warn};
 use crate::status::{headline, results};
 
 /// Logs are plain files, which tell nobody when they grow.
@@ -57,13 +57,20 @@ pub(crate) async fn logs(
         logs.read_new(|id, LogLine { time, stream, text }| match json {
             true => {
                 let (group, instance) = (&id.group, id.instance);
-                let line = json!({"time": time, "group": group, "instance": instance, "stream": stream, "text": text});
+                let line = json!({"time": time, "group": group, "instance": instance, "stream": stream, "level": level(id, text), "text": text});
                 writeln!(out, "{line}")
             }
-            false => writeln!(out, "{time} {id} | {text}"),
+            false => log_line(out, format_args!("{time} {id}"), text),
         })
     };
     print(&control, &wanted, follow, write_new).await
+}
+
+/// Only masters and servers are known to begin their lines with one.
+fn level(id: &ContainerId, text: &str) -> Option<Level> {
+    let word =
+        text.split_whitespace().next().filter(|_| [MASTER, SERVERS].contains(&&*id.group))?;
+    word.trim_end_matches(':').to_lowercase().parse().ok()
 }
 
 pub(crate) async fn events(job: &str, follow: bool, json: bool) -> Result {
@@ -72,7 +79,7 @@ pub(crate) async fn events(job: &str, follow: bool, json: bool) -> Result {
     let write_new = |out: &mut dyn Write| {
         iter::from_fn(|| events.read()).try_for_each(|recorded: Recorded| match json {
             true => writeln!(out, "{}", serde_json::to_string(&recorded)?),
-            false => writeln!(out, "{} {}", recorded.time, recorded.event),
+            false => writeln!(out, "{} {}", recorded.time, plain(&recorded.event)),
         })
     };
     print(&control, &|_| false, follow, write_new).await

@@ -4,6 +4,7 @@
 mod arguments;
 mod checkpoint;
 mod daemon;
+mod help;
 mod jobs;
 mod live;
 mod output;
@@ -11,26 +12,28 @@ mod plugin;
 mod run;
 mod status;
 mod train;
+mod ui;
 
 use std::env;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::FromArgMatches;
 use sateen_master::{Error, Parting, Role};
 use sateen_model::{ContainerId, ServerId};
 use sateen_spec::{Home, StoredJob};
 
-use arguments::Command;
+use arguments::{Arguments, Command};
 
 type Result<T = ()> = std::result::Result<T, Error>;
 
 /// Runs the command that this process was given.
 pub fn main() -> ExitCode {
     daemon::allow_many_files();
-    let Err(error) = dispatch(arguments::Arguments::parse().command) else {
+    let arguments = Arguments::from_arg_matches(&help::command().get_matches());
+    let Err(error) = dispatch(arguments.unwrap_or_else(|error| error.exit()).command) else {
         return ExitCode::SUCCESS;
     };
-    output::note(format_args!("error: {error}"));
+    output::complain(&error);
     ExitCode::from(match error {
         Error::Failed(_) => 1,
         Error::BadInput(_) => 2,
@@ -52,6 +55,8 @@ fn dispatch(command: Command) -> Result {
         Command::Wait { job } => on_this_thread(jobs::wait(&job)),
         Command::Stop { job, force } => on_this_thread(jobs::stop(&job, force)),
         Command::Live(command) => on_this_thread(live::dispatch(command)),
+        Command::Ui(arguments) => on_this_thread(ui::ui(arguments)),
+        Command::Completions { shell } => help::completions(shell),
         Command::Ready => {
             sateen_client::Job::connect().map_err(Error::bad_input)?.ready().map_err(Error::failed)
         }

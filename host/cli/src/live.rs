@@ -1,6 +1,7 @@
 //! The commands that change a running job.
 
-use std::io::{self, IsTerminal, Write};
+use std::convert::Infallible;
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use sateen_spec::{LONGEST_TIME, SERVERS, Secrets};
 use sateen_wire::{Change, Command, Swap};
 use tokio::time::sleep;
 
-use crate::output::say;
+use crate::output::{Bar, say};
 use crate::{Result, jobs, status};
 
 /// Between two looks at the progress of moving shards, at first and later.
@@ -172,21 +173,23 @@ pub(crate) async fn dispatch(command: LiveCommand) -> Result {
     };
     let moves_shards =
         matches!(&command, Command::Change { change, .. } if change.groups().contains(&SERVERS));
-    tokio::select! {
-        answer = control.command(&command) => say(answer?),
-        never = show_moves(&control), if moves_shards => never,
-    }
+    let answer = tokio::select! {
+        answer = control.command(&command) => answer,
+        never = show_moves(&control), if moves_shards => match never {},
+    };
+    say(answer?)
 }
 
-async fn show_moves(control: &Control) -> Result {
-    let (mut shown, mut pause) = (String::new(), FIRST_LOOK);
+async fn show_moves(control: &Control) -> Infallible {
+    let (mut bar, mut pause) = (Bar::default(), FIRST_LOOK);
     loop {
         sleep(pause).await;
         pause = LOOK_EVERY.min(pause * 2);
-        let line = control.status().await.ok().as_ref().and_then(status::activity);
-        if let Some(line) = line.filter(|line| *line != shown) {
-            let _ = writeln!(io::stderr(), "{line}");
-            shown = line;
+        if let Ok(status) = control.status().await
+            && let Some(line) = status::activity(&status)
+        {
+            let (copied, to_copy) = status.shards.map_or((0, 0), |it| (it.copied, it.to_copy));
+            bar.show(copied, copied + to_copy, line);
         }
     }
 }

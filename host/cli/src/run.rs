@@ -116,7 +116,7 @@ fn is_users(id: &ContainerId) -> bool {
     ![MASTER, SERVERS].contains(&id.group.as_str())
 }
 
-async fn next_of([interrupt, terminate]: &mut [Signal; 2]) {
+pub(crate) async fn next_of([interrupt, terminate]: &mut [Signal; 2]) {
     tokio::select! {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
@@ -158,11 +158,8 @@ async fn show_progress(control: &Control, news: &mut News) {
                 control.status().await.ok().filter(|status| status.step != last_step)
             {
                 last_step = status.step;
-                let metrics = status
-                    .metrics
-                    .iter()
-                    .map(|(name, value)| format!(", {name} {}", output::metric(*value)));
-                note(format_args!("step {last_step}{}", metrics.collect::<String>()));
+                let parts = [vec![format!("step {last_step}")], output::metrics(&status, " ")];
+                note(parts.concat().join(", "));
             }
         }
     }
@@ -186,7 +183,7 @@ impl News {
         // A closed terminal is no reason to leave the job alone.
         let _ = self.logs.read_new(|id, line| {
             any = true;
-            io::stderr().write_all(format!("{id} | {}\n", line.text).as_bytes())
+            output::log_line(&mut io::stderr(), id, &line.text)
         });
         for event in trouble {
             warn(&event);

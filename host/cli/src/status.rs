@@ -9,7 +9,7 @@ use sateen_master::{
 use sateen_spec::MASTER;
 use tokio::time::timeout;
 
-use crate::output::{self, say, say_json, table, unless_closed};
+use crate::output::{self, plain, say, say_json, table, unless_closed};
 use crate::{Result, jobs};
 
 /// Use of memory and processors tells nobody when it changes.
@@ -27,8 +27,8 @@ pub(crate) async fn status(job: &str, watch: bool, json: bool) -> Result {
         let status = control.status().await?;
         let text = match (json, redraws) {
             (true, _) => serde_json::to_string(&status).map_err(Error::failed)?,
-            (_, true) => format!("{CLEAR_SCREEN}{}", describe(&status)),
-            _ => describe(&status) + "\n",
+            (_, true) => format!("{CLEAR_SCREEN}{}", plain(describe(&status))),
+            _ => plain(describe(&status)) + "\n",
         };
         if text != shown
             && let closed @ Err(_) = writeln!(io::stdout(), "{text}")
@@ -45,8 +45,7 @@ pub(crate) async fn status(job: &str, watch: bool, json: bool) -> Result {
 
 /// The metrics and the last checkpoint, a line each.
 pub(crate) fn results(status: &Status) -> impl Iterator<Item = String> {
-    let metrics =
-        status.metrics.iter().map(|(name, value)| format!("{name}: {}", output::metric(*value)));
+    let metrics = output::metrics(status, ": ").into_iter();
     metrics.chain(status.checkpoint.iter().map(|path| format!("checkpoint: {}", path.display())))
 }
 

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use sateen_model::{ContainerId, LaunchId, Node};
-use sateen_spec::{MASTER, at_path, var};
+use sateen_spec::{JournalReader, MASTER, at_path, timestamp, var};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::unix::pipe::Sender;
 use tokio::process::{Child, Command};
@@ -139,6 +139,14 @@ impl Local {
 
     pub fn logs(&self, wanted: impl Fn(&ContainerId) -> bool + 'static) -> Logs {
         Logs::new(&self.root, Box::new(wanted))
+    }
+
+    /// The end of a container's log, from about `bytes` of its files.
+    pub fn last_lines(&self, id: &ContainerId, bytes: u64) -> io::Result<Vec<LogLine>> {
+        let mut log = JournalReader::recent(&self.files(id).log(), bytes)?;
+        // Or a container that never stops writing would keep the caller here.
+        let began = timestamp();
+        Ok(std::iter::from_fn(|| log.read()).take_while(|it: &LogLine| it.time <= began).collect())
     }
 
     /// The first half of [`Cluster::run`]. Returns the process id.

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sateen_cluster::{Local, Logs};
+use sateen_cluster::{Local, LogLine, Logs};
 use sateen_model::ContainerId;
 use sateen_spec::{JobDir, JournalReader, MASTER, read_versioned};
 use sateen_wire::{CallError, Command, MasterStub};
@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::planner::{unknown_group, unknown_instance};
 use crate::remote::Remote;
-use crate::{Error, InstanceState, JobState, MasterStatus, Status};
+use crate::{Error, Status};
 
 /// For what a master answers without waiting on anything but a server's step and the store.
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
@@ -56,7 +56,7 @@ impl Control {
         }
     }
 
-    /// Brings the events up to date for their readers, and the logs that are `wanted`. Returns whether more
+    /// Brings the events and the history up to date for their readers, and the logs that are `wanted`. Returns whether more
     /// may come.
     pub async fn refresh(&self, wanted: &dyn Fn(&ContainerId) -> bool) -> Result<bool, Error> {
         match &self.remote {
@@ -124,7 +124,7 @@ impl Control {
     }
 
     /// For a job that is supervised, where no master answers.
-    fn absence(&self) -> String {
+    pub(crate) fn absence(&self) -> String {
         match self.dir.stored_job().ok().and_then(|stored| stored.job.coordination.zookeeper) {
             Some(ensemble) => {
                 format!("no master has been elected in ZooKeeper at {}", ensemble.servers)
@@ -150,53 +150,6 @@ impl Control {
             self.do_without_master(&mut status, supervised);
         }
         Ok(status)
-    }
-
-    /// Brings the last status that a master recorded up to date.
-    pub(crate) fn do_without_master(&self, status: &mut Status, supervised: bool) {
-        let running = Vec::from_iter(self.cluster.running().into_iter().map(|which| which.id));
-        let (name, epoch) = (&status.name, status.master.epoch);
-        let pid = status
-            .master
-            .pid
-            .filter(|&pid| self.masters().iter().any(|id| self.cluster.pid(id) == Some(pid)));
-        (status.supervised, status.master) =
-            (supervised, MasterStatus { pid, epoch, ..MasterStatus::default() });
-        (status.activity, status.shards) = (None, None);
-        status.reason = Some(if supervised {
-            format!(
-                "the master does not answer, and {} yet; see `sateen logs {name} master`",
-                self.absence()
-            )
-        } else {
-            status.state = JobState::Failed;
-            let exit = self.masters().iter().find_map(|id| self.cluster.exit(id));
-            let how = exit.map_or("is gone".into(), |exit| exit.to_string());
-            let left = match () {
-                () if !running.is_empty() => {
-                    format!("; its containers run on until `sateen stop {name}`")
-                }
-                () if self.dir.staging().exists() => {
-                    format!("; `sateen stop {name}` removes its secrets and files")
-                }
-                () => String::new(),
-            };
-            format!("nothing supervises the job: its master {how}{left}")
-        });
-        for (name, group) in &mut status.groups {
-            for instance in group.instances.iter_mut().filter(|it| !it.state.is_final()) {
-                let id = ContainerId::new(name, instance.id);
-                let exit = self.cluster.exit(&id);
-                instance.state = match () {
-                    () if running.contains(&id) => InstanceState::Running,
-                    () if supervised => InstanceState::Pending,
-                    () => InstanceState::Stopped,
-                };
-                instance.exit = exit.map(|exit| exit.to_string());
-                instance.ready &= instance.state == InstanceState::Running;
-                (instance.pending, instance.shards) = (None, None);
-            }
-        }
     }
 
     /// Returns when no master is left.
@@ -274,6 +227,17 @@ impl Control {
     /// Reads [`Recorded`](crate::Recorded) events, oldest first.
     pub fn events(&self) -> JournalReader {
         JournalReader::new(&self.dir.events())
+    }
+
+    /// Reads [`Sample`](crate::Sample)s, oldest first.
+    pub fn history(&self) -> JournalReader {
+        JournalReader::new(&self.dir.history())
+    }
+
+    /// The end of a container's log, from about `bytes` of its files.
+    pub async fn last_lines(&self, id: &ContainerId, bytes: u64) -> Result<Vec<LogLine>, Error> {
+        self.refresh(&|other| other == id).await?;
+        Ok(self.cluster.last_lines(id, bytes)?)
     }
 
     /// The logs of the containers that `wanted` accepts.

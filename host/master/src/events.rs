@@ -77,6 +77,8 @@ pub enum Event {
     },
     /// `name` is the job file's name for this use of the plugin.
     PluginFault {
+        #[serde(default)]
+        role: Option<Role>,
         name: String,
         plugin: String,
         reason: String,

@@ -58,6 +58,7 @@ impl Executor {
                 self.find_silent(),
                 master.find_silent_servers(),
                 master.keep_storing_step(),
+                master.keep_history(),
                 master.keep_switching(),
                 master.save_periodically(),
                 master.cluster.patrol(&tell),
@@ -68,6 +69,7 @@ impl Executor {
             Ok(state) = master.until(|planner| Ok(planner.outcome())) => state,
             _ = chores => unreachable!("most never return"),
         };
+        master.take_sample();
         let ending = match (state, master.planner.borrow().reason()) {
             (JobState::Completed, _) => Event::JobCompleted,
             (_, None) => Event::JobStopped,
@@ -83,7 +85,8 @@ impl Executor {
         if let Err(error) = off_thread(move || staging::remove(&dir)).await {
             tracing::warn!("cannot remove the staging folder: {error}");
         }
-        let status = Status { state, activity: None, supervised: false, ..master.status() };
+        let shards = master.last_shards.take();
+        let status = Status { state, activity: None, supervised: false, shards, ..master.status() };
         write_versioned(&master.dir.status_file(), &status)
     }
 
@@ -146,6 +149,9 @@ impl Executor {
         if !(log.holds(&records) && actions.is_empty() && master.leads()) {
             log.replace(records).await?;
             self.stored.notify_one();
+            if !master.planner.borrow().is_ending() {
+                master.last_shards.set(master.shards_status());
+            }
         }
         master.show(snapshot);
         master.publish_events(events);

@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use sateen_fleet::{Outcome, TICKS, View};
 use sateen_model::{Refusal, Report, Request, ServerId, ShardId};
+use sateen_spec::Role;
 use sateen_wire::{Attempts, CallError, ServerStub};
 use tokio::time::{sleep, timeout};
 
@@ -73,6 +74,9 @@ impl Master {
     }
 
     pub(crate) fn heard(&self, from: ServerId, report: Report) {
+        for (name, &(calls, time)) in &report.calls {
+            self.count_calls(Role::Optimizer, name, calls, time);
+        }
         let has_stepped = report.step.is_some_and(|step| self.note_step(step));
         if let Some(failure) = &report.standing.failure {
             self.observe(Input::Broken(failure.clone()));

@@ -12,10 +12,12 @@ mod filling;
 mod fleet;
 mod handlers;
 mod heartbeats;
+mod history;
 mod launch;
 mod levels;
 mod links;
 mod master;
+mod masterless;
 mod measure;
 mod pairs;
 mod periodic;
@@ -38,12 +40,13 @@ mod switch;
 
 pub use control::Control;
 pub use events::{Event, Recorded, Shortage};
+pub use history::Sample;
 pub use launch::master_launch;
 pub use prepare::Prepared;
 pub use process::{Parting, Role, run};
 pub use status::{
     Activity, EndpointStatus, GroupStatus, Holding, InstanceState, InstanceStatus, JobState,
-    MasterStatus, NodeStatus, PendingStatus, ShardsStatus, Status,
+    MasterStatus, NodeStatus, PendingStatus, PluginUsage, ShardStatus, ShardsStatus, Status,
 };
 
 /// The subcommand under which the binary must call [`run`], with the job's name, the slot, and

@@ -13,7 +13,8 @@ use sateen_coord::{Claim, Endpoint, Records};
 use sateen_model::{ContainerId, Epoch, Levels, Refusal};
 use sateen_sandbox::Sandbox;
 use sateen_spec::{
-    Credentials, Hidden, JobDir, JournalReader, JournalWriter, MASTER, StoredJob, timestamp,
+    Credentials, Hidden, JobDir, JournalReader, JournalWriter, MASTER, StoredJob, read_versioned,
+    timestamp,
 };
 use sateen_wire::Router;
 use tokio::sync::{Mutex, Notify, watch};
@@ -21,11 +22,12 @@ use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use crate::book::{Answer, Book, since_1970};
+use crate::history::History;
 use crate::links::Links;
 use crate::planner::{Input, Planner, Ticket, Time};
 use crate::policies::{Loader, Policies};
 use crate::stores::Stores;
-use crate::{Event, Recorded, handlers};
+use crate::{Event, PluginUsage, Recorded, ShardsStatus, Status, handlers};
 
 /// How far back a new master reads the journal. It holds more events than a handler can be behind.
 const RECENT_EVENT_BYTES: u64 = 8 << 20;
@@ -60,12 +62,15 @@ pub(crate) struct Master {
     /// How and when the job has ended.
     pub(crate) ending: OnceCell<(Event, Instant)>,
     journal: RefCell<JournalWriter>,
+    pub(crate) history: RefCell<History>,
     /// The journal's end, for the handlers to catch up with.
     pub(crate) recent_events: Cell<Vec<Recorded>>,
 
     pub(crate) loader: Loader,
     pub(crate) policies: RefCell<Policies>,
     pub(crate) handlers: RefCell<Vec<handlers::Queue>>,
+    /// A successor goes on from the last status that was recorded.
+    pub(crate) plugin_usage: RefCell<BTreeMap<String, PluginUsage>>,
 
     pub(crate) connections: Cell<u64>,
     pub(crate) set_own_levels: Box<dyn Fn(&Levels)>,
@@ -78,6 +83,8 @@ pub(crate) struct Master {
     /// It has the last map that was stored.
     pub(crate) router: Router,
     pub(crate) links: Links,
+    /// For the job's last status.
+    pub(crate) last_shards: Cell<Option<ShardsStatus>>,
     /// Held while a swap's plugin is compiled, which can take much memory.
     pub(crate) compiling: Mutex<()>,
     /// Held while a secret changes, so that two changes keep their order everywhere.
@@ -129,6 +136,7 @@ impl Master {
             stored_changes: watch::Sender::new(0),
             ending: OnceCell::new(),
             journal: JournalWriter::open(&dir.events(), Default::default())?.into(),
+            history: History::open(&dir.history())?.into(),
             recent_events: Cell::new(recent),
             loader: Loader {
                 sandbox: Arc::new(Sandbox::new(sateen)?.with_cache(&dir.cache())),
@@ -136,6 +144,10 @@ impl Master {
             },
             policies: RefCell::default(),
             handlers: RefCell::default(),
+            plugin_usage: read_versioned(&dir.status_file())
+                .map(|last: Status| last.plugin_usage)
+                .unwrap_or_default()
+                .into(),
             connections: Cell::new(0),
             secrets: RefCell::new(dir.secrets().versions()),
             services: RefCell::default(),
@@ -145,6 +157,7 @@ impl Master {
                 Refusal::Failed("the servers are not ready".into()),
             ),
             links: Links::default(),
+            last_shards: Cell::new(None),
             compiling: Mutex::new(()),
             changing_secrets: Mutex::new(()),
             placing_files: Cell::new(0),
@@ -214,6 +227,9 @@ impl Master {
 
     /// It reaches the journal and the handlers once it is stored, with the change that it tells of.
     pub(crate) fn record(&self, event: Event) {
+        if let Event::PluginFault { role: Some(role), name, .. } = &event {
+            self.plugin_usage.borrow_mut().entry(role.key(name)).or_default().faults += 1;
+        }
         let mut book = self.book.borrow_mut();
         book.tally.events += 1;
         let number = book.tally.events;

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sateen_model::ContainerId;
-use sateen_spec::{JobDir, SERVERS, StoredJob, var};
+use sateen_model::{ContainerId, Holders, ServerId};
+use sateen_spec::{JobDir, Role, SERVERS, StoredJob, var};
 use tokio::time::timeout;
 
 use crate::master::Master;
 use crate::planner::Planner;
 use crate::process::ELECTION;
-use crate::{GroupStatus, Holding, InstanceState, MasterStatus, ShardsStatus, Status, stores};
+use crate::{
+    GroupStatus, Holding, InstanceState, MasterStatus, ShardStatus, ShardsStatus, Status, stores,
+};
 
 /// `status` would rather say that the store is silent than wait for it.
 const STORE_LIMIT: Duration = Duration::from_secs(3);
@@ -27,6 +29,7 @@ impl Master {
             master: MasterStatus { node, pid, epoch, ..MasterStatus::default() },
             plugins: book.plugins.clone(),
             secrets: self.secrets.borrow().keys().cloned().collect(),
+            plugin_usage: self.plugin_usage.borrow().clone(),
             metrics: book.metrics.clone(),
             checkpoint: book.tally.checkpoint.clone(),
             shards: self.shards_status(),
@@ -42,17 +45,31 @@ impl Master {
         status
     }
 
-    fn shards_status(&self) -> Option<ShardsStatus> {
+    pub(crate) fn shards_status(&self) -> Option<ShardsStatus> {
         let fleet = &self.book.borrow().fleet;
-        let (census, is_serving) = (fleet.census(), self.planner.borrow().is_serving());
+        let (census, planner) = (fleet.census(), self.planner.borrow());
+        let map = fleet.map().filter(|_| planner.is_serving())?;
+        let instance = |&server: &ServerId| Some(planner.server(server)?.instance);
+        let shard = |it: &Holders| ShardStatus {
+            copies: it.copies.iter().filter_map(instance).collect(),
+            moving_to: it.learner.and_then(|learner| instance(&learner.server)),
+        };
         Some(ShardsStatus {
             count: self.stored.shards,
             replicas: self.stored.job.servers.as_ref()?.replicas,
-            epoch: fleet.map().filter(|_| is_serving)?.epoch().0,
+            epoch: map.epoch().0,
             short_of_copies: census.short,
             copied: census.copies_in_all.saturating_sub(census.to_copy),
             to_copy: census.to_copy,
+            map: map.holders()[..map.sharding().count()].iter().map(shard).collect(),
         })
+    }
+
+    pub(crate) fn count_calls(&self, role: Role, name: &str, calls: u64, time: Duration) {
+        let all = &mut *self.plugin_usage.borrow_mut();
+        let usage = all.entry(role.key(name)).or_default();
+        usage.calls = usage.calls.saturating_add(calls);
+        usage.seconds += time.as_secs_f64();
     }
 
     /// Of the servers that have reported, by instance.
@@ -129,6 +146,7 @@ pub(crate) fn bare_status(dir: &JobDir, stored: &StoredJob, planner: &Planner) -
         nodes: planner.nodes(),
         services: BTreeMap::new(),
         plugins: stored.plugins.clone(),
+        plugin_usage: BTreeMap::new(),
         secrets: Vec::new(),
         metrics: BTreeMap::new(),
         checkpoint: None,

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use sateen_sandbox::handler::Handler;
 use sateen_sandbox::placement::{Policy, Ranking, Request};
 use sateen_sandbox::{Plugin, Sandbox};
-use sateen_spec::{ActivePlugin, JobDir};
+use sateen_spec::{ActivePlugin, JobDir, Role};
 
 use crate::master::{Master, off_thread};
 
@@ -62,9 +63,11 @@ impl Master {
         let place = move || {
             let loaded = loaded.filter(|(own, _)| *own == active).map(|(_, policy)| Ok(policy));
             let mut policy = loaded.unwrap_or_else(|| loader.policy(&active))?;
-            Ok::<_, String>((policy.place(request), (active, policy)))
+            let began = Instant::now();
+            Ok::<_, String>((policy.place(request), began.elapsed(), (active, policy)))
         };
-        let (ranking, loaded) = off_thread(place).await?;
+        let (ranking, spent, loaded) = off_thread(place).await?;
+        self.count_calls(Role::Placement, name, 1, spent);
         self.policies.borrow_mut().insert(name.to_owned(), loaded);
         ranking.map_err(|fault| fault.to_string())
     }

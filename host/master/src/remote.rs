@@ -21,7 +21,7 @@ use sateen_wire::{CallError, Command, MasterStub};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::control::has_ended;
-use crate::{Control, Error, InstanceState, JobState, MasterStatus, Status};
+use crate::{Control, Error, JobState, Status};
 use collection::remove_older;
 pub(crate) use departure::Departure;
 
@@ -321,23 +321,14 @@ fn way_out(dir: &JobDir) -> impl Fn(kubernetes::Error) -> Error {
 
 /// Brings the last status that a master recorded up to date.
 fn without_master(status: &mut Status, standing: &Standing) {
-    let name = &status.name;
-    status.master =
-        MasterStatus { node: "-".into(), epoch: status.master.epoch, ..MasterStatus::default() };
-    (status.activity, status.shards, status.supervised) = (None, None, standing.goes_on());
-    status.reason = Some(match standing {
+    let reason = match standing {
         Standing::Away(why) => format!("the master is away: {why}"),
-        Standing::Lost(why) => return give_up(status, JobState::Failed, Some((*why).into())),
-        _ => format!("the master does not answer; see `sateen logs {name} {MASTER}`"),
-    });
-}
-
-/// Makes a status the last, where no master has.
-fn give_up(status: &mut Status, state: JobState, reason: Option<String>) {
-    (status.state, status.reason, status.supervised, status.activity, status.shards) =
-        (state, reason, false, None, None);
-    let instances = status.groups.values_mut().flat_map(|group| &mut group.instances);
-    for it in instances.filter(|it| !it.state.is_final()) {
-        (it.state, it.ready, it.pending, it.shards) = (InstanceState::Stopped, false, None, None);
+        Standing::Lost(why) => (*why).into(),
+        _ => format!("the master does not answer; see `sateen logs {} {MASTER}`", status.name),
+    };
+    status.lose_master(standing.goes_on(), reason);
+    status.master.node = "-".into();
+    if let Standing::Lost(why) = standing {
+        status.give_up(JobState::Failed, Some((*why).into()));
     }
 }

@@ -23,7 +23,7 @@ pub struct Status {
     /// `embedded`, or ZooKeeper's addresses and the root of the job's tree.
     pub store: Option<String>,
     pub groups: BTreeMap<String, GroupStatus>,
-    /// `None` while no server has any.
+    /// `None` while no server has any. A finished job has them as they were when it began to end.
     pub shards: Option<ShardsStatus>,
     pub nodes: Vec<NodeStatus>,
     /// What is announced, by service.
@@ -31,6 +31,9 @@ pub struct Status {
     pub services: BTreeMap<String, Vec<EndpointStatus>>,
     #[serde(flatten)]
     pub plugins: Plugins,
+    /// By each use's key in the job file, such as `optimizers.default`.
+    #[serde(default)]
+    pub plugin_usage: BTreeMap<String, PluginUsage>,
     /// Their names.
     pub secrets: Vec<String>,
     /// `None` stands for NaN or infinity, which JSON lacks.
@@ -62,6 +65,26 @@ pub struct ShardsStatus {
     /// The copies that the moves under way have made, and have still to make.
     pub copied: usize,
     pub to_copy: usize,
+    /// By shard.
+    #[serde(default)]
+    pub map: Vec<ShardStatus>,
+}
+
+/// The instances of `servers` that have a shard.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShardStatus {
+    /// The owner, and then its backups.
+    pub copies: Vec<u32>,
+    /// The one to which it is being copied.
+    pub moving_to: Option<u32>,
+}
+
+/// Of all the plugins that a use has had in this run. A master that dies takes its last seconds with it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct PluginUsage {
+    pub calls: u64,
+    pub seconds: f64,
+    pub faults: u64,
 }
 
 /// What one server has.

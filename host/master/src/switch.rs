@@ -68,6 +68,7 @@ impl Master {
 
     pub(crate) fn rolled_back(&self, name: String, from: String, step: u64, reason: String) {
         self.record(Event::PluginFault {
+            role: Some(Role::Optimizer),
             name: name.clone(),
             plugin: from.clone(),
             reason: reason.clone(),

@@ -24,6 +24,7 @@ mod standing;
 mod step;
 mod storage;
 pub mod store;
+mod text;
 
 pub use cache::{add_row, prefetch, prefetch_far, with_width};
 pub use container::{ContainerId, LaunchId, Node, Resources};
@@ -45,6 +46,7 @@ pub use sharding::{MAX_SHARDS, Sharding, mix};
 pub use standing::{Append, Extent, Report, Standing};
 pub use step::{Mode, Position, Progress};
 pub use storage::Storage;
+pub use text::printable;
 
 // Values cross the wire, the sandbox and checkpoint files as the bytes that they are in memory.
 #[cfg(target_endian = "big")]

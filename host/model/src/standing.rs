@@ -1,6 +1,7 @@
 //! What a server tells its peers and its master about itself.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -62,4 +63,6 @@ pub struct Report {
     pub sizes: BTreeMap<ShardId, u64>,
     /// The share of their recent time that its threads spent on shards.
     pub load: f64,
+    /// The calls of each optimizer since the last report, and their time.
+    pub calls: BTreeMap<String, (u64, Duration)>,
 }

@@ -258,7 +258,7 @@ impl Holdings {
         self.roster.serve(self.roster.state.lock()).ok().map(|roster| roster.step())
     }
 
-    /// With no load.
+    /// With nothing that takes a clock to measure.
     pub fn report(&self) -> Report {
         let owned =
             self.sharding.shards().zip(&self.shards).filter(|(id, _)| self.is_serving(*id).is_ok());
@@ -270,7 +270,7 @@ impl Holdings {
             memory_used,
             memory_limit,
             sizes,
-            load: 0.0,
+            ..Report::default()
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Loads optimizer plugins, beside training.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +14,7 @@ use sateen_spec::{ActivePlugin, JobDir, Plan, Version};
 use sateen_wire::Comparison;
 use tokio::time::timeout;
 
+use crate::meter::{Meter, Metered};
 use crate::pool::on;
 use crate::shadow;
 use crate::state::State;
@@ -23,6 +26,8 @@ pub(crate) struct Optimizers {
     loader: Arc<Loader>,
     /// One thread, so that what one master has begun ends before its successor's work.
     background: ThreadPool,
+    /// By the optimizer's name, for all its versions.
+    meters: RefCell<BTreeMap<String, Arc<Meter>>>,
 }
 
 struct Loader {
@@ -46,6 +51,7 @@ impl Loader {
         active: &ActivePlugin,
         count: usize,
         is_candidate: bool,
+        meter: &Arc<Meter>,
     ) -> anyhow::Result<Loaded> {
         let plugin = self.load(active)?;
         if is_candidate {
@@ -57,7 +63,7 @@ impl Loader {
             let is_alike =
                 slots.get_or_insert_with(|| optimizer.slots().to_vec()) == optimizer.slots();
             anyhow::ensure!(is_alike, "its instances declare different slots");
-            instances.push(Box::new(optimizer) as _);
+            instances.push(Box::new(Metered(optimizer, meter.clone())) as _);
         }
         Ok((slots.unwrap_or_default(), instances))
     }
@@ -73,16 +79,33 @@ impl Optimizers {
             // On Linux, this is the thread's own.
             .start_handler(|_| _ = rustix::process::nice(NICENESS))
             .build()?;
-        Ok(Self { loader: loader.into(), background })
+        Ok(Self { loader: loader.into(), background, meters: RefCell::default() })
+    }
+
+    pub(crate) fn take_calls(&self) -> BTreeMap<String, (u64, Duration)> {
+        self.meters.borrow().iter().map(|(name, meter)| (name.clone(), meter.take())).collect()
+    }
+
+    fn meter(&self, name: &str) -> Arc<Meter> {
+        self.meters.borrow_mut().entry(name.into()).or_default().clone()
     }
 
     pub(crate) async fn follow(&self, state: &State, plan: Plan) -> Result<(), Refusal> {
         let (loader, shared) = (self.loader.clone(), state.pool.shared.clone());
+        let running =
+            plan.lines.iter().flat_map(|(name, line)| line.stack.iter().map(move |it| (name, it)));
+        let all = running.chain(plan.candidate.iter().map(|(name, it)| (name, it)));
+        let meters = BTreeMap::from_iter(all.map(|(name, it)| (it.id, self.meter(name))));
         on(&self.background, move || {
             let load = |version: &Version| {
                 let is_candidate =
                     plan.candidate.as_ref().is_some_and(|(_, it)| it.id == version.id);
-                let loaded = loader.instances(&version.plugin, shared.workers.len(), is_candidate);
+                let loaded = loader.instances(
+                    &version.plugin,
+                    shared.workers.len(),
+                    is_candidate,
+                    &meters[&version.id],
+                );
                 loaded.map_err(|error| error.to_string())
             };
             let followed = shared.holdings.follow(&plan, &shared.workers, load);

@@ -182,6 +182,7 @@ impl ServerService for Service {
         Ok(Report {
             standing: self.standing(),
             load: self.measure_load(),
+            calls: self.optimizers.take_calls(),
             ..self.state.holdings().report()
         })
     }

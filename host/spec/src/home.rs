@@ -165,6 +165,11 @@ impl JobDir {
         self.run().join("events")
     }
 
+    /// A journal of the step and the metrics.
+    pub fn history(&self) -> PathBuf {
+        self.run().join("history")
+    }
+
     /// What is removed when the job ends: secrets and containers' files.
     pub fn staging(&self) -> PathBuf {
         self.run().join("staging")

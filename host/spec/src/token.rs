@@ -20,8 +20,9 @@ impl Token {
     pub fn read(path: &Path) -> io::Result<Self> {
         let mut bytes = [0; Self::BYTES];
         let text = fs::read_to_string(path).map_err(at_path(path))?;
-        hex::decode_to_slice(text.trim(), &mut bytes)
-            .map_err(|_| at_path(path)(io::Error::other("not a token")))?;
+        hex::decode_to_slice(text.trim(), &mut bytes).map_err(|_| {
+            at_path(path)(io::Error::other("not a token, which is 64 hexadecimal digits"))
+        })?;
         Ok(Self(bytes))
     }
 

@@ -1,10 +1,10 @@
 //! Calls one handler, and carries out what it asks for.
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sateen_sandbox::handler::{self, Act, Handler};
-use sateen_spec::{ActivePlugin, LONGEST_TIME};
+use sateen_spec::{ActivePlugin, LONGEST_TIME, Role};
 use sateen_wire::{Change, Command, Swap};
 use tokio::sync::mpsc::Receiver;
 use tokio::time::sleep;
@@ -48,6 +48,11 @@ impl<'a> Runner<'a> {
         self.master.book.borrow().plugins.handlers[self.name].clone()
     }
 
+    fn record_fault(&self, reason: String) {
+        let (role, name, plugin) = (Some(Role::Handler), self.name.into(), self.active().plugin);
+        self.master.record(Event::PluginFault { role, name, plugin, reason });
+    }
+
     /// Returns the plugin that it has loaded, which is the book's.
     async fn load(&mut self) -> Result<ActivePlugin, String> {
         loop {
@@ -69,10 +74,9 @@ impl<'a> Runner<'a> {
             return false;
         }
         let active = self.load().await.unwrap_or_else(|reason| {
-            let (name, active) = (self.name.into(), self.active());
-            self.master.record(Event::PluginFault { name, plugin: active.plugin.clone(), reason });
+            self.record_fault(reason);
             self.handler = None;
-            active
+            self.active()
         });
         // Only the plugin that wrote a state can read it.
         if active.digest != last.digest {
@@ -130,9 +134,12 @@ impl<'a> Runner<'a> {
         let mut handler = self.handler.take().ok_or("it has crashed the sandbox")?;
         let (view, mut state) = (master.view().await, self.memory.state.clone());
         let call = move || {
-            Ok::<_, String>((handler.handle(event, time, view, &mut state), handler, state))
+            let began = Instant::now();
+            let acts = handler.handle(event, time, view, &mut state);
+            Ok::<_, String>((acts, began.elapsed(), handler, state))
         };
-        let (acts, handler, state) = off_thread(call).await?;
+        let (acts, spent, handler, state) = off_thread(call).await?;
+        master.count_calls(Role::Handler, self.name, 1, spent);
         // Nothing is awaited from here on, so it is all stored together.
         (self.handler, self.memory.state) = (Some(handler), state);
         let outcome = acts.map_err(|fault| fault.to_string()).map(|acts| {
@@ -141,8 +148,7 @@ impl<'a> Runner<'a> {
             }
         });
         if let Err(reason) = outcome.clone() {
-            let plugin = master.book.borrow().plugins.handlers[self.name].plugin.clone();
-            master.record(Event::PluginFault { name: self.name.into(), plugin, reason });
+            self.record_fault(reason);
         }
         master.book.borrow_mut().handlers.insert(self.name.into(), self.memory.clone());
         master.touch();

@@ -10,6 +10,7 @@ use std::time::Duration;
 use sateen_cluster::Offer;
 use sateen_model::{ContainerId, LaunchId};
 use sateen_sandbox::placement::{Ranking, Request};
+use sateen_spec::Role;
 
 use super::instance::{Life, Phase, Search, backoff};
 use super::{Action, Planner, Time};
@@ -126,7 +127,13 @@ impl Planner {
         let Some(question) = policy.asked.take() else { return };
         let plugin = policy.plugin.clone();
         if let Some(reason) = ranking.as_ref().err().filter(|_| !self.is_faulting(name)) {
-            self.record(Event::PluginFault { name: name.into(), plugin, reason: reason.clone() });
+            let role = Some(Role::Placement);
+            self.record(Event::PluginFault {
+                role,
+                name: name.into(),
+                plugin,
+                reason: reason.clone(),
+            });
         }
 
         let Question { group, instance, since, nodes, releases, at } = question;

@@ -14,7 +14,7 @@ use sateen_spec::{VOLUME, at_path, read_versioned, write_versioned};
 use sateen_wire::CallError;
 use tokio::time::{Instant, sleep};
 
-use super::{OUTAGE_LIMIT, Remote, Standing, give_up};
+use super::{OUTAGE_LIMIT, Remote, Standing};
 use crate::control::has_ended;
 use crate::master::off_thread;
 use crate::{Error, JobState, Status};
@@ -49,7 +49,7 @@ pub(super) async fn remove_older(
 }
 
 impl Remote {
-    /// Copies what is new of the events, and of the logs that are `wanted`. Returns whether more may come.
+    /// Copies what is new of the events, the history, and the logs that are `wanted`. Returns whether more may come.
     pub(crate) async fn refresh(
         &self,
         wanted: &dyn Fn(&ContainerId) -> bool,
@@ -83,7 +83,7 @@ impl Remote {
             let (folder, stem) =
                 (path.parent().unwrap_or(path), path.file_stem().unwrap_or_default());
             match Vec::from_iter(folder.iter().filter_map(|part| part.to_str()))[..] {
-                [] => stem == "events",
+                [] => stem == "events" || stem == "history",
                 ["containers", group, instance] => {
                     stem == "log"
                         && instance.parse().is_ok_and(|it| wanted(&ContainerId::new(group, it)))
@@ -146,8 +146,8 @@ impl Remote {
             }
             match &standing {
                 _ if status.state.is_final() => {}
-                Standing::Lost(why) => give_up(&mut status, JobState::Failed, Some((*why).into())),
-                _ => give_up(&mut status, JobState::Stopped, None),
+                Standing::Lost(why) => status.give_up(JobState::Failed, Some((*why).into())),
+                _ => status.give_up(JobState::Stopped, None),
             }
             let _after_all_copies = self.lock_copies().await?;
             write_versioned(&self.dir.status_file(), &status)?;

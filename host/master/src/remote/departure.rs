@@ -13,7 +13,7 @@ use sateen_params::checkpoint::Checkpoint;
 use sateen_spec::{JobDir, MASTER, Problems, SecretSource, StoredJob, Token, write_versioned};
 use tokio::time::{Instant, sleep};
 
-use super::{POLL, Remote, Standing, give_up};
+use super::{POLL, Remote, Standing};
 use crate::{Control, Error, JobState, Prepared, staging};
 
 /// Of a job's folder that is sent because nothing else was said, and of what is named.
@@ -91,7 +91,7 @@ impl Departure {
         remove_folder(&dir.archives())?;
         if let Err(error) = outcome {
             let mut status = remote.recorded_status(None).await?;
-            give_up(&mut status, JobState::Failed, Some(error.to_string()));
+            status.give_up(JobState::Failed, Some(error.to_string()));
             write_versioned(&dir.status_file(), &status)?;
             remote.remove().await.unwrap_or_else(|error| warn(error.to_string()));
             return Err(error);

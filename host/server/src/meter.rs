@@ -1,0 +1,32 @@
+//! Counts the calls of an optimizer, and their time.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use sateen_model::{Batch, Optimizer};
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    calls: AtomicU64,
+    nanos: AtomicU64,
+}
+
+impl Meter {
+    /// What has come together since the last call.
+    pub(crate) fn take(&self) -> (u64, Duration) {
+        (self.calls.swap(0, Relaxed), Duration::from_nanos(self.nanos.swap(0, Relaxed)))
+    }
+}
+
+pub(crate) struct Metered<O>(pub(crate) O, pub(crate) Arc<Meter>);
+
+impl<O: Optimizer> Optimizer for Metered<O> {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+        let (Self(optimizer, meter), began) = (self, Instant::now());
+        let outcome = optimizer.update(batch);
+        meter.calls.fetch_add(1, Relaxed);
+        meter.nanos.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+        outcome
+    }
+}

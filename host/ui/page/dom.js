@@ -1,0 +1,74 @@
+// Builds and updates elements. Text only ever becomes text nodes, so nothing from a job is parsed as HTML.
+
+import { printable } from "./format.js";
+
+export const byId = (id) => document.getElementById(id);
+
+/** Children that are false, null or undefined are left out, and lists are flattened. */
+export function element(tag, attributes, ...children) {
+  const made = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  for (const child of children.flat(Infinity)) {
+    if (child instanceof Node) made.append(child);
+    else if (child || child === 0) made.append(printable(String(child)));
+  }
+  return made;
+}
+
+export const span = (style, ...children) => element("span", { class: style }, children);
+export const div = (style, ...children) => element("div", { class: style }, children);
+
+/** Makes `parent` hold `children`. It changes only what differs, so that focus, clicks and selections last. */
+export function show(parent, ...children) {
+  match(parent, element("div", {}, children));
+}
+
+function match(shown, wanted) {
+  const children = [...wanted.childNodes];
+  while (shown.childNodes.length > children.length) shown.lastChild.remove();
+  children.forEach((child, place) => {
+    const old = shown.childNodes[place];
+    if (!old) {
+      shown.append(child);
+    } else if (old instanceof Element && old.nodeName === child.nodeName) {
+      for (const name of old.getAttributeNames()) {
+        if (!child.hasAttribute(name)) old.removeAttribute(name);
+      }
+      for (const { name, value } of child.attributes) {
+        if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+      }
+      match(old, child);
+    } else if (!old.isEqualNode(child)) {
+      old.replaceWith(child);
+    }
+  });
+}
+
+/** Gives a `select` or a `datalist` its options. What was chosen stays so. */
+export function offer(list, values) {
+  const chosen = list.value;
+  show(
+    list,
+    values.map((value) => element("option", { value }, value)),
+  );
+  if (values.includes(chosen) && list.value !== chosen) list.value = chosen;
+}
+
+/** Has a form call `send`, and show what comes of it. It takes one command at a time. */
+export function onSubmit(form, send) {
+  const output = form.querySelector("output");
+  const tell = (style, text) => {
+    output.className = style;
+    output.textContent = text;
+  };
+  form.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    if (output.className === "busy") return;
+    tell("busy", "Under way…");
+    try {
+      tell("done", (await send(form.elements, event.submitter)).result);
+    } catch (error) {
+      tell("failed", error.message);
+    }
+  });
+}
