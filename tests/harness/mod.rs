@@ -2,6 +2,8 @@
 
 mod app;
 mod backend;
+pub(crate) mod browser;
+pub(crate) mod http;
 mod job;
 pub(crate) mod kubernetes;
 pub(crate) mod process;

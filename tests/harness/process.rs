@@ -49,7 +49,7 @@ impl Drop for Paused {
 }
 
 /// Every process that has inherited `home` as its `SATEEN_HOME`.
-pub(super) fn under(home: &Path) -> Vec<u32> {
+pub(crate) fn under(home: &Path) -> Vec<u32> {
     let mark = format!("SATEEN_HOME={}", home.display());
     let is_marked = |pid: &u32| {
         let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();

@@ -173,3 +173,33 @@ fn a_dry_run_prints_the_manifests_without_a_cluster() {
     );
     assert!(!site.path("home").exists());
 }
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn the_guide_works() {
+    let site = Site::on_kubernetes();
+    site.add_volume("ReadWriteMany");
+    crate::manual::follow_the_guide_to_kubernetes(&site);
+    site.assert_no_process_is_left();
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn the_routes_work_from_outside_and_after_the_job_has_left_the_cluster() {
+    let site = Site::on_kubernetes();
+    let _app = site.app("groups.workers = { command = ['sateen', 'train', '--synthetic', '5000', '--epochs', '100000'], trainer = true }");
+    let ui = site.ui("job");
+    let has_loss = || {
+        ui.get("/page/curves?metric=loss")["value"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|it| it.is_number())
+    };
+    until("a loss", has_loss);
+    ui.post("/api/scale", serde_json::json!({"group": "servers", "instances": 2})).json(200);
+    until("its event", || ui.get("/api/events").to_string().contains("scale-finished"));
+    assert_contains(ui.get("/page/log?group=servers&instance=1"), "serving on");
+    site.sateen("stop job").succeeds();
+    assert!(ui.get("/api/status")["state"] == "stopped" && has_loss());
+}
