@@ -10,6 +10,7 @@ mod containers;
 mod dashboard;
 mod exactness;
 mod failover;
+mod files;
 mod handlers;
 mod harness;
 mod heartbeats;

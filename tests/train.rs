@@ -12,7 +12,7 @@ fn auc(site: &Site, job: &str) -> f64 {
 }
 
 /// Runs `sateen train ARGUMENTS` as two trainers.
-fn train(site: &Site, arguments: &str, flags: &str) -> Outcome {
+pub(crate) fn train(site: &Site, arguments: &str, flags: &str) -> Outcome {
     let command: Vec<&str> = ["sateen", "train"].into_iter().chain(arguments.split(' ')).collect();
     let file = format!(
         "name = 'j'
@@ -149,7 +149,7 @@ fn a_line_that_is_no_record_is_reported_and_many_fail_the_job() {
         run("data.csv").exits(1, "are no records; the first is data.csv:301: ");
         run("absent.csv").exits(1, "gave up: absent.csv: No such file");
         site.write("data.gz", b"\x1f\x8b\x08");
-        run("data.gz").exits(1, "compressed with gzip; unpack it first");
+        run("data.gz").exits(1, "data.gz: the gzip data is cut off or damaged");
     }
     site.sateen("train --synthetic 10").exits(2, "not a container of a Sateen job");
 }

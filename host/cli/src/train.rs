@@ -13,12 +13,12 @@ const DEFAULT_FACTORS: u32 = 8;
 #[derive(Args)]
 #[command(after_help = "A COLUMN is a header name, or a number from 1.")]
 pub(crate) struct TrainArguments {
-    /// The training file
-    #[arg(long, value_name = "FILE", required_unless_present = "synthetic")]
-    data: Option<PathBuf>,
-    /// The file to report AUC and log loss on
-    #[arg(long, value_name = "FILE")]
-    test: Option<PathBuf>,
+    /// The training files: paths or patterns such as 'day-*.csv.gz', read as one file
+    #[arg(long, value_name = "FILE", num_args = 1.., required_unless_present = "synthetic")]
+    data: Vec<PathBuf>,
+    /// The files to report AUC and log loss on
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    test: Vec<PathBuf>,
     /// Train and test on generated clicks instead of files
     #[arg(long, value_name = "ROWS", value_parser = value_parser!(u64).range(1..))]
     #[arg(conflicts_with_all = ["data", "test", "format", "label", "positive", "ignore", "categorical"])]
@@ -61,6 +61,8 @@ enum FormatArgument {
     /// A label, then INDEX:VALUE pairs
     #[value(alias = "libfm")]
     Libsvm,
+    /// Apache Parquet
+    Parquet,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -93,16 +95,9 @@ pub(crate) fn train(arguments: TrainArguments) -> Result {
     let format = format.map(|format| match format {
         FormatArgument::Csv => Format::Csv,
         FormatArgument::Libsvm => Format::Libsvm,
+        FormatArgument::Parquet => Format::Parquet,
     });
-    let files = Files {
-        train: data.unwrap_or_default(),
-        test,
-        format,
-        label,
-        positive,
-        ignore,
-        categorical,
-    };
+    let files = Files { train: data, test, format, label, positive, ignore, categorical };
     let options = Options {
         data: synthetic.map_or(Data::Files(files), |rows| Data::Synthetic { rows }),
         factors: (model == ModelArgument::Fm).then(|| factors.unwrap_or(DEFAULT_FACTORS) as usize),

@@ -6,8 +6,7 @@ mod groups;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{self, Path};
 use std::time::Duration;
 
@@ -20,7 +19,6 @@ use crate::{
     Rotation, SecretSource, Servers, VOLUME,
 };
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
 /// Long enough for one trainer to evaluate a model while the others wait.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// The usual choice for the sparse features of click models.
@@ -49,7 +47,7 @@ impl JobFile {
         let file = path.display().to_string();
         let unreadable =
             |error: io::Error| Problem { place: file.clone(), message: error.to_string() };
-        let text = read_text(path).map_err(unreadable)?;
+        let text = crate::read_document(path, "job file").map_err(unreadable)?;
         let absolute = path::absolute(path).map_err(unreadable)?;
         Self::parse(&file, &text, absolute.parent().unwrap_or(&absolute), overrides)
     }
@@ -76,19 +74,6 @@ impl JobFile {
     pub fn problem(&self, path: &[&str], message: String) -> Problem {
         Problem { place: self.root.place_of(path).to_owned(), message }
     }
-}
-
-fn read_text(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other("a job file can hold at most 1 MiB"));
-    }
-    String::from_utf8(bytes).map_err(|error| {
-        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        let line = valid.iter().filter(|&&byte| byte == b'\n').count() + 1;
-        io::Error::other(format!("line {line} is not UTF-8 text; save the file as UTF-8"))
-    })
 }
 
 fn job(top: &mut Section<'_>, folder: &Path) -> Job {

@@ -11,7 +11,10 @@ mod plugins;
 mod problem;
 mod secrets;
 mod section;
+#[cfg(test)]
+mod seeded;
 mod stored;
+mod text;
 mod token;
 mod versions;
 
@@ -31,5 +34,6 @@ pub use problem::{Problem, Problems, choices, suggest};
 pub use secrets::{Hidden, Secrets};
 pub use section::{LONGEST_TIME, NAME_RULE, is_name};
 pub use stored::{StoredJob, at_path, read_versioned, write_atomically, write_versioned};
+pub use text::{Text, read_document};
 pub use token::Token;
 pub use versions::{Line, Plan, Version};

@@ -5,15 +5,20 @@
 
 mod fields;
 mod head;
+mod kinds;
+
+use std::path::Path;
+use std::rc::Rc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Files;
 use crate::examples::Examples;
 use crate::labels::Labels;
-use crate::lines::number;
+use crate::lines::{Sample, number};
 use fields::Separator;
 use head::Head;
+pub(crate) use kinds::{Kinds, Survey};
 
 /// A number counts as one feature for each of these precisions, in bits after its leading one. The
 /// coarse buckets generalize, and the fine ones tell values such as years apart.
@@ -24,41 +29,49 @@ enum Role {
     Label,
     Ignored,
     /// These two hold the column's place in the training file.
-    Categorical(u64),
-    Numeric(u64),
+    Categorical(usize),
+    /// Numeric if [`Kinds`] says so.
+    Feature(usize),
 }
 
 impl Role {
-    fn kind(self) -> &'static str {
+    fn kind(self, kinds: &Kinds) -> &'static str {
         match self {
             Self::Label => "label",
             Self::Ignored => "ignored",
-            Self::Categorical(_) => "categorical",
-            Self::Numeric(_) => "numeric",
+            Self::Feature(column) if kinds.is_numeric(column) => "numeric",
+            Self::Feature(_) | Self::Categorical(_) => "categorical",
         }
     }
+
+    fn is_feature(self) -> bool {
+        !matches!(self, Self::Label | Self::Ignored)
+    }
 }
+
+/// Each column's name and role. Files that have the same ones share them.
+type Columns = Rc<[(String, Role)]>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
     separator: Separator,
-    pub(crate) header_line: Option<u64>,
-    /// Each column's name and role.
-    columns: Vec<(String, Role)>,
+    /// 0 in a Parquet file.
+    header_line: Option<u64>,
+    columns: Columns,
+    /// The labels at the start of the first file. A row that has one is no header.
+    known_labels: Rc<[String]>,
 }
 
 impl Layout {
-    /// Of the training file.
-    pub(crate) fn find(
-        sample: &[(u64, Vec<u8>)],
-        options: &Files,
-        labels: &Labels,
-    ) -> Result<Self, String> {
-        let mut head = Head::read(sample)?;
+    /// Of the first training file.
+    pub(crate) fn find(sample: &Sample, options: &Files, labels: &Labels) -> Result<Self, String> {
+        let mut head = Head::read(sample, None, labels)?;
         let label = match &options.label {
             Some(given) => head.column("--label", given)?,
-            None => head.named("label").unwrap_or(head.fields - 1),
+            None => head.named("label").unwrap_or(head.last_used()),
         };
+        // Separators at the ends of lines would otherwise make an empty column the label.
+        let is_label_last = options.label.is_none() && head.named("label").is_none();
         let mut all = |flag: &str, given: &[String]| -> Result<Vec<usize>, String> {
             given.iter().map(|given| head.column(flag, given)).collect()
         };
@@ -73,74 +86,143 @@ impl Layout {
         }
         let role = |column: usize| match column {
             _ if column == label => Role::Label,
-            _ if ignored.contains(&column) => Role::Ignored,
-            _ if head.is_numeric(column) && !categorical.contains(&column) => {
-                Role::Numeric(column as u64)
-            }
-            _ => Role::Categorical(column as u64),
+            _ if ignored.contains(&column) || is_label_last && column > label => Role::Ignored,
+            _ if categorical.contains(&column) => Role::Categorical(column),
+            _ => Role::Feature(column),
         };
-        let columns: Vec<_> =
+        let columns: Columns =
             (0..head.fields).map(|column| (head.name(column), role(column))).collect();
-        if columns.iter().all(|(_, role)| matches!(role, Role::Label | Role::Ignored)) {
+        if !columns.iter().any(|(_, role)| role.is_feature()) {
             return Err("no column is left to learn from".into());
         }
-        Ok(Self { separator: head.separator, header_line: head.header_line(), columns })
+        Self::new(&head, sample, columns, head.values(label).into())
     }
 
-    /// Of the test file. If both files have headers, their columns may come in another order.
-    pub(crate) fn adapt(&self, sample: &[(u64, Vec<u8>)], labels: &Labels) -> Result<Self, String> {
-        let mut head = Head::read(sample)?;
-        let label = self.columns.iter().position(|(_, role)| *role == Role::Label).unwrap_or(0);
-        let named_label = self.header_line.and_then(|_| head.named(&self.columns[label].0));
-        let same_names =
-            self.columns.iter().enumerate().all(|(column, (name, _))| head.has_name(column, name));
-        let columns = if named_label.is_some() && !(same_names && head.fields == self.columns.len())
+    fn new(
+        head: &Head<'_>,
+        sample: &Sample,
+        columns: Columns,
+        known_labels: Rc<[String]>,
+    ) -> Result<Self, String> {
+        if let Some(&column) = sample.nested.iter().find(|&&at| columns[at].1 != Role::Ignored) {
+            return Err(format!(
+                "column `{}` is nested, as a list, a map or a struct is; leave it out with --ignore",
+                head.name(column)
+            ));
+        }
+        Ok(Self {
+            separator: head.separator,
+            header_line: head.header_line(),
+            columns,
+            known_labels,
+        })
+    }
+
+    /// The head of another file, whose label is where this one's is unless it is named.
+    fn head_of<'a>(&self, sample: &'a Sample, labels: &Labels) -> Result<Head<'a>, String> {
+        let mut head = Head::read(sample, Some((self.separator, self.columns.len())), labels)?;
+        let label = self.label();
+        if self.has_header() && head.named(&self.columns[label].0).is_some() {
+            head.assume_header();
+        } else if label < head.fields
+            && !self.known_labels.iter().any(|it| head.has_name(label, it))
         {
+            head.find_header(label, labels);
+        }
+        Ok(head)
+    }
+
+    /// Fails unless `head` has as many columns, and these names for those that `matter`.
+    fn compare(
+        &self,
+        path: &Path,
+        head: &Head<'_>,
+        matter: fn(Role) -> bool,
+    ) -> Result<(), String> {
+        let (path, fields) = (path.display(), self.columns.len());
+        if head.fields != fields {
+            return Err(format!("it has {} columns, and {path} has {fields}", head.fields));
+        }
+        let mut columns = self.columns.iter().enumerate();
+        match columns.find(|(at, (name, role))| matter(*role) && !head.has_name(*at, name)) {
+            Some((at, (name, _))) if self.has_header() && head.header_line().is_some() => {
+                let (number, own) = (at + 1, head.name(at));
+                Err(format!("its column {number} is `{own}`, and in {path} it is `{name}`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Of a training file that goes on from this one, which is at `path`.
+    pub(crate) fn follow(
+        &self,
+        path: &Path,
+        sample: &Sample,
+        labels: &Labels,
+    ) -> Result<Self, String> {
+        let head = self.head_of(sample, labels)?;
+        self.compare(path, &head, |_| true)?;
+        let mut columns = self.columns.clone();
+        if !self.has_header() && head.header_line().is_some() {
+            columns = (0..head.fields).map(|at| (head.name(at), columns[at].1)).collect();
+        }
+        Self::new(&head, sample, columns, self.known_labels.clone())
+    }
+
+    /// Of a test file. If both files have headers, their columns may come in another order.
+    pub(crate) fn adapt(
+        &self,
+        path: &Path,
+        sample: &Sample,
+        labels: &Labels,
+    ) -> Result<Self, String> {
+        let head = self.head_of(sample, labels)?;
+        let is_named = self.has_header() && head.named(&self.columns[self.label()].0).is_some();
+        let columns = if is_named && self.compare(path, &head, |_| true).is_err() {
             let mut columns = vec![(String::new(), Role::Ignored); head.fields];
             for column in self.columns.iter().filter(|(_, role)| *role != Role::Ignored) {
-                let missing = || format!("it lacks the training file's column `{}`", column.0);
+                let missing =
+                    || format!("it lacks the column `{}` of {}", column.0, path.display());
                 columns[head.named(&column.0).ok_or_else(missing)?] = column.clone();
             }
-            columns
-        } else if head.fields == self.columns.len() {
-            self.columns.clone()
+            columns.into()
         } else {
-            return Err(format!(
-                "it has {} columns, and the training file has {}",
-                head.fields,
-                self.columns.len()
-            ));
+            self.compare(path, &head, Role::is_feature)?;
+            self.columns.clone()
         };
-        match named_label {
-            Some(_) => head.assume_header(),
-            None => head.find_header(label, labels),
-        }
-        let is_feature = |role: &Role| !matches!(role, Role::Label | Role::Ignored);
-        let mut features = columns.iter().enumerate().filter(|(_, (_, role))| is_feature(role));
-        if self.header_line.and(head.header_line()).is_some()
-            && let Some((at, (name, _))) =
-                features.find(|(at, (name, _))| !head.has_name(*at, name))
-        {
-            let (number, own) = (at + 1, head.name(at));
-            return Err(format!(
-                "its column {number} is `{own}`, and the training file's is `{name}`"
-            ));
-        }
-        Ok(Self { separator: head.separator, header_line: head.header_line(), columns })
+        Self::new(&head, sample, columns, self.known_labels.clone())
+    }
+
+    fn label(&self) -> usize {
+        self.columns.iter().position(|(_, role)| *role == Role::Label).unwrap_or(0)
+    }
+
+    pub(crate) fn has_header(&self) -> bool {
+        self.header_line.is_some()
+    }
+
+    /// False for the header, for what is above it, and for a row without values.
+    pub(crate) fn is_entry(&self, number: u64, line: &[u8]) -> bool {
+        self.header_line.is_none_or(|header| number > header) && !self.separator.is_blank(line)
     }
 
     /// What was found, so that the user can see a wrong guess.
-    pub(crate) fn describe(&self) -> String {
+    pub(crate) fn describe(&self, kinds: &Kinds) -> String {
         /// More names than this help nobody.
         const MOST_NAMES: usize = 30;
 
-        let header = if self.header_line.is_some() { "a header" } else { "no header" };
-        let mut text = format!("{} between fields, {header}", self.separator.name());
+        let separator = self.separator.name();
+        let mut text = match self.header_line {
+            None => format!("{separator} between fields, no header"),
+            Some(0) => "Parquet".into(),
+            Some(1) => format!("{separator} between fields, a header"),
+            Some(line) => format!("{separator} between fields, a header on line {line}"),
+        };
         for kind in ["label", "numeric", "categorical", "ignored"] {
             let names: Vec<&str> = self
                 .columns
                 .iter()
-                .filter(|(_, role)| role.kind() == kind)
+                .filter(|(_, role)| role.kind(kinds) == kind)
                 .map(|(name, _)| &**name)
                 .collect();
             match names.len() {
@@ -157,6 +239,7 @@ impl Layout {
         &self,
         line: &[u8],
         labels: &Labels,
+        kinds: &Kinds,
         into: &mut Examples,
     ) -> Result<bool, String> {
         let fields = self.separator.split(line)?;
@@ -164,26 +247,26 @@ impl Layout {
             return Err(format!("expected {} fields, found {}", self.columns.len(), fields.len()));
         }
         let mut label = false;
-        for (field, (_, role)) in fields.iter().zip(&self.columns) {
-            let number = matches!(role, Role::Numeric(_)).then(|| number(field)).flatten();
-            match (*role, number) {
+        for (field, (_, role)) in fields.iter().zip(&*self.columns) {
+            let is_numeric = matches!(*role, Role::Feature(column) if kinds.is_numeric(column));
+            match (*role, is_numeric.then(|| number(field)).flatten()) {
                 (Role::Label, _) => label = labels.read(field)?,
                 (Role::Ignored, _) => {}
-                (Role::Numeric(column), Some(number)) => {
+                (Role::Feature(column), Some(number)) => {
                     for bits in BUCKET_BITS {
                         // Adding zero turns -0 into 0.
                         let bucket = (number + 0.0).to_bits() >> (f64::MANTISSA_DIGITS - 1 - bits);
                         into.add_feature(
                             xxh3_64_with_seed(
                                 &bucket.to_le_bytes(),
-                                u64::from(bits) << 32 | column,
+                                u64::from(bits) << 32 | column as u64,
                             ),
                             1.0,
                         );
                     }
                 }
-                (Role::Numeric(column) | Role::Categorical(column), _) => {
-                    into.add_feature(xxh3_64_with_seed(field, column), 1.0);
+                (Role::Feature(column) | Role::Categorical(column), _) => {
+                    into.add_feature(xxh3_64_with_seed(field, column as u64), 1.0);
                 }
             }
         }

@@ -1,136 +1,127 @@
-//! A file as a source of records, and what is done about lines that are none.
+//! Files as one source of records, and what is done about lines that are none.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 
-use crate::csv::Layout;
+use crate::csv::{Kinds, Survey};
 use crate::examples::Examples;
 use crate::labels::Labels;
-use crate::lines::{Lines, Mark, in_file};
+use crate::lines::{Lines, Mark, SAMPLE_BYTES, SAMPLE_LINES};
+use crate::parts::{self, Part};
 use crate::source::Source;
-use crate::{Error, Files, Format, Result, libsvm};
+use crate::tally::{TOLERATED, Tally};
+use crate::{Error, Files, Result};
 
-/// This many lines that are no record never fail a reader. More do, if they are over one in a
-/// hundred of its lines.
-const TOLERATED: u64 = 10;
-/// With this many, that share is judged before the end of the file.
+/// With this many lines that are no record, their share is judged before the end of the file.
 const JUDGED_EARLY: u64 = 1000;
 /// Later ones are only counted.
 const REPORTED: u64 = 20;
 
 pub(crate) struct DataFile {
-    path: PathBuf,
-    /// `None` for libsvm.
-    layout: Option<Layout>,
+    /// Never empty.
+    parts: Vec<Part>,
     labels: Labels,
+    kinds: Kinds,
+    /// The part that is being read, and its lines.
+    at: usize,
     lines: Lines,
     /// Of the first pass, and `None` after it, so that each line is reported once.
     tally: Option<Tally>,
     /// Where some entries are, and how many there are. Empty and 0 without an index.
-    marks: BTreeMap<u64, Mark>,
+    marks: BTreeMap<u64, (usize, Mark)>,
     entries: u64,
 }
 
-#[derive(Default)]
-struct Tally {
-    lines: u64,
-    bad: u64,
-    first: Option<String>,
-}
-
 impl DataFile {
-    /// Opens the training file and the test file, and fails now if either cannot work.
+    /// Opens the training files and the test files, and fails now if any cannot work.
     pub(crate) fn open(options: &Files) -> Result<(Self, Option<Self>)> {
-        let (path, labels) = (&options.train, Labels::new(options.positive.as_deref()));
-        let sample = Lines::sample(path)?;
-        let is_libsvm = match options.format {
-            Some(format) => format == Format::Libsvm,
-            None => libsvm::fits(sample.iter().map(|(_, line)| line.as_slice())),
-        };
-        if is_libsvm
-            && (options.label.is_some()
-                || !options.ignore.is_empty()
-                || !options.categorical.is_empty())
-        {
-            return Err(in_file(
-                path,
-                "a libsvm file has no columns for --label, --ignore or --categorical",
-            ));
-        }
-        let layout = (!is_libsvm).then(|| Layout::find(&sample, options, &labels));
-        let train = Self::new(
-            path,
-            layout.transpose().map_err(|why| in_file(path, why))?,
-            &labels,
-            &sample,
-        )?;
+        let labels = Labels::new(options.positive.as_deref());
+        let mut train = Self::new(parts::of_training(options, &labels)?, &labels)?;
+        train.kinds = train.survey()?;
         train.check_has_positive(options.positive.as_deref())?;
-        let test = options.test.as_ref().map(|path| {
-            let sample = Lines::sample(path)?;
-            let layout = train.layout.as_ref().map(|layout| layout.adapt(&sample, &labels));
-            Self::new(path, layout.transpose().map_err(|why| in_file(path, why))?, &labels, &sample)
-        });
-        let test = test.transpose()?;
-        Ok((train, test))
+        train.rewind()?;
+        if options.test.is_empty() {
+            return Ok((train, None));
+        }
+        let test = Self::new(parts::of_test(options, &labels, &train.parts[0])?, &labels)?;
+        let test = Self { kinds: train.kinds.clone(), ..test };
+        Ok((train, Some(test)))
     }
 
-    fn new(
-        path: &Path,
-        layout: Option<Layout>,
-        labels: &Labels,
-        sample: &[(u64, Vec<u8>)],
-    ) -> Result<Self> {
-        let (lines, tally) = (Lines::open(path)?, Some(Tally::default()));
-        let (labels, marks) = (labels.clone(), BTreeMap::new());
-        let file = Self { path: path.to_owned(), layout, labels, lines, tally, marks, entries: 0 };
-        let mut start = Tally::default();
-        for (number, line) in sample.iter().filter(|(number, line)| file.is_entry(*number, line)) {
-            let parsed = file.parse(line, &mut Examples::default());
-            start.count(parsed.err().map(|why| format!("{}:{number}: {why}", path.display())));
+    fn new(parts: Vec<Part>, labels: &Labels) -> Result<Self> {
+        let (lines, tally) = (Lines::open(&parts[0].path)?, Some(Tally::default()));
+        let (labels, kinds, marks) = (labels.clone(), Kinds::default(), BTreeMap::new());
+        Ok(Self { parts, labels, kinds, at: 0, lines, tally, marks, entries: 0 })
+    }
+
+    /// It goes on from one file to the next, so that their sizes decide nothing.
+    fn survey(&mut self) -> Result<Kinds> {
+        let Some(layout) = self.parts[0].layout.clone() else { return Ok(Kinds::default()) };
+        let (mut survey, mut bytes) = (Survey::new(&layout), 0);
+        for _ in usize::from(layout.has_header())..SAMPLE_LINES {
+            if bytes >= SAMPLE_BYTES || !self.advance()? {
+                break;
+            }
+            bytes += self.lines.line().len();
+            if let Some(layout) = &self.parts[self.at].layout {
+                survey.add(layout, &self.lines);
+            }
         }
-        match start {
-            Tally { lines: 0, .. } => Err(in_file(path, "the file has no records")),
-            Tally { lines, bad, .. } if bad * 2 > lines => Err(start.failure()),
-            _ => Ok(file),
-        }
+        Ok(survey.finish(&layout))
     }
 
     /// A wrong `--label` or `--positive` would otherwise train a model in which nobody clicks.
-    fn check_has_positive(&self, positive: Option<&str>) -> Result<()> {
-        let mut lines = Lines::open(&self.path)?;
-        while lines.advance()? {
-            if self.parse(lines.line(), &mut Examples::default()) == Ok(true) {
+    fn check_has_positive(&mut self, positive: Option<&str>) -> Result<()> {
+        self.rewind()?;
+        while self.advance()? {
+            if self.parse(&mut Examples::default()) == Ok(true) {
                 return Ok(());
             }
         }
         let wanted = positive.map_or("is 1".into(), |it| format!("matches --positive {it:?}"));
-        Err(in_file(&self.path, format!("no label {wanted}; found {}", self.describe_layout())))
+        let (name, layout) = (self.name(), self.describe_layout());
+        Err(Error::Input(format!("{name}: no label {wanted}; found {layout}")))
+    }
+
+    fn name(&self) -> String {
+        parts::name(self.parts.iter().map(|part| &part.path))
     }
 
     fn describe_layout(&self) -> String {
-        self.layout.as_ref().map_or("libsvm format".into(), Layout::describe)
+        let layout = self.parts[0].layout.as_ref();
+        layout.map_or("libsvm format".into(), |layout| layout.describe(&self.kinds))
     }
 
     pub(crate) fn describe(&self) -> String {
-        format!("{}: {}", self.path.display(), self.describe_layout())
+        let doubts = self.kinds.doubts.iter().map(|doubt| format!("\nwarning: {doubt}"));
+        format!("{}: {}{}", self.name(), self.describe_layout(), String::from_iter(doubts))
     }
 
-    /// False for the header and for comments.
-    fn is_entry(&self, number: u64, line: &[u8]) -> bool {
-        self.layout
-            .as_ref()
-            .map_or_else(|| !libsvm::is_comment(line), |layout| layout.header_line != Some(number))
+    fn open_part(&mut self, at: usize) -> Result<()> {
+        (self.lines, self.at) = (Lines::open(&self.parts[at].path)?, at);
+        Ok(())
     }
 
-    fn parse(&self, line: &[u8], into: &mut Examples) -> std::result::Result<bool, String> {
-        match &self.layout {
-            Some(layout) => layout.parse(line, &self.labels, into),
-            None => libsvm::parse(line, &self.labels, into),
+    /// Moves to the next entry. False at the end of the last file.
+    fn advance(&mut self) -> Result<bool> {
+        loop {
+            while self.lines.advance()? {
+                if self.parts[self.at].is_entry(self.lines.number(), self.lines.line()) {
+                    return Ok(true);
+                }
+            }
+            if self.at + 1 == self.parts.len() {
+                return Ok(false);
+            }
+            self.open_part(self.at + 1)?;
         }
     }
 
+    fn parse(&self, into: &mut Examples) -> std::result::Result<bool, String> {
+        self.parts[self.at].parse(self.lines.line(), &self.labels, &self.kinds, into)
+    }
+
     fn read(&mut self, into: &mut Examples) -> Result<()> {
-        let parsed = self.parse(self.lines.line(), into);
+        let parsed = self.parse(into);
         match parsed {
             Ok(label) => into.end_record(label),
             Err(_) => into.drop_features(),
@@ -147,24 +138,22 @@ impl DataFile {
 
 impl Source for DataFile {
     fn rewind(&mut self) -> Result<()> {
-        self.lines = Lines::open(&self.path)?;
-        Ok(())
+        self.open_part(0)
     }
 
     fn next(&mut self, into: Option<&mut Examples>) -> Result<bool> {
-        while self.lines.advance()? {
-            if self.is_entry(self.lines.number(), self.lines.line()) {
-                return into.map_or(Ok(()), |into| self.read(into)).map(|()| true);
-            }
+        if self.advance()? {
+            into.map_or(Ok(()), |into| self.read(into)).map(|()| true)
+        } else {
+            self.end_pass().map(|()| false)
         }
-        self.end_pass().map(|()| false)
     }
 
     fn index(&mut self, every: u64) -> Result<u64> {
         self.rewind()?;
         for entry in 0.. {
             if entry % every == 0 {
-                self.marks.insert(entry, self.lines.mark()?);
+                self.marks.insert(entry, (self.at, self.lines.mark()));
             }
             self.entries = entry;
             if !self.next(None)? {
@@ -175,7 +164,11 @@ impl Source for DataFile {
     }
 
     fn seek(&mut self, entry: u64) -> Result<()> {
-        self.lines.seek(self.marks[&entry])
+        let (at, mark) = self.marks[&entry];
+        if at != self.at {
+            self.open_part(at)?;
+        }
+        self.lines.seek(mark)
     }
 
     fn end_pass(&mut self) -> Result<()> {
@@ -185,40 +178,14 @@ impl Source for DataFile {
             tally.lines = tally.lines.max(self.entries);
             tally.judge(TOLERATED)?;
             if tally.bad > REPORTED {
-                eprintln!(
-                    "warning: {}: {} lines were skipped in all",
-                    self.path.display(),
-                    tally.bad
-                );
+                eprintln!("warning: {}: {} lines were skipped in all", self.name(), tally.bad);
             }
         }
         Ok(())
     }
 }
 
-impl Tally {
-    fn count(&mut self, flaw: Option<String>) {
-        self.lines += 1;
-        self.bad += u64::from(flaw.is_some());
-        self.first = self.first.take().or(flaw);
-    }
-
-    fn judge(&self, tolerated: u64) -> Result<()> {
-        if self.bad > tolerated && self.bad * 100 > self.lines {
-            Err(self.failure())
-        } else {
-            Ok(())
-        }
-    }
-
-    fn failure(&self) -> Error {
-        let Self { lines, bad, first } = self;
-        Error::Input(format!(
-            "{bad} of {lines} lines are no records; the first is {}",
-            first.as_deref().unwrap_or("")
-        ))
-    }
-}
-
+#[cfg(test)]
+mod properties;
 #[cfg(test)]
 mod tests;

@@ -11,7 +11,7 @@ pub(crate) fn is_missing(text: &[u8]) -> bool {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Labels {
-    /// In its plain form; `None` takes 0 and 1, or -1 and 1.
+    /// In its plain form; `None` takes 0 and 1, -1 and 1, or false and true.
     positive: Option<String>,
 }
 
@@ -25,6 +25,8 @@ impl Labels {
             return match number(text).or_else(|| number(plain(text).as_bytes())) {
                 Some(1.0) => Ok(true),
                 Some(0.0 | -1.0) => Ok(false),
+                _ if text.eq_ignore_ascii_case(b"true") => Ok(true),
+                _ if text.eq_ignore_ascii_case(b"false") => Ok(false),
                 _ => Err(format!(
                     "the label {} is not 0, 1 or -1; see --label and --positive",
                     quoted(text)
@@ -73,12 +75,13 @@ mod tests {
     }
 
     #[test]
-    fn without_a_positive_value_only_binary_numbers_are_labels() {
+    fn without_a_positive_value_only_binary_numbers_and_truth_values_are_labels() {
         let labels = Labels::new(None);
         for (text, label) in [("1", true), ("+1", true), ("1.0", true), ("0", false), ("-1", false)]
         {
             assert_eq!(labels.read(text.as_bytes()), Ok(label), "{text}");
         }
+        assert_eq!([labels.read(b"True"), labels.read(b"false")], [Ok(true), Ok(false)]);
         assert!(labels.read(b"2").is_err() && labels.read(b"yes").is_err());
     }
 }

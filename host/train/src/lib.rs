@@ -8,12 +8,18 @@ mod labels;
 mod libsvm;
 mod lines;
 mod model;
+mod parts;
+mod paths;
 mod pieces;
 mod progress;
+mod rows;
 mod score;
+#[cfg(test)]
+mod seeded;
 mod shares;
 mod source;
 mod synthetic;
+mod tally;
 mod training;
 
 use std::path::PathBuf;
@@ -41,8 +47,9 @@ pub enum Data {
 /// A column is a header name, or a number from 1.
 #[derive(Clone, Debug, Default)]
 pub struct Files {
-    pub train: PathBuf,
-    pub test: Option<PathBuf>,
+    /// Paths or patterns. Their files are read as one.
+    pub train: Vec<PathBuf>,
+    pub test: Vec<PathBuf>,
     /// `None` finds it from the content.
     pub format: Option<Format>,
     pub label: Option<String>,
@@ -55,6 +62,7 @@ pub struct Files {
 pub enum Format {
     Csv,
     Libsvm,
+    Parquet,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,31 +1,29 @@
-//! Reads a text file line by line, in bounded memory.
+//! Reads a file line by line, in bounded memory. A Parquet file's rows count as lines.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use sateen_spec::Text;
+
+use crate::rows::Rows;
 use crate::{Error, Result};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
 /// The start of a file, from which its layout is found.
-const SAMPLE_LINES: usize = 1000;
-const SAMPLE_BYTES: usize = 64 << 20;
-
-/// Starts of files that are not plain UTF-8 text, and what to tell the user.
-const FOREIGN: [(&[u8], &str); 5] = [
-    (b"\x1f\x8b", "it is compressed with gzip; unpack it first"),
-    (b"PK\x03\x04", "it is a zip archive or a spreadsheet; save it as CSV"),
-    (b"PAR1\x15", "it is a Parquet file; save it as CSV"),
-    (b"\xff\xfe", "it is UTF-16 text; save it as UTF-8"),
-    (b"\xfe\xff", "it is UTF-16 text; save it as UTF-8"),
-];
+pub(crate) const SAMPLE_LINES: usize = 1000;
+pub(crate) const SAMPLE_BYTES: usize = 64 << 20;
 
 pub(crate) struct Lines {
     path: PathBuf,
-    file: BufReader<File>,
+    origin: Origin,
     line: Vec<u8>,
     /// Of the current line, from 1.
     number: u64,
+}
+
+enum Origin {
+    Text(Text),
+    Parquet(Box<Rows>),
 }
 
 /// A place between two lines.
@@ -35,90 +33,118 @@ pub(crate) struct Mark {
     number: u64,
 }
 
+/// The start of a file.
+#[derive(Default)]
+pub(crate) struct Sample {
+    /// With their numbers. The names of a Parquet file's columns are line 0.
+    pub(crate) lines: Vec<(u64, Vec<u8>)>,
+    pub(crate) is_parquet: bool,
+    /// The columns whose values fit in no field, and are left empty.
+    pub(crate) nested: Vec<usize>,
+}
+
+impl Origin {
+    fn open(path: &Path) -> io::Result<Self> {
+        let metadata = fs::metadata(path)?;
+        if metadata.is_dir() {
+            let pattern = path.join("*");
+            Err(io::Error::other(format!("it is a folder; {pattern:?} names its files")))
+        } else if !metadata.is_file() {
+            Err(io::Error::other("not a regular file, which every trainer could read again"))
+        } else if let Some(rows) = Rows::open(path)? {
+            Ok(Self::Parquet(Box::new(rows)))
+        } else {
+            Text::open(path).map(Self::Text)
+        }
+    }
+}
+
 impl Lines {
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let open = || {
-            if !fs::metadata(path)?.is_file() {
-                return Err(io::Error::other(
-                    "not a regular file, which every trainer could read again",
-                ));
-            }
-            let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
-            let start = file.fill_buf()?;
-            if let Some((_, advice)) = FOREIGN.iter().find(|(magic, _)| start.starts_with(magic)) {
-                return Err(io::Error::other(*advice));
-            }
-            if start.contains(&b'\r') && !start.contains(&b'\n') {
-                return Err(io::Error::other(
-                    "its lines end in a carriage return alone; save it with LF or CRLF",
-                ));
-            }
-            if start.starts_with("\u{feff}".as_bytes()) {
-                file.consume(3);
-            }
-            Ok(file)
-        };
-        let file = open().map_err(|error| in_file(path, error))?;
-        Ok(Self { path: path.to_owned(), file, line: Vec::new(), number: 0 })
+        let origin = Origin::open(path).map_err(|error| in_file(path, error))?;
+        Ok(Self { path: path.to_owned(), origin, line: Vec::new(), number: 0 })
     }
 
-    /// The first lines of a file, with their numbers.
-    pub(crate) fn sample(path: &Path) -> Result<Vec<(u64, Vec<u8>)>> {
-        let (mut lines, mut sample, mut bytes) = (Self::open(path)?, Vec::new(), 0);
-        while sample.len() < SAMPLE_LINES && bytes < SAMPLE_BYTES && lines.advance()? {
-            bytes += lines.line.len();
-            sample.push((lines.number, lines.line().to_vec()));
+    pub(crate) fn sample(path: &Path) -> Result<Sample> {
+        let (mut lines, mut sample, mut bytes) = (Self::open(path)?, Sample::default(), 0);
+        if let Origin::Parquet(rows) = &lines.origin {
+            let lines = vec![(0, rows.header())];
+            sample = Sample { lines, is_parquet: true, nested: rows.nested() };
         }
-        if sample.is_empty() { Err(in_file(path, "the file is empty")) } else { Ok(sample) }
+        while sample.lines.len() < SAMPLE_LINES && bytes < SAMPLE_BYTES && lines.advance()? {
+            bytes += lines.line.len();
+            sample.lines.push((lines.number, lines.line.clone()));
+        }
+        Ok(sample)
     }
 
     /// Moves to the next line that is not blank. False at the end.
     pub(crate) fn advance(&mut self) -> Result<bool> {
         loop {
-            self.line.clear();
-            self.number += 1;
-            let read = (&mut self.file).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut self.line);
-            match read.map_err(|error| in_file(&self.path, error))? as u64 {
-                0 => return Ok(false),
-                bytes if bytes > MAX_LINE_BYTES => {
-                    return Err(Error::Input(format!(
-                        "{}: a line can hold at most {} MiB",
-                        self.place(),
-                        MAX_LINE_BYTES >> 20
-                    )));
-                }
-                _ if self.line.trim_ascii().is_empty() => {}
-                _ => return Ok(true),
+            let read = match &mut self.origin {
+                Origin::Text(text) => text.read_line(&mut self.line, MAX_LINE_BYTES),
+                Origin::Parquet(rows) => rows.read_line(&mut self.line, MAX_LINE_BYTES),
+            };
+            if matches!(read, Ok(0)) {
+                return Ok(false);
             }
+            self.number += 1;
+            let problem = match read {
+                Err(error) => error.to_string(),
+                Ok(bytes) if bytes > MAX_LINE_BYTES => {
+                    format!("a line can hold at most {} MiB", MAX_LINE_BYTES >> 20)
+                }
+                _ if self.line.trim_ascii().is_empty() => continue,
+                _ => return Ok(true),
+            };
+            return Err(Error::Input(format!("{}: {problem}", self.place())));
         }
     }
 
     /// After the current line.
-    pub(crate) fn mark(&mut self) -> Result<Mark> {
-        let offset = self.file.stream_position().map_err(|error| in_file(&self.path, error))?;
-        Ok(Mark { offset, number: self.number })
+    pub(crate) fn mark(&self) -> Mark {
+        let offset = if let Origin::Text(text) = &self.origin { text.offset() } else { 0 };
+        Mark { offset, number: self.number }
     }
 
+    /// Where a file cannot jump, this reads on, and starts anew only to go back. Pieces are handed
+    /// out in order, so that is once in an epoch.
     pub(crate) fn seek(&mut self, Mark { offset, number }: Mark) -> Result<()> {
-        self.number = number;
-        let sought = self.file.seek(SeekFrom::Start(offset));
-        sought.map(drop).map_err(|error| in_file(&self.path, error))
+        let jumped = match &mut self.origin {
+            Origin::Text(text) => text.seek(offset),
+            Origin::Parquet(rows) => rows.seek(number).map(|()| true),
+        };
+        if jumped.map_err(|error| in_file(&self.path, error))? {
+            self.number = number;
+        } else if self.number > number {
+            *self = Self::open(&self.path)?;
+        }
+        // A mark is after a line that is not blank, or at the start, so this cannot pass it.
+        while self.number < number {
+            if !self.advance()? {
+                return Err(in_file(&self.path, "the file has shrunk"));
+            }
+        }
+        Ok(())
     }
 
     /// Without its line ending.
     pub(crate) fn line(&self) -> &[u8] {
-        let line = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
-        line.strip_suffix(b"\r").unwrap_or(line)
+        &self.line
     }
 
     pub(crate) fn number(&self) -> u64 {
         self.number
     }
 
-    /// `FILE:LINE`.
     pub(crate) fn place(&self) -> String {
-        format!("{}:{}", self.path.display(), self.number)
+        place(&self.path, matches!(self.origin, Origin::Parquet(_)), self.number)
     }
+}
+
+/// `FILE:LINE`, or `FILE, row ROW`.
+pub(crate) fn place(path: &Path, is_parquet: bool, number: u64) -> String {
+    format!("{}{}{number}", path.display(), if is_parquet { ", row " } else { ":" })
 }
 
 pub(crate) fn in_file(path: &Path, message: impl std::fmt::Display) -> Error {

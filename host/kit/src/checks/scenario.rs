@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
@@ -11,10 +9,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use sateen_model::{ContainerId, Resources};
 use sateen_sandbox::handler::ServerView;
+use sateen_spec::read_document;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub(super) const BUILT_IN: &str = r#"
 nodes = [
@@ -103,17 +100,8 @@ fn millicpus(cpus: Option<f64>) -> Option<u64> {
 
 impl Scenario {
     pub(super) fn read(path: &Path) -> Result<Self, String> {
-        let mut text = String::new();
-        let read =
-            File::open(path).and_then(|it| it.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
-        let parsed = match read {
-            Ok(bytes) if bytes as u64 > MAX_FILE_BYTES => {
-                Err("a scenario can hold at most 1 MiB".into())
-            }
-            Ok(_) => Self::parse(&text),
-            Err(error) => Err(error.to_string()),
-        };
-        parsed.map_err(|why| format!("{}: {why}", path.display()))
+        let text = read_document(path, "scenario").map_err(|error| error.to_string());
+        text.and_then(|text| Self::parse(&text)).map_err(|why| format!("{}: {why}", path.display()))
     }
 
     pub(super) fn parse(text: &str) -> Result<Self, String> {

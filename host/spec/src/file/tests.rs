@@ -1,6 +1,7 @@
 use sateen_model::Setting;
 
 use super::*;
+use crate::seeded::{for_seeds, pick};
 
 const SMALLEST: &str = "name = \"j\"\n[groups.w]\ncommand = [\"true\"]\n";
 
@@ -122,6 +123,9 @@ fn each_fault_is_named_with_its_line() {
             ":6: `optimizers.a.params.lr` must be a finite",
         ),
         ("[checkpoint]", ":4: `checkpoint` has nothing to save"),
+        ("instances\u{a0}= 2", "the line has a no-break space"),
+        ("ready = “started”", "the line has curly quotes"),
+        ("```", "remove the code fence"),
         ("\n\nx = = 1", "job.toml:6: not valid TOML"),
     ];
     for (more, expected) in cases {
@@ -141,4 +145,140 @@ fn a_wrong_override_is_quoted() {
 #[test]
 fn all_faults_are_reported_at_once() {
     assert_eq!(parse("instances = 0\nsevice = true", &[]).unwrap_err().lines().count(), 2);
+}
+
+#[test]
+fn a_file_past_a_limit_is_refused_with_its_line() {
+    let keys = |count: usize| String::from_iter((0..count).map(|key| format!("K{key} = ''\n")));
+    assert_eq!(parse(&format!("[env]\n{}", keys(4096)), &[]).unwrap().env.len(), 4096);
+    let dotted = format!("{{ {}a = ", "a.".repeat(70));
+    let cases = [
+        (format!("[env]\n{}", keys(4097)), "job.toml:4: a table can have at most 4096 keys"),
+        (format!("{} = 1", "k".repeat(1025)), "job.toml:4: a key can have at most 1024 bytes"),
+        (format!("x = {}{}", "[".repeat(40), "]".repeat(40)), ":4: tables and lists can be"),
+        (format!("x = {}1{}", dotted.repeat(70), "}".repeat(70)), ":4: tables and lists can be"),
+        (format!("x = {}", "[".repeat(100_000)), "job.toml:4: not valid TOML"),
+        (format!("{}a = 1", "a.".repeat(100_000)), "not valid TOML"),
+    ];
+    for (more, expected) in cases {
+        let message = parse(&more, &[]).unwrap_err();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+const KEYS: [&str; 16] = [
+    "training.mode",
+    "training.seed",
+    "training.timeout",
+    "servers.instances",
+    "servers.replicas",
+    "servers.memory",
+    "servers.reserved_memory",
+    "checkpoint.every",
+    "checkpoint.keep",
+    "logs.file_size",
+    "env.A",
+    "cluster.nodes",
+    "coordination.zookeeper",
+    "groups.x.command",
+    "optimizers.default.params.lr",
+    "secrets.a",
+];
+const VALUES: [&str; 20] = [
+    "0",
+    "1",
+    "3",
+    "-1",
+    "4294967296",
+    "99999999999999999999",
+    "0.5",
+    "nan",
+    "true",
+    "2026-01-01",
+    "''",
+    "'async'",
+    "'90s'",
+    "'1GiB'",
+    "'zk:2181/é'",
+    "[]",
+    "['a', 'b']",
+    "[{ name = 'a', cpus = 1e300 }]",
+    "{ env = 'A' }",
+    "{}",
+];
+
+#[test]
+fn an_override_gives_the_job_that_the_same_line_in_the_file_gives() {
+    let valid = std::cell::Cell::new(0);
+    for_seeds(2000, |random| {
+        let (key, value) = (pick(random, &KEYS), pick(random, &VALUES));
+        let text = format!("{key} = {value}\n{SMALLEST}");
+        if let Ok(file) = JobFile::parse("job.toml", &text, Path::new("/jobs"), &[]) {
+            assert_eq!(parse("", &[&format!("{key}={value}")]), Ok(file.job));
+            valid.set(valid.get() + 1);
+        }
+    });
+    assert!(valid.get() > 100);
+}
+
+#[test]
+fn a_mangled_file_or_override_gives_a_job_or_problems_with_their_places() {
+    let mangle = |random: &mut fastrand::Rng, text: String| {
+        let mut letters: Vec<char> = text.chars().collect();
+        for _ in 0..random.u8(..3) {
+            let at = random.usize(..letters.len());
+            let stray = pick(random, &['"', '\'', '[', '{', '.', '=', '\\', '\n', '\0', '“', '9']);
+            letters.splice(at..at + random.usize(..2), random.bool().then_some(stray));
+        }
+        String::from_iter(letters)
+    };
+    for_seeds(3000, |random| {
+        let mut line = || format!("{} = {}", pick(random, &KEYS), pick(random, &VALUES));
+        let (text, assignment) = (format!("{}\n{}\n{SMALLEST}", line(), line()), line());
+        let (text, overrides) = (mangle(random, text), [mangle(random, assignment)]);
+        let Err(Problems(problems)) = JobFile::parse("f", &text, Path::new("/"), &overrides) else {
+            return;
+        };
+        assert!(!problems.is_empty());
+        for Problem { place, message } in problems {
+            let line = place.strip_prefix("f:").and_then(|line| line.parse::<usize>().ok());
+            let is_line = line.is_some_and(|line| line <= text.split('\n').count());
+            assert!(is_line || place == format!("--set {}", overrides[0]), "{place}: {message}");
+        }
+    });
+}
+
+#[test]
+fn sizes_and_times_are_exact_within_their_ranges_and_refused_beyond() {
+    let sizes = [("B", 1), ("kB", 1000), ("MB", 1_000_000), ("MiB", 1 << 20), ("TiB", 1 << 40)];
+    let times = [("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000)];
+    for_seeds(2000, |random| {
+        let (count, space) = (random.u64(..) >> random.u32(..64), pick(random, &["", " "]));
+        let (unit, bytes): (_, u64) = pick(random, &sizes);
+        let size = count.checked_mul(bytes).filter(|size| (1 << 20..=1 << 50).contains(size));
+        let job = parse("", &[&format!("logs.file_size={count}{space}{unit}")]);
+        assert_eq!(job.ok().map(|job| job.logs.file_bytes), size);
+
+        let (unit, millis): (_, u64) = pick(random, &times);
+        let time = count.checked_mul(millis).map(Duration::from_millis);
+        let time = time.filter(|time| !time.is_zero() && *time <= crate::LONGEST_TIME);
+        let job = parse("", &[&format!("training.timeout={count}{space}{unit}")]);
+        assert_eq!(job.ok().map(|job| job.timeout), time);
+    });
+}
+
+#[test]
+fn any_text_for_a_size_or_a_time_is_in_range_or_refused_by_name() {
+    let parts = ["1", "0", "18446744073709551615", ".", ",", "-", "e", " ", "s", "ns", "GiB", "µ"];
+    for_seeds(3000, |random| {
+        let text = String::from_iter((0..random.u8(..6)).map(|_| pick(random, &parts)));
+        let key = pick(random, &["logs.file_size", "training.timeout"]);
+        match parse("", &[&format!("{key}={text}")]) {
+            Ok(job) => {
+                assert!((1 << 20..=1 << 50).contains(&job.logs.file_bytes));
+                assert!((Duration::from_millis(1)..=crate::LONGEST_TIME).contains(&job.timeout));
+            }
+            Err(message) => assert!(message.contains(&format!("`{key}` must be")), "{message}"),
+        }
+    });
 }

@@ -4,9 +4,13 @@
 //! quote after `, `, and one stray quote would swallow the lines after it, where here it costs one.
 
 use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::lines::number;
+
+/// A field takes far more memory than the separator that makes it.
+const MAX_FIELDS: usize = 1 << 16;
 
 pub(super) type Fields<'a> = Vec<Cow<'a, [u8]>>;
 
@@ -20,6 +24,8 @@ const SEPARATORS: [Separator; 5] =
 const SPACES: Separator = Separator(" ");
 
 impl Separator {
+    pub(super) const COMMA: Self = Self(",");
+
     /// The separator that cuts most lines into equally many fields, and that number.
     pub(super) fn find(lines: &[&[u8]]) -> Option<(Self, usize)> {
         let tried = SEPARATORS.map(|separator| (separator, separator.usual_fields(lines)));
@@ -32,14 +38,14 @@ impl Separator {
             tried.into_iter().filter(|(_, (_, lines))| *lines > 0 && lines * 10 >= most_lines * 9);
         // Commas inside fields can be as regular as separators, but a header has none of them.
         let rank = |&(separator, fields): &(Self, usize)| {
-            let first = lines.iter().filter_map(|line| separator.split(line).ok()).next();
-            (first.is_some_and(|first| first.len() == fields), separator.0 == "\t", fields)
+            let mut rows = lines.iter().filter_map(|line| separator.split(line).ok());
+            (Reverse(rows.position(|row| row.len() == fields)), separator.0 == "\t", fields)
         };
         close.map(|(separator, (fields, _))| (separator, fields)).max_by_key(rank)
     }
 
     /// The commonest number of fields above one, and how many lines have it.
-    fn usual_fields(self, lines: &[&[u8]]) -> (usize, usize) {
+    pub(super) fn usual_fields(self, lines: &[&[u8]]) -> (usize, usize) {
         let mut counts: BTreeMap<usize, usize> = BTreeMap::new();
         for fields in
             lines.iter().filter_map(|line| self.split(line).ok()).filter(|fields| fields.len() > 1)
@@ -47,6 +53,20 @@ impl Separator {
             *counts.entry(fields.len()).or_default() += 1;
         }
         counts.into_iter().max_by_key(|(_, lines)| *lines).unwrap_or((0, 0))
+    }
+
+    /// Whether the line could fail to be split for its number of fields.
+    pub(super) fn is_too_wide(line: &[u8]) -> bool {
+        let count = |separator: &Self| {
+            line.iter().filter(|byte| **byte == separator.0.as_bytes()[0]).count()
+        };
+        SEPARATORS.iter().chain([&SPACES]).any(|separator| count(separator) >= MAX_FIELDS)
+    }
+
+    /// Spreadsheets save an empty row as its separators.
+    pub(super) fn is_blank(self, line: &[u8]) -> bool {
+        let is_filler = |byte: &u8| b" \t\"".contains(byte) || self.0.as_bytes().contains(byte);
+        line.iter().all(is_filler)
     }
 
     pub(super) fn name(self) -> String {
@@ -65,12 +85,13 @@ impl Separator {
             let end = (0..rest.len())
                 .find(|&at| rest[at] == separator[0] && rest[at..].starts_with(separator));
             let bare = rest[..end.unwrap_or(rest.len())].trim_ascii();
-            fields.push(match quoted {
+            let field = match quoted {
                 Some((text, _)) => Cow::Owned([text.trim_ascii(), bare].concat()),
-                None if self.0 == ";" => with_decimal_point(bare),
                 None => Cow::Borrowed(bare),
-            });
+            };
+            fields.push(if self.0 == ";" { with_decimal_point(field) } else { field });
             match end {
+                Some(_) if fields.len() == MAX_FIELDS => return Err(too_wide()),
                 Some(end) => rest = &rest[end + separator.len()..],
                 None => return Ok(fields),
             }
@@ -78,12 +99,16 @@ impl Separator {
     }
 }
 
+pub(super) fn too_wide() -> String {
+    format!("a line can have at most {MAX_FIELDS} fields")
+}
+
 /// Files have semicolons where the comma is the decimal sign.
-fn with_decimal_point(field: &[u8]) -> Cow<'_, [u8]> {
+fn with_decimal_point(field: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
     let pointed = field.contains(&b',').then(|| {
         field.iter().map(|&byte| if byte == b',' { b'.' } else { byte }).collect::<Vec<u8>>()
     });
-    pointed.filter(|text| number(text).is_some()).map_or(Cow::Borrowed(field), Cow::Owned)
+    pointed.filter(|text| number(text).is_some()).map_or(field, Cow::Owned)
 }
 
 /// The text up to the closing quote, and what follows that. Two quotes stand for one.
@@ -106,6 +131,25 @@ fn unquote(mut rest: &[u8]) -> Result<(Vec<u8>, &[u8]), String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::seeded::{for_seeds, pick};
+
+    #[test]
+    fn fields_come_back_as_they_were_joined() {
+        let parts = ["a", "é", "\"", ",", ";", "\t", "|", "::", " "];
+        for_seeds(2000, |random| {
+            let separator = pick(random, &[&SEPARATORS[..], &[SPACES]].concat());
+            let (mut fields, mut written) = (Vec::new(), Vec::new());
+            for _ in 0..random.u8(1..6) {
+                let text = String::from_iter((0..random.u8(..4)).map(|_| pick(random, &parts)));
+                let is_bare = !text.is_empty() && text.chars().all(char::is_alphabetic);
+                let quoted = format!("\"{}\"", text.replace('"', "\"\""));
+                written.push(if is_bare && random.bool() { text.clone() } else { quoted });
+                fields.push(text.trim().as_bytes().to_vec());
+            }
+            let line = written.join(&format!("{}{}", separator.0, pick(random, &["", " "])));
+            assert_eq!(separator.split(line.as_bytes()).unwrap(), fields, "{line}");
+        });
+    }
 
     #[test]
     fn quotes_hide_separators() {
@@ -120,6 +164,7 @@ mod tests {
             ("a title, really\n1, x y, 2\n3, z w, 4\n5, u, 6", ",", 3),
             ("1,5;2,5;1\n2,5;3,5;0", ";", 3),
             (&format!("a;b;y{}", "\n1,5;2,5;1,0".repeat(20)), ";", 3),
+            (&format!("A title\na;b;y{}", "\n1,5;2,5;1,0".repeat(20)), ";", 3),
             ("1\t0,1,1\n0\t1,0,1", "\t", 2),
             ("a,b\t\t1\nc,d\te\t0", "\t", 3),
             ("1::0110912::9\n2::0110913::7", "::", 3),

@@ -1,45 +1,96 @@
-//! What the first lines of a delimited file show: its separator, its header and its columns' types.
+//! What the first lines of a delimited file show: its separator and its header.
 
 use sateen_spec::suggest;
 
-use super::fields::{Fields, Separator};
+use super::fields::{Fields, Separator, too_wide};
+use super::kinds::Counts;
 use crate::labels::{Labels, is_missing, plain};
-use crate::lines::number;
+use crate::lines::{Sample, number};
+
+/// Rows above a header that have as many fields as it has.
+const MAX_TITLE_ROWS: usize = 30;
+/// Bounds the memory for a very wide file.
+const MAX_FIELDS_KEPT: usize = 1 << 22;
+/// Files have two labels, or a few.
+const MAX_VALUES: usize = 16;
 
 pub(super) struct Head<'a> {
     pub(super) separator: Separator,
     pub(super) fields: usize,
-    /// The number of the first row's line.
+    /// The number of the first row's line, and its fields in their plain form.
     first_line: u64,
+    names: Vec<String>,
     /// The lines that have the usual number of fields. Never empty.
     rows: Vec<Fields<'a>>,
     has_header: bool,
 }
 
 impl<'a> Head<'a> {
-    pub(super) fn read(sample: &'a [(u64, Vec<u8>)]) -> Result<Self, String> {
-        let lines: Vec<&[u8]> = sample.iter().map(|(_, line)| line.as_slice()).collect();
-        let (separator, fields) = Separator::find(&lines).ok_or(
-            "found no comma, semicolon, tab, bar, `::` or space between a label and features",
-        )?;
-        let rows =
-            sample.iter().filter_map(|(number, line)| Some((*number, separator.split(line).ok()?)));
-        let usual = rows
-            .filter(|(_, row)| row.len() == fields && !row.iter().all(|field| field.is_empty()));
-        let (numbers, rows): (Vec<u64>, _) = usual.unzip();
-        let first_line = *numbers.first().ok_or("every field is empty")?;
-        Ok(Self { separator, fields, first_line, rows, has_header: false })
+    /// `likely` is the separator and the number of fields of a file that this one belongs with,
+    /// since a short file says little by itself.
+    pub(super) fn read(
+        sample: &'a Sample,
+        likely: Option<(Separator, usize)>,
+        labels: &Labels,
+    ) -> Result<Self, String> {
+        let lines: Vec<&[u8]> = sample.lines.iter().map(|(_, line)| line.as_slice()).collect();
+        let fits = |&(separator, fields): &(Separator, usize)| {
+            let (usual, count) = separator.usual_fields(&lines);
+            usual == fields && count * 2 > lines.len()
+        };
+        let (separator, fields) = if sample.is_parquet {
+            (Separator::COMMA, Separator::COMMA.split(lines[0])?.len())
+        } else if let Some(found) = likely.filter(fits).or_else(|| Separator::find(&lines)) {
+            found
+        } else if let Some((number, _)) =
+            sample.lines.iter().find(|it| Separator::is_too_wide(&it.1))
+        {
+            return Err(format!("line {number}: {}", too_wide()));
+        } else {
+            return Err(
+                "found no comma, semicolon, tab, bar, `::` or space between a label and features"
+                    .into(),
+            );
+        };
+        let filled =
+            sample.lines.iter().filter(|(number, line)| *number == 0 || !separator.is_blank(line));
+        let rows = filled.filter_map(|(number, line)| Some((*number, separator.split(line).ok()?)));
+        let usual = rows.filter(|(_, row)| row.len() == fields).take(MAX_FIELDS_KEPT / fields);
+        let (numbers, mut rows): (Vec<u64>, Vec<_>) = usual.unzip();
+        let titles = if sample.is_parquet { 0 } else { titles(&rows, labels) };
+        let first_line = *numbers.get(titles).ok_or("every field is empty")?;
+        rows.drain(..titles);
+        let names = rows[0].iter().map(|field| plain(field)).collect();
+        let has_header = sample.is_parquet || titles > 0;
+        Ok(Self { separator, fields, first_line, names, rows, has_header })
     }
 
     /// The column whose first field is `name`, regardless of case and spaces.
     pub(super) fn named(&self, name: &str) -> Option<usize> {
-        let first = &self.rows[0];
-        let exact = first.iter().position(|field| **field == *name.as_bytes());
-        exact.or_else(|| first.iter().position(|field| plain(field) == plain(name.as_bytes())))
+        let exact = self.rows[0].iter().position(|field| **field == *name.as_bytes());
+        let name = plain(name.as_bytes());
+        exact.or_else(|| self.names.iter().position(|own| *own == name))
     }
 
     pub(super) fn has_name(&self, column: usize, name: &str) -> bool {
-        self.rows[0].get(column).is_some_and(|field| plain(field) == plain(name.as_bytes()))
+        self.names.get(column).is_some_and(|own| *own == plain(name.as_bytes()))
+    }
+
+    /// The last column that has a name or a value.
+    pub(super) fn last_used(&self) -> usize {
+        (0..self.fields).rfind(|&at| self.rows.iter().any(|row| !row[at].is_empty())).unwrap_or(0)
+    }
+
+    /// The first few different values of a column.
+    pub(super) fn values(&self, column: usize) -> Vec<String> {
+        let mut values = Vec::new();
+        for row in &self.rows[usize::from(self.has_header)..] {
+            let value = String::from_utf8_lossy(&row[column]).into();
+            if values.len() < MAX_VALUES && !values.contains(&value) {
+                values.push(value);
+            }
+        }
+        values
     }
 
     pub(super) fn assume_header(&mut self) {
@@ -58,7 +109,10 @@ impl<'a> Head<'a> {
         self.named(given).ok_or_else(|| {
             let names: Vec<String> = (0..self.fields).map(|column| self.name(column)).collect();
             let hint = suggest(given, names.iter().map(String::as_str));
-            format!("{flag} {given}: line {} names no such column; {hint}", self.first_line)
+            match self.first_line {
+                0 => format!("{flag} {given}: there is no such column; {hint}"),
+                line => format!("{flag} {given}: line {line} names no such column; {hint}"),
+            }
         })
     }
 
@@ -69,8 +123,9 @@ impl<'a> Head<'a> {
         let is_label = labels.is_certain(&first[label])
             || is_missing(&first[label])
             || rest.iter().any(|row| plain(&row[label]) == name);
-        let has_number = (0..self.fields)
-            .any(|column| number(&first[column]).is_some() && is_numeric(rest, column));
+        let is_numeric = |at: usize| Counts::of(rest.iter().map(|row| &*row[at])).is_numeric();
+        let has_number =
+            (0..self.fields).any(|column| number(&first[column]).is_some() && is_numeric(column));
         self.has_header |= !is_label && !has_number;
     }
 
@@ -86,18 +141,21 @@ impl<'a> Head<'a> {
             (column + 1).to_string()
         }
     }
-
-    pub(super) fn is_numeric(&self, column: usize) -> bool {
-        is_numeric(&self.rows[usize::from(self.has_header)..], column)
-    }
 }
 
-/// Whether nine in ten of the values that are present are numbers. Codes with leading zeros, such
-/// as postcodes, are not.
-fn is_numeric(rows: &[Fields<'_>], column: usize) -> bool {
-    let present = rows.iter().map(|row| &*row[column]).filter(|field| !is_missing(field));
-    let is_code =
-        |field: &[u8]| field.len() > 2 && field[0] == b'0' && field.iter().all(u8::is_ascii_digit);
-    let numbers = present.clone().filter(|field| number(field).is_some()).count();
-    numbers * 10 >= present.clone().count() * 9 && !present.clone().any(is_code)
+/// How many rows are above the header. A spreadsheet pads a title with separators, so the header
+/// shows as a row that is fuller than all above it, and has only words that do not recur.
+fn titles(rows: &[Fields<'_>], labels: &Labels) -> usize {
+    let filled = |row: &Fields<'_>| row.iter().filter(|field| !field.is_empty()).count();
+    let is_header = |at: usize| {
+        let mut names = rows[at].iter().enumerate().filter(|(_, name)| !name.is_empty());
+        rows[..at].iter().all(|above| filled(above) < filled(&rows[at]))
+            && names.all(|(column, name)| {
+                let recurs = rows[at + 1..].iter().any(|row| row[column] == *name);
+                !labels.is_certain(name) && !is_missing(name) && !recurs
+            })
+    };
+    // The last row has nothing below it to differ from.
+    let candidates = rows.len().saturating_sub(1).min(MAX_TITLE_ROWS + 1);
+    (1..candidates).rfind(|&at| is_header(at)).unwrap_or(0)
 }

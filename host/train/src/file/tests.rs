@@ -1,6 +1,12 @@
 use std::fs;
+use std::io::Write;
+
+use flate2::write::GzEncoder;
+use tempfile::TempDir;
 
 use super::*;
+use crate::Format;
+use crate::rows::tests::PYARROW;
 
 const CLEAN: &str = "31,red,1\n47,blue,0\n?,red,0\n";
 
@@ -9,7 +15,7 @@ fn read(train: &str, test: &str, options: Files) -> std::result::Result<[Example
     let folder = tempfile::tempdir().unwrap();
     let paths = ["train", "test"].map(|name| folder.path().join(name));
     fs::write(&paths[0], train).and(fs::write(&paths[1], test)).unwrap();
-    let options = Files { train: paths[0].clone(), test: Some(paths[1].clone()), ..options };
+    let options = Files { train: paths[..1].into(), test: paths[1..].into(), ..options };
     let all = || {
         let (train, test) = DataFile::open(&options)?;
         let mut both = [Examples::default(), Examples::default()];
@@ -27,6 +33,42 @@ fn plain(text: &str) -> std::result::Result<Examples, String> {
     read(text, text, Files::default()).map(|[train, _]| train)
 }
 
+pub(super) fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+type Outcome<T> = std::result::Result<T, String>;
+
+/// The files are named 0, 1 and so on.
+fn open_with(files: &[impl AsRef<[u8]>], options: Files) -> Outcome<(DataFile, TempDir)> {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, bytes) in files.iter().enumerate() {
+        fs::write(folder.path().join(name.to_string()), bytes).unwrap();
+    }
+    let opened = DataFile::open(&Files { train: vec![folder.path().join("*")], ..options });
+    Ok((opened.map_err(|error| within(&folder, error))?.0, folder))
+}
+
+fn within(folder: &TempDir, text: impl ToString) -> String {
+    text.to_string().replace(&format!("{}/", folder.path().display()), "")
+}
+
+pub(super) fn open_files(files: &[impl AsRef<[u8]>]) -> Outcome<(DataFile, TempDir)> {
+    open_with(files, Files::default())
+}
+
+fn all_with(files: &[impl AsRef<[u8]>], options: Files) -> Outcome<Examples> {
+    let ((mut file, folder), mut examples) = (open_with(files, options)?, Examples::default());
+    while file.next(Some(&mut examples)).map_err(|error| within(&folder, error))? {}
+    Ok(examples)
+}
+
+pub(super) fn all(files: &[impl AsRef<[u8]>]) -> Outcome<Examples> {
+    all_with(files, Files::default())
+}
+
 fn positive(value: &str) -> Files {
     Files { positive: Some(value.into()), ..Files::default() }
 }
@@ -41,6 +83,9 @@ fn the_same_records_give_the_same_features_however_they_are_written() {
         "My data\nage\tcolour\tlabel\n31\tred\t1\n47\tblue\t0\n?\tred\t0\n",
         "31, red, 1\n47, blue, 0\n?, red, 0\n\n",
         "31,0;red;1,0\n47,0;blue;0,0\n?;red;0,0\n",
+        "31,red,1\r47,blue,0\r?,red,0\r",
+        "31,red,true,\n47,blue,false,\n?,red,false,\n,,,\n",
+        "Sales,,\nRows,3,\n,,\nage,colour,y\n31,red,1\n,,\n47,blue,0\n?,red,0\n",
         "31::red::1\n47::blue::0\n?::red::0\n",
     ] {
         assert_eq!(plain(text).as_ref(), Ok(&clean), "{text}");
@@ -108,7 +153,10 @@ fn a_few_bad_lines_are_skipped_and_many_are_an_error() {
 fn open(text: &str) -> (DataFile, tempfile::NamedTempFile) {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
-    (DataFile::open(&Files { train: file.path().into(), ..Files::default() }).unwrap().0, file)
+    (
+        DataFile::open(&Files { train: vec![file.path().into()], ..Files::default() }).unwrap().0,
+        file,
+    )
 }
 
 #[test]
@@ -160,25 +208,105 @@ fn what_cannot_work_is_refused_before_training() {
             "line 1 names no such column; did you mean `clicked`?",
         ),
         (read(CLEAN, CLEAN, label("4")), "--label 4: the columns go from 1 to 3"),
-        (
-            read(CLEAN, "1,1", Files::default()),
-            "test: it has 2 columns, and the training file has 3",
-        ),
+        (read(CLEAN, "1,1", Files::default()), "test: it has 2 columns, and train has 3"),
         (
             read(named, "age,clicked\n1,1", Files::default()),
-            "test: it lacks the training file's column `colour`",
+            "test: it lacks the column `colour` of train",
         ),
         (
             read(named, "colour,age,target\nred,31,1", Files::default()),
-            "test: its column 1 is `colour`, and the training file's is `age`",
+            "test: its column 1 is `colour`, and in train it is `age`",
         ),
         (read("1,a,0\n2,b,0", CLEAN, Files::default()), "train: no label is 1"),
         (read("1 1:1e30", CLEAN, Files::default()), "train:1: feature 1 is 1e30; scale it"),
         (read("1 1:1", CLEAN, label("1")), "a libsvm file has no columns"),
-        (read("1,a,1\r2,b,0\r", CLEAN, Files::default()), "carriage return alone"),
+        (
+            read(&"1,".repeat(1 << 16), CLEAN, Files::default()),
+            "line 1: a line can have at most 65536",
+        ),
+        (
+            read(CLEAN, &"1".repeat(17 << 20), Files::default()),
+            "test:1: a line can hold at most 16 MiB",
+        ),
     ];
     for (result, expected) in cases {
         let message = result.unwrap_err();
         assert!(message.contains(expected), "{message}");
     }
+}
+
+#[test]
+fn the_ids_of_features_are_those_in_saved_models() {
+    use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
+
+    let bucket = |bits: u64| hash(&(31f64.to_bits() >> (52 - bits)).to_le_bytes(), bits << 32);
+    assert_eq!(plain(CLEAN).unwrap().ids[..4], [bucket(1), bucket(4), bucket(10), hash(b"red", 1)]);
+}
+
+#[test]
+fn several_files_are_their_concatenation() {
+    let words = "word,y\n".to_owned() + &"a,0\n".repeat(5);
+    assert_eq!(
+        all(&["word,y\n7,1", "", "WORD;y", &words]),
+        all(&["7,1\n".to_owned() + &words[7..]])
+    );
+    assert_eq!(all(&["1,5;2,5;1\n1;2;0\n1;2;0", "1,5;2,5;1,0"]).unwrap().len(), 4);
+    assert_eq!(all_with(&["a,yes\nb,no", "c,no"], positive("yes")).unwrap().len(), 3);
+}
+
+#[test]
+fn files_that_do_not_fit_together_are_both_named() {
+    let cases = [
+        (["a,b,y\n1,2,1", "", "a,c,y\n1,2,1"], "2: its column 2 is `c`, and in 0 it is `b`"),
+        (["1,2,1", "a,b,y\n1,2,1", "b,a,y\n1,2,1"], "2: its column 1 is `b`, and in 1 it is `a`"),
+        (["a,b,y\n1,2,1", "a,y\n1,1", ""], "1: it has 2 columns, and 0 has 3"),
+        (["", "a,b,y", "a,b,y"], "0 and 2 more: the files have no records"),
+    ];
+    for (files, expected) in cases {
+        assert_eq!(all(&files).unwrap_err(), expected);
+    }
+    assert_eq!(all(&[b"1 1:1", PYARROW]).unwrap_err(), "1: it is Parquet, and 0 is libsvm");
+}
+
+#[test]
+fn an_archive_that_is_cut_off_late_is_an_error() {
+    let packed = gzip(CLEAN.repeat(20_000).as_bytes());
+    let message = all(&[&packed[..packed.len() - 4]]).unwrap_err();
+    assert!(message.starts_with("0:60001: the gzip data is cut off"), "{message}");
+}
+
+#[test]
+fn a_parquet_file_is_refused_with_its_column_or_row() {
+    let ignore = |names: &[&str]| Files {
+        ignore: names.iter().map(|it| it.to_string()).collect(),
+        ..Files::default()
+    };
+    let flat = ignore(&["tags", "point"]);
+    assert_eq!(all_with(&[PYARROW], flat.clone()).unwrap().len(), 2);
+    let cases = [
+        (ignore(&["tags"]), "0: column `point` is nested"),
+        (Files { label: Some("double".into()), ..flat.clone() }, "0, row 1: the label \"-2.5\""),
+        (
+            Files { format: Some(Format::Csv), ..flat },
+            "0: it is a Parquet file; leave out --format",
+        ),
+    ];
+    for (options, expected) in cases {
+        let message = all_with(&[PYARROW], options).unwrap_err();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn numbers_that_are_taken_as_names_are_pointed_out() {
+    let described = |text: &str, options| {
+        let (file, folder) = open_with(&[text], options).unwrap();
+        within(&folder, file.describe())
+    };
+    let text = "price\tday\ty\n3\t31.01.2024\t1\n1,234\t01.02.2024\t0";
+    let warned = described(text, Files::default());
+    assert_eq!(warned.lines().count(), 2);
+    assert!(warned.contains("warning: 0:3: \"1,234\" in column `price` is no plain"), "{warned}");
+    let options = Files { categorical: vec!["price".into()], ..Files::default() };
+    assert_eq!(described(text, options).lines().count(), 1);
 }
