@@ -180,7 +180,7 @@ const KEYS: [&str; 16] = [
     "env.A",
     "cluster.nodes",
     "coordination.zookeeper",
-    "groups.x.command",
+    "groups.w.instances",
     "optimizers.default.params.lr",
     "secrets.a",
 ];
@@ -212,7 +212,7 @@ fn an_override_gives_the_job_that_the_same_line_in_the_file_gives() {
     let valid = std::cell::Cell::new(0);
     for_seeds(2000, |random| {
         let (key, value) = (pick(random, &KEYS), pick(random, &VALUES));
-        let text = format!("{key} = {value}\n{SMALLEST}");
+        let text = format!("name = 'j'\ngroups.w.command = ['true']\n{key} = {value}");
         if let Ok(file) = JobFile::parse("job.toml", &text, Path::new("/jobs"), &[]) {
             assert_eq!(parse("", &[&format!("{key}={value}")]), Ok(file.job));
             valid.set(valid.get() + 1);
