@@ -4,6 +4,7 @@
 mod csv;
 mod examples;
 mod file;
+mod joining;
 mod labels;
 mod libsvm;
 mod lines;

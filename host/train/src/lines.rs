@@ -5,6 +5,7 @@ use std::{fs, io};
 
 use sateen_spec::Text;
 
+use crate::joining::Joining;
 use crate::rows::Rows;
 use crate::{Error, Result};
 
@@ -17,12 +18,12 @@ pub(crate) struct Lines {
     path: PathBuf,
     origin: Origin,
     line: Vec<u8>,
-    /// Of the current line, from 1.
+    /// Of the current line, from 1. Of the last, if several were joined.
     number: u64,
 }
 
 enum Origin {
-    Text(Text),
+    Text(Joining),
     Parquet(Box<Rows>),
 }
 
@@ -54,7 +55,7 @@ impl Origin {
         } else if let Some(rows) = Rows::open(path)? {
             Ok(Self::Parquet(Box::new(rows)))
         } else {
-            Text::open(path).map(Self::Text)
+            Text::open(path).map(Joining::new).map(Self::Text)
         }
     }
 }
@@ -82,7 +83,7 @@ impl Lines {
     pub(crate) fn advance(&mut self) -> Result<bool> {
         loop {
             let read = match &mut self.origin {
-                Origin::Text(text) => text.read_line(&mut self.line, MAX_LINE_BYTES),
+                Origin::Text(text) => text.read(&mut self.line, MAX_LINE_BYTES, &mut self.number),
                 Origin::Parquet(rows) => rows.read_line(&mut self.line, MAX_LINE_BYTES),
             };
             if matches!(read, Ok(0)) {

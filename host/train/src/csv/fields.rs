@@ -115,10 +115,7 @@ fn with_decimal_point(field: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
 fn unquote(mut rest: &[u8]) -> Result<(Vec<u8>, &[u8]), String> {
     let mut text = Vec::new();
     loop {
-        let quote = rest
-            .iter()
-            .position(|&byte| byte == b'"')
-            .ok_or("a quote is not closed on its line")?;
+        let quote = rest.iter().position(|&byte| byte == b'"').ok_or("a quote is not closed")?;
         text.extend_from_slice(&rest[..quote]);
         match rest[quote + 1..].strip_prefix(b"\"") {
             Some(after) => rest = after,
