@@ -64,7 +64,7 @@ fn disturb(site: &Site, job: &App<'_>, kills_master: bool) {
     command("swap job default sgd --param lr=1");
     kill("workers/1");
     let before = rollbacks();
-    command("swap job default mine.wasm --param fault=trap");
+    command("swap job default mine.wasm --param fault=trap --param at=2");
     until("the rollback", || rollbacks() > before);
     if kills_master {
         job.replace_master();
@@ -101,8 +101,9 @@ fn measure(site: &Site, job: &App<'_>, ui: &Ui) -> BTreeMap<String, (f64, f64)> 
     add("all", &process::under(site.home().path()));
     // The events and the history grow until they rotate, at 64 MiB each.
     all.insert("disk of the state, MiB".into(), (bytes_in(site.home().path()) as f64 / MIB, 2.0));
+    // One of 14 MiB may be under way.
     let saved = bytes_in(&site.path("checkpoints")) as f64 / MIB;
-    all.insert("disk of the checkpoints, MiB".into(), (saved, saved / 10.0));
+    all.insert("disk of the checkpoints, MiB".into(), (saved, 16.0));
     all
 }
 

@@ -36,7 +36,9 @@ impl Curves {
     /// Leaves the older points about evenly spread in time. A value that goes fills a gap in the next point.
     fn thin(&mut self) {
         let older = self.times.len() - RECENT_POINTS;
-        let stretch = (self.times[older] - self.times[0]) / (older / 2) as f64;
+        // A power of two, so that each thinning has the borders of the last, or half of them.
+        let stretch =
+            ((self.times[older] - self.times[0]) / (MAX_POINTS / 2) as f64).log2().ceil().exp2();
         let stretch_of = |at: usize| ((self.times[at] - self.times[0]) / stretch) as u64;
         let stays = |at: usize| at == 0 || at >= older || stretch_of(at) != stretch_of(at + 1);
         let stays = Vec::from_iter((0..self.times.len()).map(stays));
@@ -80,7 +82,7 @@ mod tests {
         let steps = &curves.steps;
         assert!(steps.len() <= MAX_POINTS && steps[0] == 0);
         assert!(steps.ends_with(&Vec::from_iter(99_500..100_000)));
-        assert!(steps.windows(2).all(|pair| pair[1] - pair[0] < 400));
+        assert!(steps.windows(2).all(|pair| pair[1] - pair[0] <= 128));
         assert_eq!(Vec::from_iter(curves.metrics["auc"].iter().filter(|it| !it.is_nan())), [&0.5]);
     }
 
