@@ -17,6 +17,7 @@ mod heartbeats;
 mod increments;
 mod kubernetes;
 mod lifecycle;
+mod limits;
 mod loading;
 mod manual;
 mod memory;

@@ -9,7 +9,7 @@ use sateen_wire::{Command, MasterStub, block_on};
 
 use crate::harness::{GATED, IDLE, Outcome, SGD, Site, assert_contains, process};
 
-fn next_message(events: &mut Events) -> Message {
+pub(crate) fn next_message(events: &mut Events) -> Message {
     match events.wait().unwrap() {
         Event::Message(message) => message,
         other => panic!("{other:?} is no message"),

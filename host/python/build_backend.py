@@ -36,8 +36,7 @@ def _binary_in_place(profile: str) -> Iterator[None]:
     if cargo is None:
         raise SystemExit("building Sateen needs Rust 1.95 or later, with `cargo` on the PATH")
     build = [cargo, "build", "--locked", "--message-format=json-render-diagnostics"]
-    # With the features of the whole workspace, so that it shares its dependencies with the tests.
-    build += ["--profile", profile, "--workspace", "--bin", "sateen"]
+    build += ["--profile", profile, "--bin", "sateen"]
     messages = subprocess.run(build, cwd=HERE.parents[1], stdout=subprocess.PIPE, check=True)
     (binary,) = filter(
         None, (json.loads(it).get("executable") for it in messages.stdout.splitlines())

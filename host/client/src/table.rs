@@ -12,6 +12,8 @@ use crate::{Error, Gradient, Prefetch, Result};
 
 /// In one pull or push.
 const MAX_IDS: usize = 1 << 28;
+/// Of their rows (16 GiB), as in a dense tensor. A few ids of wide rows can ask for any memory.
+const MAX_VALUES: u64 = 1 << 32;
 /// A warm start copies only this many values (16 MiB) at a time.
 const WARM_START_VALUES: usize = 4 << 20;
 
@@ -49,6 +51,7 @@ impl Table {
 
     /// The rows of `ids`, one after another. An id that was never pushed to gets initial values.
     pub fn pull(&self, ids: &[u64]) -> Result<Vec<f32>> {
+        self.check_call(ids, ids.len() * self.dim())?;
         let mut rows = vec![0.0; ids.len() * self.dim()];
         self.pull_into(ids, &mut rows).map(|()| rows)
     }
@@ -154,8 +157,20 @@ impl Table {
         Ok(())
     }
 
-    fn route(&self, ids: &[u64], values: usize) -> Result<Arc<Route>> {
+    /// For a pull or a push. A warm start goes in runs, and so can have more values.
+    fn check_call(&self, ids: &[u64], values: usize) -> Result<()> {
         self.check_sizes(ids, values)?;
+        if values as u64 > MAX_VALUES {
+            let table = &self.parameter;
+            return Err(Error::Invalid(format!(
+                "{table}: one call can take at most {MAX_VALUES} values, not {values}"
+            )));
+        }
+        Ok(())
+    }
+
+    fn route(&self, ids: &[u64], values: usize) -> Result<Arc<Route>> {
+        self.check_call(ids, values)?;
         let (distinct, kept) = &mut *self.routing.lock();
         if let Some(route) = kept.iter().flatten().find(|route| route.ids == ids) {
             return Ok(route.clone());

@@ -1,5 +1,6 @@
 //! A group's files: gathered once before the job starts, and copied for each container.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
@@ -15,6 +16,8 @@ use tar::EntryType;
 const MAX_BYTES: u64 = 16 << 30;
 const MAX_ENTRIES: u64 = 500_000;
 const MAX_LINK_BYTES: u64 = 4096;
+/// Before a tar entry's content. They are read into memory, and compress to almost nothing.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 /// Puts a file or a folder in `folder`, or unpacks an archive there. It replaces nothing.
 pub fn stage(source: &Path, folder: &Path) -> io::Result<()> {
@@ -124,7 +127,7 @@ fn copy(source: &Path, name: &Path, target: &mut Target<'_>) -> io::Result<()> {
         }
         Ok(())
     } else if about.is_file() {
-        target.add(name, Entry::File(File::open(source)?, about.permissions().mode()))
+        target.add(name, Entry::File(File::open(source)?, about.permissions().mode(), about.len()))
     } else if about.is_symlink() {
         target.add(name, Entry::<File>::Symlink(fs::read_link(source)?))
     } else {
@@ -132,10 +135,32 @@ fn copy(source: &Path, name: &Path, target: &mut Target<'_>) -> io::Result<()> {
     }
 }
 
+/// A tar archive, with the bytes that the header which is being read can still have.
+struct Rationed<'a, R>(R, &'a Cell<Option<u64>>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        let (read, most) = (self.0.read(to)?, MAX_HEADER_BYTES >> 20);
+        let too_long = || {
+            io::Error::other(format!("an entry's name and attributes can take at most {most} MiB"))
+        };
+        let left = self.1.get().map(|left| left.checked_sub(read as u64).ok_or_else(too_long));
+        self.1.set(left.transpose()?);
+        Ok(read)
+    }
+}
+
 fn untar(archive: impl Read, target: &mut Target<'_>) -> io::Result<()> {
-    let mut archive = tar::Archive::new(archive);
-    for entry in archive.entries()? {
-        let entry = entry?;
+    let ration = Cell::new(None);
+    let mut archive = tar::Archive::new(Rationed(archive, &ration));
+    let mut entries = archive.entries()?;
+    let mut next = || {
+        ration.set(Some(MAX_HEADER_BYTES));
+        let entry = entries.next();
+        ration.set(None);
+        entry
+    };
+    while let Some(entry) = next().transpose()? {
         let (name, link) =
             (entry.path()?.into_owned(), entry.link_name()?.unwrap_or_default().into_owned());
         let entry = match entry.header().entry_type() {
@@ -144,8 +169,8 @@ fn untar(archive: impl Read, target: &mut Target<'_>) -> io::Result<()> {
             EntryType::Symlink => Entry::Symlink(link),
             EntryType::Link => Entry::HardLink(link),
             EntryType::Regular | EntryType::GNUSparse => {
-                let mode = entry.header().mode()?;
-                Entry::File(entry, mode)
+                let (mode, bytes) = (entry.header().mode()?, entry.size());
+                Entry::File(entry, mode, bytes)
             }
             _ => Entry::Special,
         };
@@ -165,7 +190,8 @@ fn unzip(archive: BufReader<File>, target: &mut Target<'_>) -> io::Result<()> {
         } else if file.is_symlink() {
             Entry::Symlink(io::read_to_string(file.take(MAX_LINK_BYTES))?.into())
         } else {
-            Entry::File(file, mode.unwrap_or(0))
+            let bytes = file.size();
+            Entry::File(file, mode.unwrap_or(0), bytes)
         };
         target.add(&name, entry)?;
     }
@@ -174,8 +200,8 @@ fn unzip(archive: BufReader<File>, target: &mut Target<'_>) -> io::Result<()> {
 
 enum Entry<R> {
     Folder,
-    /// With its mode.
-    File(R, u32),
+    /// With its mode, and the size that it claims.
+    File(R, u32, u64),
     Symlink(PathBuf),
     HardLink(PathBuf),
     Special,
@@ -218,7 +244,8 @@ impl Target<'_> {
                 Entry::Symlink(to) => symlink(to, path),
                 Entry::HardLink(to) => fs::hard_link(self.resolve(&to)?, path),
                 Entry::Special => Err(io::Error::other("it is no file, folder or link")),
-                Entry::File(content, mode) => {
+                Entry::File(.., bytes) if bytes > self.bytes => Err(too_large()),
+                Entry::File(content, mode, _) => {
                     let mode = if mode & 0o111 == 0 { 0o644 } else { 0o755 };
                     let mut file =
                         File::options().write(true).create_new(true).mode(mode).open(path)?;
@@ -239,3 +266,6 @@ fn make_folder(path: &Path) -> io::Result<()> {
         Err(_) => fs::create_dir(path),
     }
 }
+
+#[cfg(test)]
+mod properties;

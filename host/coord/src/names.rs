@@ -57,3 +57,27 @@ impl Client {
         Ok(all)
     }
 }
+
+#[cfg(test)]
+mod properties {
+    use sateen_property::check;
+
+    use super::*;
+
+    #[test]
+    fn a_name_tells_its_owner() {
+        check(2000, |case| {
+            let id = ContainerId::new(&case.name(), case.number() as u32);
+            let owner = LaunchId { id, launch: case.number() };
+            // The tag is not seeded.
+            let name = fresh_name(&owner).rsplit_once('@').unwrap().0.to_owned() + "@0123abcd";
+            assert_eq!(
+                [owner_of(&fresh_name(&owner)), owner_of(&name)],
+                [Some(owner.clone()), Some(owner)]
+            );
+            if let Some(other) = owner_of(&case.damage_text(&name)) {
+                assert_eq!(owner_of(&fresh_name(&other)), Some(other));
+            }
+        });
+    }
+}

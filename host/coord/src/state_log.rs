@@ -65,6 +65,19 @@ impl Records {
             all.filter(|(name, new)| old.0.get(*name).map(|it| it.get()) != new.map(RawValue::get));
         gone.map(|name| (name, None)).chain(new).collect()
     }
+
+    /// Makes a change that [`Self::since`] has described.
+    fn change(&mut self, json: &[u8]) -> Result<()> {
+        let change: BTreeMap<String, Option<Box<RawValue>>> =
+            serde_json::from_slice(json).map_err(damaged)?;
+        for (name, value) in change {
+            match value {
+                Some(value) => self.0.insert(name, value),
+                None => self.0.remove(&name),
+            };
+        }
+        Ok(())
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -73,6 +86,15 @@ struct Head {
     epoch: Epoch,
     /// Oldest first, the names of each one's pages.
     changes: Vec<Vec<String>>,
+}
+
+impl Head {
+    /// A new leader's, given the last one's.
+    fn after(json: Option<&[u8]>) -> Result<Self> {
+        let last = json.map(read_head).transpose()?.unwrap_or_default();
+        let epoch = last.epoch.0.checked_add(1).ok_or_else(|| damaged("its epoch is too high"))?;
+        Ok(Self { format: FORMAT, epoch: Epoch(epoch), ..last })
+    }
 }
 
 /// After any error it must be dropped. A conflict means that its leader was superseded.
@@ -93,11 +115,7 @@ impl StateLog {
     /// Takes the next epoch, after which no earlier leader can write, and reads the records.
     pub async fn take_over(client: Rc<Client>, fence: Fence) -> Result<Self> {
         let found = client.get(HEAD).await?;
-        let head = match &found {
-            Some(found) => read_head(&found.data)?,
-            None => Head::default(),
-        };
-        let head = Head { format: FORMAT, epoch: Epoch(head.epoch.0 + 1), ..head };
+        let head = Head::after(found.as_ref().map(|found| &found.data[..]))?;
         let data = serde_json::to_vec(&head).map_err(damaged)?;
         let (write, version) = match found.map(|found| found.stat.version) {
             Some(version) => (Op::set(HEAD, data, Some(version)), version + 1),
@@ -111,14 +129,7 @@ impl StateLog {
                 let found = log.client.get(&format!("{HEAD}/{page}")).await?;
                 json.extend(found.ok_or_else(|| damaged(format!("page {page} is missing")))?.data);
             }
-            let change: BTreeMap<String, Option<Box<RawValue>>> =
-                serde_json::from_slice(&json).map_err(damaged)?;
-            for (name, value) in change {
-                match value {
-                    Some(value) => log.records.0.insert(name, value),
-                    None => log.records.0.remove(&name),
-                };
-            }
+            log.records.change(&json)?;
         }
         Ok(log)
     }
@@ -226,3 +237,6 @@ fn read_head(json: &[u8]) -> Result<Head> {
         ))),
     }
 }
+
+#[cfg(test)]
+mod properties;

@@ -61,7 +61,7 @@ impl fmt::Display for TrainerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "trainer {}", self.instance)?;
         if self.group > 0 {
-            write!(f, " of trainer group {}", self.group + 1)?;
+            write!(f, " of trainer group {}", u64::from(self.group) + 1)?;
         }
         Ok(())
     }

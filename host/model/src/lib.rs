@@ -51,3 +51,6 @@ pub use text::printable;
 // Values cross the wire, the sandbox and checkpoint files as the bytes that they are in memory.
 #[cfg(target_endian = "big")]
 compile_error!("Sateen runs on little-endian machines only");
+
+#[cfg(test)]
+mod properties;

@@ -83,6 +83,12 @@ impl Parameter {
                 "a parameter's name takes 1 to {MAX_NAME_BYTES} bytes, and cannot be `__metadata__`"
             )));
         }
+        // A message that is too large ends its connection, and would be sent again until the time-out.
+        if optimizer.len() > MAX_NAME_BYTES {
+            return Err(Refusal::Invalid(format!(
+                "parameter `{name}`: an optimizer's name takes at most {MAX_NAME_BYTES} bytes"
+            )));
+        }
         let parameter = Self {
             name: name.into(),
             optimizer: optimizer.into(),

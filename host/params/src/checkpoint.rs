@@ -90,3 +90,6 @@ impl Checkpoint {
         &self.manifest
     }
 }
+
+#[cfg(test)]
+mod properties;

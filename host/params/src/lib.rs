@@ -34,3 +34,6 @@ pub use sample::{Sample, Sampler, Samples};
 pub use schema::Schema;
 pub use shard::Shard;
 pub use worker::{ApplyError, Worker};
+
+#[cfg(test)]
+mod properties;

@@ -163,7 +163,9 @@ impl Roster {
             Request::Admit(trainer) => return self.admit(*trainer),
             Request::End(trainer, progress) => {
                 if progress.pushed.len() > MAX_PARAMETERS {
-                    return Err(Refusal::Invalid("a step names too many parameters".into()));
+                    return Err(Refusal::Invalid(format!(
+                        "a step can name at most {MAX_PARAMETERS} parameters"
+                    )));
                 }
                 let is_new = barrier.end(*trainer, progress)?;
                 let is_gone = barrier.member(trainer.id).part == Part::Gone;
@@ -289,3 +291,6 @@ impl State for Roster {
 
 #[cfg(test)]
 mod tests;
+
+#[cfg(test)]
+mod properties;

@@ -302,8 +302,10 @@ fn check_count(block: &Block, keys: &[u64]) -> Result<(), Refusal> {
     if block.keys() + keys.len() <= MAX_ROWS / 2 {
         return Ok(());
     }
-    let parameter = &block.schema.parameter;
-    Err(Refusal::Failed(format!("{parameter} has too many rows; raise `servers.shards`")))
+    let (parameter, most) = (&block.schema.parameter, MAX_ROWS / 2);
+    Err(Refusal::Failed(format!(
+        "{parameter} can have {most} rows in a shard; raise `servers.shards`"
+    )))
 }
 
 pub(crate) fn block<'a>(

@@ -3,6 +3,8 @@
 //! It is private to the package, which checks and converts arguments first. Arrays come flat,
 //! contiguous and of the right type, and are read and filled where they are.
 
+#![cfg(feature = "wheel")]
+
 mod calls;
 mod coordination;
 mod events;

@@ -81,3 +81,25 @@ impl Cache {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod properties {
+    use sateen_property::{check, scratch};
+
+    use super::*;
+
+    #[test]
+    fn only_whole_code_under_its_own_name_is_returned() {
+        let home = scratch();
+        let cache = Cache { folder: home.path().join("compiled"), engine: 0 };
+        let [own, other] = ["own", "other"].map(|name| cache.folder.join(name));
+        check(300, |case| {
+            let code = case.bytes(..200);
+            cache.put("own", &code).unwrap();
+            fs::copy(&own, &other).unwrap();
+            assert_eq!([cache.get("own"), cache.get("other")], [Some(code), None]);
+            fs::write(&own, case.damage(&fs::read(&own).unwrap())).unwrap();
+            assert_eq!(cache.get("own"), None);
+        });
+    }
+}

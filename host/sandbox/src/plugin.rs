@@ -85,17 +85,16 @@ impl Plugin {
     pub fn read(name: &str, path: &Path) -> Result<Self, LoadError> {
         let read = || {
             // Opening a pipe would wait for its writer.
-            if !path.metadata()?.is_file() {
+            let about = path.metadata()?;
+            if !about.is_file() {
                 return Err(io::Error::other("it is not a file"));
             }
-            let mut bytes = Vec::new();
-            File::open(path)?.take(MAX_PLUGIN_BYTES + 1).read_to_end(&mut bytes)?;
-            if bytes.len() as u64 > MAX_PLUGIN_BYTES {
-                return Err(io::Error::other(format!(
-                    "larger than {} MiB",
-                    MAX_PLUGIN_BYTES >> 20
-                )));
+            if about.len() > MAX_PLUGIN_BYTES {
+                let most = MAX_PLUGIN_BYTES >> 20;
+                return Err(io::Error::other(format!("a plugin can have at most {most} MiB")));
             }
+            let mut bytes = Vec::new();
+            File::open(path)?.take(MAX_PLUGIN_BYTES).read_to_end(&mut bytes)?;
             Ok(Self { name: name.to_owned(), bytes: Cow::Owned(bytes) })
         };
         read().map_err(|error| LoadError {

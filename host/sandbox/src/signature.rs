@@ -109,3 +109,67 @@ pub(crate) fn check_names<'a>(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod properties {
+    use sateen_property::{Case, check};
+
+    use super::*;
+
+    /// With the way that a user would type it.
+    fn value(case: &mut Case) -> (Setting, String) {
+        let (flag, whole, number) = (case.bool(), case.number() as i64, case.f64() * 1e3 - 500.0);
+        let (word, pair) = (format!("w{}", case.name()), vec![case.f64(), number]);
+        case.pick(&[
+            (Setting::Boolean(flag), flag.to_string()),
+            (Setting::Integer(whole), whole.to_string()),
+            (Setting::Number(number), format!("{number:e}")),
+            (Setting::Text(word.clone()), word.clone()),
+            (Setting::Text(whole.to_string()), whole.to_string()),
+            (Setting::Numbers(pair.clone()), format!("{},{number}", pair[0])),
+            (Setting::Numbers(pair.clone()), format!("{pair:?}")),
+            (Setting::Texts(vec![word.clone(); 2]), format!("{word},{word}")),
+            (Setting::Table([("k".into(), word.clone())].into()), format!("{{k='{word}'}}")),
+        ])
+    }
+
+    fn signature(names: &[String], default: &Setting) -> Result<Signature, Violation> {
+        let declare = |name: &String| Declared {
+            name: name.clone(),
+            help: String::new(),
+            default: default.clone(),
+        };
+        Signature::new("plugin", names.iter().map(declare).collect())
+    }
+
+    #[test]
+    fn a_typed_value_gets_its_parameters_type_or_is_refused_by_name() {
+        check(2000, |case| {
+            let (value, typed) = value(case);
+            let signature = signature(&["key".into()], &value).unwrap();
+            assert_eq!(signature.read(&[("key".into(), typed.clone())]).unwrap()["key"], value);
+            match signature.read(&[("key".into(), case.damage_text(&typed))]) {
+                Ok(read) => assert!(read["key"].kind() == value.kind() && read["key"].is_finite()),
+                Err(error) => {
+                    assert!(error.to_string().contains("`key` of plugin `plugin` must be"))
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn parameters_need_distinct_and_plain_names_within_their_limits() {
+        check(300, |case| {
+            let count = case.pick(&[1, 2, MAX_PARAMETERS, MAX_PARAMETERS + 1]);
+            let mut names = Vec::from_iter((0..count).map(|place| format!("{place:064}")));
+            if case.bool() {
+                names[0] = case.damage_text(&names[count - 1]);
+            }
+            let is_plain = |name: &String| {
+                (1..=64).contains(&name.len()) && name.chars().all(|it| ('!'..='~').contains(&it))
+            };
+            let is_sound = count <= 256 && is_plain(&names[0]) && !names[1..].contains(&names[0]);
+            assert_eq!(signature(&names, &Setting::Integer(0)).is_ok(), is_sound);
+        });
+    }
+}

@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -38,8 +39,11 @@ fn file_of(path: &Path, number: u64) -> PathBuf {
 /// The numbers of the files that exist.
 fn numbers(path: &Path) -> impl Iterator<Item = u64> {
     let entries = fs::read_dir(path.parent().unwrap_or(path)).into_iter().flatten().flatten();
-    let own = entries.map(|entry| entry.path()).filter(|it| it.file_stem() == path.file_name());
-    own.filter_map(|it| it.extension().map_or(Some(0), |number| number.to_str()?.parse().ok()))
+    // Not `PATH.01`, for which a reader would try to open `PATH.1` without end.
+    entries.map(|entry| entry.path()).filter_map(move |file| {
+        let number = file.extension().map_or(Some(0), |number| number.to_str()?.parse().ok())?;
+        (file.file_name() == file_of(path, number).file_name()).then_some(number)
+    })
 }
 
 pub struct JournalWriter {
@@ -48,6 +52,8 @@ pub struct JournalWriter {
     number: u64,
     file: File,
     bytes: u64,
+    /// A crash or a full disk has cut the last line short. The next must not join it.
+    is_cut: bool,
 }
 
 impl JournalWriter {
@@ -57,9 +63,11 @@ impl JournalWriter {
     }
 
     fn open_file(path: &Path, rotation: Rotation, number: u64) -> io::Result<Self> {
-        let file = File::options().create(true).append(true).open(file_of(path, number));
+        let file = File::options().create(true).read(true).append(true).open(file_of(path, number));
         let file = file.map_err(at_path(path))?;
-        Ok(Self { path: path.to_owned(), rotation, number, bytes: file.metadata()?.len(), file })
+        let (bytes, mut last) = (file.metadata()?.len(), *b"\n");
+        file.read_at(&mut last, bytes.saturating_sub(1)).map_err(at_path(path))?;
+        Ok(Self { path: path.to_owned(), rotation, number, file, bytes, is_cut: last != *b"\n" })
     }
 
     pub fn append(&mut self, entry: &impl Serialize) -> io::Result<()> {
@@ -69,10 +77,14 @@ impl JournalWriter {
                 fs::remove_file(file_of(&self.path, oldest))?;
             }
         }
-        let mut line = serde_json::to_vec(entry)?;
+        let mut line = Vec::with_capacity(128);
+        line.extend(self.is_cut.then_some(b'\n'));
+        serde_json::to_writer(&mut line, entry)?;
         line.push(b'\n');
         self.bytes += line.len() as u64;
-        self.file.write_all(&line)
+        let written = self.file.write_all(&line);
+        self.is_cut = written.is_err();
+        written
     }
 }
 

@@ -11,8 +11,6 @@ mod plugins;
 mod problem;
 mod secrets;
 mod section;
-#[cfg(test)]
-mod seeded;
 mod stored;
 mod text;
 mod token;
@@ -37,3 +35,6 @@ pub use stored::{StoredJob, at_path, read_versioned, write_atomically, write_ver
 pub use text::{Text, read_document};
 pub use token::Token;
 pub use versions::{Line, Plan, Version};
+
+#[cfg(test)]
+mod properties;

@@ -4,6 +4,8 @@ use std::fmt;
 
 /// Names no more alternatives than a person will read.
 const MAX_LISTED: usize = 20;
+/// A comparison takes time and memory with the product of two lengths.
+const MAX_COMPARED_BYTES: usize = 1024;
 
 /// One fault, in the form `job.toml:7: what is wrong`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,6 +46,9 @@ pub fn choices<'a>(wrong: &str, right: impl IntoIterator<Item = &'a str>) -> Str
 }
 
 fn nearest(wrong: &str, right: &[&str]) -> Option<String> {
+    if wrong.len() > MAX_COMPARED_BYTES {
+        return None;
+    }
     let lower = wrong.to_lowercase();
     let likeness = |name: &str| {
         let typo = strsim::damerau_levenshtein(&lower, name) <= 1.max(name.len() / 4);

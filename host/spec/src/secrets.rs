@@ -143,19 +143,31 @@ impl Hidden {
         Some((file, builder.build(texts).ok()?))
     }
 
-    /// The bytes of the longest text, as of the last [`Self::hide`].
-    pub fn longest(&self) -> usize {
-        self.read.as_ref().map_or(0, |(_, texts)| texts.max_pattern_len())
+    pub fn hide(&mut self, line: &mut Vec<u8>) {
+        *line = self.take(line, false);
     }
 
-    pub fn hide(&mut self, line: &mut Vec<u8>) {
+    /// Takes `bytes`, and returns them without secrets. Of a line that `goes_on`, it leaves what may
+    /// be the beginning of a secret or of a letter.
+    pub fn take(&mut self, bytes: &mut Vec<u8>, goes_on: bool) -> Vec<u8> {
         let is_current = |file: &File| file.metadata().is_ok_and(|file| file.nlink() > 0);
         if !self.read.as_ref().is_some_and(|(file, _)| is_current(file)) {
             self.read = self.load().or(self.read.take());
         }
-        if let Some((_, texts)) = self.read.as_ref().filter(|(_, texts)| texts.is_match(&line[..]))
-        {
-            *line = texts.replace_all_bytes(line, &vec![INSTEAD_OF_SECRET; texts.patterns_len()]);
+        let (texts, mut end) = (self.read.as_ref().map(|(_, texts)| texts), bytes.len());
+        if goes_on {
+            end = end.saturating_sub(texts.map_or(0, AhoCorasick::max_pattern_len).max(1));
+            let is_inner = |at: &usize| bytes.get(*at).is_some_and(|byte| byte & 0xc0 == 0x80);
+            end -= (1..=end).rev().take(3).take_while(is_inner).count();
         }
+        let (mut shown, mut taken) = (Vec::with_capacity(end), 0);
+        let found = texts.into_iter().flat_map(|texts| texts.find_iter(&bytes[..]));
+        for secret in found.take_while(|secret| secret.start() < end) {
+            shown.extend(bytes[taken..secret.start()].iter().chain(INSTEAD_OF_SECRET));
+            taken = secret.end();
+        }
+        shown.extend_from_slice(&bytes[taken..end.max(taken)]);
+        bytes.drain(..end.max(taken));
+        shown
     }
 }

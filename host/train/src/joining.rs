@@ -98,7 +98,7 @@ impl Joining {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::seeded::{for_seeds, pick};
+    use sateen_property::check;
 
     #[test]
     fn records_come_back_whole_from_any_of_their_offsets_and_a_stray_quote_costs_no_other() {
@@ -110,10 +110,10 @@ mod tests {
             "a,\"stray",
             "\"a\",b",
         ];
-        for_seeds(500, |random| {
-            let written = Vec::from_iter((0..random.u8(1..9)).map(|_| pick(random, &records)));
+        check(500, |case| {
+            let written = Vec::from_iter((0..case.u8(1..9)).map(|_| case.pick(&records)));
             let file = tempfile::NamedTempFile::new().unwrap();
-            let text = written.join("\n").replace('\n', pick(random, &["\n", "\r\n"]));
+            let text = written.join("\n").replace('\n', case.pick(&["\n", "\r\n"]));
             std::fs::write(&file, text).unwrap();
             let mut joining = Joining::new(Text::open(file.path()).unwrap());
             let (mut record, mut breaks, mut offsets) = (Vec::new(), 0, Vec::new());

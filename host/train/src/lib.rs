@@ -15,8 +15,6 @@ mod pieces;
 mod progress;
 mod rows;
 mod score;
-#[cfg(test)]
-mod seeded;
 mod shares;
 mod source;
 mod synthetic;

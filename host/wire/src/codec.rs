@@ -171,3 +171,6 @@ pub(crate) fn read_welcome(from: welcome::Reader<'_>) -> Result<Welcome> {
         map: from.has_map().then(|| unpack(from.get_map()?)).transpose()?,
     })
 }
+
+#[cfg(test)]
+pub(crate) mod properties;

@@ -94,3 +94,35 @@ pub(crate) async fn within_limit<T>(
         io::Error::new(io::ErrorKind::TimedOut, format!("no handshake within {LIMIT:?}"))
     })?
 }
+
+#[cfg(test)]
+mod properties {
+    use sateen_property::check;
+    use tokio::net::TcpListener;
+
+    use super::*;
+    use crate::block_on;
+
+    /// What a listener makes of `sent`, and all that it answers.
+    async fn knock(sent: &[u8], tokens: &[Token]) -> io::Result<(Option<usize>, Option<u8>)> {
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let mut caller = TcpStream::connect(listener.local_addr()?).await?;
+        caller.write_all(sent).await?;
+        caller.shutdown().await?;
+        let admitted = admit(listener.accept().await?.0, None, tokens).await;
+        Ok((admitted.ok().map(|(_, place)| place), caller.read_u8().await.ok()))
+    }
+
+    #[test]
+    fn only_the_greeting_and_a_whole_token_are_admitted() {
+        let tokens = [(); 2].map(|()| Token::generate().unwrap());
+        check(300, |case| {
+            let place = case.usize(..2);
+            let whole = [&GREETING[..], tokens[place].bytes()].concat();
+            let sent = if case.u8(..8) == 0 { whole.clone() } else { case.damage(&whole) };
+            let (admitted, verdict) = block_on(knock(&sent, &tokens)).unwrap().unwrap();
+            assert_eq!(admitted, sent.starts_with(&whole).then_some(place));
+            assert!(admitted.is_some() || verdict.is_none_or(|it| explain(it).is_err()));
+        });
+    }
+}

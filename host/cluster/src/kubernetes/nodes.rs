@@ -21,11 +21,12 @@ pub(super) fn quantity(value: &Value) -> f64 {
     let Some(text) = value.as_str() else { return value.as_f64().unwrap_or(0.0) };
     let number = text.trim_end_matches(|it: char| it.is_ascii_alphabetic());
     let unit = &text[number.len()..];
-    let power =
-        |units: [&str; 9]| units.iter().position(|it| *it == unit).map(|place| place as i32);
-    let decimal = power(["n", "u", "m", "", "k", "M", "G", "T", "P"]).map(|it| 1e3f64.powi(it - 3));
-    let binary = power(["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei", "", ""]).map(|it| 1024f64.powi(it));
-    number.parse().unwrap_or(0.0) * decimal.or(binary).unwrap_or(0.0)
+    let power = |units: &[&str]| units.iter().position(|it| *it == unit).map(|place| place as i32);
+    let decimal =
+        power(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]).map(|it| 1e3f64.powi(it - 3));
+    let binary = power(&["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]).map(|it| 1024f64.powi(it));
+    let quantity = number.parse().unwrap_or(0.0) * decimal.or(binary).unwrap_or(0.0);
+    if quantity.is_finite() { quantity } else { 0.0 }
 }
 
 pub(super) fn resources(list: &Value) -> Resources {
@@ -129,6 +130,21 @@ mod tests {
             ("1x", 0.0),
         ];
         all.iter().for_each(|(text, value)| assert_eq!(quantity(&json!(text)), *value, "{text}"));
+    }
+
+    #[test]
+    fn any_text_is_a_finite_quantity_and_each_unit_has_its_size() {
+        sateen_property::check(3000, |case| {
+            let (number, power) = (f64::from(case.u16(1..)) / 8.0, case.usize(..6));
+            let (unit, size) = match case.u8(..3) {
+                0 => (["k", "M", "G", "T", "P", "E"][power], 1e3f64.powi(power as i32 + 1)),
+                1 => (["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power], 1024f64.powi(power as i32 + 1)),
+                _ => case.pick(&[("n", 1e-9), ("u", 1e-6), ("m", 1e-3), ("", 1.0), ("e2", 1e2)]),
+            };
+            let text = format!("{number}{unit}");
+            assert!((quantity(&json!(text)) / (number * size) - 1.0).abs() < 1e-12, "{text}");
+            assert!(quantity(&json!(case.damage_text(&text))).is_finite());
+        });
     }
 
     #[test]

@@ -9,8 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use sateen_model::ContainerId;
 use sateen_spec::{Hidden, JournalReader, JournalWriter, Rotation, timestamp};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
-use tokio::net::unix::pipe::Receiver;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::task::yield_now;
 
 use super::files::{self, Files};
@@ -51,13 +50,17 @@ impl Recorder {
     }
 
     /// Records `pipe` until its end, and returns the last line that was not blank.
-    pub(super) async fn record(self: Arc<Self>, pipe: Receiver, stream: Stream) -> Option<String> {
+    pub(super) async fn record(
+        self: Arc<Self>,
+        pipe: impl AsyncRead + Unpin,
+        stream: Stream,
+    ) -> Option<String> {
         let mut pipe = BufReader::new(pipe);
         let (mut bytes, mut last) = (Vec::new(), None);
         for turn in 1u64.. {
-            let read = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await;
+            let read = (&mut pipe).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut bytes).await;
             let read = read.unwrap_or(0) as u64;
-            let goes_on = read == MAX_LINE_BYTES && !bytes.ends_with(b"\n");
+            let goes_on = read > MAX_LINE_BYTES && !bytes.ends_with(b"\n");
             let line = self.write(&mut bytes, stream, goes_on);
             last = line.filter(|text| !text.trim().is_empty()).or(last);
             if read == 0 {
@@ -78,12 +81,10 @@ impl Recorder {
     /// Writes `bytes` as a line. Of one that goes on, it leaves what may be a secret's beginning.
     fn write(&self, bytes: &mut Vec<u8>, stream: Stream, goes_on: bool) -> Option<String> {
         let (journal, hidden) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        hidden.hide(bytes);
-        let kept = if goes_on { hidden.longest() } else { 0 };
-        let end = bytes.len().checked_sub(kept).filter(|&end| end > 0)?;
-        let text = String::from_utf8_lossy(bytes.drain(..end).as_slice()).into_owned();
-        let line =
-            LogLine { time: timestamp(), stream, text: text.trim_end_matches(['\n', '\r']).into() };
+        let shown = Some(hidden.take(bytes, goes_on)).filter(|shown| !shown.is_empty())?;
+        let text = String::from_utf8_lossy(&shown);
+        let text = if goes_on { &text } else { text.trim_end_matches(['\n', '\r']) };
+        let line = LogLine { time: timestamp(), stream, text: text.into() };
         // A full disk costs log lines, but must not block or end the container.
         let _ = journal.append(&line);
         Some(line.text)
@@ -129,3 +130,6 @@ impl Logs {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod properties;

@@ -28,15 +28,17 @@ pub(super) struct Stat {
 }
 
 impl Stat {
-    /// The fields are listed in proc_pid_stat(5).
     fn of(pid: u32) -> Option<Self> {
-        let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let text = String::from_utf8_lossy(&bytes);
+        Self::parse(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?))
+    }
+
+    /// The fields are listed in proc_pid_stat(5).
+    fn parse(text: &str) -> Option<Self> {
         // The second field is the program's name in brackets, and can hold anything.
         let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
         let field = |number: usize| fields.get(number - 3).copied();
         let sum = |a: usize, b: usize| {
-            Some(field(a)?.parse::<u64>().ok()? + field(b)?.parse::<u64>().ok()?)
+            field(a)?.parse::<u64>().ok()?.checked_add(field(b)?.parse().ok()?)
         };
         Some(Self {
             zombie: field(3)? == "Z",
@@ -123,4 +125,32 @@ pub(super) fn of_launch(first: Option<Process>, mark: &str) -> Vec<Process> {
 pub(super) fn children() -> Vec<Pid> {
     let own = all().filter(|(_, stat)| stat.parent == std::process::id());
     own.filter_map(|(pid, _)| Pid::from_raw(pid as i32)).collect()
+}
+
+#[cfg(test)]
+mod properties {
+    use sateen_property::check;
+
+    use super::*;
+
+    #[test]
+    fn a_status_line_is_read_whatever_the_programs_name() {
+        check(6000, |case| {
+            let numbers = case.list(53..54, |it| u64::from(it.u32(..)));
+            let fields = Vec::from_iter(numbers[4..].iter().map(u64::to_string)).join(" ");
+            let (name, state) = (case.text() + ") Z 1 " + &case.text(), case.pick(&["R", "Z"]));
+            let line = format!("7 ({name}) {state} {fields}\n");
+            let read = Stat::parse(&line).unwrap();
+            assert_eq!(read.zombie, state == "Z");
+            assert_eq!(
+                [read.parent.into(), read.group.into(), read.started, read.resident_pages],
+                [4, 5, 22, 24].map(|field| numbers[field])
+            );
+            assert_eq!(
+                [read.ticks, read.reaped_ticks],
+                [14, 16].map(|it| numbers[it] + numbers[it + 1])
+            );
+            Stat::parse(&case.damage_text(&line));
+        });
+    }
 }

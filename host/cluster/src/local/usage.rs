@@ -74,15 +74,35 @@ fn memory(processes: &[&(u32, Stat)]) -> u64 {
 
 /// The bytes in some lines of a process's `file`.
 fn sum_of((pid, stat): &(u32, Stat), file: &str, kinds: [&str; 2]) -> u64 {
-    let summary = match fs::read(format!("/proc/{pid}/{file}")) {
-        Ok(summary) => String::from_utf8_lossy(&summary).into_owned(),
-        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-            return resident(stat);
-        }
-        Err(_) => return 0,
-    };
+    match fs::read(format!("/proc/{pid}/{file}")) {
+        Ok(summary) => bytes_in(&String::from_utf8_lossy(&summary), kinds),
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => resident(stat),
+        Err(_) => 0,
+    }
+}
+
+fn bytes_in(summary: &str, kinds: [&str; 2]) -> u64 {
     let values =
         summary.lines().filter_map(|line| kinds.iter().find_map(|it| line.strip_prefix(it)));
-    values.filter_map(|value| value.trim().strip_suffix(" kB")?.parse::<u64>().ok()).sum::<u64>()
-        << 10
+    let values = values.filter_map(|value| value.trim().strip_suffix(" kB")?.parse().ok());
+    values.fold(0, u64::saturating_add).saturating_mul(1024)
+}
+
+#[cfg(test)]
+mod properties {
+    use sateen_property::check;
+
+    use super::*;
+
+    #[test]
+    fn only_the_wanted_kinds_of_memory_are_added_up() {
+        check(2000, |case| {
+            let ([own, file, shared], kinds) =
+                ([(); 3].map(|()| case.u64(..1 << 40)), ["RssAnon:", "RssShmem:"]);
+            let status =
+                format!("RssAnon:\t{own:8} kB\nRssFile:\t{file:8} kB\nRssShmem:\t{shared:8} kB\n");
+            assert_eq!(bytes_in(&status, kinds), (own + shared) * 1024);
+            bytes_in(&case.damage_text(&status), kinds);
+        });
+    }
 }

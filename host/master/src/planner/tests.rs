@@ -138,3 +138,16 @@ fn the_pause_before_a_restart_doubles_and_a_steady_run_resets_it() {
 fn an_idle_job_has_no_deadline() {
     assert_eq!(Story::training().0.0.deadline(), None);
 }
+
+#[test]
+fn released_records_keep_each_container_on_its_node_when_the_cluster_lists_them_otherwise() {
+    let fixture = std::fs::read("../../tests/fixtures/released/planner-nodes-1.json").unwrap();
+    let (job, records) =
+        (job("groups.w.command = ['a']"), serde_json::from_slice(&fixture).unwrap());
+    let now = ["west-1", "new", "east-1"].map(|name| Node { name: name.into(), ..Node::default() });
+    let mut planner = Planner::restore(&job, 0, now.to_vec(), &records).unwrap();
+    planner.observe(Input::Nodes(now.map(Into::into).into()), Time::ZERO);
+    assert_eq!(planner.nodes.names(), ["gone", "east-1", "west-1", "new"]);
+    let instance::Phase::Alive(life) = &planner.groups[0].instances[0].phase else { panic!() };
+    assert_eq!(planner.nodes.name(life.node), "west-1");
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use sateen_model::{Cursor, Parameter, Position, ShardId, Sharding, Slot};
@@ -135,8 +135,10 @@ impl Manifest {
         }
         let write = || {
             let body = serde_json::to_string_pretty(self)? + "\n";
+            let text = format!("{MAGIC} {FORMAT} {}\n{body}", checksum(xxh3_128(body.as_bytes())));
+            check_size(text.len() as u64)?;
             let mut file = File::create(&path)?;
-            write!(file, "{MAGIC} {FORMAT} {}\n{body}", checksum(xxh3_128(body.as_bytes())))?;
+            file.write_all(text.as_bytes())?;
             file.sync_all()
         };
         write().map_err(CheckpointError::io(&path))
@@ -148,6 +150,7 @@ impl Manifest {
         let damaged = |how: &str| CheckpointError::damaged(&path, how);
         let mut bytes = Vec::new();
         File::open(&path)
+            .and_then(|file| check_size(file.metadata()?.len()).map(|()| file))
             .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
             .map_err(CheckpointError::io(&path))?;
         let text = str::from_utf8(&bytes).map_err(|_| damaged("it is not text"))?;
@@ -169,6 +172,12 @@ impl Manifest {
         manifest.sharding().ok_or_else(|| damaged("it lacks a shard"))?;
         Ok((format, manifest))
     }
+}
+
+/// A save fails too, so that it never takes the place of one that can be read.
+fn check_size(bytes: u64) -> io::Result<()> {
+    let too_large = || format!("a manifest can have at most {} MiB", MAX_BYTES >> 20);
+    if bytes <= MAX_BYTES { Ok(()) } else { Err(io::Error::other(too_large())) }
 }
 
 pub(super) fn checksum(hash: u128) -> String {

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::Path;
 
-use sateen_model::{Parameter, ParameterId, Precision, ShardId, Sharding, all_finite};
+use sateen_model::{Distinct, Parameter, ParameterId, Precision, ShardId, Sharding, all_finite};
 
 use super::manifest::{FORMAT, SavedFile};
 use super::shard_file::{END, Hashed, MAGIC, REMOVED, RUN, UPDATES, path_of};
@@ -117,6 +117,7 @@ struct Reader<'a> {
     shard: ShardId,
     sharding: Sharding,
     known: &'a Known<'a>,
+    distinct: Distinct,
 }
 
 impl<'a> Reader<'a> {
@@ -132,7 +133,8 @@ impl<'a> Reader<'a> {
             let how = format!("it has {bytes} bytes instead of {}", expected.bytes);
             return Err(CheckpointError::damaged(path, how));
         }
-        Ok(Self { path, file: Hashed::new(BufReader::new(file)), shard, sharding, known })
+        let (file, distinct) = (Hashed::new(BufReader::new(file)), Distinct::default());
+        Ok(Self { path, file, shard, sharding, known, distinct })
     }
 
     fn damaged(&self, how: &str) -> CheckpointError {
@@ -221,6 +223,9 @@ impl<'a> Reader<'a> {
 
     fn run(&mut self, id: ParameterId, count: u64) -> Result<Records> {
         let (parameter, keys) = (self.parameter(id)?, self.keys(id, count)?);
+        if self.distinct.repeated(&keys).is_some() {
+            return Err(self.damaged("a run holds a key twice"));
+        }
         let steps = self.take(if parameter.storage().evicts() { keys.len() } else { 0 })?;
         let slots = match &self.known[&id] {
             (saved, None) => &saved.slots[..],

@@ -67,7 +67,7 @@ impl Barrier {
 
     /// The first step that can still be joined, held back or given another optimizer.
     pub(super) fn open_step(&self) -> u64 {
-        self.step() + u64::from(self.closing.is_some())
+        self.step().saturating_add(self.closing.is_some().into())
     }
 
     /// The steps that each trainer has ended, in their order. Empty in sync mode.
@@ -178,7 +178,7 @@ impl Barrier {
     /// False unless `step` was closing.
     pub(super) fn applied(&mut self, step: u64) -> bool {
         let was_closing = self.closing.take_if(|closing| closing.step == step).is_some();
-        self.applied += u64::from(was_closing);
+        self.applied = self.applied.saturating_add(was_closing.into());
         was_closing
     }
 }

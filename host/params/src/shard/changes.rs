@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeSet, VecDeque};
 
-use sateen_model::{Parameter, ParameterId, Part, PushId, Refusal, Slot, SlotId, Stamp};
+use sateen_model::{Distinct, Parameter, ParameterId, Part, PushId, Refusal, Slot, SlotId, Stamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Shard, Staged, staged_bytes};
@@ -118,6 +118,7 @@ impl Shard {
                 if !(parameter.is_table() || keys.len() == 1)
                     || records.steps.len() != keys.len() * usize::from(parameter.storage().evicts())
                     || !fits(parameter, &block.slots[..ids.len()], keys, &records.columns)
+                    || Distinct::default().repeated(keys).is_some()
                 {
                     return Err(damaged());
                 }

@@ -1,7 +1,7 @@
 use sateen_model::Setting;
 
 use super::*;
-use crate::seeded::{for_seeds, pick};
+use sateen_property::{Case, check};
 
 const SMALLEST: &str = "name = \"j\"\n[groups.w]\ncommand = [\"true\"]\n";
 
@@ -210,8 +210,8 @@ const VALUES: [&str; 20] = [
 #[test]
 fn an_override_gives_the_job_that_the_same_line_in_the_file_gives() {
     let valid = std::cell::Cell::new(0);
-    for_seeds(2000, |random| {
-        let (key, value) = (pick(random, &KEYS), pick(random, &VALUES));
+    check(2000, |case| {
+        let (key, value) = (case.pick(&KEYS), case.pick(&VALUES));
         let text = format!("name = 'j'\ngroups.w.command = ['true']\n{key} = {value}");
         if let Ok(file) = JobFile::parse("job.toml", &text, Path::new("/jobs"), &[]) {
             assert_eq!(parse("", &[&format!("{key}={value}")]), Ok(file.job));
@@ -223,19 +223,19 @@ fn an_override_gives_the_job_that_the_same_line_in_the_file_gives() {
 
 #[test]
 fn a_mangled_file_or_override_gives_a_job_or_problems_with_their_places() {
-    let mangle = |random: &mut fastrand::Rng, text: String| {
+    let mangle = |case: &mut Case, text: String| {
         let mut letters: Vec<char> = text.chars().collect();
-        for _ in 0..random.u8(..3) {
-            let at = random.usize(..letters.len());
-            let stray = pick(random, &['"', '\'', '[', '{', '.', '=', '\\', '\n', '\0', '“', '9']);
-            letters.splice(at..at + random.usize(..2), random.bool().then_some(stray));
+        for _ in 0..case.u8(..3) {
+            let at = case.usize(..letters.len());
+            let stray = case.pick(&['"', '\'', '[', '{', '.', '=', '\\', '\n', '\0', '“', '9']);
+            letters.splice(at..at + case.usize(..2), case.bool().then_some(stray));
         }
         String::from_iter(letters)
     };
-    for_seeds(3000, |random| {
-        let mut line = || format!("{} = {}", pick(random, &KEYS), pick(random, &VALUES));
+    check(3000, |case| {
+        let mut line = || format!("{} = {}", case.pick(&KEYS), case.pick(&VALUES));
         let (text, assignment) = (format!("{}\n{}\n{SMALLEST}", line(), line()), line());
-        let (text, overrides) = (mangle(random, text), [mangle(random, assignment)]);
+        let (text, overrides) = (mangle(case, text), [mangle(case, assignment)]);
         let Err(Problems(problems)) = JobFile::parse("f", &text, Path::new("/"), &overrides) else {
             return;
         };
@@ -252,14 +252,14 @@ fn a_mangled_file_or_override_gives_a_job_or_problems_with_their_places() {
 fn sizes_and_times_are_exact_within_their_ranges_and_refused_beyond() {
     let sizes = [("B", 1), ("kB", 1000), ("MB", 1_000_000), ("MiB", 1 << 20), ("TiB", 1 << 40)];
     let times = [("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000)];
-    for_seeds(2000, |random| {
-        let (count, space) = (random.u64(..) >> random.u32(..64), pick(random, &["", " "]));
-        let (unit, bytes): (_, u64) = pick(random, &sizes);
+    check(2000, |case| {
+        let (count, space) = (case.u64(..) >> case.u32(..64), case.pick(&["", " "]));
+        let (unit, bytes): (_, u64) = case.pick(&sizes);
         let size = count.checked_mul(bytes).filter(|size| (1 << 20..=1 << 50).contains(size));
         let job = parse("", &[&format!("logs.file_size={count}{space}{unit}")]);
         assert_eq!(job.ok().map(|job| job.logs.file_bytes), size);
 
-        let (unit, millis): (_, u64) = pick(random, &times);
+        let (unit, millis): (_, u64) = case.pick(&times);
         let time = count.checked_mul(millis).map(Duration::from_millis);
         let time = time.filter(|time| !time.is_zero() && *time <= crate::LONGEST_TIME);
         let job = parse("", &[&format!("training.timeout={count}{space}{unit}")]);
@@ -270,9 +270,9 @@ fn sizes_and_times_are_exact_within_their_ranges_and_refused_beyond() {
 #[test]
 fn any_text_for_a_size_or_a_time_is_in_range_or_refused_by_name() {
     let parts = ["1", "0", "18446744073709551615", ".", ",", "-", "e", " ", "s", "ns", "GiB", "µ"];
-    for_seeds(3000, |random| {
-        let text = String::from_iter((0..random.u8(..6)).map(|_| pick(random, &parts)));
-        let key = pick(random, &["logs.file_size", "training.timeout"]);
+    check(3000, |case| {
+        let text = String::from_iter((0..case.u8(..6)).map(|_| case.pick(&parts)));
+        let key = case.pick(&["logs.file_size", "training.timeout"]);
         match parse("", &[&format!("{key}={text}")]) {
             Ok(job) => {
                 assert!((1 << 20..=1 << 50).contains(&job.logs.file_bytes));

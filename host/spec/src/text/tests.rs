@@ -1,13 +1,12 @@
 use std::fs;
 use std::io::Write;
 
-use fastrand::Rng;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use tempfile::NamedTempFile;
 
 use super::*;
-use crate::seeded::{for_seeds, pick};
+use sateen_property::{Case, check};
 
 fn saved(bytes: &[u8]) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
@@ -26,24 +25,24 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 /// Lines that Windows-1252 can hold. Some texts are longer than the buffer.
-fn lines(random: &mut Rng) -> String {
+fn lines(case: &mut Case) -> String {
     let words = ["a", "1,5", " ", "\t", "\"", "Zürich", "5 €", "façade", "\n"];
-    let count = pick(random, &[1, 20, 40_000]);
-    format!("x\n{}y\n", String::from_iter((0..count).map(|_| pick(random, &words))))
+    let count = case.pick(&[1, 20, 40_000]);
+    format!("x\n{}y\n", String::from_iter((0..count).map(|_| case.pick(&words))))
 }
 
-fn in_any_form(random: &mut Rng, text: &str) -> Vec<u8> {
-    let text = text.replace('\n', pick(random, &["\n", "\r\n", "\r"]));
+fn in_any_form(case: &mut Case, text: &str) -> Vec<u8> {
+    let text = text.replace('\n', case.pick(&["\n", "\r\n", "\r"]));
     let marked = format!("\u{feff}{text}");
-    let bytes = match random.u8(..5) {
+    let bytes = match case.u8(..5) {
         0 => text.into_bytes(),
         1 => marked.into_bytes(),
         2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         3 => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         _ => WINDOWS_1252.encode(&text).0.into_owned(),
     };
-    let (first, second) = bytes.split_at(random.usize(..=bytes.len()));
-    match random.u8(..4) {
+    let (first, second) = bytes.split_at(case.usize(..=bytes.len()));
+    match case.u8(..4) {
         0 => gzip(&bytes),
         1 => [gzip(first), gzip(second)].concat(),
         _ => bytes,
@@ -52,22 +51,22 @@ fn in_any_form(random: &mut Rng, text: &str) -> Vec<u8> {
 
 #[test]
 fn a_text_reads_the_same_in_every_form() {
-    for_seeds(150, |random| {
-        let text = lines(random);
-        assert!(read(&in_any_form(random, &text)) == Ok(text));
+    check(150, |case| {
+        let text = lines(case);
+        assert!(read(&in_any_form(case, &text)) == Ok(text));
     });
 }
 
 #[test]
 fn a_seek_finds_the_line_that_was_there_or_moves_nothing() {
-    for_seeds(100, |random| {
-        let text = lines(random);
-        let file = saved(&in_any_form(random, &text));
+    check(100, |case| {
+        let text = lines(case);
+        let file = saved(&in_any_form(case, &text));
         let (mut text, mut line, mut all) = (Text::open(file.path()).unwrap(), vec![], vec![]);
         while let (offset, 1..) = (text.offset(), text.read_line(&mut line, 1000).unwrap()) {
             all.push((offset, line.clone()));
         }
-        let (offset, expected) = &all[random.usize(..all.len())];
+        let (offset, expected) = &all[case.usize(..all.len())];
         let has_moved = text.seek(*offset).unwrap();
         text.read_line(&mut line, 1000).unwrap();
         assert_eq!(line, if has_moved { &expected[..] } else { &[] });
@@ -76,22 +75,22 @@ fn a_seek_finds_the_line_that_was_there_or_moves_nothing() {
 
 #[test]
 fn a_cut_or_damaged_archive_is_never_another_text() {
-    for_seeds(150, |random| {
-        let text = lines(random);
+    check(150, |case| {
+        let text = lines(case);
         let mut packed = gzip(text.as_bytes());
-        let at = random.usize(2..packed.len());
+        let at = case.usize(2..packed.len());
         assert!(read(&packed[..at]).unwrap_err().contains("gzip data is cut off"));
-        packed[at] ^= random.u8(1..);
+        packed[at] ^= case.u8(1..);
         assert!(read(&packed).ok().is_none_or(|read| read == text));
     });
 }
 
 #[test]
 fn any_bytes_give_utf_8_or_an_error() {
-    for_seeds(500, |random| {
+    check(500, |case| {
         let starts = [&b""[..], b"\xff\xfe", b"\xfe\xff", b"\xef\xbb\xbf", b"\x1f\x8b\x08\0"];
-        let mut bytes = pick(random, &starts).to_vec();
-        bytes.extend((0..random.usize(..300)).map(|_| random.u8(..)));
+        let mut bytes = case.pick(&starts).to_vec();
+        bytes.extend((0..case.usize(..300)).map(|_| case.u8(..)));
         let (Ok(mut text), mut line) = (Text::open(saved(&bytes).path()), vec![]) else { return };
         while let Ok(1..) = text.read_line(&mut line, 1000) {
             assert!(str::from_utf8(&line).is_ok());

@@ -128,22 +128,22 @@ fn unquote(mut rest: &[u8]) -> Result<(Vec<u8>, &[u8]), String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::seeded::{for_seeds, pick};
+    use sateen_property::check;
 
     #[test]
     fn fields_come_back_as_they_were_joined() {
         let parts = ["a", "é", "\"", ",", ";", "\t", "|", "::", " "];
-        for_seeds(2000, |random| {
-            let separator = pick(random, &[&SEPARATORS[..], &[SPACES]].concat());
+        check(2000, |case| {
+            let separator = case.pick(&[&SEPARATORS[..], &[SPACES]].concat());
             let (mut fields, mut written) = (Vec::new(), Vec::new());
-            for _ in 0..random.u8(1..6) {
-                let text = String::from_iter((0..random.u8(..4)).map(|_| pick(random, &parts)));
+            for _ in 0..case.u8(1..6) {
+                let text = String::from_iter((0..case.u8(..4)).map(|_| case.pick(&parts)));
                 let is_bare = !text.is_empty() && text.chars().all(char::is_alphabetic);
                 let quoted = format!("\"{}\"", text.replace('"', "\"\""));
-                written.push(if is_bare && random.bool() { text.clone() } else { quoted });
+                written.push(if is_bare && case.bool() { text.clone() } else { quoted });
                 fields.push(text.trim().as_bytes().to_vec());
             }
-            let line = written.join(&format!("{}{}", separator.0, pick(random, &["", " "])));
+            let line = written.join(&format!("{}{}", separator.0, case.pick(&["", " "])));
             assert_eq!(separator.split(line.as_bytes()).unwrap(), fields, "{line}");
         });
     }

@@ -1,14 +1,13 @@
 use std::fs;
 use std::sync::Arc;
 
-use fastrand::Rng;
 use parquet::data_type::{ByteArray, ByteArrayType, DataType, DoubleType, Int64Type};
 use parquet::file::properties::{WriterProperties, WriterVersion};
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use parquet::schema::parser::parse_message_type;
 
 use super::*;
-use crate::seeded::{for_seeds, pick};
+use sateen_property::{Case, check};
 
 /// Two rows with a column of each type, as pyarrow saves them.
 pub(crate) const PYARROW: &[u8] = include_bytes!("pyarrow.parquet");
@@ -21,18 +20,18 @@ pub(crate) struct Record {
 }
 
 /// The first is a click.
-pub(crate) fn records(random: &mut Rng, count: usize) -> Vec<Record> {
+pub(crate) fn records(case: &mut Case, count: usize) -> Vec<Record> {
     let cities = ["Zürich", "New York", "a, b; c", "the \"old\" town", "5 € shop"];
     let record = |at| Record {
-        price: (random.u8(..9) > 0).then(|| f64::from(random.i16(..)) / 8.0),
-        city: (random.u8(..9) > 0).then(|| pick(random, &cities)),
-        label: i64::from(at == 0 || random.bool()),
+        price: (case.u8(..9) > 0).then(|| f64::from(case.i16(..)) / 8.0),
+        city: (case.u8(..9) > 0).then(|| case.pick(&cities)),
+        label: i64::from(at == 0 || case.bool()),
     };
     (0..count).map(record).collect()
 }
 
 /// With any codec, encoding and size of pages and row groups.
-pub(crate) fn parquet(random: &mut Rng, records: &[Record]) -> Vec<u8> {
+pub(crate) fn parquet(case: &mut Case, records: &[Record]) -> Vec<u8> {
     fn write<T: DataType>(
         group: &mut SerializedRowGroupWriter<'_, Vec<u8>>,
         values: impl Iterator<Item = Option<T::T>> + Clone,
@@ -48,15 +47,15 @@ pub(crate) fn parquet(random: &mut Rng, records: &[Record]) -> Vec<u8> {
         "message m { optional double price; optional binary city (UTF8); required int64 label; }";
     let codecs = ["uncompressed", "snappy", "gzip(1)", "zstd(1)", "lz4", "lz4_raw"];
     let properties = WriterProperties::builder()
-        .set_compression(pick(random, &codecs).parse().unwrap())
-        .set_writer_version(pick(random, &[WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0]))
-        .set_dictionary_enabled(random.bool())
+        .set_compression(case.pick(&codecs).parse().unwrap())
+        .set_writer_version(case.pick(&[WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0]))
+        .set_dictionary_enabled(case.bool())
         .set_write_batch_size(50)
-        .set_data_page_row_count_limit(random.usize(50..500));
+        .set_data_page_row_count_limit(case.usize(50..500));
     let (schema, properties) =
         (Arc::new(parse_message_type(schema).unwrap()), Arc::new(properties.build()));
     let mut writer = SerializedFileWriter::new(Vec::new(), schema, properties).unwrap();
-    for records in records.chunks(random.usize(20..900)) {
+    for records in records.chunks(case.usize(20..900)) {
         let mut group = writer.next_row_group().unwrap();
         write::<DoubleType>(&mut group, records.iter().map(|it| it.price));
         write::<ByteArrayType>(&mut group, records.iter().map(|it| it.city.map(ByteArray::from)));
@@ -99,15 +98,15 @@ fn a_text_may_start_as_a_parquet_file_does() {
 
 #[test]
 fn a_damaged_file_gives_all_its_rows_or_an_error() {
-    for_seeds(1500, |random| {
-        let records = records(random, 30);
+    check(1500, |case| {
+        let records = records(case, 30);
         let (mut bytes, rows) =
-            if random.bool() { (PYARROW.to_vec(), 2) } else { (parquet(random, &records), 30) };
-        let cut = lines(&bytes[..random.usize(5..bytes.len())]).unwrap_err();
+            if case.bool() { (PYARROW.to_vec(), 2) } else { (parquet(case, &records), 30) };
+        let cut = lines(&bytes[..case.usize(5..bytes.len())]).unwrap_err();
         assert!(cut.to_string().contains("cut off"), "{cut}");
-        let at = random.usize(5..bytes.len() - 8);
-        for byte in &mut bytes[at..at + random.usize(1..5)] {
-            *byte = if random.bool() { 0xff } else { random.u8(..) };
+        let at = case.usize(5..bytes.len() - 8);
+        for byte in &mut bytes[at..at + case.usize(1..5)] {
+            *byte = if case.bool() { 0xff } else { case.u8(..) };
         }
         match lines(&bytes) {
             Ok(lines) => assert_eq!(lines.unwrap().len(), 1 + rows),

@@ -13,7 +13,14 @@ pub(super) fn answer<T: Owned + 'static, V>(
     outcome: std::result::Result<V, StoreError>,
     write: impl FnOnce(reply::Builder<'_, T>, V) -> Result<()>,
 ) -> Result<()> {
-    let mut to = results.get();
+    write_reply(results.get(), outcome, write)
+}
+
+fn write_reply<T: Owned, V>(
+    mut to: reply::Builder<'_, T>,
+    outcome: std::result::Result<V, StoreError>,
+    write: impl FnOnce(reply::Builder<'_, T>, V) -> Result<()>,
+) -> Result<()> {
     match outcome {
         Ok(value) => write(to, value)?,
         Err(StoreError::Conflict(place, conflict)) => {
@@ -122,4 +129,65 @@ pub(super) fn read_op(from: op::Reader<'_>) -> Result<Op> {
         op::Delete(()) => Op::delete(path, version),
         op::Check(()) => Op::check(path, version),
     })
+}
+
+#[cfg(test)]
+mod properties {
+    use sateen_property::{Case, check};
+
+    use super::*;
+    use crate::codec::properties::travels;
+
+    #[test]
+    fn operations_arrive_as_they_were_sent() {
+        use Creation::*;
+        check(1000, |case| {
+            let (path, data, version) =
+                (case.text(), case.bytes(..20), case.maybe(|it| it.number() as u32));
+            let how = case.pick(&[Persistent, Ephemeral, Sequential, EphemeralSequential]);
+            let op = case.pick(&[
+                Op::create(&path, &data[..], how),
+                Op::set(&path, data, version),
+                Op::delete(&path, version),
+                Op::check(&path, version),
+            ]);
+            travels::<op::Owned, _>(case, &op, |to| write_op(to, &op), read_op);
+        });
+    }
+
+    fn found(case: &mut Case) -> Found {
+        let [created, modified, children_changed, version] = [(); 4].map(|()| case.number());
+        let (version, session) = (version as u32, case.maybe(|it| it.u64(1..)));
+        let stat = Stat { created, modified, children_changed, version, session };
+        Found { stat, data: case.bytes(..20), children: case.list(..4, Case::text) }
+    }
+
+    #[test]
+    fn replies_arrive_as_they_were_sent() {
+        use Conflict::*;
+        check(1000, |case| {
+            let conflict = case.pick(&[Missing, Exists, Version, HasChildren, EphemeralParent]);
+            let outcomes = [
+                Ok(None),
+                Ok(Some(found(case))),
+                Err(StoreError::Conflict(case.usize(..128), conflict)),
+                Err(StoreError::Invalid(case.text())),
+                Err(StoreError::Failed(case.text())),
+                Err(StoreError::Lost(case.text())),
+                Err(StoreError::Expired),
+            ];
+            let outcome = case.pick(&outcomes);
+            travels::<reply::Owned<lookup::Owned>, _>(
+                case,
+                &outcome,
+                |to| {
+                    let written = write_reply(to, outcome.clone(), |to, found| {
+                        found.map_or(Ok(()), |found| write_found(to.init_done(), &found))
+                    });
+                    written.unwrap();
+                },
+                |from| read_reply(from, read_found),
+            );
+        });
+    }
 }
