@@ -10,14 +10,15 @@ mod others;
 
 use std::rc::Rc;
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::Files;
 use crate::examples::Examples;
 use crate::labels::Labels;
-use crate::lines::{Sample, number};
+use crate::lines::Sample;
+use crate::value::number;
 use fields::Separator;
-use head::Head;
+use head::{Head, LABEL};
 pub(crate) use kinds::{Kinds, Survey};
 
 /// A number counts as one feature for each of these precisions, in bits after its leading one. The
@@ -57,6 +58,8 @@ pub(crate) struct Layout {
     separator: Separator,
     /// 0 in a Parquet file.
     header_line: Option<u64>,
+    /// Files that were joined into one repeat their header.
+    header_hash: Option<u64>,
     columns: Columns,
     /// The labels at the start of the first file. A row that has one is no header.
     known_labels: Rc<[String]>,
@@ -68,16 +71,20 @@ impl Layout {
         let mut head = Head::read(sample, None, labels)?;
         let label = match &options.label {
             Some(given) => head.column("--label", given)?,
-            None => head.named("label").unwrap_or(head.last_used()),
+            None if head.named(LABEL).is_some() => head.column("--label", LABEL)?,
+            None => head.last_used(),
         };
         // Separators at the ends of lines would otherwise make an empty column the label.
-        let is_label_last = options.label.is_none() && head.named("label").is_none();
+        let is_label_last = options.label.is_none() && head.named(LABEL).is_none();
         let mut all = |flag: &str, given: &[String]| -> Result<Vec<usize>, String> {
             given.iter().map(|given| head.column(flag, given)).collect()
         };
         let (ignored, categorical) =
             (all("--ignore", &options.ignore)?, all("--categorical", &options.categorical)?);
         head.find_header(label, labels);
+        if is_label_last {
+            head.check_no_other_label(sample, label)?;
+        }
         if ignored.contains(&label) {
             return Err(format!(
                 "column {} is the label, and cannot be ignored; see --label",
@@ -110,8 +117,10 @@ impl Layout {
                 head.name(column)
             ));
         }
+        let header = sample.lines.iter().find(|(number, _)| Some(*number) == head.header_line());
         Ok(Self {
             separator: head.separator,
+            header_hash: header.map(|(_, line)| xxh3_64(line)),
             header_line: head.header_line(),
             columns,
             known_labels,
@@ -124,7 +133,9 @@ impl Layout {
 
     /// False for the header, for what is above it, and for a row without values.
     pub(crate) fn is_entry(&self, number: u64, line: &[u8]) -> bool {
-        self.header_line.is_none_or(|header| number > header) && !self.separator.is_blank(line)
+        self.header_line.is_none_or(|header| number > header)
+            && !self.separator.is_blank(line)
+            && self.header_hash.is_none_or(|header| header != xxh3_64(line))
     }
 
     /// What was found, so that the user can see a wrong guess.

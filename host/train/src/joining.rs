@@ -1,7 +1,7 @@
 //! Joins the lines of a record that has a line break within quotes.
 //!
 //! A stray quote must not swallow the lines after it. So they are joined only if the quote begins a
-//! field, and the next lone quote ends one soon after.
+//! field, the next lone quote ends one soon after, and they do not look like a record each.
 
 use std::collections::VecDeque;
 use std::io;
@@ -34,6 +34,18 @@ fn ends_within_quotes(line: &[u8], mut is_within: bool) -> Option<bool> {
     Some(is_within)
 }
 
+/// Whether three or more lines all have equally many of a separator that is also outside the quotes.
+fn are_records(first: &[u8], further: &[&[u8]]) -> bool {
+    let [_, .., last] = further else { return false };
+    let is_quote = |byte: &u8| *byte == b'"';
+    let outside = [first.split(is_quote).next(), last.rsplit(is_quote).next()];
+    SEPARATORS.iter().any(|separator| {
+        let count = |line: &[u8]| line.iter().filter(|byte| *byte == separator).count();
+        outside.iter().flatten().any(|text| text.contains(separator))
+            && further.iter().all(|line| count(line) == count(first))
+    })
+}
+
 impl Joining {
     pub(crate) fn new(text: Text) -> Self {
         Self { text, ahead: VecDeque::new() }
@@ -55,6 +67,10 @@ impl Joining {
         };
         if record.contains(&b'"') && ends_within_quotes(record, false) == Some(true) {
             let further = self.lines_to_close(bytes, limit)?;
+            let lines = self.ahead.range(..further).map(|(line, _)| &line[..]);
+            if are_records(record, &Vec::from_iter(lines.filter(|line| !line.is_empty()))) {
+                return Ok(bytes);
+            }
             for (line, more) in self.ahead.drain(..further) {
                 record.extend(b"\n".iter().chain(&line));
                 (bytes, *number) = (bytes + more, *number + 1);

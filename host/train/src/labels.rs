@@ -1,28 +1,21 @@
 //! Tells clicks from the rest.
 
-use crate::lines::{number, quoted};
-
-/// What files put where a value is unknown, in lower case.
-const MISSING: [&[u8]; 6] = [b"", b"?", b"na", b"n/a", b"nan", b"null"];
-
-pub(crate) fn is_missing(text: &[u8]) -> bool {
-    MISSING.iter().any(|missing| text.eq_ignore_ascii_case(missing))
-}
+use crate::value::{folded, is_missing, number, quoted};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Labels {
-    /// In its plain form; `None` takes 0 and 1, -1 and 1, or false and true.
+    /// In its folded form; `None` takes 0 and 1, -1 and 1, or false and true.
     positive: Option<String>,
 }
 
 impl Labels {
     pub(crate) fn new(positive: Option<&str>) -> Self {
-        Self { positive: positive.map(|text| plain(text.as_bytes())) }
+        Self { positive: positive.map(|text| folded(text.as_bytes())) }
     }
 
     pub(crate) fn read(&self, text: &[u8]) -> Result<bool, String> {
         let Some(positive) = &self.positive else {
-            return match number(text).or_else(|| number(plain(text).as_bytes())) {
+            return match number(text).or_else(|| number(folded(text).as_bytes())) {
                 Some(1.0) => Ok(true),
                 Some(0.0 | -1.0) => Ok(false),
                 _ if text.eq_ignore_ascii_case(b"true") => Ok(true),
@@ -33,7 +26,7 @@ impl Labels {
                 )),
             };
         };
-        let label = plain(text);
+        let label = folded(text);
         let same_number =
             || number(label.as_bytes()).is_some_and(|own| Some(own) == number(positive.as_bytes()));
         match label == *positive || same_number() {
@@ -46,16 +39,6 @@ impl Labels {
     pub(crate) fn is_certain(&self, text: &[u8]) -> bool {
         number(text).is_some() || self.read(text) == Ok(true)
     }
-}
-
-/// Without case, spaces or a closing full stop.
-pub(crate) fn plain(text: &[u8]) -> String {
-    let mut plain: String =
-        String::from_utf8_lossy(text).to_lowercase().split_whitespace().collect();
-    if plain.ends_with('.') {
-        plain.pop();
-    }
-    plain
 }
 
 #[cfg(test)]

@@ -9,17 +9,18 @@ mod labels;
 mod libsvm;
 mod lines;
 mod model;
+mod parquet;
 mod parts;
 mod paths;
 mod pieces;
 mod progress;
-mod rows;
 mod score;
 mod shares;
 mod source;
 mod synthetic;
 mod tally;
 mod training;
+mod value;
 
 use std::path::PathBuf;
 

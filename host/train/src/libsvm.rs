@@ -2,7 +2,7 @@
 
 use crate::examples::Examples;
 use crate::labels::Labels;
-use crate::lines::{number, quoted};
+use crate::value::{number, quoted};
 
 /// A gradient can grow with the square of a value, and optimizers square it again, in `f32`.
 const MAX_VALUE: f32 = 1e9;

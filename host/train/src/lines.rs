@@ -6,9 +6,10 @@ use std::{fs, io};
 use sateen_spec::Text;
 
 use crate::joining::Joining;
-use crate::rows::Rows;
+use crate::parquet::Rows;
 use crate::{Error, Result};
 
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const MAX_LINE_BYTES: u64 = 16 << 20;
 /// The start of a file, from which its layout is found.
 pub(crate) const SAMPLE_LINES: usize = 1000;
@@ -90,6 +91,10 @@ impl Lines {
                 return Ok(false);
             }
             self.number += 1;
+            // Files that were joined into one keep their byte-order marks.
+            if self.line.starts_with(BYTE_ORDER_MARK) {
+                self.line.drain(..BYTE_ORDER_MARK.len());
+            }
             let problem = match read {
                 Err(error) => error.to_string(),
                 Ok(bytes) if bytes > MAX_LINE_BYTES => {
@@ -150,16 +155,4 @@ pub(crate) fn place(path: &Path, is_parquet: bool, number: u64) -> String {
 
 pub(crate) fn in_file(path: &Path, message: impl std::fmt::Display) -> Error {
     Error::Input(format!("{}: {message}", path.display()))
-}
-
-/// A piece of a file, as a message quotes it.
-pub(crate) fn quoted(text: &[u8]) -> String {
-    const MOST_BYTES: usize = 40;
-    let shown = String::from_utf8_lossy(&text[..text.len().min(MOST_BYTES)]);
-    format!("{shown:?}{}", if text.len() > MOST_BYTES { "…" } else { "" })
-}
-
-/// `None` also for "inf" and "nan".
-pub(crate) fn number(text: &[u8]) -> Option<f64> {
-    str::from_utf8(text).ok()?.parse().ok().filter(|number: &f64| number.is_finite())
 }

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::lines::number;
+use crate::value::number;
 
 /// A field takes far more memory than the separator that makes it.
 const MAX_FIELDS: usize = 1 << 16;
@@ -36,10 +36,12 @@ impl Separator {
         }
         let close =
             tried.into_iter().filter(|(_, (_, lines))| *lines > 0 && lines * 10 >= most_lines * 9);
-        // Commas inside fields can be as regular as separators, but a header has none of them.
+        // Commas inside fields can be as regular as separators, but a header has none of them. A title
+        // may have, so what counts is the first line that fits together with the next.
         let rank = |&(separator, fields): &(Self, usize)| {
-            let mut rows = lines.iter().filter_map(|line| separator.split(line).ok());
-            (Reverse(rows.position(|row| row.len() == fields)), separator.0 == "\t", fields)
+            let fits = |line: &&[u8]| separator.split(line).is_ok_and(|row| row.len() == fields);
+            let start = (0..lines.len()).take_while(|&at| !lines[at..].iter().take(2).all(fits));
+            (Reverse(start.count()), separator.0 == "\t", fields)
         };
         close.map(|(separator, (fields, _))| (separator, fields)).max_by_key(rank)
     }
@@ -73,8 +75,22 @@ impl Separator {
         if self == SPACES { "spaces".into() } else { format!("{:?}", self.0) }
     }
 
-    /// Fields lose the spaces around them, and their quotes.
+    /// Files have semicolons where the comma is the decimal sign.
+    pub(super) fn has_decimal_comma(self) -> bool {
+        self.0 == ";"
+    }
+
+    /// As [`Self::cut`], with a point as the decimal sign.
     pub(super) fn split(self, line: &[u8]) -> Result<Fields<'_>, String> {
+        let fields = self.cut(line)?;
+        Ok(match self.has_decimal_comma() {
+            true => fields.into_iter().map(with_decimal_point).collect(),
+            false => fields,
+        })
+    }
+
+    /// Fields lose the spaces around them, and their quotes.
+    pub(super) fn cut(self, line: &[u8]) -> Result<Fields<'_>, String> {
         let separator = self.0.as_bytes();
         let mut rest = if self == SPACES { line.trim_ascii() } else { line };
         let mut fields = Vec::new();
@@ -89,7 +105,7 @@ impl Separator {
                 Some((text, _)) => Cow::Owned([text.trim_ascii(), bare].concat()),
                 None => Cow::Borrowed(bare),
             };
-            fields.push(if self.0 == ";" { with_decimal_point(field) } else { field });
+            fields.push(field);
             match end {
                 Some(_) if fields.len() == MAX_FIELDS => return Err(too_wide()),
                 Some(end) => rest = &rest[end + separator.len()..],
@@ -103,7 +119,6 @@ pub(super) fn too_wide() -> String {
     format!("a line can have at most {MAX_FIELDS} fields")
 }
 
-/// Files have semicolons where the comma is the decimal sign.
 fn with_decimal_point(field: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
     let pointed = field.contains(&b',').then(|| {
         field.iter().map(|&byte| if byte == b',' { b'.' } else { byte }).collect::<Vec<u8>>()
@@ -162,6 +177,7 @@ mod tests {
             ("1,5;2,5;1\n2,5;3,5;0", ";", 3),
             (&format!("a;b;y{}", "\n1,5;2,5;1,0".repeat(20)), ";", 3),
             (&format!("A title\na;b;y{}", "\n1,5;2,5;1,0".repeat(20)), ";", 3),
+            (&format!("Sales, Q1\na;b;y{}", "\n1,5;x;1".repeat(20)), ";", 3),
             ("1\t0,1,1\n0\t1,0,1", "\t", 2),
             ("a,b\t\t1\nc,d\te\t0", "\t", 3),
             ("1::0110912::9\n2::0110913::7", "::", 3),

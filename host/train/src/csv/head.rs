@@ -1,12 +1,17 @@
 //! What the first lines of a delimited file show: its separator and its header.
 
+use std::collections::BTreeSet;
+
 use sateen_spec::suggest;
 
 use super::fields::{Fields, Separator, too_wide};
 use super::kinds::Counts;
-use crate::labels::{Labels, is_missing, plain};
-use crate::lines::{Sample, number};
+use crate::labels::Labels;
+use crate::lines::Sample;
+use crate::value::{folded, is_missing, number};
 
+/// The column of this name is the label, unless the user names another.
+pub(super) const LABEL: &str = "label";
 /// Rows above a header that have as many fields as it has.
 const MAX_TITLE_ROWS: usize = 30;
 /// Bounds the memory for a very wide file.
@@ -17,7 +22,7 @@ const MAX_VALUES: usize = 16;
 pub(super) struct Head<'a> {
     pub(super) separator: Separator,
     pub(super) fields: usize,
-    /// The number of the first row's line, and its fields in their plain form.
+    /// The number of the first row's line, and its fields in their folded form.
     first_line: u64,
     names: Vec<String>,
     /// The lines that have the usual number of fields. Never empty.
@@ -38,9 +43,12 @@ impl<'a> Head<'a> {
             let (usual, count) = separator.usual_fields(&lines);
             usual == fields && count * 2 > lines.len()
         };
+        // Decimal commas can be as many as the semicolons between them.
+        let (own, likely) = (Separator::find(&lines), likely.filter(fits));
+        let own = own.filter(|own| likely.is_none_or(|likely| likely.1 == own.1));
         let (separator, fields) = if sample.is_parquet {
             (Separator::COMMA, Separator::COMMA.split(lines[0])?.len())
-        } else if let Some(found) = likely.filter(fits).or_else(|| Separator::find(&lines)) {
+        } else if let Some(found) = own.or(likely) {
             found
         } else if let Some((number, _)) =
             sample.lines.iter().find(|it| Separator::is_too_wide(&it.1))
@@ -60,7 +68,7 @@ impl<'a> Head<'a> {
         let titles = if sample.is_parquet { 0 } else { titles(&rows, labels) };
         let first_line = *numbers.get(titles).ok_or("every field is empty")?;
         rows.drain(..titles);
-        let names = rows[0].iter().map(|field| plain(field)).collect();
+        let names = rows[0].iter().map(|field| folded(field)).collect();
         let has_header = sample.is_parquet || titles > 0;
         Ok(Self { separator, fields, first_line, names, rows, has_header })
     }
@@ -68,12 +76,12 @@ impl<'a> Head<'a> {
     /// The column whose first field is `name`, regardless of case and spaces.
     pub(super) fn named(&self, name: &str) -> Option<usize> {
         let exact = self.rows[0].iter().position(|field| **field == *name.as_bytes());
-        let name = plain(name.as_bytes());
+        let name = folded(name.as_bytes());
         exact.or_else(|| self.names.iter().position(|own| *own == name))
     }
 
     pub(super) fn has_name(&self, column: usize, name: &str) -> bool {
-        self.names.get(column).is_some_and(|own| *own == plain(name.as_bytes()))
+        self.names.get(column).is_some_and(|own| *own == folded(name.as_bytes()))
     }
 
     /// The last column that has a name or a value.
@@ -119,14 +127,35 @@ impl<'a> Head<'a> {
     /// Takes the first row for a header if its label is none, and it has words above all numbers.
     pub(super) fn find_header(&mut self, label: usize, labels: &Labels) {
         let (first, rest) = (&self.rows[0], &self.rows[1..]);
-        let name = plain(&first[label]);
+        let name = folded(&first[label]);
+        // Files that were joined repeat their header. But a record can recur too, so two other labels
+        // are needed to tell that this is not one of them.
+        let others = BTreeSet::from_iter(
+            rest.iter().map(|row| folded(&row[label])).filter(|it| *it != name),
+        );
+        let rest = Vec::from_iter(rest.iter().filter(|row| *row != first || others.len() < 2));
         let is_label = labels.is_certain(&first[label])
             || is_missing(&first[label])
-            || rest.iter().any(|row| plain(&row[label]) == name);
+            || rest.iter().any(|row| folded(&row[label]) == name);
         let is_numeric = |at: usize| Counts::of(rest.iter().map(|row| &*row[at])).is_numeric();
         let has_number =
             (0..self.fields).any(|column| number(&first[column]).is_some() && is_numeric(column));
         self.has_header |= !is_label && !has_number;
+    }
+
+    /// Fails if a line that was passed over, for its number of fields, calls another column the label.
+    pub(super) fn check_no_other_label(&self, sample: &Sample, label: usize) -> Result<(), String> {
+        for (number, line) in sample.lines.iter().take_while(|it| it.0 < self.first_line) {
+            let names = self.separator.split(line).unwrap_or_default();
+            let named = names.iter().position(|name| folded(name) == LABEL);
+            if !self.has_header && names.len() > 1 && named.is_some_and(|at| at != label) {
+                let (own, usual) = (names.len(), self.fields);
+                return Err(format!(
+                    "line {number}: the header has {own} fields, and the records have {usual}"
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn header_line(&self) -> Option<u64> {
@@ -144,16 +173,20 @@ impl<'a> Head<'a> {
 }
 
 /// How many rows are above the header. A spreadsheet pads a title with separators, so the header
-/// shows as a row that is fuller than all above it, and has only words that do not recur.
+/// shows as a row that is fuller than all above it, and has only words that do not recur,
+/// or names the label.
 fn titles(rows: &[Fields<'_>], labels: &Labels) -> usize {
     let filled = |row: &Fields<'_>| row.iter().filter(|field| !field.is_empty()).count();
     let is_header = |at: usize| {
-        let mut names = rows[at].iter().enumerate().filter(|(_, name)| !name.is_empty());
+        let mut named = (0..rows[at].len()).filter(|&column| !rows[at][column].is_empty());
+        let is_name = |column: usize| {
+            let name = &rows[at][column];
+            let recurs = rows[at + 1..].iter().any(|row| row[column] == *name);
+            !labels.is_certain(name) && !is_missing(name) && !recurs
+        };
+        let is_label = |column: usize| folded(&rows[at][column]) == LABEL && is_name(column);
         rows[..at].iter().all(|above| filled(above) < filled(&rows[at]))
-            && names.all(|(column, name)| {
-                let recurs = rows[at + 1..].iter().any(|row| row[column] == *name);
-                !labels.is_certain(name) && !is_missing(name) && !recurs
-            })
+            && (named.clone().any(is_label) || named.all(is_name))
     };
     // The last row has nothing below it to differ from.
     let candidates = rows.len().saturating_sub(1).min(MAX_TITLE_ROWS + 1);

@@ -1,8 +1,8 @@
 //! Tells columns of numbers from columns of names, by the first records.
 
 use super::{Layout, Role};
-use crate::labels::is_missing;
-use crate::lines::{Lines, number, quoted};
+use crate::lines::Lines;
+use crate::value::{is_missing, number, quoted};
 
 /// Columns with the same fault need no more.
 const MAX_DOUBTS: usize = 10;
@@ -11,7 +11,7 @@ const MAX_DOUBTS: usize = 10;
 pub(crate) struct Kinds {
     /// By a column's place in the training file.
     numeric: Vec<bool>,
-    /// Values that are taken as names, and were probably meant as numbers.
+    /// Values that were probably meant as numbers, or as other numbers.
     pub(crate) doubts: Vec<String>,
 }
 
@@ -66,41 +66,74 @@ fn is_formatted(field: &[u8]) -> bool {
             .all(|it| it.is_numeric() || it.is_whitespace() || ",.．'’$€£¥%".contains(it))
 }
 
-/// Each column's counts, and its first value that is no number, with its place.
-pub(crate) struct Survey(Vec<(Counts, Option<String>)>);
+/// As `1.234`, whose point may set off thousands.
+fn could_be_grouped(field: &[u8]) -> bool {
+    let digits = field.strip_prefix(b"-").unwrap_or(field);
+    matches!(digits, [b'1'..=b'9', .., b'.', _, _, _])
+        && digits.len() <= 7
+        && number(digits).is_some()
+}
+
+#[derive(Clone, Default)]
+struct Column {
+    counts: Counts,
+    /// Its first value that is no number, and its first that could be grouped, with their places.
+    odd: Option<String>,
+    grouped: Option<String>,
+}
+
+pub(crate) struct Survey {
+    columns: Vec<Column>,
+    has_decimal_comma: bool,
+}
 
 impl Survey {
     pub(crate) fn new(layout: &Layout) -> Self {
-        Self(vec![Default::default(); layout.columns.len()])
+        Self { columns: vec![Column::default(); layout.columns.len()], has_decimal_comma: false }
     }
 
     /// Counts the current line, which is of a training file.
     pub(crate) fn add(&mut self, layout: &Layout, lines: &Lines) {
+        let written = layout.separator.cut(lines.line()).unwrap_or_default();
         let fields = layout.separator.split(lines.line()).unwrap_or_default();
-        if fields.len() != self.0.len() {
+        if fields.len() != self.columns.len() {
             return;
         }
-        for (field, (counts, odd)) in fields.iter().zip(&mut self.0) {
-            counts.add(field);
-            if odd.is_none() && counts.formatted + counts.words > 0 {
-                *odd = Some(format!("{}: {}", lines.place(), quoted(field)));
+        self.has_decimal_comma |= written != fields;
+        for ((field, written), column) in fields.iter().zip(&written).zip(&mut self.columns) {
+            let placed = || format!("{}: {}", lines.place(), quoted(field));
+            column.counts.add(field);
+            if column.counts.formatted + column.counts.words > 0 {
+                column.odd.get_or_insert_with(placed);
+            }
+            if layout.separator.has_decimal_comma() && could_be_grouped(written) {
+                column.grouped.get_or_insert_with(placed);
             }
         }
     }
 
+    fn doubt(&self, Column { counts, odd, grouped }: &Column, name: &str) -> Option<String> {
+        let Some(odd) = odd else {
+            let grouped = grouped.as_ref().filter(|_| self.has_decimal_comma)?;
+            return Some(format!(
+                "{grouped} in column `{name}` is read with a decimal point, though other values have a decimal comma; write thousands as 1234"
+            ));
+        };
+        let (taken, or) = match counts.is_numeric() {
+            true => ("it is taken as a name", String::new()),
+            false if counts.words > 0 => return None,
+            false => ("the column is taken as names", format!(", or give --categorical {name:?}")),
+        };
+        Some(format!(
+            "{odd} in column `{name}` is no plain number, so {taken}; write numbers as 1234.5{or}"
+        ))
+    }
+
     pub(crate) fn finish(self, layout: &Layout) -> Kinds {
-        let doubts = self.0.iter().zip(&*layout.columns).filter_map(|((counts, odd), (name, role))| {
-            let odd = odd.as_ref().filter(|_| matches!(role, Role::Feature(_)))?;
-            let (taken, or) = match counts.is_numeric() {
-                true => ("it is taken as a name", String::new()),
-                false if counts.words > 0 => return None,
-                false => ("the column is taken as names", format!(", or give --categorical {name:?}")),
-            };
-            Some(format!(
-                "{odd} in column `{name}` is no plain number, so {taken}; write numbers as 1234.5{or}"
-            ))
-        });
-        let numeric = self.0.iter().map(|(counts, _)| counts.is_numeric()).collect();
+        let all = self.columns.iter().zip(&*layout.columns);
+        let features = all.filter(|(_, (_, role))| matches!(role, Role::Feature(_)));
+        let doubts = features.filter_map(|(column, (name, _))| self.doubt(column, name));
+        let numeric = self.columns.iter().map(|column| column.counts.is_numeric()).collect();
         Kinds { numeric, doubts: doubts.take(MAX_DOUBTS).collect() }
     }
 }

@@ -73,7 +73,14 @@ impl Layout {
             for column in self.columns.iter().filter(|(_, role)| *role != Role::Ignored) {
                 let missing =
                     || format!("it lacks the column `{}` of {}", column.0, path.display());
-                columns[head.named(&column.0).ok_or_else(missing)?] = column.clone();
+                let own = &mut columns[head.named(&column.0).ok_or_else(missing)?];
+                if own.1 != Role::Ignored {
+                    let (path, name) = (path.display(), &column.0);
+                    return Err(format!(
+                        "its columns differ from those of {path}, where two are called `{name}`"
+                    ));
+                }
+                own.clone_from(column);
             }
             columns.into()
         } else {

@@ -5,7 +5,7 @@ use std::fs;
 
 use super::tests::{all, gzip, open_files};
 use super::*;
-use crate::rows::tests::{Record, parquet, records};
+use crate::parquet::tests::{Record, parquet, records};
 use sateen_property::{Case, check};
 
 const HEADER: [&str; 3] = ["price", "city", "label"];

@@ -6,7 +6,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::Format;
-use crate::rows::tests::PYARROW;
+use crate::parquet::tests::PYARROW;
 
 const CLEAN: &str = "31,red,1\n47,blue,0\n?,red,0\n";
 
@@ -86,6 +86,7 @@ fn the_same_records_give_the_same_features_however_they_are_written() {
         "31,red,1\r47,blue,0\r?,red,0\r",
         "31,red,true,\n47,blue,false,\n?,red,false,\n,,,\n",
         "Sales,,\nRows,3,\n,,\nage,colour,y\n31,red,1\n,,\n47,blue,0\n?,red,0\n",
+        "age,colour,label\n31,red,1,\n47,blue,0,\n?,red,0,\n",
         "31::red::1\n47::blue::0\n?::red::0\n",
     ] {
         assert_eq!(plain(text).as_ref(), Ok(&clean), "{text}");
@@ -99,9 +100,39 @@ fn the_same_records_give_the_same_features_however_they_are_written() {
 
 #[test]
 fn a_header_is_found_above_columns_of_words() {
-    for (text, records) in [("site,y\na,no\nb,yes\nc,no", 3), ("a,no\nb,yes\nc,no", 3)] {
+    for (text, records) in
+        [("site,y\na,no\nb,yes\nc,no", 3), ("a,no\nb,yes\nc,no", 3), ("a,no\nb,yes\na,no", 3)]
+    {
         assert_eq!(read(text, text, positive("yes")).unwrap()[0].len(), records);
     }
+}
+
+#[test]
+fn a_header_that_names_the_label_may_have_numbers_below_a_title() {
+    let table = "label,age,2023,is_new\n1,31,5,0\n0,47,6,1\n0,12,7,1";
+    assert_eq!(plain(&format!("Sales,,,\n{table}")).unwrap(), plain(table).unwrap());
+}
+
+#[test]
+fn a_header_that_is_repeated_is_no_record() {
+    let file = "\u{feff}site,y\na,yes\nb,no\n";
+    let joined = all_with(&[gzip(file.as_bytes()).repeat(2)], positive("yes")).unwrap();
+    assert_eq!(joined, all_with(&[file, file], positive("yes")).unwrap());
+}
+
+#[test]
+fn a_later_file_keeps_its_semicolons_though_its_commas_are_as_many() {
+    let first = "a,b,y\n3,4,no\n5,6,yes";
+    let read = |second| all_with(&[first, second], positive("yes")).unwrap();
+    assert_eq!(read("a;b;y\n1,5;2,5;yes\n3,5;4,5;no"), read("a,b,y\n1.5,2.5,yes\n3.5,4.5,no"));
+}
+
+#[test]
+fn two_stray_quotes_do_not_swallow_the_records_between_them() {
+    let records = |text: &str| plain(&format!("{CLEAN}{text}\n{CLEAN}")).unwrap().len() - 6;
+    assert_eq!(records(&format!("1,\"12 inch,0\n{CLEAN}\n2,14\",1")), 4);
+    assert_eq!(records("1,\"9:00 up\n9:01 down\n9:02 up\",1"), 1);
+    assert_eq!(records("1,\"Main St, Apt 4\nSalem, OR\",1"), 1);
 }
 
 #[test]
@@ -217,6 +248,14 @@ fn what_cannot_work_is_refused_before_training() {
             read(named, "colour,age,target\nred,31,1", Files::default()),
             "test: its column 1 is `colour`, and in train it is `age`",
         ),
+        (
+            read("label,age,is_new\n1,31,0,\n0,47,1,", CLEAN, Files::default()),
+            "train: line 1: the header has 3 fields, and the records have 4",
+        ),
+        (
+            read("a,a,label\n1,2,1", "label,a,a\n1,1,2", Files::default()),
+            "test: its columns differ from those of train, where two are called `a`",
+        ),
         (read("1,a,0\n2,b,0", CLEAN, Files::default()), "train: no label is 1"),
         (read("1 1:1e30", CLEAN, Files::default()), "train:1: feature 1 is 1e30; scale it"),
         (read("1 1:1", CLEAN, label("1")), "a libsvm file has no columns"),
@@ -309,4 +348,9 @@ fn numbers_that_are_taken_as_names_are_pointed_out() {
     assert!(warned.contains("warning: 0:3: \"1,234\" in column `price` is no plain"), "{warned}");
     let options = Files { categorical: vec!["price".into()], ..Files::default() };
     assert_eq!(described(text, options).lines().count(), 1);
+
+    let grouped = described("sold;price;y\n1.234;2,5;1\n7;1,234;0", Files::default());
+    assert_eq!(grouped.lines().count(), 2);
+    assert!(grouped.contains("0:2: \"1.234\" in column `sold` is read with a decimal point"));
+    assert_eq!(described("1.234;2.5;1\n7;3;0", Files::default()).lines().count(), 1);
 }

@@ -1,5 +1,6 @@
 //! Reads a Parquet file's rows as the lines of a CSV file, so that both give the same features.
 
+mod claims;
 mod column;
 mod guards;
 #[cfg(test)]

@@ -11,7 +11,7 @@ use parquet::file::reader::RowGroupReader;
 use parquet::record::Field;
 use parquet::schema::types::ColumnDescPtr;
 
-use super::guards::Pages;
+use super::claims::Pages;
 use super::values;
 
 pub(super) struct Column {
@@ -23,7 +23,11 @@ pub(super) struct Column {
 impl Column {
     pub(super) fn open(group: &dyn RowGroupReader, leaf: usize) -> Result<Self> {
         let schema = group.metadata().column(leaf).column_descr_ptr();
-        let pages = Box::new(Pages(group.get_column_page_reader(leaf)?));
+        let pages = Box::new(Pages {
+            unchecked: group.get_column_page_reader(leaf)?,
+            has_levels: schema.max_def_level() > 0,
+            rows: group.metadata().num_rows().unsigned_abs(),
+        });
         Ok(Self {
             reader: get_column_reader(schema.clone(), pages),
             schema,

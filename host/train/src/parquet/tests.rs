@@ -1,6 +1,7 @@
 use std::fs;
 use std::sync::Arc;
 
+use parquet::basic::Encoding;
 use parquet::data_type::{ByteArray, ByteArrayType, DataType, DoubleType, Int64Type};
 use parquet::file::properties::{WriterProperties, WriterVersion};
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
@@ -50,6 +51,14 @@ pub(crate) fn parquet(case: &mut Case, records: &[Record]) -> Vec<u8> {
         .set_compression(case.pick(&codecs).parse().unwrap())
         .set_writer_version(case.pick(&[WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0]))
         .set_dictionary_enabled(case.bool())
+        .set_column_encoding(
+            "city".into(),
+            case.pick(&[
+                Encoding::PLAIN,
+                Encoding::DELTA_BYTE_ARRAY,
+                Encoding::DELTA_LENGTH_BYTE_ARRAY,
+            ]),
+        )
         .set_write_batch_size(50)
         .set_data_page_row_count_limit(case.usize(50..500));
     let (schema, properties) =
@@ -116,6 +125,15 @@ fn a_damaged_file_gives_all_its_rows_or_an_error() {
             }
         }
     });
+}
+
+#[test]
+fn a_changed_value_is_noticed_where_pages_have_checksums() {
+    let mut bytes = include_bytes!("checksums.parquet").to_vec();
+    assert_eq!(lines(&bytes).unwrap().unwrap(), ["city,label", "Zug,1", "Bern,0"]);
+    let at = bytes.windows(3).position(|it| it == b"Zug").unwrap();
+    bytes[at] = b'B';
+    assert!(lines(&bytes).unwrap_err().to_string().contains("checksum"));
 }
 
 #[test]
