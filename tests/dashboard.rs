@@ -41,7 +41,13 @@ fn a_job_is_watched_scaled_and_swapped_from_the_page() {
         });
     }
     page.await_text("#figures", "step\n20");
-    until("the curves", || inked(&page, "#metric-chart") > 5 && inked(&page, "#rate-chart") > 100);
+    // The axis grows with time, so the curve must too.
+    let mut loss = 0.5;
+    until("the curves", || {
+        loss *= 0.99;
+        counter.job.report(&[("loss", loss)]).unwrap();
+        inked(&page, "#metric-chart") > 5 && inked(&page, "#rate-chart") > 100
+    });
     page.click("[data-container='servers/1']");
     page.await_text("#log", "serving on");
     page.await_text("[data-container='servers/1']", "MiB");

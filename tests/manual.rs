@@ -69,7 +69,9 @@ fn follow(site: &Site, page: &str, preface: &str) {
 #[test]
 #[ignore = "needs curl"]
 fn the_guide_to_deploying_works() {
-    let free = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    // Below those that the kernel hands out, so the job's own sockets cannot take it meanwhile.
+    let free = (9400..9900).find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok());
+    let free = free.unwrap().to_string();
     follow(
         &Site::new(),
         guide("deploying").replace("9400", &free).split_once(ON_KUBERNETES).unwrap().0,

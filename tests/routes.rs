@@ -91,7 +91,7 @@ fn a_job_is_scaled_and_swapped_and_its_metrics_follow() {
             .filter(|it| sample(it, "sateen_plugin_calls_total", optimizer) >= Some(13.0))
     });
     for (name, label, value) in [
-        ("sateen_steps_total", r#"sateen_job="job""#, 13.0),
+        ("sateen_step", r#"sateen_job="job""#, 13.0),
         ("sateen_job_state", "running", 1.0),
         ("sateen_job_state", "failed", 0.0),
         ("sateen_reported_value", "loss", 0.25),
@@ -186,4 +186,14 @@ fn it_outlasts_a_master_and_the_job_and_follows_the_next_run() {
     let _next = site.start(1, 1, &[SGD]);
     assert!(losses().is_empty());
     assert!(!ui.get("/api/events").to_string().contains("master-changed"));
+}
+
+#[test]
+fn the_failure_of_a_job_is_trouble() {
+    let site = Site::new();
+    site.write("job.toml", "name = 'job'\ngroups.a = { command = ['false'], max_restarts = 0 }");
+    site.sateen("run job.toml").exits(1, "failed");
+    let events = site.ui("job").get("/api/events");
+    let failure = events.as_array().unwrap().iter().find(|it| it["kind"] == "job-failed");
+    assert_eq!(failure.unwrap()["trouble"], true);
 }

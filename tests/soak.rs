@@ -161,6 +161,7 @@ fn counts_stay_exact_and_nothing_grows() {
         println!("{:>6} {kind}", job.events(kind).len());
     }
 
+    assert!(quarters.iter().all(|it| !it.is_empty()), "a quarter had no round; raise SOAK_MINUTES");
     println!("{:32}{:>32}", "", "median of each quarter");
     let mut growing = Vec::new();
     for name in quarters[1][0].keys() {

@@ -49,6 +49,11 @@ fn foreign_text_stays_text_in_every_command_and_in_the_metrics() {
     ];
     assert_eq!(Vec::from_iter(reported), expected);
 
+    let beyond_ascii = "\u{9b}2J\u{202e}";
+    trainer.report(&[(beyond_ascii, 4.0)]).unwrap();
+    assert_contains(site.sateen("status job --json").succeeds(), r"\u009b2J\u202e");
+    assert_eq!(job.status()["metrics"][beyond_ascii], 4.0);
+
     site.write("bad.toml", format!("name = {}\n[groups.idle]\n{IDLE}", serde_json::json!(HOSTILE)));
     let by_argument = Outcome::of(site.command("status").arg(HOSTILE).spawn().unwrap());
     site.sateen("run bad.toml").exits(2, "bad.toml:1: `name` needs a name");

@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use crate::Result;
-use crate::output::{log_line, plain, say, say_json, table, unless_closed, warn};
+use crate::output::{json_line, log_line, plain, say, say_json, table, unless_closed, warn};
 use crate::status::{headline, results};
 
 /// Logs are plain files, which tell nobody when they grow.
@@ -58,7 +58,7 @@ pub(crate) async fn logs(
             true => {
                 let (group, instance) = (&id.group, id.instance);
                 let line = json!({"time": time, "group": group, "instance": instance, "stream": stream, "level": level(id, text), "text": text});
-                writeln!(out, "{line}")
+                writeln!(out, "{}", json_line(&line)?)
             }
             false => log_line(out, format_args!("{time} {id}"), text),
         })
@@ -78,7 +78,7 @@ pub(crate) async fn events(job: &str, follow: bool, json: bool) -> Result {
     let mut events = control.events();
     let write_new = |out: &mut dyn Write| {
         iter::from_fn(|| events.read()).try_for_each(|recorded: Recorded| match json {
-            true => writeln!(out, "{}", serde_json::to_string(&recorded)?),
+            true => writeln!(out, "{}", json_line(&recorded)?),
             false => writeln!(out, "{} {}", recorded.time, plain(&recorded.event)),
         })
     };

@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Write};
 
 use clap::builder::styling::{AnsiColor, Style};
 use sateen_master::{Error, Status};
-use sateen_model::printable;
+use sateen_model::{printable, printable_json};
 use sateen_spec::Plugins;
 use serde::Serialize;
 
@@ -23,7 +23,11 @@ pub(crate) fn say(text: impl Display) -> Result {
 
 pub(crate) fn say_json(value: &impl Serialize) -> Result {
     let json = serde_json::to_string_pretty(value).map_err(Error::failed)?;
-    unless_closed(writeln!(io::stdout(), "{json}"))
+    unless_closed(writeln!(io::stdout(), "{}", printable_json(&json)))
+}
+
+pub(crate) fn json_line(value: &impl Serialize) -> io::Result<String> {
+    Ok(printable_json(&serde_json::to_string(value)?))
 }
 
 /// Prints progress.

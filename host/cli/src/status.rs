@@ -4,12 +4,12 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use sateen_master::{
-    Activity, Error, Holding, InstanceStatus, NodeStatus, PendingStatus, ShardsStatus, Status,
+    Activity, Holding, InstanceStatus, NodeStatus, PendingStatus, ShardsStatus, Status,
 };
 use sateen_spec::MASTER;
 use tokio::time::timeout;
 
-use crate::output::{self, plain, say, say_json, table, unless_closed};
+use crate::output::{self, json_line, plain, say, say_json, table, unless_closed};
 use crate::{Result, jobs};
 
 /// Use of memory and processors tells nobody when it changes.
@@ -26,7 +26,7 @@ pub(crate) async fn status(job: &str, watch: bool, json: bool) -> Result {
     loop {
         let status = control.status().await?;
         let text = match (json, redraws) {
-            (true, _) => serde_json::to_string(&status).map_err(Error::failed)?,
+            (true, _) => json_line(&status)?,
             (_, true) => format!("{CLEAR_SCREEN}{}", plain(describe(&status))),
             _ => plain(describe(&status)) + "\n",
         };

@@ -46,7 +46,7 @@ pub use sharding::{MAX_SHARDS, Sharding, mix};
 pub use standing::{Append, Extent, Report, Standing};
 pub use step::{Mode, Position, Progress};
 pub use storage::Storage;
-pub use text::printable;
+pub use text::{printable, printable_json};
 
 // Values cross the wire, the sandbox and checkpoint files as the bytes that they are in memory.
 #[cfg(target_endian = "big")]

@@ -2,12 +2,26 @@
 
 use std::borrow::Cow;
 
-/// Spells out what a terminal would act on: control characters, and changes of the direction of writing.
+/// Whether a terminal would act on it, as on control characters and changes of the direction of writing.
+fn acts(letter: char) -> bool {
+    let turns = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    turns || (letter.is_control() && letter != '\t')
+}
+
+/// The same JSON, with what a terminal would act on escaped. JSON itself asks that only of ASCII's controls.
+pub fn printable_json(json: &str) -> String {
+    let mut plain = String::with_capacity(json.len());
+    for letter in json.chars() {
+        match acts(letter) && letter != '\n' {
+            true => plain += &format!("\\u{:04x}", u32::from(letter)),
+            false => plain.push(letter),
+        }
+    }
+    plain
+}
+
+/// Spells out what a terminal would act on.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let acts = |letter: char| {
-        let turns = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        turns || (letter.is_control() && letter != '\t')
-    };
     if !text.contains(acts) {
         return text.into();
     }

@@ -11,7 +11,6 @@ const MARKED = {
   "plugin-swapped": "swap",
   "scale-finished": "scale",
   "restart-finished": "scale",
-  "job-failed": "failure",
 };
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);

@@ -18,12 +18,12 @@ export async function showEvents() {
   if (goesOn) events = events.concat(fetched.slice(1)).slice(-MOST_KEPT);
   else events = last?.number ? await get("api/events") : fetched;
 
-  const item = ({ time, text, trouble, kind }) =>
+  const item = ({ time, text, trouble }) =>
     element(
       "li",
       {},
       element("time", { title: time }, clock(time)),
-      span(trouble || kind === "job-failed" ? "trouble" : "", text),
+      span(trouble ? "trouble" : "", text),
     );
   show(byId("events"), events.slice(-MOST_LISTED).reverse().map(item));
   return events;

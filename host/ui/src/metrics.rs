@@ -14,7 +14,7 @@ pub(crate) const CONTENT_TYPE: &str = TEXT_FORMAT;
 /// Each is called `sateen_NAME`, and is a counter if that ends with `_total`.
 const HELP: &[(&str, &str)] = &[
     ("job_state", "1 for the state that the job is in."),
-    ("steps_total", "Steps of training. It falls when the job goes back to a checkpoint."),
+    ("step", "The step of training. It falls when the job goes back to a checkpoint."),
     ("reported_value", "The last value that a container has reported under a name."),
     ("master_takeovers_total", "Times that a new master has taken over."),
     ("group_expected_instances", "Instances that a group should have."),
@@ -88,7 +88,7 @@ impl<'a> Families<'a> {
                 f64::from(state == status.state),
             );
         }
-        self.add("steps_total", &[], status.step as f64);
+        self.add("step", &[], status.step as f64);
         for (name, value) in &status.metrics {
             self.add("reported_value", &[("name", name)], value.unwrap_or(f64::NAN));
         }

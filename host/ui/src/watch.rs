@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::SystemTime;
 
-use sateen_master::{Control, Error, Recorded};
+use sateen_master::{Control, Error, Event, Recorded};
 use sateen_spec::{JobDir, JournalReader};
 use serde::Serialize;
 use serde_json::Value;
@@ -75,7 +75,8 @@ impl Run {
             if events.len() == MAX_EVENTS {
                 events.pop_front();
             }
-            let (text, trouble) = (recorded.event.to_string(), recorded.event.is_trouble());
+            let (event, text) = (&recorded.event, recorded.event.to_string());
+            let trouble = event.is_trouble() || matches!(event, Event::JobFailed { .. });
             events.push_back(Described { recorded, text, trouble });
         }
         Ok(events.iter().filter(|it| Some(it.recorded.number) > number).cloned().collect())
