@@ -61,7 +61,7 @@ function makeChart(place, label, range) {
   const options = {
     width: 1,
     height: HEIGHT,
-    padding: [18, 12, 0, 0],
+    padding: [18, 28, 0, 0],
     scales: { y: range ? { range } : {} },
     cursor: { sync: { key: "job" } },
     axes: [
