@@ -1,7 +1,8 @@
 //! A long run of scaling, swaps, kills and checkpoints, which must count exactly and leak nothing.
 //!
 //! The first server and the first trainer are never killed, and the master only in the first quarter, so
-//! that a leak in any of them has time to show.
+//! that a leak in any of them has time to show. Those that are killed are new in each round, since an
+//! instance that dies again and again waits up to 30 s for its restart.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -58,19 +59,20 @@ fn disturb(site: &Site, job: &App<'_>, kills_master: bool) {
     };
     command("scale job servers=4");
     command("swap job default mine.wasm --param fault=none");
-    kill("servers/2");
+    kill("servers/3");
     command("scale job workers=3");
     command("checkpoint save job checkpoints");
     command("swap job default sgd --param lr=1");
-    kill("workers/1");
+    kill("workers/2");
     let before = rollbacks();
     command("swap job default mine.wasm --param fault=trap --param at=2");
     until("the rollback", || rollbacks() > before);
     if kills_master {
         job.replace_master();
     }
+    command("scale job servers=3");
+    kill("servers/2");
     command("scale job servers=2");
-    kill("servers/1");
     command("scale job workers=2");
 }
 
