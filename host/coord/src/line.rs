@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::ThreadId;
 use std::time::Duration;
@@ -66,15 +67,22 @@ enum Standing {
 pub struct Claim {
     standing: watch::Receiver<Standing>,
     wanted: watch::Sender<()>,
+    /// Whether it has given out a fence. It is used only under the lock of `standing`.
+    has_held: Arc<AtomicBool>,
 }
 
 impl Claim {
     /// `None` unless it is certain that nobody else holds.
     pub fn fence(&self) -> Option<Fence> {
         match &*self.standing.borrow() {
-            Standing::First(fence, term) if term.is_running() => Some(fence.clone()),
+            Standing::First(fence, term) if term.is_running() => Some(self.hold(fence)),
             _ => None,
         }
+    }
+
+    fn hold(&self, fence: &Fence) -> Fence {
+        self.has_held.store(true, Ordering::Relaxed);
+        fence.clone()
     }
 
     /// Returns once it is known where in the line it stands.
@@ -92,7 +100,7 @@ impl Claim {
         let mut standing = self.standing.clone();
         loop {
             let patience = match &*standing.borrow_and_update() {
-                Standing::First(fence, term) if term.is_running() => return Ok(fence.clone()),
+                Standing::First(fence, term) if term.is_running() => return Ok(self.hold(fence)),
                 Standing::First(..) => DOUBT_POLL,
                 Standing::Over(error) => return Err(error.clone()),
                 Standing::Entering | Standing::Behind => Duration::MAX,
@@ -111,7 +119,7 @@ impl Claim {
 
     /// Returns once the next in line can go on.
     pub async fn leave(self) {
-        let Self { mut standing, wanted } = self;
+        let Self { mut standing, wanted, .. } = self;
         drop(wanted);
         while standing.changed().await.is_ok() {}
     }
@@ -171,7 +179,9 @@ impl Client {
         let (client, room) = (self.clone(), self.make_room()?);
         let (standing, seen) = watch::channel(Standing::Entering);
         let (wanted, mut is_wanted) = watch::channel(());
-        let place = Place { folder, prefix: format!("{}@", fresh_name(&self.owner)), standing };
+        let (prefix, has_held) =
+            (format!("{}@", fresh_name(&self.owner)), Arc::<AtomicBool>::default());
+        let place = Place { folder, prefix, standing, has_held: has_held.clone() };
         spawn_local(async move {
             tokio::select! {
                 error = place.keep(&client, again) => drop(place.standing.send_replace(Standing::Over(error))),
@@ -181,7 +191,7 @@ impl Client {
             let _ = place.vacate(&client).await;
             drop(room);
         });
-        Ok(Claim { standing: seen, wanted })
+        Ok(Claim { standing: seen, wanted, has_held })
     }
 }
 
@@ -195,6 +205,7 @@ struct Place {
     /// Its entry's name, without the sequence number.
     prefix: String,
     standing: watch::Sender<Standing>,
+    has_held: Arc<AtomicBool>,
 }
 
 impl Place {
@@ -209,13 +220,18 @@ impl Place {
                 Ok(()) | Err(StoreError::Expired) => {}
                 Err(error) => return error,
             }
-            let was_first = matches!(*self.standing.borrow(), Standing::First(..));
-            match (was_first, again) {
-                (true, false) => {
-                    return StoreError::Failed("the lock was lost while it was held".into());
+            // A waiter that was paused can get its turn and lose it, without ever having held.
+            let mut is_lost = false;
+            self.standing.send_if_modified(|standing| {
+                is_lost = !again && self.has_held.load(Ordering::Relaxed);
+                let goes_behind = !is_lost && matches!(standing, Standing::First(..));
+                if goes_behind {
+                    *standing = Standing::Behind;
                 }
-                (true, true) => drop(self.standing.send_replace(Standing::Behind)),
-                (false, _) => {}
+                goes_behind
+            });
+            if is_lost {
+                return StoreError::Failed("the lock was lost while it was held".into());
             }
         }
     }

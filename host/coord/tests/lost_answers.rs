@@ -102,6 +102,29 @@ fn a_lock_has_one_holder_and_leaves_no_entry_behind() {
 }
 
 #[test]
+fn a_turn_that_was_missed_comes_again_and_a_lock_that_was_held_stays_lost() {
+    with_store(async |connect| {
+        let (client, other) = (connect(1), connect(2));
+        let entries = async || other.children("/sateen/locks/l").await.unwrap();
+        let expire = async || {
+            let before = entries().await;
+            other.discard(&format!("/sateen/locks/l/{}", before[0])).await.unwrap();
+        };
+        let claim = client.lock("l", thread::current().id()).unwrap();
+        claim.entered().await.unwrap();
+        expire().await;
+        while entries().await.is_empty() {
+            claim.entered().await.unwrap();
+            tokio::task::yield_now().await;
+        }
+        let fence = claim.won().await.unwrap();
+        expire().await;
+        claim.lost(&fence).await;
+        assert!(claim.won().await.unwrap_err().to_string().contains("lost while it was held"));
+    });
+}
+
+#[test]
 fn an_announcement_is_made_once_and_withdrawn() {
     with_store(async |connect| {
         let client = connect(1);
