@@ -58,7 +58,8 @@ pub(crate) struct Layout {
     separator: Separator,
     /// 0 in a Parquet file.
     header_line: Option<u64>,
-    /// Files that were joined into one repeat their header.
+    /// Files that were joined into one repeat their header. A hash, since each of very many files
+    /// has a layout.
     header_hash: Option<u64>,
     columns: Columns,
     /// The labels at the start of the first file. A row that has one is no header.
@@ -69,13 +70,13 @@ impl Layout {
     /// Of the first training file.
     pub(crate) fn find(sample: &Sample, options: &Files, labels: &Labels) -> Result<Self, String> {
         let mut head = Head::read(sample, None, labels)?;
-        let label = match &options.label {
-            Some(given) => head.column("--label", given)?,
-            None if head.named(LABEL).is_some() => head.column("--label", LABEL)?,
+        let named = options.label.as_deref().or_else(|| head.named(LABEL).map(|_| LABEL));
+        let label = match named {
+            Some(name) => head.column("--label", name)?,
+            // Separators at the ends of lines would otherwise make an empty column the label.
             None => head.last_used(),
         };
-        // Separators at the ends of lines would otherwise make an empty column the label.
-        let is_label_last = options.label.is_none() && head.named(LABEL).is_none();
+        let is_label_last = named.is_none();
         let mut all = |flag: &str, given: &[String]| -> Result<Vec<usize>, String> {
             given.iter().map(|given| head.column(flag, given)).collect()
         };

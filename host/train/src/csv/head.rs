@@ -38,28 +38,7 @@ impl<'a> Head<'a> {
         likely: Option<(Separator, usize)>,
         labels: &Labels,
     ) -> Result<Self, String> {
-        let lines: Vec<&[u8]> = sample.lines.iter().map(|(_, line)| line.as_slice()).collect();
-        let fits = |&(separator, fields): &(Separator, usize)| {
-            let (usual, count) = separator.usual_fields(&lines);
-            usual == fields && count * 2 > lines.len()
-        };
-        // Decimal commas can be as many as the semicolons between them.
-        let (own, likely) = (Separator::find(&lines), likely.filter(fits));
-        let own = own.filter(|own| likely.is_none_or(|likely| likely.1 == own.1));
-        let (separator, fields) = if sample.is_parquet {
-            (Separator::COMMA, Separator::COMMA.split(lines[0])?.len())
-        } else if let Some(found) = own.or(likely) {
-            found
-        } else if let Some((number, _)) =
-            sample.lines.iter().find(|it| Separator::is_too_wide(&it.1))
-        {
-            return Err(format!("line {number}: {}", too_wide()));
-        } else {
-            return Err(
-                "found no comma, semicolon, tab, bar, `::` or space between a label and features"
-                    .into(),
-            );
-        };
+        let (separator, fields) = separator(sample, likely)?;
         let filled =
             sample.lines.iter().filter(|(number, line)| *number == 0 || !separator.is_blank(line));
         let rows = filled.filter_map(|(number, line)| Some((*number, separator.split(line).ok()?)));
@@ -145,10 +124,13 @@ impl<'a> Head<'a> {
 
     /// Fails if a line that was passed over, for its number of fields, calls another column the label.
     pub(super) fn check_no_other_label(&self, sample: &Sample, label: usize) -> Result<(), String> {
+        if self.has_header {
+            return Ok(());
+        }
         for (number, line) in sample.lines.iter().take_while(|it| it.0 < self.first_line) {
             let names = self.separator.split(line).unwrap_or_default();
             let named = names.iter().position(|name| folded(name) == LABEL);
-            if !self.has_header && names.len() > 1 && named.is_some_and(|at| at != label) {
+            if names.len() > 1 && named.is_some_and(|at| at != label) {
                 let (own, usual) = (names.len(), self.fields);
                 return Err(format!(
                     "line {number}: the header has {own} fields, and the records have {usual}"
@@ -170,6 +152,32 @@ impl<'a> Head<'a> {
             (column + 1).to_string()
         }
     }
+}
+
+/// The sample's separator, and its usual number of fields.
+fn separator(
+    sample: &Sample,
+    likely: Option<(Separator, usize)>,
+) -> Result<(Separator, usize), String> {
+    let lines: Vec<&[u8]> = sample.lines.iter().map(|(_, line)| line.as_slice()).collect();
+    if sample.is_parquet {
+        return Ok((Separator::COMMA, Separator::COMMA.split(lines[0])?.len()));
+    }
+    let likely = likely.filter(|&(separator, fields)| {
+        let (usual, count) = separator.usual_fields(&lines);
+        usual == fields && count * 2 > lines.len()
+    });
+    // Decimal commas can be as many as the semicolons between them.
+    let own = Separator::find(&lines).filter(|own| likely.is_none_or(|likely| likely.1 == own.1));
+    own.or(likely).ok_or_else(|| {
+        match sample.lines.iter().find(|(_, line)| Separator::is_too_wide(line)) {
+            Some((number, _)) => format!("line {number}: {}", too_wide()),
+            None => {
+                "found no comma, semicolon, tab, bar, `::` or space between a label and features"
+                    .into()
+            }
+        }
+    })
 }
 
 /// How many rows are above the header. A spreadsheet pads a title with separators, so the header
