@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use serde_json::json;
 
 use crate::harness::kubernetes::{Relay, VOLUME};
-use crate::harness::{App, Backend, Site, assert_contains, until};
+use crate::harness::{App, Backend, Outcome, Site, assert_contains, until};
 
 const EPOCHS: u32 = 3;
 /// Its gate names an epoch, of 391 steps. After that the trainer is paused until the gate opens again.
@@ -146,20 +146,37 @@ fn servers_without_replicas_hand_their_shards_over_when_all_are_evicted() {
 #[ignore = "needs Kubernetes"]
 fn a_lone_server_that_is_evicted_waits_out_a_quota_that_leaves_no_room_for_its_spare() {
     let site = Site::on_kubernetes();
-    let app = site.app(&format!("cluster.launch_timeout = '3s'\n{TRAINER}"));
+    let app = site.app(TRAINER);
     train(&app, 1, || ());
     site.kubectl("create quota few --hard=pods=3").succeeds();
     until("the quota", || {
         site.kubectl("get quota few --output=jsonpath={.status.used.pods}").succeeds() == "3"
     });
     site.evict("servers/0");
-    let attempts = || {
-        app.events("container-stopped")
-            .iter()
-            .filter(|it| it["reason"] == "was stopped before it ran")
-            .count()
-    };
-    until("an attempt to be given up", || attempts() > 0);
+    until("the spare", || {
+        app.instance("servers/1")["pending"].to_string().contains("exceeded quota")
+    });
+    site.kubectl("delete quota few").succeeds();
+    app.when("servers/0", |it| it["restarts"] == 1 && it["ready"] == true);
+    assert_eq!(finish(&site, &app, 2), *UNDISTURBED);
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_server_that_is_evicted_during_a_scaling_still_hands_its_shards_over() {
+    let site = Site::on_kubernetes();
+    let app = site.app(&format!("cluster.launch_timeout = '10m'\n{TRAINER}"));
+    train(&app, 1, || ());
+    site.kubectl("create quota few --hard=pods=4").succeeds();
+    until("the quota", || {
+        site.kubectl("get quota few --output=jsonpath={.status.used.pods}").succeeds() == "3"
+    });
+    let scale = site.spawn("scale job servers=3");
+    until("one of the two to be refused", || {
+        app.column("servers", "pending").to_string().contains("exceeded quota")
+    });
+    site.evict("servers/0");
+    Outcome::of(scale).exits(1, "servers/0 is being evicted");
     site.kubectl("delete quota few").succeeds();
     app.when("servers/0", |it| it["restarts"] == 1 && it["ready"] == true);
     assert_eq!(finish(&site, &app, 2), *UNDISTURBED);

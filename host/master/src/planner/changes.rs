@@ -303,7 +303,7 @@ impl Planner {
     /// The answer, once there is one.
     fn advance(&mut self, stage: &mut Stage, deadline: Time) -> Option<Result<String, String>> {
         // Other groups' instances are not worth waiting for while the only copy of a shard is at stake.
-        let late = self.now >= deadline || (self.replicas == 1 && self.is_evicting());
+        let late = self.now >= deadline || (self.replicas == 1 && self.evicted().is_some());
         match *stage {
             Stage::Shifting(ref mut shift) => Some(match self.advance_shift(shift, deadline)? {
                 Ok(()) => Ok(self.scaled(Self::SERVERS, shift.from)),

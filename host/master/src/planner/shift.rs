@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use sateen_model::Refusal;
+use sateen_model::{ContainerId, Refusal};
 use sateen_spec::SERVERS;
 use serde::{Deserialize, Serialize};
 
@@ -66,8 +66,11 @@ impl Planner {
     /// What keeps the shards from where they should be, and will not pass by itself.
     fn obstacle(&self) -> Option<String> {
         let group = &self.groups[Self::SERVERS];
-        let is_overdue =
-            |it: &Instance| it.requested.is_some_and(|it| self.now >= it + self.launch_timeout);
+        // For as long as an evicted server lives, a spare is worth waiting for.
+        let is_overdue = |it: &Instance| {
+            it.requested.is_some_and(|it| self.now >= it + self.launch_timeout)
+                && self.evicted().is_none()
+        };
         self.missing_server(is_overdue).or_else(|| {
             let full = self.server(self.shards()?.census.full?)?;
             let memory =
@@ -88,6 +91,10 @@ impl Planner {
         shift: &mut Shift,
         deadline: Time,
     ) -> Option<Result<(), String>> {
+        // A scaling can outlast a server's grace, so it gives way to that server's restart at once.
+        let staying = shift.retreat.map_or(shift.to, |_| shift.from);
+        let evicted = self.evicted().filter(|id| shift.from != shift.to && id.instance < staying);
+        let evicted = evicted.map(|id| format!("{id} is being evicted"));
         if shift.retreat.is_none() {
             self.replace_next(shift);
             let is_settled = self.shards().is_some_and(|it| it.census.is_settled);
@@ -100,14 +107,16 @@ impl Planner {
                 let missing = self.missing_server(|it| !it.is_ready());
                 missing.unwrap_or_else(|| "the shards were not moved in time".into())
             });
-            shift.trouble = Some(shift.trouble.take().or_else(|| self.obstacle()).or(late)?);
+            let trouble = shift.trouble.take().or_else(|| self.obstacle());
+            shift.trouble = Some(trouble.or(evicted.clone()).or(late)?);
             shift.retreat = Some(deadline.min(self.now + self.launch_timeout) + grace);
             let lives =
                 self.groups[Self::SERVERS].instances.iter_mut().filter_map(Instance::life_mut);
             lives.for_each(|life| life.leaves = false);
             self.resize_servers(shift.from);
         }
-        let is_over = self.are_servers_settled() || Some(self.now) >= shift.retreat;
+        let is_over =
+            self.are_servers_settled() || Some(self.now) >= shift.retreat || evicted.is_some();
         is_over.then(|| Err(shift.trouble.take().unwrap_or_default()))
     }
 
@@ -126,12 +135,13 @@ impl Planner {
         members.filter_map(take).collect()
     }
 
-    /// Whether the cluster is about to kill a server.
-    pub(super) fn is_evicting(&self) -> bool {
-        let mut servers = self.group(SERVERS).into_iter().flat_map(|it| &it.instances);
-        servers.any(|it| {
+    /// The first server that the cluster is about to kill.
+    pub(super) fn evicted(&self) -> Option<ContainerId> {
+        let group = self.group(SERVERS)?;
+        let place = group.instances.iter().position(|it| {
             it.life().is_some_and(|life| life.evicted.is_some() && life.stopping.is_none())
-        })
+        });
+        Some(group.id(place?))
     }
 
     fn replace_next(&mut self, shift: &mut Shift) {
@@ -142,7 +152,7 @@ impl Planner {
         let mut evicted = self.take_evicted();
         evicted.retain(|it| it.0 < shift.to as usize && !shift.restarts.contains(it));
         shift.restarts.extend(evicted);
-        let (now, is_urgent) = (self.now, self.is_evicting());
+        let (now, is_urgent) = (self.now, self.evicted().is_some());
         let instances = &mut self.groups[Self::SERVERS].instances;
         shift.restarts.retain(|&(id, launch)| {
             instances[id].launch == launch && instances[id].life().is_some()

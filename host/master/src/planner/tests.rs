@@ -134,6 +134,41 @@ fn the_pause_before_a_restart_doubles_and_a_steady_run_resets_it() {
     assert_eq!(pauses, [0, 250, 500, 1000, 2000, 4000, 8000, 16_000, 30_000, 30_000, 0, 250]);
 }
 
+/// The story's one server has all the shards, and keeps them.
+fn announce(story: &mut Story, id: u32) -> Vec<Action> {
+    story.after(Input::Announced(ContainerId::new(SERVERS, id), String::new()));
+    let (view, holders) = (story.0.view(), [sateen_model::ServerId(1)].into());
+    let census = sateen_fleet::Census { is_settled: id == 0, ..Default::default() };
+    story.after(Input::Shards(Shards { view, census, holders }))
+}
+
+#[test]
+fn a_scaling_gives_way_to_the_handover_of_an_evicted_server() {
+    let (mut story, server, _) = Story::training();
+    announce(&mut story, 0);
+    let (ticket, change) = (Ticket(1), Change::Scale { group: SERVERS.into(), instances: 3 });
+    story.after(Input::Change { ticket, change, limit: Duration::from_secs(3600) });
+    assert_eq!([1, 2].map(|id| announce(&mut story, id)), [[], []]);
+
+    let actions = story.after(Input::Evicted(server));
+    let [Action::Answer(Ticket(1), Err(why))] = &actions[..] else { panic!("{actions:?}") };
+    assert!(why.to_string().contains("servers/0 is being evicted"), "{why}");
+    story.at(Time::ZERO);
+    let leaves = story.0.view().servers.into_values().map(|it| it.leaves);
+    assert_eq!(Vec::from_iter(leaves), [true, false, true], "the second is the spare");
+}
+
+#[test]
+fn the_spare_of_an_evicted_server_may_take_longer_than_the_launch_timeout() {
+    let (mut story, server, _) = Story::training();
+    announce(&mut story, 0);
+    story.after(Input::Evicted(server));
+    for second in 1..120 {
+        assert_eq!(story.at(Duration::from_secs(second)), [], "after {second} s");
+        assert_eq!(story.0.size(SERVERS), Some(2));
+    }
+}
+
 #[test]
 fn an_idle_job_has_no_deadline() {
     assert_eq!(Story::training().0.0.deadline(), None);

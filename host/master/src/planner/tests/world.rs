@@ -350,6 +350,9 @@ impl World {
             (1, Some(id)) if id.group != SERVERS => self.observe(Input::GaveUp(id, "no".into())),
             (2, Some(id)) => self.exit(&id, status(1)),
             (65..67, Some(id)) if id.group != SERVERS => self.observe(Input::Silent(id)),
+            (75..90, Some(id)) if id.group == SERVERS && self.random.u8(..4) == 0 => {
+                self.observe(Input::Evicted(id))
+            }
             (67..75, _) => self.replace_master(),
             (3..20, Some(id)) if id.group != SERVERS => self.exit(&id, status(1)),
             (20..30, Some(id)) if id.group != SERVERS => self.exit(&id, status(0)),
