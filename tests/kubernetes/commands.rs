@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::harness::kubernetes::VOLUME;
+use crate::harness::kubernetes::{Relay, VOLUME};
 use crate::harness::{IDLE, Outcome, SGD, Site, assert_contains, in_repository, process, until};
 
 /// No ConfigMap holds it.
@@ -51,10 +51,7 @@ fn large_files_and_plugins_arrive_and_an_optimizer_is_swapped() {
     site.sateen("scale job servers=2").succeeds();
     let status = app.status();
     assert_contains(&status["optimizers"]["default"]["digest"], &sha256(&large_plugin("adagrad")));
-    assert!(
-        status["groups"]["servers"]["instances"][1]["memory_bytes"].as_u64() > Some(0),
-        "{status}"
-    );
+    app.when("servers/1", |it| it["memory_bytes"].as_u64() > Some(0));
     assert_contains(&status["master"]["node"], "node");
     until("training to go on", || app.status()["step"].as_u64() > status["step"].as_u64());
     site.sateen("run job.toml").exits(2, "the job `job` is running");
@@ -77,7 +74,7 @@ fn secrets_are_renewed_live_outlast_the_masters_pod_and_never_reach_the_volume()
     site.write("key.txt", "first-value");
     let app = site.app(&format!(
         "{VOLUME}secrets.key.file = 'key.txt'
-        groups.g.command = ['sh', '-c', 'echo $(cat $SATEEN_SECRETS/key) $(ls . /volume/.sateen/*/*/*/*/run); sleep 600']"
+        groups.g.command = ['sh', '-c', 'echo $(cat $SATEEN_SECRETS/key) $(ls . /volume/.sateen/*/*/*/*/*/run); sleep 600']"
     ));
     let seen = app.logged("g", "[secret]");
     assert!(
@@ -118,6 +115,11 @@ fn deleting_the_owner_removes_everything_and_the_name_is_free_again() {
     assert_eq!(left(), 12);
     site.kubectl(&format!("delete clusterrole {role}")).succeeds();
     until("the garbage collector", || left() == 0);
+    // Under another address it could be another cluster, and the job could be running.
+    let (config, relay) = (site.kubectl("config view --raw").succeeds(), Relay::to_api_server());
+    site.write(".kubeconfig", config.replace(":6443", &format!(":{}", relay.port)));
+    let elsewhere = site.command("stop job").env("KUBECONFIG", site.path(".kubeconfig")).spawn();
+    Outcome::of(elsewhere.unwrap()).exits(1, ":6443/, where it began");
     assert_eq!(job.status()["reason"], "it was deleted from the cluster");
 
     // Without a volume, the master's pod has the only copy of the job's state.
@@ -142,6 +144,53 @@ fn a_run_that_is_interrupted_while_it_waits_for_a_node_leaves_nothing() {
     process::signal(run.id(), process::Signal::INT);
     Outcome::of(run).exits(1, "the job `job` was stopped");
     site.assert_no_process_is_left();
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn while_the_masters_pod_is_away_stop_gives_up_and_status_shows_what_was_last_seen() {
+    let site = Site::on_kubernetes();
+    let app = site.app(
+        r#"cluster.launch_timeout = '1s'
+        coordination = { heartbeat_timeout = '5s', session_timeout = '5s' }
+        [groups.g]
+        command = ['sh', '-c', 'trap "echo asked" TERM; echo began; while :; do sleep 600 & wait; done']
+        stop_grace = '10m'"#,
+    );
+    app.logged("g", "began");
+    let pid = app.when_in("g/0", "running")["pid"].clone();
+    site.kubectl("create quota none --hard=pods=0").succeeds();
+    until("the quota", || {
+        site.kubectl("get quota none --output=jsonpath={.status.used.pods}").succeeds() == "2"
+    });
+    let stop = site.spawn("stop job");
+    app.logged("g", "asked");
+    site.delete_by_force("master/0");
+    Outcome::of(stop).exits(1, "`sateen stop job --force` would kill the job");
+
+    assert_contains(&app.status()["reason"], "the master is away");
+    assert_eq!(app.instance("g/0")["pid"], pid);
+    site.sateen("stop job --force").succeeds();
+    site.assert_no_process_is_left();
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_volume_that_gives_errors_for_a_while_is_not_taken_for_a_lost_job() {
+    let site = Site::on_kubernetes();
+    site.add_volume("ReadWriteOnce");
+    let app = site.app(&format!("{VOLUME}groups.g = {{ {IDLE} }}"));
+    let pid = app.when_in("g/0", "running")["pid"].clone();
+    let in_master = |script: &str| {
+        let mut exec = site.kubectl_command("exec sateen-job-0 -- sh -c");
+        let line = format!("cd $SATEEN_HOME/jobs/job/run && {script}");
+        Outcome::of(exec.arg(line).spawn().unwrap()).succeeds()
+    };
+    in_master("mv job.json kept && ln -s job.json job.json");
+    assert_contains(&app.status()["reason"], "Too many levels of symbolic links");
+    in_master("mv kept job.json");
+    let status = app.status();
+    assert_eq!((&status["state"], &app.instance("g/0")["pid"]), (&json!("running"), &pid));
 }
 
 #[test]

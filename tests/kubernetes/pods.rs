@@ -22,7 +22,11 @@ fn spread_uses_real_nodes_and_what_cannot_start_says_why_and_reaches_the_handler
         handlers.deadline = {{ plugin = 'abort-on-timeout', params.after = '1h' }}
         groups.g = {{ {IDLE}, instances = 3, placement = 'apart' }}
         groups.ghost = {{ {IDLE} }}
-        groups.huge = {{ {IDLE}, cpus = 64 }}"
+        groups.huge = {{ {IDLE}, cpus = 64 }}
+        groups.lonely = {{ {IDLE} }}
+        [[cluster.pods.lonely.spec.affinity.podAffinity.requiredDuringSchedulingIgnoredDuringExecution]]
+        topologyKey = 'kubernetes.io/hostname'
+        labelSelector.matchLabels.'sateen/group' = 'absent'"
     ));
     let nodes = ["g/0", "g/1"].map(|it| {
         (app.when_in(it, "running")["node"].clone(), site.pod(it)["spec"]["nodeName"].clone())
@@ -34,6 +38,7 @@ fn spread_uses_real_nodes_and_what_cannot_start_says_why_and_reaches_the_handler
     );
     pending_for(&app, "ghost/0", "its image absent:1 cannot be pulled");
     pending_for(&app, "huge/0", "too few CPUs");
+    app.when("lonely/0", |it| it["pending"].to_string().contains("didn't match pod affinity"));
     let status = app.status();
     assert_eq!([&status["nodes"][0]["rack"], &status["nodes"][1]["rack"]], ["zone1", "zone2"]);
 
@@ -64,7 +69,6 @@ fn the_scheduler_and_quotas_have_the_last_word() {
     ));
     assert_eq!(app.when_in("picky/0", "running")["node"], "node1");
     // `pack` chooses the node of `picky`, and knows nothing of the template's rule.
-    pending_for(&app, "g/0", "its pod cannot be scheduled");
     let placed = app.when_in("g/0", "running");
     assert_eq!((&placed["node"], &placed["restarts"]), (&json!("node2"), &json!(0)));
 

@@ -21,6 +21,7 @@ use sateen_wire::{CallError, Command, MasterStub};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::control::has_ended;
+use crate::stopping::ASK_EVERY;
 use crate::{Control, Error, JobState, Status};
 use collection::remove_older;
 pub(crate) use departure::Departure;
@@ -121,7 +122,8 @@ impl Remote {
     }
 
     async fn standing(&self) -> Result<Standing, Error> {
-        let is_collected = || has_ended(&self.dir) || !self.dir.deployment_file().exists();
+        let is_collected =
+            || has_ended(&self.dir) || matches!(self.dir.deployment_file().try_exists(), Ok(false));
         if is_collected() {
             return Ok(Standing::Collected);
         }
@@ -230,7 +232,10 @@ impl Remote {
         if let Standing::Supervised(_, outlook) = &standing {
             let ask = async { self.connect(outlook).await?.status().await.ok() };
             if let Ok(Some(json)) = timeout(LOOK_LIMIT, ask).await {
-                return serde_json::from_str(&json).map_err(Error::failed);
+                let status = serde_json::from_str(&json).map_err(Error::failed)?;
+                // Without it, a later command only has an older one to show.
+                let _ = self.remember(&status).await;
+                return Ok(status);
             }
             standing = self.standing().await?;
         }
@@ -299,11 +304,15 @@ impl Remote {
         Ok(own.unwrap_or_else(|| layout::checkpoints(self.dir.name())))
     }
 
-    /// Returns when the job has ended.
+    /// Returns when the job has ended. It asks again and again, so that a master that goes away shows.
     pub(crate) async fn ask_to_stop(&self, control: &Control, force: bool) -> Result<(), Error> {
-        match control.command(&Command::Stop { force }).await {
-            Err(error) if self.goes_on().await? => Err(error),
-            _ => self.ended().await,
+        loop {
+            if let Err(error) = control.command(&Command::Stop { force }).await {
+                return if self.goes_on().await? { Err(error) } else { Ok(()) };
+            }
+            if let Ok(ended) = timeout(ASK_EVERY, self.ended()).await {
+                return ended;
+            }
         }
     }
 }

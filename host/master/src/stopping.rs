@@ -15,7 +15,7 @@ use crate::{Control, Error, JobState, Role, Status, staging, stores};
 
 /// For a master to kill the job itself, which lets it tell the handlers and record the end.
 const FORCE_LIMIT: Duration = Duration::from_secs(10);
-const ASK_EVERY: Duration = Duration::from_secs(2);
+pub(crate) const ASK_EVERY: Duration = Duration::from_secs(2);
 
 impl Control {
     /// Returns when no process of the job is left. With `force`, they are killed and nothing is saved.

@@ -113,7 +113,7 @@ pub(super) struct Api {
     /// The API server closes a connection on which it could not forward a port, without saying so. No
     /// other call should find that one among those that are kept open.
     tunnels: Client,
-    server: String,
+    pub(super) server: String,
     pub(super) namespace: String,
 }
 

@@ -138,7 +138,7 @@ impl<'a> Attendance<'a> {
         } else if let Err(why) = self.create().await {
             return Exit::NotStarted(why);
         }
-        let mut attend = std::pin::pin!(self.attend());
+        let mut attend = std::pin::pin!(self.attend(exists));
         let exit = tokio::select! {
             exit = &mut attend => return exit,
             exit = self.watch() => exit,

@@ -20,6 +20,8 @@ pub struct Deployment {
     pub(super) job: String,
     /// `None` if it was started from within the cluster.
     pub(super) context: Option<String>,
+    /// The API server's URL. Two kubeconfigs can have one name for different clusters.
+    pub(super) server: String,
     pub namespace: String,
     /// Random, so that nothing of an earlier run is taken for this one's.
     pub(super) run: String,
@@ -79,9 +81,9 @@ impl Deployment {
         format!("{}-{}-{}-{}", slug(&self.job), slug(&id.group), id.instance, self.run)
     }
 
-    /// `SATEEN_HOME`, in each of its pods.
+    /// `SATEEN_HOME`, in each of its pods. Two namespaces can have claims to one volume.
     pub fn home(&self) -> PathBuf {
-        Path::new(layout::STATE).join(slug(&self.job)).join(&self.run)
+        Path::new(layout::STATE).join(&self.namespace).join(slug(&self.job)).join(&self.run)
     }
 
     /// The job's folder there.
@@ -104,7 +106,7 @@ mod tests {
         let pod = deployment.pod(&LaunchId { id: ContainerId::new("servers", 1), launch: 5 });
         assert_eq!(pod, "my-job-ca07ca-servers-1-a3ks85");
         assert_eq!(deployment.global_name(), "sateen-my-job-ca07ca.default");
-        assert_eq!(deployment.home(), Path::new("/volume/.sateen/my-job-ca07ca/a3ks8"));
+        assert_eq!(deployment.home(), Path::new("/volume/.sateen/default/my-job-ca07ca/a3ks8"));
         assert_eq!(deployment.taken_elsewhere["node1"].millicpus, 100);
     }
 

@@ -43,6 +43,7 @@ impl Outside {
         let (api, context) =
             Api::find(config.context.as_deref(), config.namespace.as_deref()).await?;
         let mut deployment = Deployment::new(&job.name, context, &api.namespace);
+        deployment.server.clone_from(&api.server);
         preflight::survey(&api, job, &mut deployment).await?;
         Ok(Self { api, deployment })
     }
@@ -106,6 +107,12 @@ impl Outside {
 
     pub async fn whereabouts(&self) -> Result<Whereabouts> {
         let set = self.exists(Kind::STATEFUL_SET, &self.deployment.name()).await?;
+        let (here, began) = (&self.api.server, &self.deployment.server);
+        if set.is_none() && here != began {
+            return Err(Error::other(format!(
+                "the job is not on the cluster at {here}; set KUBECONFIG to one for {began}, where it began"
+            )));
+        }
         if set.is_none_or(|it| it["metadata"]["deletionTimestamp"].is_string()) {
             return Ok(Whereabouts::Gone);
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fs, iter};
 
 use sateen_model::{ContainerId, LaunchId, Refusal};
-use sateen_spec::{JobDir, JournalReader, SERVERS, Secrets, VOLUME, var};
+use sateen_spec::{JobDir, JournalReader, SERVERS, Secrets, VOLUME, at_path, var};
 use sateen_wire::PodService;
 use serde::Serialize;
 use tokio::sync::watch;
@@ -184,12 +184,9 @@ impl Connection {
             Call::Look => {
                 let (usage, exit) =
                     (local.usage().await.remove(id), self.keeper.exit.borrow().clone());
-                json(Outlook {
-                    has_job: dir.job_file().exists(),
-                    address: dir.master_address(),
-                    usage,
-                    exit,
-                })
+                // A job that is taken for lost is deleted, so a volume's error must not pass for that.
+                let has_job = dir.job_file().try_exists().map_err(at_path(&dir.job_file()))?;
+                json(Outlook { has_job, address: dir.master_address(), usage, exit })
             }
             Call::Write { path, offset, is_last } => {
                 json(files::write(allowed(&path)?, offset, data.to_vec(), is_last).await?)

@@ -69,6 +69,19 @@ impl Remote {
         lock(&self.dir.root().join("copying")).await
     }
 
+    /// Keeps a status for when the master's pod is away. The job's end is left to [`Self::collect`].
+    pub(super) async fn remember(&self, status: &Status) -> io::Result<()> {
+        let _alone = self.lock_copies().await?;
+        if status.state.is_final() || has_ended(&self.dir) {
+            return Ok(());
+        }
+        // Without a volume, it would go with the pod.
+        let has_volume =
+            self.dir.stored_job()?.job.kubernetes.is_some_and(|it| it.volume.is_some());
+        let checkpoint = status.checkpoint.clone().filter(|_| has_volume);
+        write_versioned(&self.dir.status_file(), &Status { checkpoint, ..status.clone() })
+    }
+
     async fn copy_journals(
         &self,
         link: &Link,

@@ -19,8 +19,9 @@ use crate::{Exit, Progress, Signal};
 const LINK_PAUSE: Duration = Duration::from_millis(200);
 
 impl Attendance<'_> {
-    /// Returns when the first process says that the container has ended.
-    pub(super) async fn attend(&self) -> Exit {
+    /// Returns when the first process says that the container has ended. In a pod that `is_adopted` it
+    /// may be running, whatever the pod refuses.
+    pub(super) async fn attend(&self, is_adopted: bool) -> Exit {
         let (mut address, mut removal) = (self.address.subscribe(), self.removal.subscribe());
         let exit = loop {
             let known = address.wait_for(Option::is_some).await.ok().and_then(|it| *it);
@@ -35,7 +36,7 @@ impl Attendance<'_> {
             self.line.link.take();
             match outcome {
                 Ok(exit) => break exit,
-                Err(CallError::Refused(why)) if !self.is_started.get() => {
+                Err(CallError::Refused(why)) if !is_adopted && !self.is_started.get() => {
                     break Exit::NotStarted(why.to_string());
                 }
                 Err(error) => self.hold(format!("its pod does not answer: {error}")),
