@@ -165,7 +165,7 @@ fn the_spare_of_an_evicted_server_may_take_longer_than_the_launch_timeout() {
     story.after(Input::Evicted(server));
     for second in 1..120 {
         assert_eq!(story.at(Duration::from_secs(second)), [], "after {second} s");
-        assert_eq!(story.0.size(SERVERS), Some(2));
+        assert_eq!(story.0.size(SERVERS), Ok(2));
     }
 }
 
