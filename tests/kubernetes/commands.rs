@@ -188,7 +188,7 @@ fn a_volume_that_gives_errors_for_a_while_is_not_taken_for_a_lost_job() {
     };
     in_master("mv job.json kept && ln -s job.json job.json");
     assert_contains(&app.status()["reason"], "Too many levels of symbolic links");
-    in_master("mv kept job.json");
+    in_master("rm job.json && mv kept job.json");
     let status = app.status();
     assert_eq!((&status["state"], &app.instance("g/0")["pid"]), (&json!("running"), &pid));
 }

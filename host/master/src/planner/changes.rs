@@ -16,7 +16,7 @@ use crate::{Activity, Event, InstanceState};
 
 const MAX_QUEUED: usize = 64;
 /// Of a change that no command waits for.
-const UNASKED: Ticket = Ticket(u64::MAX);
+pub(super) const UNASKED: Ticket = Ticket(u64::MAX);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Changes {

@@ -13,6 +13,7 @@ use sateen_model::{Resources, ServerId};
 use sateen_wire::Seen;
 
 use super::*;
+use crate::planner::changes::UNASKED;
 
 const SEEDS: u64 = 2000;
 const SHARDS: u32 = 4;
@@ -181,6 +182,9 @@ impl World {
                     } else {
                         Err("full".into())
                     }));
+                }
+                Action::Answer(UNASKED, answer) => {
+                    self.seen.extend(answer.map(|_| "relieved".into()))
                 }
                 Action::Answer(ticket, answer) => {
                     assert!(self.tickets.remove(&ticket).is_some(), "answered twice");
@@ -435,6 +439,6 @@ fn no_node_is_over_capacity_no_id_runs_twice_and_every_command_is_answered() {
         seen = world.seen;
         seen.insert(outcome.to_string());
     }
-    let expected = "adopted completed failed stopped scaled restarted handled scale-rolled-back launch-timeout plugin-fault scaledservers restartedservers rewound dismissed";
+    let expected = "adopted completed failed stopped scaled restarted handled scale-rolled-back launch-timeout plugin-fault scaledservers restartedservers rewound dismissed relieved";
     assert!(expected.split(' ').all(|it| seen.contains(it)), "the seeds reach only {seen:?}");
 }
