@@ -1,5 +1,5 @@
 //! `cargo bench` measures Adam in the sandbox, steps through a real server from Rust and Python,
-//! swaps, scaling and failover, and the master.
+//! swaps, scaling and failover, checkpoints, and the master.
 //!
 //! Arguments choose benchmarks by name. docs/performance.md has the method.
 
@@ -7,6 +7,7 @@ mod adam;
 mod elastic;
 mod job;
 mod master;
+mod periodic;
 mod python;
 mod swap;
 mod timing;
@@ -20,7 +21,7 @@ const SATEEN: &str = env!("CARGO_BIN_EXE_sateen");
 
 type Benchmark = fn(&Path) -> Result<()>;
 
-const BENCHMARKS: [(&str, Benchmark); 15] = [
+const BENCHMARKS: [(&str, Benchmark); 16] = [
     ("adam", adam::compare),
     ("load", adam::load),
     ("async", |sateen| workloads::run(sateen, "async")),
@@ -32,6 +33,7 @@ const BENCHMARKS: [(&str, Benchmark); 15] = [
     ("failover", elastic::failover),
     ("replica", elastic::replica),
     ("checkpoint", elastic::checkpoint),
+    ("periodic", periodic::cost),
     ("restart", master::restart),
     ("launch", master::launch),
     ("takeover", master::takeover),

@@ -46,6 +46,35 @@ pub(crate) fn entries(folder: &Path) -> Vec<PathBuf> {
     BTreeSet::from_iter(entries.map(|entry| entry.path())).into_iter().collect()
 }
 
+/// The names of the checkpoints in the folder `checkpoints`.
+pub(crate) fn names(site: &Site) -> Vec<String> {
+    let name = |path: PathBuf| path.file_name().unwrap().to_str().unwrap().to_owned();
+    entries(&site.path("checkpoints")).into_iter().map(name).collect()
+}
+
+/// Flips one bit in the middle of a file, in place, so that its hard links have the damage too.
+pub(crate) fn flip_a_bit(file: &Path) {
+    let mut bytes = fs::read(file).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(file, bytes).unwrap();
+}
+
+/// Trains on to step `last`, so that rows 0 to 99 of `scalars` hold the step under [`SGD`].
+pub(crate) fn count_until(trainer: &Job, last: u64) {
+    let (table, ids) = (scalars(trainer), Vec::from_iter(0..100));
+    for _ in trainer.current_step().unwrap()..last {
+        table.push(&ids, &[-1.0; 100]).and_then(|()| trainer.step()).unwrap();
+    }
+}
+
+/// The weights of `scalars` in a checkpoint.
+#[track_caller]
+pub(crate) fn saved_scalars(site: &Site, checkpoint: &str) -> Vec<f32> {
+    site.sateen(&format!("checkpoint export {checkpoint} model")).succeeds();
+    tensor(&fs::read(site.path("model")).unwrap(), "scalars.weight").2
+}
+
 #[test]
 fn a_sync_job_ends_with_the_same_digest_on_any_servers_and_shards() {
     let site = Site::new();
@@ -232,22 +261,4 @@ fn a_stopped_async_job_resumes_each_trainer_at_its_own_step() {
     let job = site.start_with("--resume checkpoints", 1, 2, &settings);
     assert_eq!(job.train(|trainer| trainer.current_step().unwrap()), [3, 0]);
     assert_eq!(scalars(&job.reader()).pull(&[1]).unwrap(), [3.0]);
-}
-
-#[test]
-fn only_a_run_that_completes_removes_old_checkpoints() {
-    let site = Site::new();
-    let names = || {
-        Vec::from_iter(
-            entries(&site.path("checkpoints")).iter().map(|it| it.file_name().unwrap().to_owned()),
-        )
-    };
-    (1..=3).for_each(|last| _ = digest_after(&site, "--set checkpoint.keep=2", 1, last));
-    assert_eq!(names(), ["000002-step-2", "000003-step-3"]);
-    for steps in [0, 1] {
-        let job = site.start(1, 1, &[SGD, "checkpoint.keep = 1"]);
-        (0..steps).for_each(|_| job.trainer(0).step().unwrap());
-        site.sateen("stop job").succeeds();
-    }
-    assert_eq!(names(), ["000002-step-2", "000003-step-3", "000004-step-1"]);
 }

@@ -3,10 +3,13 @@
 use sateen_client::Init;
 use serde_json::json;
 
-use crate::checkpoints::{ADAM, digest_after, entries, train_until};
+use crate::checkpoints::{
+    ADAM, count_until, digest_after, entries, flip_a_bit, names, saved_scalars, train_until,
+};
 use crate::harness::process::Paused;
 use crate::harness::{
-    GATED, Outcome, PATIENT, REPLICATED, SGD, Site, assert_contains, eventually, process, until,
+    GATED, IDLE, Outcome, PATIENT, REPLICATED, SGD, Site, assert_contains, eventually, process,
+    until,
 };
 use crate::parameters::scalars;
 use crate::protocol::shard_map;
@@ -174,11 +177,107 @@ fn a_job_does_not_go_back_to_one_checkpoint_for_ever() {
 }
 
 #[test]
-fn with_neither_a_replica_nor_a_checkpoint_the_job_fails_and_says_so() {
+fn the_job_of_init_goes_back_to_its_start_and_ends_with_the_model_of_an_undisturbed_run() {
+    let site = Site::new();
+    site.sateen("init").succeeds();
+    site.sateen("run job.toml").succeeds();
+    let undisturbed = site.digest("checkpoints");
+
+    let run = site.spawn("run job.toml");
+    let status = eventually("training", || {
+        Some(site.json("status clicks"))
+            .filter(|it| it["state"] == "running" && it["step"].as_u64() > Some(20))
+    });
+    let server = status["groups"]["servers"]["instances"][1]["pid"].as_u64().unwrap();
+    process::signal(server as u32, process::Signal::KILL);
+    Outcome::of(run).exits(0, "the job goes back to its start");
+    assert_eq!((site.digest("checkpoints"), names(&site).len()), (undisturbed, 2));
+}
+
+#[test]
+fn a_group_that_has_stored_rows_runs_again_when_the_job_goes_back_to_its_start() {
+    let site = Site::new();
+    let app = site.app(&format!(
+        "{SGD}
+        groups.fetch = {{ command = ['true'] }}
+        groups.load = {{ {GATED}, after.fetch = 'completed' }}
+        groups.workers = {{ {GATED}, trainer = true, after.load = 'completed' }}"
+    ));
+    for round in 0..2 {
+        app.when("load/0", |it| it["state"] == "running" && it["restarts"] == round);
+        scalars(&app.connect("load/0")).warm_start(&[1], &[5.0]).unwrap();
+        app.end("load/0", 0);
+        app.when_in("workers/0", "running");
+        assert_eq!(scalars(&app.connect("workers/0")).pull(&[1]).unwrap(), [5.0]);
+        if round == 0 {
+            app.kill("servers/0");
+        }
+    }
+    assert_eq!(
+        json!([app.rewound(1)["checkpoint"], app.instance("fetch/0")["restarts"]]),
+        json!([null, 0])
+    );
+}
+
+#[test]
+fn the_job_goes_back_to_the_newest_good_checkpoint_and_says_which_it_passed_over() {
     let site = Site::new();
     let job = site.start(2, 1, &[SGD]);
-    let table = scalars(&job.reader());
-    job.kill("servers/1");
-    job.wait().exits(1, "only copy of its shards, and there is no checkpoint to go back to");
-    assert!(table.pull(&Vec::from_iter(0..100)).is_err());
+    for step in 1..=4 {
+        count_until(&job.trainer(0), step);
+        site.sateen("checkpoint save job checkpoints").succeeds();
+    }
+    flip_a_bit(&site.path("checkpoints/000004-step-4/shard-0007"));
+    flip_a_bit(&site.path("checkpoints/000003-step-3/manifest"));
+    job.kill("servers/0");
+    let event = job.rewound(1);
+    assert_eq!(json!([event["step"], event["steps_lost"]]), json!([2, 2]));
+    assert_contains(
+        &event["passed_over"][0],
+        "000004-step-4/shard-0007: the checkpoint is damaged",
+    );
+    assert_contains(site.sateen("events job").succeeds(), "000003-step-3/manifest");
+    count_until(&job.trainer(0), 6);
+    job.complete();
+    assert_eq!(saved_scalars(&site, "checkpoints"), [6.0; 100]);
+}
+
+#[test]
+fn a_resumed_job_goes_back_past_its_damaged_start_but_never_to_a_stranger() {
+    let site = Site::new();
+    for (flags, last) in [("", 2), ("", 7), ("--resume checkpoints/000001-step-2", 3)] {
+        let job = site.start_with(flags, 1, 1, &[SGD]);
+        count_until(&job.trainer(0), last);
+        job.complete();
+    }
+    let job = site.start_with("--resume checkpoints", 1, 1, &[SGD]);
+    job.recovered();
+    flip_a_bit(&site.path("checkpoints/000003-step-3/shard-0007"));
+    job.kill("servers/0");
+    assert_contains(&job.rewound(1)["checkpoint"], "000001-step-2");
+
+    flip_a_bit(&site.path("checkpoints/000001-step-2/shard-0007"));
+    job.kill("servers/0");
+    job.wait().exits(1, "no checkpoint can be read");
+}
+
+#[test]
+fn a_server_that_dies_in_the_last_save_takes_a_completed_job_back() {
+    let site = Site::new();
+    let job =
+        site.start(2, 1, &[SGD, PATIENT, &format!("groups.db = {{ {IDLE}, service = true }}")]);
+    count_until(&job.trainer(0), 3);
+    site.sateen("log-level job master debug").succeeds();
+    let map = shard_map(&job);
+    let has_roster = map.addresses().keys().next() == Some(&map.owner(map.sharding().roster()));
+    let victim = format!("servers/{}", u32::from(has_roster));
+    let _paused = Paused::new(job.pid(&victim));
+    job.exit(0, 0);
+    job.logged("master", "saving a checkpoint to");
+    job.kill(&victim);
+    job.rewound(1);
+    job.when_in("db/0", "running");
+    count_until(&job.trainer(0), 3);
+    job.complete();
+    assert_eq!(saved_scalars(&site, "checkpoints"), [3.0; 100]);
 }

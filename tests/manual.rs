@@ -11,6 +11,8 @@ use std::{env, fs};
 use crate::harness::{SATEEN, Site, in_repository, process};
 
 const ON_KUBERNETES: &str = "\n## On Kubernetes\n";
+/// The Python package's tests follow the guide from here on.
+const WITH_PYTHON: &str = "\n## With Python\n";
 
 fn guide(name: &str) -> String {
     fs::read_to_string(in_repository(&format!("docs/guides/{name}.md"))).unwrap()
@@ -89,6 +91,11 @@ fn the_guide_to_writing_a_policy_works() {
 #[ignore = "needs `cargo xtask generate`"]
 fn the_guide_to_swapping_an_optimizer_works() {
     follow(&Site::new(), &guide("swapping-an-optimizer"), "");
+}
+
+#[test]
+fn the_guide_to_daily_training_works_with_the_built_in_trainer() {
+    follow(&Site::new(), guide("daily-training").split_once(WITH_PYTHON).unwrap().0, "");
 }
 
 pub(crate) fn follow_the_guide_to_kubernetes(site: &Site) {

@@ -33,10 +33,14 @@ const FAULTS: [(&str, &str); 12] = [
     ("trap-after-commit", "trapped after logging"),
 ];
 
-fn faulty(site: &Site, fault: &str, at: u64) -> String {
+pub(crate) fn faulty(site: &Site, fault: &str, at: u64) -> String {
     fs::copy(in_repository(FAULTY), site.path("mine.wasm")).unwrap();
-    let params = format!("{{ fault = {fault:?}, at = {at} }}");
-    format!("optimizers.default = {{ plugin = \"mine.wasm\", params = {params} }}")
+    let keys = [
+        "plugin = 'mine.wasm'",
+        &format!("params.fault = {fault:?}"),
+        &format!("params.at = {at}"),
+    ];
+    keys.map(|key| format!("optimizers.default.{key}")).join("\n")
 }
 
 /// tests/fixtures/torch_optim.py wrote the expected values.

@@ -37,9 +37,12 @@ def main() -> None:
 
     shuffle = torch.Generator().manual_seed(7)
     epochs = (torch.randperm(len(train), generator=shuffle) for _ in range(EPOCHS))
-    batches = (it for order in epochs for it in order[job.instance :: job.instances].split(BATCH))
+    shares = job.keep_instances()
+    if job.instance >= shares:
+        return
+    batches = (it for order in epochs for it in order[job.instance :: shares].split(BATCH))
     # A trainer that was restarted or resumed goes on where it was.
-    for batch in itertools.islice(batches, job.current_step, None):
+    for batch in itertools.islice(batches, job.current_step - job.first_step, None):
         users, films, labels = train[batch]
         optimizer.zero_grad()
         loss = binary_cross_entropy_with_logits(model(users, films), labels)

@@ -44,6 +44,16 @@ impl App<'_> {
         self.once("the recovery", |it| it["activity"] == "ready");
     }
 
+    /// Returns the event, once the job has gone back this many `times` and runs its trainers again.
+    #[track_caller]
+    pub(crate) fn rewound(&self, times: usize) -> Value {
+        let event =
+            eventually("the job to go back", || self.events("job-rewound").get(times - 1).cloned());
+        self.recovered();
+        self.when_in("workers/0", "running");
+        event
+    }
+
     /// What each server has: its `owned` shards, or its `copies`.
     pub(crate) fn shards(&self, field: &str) -> Vec<u64> {
         eventually("the servers' reports", || {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
+use sateen_master::Resume;
 use sateen_spec::var;
 
 use crate::live::{LiveCommand, selector};
@@ -40,11 +41,10 @@ pub(crate) enum Command {
         /// Return once the other commands can reach the job
         #[arg(long)]
         detach: bool,
-        /// Start from this checkpoint, or from the newest in this folder
-        #[arg(long, value_name = "DIR")]
-        resume: Option<PathBuf>,
+        #[command(flatten)]
+        resume: ResumeArguments,
         /// Print the job's Kubernetes manifests, and start nothing
-        #[arg(long, conflicts_with_all = ["detach", "resume"])]
+        #[arg(long, conflicts_with_all = ["detach", "checkpoint"])]
         dry_run: bool,
     },
     /// List jobs, running or finished
@@ -141,6 +141,36 @@ pub(crate) struct JobFileArguments {
     /// Override a key of the file, such as servers.instances=3
     #[arg(long = "set", value_name = "KEY=VALUE")]
     pub(crate) overrides: Vec<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct ResumeArguments {
+    /// Go on from this checkpoint, or from the job's newest in this folder
+    #[arg(long, value_name = "DIR", group = "checkpoint")]
+    resume: Option<PathBuf>,
+    /// As --resume, for new data: the model and the step go on, and the data begins anew
+    #[arg(long, value_name = "DIR", group = "checkpoint")]
+    warm_start: Option<PathBuf>,
+    /// Take a stored parameter under another name; a closing * stands for the rest of a name
+    #[arg(long, value_name = "OLD=NEW", requires = "checkpoint", value_parser = old_and_new)]
+    rename: Vec<(String, String)>,
+    /// Leave a stored parameter out; a closing * stands for the rest of a name
+    #[arg(long, value_name = "NAME", requires = "checkpoint")]
+    drop: Vec<String>,
+}
+
+impl ResumeArguments {
+    /// `None` for a start from nothing.
+    pub(crate) fn into_resume(self) -> Option<Resume> {
+        let is_warm_start = self.warm_start.is_some();
+        let from = self.resume.or(self.warm_start)?;
+        Some(Resume { from, is_warm_start, renames: self.rename, drops: self.drop })
+    }
+}
+
+fn old_and_new(text: &str) -> Result<(String, String), &'static str> {
+    let (old, new) = text.split_once('=').ok_or("expected OLD=NEW, such as items=item")?;
+    Ok((old.into(), new.into()))
 }
 
 #[derive(Subcommand)]

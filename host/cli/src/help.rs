@@ -16,6 +16,7 @@ sateen check job.toml
 sateen run job.toml
 sateen run job.toml --detach --set servers.instances=3
 sateen run job.toml --resume checkpoints
+sateen run job.toml --warm-start checkpoints --rename items=item --drop old_tags
 sateen list
 sateen status clicks --watch
 sateen events clicks --json

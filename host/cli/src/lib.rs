@@ -45,7 +45,9 @@ fn dispatch(command: Command) -> Result {
         Command::Init { dir } => run::init(&dir),
         Command::Check(file) => run::check(&file),
         Command::Run { file, dry_run: true, .. } => run::dry_run(&file),
-        Command::Run { file, detach, resume, .. } => run::run(&file, detach, resume.as_deref()),
+        Command::Run { file, detach, resume, .. } => {
+            run::run(&file, detach, resume.into_resume().as_ref())
+        }
         Command::List { json } => on_this_thread(jobs::list(json)),
         Command::Status { job, watch, json } => on_this_thread(status::status(&job, watch, json)),
         Command::Events { job, follow, json } => on_this_thread(jobs::events(&job, follow, json)),

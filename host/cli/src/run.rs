@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{env, iter};
 
 use sateen_cluster::Logs;
-use sateen_master::{Control, Error, Event, Prepared, Recorded};
+use sateen_master::{Control, Error, Event, Prepared, Recorded, Resume};
 use sateen_model::ContainerId;
 use sateen_spec::{Home, JournalReader, MASTER, SERVERS, at_path};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -30,7 +30,7 @@ pub(crate) fn init(dir: &Path) -> Result {
     say(format_args!("Wrote {0}. Next: sateen run {0}", path.display()))
 }
 
-fn prepare(file: &JobFileArguments, resume: Option<&Path>) -> Result<Prepared> {
+fn prepare(file: &JobFileArguments, resume: Option<&Resume>) -> Result<Prepared> {
     let prepared = Prepared::check(&file.file, &file.overrides, resume, &env::current_exe()?)?;
     prepared.warnings().iter().for_each(warn);
     Ok(prepared)
@@ -59,17 +59,21 @@ pub(crate) fn dry_run(file: &JobFileArguments) -> Result {
     }
 }
 
-pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Path>) -> Result {
+pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Resume>) -> Result {
     let prepared = prepare(file, resume)?;
+    let (name, summary) = (prepared.stored().job.name.clone(), summary(&prepared));
+    let home = Home::from_env()?;
     match resume {
         Some(_) => prepared.notes.iter().for_each(note),
-        None => prepared.earlier_checkpoint().into_iter().for_each(note),
+        None => prepared
+            .earlier_checkpoint(home.dir_for(&name).checkpoints())
+            .into_iter()
+            .for_each(note),
     }
-    let (name, summary) = (prepared.stored().job.name.clone(), summary(&prepared));
     on_this_thread(async {
         // Before anything starts, so that no Ctrl-C can leave a job behind.
         let mut signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
-        let (home, sateen) = (Home::from_env()?, env::current_exe()?);
+        let sateen = env::current_exe()?;
         // A pod can take minutes to start.
         let is_slow = prepared.stored().job.kubernetes.is_some();
         let earlier = || fs::read(home.dir_for(&name).deployment_file()).ok();
@@ -95,8 +99,7 @@ async fn attend(control: &Control, signals: [Signal; 2]) -> Result {
     let mut news = News { logs, events: control.events() };
     let ended = async {
         control.ended().await?;
-        control.rescue().await;
-        Result::Ok(())
+        control.rescue().await
     };
     let kill = tokio::select! {
         ended = ended => ended.map(|()| false)?,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use sateen_model::{Parameter, Part, Precision, Reply, Request, all_finite};
 
 use crate::handle::Handle;
+use crate::opening::Access;
 use crate::route::{check_finite, slices};
 use crate::{Error, Gradient, Prefetch, Result};
 
@@ -23,11 +24,17 @@ impl Dense {
         initial: &[f32],
     ) -> Result<Self> {
         let parts = slices(&parameter, handle.sharding()?);
-        let dense = Self { handle: handle.clone(), parameter: Arc::new(parameter), parts };
+        let mut dense = Self { handle: handle.clone(), parameter: Arc::new(parameter), parts };
         let initial = dense.cut(initial, "initial values")?;
+        let stored = if handle.access == Access::Trainer {
+            handle.create(&dense.parameter)?
+        } else {
+            dense.parameter = handle.find(&dense.parameter)??;
+            handle.declare(&dense.parameter)?
+        };
         let (parameter, by) = (&dense.parameter, handle.welcome.trainer.map(|trainer| trainer.id));
         let awaited = format!("{parameter} to get its initial values from the first trainer");
-        if handle.declare(parameter)? < parameter.slices()
+        if stored < parameter.slices()
             && handle.ask(awaited, Request::AwaitTurn(parameter.id(), by))? == Reply::Turn(true)
         {
             handle.initialize(parameter, initial)?;

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use sateen_model::Refusal;
 use sateen_model::store::{Conflict, StoreError};
+use sateen_model::{Refusal, Reply};
 
 /// Why a call failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -57,6 +57,10 @@ impl Error {
             }
             StoreError::Conflict(..) | StoreError::Failed(_) => Self::Failed(error.to_string()),
         }
+    }
+
+    pub(crate) fn unexpected(reply: &Reply) -> Self {
+        Self::Failed(format!("the servers gave an answer to another question: {reply:?}"))
     }
 
     pub(crate) fn io(error: io::Error) -> Self {

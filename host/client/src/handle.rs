@@ -10,6 +10,7 @@ use sateen_spec::JobDir;
 use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
 
 use crate::network::Network;
+use crate::opening::Access;
 use crate::pushes::{Pushes, Reading};
 use crate::scatter::Cargo;
 use crate::session::Session;
@@ -20,6 +21,7 @@ pub(crate) struct Handle {
     pub(crate) welcome: Welcome,
     /// `None` outside the job.
     caller: Option<LaunchId>,
+    pub(crate) access: Access,
     /// As last heard.
     pub(crate) instances: AtomicU32,
     /// `None` unless this is a trainer.
@@ -30,12 +32,20 @@ impl Handle {
     /// Starts the network thread, which ends when this is closed or dropped.
     pub(crate) fn join(dir: JobDir, instance: Option<(String, u32)>) -> Result<Self> {
         let id = instance.as_ref().map(|(group, instance)| ContainerId::new(group, *instance));
-        let (network, welcome) = Network::join(dir, instance)?;
+        let (network, welcome) = Network::join(dir.clone(), instance)?;
+        let access = match &id {
+            None => Access::Outsider,
+            Some(_) if welcome.trainer.is_some() => Access::Trainer,
+            Some(id) if dir.stored_job().map_err(Error::io)?.job.precedes_trainers(&id.group) => {
+                Access::Loader
+            }
+            Some(_) => Access::Reader,
+        };
         let pushes =
             welcome.trainer.map(|trainer| Pushes::new(trainer, welcome.mode, welcome.step));
         let caller = id.map(|id| LaunchId { id, launch: welcome.launch });
         let instances = welcome.instances.into();
-        let handle = Self { network, instances, welcome, caller, pushes };
+        let handle = Self { network, instances, welcome, caller, access, pushes };
         if handle.pushes.is_some() && handle.welcome.mode == Mode::Sync {
             // The step before its first may not be applied yet.
             handle.await_step(handle.welcome.step)?;
@@ -76,7 +86,8 @@ impl Handle {
     }
 
     pub(crate) fn await_step(&self, step: u64) -> Result<u64> {
-        self.ask("the trainers to reach a step".into(), Request::AwaitStep(step)).map(Reply::step)
+        self.ask("the trainers to reach a step".into(), Request::AwaitStep(step))
+            .map(|reply| reply.step())
     }
 
     /// Returns the rows or slices that are stored.

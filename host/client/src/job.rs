@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sateen_model::{Init, Kind, Parameter, Request};
+use sateen_model::{Init, Kind, Parameter, Reply, Request};
 use sateen_spec::{Home, Secrets, var};
 use sateen_wire::Notice;
 
@@ -123,7 +123,26 @@ impl Job {
             .map_or_else(|| self.handle.await_step(0), |pushes| Ok(pushes.step()))
     }
 
-    /// Opens a table, which the first caller creates. All must give the same arguments.
+    /// The step at which the present data began: 0, or that of the last `--warm-start`. A loop over
+    /// `n` batches runs from [`Self::current_step`] to this plus `n`.
+    pub fn first_step(&self) -> Result<u64> {
+        self.handle.ask("the servers".into(), Request::FirstStep).map(|reply| reply.step())
+    }
+
+    /// For a group that splits its data by instance: from now on, it cannot be scaled below the
+    /// returned size, and the refusal says `why`. All callers of one run get the same size.
+    pub fn keep_instances(&self, why: &str) -> Result<u32> {
+        let (caller, why) = (self.handle.caller()?, shorten(why));
+        self.handle.call(async move |session| {
+            session.ask_master(async |master| master.keep_instances(&caller, &why).await).await
+        })
+    }
+
+    /// Opens a table. The first trainer creates it, and all trainers must give the same arguments.
+    ///
+    /// A reader gets the table as it is, and only `dim` must agree. If there is none of that name, a
+    /// reader in the job waits for it, and one from outside gets an error. A group that the trainers
+    /// start after creates it by [storing rows](Table::warm_start).
     pub fn table(&self, name: &str, dim: usize, optimizer: &str, init: Init) -> Result<Table> {
         self.table_with(name, dim, optimizer, init, TableOptions::default())
     }
@@ -146,6 +165,7 @@ impl Job {
     /// Opens a dense tensor, and waits until it has values.
     ///
     /// Values from a checkpoint win over `initial`, and the first trainer's win over the others'.
+    /// A reader creates none, as with a [table](Self::table).
     pub fn dense(
         &self,
         name: &str,
@@ -181,6 +201,12 @@ impl Job {
     /// trainer that is waiting for a piece, so [`Self::current_step`] can jump.
     pub fn pieces(&self, name: &str, size: u64, piece: u64, epochs: u64) -> Result<Pieces> {
         Pieces::open(&self.handle, sateen_model::Pieces { name: name.into(), size, piece, epochs })
+    }
+
+    /// Drops a set of pieces, so that its name begins anew and no longer counts against the limit.
+    pub fn forget_pieces(&self, name: &str) -> Result<()> {
+        self.handle.trainer()?;
+        self.handle.ask("the servers".into(), Request::ForgetPieces(name.into())).map(drop)
     }
 
     /// Waits until all trainers have ended `step` steps or have finished. Returns the job's step.

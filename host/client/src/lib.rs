@@ -31,6 +31,8 @@ mod job;
 mod membership;
 mod metrics;
 mod network;
+mod notes;
+mod opening;
 mod options;
 mod pieces;
 mod pull;

@@ -245,7 +245,7 @@ impl Ending {
     }
 
     pub(crate) fn settle_take(mut self, reply: &Result<Reply>) {
-        self.step = reply.as_ref().map_or(0, |reply| reply.step()).max(self.step);
+        self.step = reply.as_ref().map_or(0, Reply::step).max(self.step);
         match reply {
             Err(Error::Invalid(_)) => self.outcome = Some(Ok(false)),
             _ => self.settle(reply.clone()),

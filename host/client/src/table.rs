@@ -1,12 +1,13 @@
 //! A table of rows, found by id.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use sateen_model::{Distinct, Mode, Parameter, Part, Precision};
 
 use crate::handle::Handle;
+use crate::opening::Access;
 use crate::route::{Route, check_finite};
 use crate::{Error, Gradient, Prefetch, Result};
 
@@ -21,6 +22,8 @@ const WARM_START_VALUES: usize = 4 << 20;
 pub struct Table {
     handle: Arc<Handle>,
     parameter: Arc<Parameter>,
+    /// As its creator described it. It is empty while a loader's table does not exist.
+    stored: OnceLock<Arc<Parameter>>,
     transfer: Precision,
     /// A push usually has the ids of the last pull, or with a prefetch of the one before. So two
     /// routes are kept, the newer first.
@@ -34,8 +37,26 @@ impl Table {
         transfer: Precision,
     ) -> Result<Self> {
         let parameter = Arc::new(parameter);
-        handle.declare(&parameter)?;
-        Ok(Self { handle: handle.clone(), parameter, transfer, routing: Mutex::default() })
+        let stored = match handle.access {
+            Access::Trainer => Some(handle.create(&parameter).map(|_| parameter.clone())?),
+            Access::Loader => handle.find(&parameter)?.ok(),
+            Access::Reader | Access::Outsider => Some(handle.find(&parameter)??),
+        };
+        Ok(Self {
+            handle: handle.clone(),
+            parameter: stored.clone().unwrap_or(parameter),
+            stored: stored.map_or_else(OnceLock::new, OnceLock::from),
+            transfer,
+            routing: Mutex::default(),
+        })
+    }
+
+    /// The inner error says that the table does not exist.
+    fn stored(&self) -> Result<Result<&Arc<Parameter>>> {
+        match self.stored.get() {
+            Some(stored) => Ok(Ok(stored)),
+            None => Ok(self.handle.find(&self.parameter)?.map(|it| self.stored.get_or_init(|| it))),
+        }
     }
 
     /// The values in a row.
@@ -46,7 +67,7 @@ impl Table {
     /// The number of rows that are stored.
     pub fn rows(&self) -> Result<u64> {
         let _reading = self.handle.begin_read(&self.parameter)?;
-        self.handle.declare(&self.parameter)
+        self.stored()?.map_or(Ok(0), |stored| self.handle.declare(stored))
     }
 
     /// The rows of `ids`, one after another. An id that was never pushed to gets initial values.
@@ -66,6 +87,7 @@ impl Table {
     /// tables and tensors, share a round trip to each server.
     pub fn prefetch(&self, ids: &[u64]) -> Result<Prefetch> {
         let route = self.route(ids, ids.len() * self.dim())?;
+        self.stored()??;
         Prefetch::start(
             &self.handle,
             &self.parameter,
@@ -94,6 +116,9 @@ impl Table {
         }
         if let Some(id) = distinct.repeated(ids) {
             return Err(Error::refused(table.invalid(format!("id {id} has two rows"))));
+        }
+        if self.stored()?.is_err() {
+            self.handle.create(table)?;
         }
         let run = WARM_START_VALUES / dim;
         for (ids, rows) in ids.chunks(run).zip(rows.chunks(run * dim)) {

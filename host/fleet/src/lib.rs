@@ -119,6 +119,11 @@ impl Fleet {
         self.lines.rewind(step);
     }
 
+    /// Gives up all that the servers hold. There is no map until the next [`Self::begin`].
+    pub fn abandon(&mut self) {
+        self.moves.abandon();
+    }
+
     pub fn heard(&mut self, from: ServerId, report: Report) {
         self.reports.heard(from, report);
     }

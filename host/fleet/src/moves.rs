@@ -81,6 +81,11 @@ impl Moves {
         (self.aim, self.census) = Default::default();
     }
 
+    pub(crate) fn abandon(&mut self) {
+        self.forget();
+        (self.map, self.short_since) = (None, None);
+    }
+
     fn next_epoch(&self) -> Epoch {
         Epoch(self.epoch.0 + 1)
     }
@@ -121,8 +126,7 @@ impl Moves {
         let Some(map) = self.map.take() else { return };
         let mut holders = map.holders().to_vec();
         if let Err(lost) = self.take_over(&mut holders, facts, outcomes) {
-            self.forget();
-            self.short_since = None;
+            self.abandon();
             return outcomes.push(Outcome::Lost(lost));
         }
         holders

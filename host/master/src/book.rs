@@ -14,10 +14,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Result;
 
 use crate::Recorded;
+use crate::fault::Replay;
 use crate::handlers::Memory;
 use crate::heartbeats::Heartbeats;
 use crate::levels::LogLevels;
 use crate::planner::{Ticket, Time};
+use crate::rewind::Setback;
 
 /// More than can be given in one plan, so that each caller finds its own.
 const KEPT_ANSWERS: usize = 512;
@@ -52,8 +54,19 @@ pub(crate) struct Tally {
     pub(crate) checkpoint: Option<PathBuf>,
     /// The last of those in the job's own folder.
     pub(crate) own_checkpoint: Option<PathBuf>,
-    /// The one that the job last went back to, and how often it has.
-    pub(crate) rewound: Option<(PathBuf, u32)>,
+    /// How many this run has saved, and the latest that it has not removed, oldest first.
+    pub(crate) saves: u64,
+    pub(crate) saved: Vec<PathBuf>,
+    /// How often the servers' shards were given up.
+    pub(crate) setbacks: u64,
+    /// The last of those times, until it is decided where the job goes back to.
+    pub(crate) setback: Option<Setback>,
+    /// The checkpoint that the job last went back to, and how often it has. `None` there stands for
+    /// a start from nothing.
+    pub(crate) rewound: Option<(Option<PathBuf>, u32)>,
+    pub(crate) replay: Replay,
+    /// The new and the unused parameters of the last `parameters-changed` event.
+    pub(crate) changed_parameters: [Vec<String>; 2],
     /// Behind the servers' own by some seconds, until the job ends.
     pub(crate) step: u64,
     /// The job's end is among the events.

@@ -12,6 +12,7 @@ use crate::Event;
 use crate::book::{Asker, Book};
 use crate::master::Master;
 use crate::planner::{Input, Ticket};
+use crate::save::Occasion;
 
 /// Of swaps, and of handlers' saves.
 const MAX_WAITING: usize = 64;
@@ -36,7 +37,8 @@ impl Master {
         match command {
             Command::Stop { force } => {
                 self.observe(Input::Stop { force });
-                self.answer(ticket, Ok(String::new()));
+                let saving = if force { Ok(()) } else { self.last_save.borrow_mut().hear_stop() };
+                self.answer(ticket, saving.map(|()| String::new()));
             }
             Command::Change { change, limit } => {
                 let limit = limit.unwrap_or_else(|| self.stored.job.change_limit(&change.groups()));
@@ -134,13 +136,16 @@ impl Master {
 
     async fn save_on_request(&self, folder: PathBuf) -> Result<String, Refusal> {
         self.await_servers().await?;
-        if self.planner.borrow().is_ending() {
+        if self.planner.borrow().is_ending() && self.last_save.borrow().trouble().is_none() {
             return Err(Refusal::Failed(
                 "the job is ending, and saves its last checkpoint itself".into(),
             ));
         }
-        let path = self.save(&folder).await.map(|path| path.display().to_string());
-        path.map_err(|why| Refusal::Failed(format!("the checkpoint was not saved: {why}")))
+        let saved = self.save(&folder, Occasion::Request, None).await;
+        let path =
+            saved.map_err(|why| Refusal::Failed(format!("the checkpoint was not saved: {why}")))?;
+        self.last_save.borrow_mut().hear_saved();
+        Ok(path.unwrap_or_default().display().to_string())
     }
 
     pub(crate) fn announce(&self, event: Event) -> String {

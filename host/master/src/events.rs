@@ -8,8 +8,8 @@ use sateen_model::{ContainerId, Level, Setting};
 use sateen_spec::{ActivePlugin, Role};
 use serde::{Deserialize, Serialize};
 
-/// A restart of more containers than this is told by their number.
-const LISTED_CONTAINERS: usize = 8;
+/// More containers or parameters than this are told by their number.
+const LISTED: usize = 8;
 
 /// A line of a job's journal.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -110,7 +110,7 @@ pub enum Event {
         path: PathBuf,
         step: u64,
     },
-    /// One that was due by `checkpoint.every` or `every_steps`.
+    /// One that the job saves by itself.
     CheckpointFailed {
         reason: String,
     },
@@ -119,6 +119,19 @@ pub enum Event {
         #[serde(flatten)]
         container: ContainerId,
         reason: String,
+    },
+    /// Some rows keep their values, because their update was too large for a number.
+    UpdateLeftOut {
+        reason: String,
+    },
+    /// A resumed job has parameters that its checkpoint lacked, or does not use some that it had.
+    ParametersChanged {
+        new: Vec<String>,
+        unused: Vec<String>,
+    },
+    /// A resumed job has completed at the step with which it began.
+    NothingTrained {
+        step: u64,
     },
     /// Backups have taken over from a server, which had owned this many shards.
     Failover {
@@ -130,10 +143,14 @@ pub enum Event {
     CopiesRestored,
     /// The job goes on from `step`. It had come at least `steps_lost` further.
     JobRewound {
-        checkpoint: PathBuf,
+        /// `None` for a start from nothing.
+        checkpoint: Option<PathBuf>,
         step: u64,
         steps_lost: u64,
         reason: String,
+        /// What is wrong with each newer checkpoint.
+        #[serde(default)]
+        passed_over: Vec<String>,
     },
     JobCompleted,
     JobStopped,
@@ -166,6 +183,9 @@ impl Event {
                 | Self::PluginRolledBack { .. }
                 | Self::CheckpointFailed { .. }
                 | Self::MemoryFull { .. }
+                | Self::UpdateLeftOut { .. }
+                | Self::ParametersChanged { .. }
+                | Self::NothingTrained { .. }
                 | Self::Failover { .. }
                 | Self::JobRewound { .. }
         )
@@ -197,7 +217,7 @@ impl fmt::Display for Event {
                 write!(f, "scaling `{group}` from {from} to {to} was rolled back: {reason}")
             }
             Self::RestartFinished { containers } => match containers.len() {
-                1..=LISTED_CONTAINERS => write!(f, "restarted {}", containers.join(", ")),
+                1..=LISTED => write!(f, "restarted {}", containers.join(", ")),
                 count => write!(f, "restarted {count} instances"),
             },
             Self::LogLevelChanged { group, logger, level } => {
@@ -237,11 +257,35 @@ impl fmt::Display for Event {
                 write!(f, "{container} {how}; backups have taken over its {shards} shards")
             }
             Self::CopiesRestored => write!(f, "every shard has all its copies again"),
-            Self::JobRewound { checkpoint, step, steps_lost, reason } => write!(
+            Self::UpdateLeftOut { reason } => write!(f, "an update is left out: {reason}"),
+            Self::ParametersChanged { new, unused } => {
+                let list = |names: &[String]| match names.len() {
+                    0 => "none".into(),
+                    1..=LISTED => format!("`{}`", names.join("`, `")),
+                    count => format!("{count}, among them `{}`", names[0]),
+                };
+                write!(f, "the parameters differ from the checkpoint's; new: {}", list(new))?;
+                match unused.is_empty() {
+                    true => Ok(()),
+                    false => {
+                        write!(f, "; unused, and kept until `--drop` names them: {}", list(unused))
+                    }
+                }
+            }
+            Self::NothingTrained { step } => write!(
                 f,
-                "{reason}; the job goes back to step {step} of {}, and at least {steps_lost} steps are lost",
-                checkpoint.display()
+                "no step was taken after the checkpoint's step {step}. To train on new data, run the job with \
+                 `--warm-start`, and count steps from `job.first_step`"
             ),
+            Self::JobRewound { checkpoint, step, steps_lost, reason, passed_over } => {
+                write!(f, "{reason}; the job goes back to ")?;
+                match checkpoint {
+                    Some(path) => write!(f, "step {step} of {}", path.display())?,
+                    None => write!(f, "its start")?,
+                }
+                write!(f, ", and at least {steps_lost} steps are lost")?;
+                passed_over.iter().try_for_each(|why| write!(f, "; it has passed over {why}"))
+            }
             Self::JobCompleted => write!(f, "the job has completed"),
             Self::JobStopped => write!(f, "the job has stopped"),
             Self::JobFailed { reason } => write!(f, "the job has failed: {reason}"),

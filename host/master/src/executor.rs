@@ -61,6 +61,8 @@ impl Executor {
                 master.keep_history(),
                 master.keep_switching(),
                 master.save_periodically(),
+                master.save_before_faults(),
+                master.keep_reviewing(),
                 master.cluster.patrol(&tell),
                 master.keep_registry()
             )

@@ -4,17 +4,27 @@ use std::path::{Path, PathBuf};
 
 use futures::future::try_join_all;
 use sateen_model::{LaunchId, Position, Refusal, ServerId, ShardId, ShardMap, TrainerId};
-use sateen_params::checkpoint::Checkpoint;
+use sateen_params::checkpoint::{Checkpoint, CheckpointError};
 use sateen_wire::{Attempts, CallError, Order, ServerStub};
 use tokio::time::sleep;
 
 use crate::master::{Master, off_thread};
 use crate::planner::Input;
 
+/// What the servers begin with.
+struct Origin {
+    checkpoint: Option<Checkpoint>,
+    start: Position,
+    /// An earlier run saved the checkpoint.
+    is_resumed: bool,
+}
+
 impl Master {
     /// The planner limits this, and ends the job if a server dies meanwhile.
     pub(crate) async fn assign(&self) -> Result<(), String> {
-        let (checkpoint, start) = self.origin().await?;
+        self.choose_way_back().await?;
+        let origin = self.origin().await?;
+        let _ = self.until(|it| Ok((it.is_ending() || !it.is_rewinding()).then_some(()))).await;
         let wanted = || {
             let planner = self.planner.borrow();
             let map = self.book.borrow().fleet.first_map(&planner.view());
@@ -22,13 +32,13 @@ impl Master {
         };
         let mut attempts = Attempts::default();
         while let Some((map, trainers)) = wanted() {
-            let fill = |&server| self.fill(server, &map, &trainers, &start, &checkpoint);
+            let fill = |&server| self.fill(server, &map, &trainers, &origin);
             let filled = try_join_all(map.addresses().keys().map(fill)).await;
             let is_filled =
                 attempts.judge(filled).map_err(|refusal| refusal.to_string())?.is_some();
             if is_filled && wanted() == Some((map.clone(), trainers)) {
-                self.book.borrow_mut().fleet.begin(map, start.step);
-                self.step.set(start.step);
+                self.book.borrow_mut().fleet.begin(map, origin.start.step);
+                self.step.set(origin.start.step);
                 self.observe(Input::Assigned);
                 break;
             }
@@ -37,13 +47,32 @@ impl Master {
         Ok(())
     }
 
-    async fn origin(&self) -> Result<(Option<Checkpoint>, Position), String> {
-        let rewound = self.book.borrow().tally.rewound.clone().map(|(path, _)| path);
-        let path = rewound.clone().or(self.stored.resume.clone());
-        let checkpoint =
-            off_thread(move || path.as_deref().map(Checkpoint::open).transpose()).await?;
-        let start = rewound.and(checkpoint.as_ref()).map(|it| it.manifest().position());
-        Ok((checkpoint, start.unwrap_or_else(|| self.stored.start.clone())))
+    async fn origin(&self) -> Result<Origin, String> {
+        let (stored, copies) = (self.stored.clone(), self.dir.renamed_checkpoint());
+        let rewound = self.book.borrow().tally.rewound.clone();
+        let Some(path) = rewound.map_or(stored.resume.clone(), |(path, _)| path) else {
+            return Ok(Origin { checkpoint: None, start: stored.start, is_resumed: false });
+        };
+        off_thread(move || {
+            let checkpoint = Checkpoint::open(&path)?;
+            if Some(&path) != stored.resume.as_ref() {
+                let manifest = checkpoint.manifest();
+                let (start, is_resumed) =
+                    (manifest.position(), stored.lineage.continues(&manifest.lineage));
+                return Ok(Origin { checkpoint: Some(checkpoint), start, is_resumed });
+            }
+            let checkpoint = match stored.renamed.is_empty() {
+                true => checkpoint,
+                false => Checkpoint::open(&copies)
+                    .or_else(|_| checkpoint.copy_renamed(&stored.renamed, &copies))?,
+            };
+            Ok::<_, CheckpointError>(Origin {
+                checkpoint: Some(checkpoint),
+                start: stored.start,
+                is_resumed: true,
+            })
+        })
+        .await
     }
 
     async fn fill(
@@ -51,8 +80,7 @@ impl Master {
         id: ServerId,
         map: &ShardMap,
         trainers: &[TrainerId],
-        start: &Position,
-        checkpoint: &Option<Checkpoint>,
+        Origin { checkpoint, start, is_resumed }: &Origin,
     ) -> Result<(), CallError> {
         let held = map.holders().iter().zip(0..).filter(|(it, _)| it.copies.contains(&id));
         let shards = Vec::from_iter(held.map(|(_, shard)| ShardId(shard)));
@@ -61,6 +89,7 @@ impl Master {
             trainers: trainers.to_vec(),
             start: start.clone(),
             checkpoint: checkpoint.as_ref().map(|it| it.path().to_owned()),
+            is_resumed: *is_resumed,
         };
         let follow = Order::Follow(self.book.borrow().fleet.optimizers().clone());
         self.durable().await;

@@ -79,9 +79,15 @@ impl Master {
         }
         let has_stepped = report.step.is_some_and(|step| self.note_step(step));
         if let Some(failure) = &report.standing.failure {
-            self.observe(Input::Broken(failure.clone()));
+            self.meet_failure(failure);
         }
-        let known = self.book.borrow().fleet.report(from).map(|last| last.standing.full.clone());
+        let last = self.book.borrow().fleet.report(from).map(|it| it.standing.clone());
+        let (known, known_overflow) = last.map(|it| (it.full, it.overflow)).unzip();
+        if let (Some(known), Some((_, reason))) = (known_overflow, &report.standing.overflow)
+            && known != report.standing.overflow
+        {
+            self.record(Event::UpdateLeftOut { reason: reason.clone() });
+        }
         let container = self.planner.borrow().server(from);
         // What a server says first can be older than this master.
         if let (Some(known), Some((_, reason)), Some(container)) =
@@ -187,14 +193,14 @@ impl Master {
         attempt: impl AsyncFn() -> Result<T, CallError>,
     ) -> Result<T, Refusal> {
         let mut attempts = Attempts::default();
-        let rewound = || self.book.borrow().tally.rewound.clone();
-        let before = rewound();
+        let setbacks = || self.book.borrow().tally.setbacks;
+        let before = setbacks();
         let persist = async {
             loop {
                 match attempts.judge(attempt().await) {
-                    _ if rewound() != before => {
+                    _ if setbacks() != before => {
                         return Err(Refusal::Failed(
-                            "a server was lost, and the job has gone back to a checkpoint".into(),
+                            "the servers' shards were lost, and the job has gone back to a checkpoint".into(),
                         ));
                     }
                     Ok(None) => sleep(attempts.pause()).await,

@@ -8,11 +8,13 @@ mod commands;
 mod control;
 mod events;
 mod executor;
+mod fault;
 mod filling;
 mod fleet;
 mod handlers;
 mod heartbeats;
 mod history;
+mod last_save;
 mod launch;
 mod levels;
 mod links;
@@ -27,6 +29,8 @@ mod prepare;
 mod process;
 mod registry;
 mod remote;
+mod resume;
+mod review;
 mod rewind;
 mod save;
 mod service;
@@ -44,6 +48,7 @@ pub use history::Sample;
 pub use launch::master_launch;
 pub use prepare::Prepared;
 pub use process::{Parting, Role, run};
+pub use resume::Resume;
 pub use status::{
     Activity, EndpointStatus, GroupStatus, Holding, InstanceState, InstanceStatus, JobState,
     MasterStatus, NodeStatus, PendingStatus, PluginUsage, ShardStatus, ShardsStatus, Status,

@@ -23,6 +23,7 @@ use tokio::time::Instant;
 
 use crate::book::{Answer, Book, since_1970};
 use crate::history::History;
+use crate::last_save::LastSave;
 use crate::links::Links;
 use crate::planner::{Input, Planner, Ticket, Time};
 use crate::policies::{Loader, Policies};
@@ -95,6 +96,11 @@ pub(crate) struct Master {
     pub(crate) switching: Mutex<()>,
     /// Held until a periodic checkpoint is committed, so that the last one comes after it.
     pub(crate) saving_periodically: Mutex<()>,
+    /// Held while checkpoints are verified, committed, removed, or chosen to go back to.
+    pub(crate) committing: Mutex<()>,
+    /// The number of the setback after which this master holds the job for the saves of a replay.
+    pub(crate) replay_held_after: Cell<Option<u64>>,
+    pub(crate) last_save: RefCell<LastSave>,
     /// A swap that a rollback has come before.
     pub(crate) overtaken: Cell<Option<Ticket>>,
     /// The highest that the servers have told, since the job last went back.
@@ -163,6 +169,9 @@ impl Master {
             placing_files: Cell::new(0),
             switching: Mutex::new(()),
             saving_periodically: Mutex::new(()),
+            committing: Mutex::new(()),
+            replay_held_after: Cell::new(None),
+            last_save: RefCell::default(),
             overtaken: Cell::new(None),
             step: Cell::new(book.tally.step),
             planner: RefCell::new(planner),

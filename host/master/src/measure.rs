@@ -35,6 +35,7 @@ impl Master {
             shards: self.shards_status(),
             ..bare_status(&self.dir, &self.stored, &self.planner.borrow())
         };
+        status.reason = self.last_save.borrow().trouble().or(status.reason);
         for (name, GroupStatus { log_levels, .. }) in &mut status.groups {
             *log_levels = book.levels.of(name).to_string();
         }

@@ -1,6 +1,5 @@
 //! Saves a checkpoint every so often. One that fails is an event, and the job goes on.
 
-use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,14 +11,22 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::Event;
 use crate::master::Master;
+use crate::save::Occasion;
 
 /// Training waits at a step that is due no longer than this. Then that checkpoint is left out.
 const LEASE: Duration = Duration::from_secs(1);
 /// Until the roster has another owner.
-const RETRY: Duration = Duration::from_millis(10);
+pub(crate) const RETRY: Duration = Duration::from_millis(10);
 
 /// A hold on a step to come. It ends with its lease, or when this is dropped.
-struct Appointment(JoinHandle<Result<HoldStub, CallError>>);
+pub(crate) struct Appointment(JoinHandle<Result<HoldStub, CallError>>);
+
+impl Appointment {
+    /// It fails when the roster moves.
+    pub(crate) async fn reached(mut self) -> Result<HoldStub, CallError> {
+        (&mut self.0).await.map_err(|error| Refusal::Failed(error.to_string()))?
+    }
+}
 
 impl Drop for Appointment {
     fn drop(&mut self) {
@@ -28,11 +35,12 @@ impl Drop for Appointment {
 }
 
 impl Master {
-    /// Returns when the job ends.
     pub(crate) async fn save_periodically(self: &Rc<Self>) {
         let Some(period) = self.stored.job.checkpoints.period else { return };
         let (mut next, mut took, mut last) = (None, Duration::ZERO, self.stored.start.step);
-        while self.await_servers().await.is_ok() {
+        // A job that is ending can still go back to a checkpoint, and train on.
+        let goes_on = || self.until(|planner| Ok((!planner.is_ending()).then_some(())));
+        while goes_on().await.is_ok() && self.await_servers().await.is_ok() {
             // It has gone back to a checkpoint, so that one is the last, and no later step is due.
             if self.step.get() < last {
                 (next, last) = (None, self.step.get());
@@ -41,19 +49,22 @@ impl Master {
                 // A save keeps shards from being handed over, so it leaves them half of the time.
                 let is_settled = || self.book.borrow().fleet.census().is_settled.then_some(());
                 let _ = timeout(took, self.while_serving(is_settled)).await;
-                match period {
-                    Period::Time(every) => {
-                        sleep(every).await;
-                        Ok(None)
+                let pause = match (period, next.take()) {
+                    (Period::Automatic, _) => Period::automatic_pause(took),
+                    (Period::Time(every), _) => every,
+                    (Period::Steps(_), Some(appointment)) => {
+                        return Appointment::reached(appointment).await.map(Some);
                     }
-                    Period::Steps(every) => {
-                        self.await_multiple(every, last, next.take()).await.map(Some)
+                    (Period::Steps(every), None) => {
+                        return self.appoint_multiple(every, last).await?.reached().await.map(Some);
                     }
-                }
+                };
+                sleep(pause).await;
+                Ok(None)
             };
             let held = tokio::select! {
                 due = due => due,
-                _ = self.await_ending() => return,
+                _ = self.await_ending() => continue,
             };
             let Ok(held) = held else {
                 sleep(RETRY).await;
@@ -63,21 +74,23 @@ impl Master {
             let (_before_last, began) = (self.saving_periodically.lock().await, Instant::now());
             // While saves are quick, none is left out, however fast the steps are.
             if let (Period::Steps(every), true) = (period, took < LEASE) {
-                next = self.appoint(every, last).await.ok();
+                next = self.appoint_multiple(every, last).await.ok();
             }
-            match self.save_due(held).await {
-                Ok(false) => continue,
-                Err(reason) if !self.planner.borrow().is_ending() => {
-                    self.record(Event::CheckpointFailed { reason })
-                }
-                Ok(true) | Err(_) => {}
+            if let Err(reason) = self.save(&self.own_checkpoints(), Occasion::Period, held).await
+                && !self.planner.borrow().is_ending()
+            {
+                self.record(Event::CheckpointFailed { reason });
             }
             took = began.elapsed();
         }
     }
 
     /// Holds the job at the first multiple of `every` that it has not passed, and that is not `last`.
-    async fn appoint(self: &Rc<Self>, every: u64, last: u64) -> Result<Appointment, CallError> {
+    async fn appoint_multiple(
+        self: &Rc<Self>,
+        every: u64,
+        last: u64,
+    ) -> Result<Appointment, CallError> {
         let place = async |server: &ServerStub| {
             let mut now = self.step.get();
             loop {
@@ -90,46 +103,23 @@ impl Master {
                 now = hold.step();
             }
         };
+        self.appoint(place, LEASE).await
+    }
+
+    /// Has the roster's owner `place` a hold, at which training then waits for at most `lease`.
+    pub(crate) async fn appoint(
+        self: &Rc<Self>,
+        place: impl AsyncFn(&ServerStub) -> Result<HoldStub, CallError>,
+        lease: Duration,
+    ) -> Result<Appointment, CallError> {
         let map = self.router.map()?;
         let (master, owner) = (self.clone(), map.owner(map.sharding().roster()));
         let hold = self.router.call(owner, place).await?;
         Ok(Appointment(spawn_local(async move {
             let reached =
-                master.router.call(owner, async |_| hold.reach(Some(LEASE)).await).await?;
+                master.router.call(owner, async |_| hold.reach(Some(lease)).await).await?;
             master.note_step(reached.step);
             Ok(hold)
         })))
-    }
-
-    /// It fails when the roster moves.
-    async fn await_multiple(
-        self: &Rc<Self>,
-        every: u64,
-        last: u64,
-        made: Option<Appointment>,
-    ) -> Result<HoldStub, CallError> {
-        let mut appointment = match made {
-            Some(appointment) => appointment,
-            None => self.appoint(every, last).await?,
-        };
-        (&mut appointment.0).await.map_err(|error| Refusal::Failed(error.to_string()))?
-    }
-
-    /// False if it is left out: it is of a step, and the job has gone on or lost a server.
-    async fn save_due(&self, held: Option<HoldStub>) -> Result<bool, String> {
-        let (folder, is_of_step, held) = (self.own_checkpoints(), held.is_some(), Cell::new(held));
-        let attempt = async || match held.take() {
-            None if is_of_step => Ok(None),
-            held => self.write_once(&folder, held).await.map(Some),
-        };
-        let written = self.persist(self.stored.job.timeout, attempt).await;
-        let Some(written) = written.map_err(|refusal| refusal.to_string())? else {
-            return Ok(false);
-        };
-        if self.has_trained(&written.1) && !self.is_repetition(&written.1).await {
-            self.commit(written).await?;
-            self.prune().await;
-        }
-        Ok(true)
     }
 }

@@ -84,7 +84,11 @@ pub(crate) enum Input {
         reason: String,
         rewinds: bool,
     },
+    /// The job goes back to what it began with, so all that has talked to the servers runs again.
+    BackAtStart,
     Settled(ContainerId),
+    /// The cause of a failure that others may only show. The model is saved.
+    Fail(String),
     /// The servers can no longer train, or be trusted to save.
     Broken(String),
     /// The last checkpoint is done.
@@ -263,6 +267,8 @@ impl Planner {
             Input::Shards(shards) => self.shards = Some(shards),
             Input::Superseded(id) => self.with_life(&id, |life| life.superseded = true),
             Input::Lost { reason, rewinds } => self.lost(reason, rewinds),
+            Input::BackAtStart => self.rewind_groups(|group| group.has_connected),
+            Input::Fail(reason) => self.end(Ending::CannotTrain, Some(reason)),
             Input::Settled(id) => {
                 self.instance_mut(&id).into_iter().for_each(|it| it.settling = None)
             }

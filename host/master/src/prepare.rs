@@ -1,10 +1,9 @@
 //! Everything that can be checked before a job starts: its plugins and its checkpoint.
 
 use std::collections::BTreeMap;
-use std::path::{self, Path, PathBuf};
-use std::{panic, thread};
+use std::path::Path;
 
-use sateen_model::{Mode, Position, Slot};
+use sateen_model::{Lineage, Position, Slot};
 use sateen_params::checkpoint::Checkpoint;
 use sateen_sandbox::{ConfigureError, Plugin, Sandbox, Settings};
 use sateen_spec::{
@@ -12,7 +11,8 @@ use sateen_spec::{
     Servers, StoredJob, VOLUME,
 };
 
-use crate::{Error, staging};
+use crate::resume::verify_quickly;
+use crate::{Error, Resume, staging};
 
 /// A job that is known to be able to start.
 pub struct Prepared {
@@ -20,9 +20,9 @@ pub struct Prepared {
     pub(crate) stored: StoredJob,
     pub(crate) plugins: Vec<Plugin>,
     /// By optimizer.
-    slots: BTreeMap<String, Vec<Slot>>,
+    pub(crate) slots: BTreeMap<String, Vec<Slot>>,
     /// A checkpoint on the cluster's volume, which can be looked at only once the master's pod runs.
-    pub(crate) distant_resume: Option<PathBuf>,
+    pub(crate) distant_resume: Option<Resume>,
     /// What the user should know about a resume.
     pub notes: Vec<String>,
 }
@@ -33,29 +33,33 @@ impl Prepared {
     pub fn check(
         path: &Path,
         overrides: &[String],
-        resume: Option<&Path>,
+        resume: Option<&Resume>,
         sateen: &Path,
     ) -> Result<Self, Error> {
         let file = JobFile::load(path, overrides).map_err(Error::bad_input)?;
-        let is_distant = |path: &&Path| file.job.kubernetes.is_some() && path.starts_with(VOLUME);
-        if let Some(distant) = resume.filter(is_distant) {
+        let Some(resume) = resume else { return Self::of(file, None, sateen) };
+        if file.job.kubernetes.is_some() && resume.from.starts_with(VOLUME) {
             return Ok(Self {
-                distant_resume: Some(distant.into()),
+                distant_resume: Some(resume.clone()),
                 ..Self::of(file, None, sateen)?
             });
         }
-        let checkpoint = resume.map(Checkpoint::open).transpose().map_err(Error::bad_input)?;
-        let prepared = Self::of(file, checkpoint.as_ref(), sateen)?;
-        checkpoint.iter().try_for_each(verify)?;
+        let checkpoint =
+            Checkpoint::open_for(&resume.from, &file.job.name).map_err(Error::bad_input)?;
+        let prepared = Self::of(file, Some((&checkpoint, resume)), sateen)?;
+        verify_quickly(&checkpoint).map_err(|damage| {
+            Error::BadInput(format!("{damage}; to go on from an earlier checkpoint, name that one"))
+        })?;
         Ok(prepared)
     }
 
     /// Of the checkpoint, it reads only the manifest and the plugins.
     pub(crate) fn of(
         file: JobFile,
-        checkpoint: Option<&Checkpoint>,
+        resume: Option<(&Checkpoint, &Resume)>,
         sateen: &Path,
     ) -> Result<Self, Error> {
+        let checkpoint = resume.map(|(checkpoint, _)| checkpoint);
         let job = file.job.clone();
         let shards = job.servers.as_ref().map_or(0, Servers::fresh_shards);
         let stored = StoredJob {
@@ -65,6 +69,8 @@ impl Prepared {
             resume: None,
             start: Position::default(),
             start_updates: 0,
+            renamed: BTreeMap::new(),
+            lineage: Lineage::default().continued_by(fastrand::u64(..)),
         };
         let (plugins, slots, distant_resume, notes) = Default::default();
         let mut prepared = Self { file, stored, plugins, slots, distant_resume, notes };
@@ -82,7 +88,7 @@ impl Prepared {
         if !problems.is_empty() {
             return Err(Error::bad_input(Problems(problems)));
         }
-        checkpoint.map_or(Ok(()), |checkpoint| prepared.resume(checkpoint))?;
+        resume.map_or(Ok(()), |(checkpoint, how)| prepared.resume(checkpoint, how))?;
         Ok(prepared)
     }
 
@@ -185,87 +191,6 @@ impl Prepared {
         }
         Ok((plugin, wanted.params.clone(), false))
     }
-
-    /// What to tell a user who starts from nothing, where the job has saved before.
-    pub fn earlier_checkpoint(&self) -> Option<String> {
-        let checkpoint = Checkpoint::open(self.stored.job.checkpoints.dir.as_ref()?).ok()?;
-        let path = checkpoint.path().display();
-        Some(format!("starting from step 0; `--resume {path}` would go on from there"))
-    }
-
-    fn resume(&mut self, checkpoint: &Checkpoint) -> Result<(), Error> {
-        let (manifest, shown) = (checkpoint.manifest(), checkpoint.path().display());
-        let refuse = |key: &[&str], message: String| {
-            Error::bad_input(Problems::from(self.file.problem(key, message)))
-        };
-
-        let shards = manifest.shards();
-        match &self.stored.job.servers {
-            None => return Err(refuse(&[], "a job without servers has nothing to resume".into())),
-            Some(servers) if servers.shards.is_some_and(|wanted| wanted != shards) => {
-                return Err(refuse(
-                    &["servers", "shards"],
-                    format!("{shown} has {shards} shards, and a job keeps its number"),
-                ));
-            }
-            Some(servers) if servers.instances > shards => {
-                return Err(refuse(
-                    &["servers", "instances"],
-                    format!("{shown} has only {shards} shards to give to servers"),
-                ));
-            }
-            Some(_) => {}
-        }
-        let mut notes = vec![format!("resuming at step {} from {shown}", manifest.step)];
-        for saved in manifest.parameters() {
-            let (parameter, optimizer) = (&saved.parameter, saved.parameter.optimizer());
-            let Some(slots) = self.slots.get(optimizer) else {
-                let message =
-                    format!("{parameter} in {shown} needs an optimizer named `{optimizer}`");
-                return Err(refuse(&["optimizers"], message));
-            };
-            notes.extend(
-                saved
-                    .fresh(slots)
-                    .map(|slot| format!("slot `{}` of {parameter} starts fresh", slot.name)),
-            );
-        }
-        if manifest.seed != self.stored.job.seed {
-            notes.push(format!(
-                "the seed was {}, so rows that were never pushed to change their values",
-                manifest.seed
-            ));
-        }
-        let job = &self.stored.job;
-        let mut start = manifest.position();
-        if job.mode == Mode::Sync || start.trainers.len() != job.trainers(|it| it.instances).count()
-        {
-            if start.trainers.iter().any(|&ended| ended > start.step) {
-                notes.push("trainers that were ahead of that step repeat their later steps".into());
-            }
-            start.trainers.clear();
-        }
-
-        self.stored.resume = Some(path::absolute(checkpoint.path())?);
-        (self.stored.shards, self.stored.start) = (shards, start);
-        self.stored.start_updates = manifest.updates();
-        self.notes.splice(..0, notes);
-        Ok(())
-    }
-}
-
-/// On all cores, since a resume waits for it.
-fn verify(checkpoint: &Checkpoint) -> Result<(), Error> {
-    let shares = thread::available_parallelism().map_or(1, usize::from);
-    thread::scope(|scope| {
-        let start = |nth| scope.spawn(move || checkpoint.verify_share(nth, shares));
-        Vec::from_iter((0..shares).map(start)).into_iter().try_for_each(|share| {
-            share
-                .join()
-                .unwrap_or_else(|panic| panic::resume_unwind(panic))
-                .map_err(Error::bad_input)
-        })
-    })
 }
 
 /// One use of a plugin in the job file.

@@ -3,24 +3,39 @@
 //! The job is held at one step only until the owners have frozen their shards. They write them while
 //! training goes on.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures::future::join_all;
-use sateen_model::{Mode, Position, Refusal, ServerId};
-use sateen_params::checkpoint::{Checkpoint, Contents, Manifest, Pending, prune};
+use sateen_model::{Lineage, Mode, Position, Refusal, ServerId};
+use sateen_params::checkpoint::{Checkpoint, Contents, Manifest, Pending};
 use sateen_spec::ActivePlugin;
 use sateen_wire::{CallError, FrozenStub, HoldStub, Increments};
 use tokio::sync::MutexGuard;
 
 use crate::Event;
 use crate::master::{Master, off_thread};
+use crate::resume::verify_quickly;
 
 /// A master that hangs in the middle of a save keeps training waiting no longer than this.
 const LEASE: Duration = Duration::from_secs(10);
 
+/// A job goes back no further than this many of its run's checkpoints.
+const REMEMBERED: usize = 64;
+
 /// A checkpoint that lacks only its commit.
-pub(crate) type Written = (Pending, Manifest);
+type Written = (Pending, Manifest);
+
+/// Why a checkpoint is saved.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Occasion {
+    Request,
+    Period,
+    /// The run has been stopped, has failed, or is about to meet a fault again.
+    BreakOff,
+    Completion,
+}
 
 /// While it lives, no shard is handed over and no optimizer changes.
 struct Saving<'a> {
@@ -66,7 +81,7 @@ impl Saving<'_> {
     async fn write(
         &self,
         folder: &Path,
-        Position { step, trainers, pieces }: Position,
+        Position { step, trainers, pieces, first_step, notes }: Position,
         frozen: Vec<(ServerId, FrozenStub)>,
     ) -> Result<Written, CallError> {
         let (master, job) = (self.master, &self.master.stored.job);
@@ -94,15 +109,68 @@ impl Saving<'_> {
             contents.merge(share.map_err(|error| Refusal::Failed(error.to_string()))?);
         }
         let declared = job.uses().map(|(role, name, it)| (role.key(name), it.clone())).collect();
-        let (job, seed) = (job.name.clone(), job.seed);
-        Ok((pending, Manifest { job, step, trainers, pieces, seed, plugins, declared, contents }))
+        let manifest = Manifest {
+            job: job.name.clone(),
+            // These two are set as it is committed.
+            lineage: Lineage::default(),
+            is_periodic: false,
+            step,
+            trainers,
+            pieces,
+            first_step,
+            notes,
+            seed: job.seed,
+            plugins,
+            declared,
+            contents,
+        };
+        Ok((pending, manifest))
     }
 }
 
 impl Master {
-    /// Adds a checkpoint to `folder`, and returns its path.
-    pub(crate) async fn save(&self, folder: &Path) -> Result<PathBuf, String> {
-        self.commit(self.write(folder).await?).await
+    /// Adds a checkpoint to `folder`, and returns its path. There is none if it was not requested and
+    /// is of no use, or if the job has left the step that is `held`.
+    pub(crate) async fn save(
+        &self,
+        folder: &Path,
+        occasion: Occasion,
+        held: Option<HoldStub>,
+    ) -> Result<Option<PathBuf>, String> {
+        let (is_of_step, held) = (held.is_some(), Cell::new(held));
+        let attempt = async || match held.take() {
+            None if is_of_step => Ok(None),
+            held => self.write_once(folder, held).await.map(Some),
+        };
+        loop {
+            // It outlasts the death of any server that the job does.
+            let written = self.persist(self.stored.job.timeout, &attempt).await;
+            let Some((pending, manifest)) = written.map_err(|it| it.to_string())? else {
+                return Ok(None);
+            };
+            let _alone = self.committing.lock().await;
+            if self.is_needless(&manifest, folder, occasion).await {
+                return Ok(None);
+            }
+            if let Some(twin) = self.twin_of(&manifest, occasion).await {
+                return Ok(self.end_with(twin, occasion).await);
+            }
+            // Nothing is removed for a copy that goes elsewhere, and nothing builds on it.
+            if occasion != Occasion::Request || folder == self.own_checkpoints() {
+                match self.verify(pending.as_checkpoint(&manifest)).await {
+                    Ok(_) => {}
+                    // The damage may be in a file that it shares with the last. A whole save has none.
+                    Err(reason) if self.break_off_series() => {
+                        self.record(Event::CheckpointFailed { reason });
+                        continue;
+                    }
+                    Err(reason) => return Err(reason),
+                }
+            }
+            let saved = self.commit((pending, manifest), occasion).await?;
+            self.remove_surplus(&saved, occasion).await;
+            return Ok(Some(saved.path().to_owned()));
+        }
     }
 
     pub(crate) fn own_checkpoints(&self) -> PathBuf {
@@ -118,15 +186,8 @@ impl Master {
         Ok(saving)
     }
 
-    /// It outlasts the death of any server that the job does.
-    pub(crate) async fn write(&self, folder: &Path) -> Result<Written, String> {
-        let written =
-            self.persist(self.stored.job.timeout, async || self.write_once(folder, None).await);
-        written.await.map_err(|refusal| refusal.to_string())
-    }
-
     /// It fails as stale if the job has gone back from the step that is `held`, or in sync mode on.
-    pub(crate) async fn write_once(
+    async fn write_once(
         &self,
         folder: &Path,
         held: Option<HoldStub>,
@@ -148,82 +209,111 @@ impl Master {
         saving.write(folder, position, frozen).await
     }
 
-    pub(crate) async fn commit(&self, (pending, manifest): Written) -> Result<PathBuf, String> {
-        let step = manifest.step;
-        self.durable().await;
-        let path = off_thread(move || pending.commit(&manifest)).await?;
-        self.record(Event::CheckpointSaved { path: path.clone(), step });
-        self.note_step(step);
-        let tally = &mut self.book.borrow_mut().tally;
-        tally.checkpoint = Some(path.clone());
-        if path.parent() == Some(&self.own_checkpoints()) {
-            tally.own_checkpoint = Some(path.clone());
+    /// Whether the checkpoint would only hide one that is worth resuming.
+    async fn is_needless(&self, manifest: &Manifest, folder: &Path, occasion: Occasion) -> bool {
+        let has_trained = manifest.step != self.stored.start.step
+            || manifest.updates() != self.stored.start_updates;
+        match occasion {
+            Occasion::Request => false,
+            Occasion::Period => !has_trained,
+            Occasion::BreakOff => !has_trained && self.is_start_readable().await,
+            Occasion::Completion => {
+                let (folder, job) = (folder.to_owned(), manifest.job.clone());
+                manifest.is_blank()
+                    && off_thread(move || Checkpoint::open_for(&folder, &job)).await.is_ok()
+            }
         }
-        Ok(path)
     }
 
-    /// One that is not would only hide the last checkpoint that is worth resuming.
-    pub(crate) fn has_trained(&self, manifest: &Manifest) -> bool {
-        manifest.step > self.stored.start.step || manifest.updates() != self.stored.start_updates
+    /// Whether what this run began with is still to be had without its servers.
+    pub(crate) async fn is_start_readable(&self) -> bool {
+        let Some(resume) = self.stored.resume.clone() else { return true };
+        off_thread(move || verify_quickly(&Checkpoint::open(&resume)?)).await.is_ok()
     }
 
-    /// Whether the last periodic checkpoint holds just the same.
-    pub(crate) async fn is_repetition(&self, manifest: &Manifest) -> bool {
-        let tally = {
+    /// The last checkpoint, if it holds just the same, is readable, and can stand for this one.
+    async fn twin_of(&self, manifest: &Manifest, occasion: Occasion) -> Option<Checkpoint> {
+        let last = {
             let tally = &self.book.borrow().tally;
             tally.own_checkpoint.clone().filter(|own| tally.checkpoint.as_ref() == Some(own))
         };
-        let Some(last) = tally.filter(|_| self.stored.job.checkpoints.period.is_some()) else {
-            return false;
-        };
-        let json = |manifest: &Manifest| serde_json::to_value(manifest).ok();
-        off_thread(move || Checkpoint::open(&last))
-            .await
-            .is_ok_and(|last| json(last.manifest()) == json(manifest))
+        let last = last.filter(|_| occasion != Occasion::Request)?;
+        let last = off_thread(move || Checkpoint::open(&last)).await.ok()?;
+        let can_stand = occasion == Occasion::Period || last.manifest().is_periodic;
+        (can_stand && last.manifest().holds_the_same(manifest)).then_some(())?;
+        self.verify(last).await.ok()
     }
 
-    /// Keeps the newest `checkpoint.keep` in the job's own folder.
-    pub(crate) async fn prune(&self) {
-        let (job, folder) = (&self.stored.job, self.own_checkpoints());
+    /// Lets a periodic checkpoint be the one that a run ends with.
+    async fn end_with(&self, mut twin: Checkpoint, occasion: Occasion) -> Option<PathBuf> {
+        (occasion != Occasion::Period).then_some(())?;
+        let path = twin.path().to_owned();
+        self.durable().await;
+        match off_thread(move || twin.keep_for_good().map(|()| twin)).await {
+            Ok(twin) => self.remove_surplus(&twin, occasion).await,
+            Err(error) => tracing::warn!("the last checkpoint still counts as periodic: {error}"),
+        }
+        Some(path)
+    }
+
+    /// Reads every file back, on one core while training needs the others.
+    async fn verify(&self, checkpoint: Checkpoint) -> Result<Checkpoint, String> {
+        let verify =
+            if self.planner.borrow().is_ending() { verify_quickly } else { Checkpoint::verify };
+        off_thread(move || verify(&checkpoint).map(|()| checkpoint)).await
+    }
+
+    /// Makes the next save a whole one. False if this one was.
+    fn break_off_series(&self) -> bool {
+        let last = self.book.borrow_mut().tally.own_checkpoint.take();
+        last.is_some() && self.stored.job.checkpoints.increments > 0
+    }
+
+    async fn commit(
+        &self,
+        (pending, mut manifest): Written,
+        occasion: Occasion,
+    ) -> Result<Checkpoint, String> {
+        self.book.borrow_mut().tally.saves += 1;
+        manifest.lineage = self.stored.lineage.at(self.book.borrow().tally.saves);
+        manifest.is_periodic = occasion == Occasion::Period;
+        self.durable().await;
+        let saved = off_thread(move || Checkpoint::open(&pending.commit(&manifest)?)).await?;
+        let (path, step) = (saved.path().to_owned(), saved.manifest().step);
+        self.record(Event::CheckpointSaved { path: path.clone(), step });
+        self.note_step(step);
+        let tally = &mut self.book.borrow_mut().tally;
+        tally.saved.drain(..tally.saved.len().saturating_sub(REMEMBERED - 1));
+        tally.saved.push(path.clone());
+        tally.checkpoint = Some(path.clone());
+        if path.parent() == Some(&self.own_checkpoints()) {
+            tally.own_checkpoint = Some(path);
+        }
+        Ok(saved)
+    }
+
+    /// Removes what `checkpoint.keep` has no room for, now that `newest` is known to be readable.
+    async fn remove_surplus(&self, newest: &Checkpoint, occasion: Occasion) {
+        if occasion == Occasion::Request || newest.path().parent() != Some(&self.own_checkpoints())
+        {
+            return;
+        }
         self.durable().await;
         // Otherwise the servers may be reading one of them.
-        if let Some(keep) = job.checkpoints.keep.filter(|_| self.planner.borrow().is_ready()) {
-            let name = job.name.clone();
-            if let Err(error) = off_thread(move || prune(&folder, &name, keep as usize)).await {
-                tracing::warn!("cannot remove an old checkpoint: {error}");
-            }
+        if !self.planner.borrow().is_ready() {
+            return;
         }
-    }
-
-    /// Saves to the job's own folder of checkpoints, as it ends.
-    pub(crate) async fn save_last(&self, completed: bool) -> Result<(), String> {
-        let _after_periodic = self.saving_periodically.lock().await;
-        let save = async |folder: &Path| {
-            let written = self.write(folder).await?;
-            if (completed || self.has_trained(&written.1)) && !self.is_repetition(&written.1).await
-            {
-                self.commit(written).await.map(Some)
-            } else {
-                Ok(None)
-            }
+        let (newest, policy) = (newest.clone(), self.stored.job.checkpoints.clone());
+        let mut saved = self.book.borrow().tally.saved.clone();
+        let remove = move || {
+            newest.remove_surplus(&policy, occasion == Occasion::Completion).map(|()| {
+                saved.retain(|path| path.exists());
+                saved
+            })
         };
-        let (folder, fallback) = (self.own_checkpoints(), self.dir.checkpoints());
-        let saved = match save(&folder).await {
-            Ok(saved) => saved,
-            Err(error) => {
-                let rescue =
-                    if folder == fallback { None } else { save(&fallback).await.unwrap_or(None) };
-                let rescue = rescue.map(|path| format!("; it is in {} instead", path.display()));
-                return Err(format!(
-                    "the last checkpoint could not be saved: {error}{}",
-                    rescue.unwrap_or_default()
-                ));
-            }
-        };
-        // Without a period, a run that broke off must not cost the model of one that completed.
-        if completed || (saved.is_some() && self.stored.job.checkpoints.period.is_some()) {
-            self.prune().await;
+        match off_thread(remove).await {
+            Ok(saved) => self.book.borrow_mut().tally.saved = saved,
+            Err(error) => tracing::warn!("cannot remove an old checkpoint: {error}"),
         }
-        Ok(())
     }
 }

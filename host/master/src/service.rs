@@ -71,6 +71,7 @@ impl Service {
         id: TrainerId,
     ) -> Result<(Trainer, u64), Refusal> {
         let master = &self.master;
+        master.await_replay_holds().await?;
         let trainer = Trainer { id, incarnation: master.incarnation(container) + 1 };
         master.book.borrow_mut().incarnations.insert(container.to_string(), trainer.incarnation);
         // A successor must not hand it out again.
@@ -169,6 +170,12 @@ impl MasterService for Service {
 
     async fn tell(&self, caller: LaunchId, notice: Notice) -> Result<(), Refusal> {
         self.once_stored(self.notice(caller, notice)).await
+    }
+
+    async fn keep_instances(&self, caller: LaunchId, why: String) -> Result<u32, Refusal> {
+        let why = self.master.fit_to_show(&why);
+        let size = self.master.planner.borrow_mut().keep_instances(&caller, why);
+        self.once_stored(size).await
     }
 
     async fn listen(&self, caller: LaunchId, seen: Seen) -> Result<News, Refusal> {

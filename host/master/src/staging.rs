@@ -52,5 +52,5 @@ pub(crate) fn remove(dir: &JobDir) -> io::Result<()> {
     // The secrets go first, in case a container has left something that cannot be removed.
     let secrets = dir.secrets();
     let _ = (fs::remove_dir_all(secrets.folder()), fs::remove_file(secrets.hidden_file()));
-    remove_folder(&dir.staging())
+    remove_folder(&dir.staging()).and(remove_folder(&dir.renamed_checkpoint()))
 }

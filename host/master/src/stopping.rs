@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use sateen_cluster::{Cluster, Signal};
 use sateen_model::LaunchId;
-use sateen_spec::{read_versioned, write_versioned};
+use sateen_spec::{SERVERS, read_versioned, write_versioned};
 use sateen_wire::Command;
 use tokio::time::timeout;
 
@@ -30,7 +30,7 @@ impl Control {
         self.masters().iter().for_each(|id| self.cluster.wake_shim(id));
         if !force {
             self.stop_in_order().await?;
-            self.rescue().await;
+            self.rescue().await?;
         } else if !matches!(timeout(FORCE_LIMIT, self.ask_to_stop(true)).await, Ok(Ok(()))) {
             self.kill_masters().await;
         }
@@ -62,10 +62,10 @@ impl Control {
     }
 
     /// Where all masters have died, tries to have a new one stop the job in order, so that what it
-    /// has learned is saved and its end is recorded.
-    pub async fn rescue(&self) {
+    /// has learned is saved and its end is recorded. It fails if servers are left with the model.
+    pub async fn rescue(&self) -> Result<(), Error> {
         if self.remote.is_some() {
-            return;
+            return Ok(());
         }
         let launch = async {
             let lock = File::open(self.dir.lock_file())?;
@@ -77,9 +77,22 @@ impl Control {
             }
             std::io::Result::Ok(is_due)
         };
-        if launch.await.is_ok_and(|launched| launched) && self.ask_to_stop(false).await.is_err() {
-            self.kill_masters().await;
+        let stopped = match launch.await {
+            Ok(true) => self.stop_in_order().await,
+            Ok(false) => return Ok(()),
+            Err(_) => Ok(()),
+        };
+        if !self.cluster.running().iter().any(|which| which.id.group == SERVERS) {
+            if stopped.is_err() {
+                self.kill_masters().await;
+            }
+            return Ok(());
         }
+        let name = self.dir.name();
+        stopped.and(Err(Error::failed(format!(
+            "no master could save the model, so the servers run on; see `sateen logs {name} master`. \
+             `sateen stop {name} --force` would kill the job, without a checkpoint"
+        ))))
     }
 
     async fn end_all(&self, all: &[LaunchId], signal: Signal) {

@@ -76,7 +76,15 @@ pub struct Batch<'a> {
 
 /// One thread's instance of one version of an optimizer.
 pub trait Optimizer: Send {
-    /// The result is finite, has the lengths of the batch's columns, and its buffers may be swapped
-    /// for others. The error tells what the optimizer did wrong.
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String>;
+    /// The error tells what the optimizer did wrong.
+    fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String>;
+}
+
+/// What an optimizer has made of a batch.
+#[derive(Debug)]
+pub struct Updated<'a> {
+    /// They are finite, have the lengths of the batch's columns, and may be swapped for others.
+    pub columns: &'a mut [Vec<f32>],
+    /// The rows that are as they were, because their values were too large to compute with.
+    pub left_out: usize,
 }

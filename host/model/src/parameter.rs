@@ -112,6 +112,19 @@ impl Parameter {
         }
     }
 
+    /// The same parameter under another name, and so with another id.
+    pub fn renamed(&self, name: &str) -> Result<Self, Refusal> {
+        Self::new(name, &self.optimizer, self.kind.clone())?.stored_as(self.storage)
+    }
+
+    /// A table's width alone, or a dense tensor's sides. The flag is true for a table.
+    pub fn shape(&self) -> (bool, Vec<u64>) {
+        match &self.kind {
+            Kind::Table { dim, .. } => (true, vec![u64::from(*dim)]),
+            Kind::Dense { shape } => (false, shape.clone()),
+        }
+    }
+
     pub fn storage(&self) -> &Storage {
         &self.storage
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ParameterId, Pieces, Progress, Trainer, TrainerId, VersionId};
+use crate::{NoteChange, Parameter, ParameterId, Pieces, Progress, Trainer, TrainerId, VersionId};
 
 /// Each can be repeated. Its answer is [`Reply::Step`] with the job's step, unless it names another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,7 +23,24 @@ pub enum Request {
     Initialized(ParameterId),
     /// Waits until the job has reached this step, or no trainer is left.
     AwaitStep(u64),
+    /// The caller trains or fills this parameter, which every shard has by now.
+    Open(Parameter),
+    /// Looks a parameter up for a reader. The answer is [`Reply::Found`]. If it `waits`, an unknown
+    /// name is answered only once no trainer is left that could open it.
+    Find {
+        name: String,
+        waits: bool,
+    },
+    /// The answer is the step at which the present data began.
+    FirstStep,
+    /// The answer to each of these two is [`Reply::Note`], with the text that stands afterwards.
+    ReadNote(String),
+    ChangeNote(NoteChange),
+    /// Drops the set of pieces with this name.
+    ForgetPieces(String),
 
+    /// From the master: the answer is [`Reply::Review`].
+    Review,
     /// From the master: this incarnation supersedes the others, and is a member from the step in
     /// the answer on.
     Admit(Trainer),
@@ -38,7 +55,7 @@ pub enum Request {
     Switch(Switch),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
     Step(u64),
     /// Whether the caller should send initial values.
@@ -52,14 +69,33 @@ pub enum Reply {
     EndStepFirst,
     /// It was scaled away, and takes no more steps or pieces. With the steps that it has ended.
     Dismissed(u64),
+    /// The parameter, or else a message that lists the others.
+    Found(Result<Box<Parameter>, String>),
+    Note(Option<String>),
+    Review(Box<Review>),
+}
+
+/// How the trainers of a resumed job fit the checkpoint that it began with.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Review {
+    /// The job's.
+    pub step: u64,
+    /// The parameters that the checkpoint lacked, and those of its own that nobody has opened.
+    pub new: Vec<String>,
+    pub unused: Vec<String>,
+    /// Why no step can count: some of those seem to be one parameter under two names.
+    pub refusal: Option<String>,
+    /// A set of pieces that was asked for, if this run has had no piece to hand out.
+    pub finished_pieces: Option<String>,
 }
 
 impl Reply {
     /// The one that it names.
-    pub fn step(self) -> u64 {
+    pub fn step(&self) -> u64 {
         match self {
-            Self::Step(step) | Self::Piece { step, .. } | Self::Dismissed(step) => step,
-            Self::Turn(_) | Self::EndStepFirst => 0,
+            Self::Step(step) | Self::Piece { step, .. } | Self::Dismissed(step) => *step,
+            Self::Review(review) => review.step,
+            Self::Turn(_) | Self::EndStepFirst | Self::Found(_) | Self::Note(_) => 0,
         }
     }
 }

@@ -47,8 +47,17 @@ pub struct Standing {
     pub faults: BTreeMap<VersionId, String>,
     /// The last request that it has told of refusing for lack of memory, with a rising number.
     pub full: Option<(u64, String)>,
-    /// Why it can no longer train.
-    pub failure: Option<String>,
+    /// The same for an update that it has left out, because the result overflowed.
+    pub overflow: Option<(u64, String)>,
+    pub failure: Option<Failure>,
+}
+
+/// Why a server can no longer train.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub reason: String,
+    /// In sync mode, the step that it could not apply.
+    pub step: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -36,4 +36,10 @@ pub struct Position {
     /// By name. A piece that is not finished is among those to hand out again.
     #[serde(default)]
     pub pieces: BTreeMap<String, Cursor>,
+    /// The step at which the present data began: 0, or that of the last warm start.
+    #[serde(default)]
+    pub first_step: u64,
+    /// What the trainers have written down about the model and its data, by name.
+    #[serde(default)]
+    pub notes: BTreeMap<String, String>,
 }

@@ -24,6 +24,7 @@ use optimizers::Followed;
 pub use optimizers::Loaded;
 use peers::Peers;
 use rooms::Rooms;
+pub use saving::Origin;
 
 /// All are on in a server. The simulator turns each off in turn, to show that it would notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -250,7 +251,7 @@ impl Holdings {
         let Followed { revision, candidate } = self.followed.lock().clone();
         // After the revision, so that they hold any fault which kept a version from passing.
         let faults = self.schemas.lineups.read().values().flat_map(|it| it.faults()).collect();
-        Standing { epoch, taught, revision, candidate, faults, full: None, failure: None }
+        Standing { epoch, taught, revision, candidate, faults, ..Standing::default() }
     }
 
     /// The job's step, if this server owns the roster.

@@ -26,7 +26,7 @@ mod usage;
 mod worker;
 
 pub use budget::{Budget, Room};
-pub use holdings::{Holdings, Loaded, Safeguards};
+pub use holdings::{Holdings, Loaded, Origin, Safeguards};
 pub use lineup::Lineup;
 pub use log::Receipt;
 pub use roster::HoldId;

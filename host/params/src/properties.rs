@@ -18,11 +18,11 @@ use crate::{Budget, Lineup, Room, Schema, Shard, Worker};
 struct Adding(Vec<Vec<f32>>);
 
 impl Optimizer for Adding {
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<sateen_model::Updated<'_>, String> {
         let add =
             |column: &Vec<f32>| column.iter().zip(batch.gradients).map(|(a, b)| a + b).collect();
         self.0 = batch.columns.iter().map(add).collect();
-        Ok(&mut self.0)
+        Ok(sateen_model::Updated { columns: &mut self.0, left_out: 0 })
     }
 }
 

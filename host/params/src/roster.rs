@@ -1,18 +1,20 @@
 //! The one place that decides about steps: who takes part, when one closes and under which
-//! optimizer, and who has which piece.
+//! optimizer, and who has which piece. It also knows the parameters' names, and the trainers' notes.
 //!
 //! Its backups are sent the requests that changed it, and come to the same state.
 
 mod barrier;
+mod catalog;
 mod queue;
+mod review;
 mod taking;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use sateen_model::{
-    Closing, MAX_PARAMETERS, Mode, ParameterId, Position, Refusal, Reply, Request, Switch, Trainer,
-    TrainerId,
+    Closing, MAX_PARAMETERS, Mode, NoteChange, Parameter, ParameterId, Position, Refusal, Reply,
+    Request, Switch, Trainer, TrainerId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +22,7 @@ use crate::journal::{Journal, changes};
 use crate::replica::State;
 use crate::schema::Schemas;
 use barrier::{Barrier, Part};
+use catalog::Catalog;
 use queue::Queue;
 
 pub(crate) struct Roster {
@@ -29,6 +32,8 @@ pub(crate) struct Roster {
     holds: BTreeMap<HoldId, u64>,
     /// Counts what can end a wait, apart from a new step and from one trainer's end of a step.
     upheavals: u64,
+    /// Why this copy has refused a step. After a failover, the trainers get the same answer anew.
+    refusal: Option<String>,
     pub(crate) changes: u64,
 }
 
@@ -40,6 +45,9 @@ struct Shared {
     initialized: BTreeSet<ParameterId>,
     /// The latest, with its first step.
     switch: Option<(Switch, u64)>,
+    catalog: Catalog,
+    first_step: u64,
+    notes: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,14 +76,24 @@ impl Roster {
             queues: queues.collect(),
             initialized: BTreeSet::new(),
             switch: None,
+            catalog: Catalog::default(),
+            first_step: start.first_step,
+            notes: start.notes.clone(),
         };
         Self {
             shared,
             journal: Journal::default(),
             holds: BTreeMap::new(),
             upheavals: 0,
+            refusal: None,
             changes: 0,
         }
+    }
+
+    /// For shards that begin with these parameters. If the job `is_resumed`, an earlier run made them.
+    pub(crate) fn with_stored(mut self, stored: Vec<Parameter>, is_resumed: bool) -> Self {
+        self.shared.catalog = Catalog::new(stored, is_resumed);
+        self
     }
 
     pub(crate) fn step(&self) -> u64 {
@@ -141,11 +159,13 @@ impl Roster {
 
     /// Where the job stands, once it has come to the hold.
     pub(crate) fn reached(&self, hold: HoldId) -> Result<Option<Position>, Refusal> {
-        let Shared { barrier, queues, .. } = &self.shared;
+        let Shared { barrier, queues, first_step, notes, .. } = &self.shared;
         let position = || Position {
             step: barrier.step(),
             trainers: barrier.ended(),
             pieces: queues.iter().map(|(name, queue)| (name.clone(), queue.saved())).collect(),
+            first_step: *first_step,
+            notes: notes.clone(),
         };
         Ok((barrier.step() >= *self.holds.get(&hold).ok_or(Refusal::StaleMap)?).then(position))
     }
@@ -157,8 +177,32 @@ impl Roster {
     }
 
     fn handle(&mut self, request: &Request) -> Handled {
-        let Shared { barrier, initialized, switch, .. } = &mut self.shared;
+        if let Request::End(trainer, progress) = request
+            && let Some(held_up) = self.check_model(*trainer, progress.ended)
+        {
+            return held_up;
+        }
+        let Shared { barrier, queues, initialized, switch, catalog, first_step, notes } =
+            &mut self.shared;
         let (has_changed, is_due) = match request {
+            Request::Open(parameter) => {
+                let is_news = catalog.open(parameter);
+                self.upheavals += u64::from(is_news);
+                (is_news, true)
+            }
+            Request::Find { name, waits } => {
+                let found = catalog.get(name).cloned().map(Box::new);
+                let is_due = found.is_some() || !waits || barrier.is_over();
+                let reply = || Reply::Found(found.ok_or_else(|| catalog.unknown(name)));
+                return Ok((false, is_due.then(reply)));
+            }
+            Request::FirstStep => return Ok((false, Some(Reply::Step(*first_step)))),
+            Request::ReadNote(name) => {
+                return Ok((false, Some(Reply::Note(notes.get(name).cloned()))));
+            }
+            Request::ChangeNote(change) => return change_note(notes, change),
+            Request::ForgetPieces(name) => (queues.remove(name).is_some(), true),
+            Request::Review => return Ok((false, Some(Reply::Review(self.review().into())))),
             Request::Take(take) => return self.take(take),
             Request::Admit(trainer) => return self.admit(*trainer),
             Request::End(trainer, progress) => {
@@ -230,7 +274,7 @@ impl Roster {
         let (is_new, part) = (trainer.incarnation > member.incarnation, member.part);
         if is_new {
             (member.incarnation, member.turn) = (trainer.incarnation, 0);
-            (member.has_exited, member.is_dismissed) = (false, false);
+            (member.has_exited, member.is_dismissed, member.is_held_up) = (false, false, false);
             self.set_aside(trainer.id, part);
             if part != Part::Finished {
                 self.shared.barrier.activate(trainer.id);
@@ -252,6 +296,17 @@ impl Roster {
             self.set_aside(trainer.id, part);
         }
     }
+}
+
+fn change_note(notes: &mut BTreeMap<String, String>, change: &NoteChange) -> Handled {
+    let NoteChange { name, text, .. } = change;
+    let is_due = change.follows(notes.get(name).map(String::as_str));
+    if is_due {
+        let others = notes.iter().filter(|(other, _)| *other != name);
+        change.check_room(others.map(|(name, text)| name.len() + text.len()).sum())?;
+        notes.insert(name.clone(), text.clone());
+    }
+    Ok((is_due, Some(Reply::Note(notes.get(name).cloned()))))
 }
 
 impl State for Roster {

@@ -274,9 +274,11 @@ impl Shard {
                     merge::mean(&schema.parameter, parts, trainers, distinct, sums);
                     if !all_finite(sums) {
                         let (parameter, step) = (&schema.parameter, closing.step);
-                        return Err(ApplyError::Fault(format!(
-                            "the gradients of {parameter} in step {step} add up to infinity"
-                        )));
+                        let rows = sums.chunks_mut(parameter.width());
+                        rows.filter(|row| !all_finite(row)).for_each(|row| row.fill(0.0));
+                        kernel.optimizers.overflow.get_or_insert_with(|| {
+                            format!("gradients of {parameter} in step {step} add up to infinity")
+                        });
                     }
                     (distinct.keys(), &sums[..])
                 }

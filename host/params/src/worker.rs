@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sateen_model::{Batch, Distinct, Layout, Optimizer, Refusal, ShardId, VersionId};
+use sateen_model::{Batch, Distinct, Layout, Optimizer, Refusal, ShardId, Updated, VersionId};
 
 use crate::index::Row;
 use crate::{Sampler, Schema};
@@ -30,21 +30,34 @@ pub struct Worker {
 /// The share of a worker that applies gradients.
 #[derive(Default)]
 pub(crate) struct Kernel {
-    pub(crate) optimizers: BTreeMap<VersionId, Box<dyn Optimizer>>,
+    pub(crate) optimizers: Optimizers,
     pub(crate) has_fallen_back: bool,
     /// Rows gathered for one batch.
     pub(crate) columns: Vec<Vec<f32>>,
     pub(crate) rows: Vec<Row>,
 }
 
+#[derive(Default)]
+pub(crate) struct Optimizers {
+    by_version: BTreeMap<VersionId, Box<dyn Optimizer>>,
+    /// The first update that was left out since anyone asked, in words.
+    pub(crate) overflow: Option<String>,
+}
+
 impl Worker {
+    /// Tells of an update that was left out since the last call, because it overflowed.
+    pub fn take_overflow(&mut self) -> Option<String> {
+        self.kernel.optimizers.overflow.take()
+    }
+
     pub fn add(&mut self, version: VersionId, optimizer: Box<dyn Optimizer>) {
-        self.kernel.optimizers.insert(version, optimizer);
+        self.kernel.optimizers.by_version.insert(version, optimizer);
     }
 
     /// Returns the others, for the caller to drop once it has let go of this worker.
     pub(crate) fn retain(&mut self, wanted: impl Fn(VersionId) -> bool) -> Vec<Box<dyn Optimizer>> {
-        let others = self.kernel.optimizers.extract_if(.., |&version, _| !wanted(version));
+        let others =
+            self.kernel.optimizers.by_version.extract_if(.., |&version, _| !wanted(version));
         others.map(|(_, optimizer)| optimizer).collect()
     }
 
@@ -94,7 +107,7 @@ impl Attempt<'_> {
     /// Runs the batch of `keys`, which begin at `start` among the update's.
     pub(crate) fn run<'o>(
         &self,
-        optimizers: &'o mut BTreeMap<VersionId, Box<dyn Optimizer>>,
+        Optimizers { by_version, overflow }: &'o mut Optimizers,
         (start, keys): (usize, &[u64]),
         columns: &[Vec<f32>],
         gradients: &[f32],
@@ -105,17 +118,20 @@ impl Attempt<'_> {
         if let Some(sampler) = self.sampler.filter(|_| start == 0) {
             sampler.offer(shard, parameter, self.layout, keys, &batch);
         }
-        let optimizer = optimizers.get_mut(&self.layout.version);
-        optimizer.expect("each worker has each known version").update(&batch).map_err(|fault| {
+        let optimizer = by_version.get_mut(&self.layout.version);
+        let place =
+            || format!("optimizer `{}`, on {parameter} in step {step}", parameter.optimizer());
+        let updated = optimizer.expect("each worker has each known version").update(&batch);
+        let Updated { columns, left_out } = updated
+            .map_err(|fault| Halt { stored: start, fault: format!("{}: {fault}", place()) })?;
+        if left_out > 0 && overflow.is_none() {
             let largest = gradients.iter().fold(0f32, |largest, value| largest.max(value.abs()));
-            let hint = match (largest * largest).is_infinite() {
-                true => format!(" (with a gradient of {largest:e}, whose square overflows)"),
-                false => String::new(),
-            };
-            let optimizer = parameter.optimizer();
-            let fault =
-                format!("optimizer `{optimizer}`, on {parameter} in step {step}{hint}: {fault}");
-            Halt { stored: start, fault }
-        })
+            let what = if sparse { "rows" } else { "values" };
+            *overflow = Some(format!(
+                "{}: the update of {left_out} {what} overflows, with gradients of up to {largest:e}",
+                place()
+            ));
+        }
+        Ok(columns)
     }
 }

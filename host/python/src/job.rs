@@ -52,6 +52,14 @@ impl Job {
         self.0.call(py, client::Job::current_step)
     }
 
+    fn first_step(&self, py: Python<'_>) -> PyResult<u64> {
+        self.0.call(py, client::Job::first_step)
+    }
+
+    fn keep_instances(&self, py: Python<'_>, why: &str) -> PyResult<u32> {
+        self.0.call(py, |job| job.keep_instances(why))
+    }
+
     fn table(
         &self,
         py: Python<'_>,

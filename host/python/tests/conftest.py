@@ -41,3 +41,7 @@ def join(monkeypatch):
 @pytest.fixture
 def job(join):
     return join()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ratings: needs the public ratings of examples/movies")

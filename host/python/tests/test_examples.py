@@ -33,12 +33,12 @@ def movies():
     return auc
 
 
+@pytest.mark.ratings
 def test_movies_reaches_an_auc_of_0_76_and_the_same_with_16_bit_rows(monkeypatch, tmp_path):
     places = [MOVIES, REPOSITORY / "../shared/data/movietweetings"]
     found = [file for place in places for file in place.glob("ratings.dat")]
     found = [os.environ["RATINGS"]] if "RATINGS" in os.environ else found
-    if not found:
-        pytest.skip("examples/movies/README.md says where its ratings are")
+    assert found, "examples/movies/README.md says where its ratings are"
     monkeypatch.setenv("RATINGS", str(found[0]))
     aucs = []
     for dtype in ["float32", "float16", "bfloat16"]:
@@ -69,3 +69,19 @@ def test_the_manuals_two_scripts_both_learn():
     assert float(python("plain.py")) < 0.1
     command("run", "job.toml")
     assert json.loads(command("status", "clicks", "--json"))["metrics"]["loss"] < 0.1
+
+
+def test_the_guide_to_daily_training_covers_every_record_once():
+    page = (REPOSITORY / "docs/guides/daily-training.md").read_text()
+    page = page[: page.index("## With `sateen train`")] + page[page.index("## With Python") :]
+    blocks = re.findall(r"```(\w+)(?: file=(\S+))?\n(.*?)```", page, re.DOTALL)
+    for _, name, text in blocks:
+        if name:
+            Path(name).write_text(text)
+    script = "".join(text for language, _, text in blocks if language == "sh")
+    done = subprocess.run(["bash", "-euc", f"exec 2>&1\n{script}"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    output = " ".join(done.stdout.split())
+    assert all(line in output for line in blocks[-1][2].splitlines()), done.stdout
+    trained = re.findall(r"day-(\d).csv: records (\d+) to", output)
+    assert trained == [(day, str(start)) for day in "123" for start in range(0, 1000, 100)]

@@ -3,7 +3,7 @@
 mod commit;
 mod input;
 
-use sateen_model::{Batch, Slot, SlotShape};
+use sateen_model::{Batch, Slot, SlotShape, Updated};
 use sateen_spec::Role;
 use wasmtime::component::{ComponentType, Lift, LinkerInstance, TypedFunc};
 
@@ -111,19 +111,23 @@ impl Optimizer {
     ///
     /// The caller may swap the returned buffers with its own, instead of copying them.
     pub fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], Fault> {
+        self.apply(batch).map(|updated| updated.columns)
+    }
+
+    fn apply(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, Fault> {
         // A `TypedFunc` is covariant in its parameters, so this one takes any borrow.
         let update: &TypedFunc<(Input<'_>,), ()> = &self.update;
-        self.guest.call(|store| {
+        let left_out = self.guest.call(|store| {
             store.data_mut().kind.expect(batch.columns);
             update.call(&mut *store, (Input(*batch),))?;
-            Ok(store.data().kind.committed()?)
+            Ok(store.data_mut().kind.accept(batch)?)
         })?;
-        Ok(self.guest.0.data_mut().kind.columns())
+        Ok(Updated { columns: self.guest.0.data_mut().kind.columns(), left_out })
     }
 }
 
 impl sateen_model::Optimizer for Optimizer {
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
-        Optimizer::update(self, batch).map_err(|fault| fault.to_string())
+    fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String> {
+        self.apply(batch).map_err(|fault| fault.to_string())
     }
 }

@@ -111,6 +111,7 @@ impl State {
                 shared.check_values(&schema, &parcel.parts)?;
                 let room = shared.holdings.make_room(&schema, stamp.id, &parcel.parts)?;
                 shared.each(parcel.parts, |part, worker| {
+                    shared.check_can_train()?;
                     shared.holdings.push(&schema, stamp, part, &room, worker)
                 })
             });

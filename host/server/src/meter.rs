@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use sateen_model::{Batch, Optimizer};
+use sateen_model::{Batch, Optimizer, Updated};
 
 #[derive(Default)]
 pub(crate) struct Meter {
@@ -22,7 +22,7 @@ impl Meter {
 pub(crate) struct Metered<O>(pub(crate) O, pub(crate) Arc<Meter>);
 
 impl<O: Optimizer> Optimizer for Metered<O> {
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String> {
         let (Self(optimizer, meter), began) = (self, Instant::now());
         let outcome = optimizer.update(batch);
         meter.calls.fetch_add(1, Relaxed);

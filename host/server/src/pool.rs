@@ -3,15 +3,18 @@
 use std::num::NonZero;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use sateen_model::{Part, Refusal};
+use sateen_model::{Mode, Part, Refusal};
 use sateen_params::{ApplyError, Holdings, Schema, Shard, Worker};
 use tokio::sync::{Notify, oneshot};
+
+/// Between two events for updates that were left out.
+const TELL_OVERFLOW_EVERY: Duration = Duration::from_secs(60);
 
 /// Work goes on to its end even if the future that waits for it is dropped.
 pub(crate) struct Pool {
@@ -23,9 +26,10 @@ pub(crate) struct Shared {
     pub(crate) holdings: Holdings,
     /// One for each thread of the pool, so only a swap contends for these locks.
     pub(crate) workers: Vec<Mutex<Worker>>,
-    /// The first fault from which no optimizer could take over. A step may be half applied then,
-    /// so nothing more is served.
+    /// The first fault from which no optimizer could take over.
     pub(crate) failure: OnceLock<String>,
+    /// The last update that the master is told was left out, with a rising number, and when that was.
+    pub(crate) overflow: Mutex<Option<((u64, String), Instant)>>,
     /// The server's standing may have changed.
     pub(crate) news: Notify,
     /// A log has grown, or may have.
@@ -37,7 +41,13 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// After a failure in sync mode, a step may be half applied, so nothing more is served. In the
+    /// other modes every row is whole, and the model can still be read and saved.
     pub(crate) fn check_health(&self) -> Result<(), Refusal> {
+        if self.holdings.mode() == Mode::Sync { self.check_can_train() } else { Ok(()) }
+    }
+
+    pub(crate) fn check_can_train(&self) -> Result<(), Refusal> {
         self.failure.get().map_or(Ok(()), |fault| Err(Refusal::Failed(fault.clone())))
     }
 
@@ -73,6 +83,9 @@ impl Shared {
         if worker.has_fallen_back() {
             self.news.notify_waiters();
         }
+        if let Some(overflow) = worker.take_overflow() {
+            self.tell_overflow(overflow);
+        }
         outcome.map_err(|error| match error {
             ApplyError::Refused(refusal) => refusal,
             ApplyError::Fault(fault) => {
@@ -81,6 +94,16 @@ impl Shared {
                 Refusal::Failed(first.clone())
             }
         })
+    }
+
+    fn tell_overflow(&self, overflow: String) {
+        let last = &mut *self.overflow.lock();
+        if last.as_ref().is_none_or(|(_, at)| at.elapsed() > TELL_OVERFLOW_EVERY) {
+            tracing::warn!("{overflow}");
+            let number = last.as_ref().map_or(1, |((number, _), _)| number + 1);
+            *last = Some(((number, overflow), Instant::now()));
+            self.news.notify_waiters();
+        }
     }
 
     /// All parts are checked before any is used, so that a bad message changes nothing.
@@ -99,8 +122,9 @@ impl Pool {
         let threads =
             ThreadPoolBuilder::new().num_threads(count).thread_name(|n| format!("shards-{n}"));
         let workers = (0..count).map(|_| Mutex::default()).collect();
-        let (failure, news, written, busy_nanos, jobs) = Default::default();
-        let shared = Shared { holdings, workers, failure, news, written, busy_nanos, jobs };
+        let (failure, overflow, news, written, busy_nanos, jobs) = Default::default();
+        let shared =
+            Shared { holdings, workers, failure, overflow, news, written, busy_nanos, jobs };
         Ok(Self { threads: threads.build()?, shared: shared.into() })
     }
 

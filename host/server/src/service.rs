@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 use sateen_cluster::machine_memory;
 use sateen_model::{
-    Append, Closing, Epoch, Extent, Parameter, Refusal, Reply, Report, Request, ServerId, ShardId,
-    ShardMap, Sharding, Stamp, Standing,
+    Append, Closing, Epoch, Extent, Failure, Parameter, Refusal, Reply, Report, Request, ServerId,
+    ShardId, ShardMap, Sharding, Stamp, Standing,
 };
-use sateen_params::Holdings;
 use sateen_params::checkpoint::Checkpoint;
+use sateen_params::{Holdings, Origin};
 use sateen_spec::JobDir;
 use sateen_wire::{Attempts, Increments, Order, Parcel, ServerService};
 use serde_json::{Value, json};
@@ -68,7 +68,7 @@ impl Service {
                 refusal = state.drive_steps() => refusal,
                 fault = shared.failed() => Refusal::Failed(fault),
             };
-            // The master ends the job, once it has heard why.
+            // The master decides what becomes of the job, once it has heard why.
             tracing::error!("{}", shared.failure.get_or_init(|| refusal.to_string()));
             state.roles_changed();
             std::future::pending().await
@@ -95,9 +95,13 @@ impl Service {
 
     fn standing(&self) -> Standing {
         let shared = &self.state.pool.shared;
-        let (full, failure) =
-            (self.state.shortage.borrow().told.clone(), shared.failure.get().cloned());
-        Standing { full, failure, ..shared.holdings.standing() }
+        let step = self.state.closing_step.get();
+        Standing {
+            full: self.state.shortage.borrow().told.clone(),
+            overflow: shared.overflow.lock().as_ref().map(|(told, _)| told.clone()),
+            failure: shared.failure.get().map(|reason| Failure { reason: reason.clone(), step }),
+            ..shared.holdings.standing()
+        }
     }
 
     fn measure_load(&self) -> f64 {
@@ -195,11 +199,12 @@ impl ServerService for Service {
                 let followed = self.optimizers.follow(state, plan).await;
                 json!(followed.inspect_err(|why| _ = self.unfit.set(why.to_string()))?)
             }
-            Order::Fill { shards, trainers, start, checkpoint } => {
+            Order::Fill { shards, trainers, start, checkpoint, is_resumed } => {
                 let fill = state.pool.run(move |shared| {
                     let from = checkpoint.as_deref().map(Checkpoint::open).transpose();
                     let from = from.map_err(|error| Refusal::Failed(error.to_string()))?;
-                    let fill = |id| shared.holdings.fill(id, &trainers, &start, from.as_ref());
+                    let from = from.as_ref().map(|checkpoint| Origin { checkpoint, is_resumed });
+                    let fill = |id| shared.holdings.fill(id, &trainers, &start, from);
                     shared.each(shards, |id, _| Ok(fill(id)?)).map(drop)
                 });
                 json!(fill.await?)

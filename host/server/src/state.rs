@@ -26,6 +26,8 @@ pub(crate) struct State {
     /// This thread's own, which has no optimizer.
     pub(crate) worker: RefCell<Worker>,
     pub(crate) shortage: RefCell<Shortage>,
+    /// The latest sync step that this server has begun to apply, or has had others apply.
+    pub(crate) closing_step: Cell<u64>,
     /// The last number given to a hold, a save or a shortage.
     number: Cell<u64>,
 }
@@ -34,7 +36,19 @@ impl State {
     pub(crate) fn new(pool: Pool, credentials: Credentials) -> Self {
         let (acknowledged, changed, marked, mark, worker, shortage, number) = Default::default();
         let router = Router::new(credentials, Refusal::StaleMap);
-        Self { pool, router, acknowledged, changed, marked, mark, worker, shortage, number }
+        let closing_step = Cell::new(0);
+        Self {
+            pool,
+            router,
+            acknowledged,
+            changed,
+            marked,
+            mark,
+            worker,
+            shortage,
+            closing_step,
+            number,
+        }
     }
 
     pub(crate) fn holdings(&self) -> &Holdings {

@@ -42,6 +42,7 @@ impl State {
         shards: Vec<ShardId>,
     ) -> Result<(), Refusal> {
         self.serving(shards.iter().copied()).await?;
+        self.closing_step.update(|step| step.max(closing.step));
         let closed = self.pool.write(move |shared| {
             shared.each(shards, |shard, worker| shared.holdings.close(shard, &closing, worker))
         });
@@ -70,6 +71,7 @@ impl State {
                 closing.step,
                 closing.trainers.len()
             );
+            self.closing_step.set(closing.step);
             let closing = Arc::new(closing);
             let close = async |owner, shards: &[ShardId]| match owner == holdings.id() {
                 true => Ok(self.close(closing.clone(), shards.to_vec()).await?),

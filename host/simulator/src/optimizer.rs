@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sateen_fleet::PROBATION_STEPS;
-use sateen_model::{Batch, Optimizer, Slot, SlotShape};
+use sateen_model::{Batch, Optimizer, Slot, SlotShape, Updated};
 use sateen_params::Loaded;
 use sateen_spec::ActivePlugin;
 
@@ -65,7 +65,7 @@ struct Counting {
 }
 
 impl Optimizer for Counting {
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String> {
         if self.plugin.faults_from.is_some_and(|step| batch.step >= step)
             && !self.proved.lock().contains(&self.tag)
             && one_in(3)
@@ -85,6 +85,6 @@ impl Optimizer for Counting {
             let new: Row = [row[0] + gradient[0], tag, batch.updates as f32, *updates, own];
             row.copy_from_slice(&new[..batch.width]);
         }
-        Ok(&mut self.columns)
+        Ok(Updated { columns: &mut self.columns, left_out: 0 })
     }
 }

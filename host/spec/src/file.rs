@@ -251,14 +251,21 @@ const MAX_INCREMENTS: u32 = 100;
 
 fn checkpoints(table: &mut Section<'_>, folder: &Path) -> Checkpoints {
     let dir = table.text("dir").map(|dir| folder.join(dir));
-    let keep = table.whole("keep", 1..=u32::MAX);
-    let every = table.duration("every").map(Period::Time);
+    let keep = match table.is_word("keep", "all") {
+        true => Some(Checkpoints::ALL),
+        false => table.whole("keep", 1..=u32::MAX),
+    };
+    let every = match table.is_word("every", "never") {
+        true => Some(None),
+        false => table.duration("every").map(|pause| Some(Period::Time(pause))),
+    };
     let every_steps = table.whole("every_steps", 1..=i64::MAX as u64).map(Period::Steps);
     if every.is_some() && every_steps.is_some() {
         table.refuse("every_steps", "cannot stand beside `every`; choose one");
     }
     let increments = table.whole("increments", 0..=MAX_INCREMENTS).unwrap_or(0);
-    Checkpoints { dir, keep, period: every.or(every_steps), increments }
+    let period = every.unwrap_or(every_steps.or(Some(Period::Automatic)));
+    Checkpoints { dir, keep, period, increments }
 }
 
 #[cfg(test)]

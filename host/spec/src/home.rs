@@ -170,6 +170,12 @@ impl JobDir {
         self.run().join("history")
     }
 
+    /// Holds the copy of a resumed checkpoint in which parameters are renamed or left out, until
+    /// the job ends.
+    pub fn renamed_checkpoint(&self) -> PathBuf {
+        self.run().join("renamed")
+    }
+
     /// What is removed when the job ends: secrets and containers' files.
     pub fn staging(&self) -> PathBuf {
         self.run().join("staging")

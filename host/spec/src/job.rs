@@ -1,13 +1,13 @@
 //! A job as its file describes it, with defaults filled in. docs/job-file.md explains each key.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use sateen_model::{Mode, Node, Resources, Setting, TrainerId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Kubernetes, Rotation};
+use crate::{Checkpoints, Kubernetes, Rotation};
 
 /// The group that the parameter servers form.
 pub const SERVERS: &str = "servers";
@@ -220,27 +220,6 @@ impl Group {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Checkpoints {
-    /// Absolute. `None` keeps them in the job's state folder.
-    pub dir: Option<PathBuf>,
-    /// How many of this job's checkpoints stay there. `None` keeps all.
-    pub keep: Option<u32>,
-    /// `None` saves only at the end, and on request.
-    #[serde(default)]
-    pub period: Option<Period>,
-    /// How many can hold only changes, before the next whole one.
-    #[serde(default)]
-    pub increments: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Period {
-    Time(Duration),
-    Steps(u64),
-}
-
 impl Default for Servers {
     fn default() -> Self {
         Self {
@@ -316,6 +295,23 @@ impl Job {
         self.trainer_groups().zip(0..).flat_map(move |(trainers, group)| {
             (0..size(trainers)).map(move |instance| TrainerId { group, instance })
         })
+    }
+
+    /// Whether some trainers start only once this group has completed, or has signalled.
+    pub fn precedes_trainers(&self, name: &str) -> bool {
+        let (mut waiting, mut seen) = (Vec::from_iter(self.trainer_groups()), BTreeSet::new());
+        while let Some(group) = waiting.pop() {
+            for (earlier, condition) in &group.after {
+                let Some(earlier) = self.group(earlier) else { continue };
+                let decides =
+                    *condition == Condition::Completed || earlier.ready == Readiness::Signalled;
+                if earlier.name == name && decides {
+                    return true;
+                }
+                waiting.extend(seen.insert(&earlier.name).then_some(earlier));
+            }
+        }
+        false
     }
 
     fn trainer_groups(&self) -> impl Iterator<Item = &Group> {

@@ -1,5 +1,6 @@
 //! The job file and its validation, and the folder where a job keeps its state.
 
+mod checkpoints;
 mod credentials;
 mod document;
 mod file;
@@ -16,14 +17,14 @@ mod text;
 mod token;
 mod versions;
 
+pub use checkpoints::{Checkpoints, Period};
 pub use credentials::{Certificates, Credentials};
 pub use document::parse_setting;
 pub use file::JobFile;
 pub use home::{Home, JobDir, UnknownJob, var};
 pub use job::{
-    Checkpoints, Condition, Coordination, DEFAULT, Ensemble, Group, Job, MASTER, MAX_CONTAINERS,
-    MAX_INSTANCES, Needs, Period, PluginUse, Readiness, SERVER_COMMAND, SERVERS, SecretSource,
-    Servers,
+    Condition, Coordination, DEFAULT, Ensemble, Group, Job, MASTER, MAX_CONTAINERS, MAX_INSTANCES,
+    Needs, PluginUse, Readiness, SERVER_COMMAND, SERVERS, SecretSource, Servers,
 };
 pub use journal::{JournalReader, JournalWriter, Rotation, timestamp};
 pub use kubernetes::{Kubernetes, VOLUME};

@@ -172,6 +172,13 @@ impl<'a> Section<'a> {
         chosen
     }
 
+    /// Whether the key holds this word, in place of a value of its usual kind.
+    pub(crate) fn is_word(&mut self, key: &'a str, word: &str) -> bool {
+        let has_word =
+            |(own, node): &(String, Node)| own == key && text(node).is_some_and(|it| it == word);
+        self.entries.iter().any(has_word) && self.text(key).is_some()
+    }
+
     pub(crate) fn flag(&mut self, key: &'a str) -> Option<bool> {
         self.get(key, "true or false", |node| match node.value {
             Value::Boolean(flag) => Some(flag),

@@ -1,9 +1,10 @@
 //! The files of a job's state: JSON with a format version, replaced whole.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use sateen_model::Position;
+use sateen_model::{Lineage, Position};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -24,8 +25,14 @@ pub struct StoredJob {
     pub resume: Option<PathBuf>,
     /// Where it goes on from. `trainers` is empty if they all do so from the same step.
     pub start: Position,
-    /// The sum of that checkpoint's update counts.
+    /// The sum of the update counts that the servers begin with.
     pub start_updates: u64,
+    /// The parameters of that checkpoint that get another name, or with `None` are left out.
+    #[serde(default)]
+    pub renamed: BTreeMap<String, Option<String>>,
+    /// This run, and those that it continues.
+    #[serde(default)]
+    pub lineage: Lineage,
 }
 
 /// Adds the path to an I/O error's message.

@@ -138,6 +138,7 @@ interface Master {
   tell @5 (caller :LaunchId, json :Text) -> Outcome(Nothing);
   listen @6 (caller :LaunchId, json :Text) -> Outcome(Words);
   store @8 () -> Outcome(Hosted);
+  keepInstances @9 (caller :LaunchId, why :Text) -> Outcome(Count);
 
   # Needs the master's token.
   command @7 (json :Text, request :UInt64) -> Outcome(Words);

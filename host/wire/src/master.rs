@@ -52,6 +52,9 @@ pub trait MasterService: 'static {
 
     async fn tell(&self, caller: LaunchId, notice: Notice) -> Result<(), Refusal>;
 
+    /// From now on, the caller's group is not scaled below the returned size, for this reason.
+    async fn keep_instances(&self, caller: LaunchId, why: String) -> Result<u32, Refusal>;
+
     /// Waits for something that the listener has not seen.
     async fn listen(&self, caller: LaunchId, seen: Seen) -> Result<News, Refusal>;
 

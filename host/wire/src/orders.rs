@@ -19,6 +19,8 @@ pub enum Order {
         trainers: Vec<TrainerId>,
         start: Position,
         checkpoint: Option<PathBuf>,
+        /// An earlier run saved that checkpoint.
+        is_resumed: bool,
     },
     /// Samples the batches of `steps` steps, for at most `limit`, and then runs both plugins on
     /// them. The answer is a [`Comparison`].

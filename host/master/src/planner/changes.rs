@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use sateen_model::Refusal;
+use sateen_model::{LaunchId, Refusal};
 use sateen_spec::{MAX_CONTAINERS, MAX_INSTANCES, Readiness, SERVERS};
 use sateen_wire::Change;
 use serde::{Deserialize, Serialize};
@@ -126,6 +126,22 @@ impl Planner {
         most.min(MAX_INSTANCES).min(MAX_CONTAINERS.saturating_sub(all - group.size))
     }
 
+    /// Keeps the caller's group from being scaled below its size, which the first caller fixes.
+    pub(crate) fn keep_instances(
+        &mut self,
+        caller: &LaunchId,
+        why: String,
+    ) -> Result<u32, Refusal> {
+        self.is_stopping(caller)?;
+        let place = self.find(&caller.id.group)?;
+        let size = match self.changes.active {
+            // The new instances may yet be taken away again.
+            Some((.., Stage::Growing { group, from })) if group == place && from > 0 => from,
+            _ => self.groups[place].size,
+        };
+        Ok(self.groups[place].least_size.get_or_insert((size, why)).0)
+    }
+
     fn is_due(&self, change: &Change) -> bool {
         let mut groups = change.groups().into_iter().filter_map(|name| self.group(name));
         groups.all(|group| match group.is_servers() {
@@ -210,6 +226,13 @@ impl Planner {
                 if self.groups[group].is_servers() {
                     self.check_servers(instances)?;
                     return Ok(Stage::Shifting(self.begin_shift(instances, VecDeque::new())));
+                }
+                if let Some((least, why)) =
+                    self.groups[group].least_size.as_ref().filter(|it| instances < it.0)
+                {
+                    return Err(Refusal::Invalid(format!(
+                        "`{name}` cannot be scaled below {least}: {why}"
+                    )));
                 }
                 let trainers = self.groups.iter().filter(|group| group.spec.trainer);
                 if instances == 0

@@ -16,6 +16,7 @@ pub(super) enum Ending {
     Completed,
     Stopped,
     Failed,
+    CannotTrain,
     Broken,
 }
 
@@ -50,6 +51,10 @@ impl Planner {
     }
 
     pub(super) fn saved(&mut self, saved: Result<(), String>) {
+        // The job has gone back to a checkpoint meanwhile.
+        if self.save != Task::Begun {
+            return;
+        }
         self.save = Task::Done;
         if let (Err(reason), false) = (saved, self.force) {
             self.end(Ending::Failed, Some(reason));
@@ -110,6 +115,20 @@ impl Planner {
         self.ending.is_some()
     }
 
+    pub(crate) fn is_saving_last(&self) -> bool {
+        self.save == Task::Begun && self.is_serving()
+    }
+
+    /// Whether a job that has lost its shards trains again. One that was about to save as completed
+    /// does, and so does one whose trainers have failed by the `fault` of an optimizer.
+    pub(crate) fn may_rewind(&self, fault: bool) -> bool {
+        match self.ending {
+            None | Some((Ending::Completed, _)) => true,
+            Some((Ending::Failed, _)) => fault,
+            Some(_) => false,
+        }
+    }
+
     pub(crate) fn is_broken(&self) -> bool {
         matches!(self.ending, Some((Ending::Broken, _)))
     }
@@ -130,7 +149,7 @@ impl Planner {
         Some(match ending {
             Ending::Completed => JobState::Completed,
             Ending::Stopped => JobState::Stopped,
-            Ending::Failed | Ending::Broken => JobState::Failed,
+            Ending::Failed | Ending::CannotTrain | Ending::Broken => JobState::Failed,
         })
     }
 }

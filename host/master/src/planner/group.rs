@@ -22,6 +22,10 @@ pub(super) struct Group {
     pub(super) started: bool,
     /// Its current shortage has been reported.
     pub(super) timed_out: bool,
+    /// An instance has used the client, and so may have stored rows or hold a table.
+    pub(super) has_connected: bool,
+    /// The size below which its instances cannot do their work, and why.
+    pub(super) least_size: Option<(u32, String)>,
 }
 
 impl Group {
@@ -32,6 +36,8 @@ impl Group {
             instances: (0..spec.instances).map(|_| Instance::default()).collect(),
             started: false,
             timed_out: false,
+            has_connected: false,
+            least_size: None,
             spec,
         };
         let mut groups: Vec<Self> = job.all_groups().map(new).collect();
@@ -151,7 +157,11 @@ impl Planner {
     }
 
     pub(super) fn reached(&mut self, id: &ContainerId, readiness: Readiness) {
-        let Some(needed) = self.group(&id.group).map(|group| group.spec.ready) else { return };
+        let Some(group) = self.groups.iter_mut().find(|it| it.spec.name == id.group) else {
+            return;
+        };
+        group.has_connected |= readiness >= Readiness::Connected && !group.is_servers();
+        let needed = group.spec.ready;
         let Some(instance) = self.instance_mut(id) else { return };
         let was_ready = instance.is_ready();
         let Some(life) = instance.life_mut() else { return };

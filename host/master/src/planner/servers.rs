@@ -10,6 +10,7 @@ use sateen_spec::{Condition, Job, Readiness, SERVERS};
 use super::group::Group;
 use super::instance::{Instance, Life};
 use super::{Action, Ending, Planner, Task};
+use crate::InstanceState;
 
 /// What the fleet has made of a view.
 #[derive(Clone, Debug, PartialEq)]
@@ -82,11 +83,16 @@ impl Planner {
     }
 
     pub(super) fn assign_if_due(&mut self) {
-        let mut lives = self.groups.iter().flat_map(|it| &it.instances).filter_map(Instance::life);
         let is_due = self.group(SERVERS).is_some_and(|it| it.is(Condition::Ready));
-        if is_due && !lives.any(|life| life.rewinds) && self.assign.begin() {
+        if is_due && !self.is_rewinding() && self.assign.begin() {
             self.actions.push(Action::Assign);
         }
+    }
+
+    /// Whether a container still lives that is killed for the job to go back.
+    pub(crate) fn is_rewinding(&self) -> bool {
+        let mut lives = self.groups.iter().flat_map(|it| &it.instances).filter_map(Instance::life);
+        lives.any(|life| life.rewinds)
     }
 
     /// Stops the servers that should leave, as each has handed over its last shard.
@@ -111,14 +117,26 @@ impl Planner {
         }
         (self.assign, self.start_limit) = (Task::Due, Some(self.now + self.timeout));
         self.changes.upset(reason);
-        // What began because training had completed must wait for that again.
+        let was_ending = self.ending.take().is_some();
+        self.save = Task::Due;
+        let has_completed = |it: &Instance| it.state() == InstanceState::Completed;
+        self.rewind_groups(|group| {
+            let was_cut_short = was_ending && !group.members().iter().all(has_completed);
+            group.is_servers() || group.spec.trainer || was_cut_short
+        });
+    }
+
+    /// Launches the `chosen` groups anew, and those that began because one of them had completed.
+    pub(super) fn rewind_groups(&mut self, chosen: impl Fn(&Group) -> bool) {
+        if self.is_ending() {
+            return;
+        }
         let mut order = Vec::from_iter(&mut self.groups);
         order.sort_by_key(|group| group.depth);
         let mut rewound = BTreeSet::new();
         for group in order {
             let mut after = group.spec.after.iter();
-            if group.is_servers()
-                || group.spec.trainer
+            if chosen(group)
                 || after.any(|(name, it)| *it == Condition::Completed && rewound.contains(name))
             {
                 rewound.insert(group.spec.name.clone());

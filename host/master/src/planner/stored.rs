@@ -34,6 +34,10 @@ struct GroupProgress {
     instances: usize,
     started: bool,
     timed_out: bool,
+    #[serde(default)]
+    has_connected: bool,
+    #[serde(default)]
+    least_size: Option<(u32, String)>,
 }
 
 impl Planner {
@@ -59,9 +63,10 @@ impl Planner {
         for group in &self.groups {
             let (name, instances) = (&group.spec.name, group.instances.len());
             let (size, started, timed_out) = (group.size, group.started, group.timed_out);
+            let (has_connected, least_size) = (group.has_connected, group.least_size.clone());
             records.put(
                 format!("group/{name}"),
-                &GroupProgress { size, instances, started, timed_out },
+                &GroupProgress { size, instances, started, timed_out, has_connected, least_size },
             )?;
             for (id, instance) in group.instances.iter().enumerate() {
                 records.put(format!("instance/{name}/{id}"), instance)?;
@@ -102,9 +107,10 @@ impl Planner {
     fn restore_group(&mut self, place: usize, records: &Records) -> Result<()> {
         let group = &mut self.groups[place];
         let name = group.spec.name.clone();
-        let GroupProgress { size, instances, started, timed_out } =
+        let GroupProgress { size, instances, started, timed_out, has_connected, least_size } =
             records.get(&format!("group/{name}"))?;
         (group.size, group.started, group.timed_out) = (size, started, timed_out);
+        (group.has_connected, group.least_size) = (has_connected, least_size);
         let read = |id| records.get(&format!("instance/{name}/{id}"));
         group.instances = (0..instances.max(size as usize)).map(read).collect::<Result<_>>()?;
 

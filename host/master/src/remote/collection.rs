@@ -9,7 +9,7 @@ use std::time::Duration;
 use sateen_cluster::kubernetes::Deployment;
 use sateen_cluster::pod::Link;
 use sateen_model::{ContainerId, Refusal};
-use sateen_params::checkpoint::{Checkpoint, Pending, prune};
+use sateen_params::checkpoint::{Checkpoint, Pending};
 use sateen_spec::{VOLUME, at_path, read_versioned, write_versioned};
 use sateen_wire::CallError;
 use tokio::time::{Instant, sleep};
@@ -192,17 +192,17 @@ impl Remote {
         *status = self.recorded_status(Some(link)).await?;
         self.copy_journals(link, &|_| true).await?;
         let job = self.dir.stored_job()?.job;
-        let (folder, keep) =
-            (job.checkpoints.dir.unwrap_or_else(|| self.dir.checkpoints()), job.checkpoints.keep);
+        let folder = job.checkpoints.dir.clone().unwrap_or_else(|| self.dir.checkpoints());
         let stays = folder.starts_with(VOLUME);
         if let Some(last) =
             status.checkpoint.clone().filter(|last| !stays || last.starts_with(self.theirs.root()))
         {
             let folder = if stays { self.dir.checkpoints() } else { folder };
             let pending = Pending::begin(&folder).map_err(Error::failed)?;
-            status.checkpoint = Some(self.copy_checkpoint(&last, pending).await?);
-            if let Some(keep) = keep.filter(|_| status.state == JobState::Completed) {
-                prune(&folder, &job.name, keep as usize)
+            let copy = status.checkpoint.insert(self.copy_checkpoint(&last, pending).await?);
+            if status.state == JobState::Completed {
+                Checkpoint::open(copy)
+                    .and_then(|copy| copy.remove_surplus(&job.checkpoints, true))
                     .unwrap_or_else(|error| warn(error.to_string()));
             }
         }

@@ -14,7 +14,7 @@ use sateen_spec::{JobDir, MASTER, Problems, SecretSource, StoredJob, Token, writ
 use tokio::time::{Instant, sleep};
 
 use super::{POLL, Remote, Standing};
-use crate::{Control, Error, JobState, Prepared, staging};
+use crate::{Control, Error, JobState, Prepared, Resume, staging};
 
 /// Of a job's folder that is sent because nothing else was said, and of what is named.
 const MAX_UNASKED_BYTES: u64 = 256 << 20;
@@ -161,8 +161,8 @@ impl Remote {
     ) -> Result<(), Error> {
         let (dir, theirs, scratch) =
             (&self.dir, &self.theirs, tempfile::tempdir_in(self.dir.root())?);
-        if let Some(folder) = prepared.distant_resume.take() {
-            prepared = self.check_resume(link, prepared, &folder, scratch.path(), sateen).await?;
+        if let Some(resume) = prepared.distant_resume.take() {
+            prepared = self.check_resume(link, prepared, &resume, scratch.path(), sateen).await?;
             // The checkpoint may have brought others.
             prepared.store_plugins(dir)?;
             prepared.notes.drain(..).for_each(warn);
@@ -189,11 +189,11 @@ impl Remote {
         &self,
         link: &Link,
         prepared: Prepared,
-        folder: &Path,
+        resume: &Resume,
         scratch: &Path,
         sateen: &Path,
     ) -> Result<Prepared, Error> {
-        let copy = scratch.join("checkpoints");
+        let (folder, copy) = (&resume.from, scratch.join("checkpoints"));
         fs::create_dir(&copy)?;
         for name in link.list(folder).await?.keys().filter(|name| name.iter().count() <= 2) {
             if !name.file_name().is_some_and(|it| Checkpoint::is_bulk(&it.to_string_lossy())) {
@@ -203,9 +203,10 @@ impl Remote {
         let shown =
             |text: String| text.replace(&*copy.to_string_lossy(), &folder.to_string_lossy());
         let refused = |error: &dyn std::error::Error| Error::BadInput(shown(error.to_string()));
-        let checkpoint = Checkpoint::open(&copy).map_err(|it| refused(&it))?;
-        let mut prepared =
-            Prepared::of(prepared.file, Some(&checkpoint), sateen).map_err(|it| refused(&it))?;
+        let checkpoint =
+            Checkpoint::open_for(&copy, &prepared.stored.job.name).map_err(|it| refused(&it))?;
+        let mut prepared = Prepared::of(prepared.file, Some((&checkpoint, resume)), sateen)
+            .map_err(|it| refused(&it))?;
         prepared.stored.resume = Some(shown(checkpoint.path().to_string_lossy().into()).into());
         prepared.notes = prepared.notes.into_iter().map(shown).collect();
         Ok(prepared)

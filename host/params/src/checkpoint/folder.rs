@@ -1,4 +1,4 @@
-//! A folder of checkpoints: adding one atomically, finding the newest, and removing old ones.
+//! A folder of checkpoints: adding one atomically, finding the newest, and removing one.
 //!
 //! Each is named `NUMBER-step-STEP`. The number orders them, because a job that is run again, or
 //! resumed from an older checkpoint, goes through the same steps again.
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::{CheckpointError, Manifest, Result, manifest};
+use super::{Checkpoint, CheckpointError, Manifest, Result, manifest};
 
 const PARTIAL: &str = ".partial-";
 /// Given first to what is removed, so that the next save can finish that.
@@ -64,11 +64,20 @@ impl Pending {
         self.partial.path()
     }
 
+    /// What has been written, to be read back before it is committed.
+    pub fn as_checkpoint(&self, manifest: &Manifest) -> Checkpoint {
+        Checkpoint {
+            path: self.path().to_owned(),
+            format: manifest::FORMAT,
+            manifest: manifest.clone(),
+        }
+    }
+
     /// Makes the checkpoint durable and visible in one rename, and returns its path.
     pub fn commit(mut self, manifest: &Manifest) -> Result<PathBuf> {
         manifest.write(self.partial.path())?;
+        Manifest::read(self.partial.path())?;
         let mut commit = || {
-            File::open(self.partial.path())?.sync_all()?;
             let number =
                 numbered(&self.folder)?.last().map_or(1, |(last, _)| last.saturating_add(1));
             let path = self.folder.join(format!("{number:06}-step-{}", manifest.step));
@@ -89,16 +98,6 @@ impl Drop for Pending {
     }
 }
 
-/// Removes all but the newest `keep` checkpoints of `job`. Others' and unreadable ones stay.
-pub fn prune(folder: &Path, job: &str, keep: usize) -> Result<()> {
-    let all = numbered(folder).map_err(CheckpointError::io(folder))?;
-    let own = all
-        .iter()
-        .rev()
-        .filter(|(_, path)| Manifest::read(path).is_ok_and(|(_, of)| of.job == job));
-    own.skip(keep).try_for_each(|(_, path)| discard(path).map_err(CheckpointError::io(path)))
-}
-
 fn is_abandoned(partial: &Path) -> bool {
     let age = || fs::metadata(partial).ok()?.modified().ok()?.elapsed().ok();
     match File::options().write(true).open(partial.join(LOCK)) {
@@ -107,7 +106,7 @@ fn is_abandoned(partial: &Path) -> bool {
     }
 }
 
-fn discard(path: &Path) -> io::Result<()> {
+pub(super) fn discard(path: &Path) -> io::Result<()> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let aside = path.with_file_name(format!("{DISCARDED}{name}"));
     fs::rename(path, &aside).and_then(|()| fs::remove_dir_all(&aside))
@@ -128,7 +127,7 @@ pub(super) fn is_checkpoint(path: &Path) -> bool {
 }
 
 /// Oldest first.
-fn numbered(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
+pub(super) fn numbered(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let mut all = Vec::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;

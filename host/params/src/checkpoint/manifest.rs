@@ -1,11 +1,11 @@
 //! The file that describes a checkpoint, and vouches for its other files.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use sateen_model::{Cursor, Parameter, Position, ShardId, Sharding, Slot};
+use sateen_model::{Cursor, Lineage, Parameter, Position, ShardId, Sharding, Slot};
 use sateen_spec::{PluginUse, Plugins};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
@@ -22,12 +22,22 @@ const MAX_BYTES: u64 = 64 << 20;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     pub job: String,
+    #[serde(default)]
+    pub lineage: Lineage,
+    /// It was saved because its time had come, and so goes before any other.
+    #[serde(default)]
+    pub is_periodic: bool,
     pub step: u64,
     /// The steps that each trainer had ended. Empty in sync mode, where `step` says it all.
     pub trainers: Vec<u64>,
     /// By name.
     #[serde(default)]
     pub pieces: BTreeMap<String, Cursor>,
+    /// As in [`Position`].
+    #[serde(default)]
+    pub first_step: u64,
+    #[serde(default)]
+    pub notes: BTreeMap<String, String>,
     pub seed: u64,
     /// Those that ran.
     #[serde(flatten)]
@@ -93,7 +103,27 @@ impl Contents {
 
 impl Manifest {
     pub fn position(&self) -> Position {
-        Position { step: self.step, trainers: self.trainers.clone(), pieces: self.pieces.clone() }
+        Position {
+            step: self.step,
+            trainers: self.trainers.clone(),
+            pieces: self.pieces.clone(),
+            first_step: self.first_step,
+            notes: self.notes.clone(),
+        }
+    }
+
+    /// Whether it holds nothing that a new job lacks.
+    pub fn is_blank(&self) -> bool {
+        self.step == 0 && self.parameters().all(|saved| saved.keys == 0)
+    }
+
+    /// Whether both describe the same state, whenever and why they were saved.
+    pub fn holds_the_same(&self, other: &Self) -> bool {
+        let state = |it: &Self| {
+            let bare = Self { lineage: Lineage::default(), is_periodic: false, ..it.clone() };
+            serde_json::to_value(bare).ok()
+        };
+        state(self) == state(other)
     }
 
     /// Sorted by name.
@@ -137,9 +167,13 @@ impl Manifest {
             let body = serde_json::to_string_pretty(self)? + "\n";
             let text = format!("{MAGIC} {FORMAT} {}\n{body}", checksum(xxh3_128(body.as_bytes())));
             check_size(text.len() as u64)?;
-            let mut file = File::create(&path)?;
+            // It can replace a manifest, which a crash must not leave half written.
+            let fresh = path.with_extension("new");
+            let mut file = File::create(&fresh)?;
             file.write_all(text.as_bytes())?;
-            file.sync_all()
+            file.sync_all()?;
+            fs::rename(&fresh, &path)?;
+            File::open(folder)?.sync_all()
         };
         write().map_err(CheckpointError::io(&path))
     }

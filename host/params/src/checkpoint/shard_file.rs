@@ -1,14 +1,15 @@
 //! What the writer and the reader of a shard's file share.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
-use sateen_model::ShardId;
+use sateen_model::{Parameter, ShardId};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::manifest::{SavedFile, checksum};
+use crate::block::Records;
 
 pub(super) const PREFIX: &str = "shard-";
 pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"SATEENSH");
@@ -48,10 +49,19 @@ impl<F> Hashed<F> {
     }
 }
 
-impl Hashed<BufWriter<File>> {
+impl<W: Write> Hashed<W> {
     pub(super) fn put<T: Pod>(&mut self, values: &[T]) -> io::Result<()> {
         self.count(bytemuck::cast_slice(values));
         self.inner.write_all(bytemuck::cast_slice(values))
+    }
+
+    pub(super) fn put_run(&mut self, parameter: &Parameter, run: &Records) -> io::Result<()> {
+        let Records { keys, columns, steps } = run;
+        self.put(&[RUN, parameter.id().0, keys.len() as u64])?;
+        self.put(keys)?;
+        self.put(steps)?;
+        self.put(&parameter.storage().dtype.encode(&columns[0]))?;
+        columns[1..].iter().try_for_each(|slot| self.put(slot))
     }
 }
 

@@ -9,10 +9,10 @@ use parking_lot::{Mutex, MutexGuard};
 use sateen_model::{Parameter, ShardId};
 
 use super::manifest::{FORMAT, SavedFile};
-use super::shard_file::{END, Hashed, MAGIC, REMOVED, RUN, UPDATES, path_of};
+use super::shard_file::{END, Hashed, MAGIC, REMOVED, UPDATES, path_of};
 use super::{CheckpointError, Contents, Result, SavedParameter};
 use crate::Shard;
-use crate::block::{Block, Records, run_keys};
+use crate::block::{Block, run_keys};
 
 /// Runs that one shard writes before the next has its turn.
 const RUNS_A_TURN: usize = 4;
@@ -124,13 +124,7 @@ impl<'a> Writer<'a> {
             }
             drop(shard);
             let file = self.file.as_mut().ok_or_else(gone)?;
-            for (parameter, Records { keys, columns, steps }) in runs {
-                file.put(&[RUN, parameter.id().0, keys.len() as u64])?;
-                file.put(&keys)?;
-                file.put(&steps)?;
-                file.put(&parameter.storage().dtype.encode(&columns[0]))?;
-                columns[1..].iter().try_for_each(|slot| file.put(slot))?;
-            }
+            runs.iter().try_for_each(|(parameter, run)| file.put_run(parameter, run))?;
             self.unwritten.truncate(current + usize::from(!is_over));
         }
         Ok(())

@@ -10,6 +10,14 @@ use crate::replica::State;
 use crate::roster::Roster;
 use crate::{HoldId, Receipt, Shard};
 
+/// The checkpoint that a job's shards are filled from.
+#[derive(Clone, Copy)]
+pub struct Origin<'a> {
+    pub checkpoint: &'a Checkpoint,
+    /// An earlier run saved it, so the trainers may have another model by now.
+    pub is_resumed: bool,
+}
+
 impl Holdings {
     /// Gives a shard, or the roster, what it holds in the job's first map.
     pub fn fill(
@@ -17,19 +25,22 @@ impl Holdings {
         id: ShardId,
         trainers: &[TrainerId],
         start: &Position,
-        from: Option<&Checkpoint>,
+        from: Option<Origin<'_>>,
     ) -> Result<(), Refusal> {
         if self.epoch() != Epoch::default() {
             return Err(Refusal::Invalid("this server has a shard map already".into()));
         }
         if id == self.sharding.roster() {
-            *self.roster.state.lock() = Roster::new(self.mode, trainers, start);
+            let stored = from.iter().flat_map(|it| it.checkpoint.manifest().parameters());
+            let stored = stored.map(|saved| saved.parameter.clone()).collect();
+            *self.roster.state.lock() = Roster::new(self.mode, trainers, start)
+                .with_stored(stored, from.is_some_and(|it| it.is_resumed));
             return Ok(());
         }
         let filled = self.shard(id)?.replace(|shard| {
             drop(shard.clear());
             shard.step = start.step;
-            from.map_or(Ok(()), |checkpoint| shard.restore(checkpoint, &self.schemas, self.mode))
+            from.map_or(Ok(()), |it| shard.restore(it.checkpoint, &self.schemas, self.mode))
         });
         filled.map_err(|error| Refusal::Failed(error.to_string()))
     }

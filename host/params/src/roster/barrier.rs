@@ -26,6 +26,8 @@ pub(super) struct Member {
     pub(super) has_exited: bool,
     /// It leaves at the end of its step, or of its piece if it takes those.
     pub(super) is_dismissed: bool,
+    /// It has asked to end its step, and waits to learn whether the model fits the checkpoint.
+    pub(super) is_held_up: bool,
     /// Of its last request for a piece; 0 for none.
     pub(super) turn: u64,
 }
@@ -87,6 +89,12 @@ impl Barrier {
         slowest.or_else(|| self.members.values().map(ended).max()).unwrap_or(self.applied)
     }
 
+    /// Whether every trainer has ended this many steps, or would if it were not held up.
+    pub(super) fn have_all_come_to(&self, ended: u64) -> bool {
+        let mut active = self.members.values().filter(|it| it.part == Part::Active);
+        active.all(|it| it.is_held_up || it.progress.ended >= ended)
+    }
+
     /// A trainer that the roster has not heard of is gone.
     pub(super) fn member(&mut self, id: TrainerId) -> &mut Member {
         self.members.entry(id).or_default()
@@ -130,6 +138,7 @@ impl Barrier {
             return Err(Refusal::Invalid(format!("step {step} has not begun for {id}")));
         }
         (member.progress, member.progressed) = (progress.clone(), trainer.incarnation);
+        member.is_held_up = false;
         if member.is_dismissed && member.turn == 0 {
             member.part = Part::Gone;
         }
@@ -151,7 +160,8 @@ impl Barrier {
         let step = by.and_then(|id| self.members.get(&id)).map(|member| member.progress.ended);
         let mut earlier = self.members.iter().take_while(|(id, _)| by.is_none_or(|by| **id < by));
         earlier.all(|(_, it)| {
-            it.part != Part::Active || step.is_some_and(|step| it.progress.ended > step)
+            let has_passed = |step| it.is_held_up || it.progress.ended > step;
+            it.part != Part::Active || step.is_some_and(has_passed)
         })
     }
 

@@ -12,11 +12,15 @@ pub(super) struct Queue {
     held: BTreeMap<TrainerId, u64>,
     /// Those that a trainer has moved on from, with the step that holds their last push.
     finishing: BTreeMap<u64, (TrainerId, u64)>,
+    /// What has happened since the servers got their shards.
+    pub(super) was_asked: bool,
+    pub(super) has_handed_out: bool,
 }
 
 impl Queue {
     pub(super) fn new(cursor: Cursor) -> Self {
-        Self { cursor, held: BTreeMap::new(), finishing: BTreeMap::new() }
+        let (held, finishing) = (BTreeMap::new(), BTreeMap::new());
+        Self { cursor, held, finishing, was_asked: false, has_handed_out: false }
     }
 
     pub(super) fn held_by(&self, trainer: TrainerId) -> Option<u64> {
@@ -31,10 +35,12 @@ impl Queue {
 
     /// The lowest that is left of the first `count`.
     pub(super) fn hand_out(&mut self, trainer: TrainerId, count: u64) -> Option<u64> {
+        self.was_asked |= count > 0;
         let Cursor { next, again, .. } = &mut self.cursor;
         let piece = Some(again.first().copied().unwrap_or(*next)).filter(|&piece| piece < count)?;
         *next += u64::from(!again.remove(&piece));
         self.held.insert(trainer, piece);
+        self.has_handed_out = true;
         Some(piece)
     }
 

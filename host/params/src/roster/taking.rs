@@ -38,7 +38,7 @@ impl Roster {
         let Cursor { size, piece, .. } = queue.cursor;
         if (size, piece) != (pieces.size, pieces.piece) {
             return Err(invalid(format!(
-                "they began with size={size} and piece={piece}, which cannot change; use another name"
+                "they began with size={size} and piece={piece}, which cannot change; for new data, run the job with `--warm-start`, or use another name"
             )));
         }
 

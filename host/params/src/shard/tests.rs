@@ -9,13 +9,13 @@ use crate::Lineup;
 struct Counting(Vec<Vec<f32>>, f32);
 
 impl sateen_model::Optimizer for Counting {
-    fn update(&mut self, batch: &Batch<'_>) -> Result<&mut [Vec<f32>], String> {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<sateen_model::Updated<'_>, String> {
         if batch.gradients.contains(&self.1) {
             return Err("unlucky".into());
         }
         let weights = batch.columns[0].iter().zip(batch.gradients).map(|(w, g)| w - g).collect();
         self.0 = vec![weights, vec![batch.updates as f32; batch.columns[1].len()]];
-        Ok(&mut self.0)
+        Ok(sateen_model::Updated { columns: &mut self.0, left_out: 0 })
     }
 }
 

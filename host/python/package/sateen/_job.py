@@ -71,6 +71,15 @@ class Job(Remote):
         """The steps that this trainer has ended. For a reader, those that all trainers have."""
         return self._native.current_step()
 
+    @property
+    def first_step(self) -> int:
+        """The step at which the present data began: 0, or that of the last `--warm-start`."""
+        return self._native.first_step()
+
+    def keep_instances(self, why: str = "its program splits the data by instance") -> int:
+        """The group's size, below which it cannot be scaled from now on. The refusal says `why`."""
+        return self._native.keep_instances(text(why, "why"))
+
     def table(
         self,
         name: str,
@@ -86,7 +95,10 @@ class Job(Remote):
         evict_after: int | None = None,
         max_rows: int | None = None,
     ) -> Table:
-        """Opens a table, which the first caller creates. All must give the same arguments.
+        """Opens a table. The first trainer creates it, and all must give the same arguments.
+
+        A reader gets the table as it is, and only `dim` must agree. If there is none of that name,
+        a reader in the job waits for it, and one from outside gets an error.
 
         `scale` is the standard deviation for "normal", and the largest magnitude for "uniform".
 

@@ -2,12 +2,16 @@
 
 use std::iter;
 
-use sateen_model::{Slot, copy_finite};
+use sateen_model::{Batch, Slot, all_finite, copy_finite};
 use wasmtime::StoreContextMut;
 use wasmtime::component::WasmList;
 
 use crate::fault::Violation;
 use crate::guest::Host;
+
+/// A row with an input of this size can overflow under a correct optimizer, which multiplies up to
+/// three such values. Below it, a result that is not finite is the plugin's fault.
+const HUGE: f32 = 1e12;
 
 /// Where a result waits until its call has returned.
 #[derive(Default)]
@@ -16,6 +20,7 @@ pub(crate) struct Output {
     names: Vec<String>,
     columns: Vec<Vec<f32>>,
     awaited: bool,
+    is_finite: bool,
 }
 
 impl Output {
@@ -31,15 +36,36 @@ impl Output {
         for (column, input) in self.columns.iter_mut().zip(input) {
             column.resize(input.len(), 0.0);
         }
-        self.awaited = true;
+        (self.awaited, self.is_finite) = (true, true);
     }
 
-    pub(super) fn committed(&self) -> Result<(), Violation> {
+    /// Checks the result once the call has returned. A row that has overflowed gets its old values
+    /// back, and this returns the number of those.
+    pub(super) fn accept(&mut self, batch: &Batch<'_>) -> Result<usize, Violation> {
         if self.awaited {
-            Err(Violation("returned without calling `commit`".into()))
-        } else {
-            Ok(())
+            return Err(Violation("returned without calling `commit`".into()));
         }
+        if self.is_finite {
+            return Ok(0);
+        }
+        let (rows, mut left_out) = (batch.gradients.len() / batch.width, 0);
+        for row in 0..rows {
+            let span = |column: &[f32]| column.len() / rows * row..column.len() / rows * (row + 1);
+            let mut results = self.columns.iter().map(|it| &it[span(it)]).zip(&self.names);
+            let Some((values, name)) = results.find(|(values, _)| !all_finite(values)) else {
+                continue;
+            };
+            let inputs = batch.columns.iter().map(Vec::as_slice).chain([batch.gradients]);
+            if inputs.flat_map(|it| &it[span(it)]).all(|value| value.abs() < HUGE) {
+                let what = if values.iter().any(|it| it.is_nan()) { "NaN" } else { "infinity" };
+                return Err(Violation(format!("returned {what} in {name}")));
+            }
+            for (result, old) in self.columns.iter_mut().zip(batch.columns) {
+                result[span(old)].copy_from_slice(&old[span(old)]);
+            }
+            left_out += 1;
+        }
+        Ok(left_out)
     }
 
     pub(super) fn columns(&mut self) -> &mut [Vec<f32>] {
@@ -68,11 +94,7 @@ impl Output {
                     "returned a wrong length for {name}: {given} values, not {expected}"
                 ));
             }
-            if !copy_finite(values, column) {
-                let what =
-                    if values.iter().any(|value| value.is_nan()) { "NaN" } else { "infinity" };
-                return violation(format!("returned {what} in {name}"));
-            }
+            self.is_finite &= copy_finite(values, column);
         }
         Ok(())
     }

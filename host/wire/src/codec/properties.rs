@@ -68,7 +68,8 @@ fn position(case: &mut Case) -> Position {
     let [step, size, piece, next] = [(); 4].map(|()| case.number());
     let again = case.list(..3, Case::number).into_iter().collect();
     let pieces = [(case.text(), Cursor { size, piece, next, again })].into();
-    Position { step, trainers: case.list(..3, Case::number), pieces }
+    let (first_step, notes) = (case.number(), [(case.text(), case.text())].into());
+    Position { step, trainers: case.list(..3, Case::number), pieces, first_step, notes }
 }
 
 #[test]
@@ -185,7 +186,9 @@ fn what_servers_are_asked_and_answer_arrives_as_it_was_sent() {
         let start = position(case);
         packs(case, &start);
         let (shards, trainers) = (vec![ShardId(a as u32)], vec![trainer.id]);
-        let text = json(&Order::Fill { shards, trainers, start, checkpoint: None }).unwrap();
+        let text =
+            json(&Order::Fill { shards, trainers, start, checkpoint: None, is_resumed: true })
+                .unwrap();
         assert_eq!(json(&read_json::<Order>(text.as_str().into()).unwrap()).unwrap(), text);
         if let Err(error) = read_json::<Order>(case.damage(text.as_bytes())[..].into()) {
             assert!(error.to_string().ends_with("the JSON is wrong"));

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use sateen_model::{Epoch, Refusal};
 
 use crate::codec::{json, read_caller, read_json, write_welcome};
-use crate::outcome::{answer, nothing, packed, text};
+use crate::outcome::{answer, nothing, number, packed, text};
 use crate::sateen_capnp::master;
 use crate::transport::Served;
 use crate::{Listener, MasterService};
@@ -91,6 +91,17 @@ impl<S: MasterService> master::Server for Served<S> {
         let params = params.get()?;
         let (caller, notice) = (read_caller(params.get_caller()?)?, read_json(params.get_json()?)?);
         answer(results, self.load.admit(self.service.tell(caller, notice)).await, nothing)
+    }
+
+    async fn keep_instances(
+        self: Rc<Self>,
+        params: master::KeepInstancesParams,
+        results: master::KeepInstancesResults,
+    ) -> capnp::Result<()> {
+        let params = params.get()?;
+        let (caller, why) = (read_caller(params.get_caller()?)?, params.get_why()?.to_string()?);
+        let size = self.load.admit(self.service.keep_instances(caller, why)).await;
+        answer(results, size.map(u64::from), number)
     }
 
     async fn listen(

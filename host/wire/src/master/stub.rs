@@ -146,6 +146,13 @@ impl MasterStub {
         self.await_answer(call(request, |_| Ok(()))).await
     }
 
+    pub async fn keep_instances(&self, caller: &LaunchId, why: &str) -> Result<u32> {
+        let mut request = self.client.keep_instances_request();
+        write_caller(request.get().init_caller(), caller);
+        request.get().set_why(why);
+        self.await_answer(call(request, |size| Ok(size.get_value() as u32))).await
+    }
+
     pub async fn listen(&self, caller: &LaunchId, seen: &Seen) -> Result<News> {
         let mut request = self.client.listen_request();
         write_caller(request.get().init_caller(), caller);

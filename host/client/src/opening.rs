@@ -1,0 +1,49 @@
+//! Who creates a parameter, and who only finds one.
+
+use std::sync::Arc;
+
+use sateen_model::{Parameter, Reply, Request};
+
+use crate::handle::Handle;
+use crate::{Error, Result};
+
+/// What a connection does about a name that no parameter has.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    /// It creates the parameter.
+    Trainer,
+    /// The trainers start only after its group, so it cannot wait for them. It creates a table by
+    /// storing rows.
+    Loader,
+    /// It waits for a trainer to create the parameter.
+    Reader,
+    /// It gets an error.
+    Outsider,
+}
+
+impl Handle {
+    /// Creates a parameter, or checks it against the one of its name. Returns its stored keys.
+    pub(crate) fn create(&self, parameter: &Arc<Parameter>) -> Result<u64> {
+        let stored = self.declare(parameter)?;
+        self.ask("the servers".into(), Request::Open(Parameter::clone(parameter)))?;
+        Ok(stored)
+    }
+
+    /// The parameter with the name and the shape of `wanted`, as its creator described it. The inner
+    /// error says that there is none of that name.
+    pub(crate) fn find(&self, wanted: &Parameter) -> Result<Result<Arc<Parameter>>> {
+        let find =
+            Request::Find { name: wanted.name().into(), waits: self.access == Access::Reader };
+        match self.ask(format!("a trainer to open {wanted}"), find)? {
+            Reply::Found(Ok(found)) if found.shape() == wanted.shape() => Ok(Ok(found.into())),
+            Reply::Found(Ok(found)) => Err(Error::Invalid(format!(
+                "`{}` is already {}, so it cannot be {}",
+                found.name(),
+                found.kind(),
+                wanted.kind()
+            ))),
+            Reply::Found(Err(unknown)) => Ok(Err(Error::Invalid(unknown))),
+            other => Err(Error::unexpected(&other)),
+        }
+    }
+}

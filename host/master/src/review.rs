@@ -1,0 +1,67 @@
+//! Tells how a resumed job's trainers fit its checkpoint, and fails one that would be silently wrong.
+
+use std::time::Duration;
+
+use sateen_model::{Refusal, Reply, Request, Review};
+use tokio::time::sleep;
+
+use crate::Event;
+use crate::master::Master;
+use crate::planner::Input;
+
+/// A parameter can be opened at any step, and nothing tells the master.
+const REVIEW_EVERY: Duration = Duration::from_millis(250);
+
+impl Master {
+    pub(crate) async fn keep_reviewing(&self) {
+        while self.stored.resume.is_some() && self.review().await.is_ok() {
+            sleep(REVIEW_EVERY).await;
+        }
+    }
+
+    /// Asks the roster, and acts on what it has found.
+    pub(crate) async fn review(&self) -> Result<Review, Refusal> {
+        let Reply::Review(review) =
+            self.on_roster(async |it| it.ask(&Request::Review).await).await?
+        else {
+            return Err(Refusal::Failed("the servers gave no review".into()));
+        };
+        match &review.refusal {
+            Some(reason) => self.observe(Input::Fail(reason.clone())),
+            // Until a step has counted, the trainers may still be opening their parameters.
+            None if review.step != self.stored.start.step => self.tell_of_parameters(&review),
+            None => {}
+        }
+        Ok(*review)
+    }
+
+    fn tell_of_parameters(&self, Review { new, unused, .. }: &Review) {
+        let now = [new.clone(), unused.clone()];
+        let told = std::mem::replace(&mut self.book.borrow_mut().tally.changed_parameters, now);
+        let has_more =
+            |now: &[String], told: &[String]| now.iter().any(|it| told.binary_search(it).is_err());
+        if has_more(new, &told[0]) || has_more(unused, &told[1]) {
+            self.record(Event::ParametersChanged { new: new.clone(), unused: unused.clone() });
+        }
+    }
+
+    /// Whether a job whose groups have all completed counts as completed. If not, it fails.
+    pub(crate) fn accepts_completion(&self, review: &Review) -> bool {
+        let step = review.step;
+        if review.refusal.is_some()
+            || self.stored.resume.is_none()
+            || step != self.stored.start.step
+        {
+            return review.refusal.is_none();
+        }
+        let Some(name) = &review.finished_pieces else {
+            self.record(Event::NothingTrained { step });
+            return true;
+        };
+        self.observe(Input::Fail(format!(
+            "nothing was trained, because the checkpoint has finished the pieces `{name}`. For new data, \
+             run the job with `--warm-start` in place of `--resume`; for the same data, raise `epochs`"
+        )));
+        false
+    }
+}

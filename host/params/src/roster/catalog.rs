@@ -1,0 +1,90 @@
+//! The job's parameters by name, and how they differ from those of the checkpoint that it resumed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sateen_model::{MAX_PARAMETERS, Parameter};
+use serde::{Deserialize, Serialize};
+
+/// A message names this many parameters, or pairs of them, and counts the rest.
+const LISTED: usize = 12;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Catalog {
+    all: BTreeMap<String, Parameter>,
+    /// Only then are the two sets below kept.
+    is_resumed: bool,
+    pub(super) new: BTreeSet<String>,
+    pub(super) unused: BTreeSet<String>,
+}
+
+impl Catalog {
+    /// `stored` are in the shards already. If the job `is_resumed`, an earlier run made them.
+    pub(super) fn new(stored: Vec<Parameter>, is_resumed: bool) -> Self {
+        let all = BTreeMap::from_iter(stored.into_iter().map(|it| (it.name().to_owned(), it)));
+        let unused = all.keys().filter(|_| is_resumed).cloned().collect();
+        Self { all, is_resumed, new: BTreeSet::new(), unused }
+    }
+
+    /// Returns whether that is news.
+    pub(super) fn open(&mut self, parameter: &Parameter) -> bool {
+        let name = parameter.name();
+        if self.all.contains_key(name) || self.all.len() >= MAX_PARAMETERS {
+            return self.unused.remove(name);
+        }
+        self.all.insert(name.into(), parameter.clone());
+        self.new.extend(self.is_resumed.then(|| name.into()));
+        true
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&Parameter> {
+        self.all.get(name)
+    }
+
+    /// What a reader is told of a name that no parameter has.
+    pub(super) fn unknown(&self, name: &str) -> String {
+        let mut others = Vec::from_iter(self.all.keys());
+        others.sort_by_cached_key(|other| strsim::damerau_levenshtein(name, other));
+        let known = match others.len() {
+            0 => "it has no parameter yet".into(),
+            _ => format!("it has {}", list(others.iter().map(|it| format!("`{it}`")), ", ")),
+        };
+        format!("the job has no parameter `{name}`, and a reader creates none; {known}")
+    }
+
+    /// Tells of the new parameters that have the shape of an unused one. Such a one has most likely
+    /// been renamed, and would silently begin afresh.
+    pub(super) fn likely_renames(&self) -> Option<String> {
+        if self.new.is_empty() || self.unused.is_empty() {
+            return None;
+        }
+        let mut unused = BTreeMap::<_, Vec<&String>>::new();
+        for name in &self.unused {
+            unused.entry(self.all[name].shape()).or_default().push(name);
+        }
+        let pair = |new: &String| {
+            let alike = unused.get_mut(&self.all[new].shape())?;
+            // A wrapper changes the beginning of a name, so the end tells most.
+            let shared_end = |old: &str| {
+                old.bytes().rev().zip(new.bytes().rev()).take_while(|(a, b)| a == b).count()
+            };
+            let place = (0..alike.len()).rev().max_by_key(|&place| shared_end(alike[place]))?;
+            Some((alike.remove(place).clone(), new.clone()))
+        };
+        let pairs = Vec::from_iter(self.new.iter().filter_map(pair));
+        let (old, new) = pairs.first()?;
+        let renames = list(pairs.iter().map(|(old, new)| format!("--rename {old}={new}")), " ");
+        Some(format!(
+            "{} is new, while the checkpoint's `{old}` has the same shape and is not used. If it was \
+             renamed, run the job with `{renames}`, where a closing * stands for the rest of a name. \
+             Otherwise leave the old one out with `--drop {old}`, or keep it by opening it before the \
+             first step",
+            self.all[new]
+        ))
+    }
+}
+
+fn list(items: impl ExactSizeIterator<Item = String>, between: &str) -> String {
+    let more = items.len().saturating_sub(LISTED);
+    let listed = Vec::from_iter(items.take(LISTED)).join(between);
+    if more == 0 { listed } else { format!("{listed} and {more} more") }
+}

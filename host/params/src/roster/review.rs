@@ -1,0 +1,34 @@
+//! Keeps a resumed job from training on a model that its trainers do not fit.
+
+use sateen_model::{Refusal, Review, Trainer};
+
+use super::{Handled, Roster, Shared};
+
+impl Roster {
+    /// `None` lets a trainer end its step. While a parameter seems to be renamed, it waits until
+    /// every trainer has come as far, since another one may yet open the old name.
+    pub(super) fn check_model(&mut self, trainer: Trainer, ended: u64) -> Option<Handled> {
+        let Shared { barrier, catalog, .. } = &mut self.shared;
+        let suspicion = catalog.likely_renames()?;
+        let member = barrier.current(trainer).ok().filter(|it| it.progress.ended < ended)?;
+        let is_news = !std::mem::replace(&mut member.is_held_up, true);
+        if !barrier.have_all_come_to(ended) {
+            return Some(Ok((is_news, None)));
+        }
+        Some(Err(Refusal::Failed(self.refusal.insert(suspicion).clone())))
+    }
+
+    pub(super) fn review(&self) -> Review {
+        let Shared { barrier, catalog, queues, .. } = &self.shared;
+        let has_handed_out = queues.values().any(|queue| queue.has_handed_out);
+        let finished = queues.iter().find(|(_, queue)| queue.was_asked && !has_handed_out);
+        let at_the_end = || barrier.is_over().then(|| catalog.likely_renames())?;
+        Review {
+            step: barrier.step(),
+            new: catalog.new.iter().cloned().collect(),
+            unused: catalog.unused.iter().cloned().collect(),
+            refusal: self.refusal.clone().or_else(at_the_end),
+            finished_pieces: finished.map(|(name, _)| name.clone()),
+        }
+    }
+}
