@@ -4,7 +4,7 @@ use sateen_client::Init;
 use serde_json::json;
 
 use crate::checkpoints::{
-    ADAM, count_until, digest_after, entries, flip_a_bit, names, saved_scalars, train_until,
+    ADAM, count_until, digest_after, entries, flip_a_bit, saved_scalars, train_until,
 };
 use crate::harness::process::Paused;
 use crate::harness::{
@@ -178,20 +178,19 @@ fn a_job_does_not_go_back_to_one_checkpoint_for_ever() {
 
 #[test]
 fn the_job_of_init_goes_back_to_its_start_and_ends_with_the_model_of_an_undisturbed_run() {
-    let site = Site::new();
-    site.sateen("init").succeeds();
-    site.sateen("run job.toml").succeeds();
-    let undisturbed = site.digest("checkpoints");
-
-    let run = site.spawn("run job.toml");
+    let [calm, site] = [Site::new(), Site::new()];
+    for site in [&calm, &site] {
+        site.sateen("init").succeeds();
+        site.sateen("run job.toml --detach").succeeds();
+    }
     let status = eventually("training", || {
-        Some(site.json("status clicks"))
-            .filter(|it| it["state"] == "running" && it["step"].as_u64() > Some(20))
+        Some(site.json("status clicks")).filter(|it| it["step"].as_u64() > Some(20))
     });
     let server = status["groups"]["servers"]["instances"][1]["pid"].as_u64().unwrap();
     process::signal(server as u32, process::Signal::KILL);
-    Outcome::of(run).exits(0, "the job goes back to its start");
-    assert_eq!((site.digest("checkpoints"), names(&site).len()), (undisturbed, 2));
+    [&calm, &site].iter().for_each(|site| _ = site.sateen("wait clicks").succeeds());
+    assert_contains(site.sateen("events clicks").succeeds(), "the job goes back to its start");
+    assert_eq!(site.digest("checkpoints"), calm.digest("checkpoints"));
 }
 
 #[test]

@@ -207,7 +207,7 @@ fn a_rename_or_a_drop_that_cannot_be_meant_is_refused() {
     let site = Site::new();
     digest_after(&site, "", 1, 1);
     for (flags, message) in [
-        ("--resume checkpoints --rename user=people", "matches no parameter; did you mean `users`"),
+        ("--resume checkpoints --rename user=people", "did you mean `users`?"),
         ("--warm-start checkpoints --drop model.*", "`--drop model.*` matches no parameter"),
         ("--resume checkpoints --rename users=layer", "would both be called `layer`"),
         ("--resume checkpoints --rename u*=people", "a closing * on both sides"),

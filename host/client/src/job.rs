@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sateen_model::{Init, Kind, Parameter, Reply, Request};
+use sateen_model::{Init, Kind, Parameter, Request};
 use sateen_spec::{Home, Secrets, var};
 use sateen_wire::Notice;
 

@@ -83,13 +83,16 @@ impl Master {
         self.replay_held_after.set(Some(before));
         self.touch();
         for appointment in appointments {
-            let held = Some(appointment.reached().await?);
-            match self.save(&self.own_checkpoints(), Occasion::BreakOff, held).await {
-                _ if setbacks() != before => return Err(Refusal::StaleMap.into()),
-                Ok(None) => return Err(Refusal::StaleMap.into()),
-                Ok(Some(_)) => {}
-                Err(reason) => self.record(Event::CheckpointFailed { reason }),
+            // It lasts until the checkpoint is committed, since the fault would end the save.
+            let _held = appointment.reached().await?;
+            let saved = self.save(&self.own_checkpoints(), Occasion::BreakOff, None).await;
+            if setbacks() != before {
+                return Err(Refusal::StaleMap.into());
             }
+            saved
+                .err()
+                .into_iter()
+                .for_each(|reason| self.record(Event::CheckpointFailed { reason }));
             let replay = &mut self.book.borrow_mut().tally.replay;
             replay.due.drain(..1.min(replay.due.len()));
             replay.has_arrived = true;

@@ -68,16 +68,19 @@ impl Master {
         saved
     }
 
-    async fn save_if_worthwhile(&self, has_completed: bool) -> Result<(), String> {
+    async fn save_if_worthwhile(&self, mut has_completed: bool) -> Result<(), String> {
         let _after_periodic = self.saving_periodically.lock().await;
-        let review = self.review().await.map_err(|refusal| refusal.to_string())?;
-        let has_completed = has_completed && self.accepts_completion(&review);
-        // Outside sync mode, pushes are applied before a step ends. Those to a model that was refused
-        // are not worth keeping.
-        let is_unchanged = review.step == self.stored.start.step
-            && (self.stored.job.mode == Mode::Sync || review.refusal.is_some());
-        if !has_completed && is_unchanged && self.is_start_readable().await {
-            return Ok(());
+        // Servers that give no review cannot save either, and that is waited out below.
+        if let Ok(review) = self.review().await {
+            has_completed = has_completed && self.accepts_completion(&review);
+            let is_unchanged = match self.stored.job.mode {
+                Mode::Sync => review.step == self.stored.start.step,
+                // Pushes are applied before their step ends, but not worth keeping if it was refused.
+                _ => review.refusal.is_some() && !self.has_stepped(&review),
+            };
+            if !has_completed && is_unchanged && self.is_start_readable().await {
+                return Ok(());
+            }
         }
         self.save_patiently(if has_completed { Occasion::Completion } else { Occasion::BreakOff })
             .await

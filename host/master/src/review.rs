@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sateen_model::{Refusal, Reply, Request, Review};
+use sateen_model::{Position, Refusal, Reply, Request, Review};
 use tokio::time::sleep;
 
 use crate::Event;
@@ -14,9 +14,17 @@ const REVIEW_EVERY: Duration = Duration::from_millis(250);
 
 impl Master {
     pub(crate) async fn keep_reviewing(&self) {
-        while self.stored.resume.is_some() && self.review().await.is_ok() {
+        while self.stored.resume.is_some() && self.await_servers().await.is_ok() {
+            // Servers that cannot answer are replaced, or end the job.
+            let _ = self.review().await;
             sleep(REVIEW_EVERY).await;
         }
+    }
+
+    /// Outside sync mode, the trainers of a resumed job can begin at different steps.
+    pub(crate) fn has_stepped(&self, review: &Review) -> bool {
+        let Position { step, trainers, .. } = &self.stored.start;
+        trainers.iter().chain([step]).all(|&start| review.step > start)
     }
 
     /// Asks the roster, and acts on what it has found.
@@ -29,7 +37,7 @@ impl Master {
         match &review.refusal {
             Some(reason) => self.observe(Input::Fail(reason.clone())),
             // Until a step has counted, the trainers may still be opening their parameters.
-            None if review.step != self.stored.start.step => self.tell_of_parameters(&review),
+            None if self.has_stepped(&review) => self.tell_of_parameters(&review),
             None => {}
         }
         Ok(*review)
@@ -47,15 +55,11 @@ impl Master {
 
     /// Whether a job whose groups have all completed counts as completed. If not, it fails.
     pub(crate) fn accepts_completion(&self, review: &Review) -> bool {
-        let step = review.step;
-        if review.refusal.is_some()
-            || self.stored.resume.is_none()
-            || step != self.stored.start.step
-        {
+        if review.refusal.is_some() || self.stored.resume.is_none() || self.has_stepped(review) {
             return review.refusal.is_none();
         }
         let Some(name) = &review.finished_pieces else {
-            self.record(Event::NothingTrained { step });
+            self.record(Event::NothingTrained { step: review.step });
             return true;
         };
         self.observe(Input::Fail(format!(

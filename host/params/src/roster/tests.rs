@@ -154,13 +154,13 @@ fn the_first_trainer_to_want_a_tensor_in_a_step_initializes_it() {
     it.end(trainer(0), 1).unwrap();
     assert_eq!(turns(&mut it), [yes, yes, None, None]);
     it.tell(Request::Initialized(ParameterId(1)));
-    assert_eq!(turns(&mut it), [no; 4]);
+    assert_eq!(turns(&mut it), [(); 4].map(|()| no.clone()));
 }
 
 #[test]
 fn a_repeated_request_gets_the_same_piece() {
     let mut it = roster(Mode::Async, 1);
-    assert_eq!([(); 2].map(|()| it.next(trainer(0), None, false)), [piece(0, 0); 2]);
+    assert_eq!([(); 2].map(|()| it.next(trainer(0), None, false)), [piece(0, 0), piece(0, 0)]);
     assert_eq!([(); 2].map(|()| it.next(trainer(0), Some(0), false)), [piece(1, 0); 2]);
     assert_eq!(it.next(trainer(0), Some(1), false), piece(None, 0));
 }
@@ -188,7 +188,10 @@ fn a_trainer_that_waits_for_a_piece_holds_up_no_step() {
     assert_eq!((it.apply(), it.next(trainer(1), Some(1), false)), (Some(vec![0, 1]), None));
     it.end(trainer(0), 2).unwrap();
     assert_eq!(it.apply(), Some(vec![0]));
-    assert_eq!([0, 1].map(|by| it.next(trainer(by), Some(by.into()), false)), [piece(None, 2); 2]);
+    assert_eq!(
+        [0, 1].map(|by| it.next(trainer(by), Some(by.into()), false)),
+        [piece(None, 2), piece(None, 2)]
+    );
 }
 
 #[test]
