@@ -150,9 +150,9 @@ fn the_first_trainer_to_want_a_tensor_in_a_step_initializes_it() {
         by.map(|by| it.tell(Request::AwaitTurn(ParameterId(1), by)))
     };
     let (yes, no) = (Some(Reply::Turn(true)), Some(Reply::Turn(false)));
-    assert_eq!(turns(&mut it), [yes, None, None, None]);
+    assert_eq!(turns(&mut it), [yes.clone(), None, None, None]);
     it.end(trainer(0), 1).unwrap();
-    assert_eq!(turns(&mut it), [yes, yes, None, None]);
+    assert_eq!(turns(&mut it), [yes.clone(), yes, None, None]);
     it.tell(Request::Initialized(ParameterId(1)));
     assert_eq!(turns(&mut it), [(); 4].map(|()| no.clone()));
 }
