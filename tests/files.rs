@@ -85,30 +85,58 @@ fn a_file_that_cannot_be_read_fails_the_job_with_the_cause() {
     site.write("a.csv", csv(&records));
     site.write("b.csv", "a,c,label\n1,2,1\n");
     site.write("cut", &parquet(&records)[..1000]);
-    site.write("book.xlsx", b"PK\x03\x04");
+    site.write("book.xlsx", b"PK\x03\x04\x14\0");
+    site.write("words.csv", "a,b,label\n1,2,yes\n2,1,no\n");
+    site.write("quotes.csv", csv(&records) + "1,\"2,0\n3,4\",1\n");
     for (arguments, message) in [
-        ("--data *.csv", "b.csv: its column 2 is `c`, and in a.csv it is `b`"),
+        ("--data a.csv --test b.csv", "b.csv: it lacks the column `b`"),
+        ("--data words.csv --test a.csv --positive yes", "a.csv: no label matches --positive"),
+        ("--data quotes.csv", "quotes.csv:2502: a quote is not closed"),
         ("--data a.csv --test *.tsv", "*.tsv: no file matches this pattern"),
         ("--data cut --format parquet", "cut: the Parquet file is damaged: its end is cut off"),
-        ("--data book.xlsx", "book.xlsx: it is a zip archive or a spreadsheet"),
+        ("--data book.xlsx", "book.xlsx:1: this line is not UTF-8 text"),
     ] {
         train(&site, arguments, "").exits(1, message);
     }
 }
 
+/// For a text that has no letter beyond the first 256.
+fn windows_1252(text: &str) -> Vec<u8> {
+    text.chars().map(|letter| letter as u8).collect()
+}
+
 #[test]
-fn a_job_file_means_the_same_in_every_encoding() {
+fn a_training_file_that_is_not_utf_8_needs_its_encoding_named() {
+    let (site, text) = (Site::new(), "city,label\nBern,0\nZürich,1\nGenève,0\n");
+    site.write("plain", text);
+    site.write("windows", windows_1252(text));
+    site.write("marked", format!("\u{feff}{text}"));
+    let refusal = train(&site, "--data windows", "").exits(1, "windows:3: this line is not UTF-8");
+    assert_contains(refusal, "--encoding");
+    train(&site, "--data plain plain", "").succeeds();
+    let plain = site.digest("checkpoints");
+    train(&site, "--data windows marked --encoding windows-1252", "").succeeds();
+    assert_eq!(site.digest("checkpoints"), plain);
+    site.sateen("train --data plain --encoding klingon").exits(2, "such as windows-1252");
+}
+
+#[test]
+fn a_job_file_follows_its_byte_order_mark_and_is_otherwise_utf_8() {
     let site = Site::new();
     let text = "name = 'j'\n[groups.w]\ncommand = ['sh', '-c', '''\necho Café >said\n''']\n";
-    let windows = text.chars().map(|letter| letter as u8).collect();
-    for bytes in [utf16(text), windows, gzip(&format!("\u{feff}{text}"))] {
+    for bytes in [utf16(text), format!("\u{feff}{text}").into_bytes()] {
         site.write("said", "");
         site.write("job.toml", bytes);
         site.sateen("run job.toml").succeeds();
         assert_eq!(std::fs::read_to_string(site.path("said")).unwrap(), "Café\n");
     }
-    site.write("job.toml", utf16(&format!("{text}instanses = 2")));
-    site.sateen("check job.toml").exits(2, "job.toml:6: unknown key");
-    site.write("job.toml", gzip(&"\n".repeat(2 << 20)));
-    site.sateen("check job.toml").exits(2, "a job file can hold at most 1 MiB");
+    for (bytes, message) in [
+        (utf16(&format!("{text}instanses = 2")), "job.toml:6: unknown key"),
+        (windows_1252(text), "job.toml:4: this line is not UTF-8"),
+        (gzip(text), "job.toml:1: this line is not UTF-8"),
+        ("\n".repeat(2 << 20).into_bytes(), "a job file can hold at most 1 MiB"),
+    ] {
+        site.write("job.toml", bytes);
+        site.sateen("check job.toml").exits(2, message);
+    }
 }

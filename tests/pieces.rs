@@ -366,11 +366,10 @@ fn train_with_pieces_tests_once_and_at_the_end() {
 }
 
 #[test]
+#[ignore = "needs the census files; see examples/census/README.md"]
 fn the_census_reaches_an_auc_of_0_91_while_trainers_come_and_go() {
     let site = Site::new();
-    if !link_census(&site) {
-        return;
-    }
+    link_census(&site);
     let data = "--data adult.data --test adult.test --label 15 --positive >50K --ignore 3";
     let (app, yoke) = paced(&site, ADAGRAD, &format!("{data} --pieces --epochs 5 --batch-size 32"));
     upset(&site, &app, &yoke);
@@ -408,20 +407,16 @@ fn train_without_pieces_keeps_its_split_when_a_trainer_is_added_and_one_is_kille
 }
 
 #[test]
-fn train_without_pieces_says_that_a_share_is_left_out_until_its_trainer_is_back() {
-    const RECORDS: u64 = 4000;
+fn train_without_pieces_refuses_to_be_scaled_in_and_reads_every_record() {
+    const RECORDS: u64 = 400;
     let site = Site::new();
     site.write("data", String::from_iter((0..RECORDS).map(|record| format!("1 {record}:1\n"))));
-    let (app, yoke) = paced(&site, ADAGRAD, "--data data --batch-size 1");
-    scale_in(&site, &app, 1, || yoke.step().unwrap());
-    assert_left(&app, 1);
-    app.logged("workers/1", "1 in 2 records is left out");
-    (0..3).for_each(|_| yoke.step().unwrap());
-    let gap = yoke.current_step().unwrap() - 1;
-    site.sateen("scale job workers=2").succeeds();
+    let (app, yoke) = paced(&site, ADAGRAD, "--data data --batch-size 10");
+    let refused = site.sateen("scale job workers=1");
+    assert_ne!(refused.code, Some(0));
+    assert_contains(refused.err, "start `sateen train` with --pieces");
     yoke.finish().unwrap();
     until("the end", || app.column("workers", "state") == json!(["completed", "completed"]));
     let linear = yoke.table("linear", 1, "default", Init::Zeros).unwrap();
-    let weights = linear.pull(&[2 * gap, 2 * gap + 1, RECORDS - 2, RECORDS - 1]).unwrap();
-    assert_eq!(Vec::from_iter(weights.iter().map(|&it| it > 0.0)), [true, false, true, true]);
+    assert!(linear.pull(&Vec::from_iter(0..RECORDS)).unwrap().iter().all(|&weight| weight > 0.0));
 }

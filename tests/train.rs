@@ -1,13 +1,11 @@
 //! `sateen train`, and the examples that use it.
 
 use std::fmt::Write as _;
-
-use std::io::Write as _;
 use std::os::unix::fs::symlink;
 
 use crate::harness::{Outcome, Site, assert_contains, in_repository};
 
-fn auc(site: &Site, job: &str) -> f64 {
+pub(crate) fn auc(site: &Site, job: &str) -> f64 {
     site.json(&format!("status {job}"))["metrics"]["auc"].as_f64().unwrap()
 }
 
@@ -24,23 +22,17 @@ pub(crate) fn train(site: &Site, arguments: &str, flags: &str) -> Outcome {
     site.sateen(&format!("run job.toml {flags}"))
 }
 
-/// Whether the census files were found.
-pub(crate) fn link_census(site: &Site) -> bool {
+pub(crate) fn link_census(site: &Site) {
     let folders = ["examples/census", "../shared/data/adult"].map(in_repository);
-    let Some(folder) = folders.iter().find(|folder| folder.join("adult.data").exists()) else {
-        // Not `eprintln!`, which the test harness would hide.
-        let why = "skipping a census test: examples/census/README.md says where its files are";
-        let _ = writeln!(std::io::stderr(), "{why}");
-        return false;
-    };
+    let folder = folders.iter().find(|folder| folder.join("adult.data").exists());
+    let folder = folder.expect("examples/census/README.md says where the census files are");
     for file in ["adult.data", "adult.test"] {
         symlink(folder.join(file), site.path(file)).unwrap();
     }
-    true
 }
 
 /// A line for each of `records` pairs of numbers below 8.
-fn records(seed: u64, records: usize, line: impl Fn(u8, u8) -> String) -> String {
+pub(crate) fn records(seed: u64, records: usize, line: impl Fn(u8, u8) -> String) -> String {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..records).fold(String::new(), |mut text, _| {
         writeln!(text, "{}", line(random.u8(..8), random.u8(..8))).unwrap();
@@ -62,18 +54,17 @@ fn the_job_that_init_writes_learns_clicks() {
 }
 
 #[test]
-fn the_census_example_reaches_an_auc_of_0_91_in_sync_and_async_mode() {
+#[ignore = "needs the census files; see examples/census/README.md"]
+fn the_census_example_reaches_an_auc_of_0_92_in_sync_and_async_mode() {
     let site = Site::new();
-    if !link_census(&site) {
-        return;
-    }
+    link_census(&site);
     site.copy("examples/census/job.toml", "job.toml");
     for mode in ["sync", "async"] {
         let run = site.sateen(&format!("run job.toml --set training.mode={mode}"));
         assert_contains(&run.err, "warning: adult.test:1: expected 15 fields, found 1");
         assert_contains(&run.err, "on 16281 records");
         run.succeeds();
-        assert!(auc(&site, "census") >= 0.91, "{mode}: {}", auc(&site, "census"));
+        assert!(auc(&site, "census") >= 0.92, "{mode}: {}", auc(&site, "census"));
     }
 }
 
@@ -128,25 +119,24 @@ fn with_pieces_a_resumed_job_goes_on_from_its_checkpoint() {
     assert_contains(&again.err, "no piece is left; raise --epochs");
     assert_contains(again.succeeds(), "completed at step 75");
     assert!(auc(&site, "j") > 0.95);
-    run("--batch-size 200 --epochs 4", "--resume checkpoints").exits(
-        1,
-        "piece=1100, which cannot change, but this data and --batch-size make size=2500 and piece=1600",
-    );
+    let further = run("--batch-size 200 --epochs 4", "--resume checkpoints");
+    assert_contains(further.succeeds(), "completed at step 89");
 }
 
 #[test]
-fn a_line_that_is_no_record_is_reported_and_many_fail_the_job() {
+fn a_line_that_is_no_record_fails_the_job_unless_a_few_may_be_skipped() {
     let site = Site::new();
     let good = records(1, 300, |a, b| format!("{a},{b},{}", u8::from(a > b)));
     for options in ["--epochs 1", "--pieces"] {
         let run = |file: &str| train(&site, &format!("--data {file} {options}"), "");
         site.write("data.csv", format!("{good}1,2\n{good}"));
-        let warned = run("data.csv");
+        run("data.csv").exits(1, "data.csv:301: expected 3 fields, found 2 (--skip-bad-lines");
+        let warned = run("data.csv --skip-bad-lines");
         assert_eq!(warned.err.matches("data.csv:301: expected 3 fields, found 2").count(), 1);
         warned.succeeds();
 
         site.write("data.csv", format!("{good}{}", "1,2,maybe\n".repeat(100)));
-        run("data.csv").exits(1, "are no records; the first is data.csv:301: ");
+        run("data.csv --skip-bad-lines").exits(1, "are no records; the first is data.csv:301: ");
         run("absent.csv").exits(1, "gave up: absent.csv: No such file");
         site.write("data.gz", b"\x1f\x8b\x08");
         run("data.gz").exits(1, "data.gz: the gzip data is cut off or damaged");

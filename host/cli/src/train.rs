@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
 use sateen_master::Error;
-use sateen_train::{Data, Files, Format, Options};
+use sateen_train::{Data, Encoding, Files, Format, Options};
 
 use crate::Result;
 
@@ -21,11 +21,17 @@ pub(crate) struct TrainArguments {
     test: Vec<PathBuf>,
     /// Train and test on generated clicks instead of files
     #[arg(long, value_name = "ROWS", value_parser = value_parser!(u64).range(1..))]
-    #[arg(conflicts_with_all = ["data", "test", "format", "label", "positive", "ignore", "categorical"])]
+    #[arg(conflicts_with_all = ["data", "test", "format", "encoding", "skip_bad_lines", "label", "positive", "ignore", "categorical"])]
     synthetic: Option<u64>,
     /// [default: found from the content]
     #[arg(long)]
     format: Option<FormatArgument>,
+    /// The encoding of files without a byte-order mark, such as windows-1252 [default: utf-8]
+    #[arg(long, value_name = "NAME", value_parser = encoding)]
+    encoding: Option<&'static Encoding>,
+    /// Report and skip lines that are no records, if they are at most ten or 1% of all
+    #[arg(long)]
+    skip_bad_lines: bool,
     /// [default: the column named `label`, or else the last]
     #[arg(long, value_name = "COLUMN")]
     label: Option<String>,
@@ -35,7 +41,7 @@ pub(crate) struct TrainArguments {
     /// Leave a column out
     #[arg(long, value_name = "COLUMN")]
     ignore: Vec<String>,
-    /// Take a column's numbers as names, such as ids, and do not bucket them
+    /// Take a column's numbers only as names, and do not bucket them
     #[arg(long, value_name = "COLUMN")]
     categorical: Vec<String>,
     #[arg(long, default_value = "lr")]
@@ -43,7 +49,7 @@ pub(crate) struct TrainArguments {
     /// The size of each feature's vector in `fm` [default: 8]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
     factors: Option<u32>,
-    /// Passes over the data, with those before a resume
+    /// Passes over these files, with those before a resume
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
     epochs: u64,
     /// Records in each trainer's step
@@ -58,8 +64,8 @@ pub(crate) struct TrainArguments {
 enum FormatArgument {
     /// Fields between commas, semicolons, tabs, bars, `::` or spaces
     Csv,
-    /// A label, then INDEX:VALUE pairs
-    #[value(alias = "libfm")]
+    /// A label, then INDEX:VALUE or FIELD:INDEX:VALUE for each feature
+    #[value(alias = "libfm", alias = "libffm")]
     Libsvm,
     /// Apache Parquet
     Parquet,
@@ -73,12 +79,19 @@ enum ModelArgument {
     Fm,
 }
 
+fn encoding(name: &str) -> std::result::Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(name.as_bytes())
+        .ok_or("use a name such as windows-1252, latin1, shift_jis, gbk or utf-16le")
+}
+
 pub(crate) fn train(arguments: TrainArguments) -> Result {
     let TrainArguments {
         data,
         test,
         synthetic,
         format,
+        encoding,
+        skip_bad_lines,
         label,
         positive,
         ignore,
@@ -97,7 +110,17 @@ pub(crate) fn train(arguments: TrainArguments) -> Result {
         FormatArgument::Libsvm => Format::Libsvm,
         FormatArgument::Parquet => Format::Parquet,
     });
-    let files = Files { train: data, test, format, label, positive, ignore, categorical };
+    let files = Files {
+        train: data,
+        test,
+        format,
+        encoding,
+        skip_bad_lines,
+        label,
+        positive,
+        ignore,
+        categorical,
+    };
     let options = Options {
         data: synthetic.map_or(Data::Files(files), |rows| Data::Synthetic { rows }),
         factors: (model == ModelArgument::Fm).then(|| factors.unwrap_or(DEFAULT_FACTORS) as usize),

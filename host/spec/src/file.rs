@@ -47,7 +47,7 @@ impl JobFile {
         let file = path.display().to_string();
         let unreadable =
             |error: io::Error| Problem { place: file.clone(), message: error.to_string() };
-        let text = crate::read_document(path, "job file").map_err(unreadable)?;
+        let text = crate::read_document(path, "job file")?;
         let absolute = path::absolute(path).map_err(unreadable)?;
         Self::parse(&file, &text, absolute.parent().unwrap_or(&absolute), overrides)
     }

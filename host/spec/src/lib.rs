@@ -33,7 +33,7 @@ pub use problem::{Problem, Problems, choices, suggest};
 pub use secrets::{Hidden, Secrets};
 pub use section::{LONGEST_TIME, NAME_RULE, is_name};
 pub use stored::{StoredJob, at_path, read_versioned, write_atomically, write_versioned};
-pub use text::{Text, read_document};
+pub use text::{Encoding, MAX_LINE_BYTES, Text, read_document};
 pub use token::Token;
 pub use versions::{Line, Plan, Version};
 

@@ -2,137 +2,205 @@
 
 use std::collections::BTreeMap;
 
-use crate::csv::{Kinds, Survey};
 use crate::examples::Examples;
+use crate::features::{Column, Columns};
 use crate::labels::Labels;
-use crate::lines::{Lines, Mark, SAMPLE_BYTES, SAMPLE_LINES};
+use crate::layout::Flaw;
 use crate::parts::{self, Part};
+use crate::reader::{Mark, Reader, SAMPLE_ROWS};
+use crate::row::Row;
+use crate::schema::Known;
 use crate::source::Source;
-use crate::tally::{TOLERATED, Tally};
-use crate::{Error, Files, Result};
+use crate::{Error, Files, Result, libsvm, paths};
 
-/// With this many lines that are no record, their share is judged before the end of the file.
+/// With `--skip-bad-lines`, this many never fail a reader. More do, if they are over 1% of its lines.
+const TOLERATED: u64 = 10;
+/// With this many bad lines, their share is judged before the end of the files.
 const JUDGED_EARLY: u64 = 1000;
-/// Later ones are only counted.
+/// Later bad lines are only counted.
 const REPORTED: u64 = 20;
 
 pub(crate) struct DataFile {
-    /// Never empty.
+    /// There is at least one.
     parts: Vec<Part>,
+    name: String,
+    description: Vec<String>,
     labels: Labels,
-    kinds: Kinds,
-    /// The part that is being read, and its lines.
+    columns: Columns,
+    skips_bad_lines: bool,
+    /// The part that is being read, with its features and its current row.
     at: usize,
-    lines: Lines,
-    /// Of the first pass, and `None` after it, so that each line is reported once.
+    reader: Reader,
+    features: Vec<(usize, Column)>,
+    row: Row,
+    /// This counts the first pass, and is `None` after it, so that each line is reported once.
     tally: Option<Tally>,
     /// Where some entries are, and how many there are. Empty and 0 without an index.
     marks: BTreeMap<u64, (usize, Mark)>,
     entries: u64,
 }
 
+#[derive(Default)]
+struct Tally {
+    lines: u64,
+    bad: u64,
+    first: String,
+}
+
+impl Tally {
+    fn add_bad(&mut self, flaw: String) {
+        self.bad += 1;
+        if self.bad == 1 {
+            self.first = flaw;
+        }
+    }
+
+    /// Fails if over `tolerated` lines are bad, and over one in `among`.
+    fn judge(&self, tolerated: u64, among: u64) -> Result<()> {
+        let Self { lines, bad, first } = self;
+        if *bad > tolerated && bad * among > *lines {
+            return Err(Error::Input(format!(
+                "{bad} of {lines} lines are no records; the first is {first}"
+            )));
+        }
+        Ok(())
+    }
+}
+
 impl DataFile {
-    /// Opens the training files and the test files, and fails now if any cannot work.
-    pub(crate) fn open(options: &Files) -> Result<(Self, Option<Self>)> {
+    /// Opens the training files and the test files, whose patterns are expanded already, and fails
+    /// now if any cannot work.
+    pub(crate) fn open(options: &Files, known: &mut Known) -> Result<(Self, Option<Self>)> {
         let labels = Labels::new(options.positive.as_deref());
-        let mut train = Self::new(parts::of_training(options, &labels)?, &labels)?;
-        train.kinds = train.survey()?;
-        train.check_has_positive(options.positive.as_deref())?;
-        train.rewind()?;
-        if options.test.is_empty() {
-            return Ok((train, None));
-        }
-        let test = Self::new(parts::of_test(options, &labels, &train.parts[0])?, &labels)?;
-        let test = Self { kinds: train.kinds.clone(), ..test };
-        Ok((train, Some(test)))
-    }
-
-    fn new(parts: Vec<Part>, labels: &Labels) -> Result<Self> {
-        let (lines, tally) = (Lines::open(&parts[0].path)?, Some(Tally::default()));
-        let (labels, kinds, marks) = (labels.clone(), Kinds::default(), BTreeMap::new());
-        Ok(Self { parts, labels, kinds, at: 0, lines, tally, marks, entries: 0 })
-    }
-
-    /// It goes on from one file to the next, so that their sizes decide nothing.
-    fn survey(&mut self) -> Result<Kinds> {
-        let Some(layout) = self.parts[0].layout.clone() else { return Ok(Kinds::default()) };
-        let (mut survey, mut bytes) = (Survey::new(&layout), 0);
-        for _ in usize::from(layout.has_header())..SAMPLE_LINES {
-            if bytes >= SAMPLE_BYTES || !self.advance()? {
-                break;
+        let ([train, test], changes) = parts::find(options, &labels, known)?;
+        let open = |parts: Vec<Part>, paths, needs_positive| {
+            let (name, layout) = (paths::name(paths), parts[0].layout.as_ref());
+            let found = layout.map_or("libsvm format".into(), |it| it.describe(&known.columns));
+            let mut file = Self {
+                description: [format!("{name}: {found}")]
+                    .into_iter()
+                    .chain(changes.clone())
+                    .collect(),
+                name,
+                labels: labels.clone(),
+                columns: known.columns.clone(),
+                skips_bad_lines: options.skip_bad_lines,
+                at: 0,
+                reader: Reader::open(&parts[0].origin)?,
+                parts,
+                features: Vec::new(),
+                row: Row::default(),
+                tally: Some(Tally::default()),
+                marks: BTreeMap::new(),
+                entries: 0,
+            };
+            file.check_starts()?;
+            if needs_positive && !file.has_positive()? {
+                let positive = options.positive.as_ref();
+                let wanted =
+                    positive.map_or("is 1".into(), |it| format!("matches --positive {it:?}"));
+                return Err(Error::Input(format!(
+                    "{}: no label {wanted}; found {found}",
+                    file.name
+                )));
             }
-            bytes += self.lines.line().len();
-            if let Some(layout) = &self.parts[self.at].layout {
-                survey.add(layout, &self.lines);
-            }
-        }
-        Ok(survey.finish(&layout))
+            file.rewind().map(|()| file)
+        };
+        let train = open(train, &options.train[..], true)?;
+        let test =
+            (!test.is_empty()).then(|| open(test, &options.test, options.positive.is_some()));
+        Ok((train, test.transpose()?))
     }
 
-    /// A wrong `--label` or `--positive` would otherwise train a model in which nobody clicks.
-    fn check_has_positive(&mut self, positive: Option<&str>) -> Result<()> {
+    /// Reads the start of each file, so that a fault in a late one costs no training.
+    fn check_starts(&mut self) -> Result<()> {
+        let mut entries = 0;
+        for at in 0..self.parts.len() {
+            self.open_part(at)?;
+            let mut tally = Tally::default();
+            while tally.lines < SAMPLE_ROWS as u64 && self.advance_in_part()? {
+                tally.lines += 1;
+                if let Err(Flaw::BadLine(why)) = self.read(&mut Examples::default())? {
+                    tally.add_bad(format!("{}: {why}", self.reader.place()));
+                }
+            }
+            tally.judge(0, 2)?;
+            entries += tally.lines;
+        }
+        if entries == 0 {
+            Err(Error::Input(format!("{}: there are no records", self.name)))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A wrong `--label` or `--positive` would otherwise make data in which nobody clicks.
+    fn has_positive(&mut self) -> Result<bool> {
         self.rewind()?;
         while self.advance()? {
-            if self.parse(&mut Examples::default()) == Ok(true) {
-                return Ok(());
+            if matches!(self.read(&mut Examples::default())?, Ok(true)) {
+                return Ok(true);
             }
         }
-        let wanted = positive.map_or("is 1".into(), |it| format!("matches --positive {it:?}"));
-        let (name, layout) = (self.name(), self.describe_layout());
-        Err(Error::Input(format!("{name}: no label {wanted}; found {layout}")))
-    }
-
-    fn name(&self) -> String {
-        parts::name(self.parts.iter().map(|part| &part.path))
-    }
-
-    fn describe_layout(&self) -> String {
-        let layout = self.parts[0].layout.as_ref();
-        layout.map_or("libsvm format".into(), |layout| layout.describe(&self.kinds))
-    }
-
-    pub(crate) fn describe(&self) -> String {
-        let doubts = self.kinds.doubts.iter().map(|doubt| format!("\nwarning: {doubt}"));
-        format!("{}: {}{}", self.name(), self.describe_layout(), String::from_iter(doubts))
+        Ok(false)
     }
 
     fn open_part(&mut self, at: usize) -> Result<()> {
-        (self.lines, self.at) = (Lines::open(&self.parts[at].path)?, at);
+        let Part { origin, layout } = &self.parts[at];
+        self.features = layout.as_ref().map_or(Vec::new(), |it| it.features(&self.columns));
+        (self.reader, self.at) = (Reader::open(origin)?, at);
         Ok(())
+    }
+
+    /// Moves to the next entry, past headers and comments.
+    fn advance_in_part(&mut self) -> Result<bool> {
+        while self.reader.advance()? {
+            let (layout, line) = (self.parts[self.at].layout.as_ref(), self.reader.line());
+            if layout.map_or_else(
+                || !libsvm::is_comment(line),
+                |it| it.is_entry(self.reader.number(), line),
+            ) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Moves to the next entry. False at the end of the last file.
     fn advance(&mut self) -> Result<bool> {
-        loop {
-            while self.lines.advance()? {
-                if self.parts[self.at].is_entry(self.lines.number(), self.lines.line()) {
-                    return Ok(true);
-                }
-            }
+        while !self.advance_in_part()? {
             if self.at + 1 == self.parts.len() {
                 return Ok(false);
             }
             self.open_part(self.at + 1)?;
         }
+        Ok(true)
     }
 
-    fn parse(&self, into: &mut Examples) -> std::result::Result<bool, String> {
-        self.parts[self.at].parse(self.lines.line(), &self.labels, &self.kinds, into)
-    }
-
-    fn read(&mut self, into: &mut Examples) -> Result<()> {
-        let parsed = self.parse(into);
-        match parsed {
-            Ok(label) => into.end_record(label),
+    /// Adds the current entry as a record and returns its label, or returns a flaw that is tolerated.
+    fn read(&mut self, into: &mut Examples) -> Result<std::result::Result<bool, Flaw>> {
+        let Self { reader, row, features, labels, .. } = self;
+        let parsed = match &self.parts[self.at].layout {
+            Some(layout) => reader
+                .read(row)
+                .map_err(|why| Flaw::BadLine(why.into()))
+                .and_then(|()| layout.parse((reader.number(), row), features, labels, into)),
+            None => libsvm::parse(reader.line(), labels, into).map_err(Flaw::BadLine),
+        };
+        let refusal =
+            |why: &str, advice| Err(Error::Input(format!("{}: {why}{advice}", reader.place())));
+        match &parsed {
+            Ok(label) => into.end_record(*label),
+            Err(Flaw::Doubtful(why)) => return refusal(why, ""),
+            Err(Flaw::BadLine(why)) if !self.skips_bad_lines => {
+                return refusal(
+                    why,
+                    " (--skip-bad-lines leaves out a few lines that are no records)",
+                );
+            }
             Err(_) => into.drop_features(),
         }
-        let Some(tally) = &mut self.tally else { return Ok(()) };
-        let flaw = parsed.err().map(|why| format!("{}: {why}", self.lines.place()));
-        if let Some(flaw) = flaw.as_ref().filter(|_| tally.bad < REPORTED) {
-            eprintln!("warning: {flaw}; the line is skipped");
-        }
-        tally.count(flaw);
-        tally.judge(JUDGED_EARLY)
+        Ok(parsed)
     }
 }
 
@@ -142,18 +210,33 @@ impl Source for DataFile {
     }
 
     fn next(&mut self, into: Option<&mut Examples>) -> Result<bool> {
-        if self.advance()? {
-            into.map_or(Ok(()), |into| self.read(into)).map(|()| true)
-        } else {
-            self.end_pass().map(|()| false)
+        if !self.advance()? {
+            return self.end_pass().map(|()| false);
         }
+        let Some(into) = into else { return Ok(true) };
+        let (read, Some(tally)) = (self.read(into)?, &mut self.tally) else { return Ok(true) };
+        tally.lines += 1;
+        match read {
+            Ok(_) => {}
+            Err(Flaw::Title(why)) => {
+                eprintln!("warning: {}: {why}; it is taken as a title", self.reader.place())
+            }
+            Err(Flaw::BadLine(why) | Flaw::Doubtful(why)) => {
+                let flaw = format!("{}: {why}", self.reader.place());
+                if tally.bad < REPORTED {
+                    eprintln!("warning: {flaw}; the line is skipped");
+                }
+                tally.add_bad(flaw);
+            }
+        }
+        tally.judge(JUDGED_EARLY, 100).map(|()| true)
     }
 
     fn index(&mut self, every: u64) -> Result<u64> {
         self.rewind()?;
         for entry in 0.. {
             if entry % every == 0 {
-                self.marks.insert(entry, (self.at, self.lines.mark()));
+                self.marks.insert(entry, (self.at, self.reader.mark()));
             }
             self.entries = entry;
             if !self.next(None)? {
@@ -168,7 +251,11 @@ impl Source for DataFile {
         if at != self.at {
             self.open_part(at)?;
         }
-        self.lines.seek(mark)
+        self.reader.seek(mark)
+    }
+
+    fn describe(&self) -> &[String] {
+        &self.description
     }
 
     fn end_pass(&mut self) -> Result<()> {
@@ -176,9 +263,9 @@ impl Source for DataFile {
         if let Some(mut tally) = self.tally.take_if(|tally| tally.lines > 0) {
             // Which pieces a reader gets is chance, and they may hold all the bad lines.
             tally.lines = tally.lines.max(self.entries);
-            tally.judge(TOLERATED)?;
+            tally.judge(TOLERATED, 100)?;
             if tally.bad > REPORTED {
-                eprintln!("warning: {}: {} lines were skipped in all", self.name(), tally.bad);
+                eprintln!("warning: {}: {} lines were skipped in all", self.name, tally.bad);
             }
         }
         Ok(())

@@ -1,11 +1,13 @@
 //! `sateen train`: logistic regression and a factorization machine, on streamed files or on
 //! generated clicks. It is an ordinary user of the client.
 
-mod csv;
 mod examples;
+mod features;
+mod fields;
 mod file;
-mod joining;
+mod head;
 mod labels;
+mod layout;
 mod libsvm;
 mod lines;
 mod model;
@@ -13,17 +15,23 @@ mod parquet;
 mod parts;
 mod paths;
 mod pieces;
+mod plan;
 mod progress;
+mod reader;
+mod record;
+mod rounds;
+mod row;
+mod schema;
 mod score;
 mod shares;
 mod source;
 mod synthetic;
-mod tally;
 mod training;
 mod value;
 
 use std::path::PathBuf;
 
+pub use sateen_spec::Encoding;
 pub use training::train;
 
 #[derive(Clone, Debug)]
@@ -52,6 +60,10 @@ pub struct Files {
     pub test: Vec<PathBuf>,
     /// `None` finds it from the content.
     pub format: Option<Format>,
+    /// This holds for files without a byte-order mark, which are otherwise UTF-8.
+    pub encoding: Option<&'static Encoding>,
+    /// A few lines that are no records are reported and skipped, and do not fail the job.
+    pub skip_bad_lines: bool,
     pub label: Option<String>,
     pub positive: Option<String>,
     pub ignore: Vec<String>,

@@ -1,4 +1,5 @@
-//! The libsvm and libFM format: a label, then `index:value` pairs.
+//! The libsvm and libFM format: a label, then `index:value` pairs. In libffm, each pair begins
+//! with `field:`, which these models have no use for.
 
 use crate::examples::Examples;
 use crate::labels::Labels;
@@ -17,13 +18,16 @@ fn pairs<'a>(
 ) -> impl Iterator<Item = Result<(u64, f32), String>> {
     words.filter(|word| !word.starts_with(b"qid:")).map(|word| {
         let pair = || {
-            let (index, value) = str::from_utf8(word).ok()?.split_once(':')?;
+            let (mut index, mut value) = str::from_utf8(word).ok()?.split_once(':')?;
+            if let Some(pair) = value.split_once(':').filter(|_| index.parse::<u32>().is_ok()) {
+                (index, value) = pair;
+            }
             Some((
                 index.parse().ok()?,
                 Some(number(value.as_bytes())? as f32).filter(|value| value.is_finite())?,
             ))
         };
-        pair().ok_or_else(|| format!("{} is not INDEX:VALUE", quoted(word)))
+        pair().ok_or_else(|| format!("{} is not INDEX:VALUE or FIELD:INDEX:VALUE", quoted(word)))
     })
 }
 

@@ -1,158 +1,126 @@
-//! Reads a file line by line, in bounded memory. A Parquet file's rows count as lines.
+//! Reads a text file a line at a time, and joins the lines of a field that has line breaks.
 
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::collections::VecDeque;
+use std::io;
 
-use sateen_spec::Text;
+use sateen_spec::{MAX_LINE_BYTES, Text};
 
-use crate::joining::Joining;
-use crate::parquet::Rows;
-use crate::{Error, Result};
+use crate::fields::{Separator, Splitter, UNCLOSED};
+use crate::row::Row;
+use crate::value::{is_missing, number};
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-const MAX_LINE_BYTES: u64 = 16 << 20;
-/// The start of a file, from which its layout is found.
-pub(crate) const SAMPLE_LINES: usize = 1000;
-pub(crate) const SAMPLE_BYTES: usize = 64 << 20;
+const MAX_JOINED_LINES: usize = 1000;
 
 pub(crate) struct Lines {
-    path: PathBuf,
-    origin: Origin,
-    line: Vec<u8>,
-    /// Of the current line, from 1. Of the last, if several were joined.
-    number: u64,
-}
-
-enum Origin {
-    Text(Joining),
-    Parquet(Box<Rows>),
-}
-
-/// A place between two lines.
-#[derive(Clone, Copy)]
-pub(crate) struct Mark {
-    offset: u64,
-    number: u64,
-}
-
-/// The start of a file.
-#[derive(Default)]
-pub(crate) struct Sample {
-    /// With their numbers. The names of a Parquet file's columns are line 0.
-    pub(crate) lines: Vec<(u64, Vec<u8>)>,
-    pub(crate) is_parquet: bool,
-    /// The columns whose values fit in no field, and are left empty.
-    pub(crate) nested: Vec<usize>,
-}
-
-impl Origin {
-    fn open(path: &Path) -> io::Result<Self> {
-        let metadata = fs::metadata(path)?;
-        if metadata.is_dir() {
-            let pattern = path.join("*");
-            Err(io::Error::other(format!("it is a folder; {pattern:?} names its files")))
-        } else if !metadata.is_file() {
-            Err(io::Error::other("not a regular file, which every trainer could read again"))
-        } else if let Some(rows) = Rows::open(path)? {
-            Ok(Self::Parquet(Box::new(rows)))
-        } else {
-            Text::open(path).map(Joining::new).map(Self::Text)
-        }
-    }
+    text: Text,
+    /// Without a separator, a line is one field.
+    splitter: Option<Splitter>,
+    pub(crate) line: Vec<u8>,
+    /// The number of `line`, from 1. If several were joined, it is that of the last.
+    pub(crate) number: u64,
+    /// The lines that were read in search of a closing quote, each with its offset.
+    ahead: VecDeque<(u64, Vec<u8>)>,
 }
 
 impl Lines {
-    pub(crate) fn open(path: &Path) -> Result<Self> {
-        let origin = Origin::open(path).map_err(|error| in_file(path, error))?;
-        Ok(Self { path: path.to_owned(), origin, line: Vec::new(), number: 0 })
+    pub(crate) fn new(text: Text, separator: Option<Separator>) -> Self {
+        let splitter = separator.map(Splitter::new);
+        Self { text, splitter, line: Vec::new(), number: 0, ahead: VecDeque::new() }
     }
 
-    pub(crate) fn sample(path: &Path) -> Result<Sample> {
-        let (mut lines, mut sample, mut bytes) = (Self::open(path)?, Sample::default(), 0);
-        if let Origin::Parquet(rows) = &lines.origin {
-            let lines = vec![(0, rows.header())];
-            sample = Sample { lines, is_parquet: true, nested: rows.nested() };
-        }
-        while sample.lines.len() < SAMPLE_LINES && bytes < SAMPLE_BYTES && lines.advance()? {
-            bytes += lines.line.len();
-            sample.lines.push((lines.number, lines.line.clone()));
-        }
-        Ok(sample)
-    }
-
-    /// Moves to the next line that is not blank. False at the end.
-    pub(crate) fn advance(&mut self) -> Result<bool> {
+    /// Moves to the next line that has a value. False at the end.
+    pub(crate) fn advance(&mut self) -> io::Result<bool> {
         loop {
-            let read = match &mut self.origin {
-                Origin::Text(text) => text.read(&mut self.line, MAX_LINE_BYTES, &mut self.number),
-                Origin::Parquet(rows) => rows.read_line(&mut self.line, MAX_LINE_BYTES),
-            };
-            if matches!(read, Ok(0)) {
+            self.number += 1;
+            if let Some((_, line)) = self.ahead.pop_front() {
+                self.line = line;
+            } else if !self.text.read_line(&mut self.line)? {
+                self.number -= 1;
                 return Ok(false);
             }
-            self.number += 1;
-            // Files that were joined into one keep their byte-order marks.
-            if self.line.starts_with(BYTE_ORDER_MARK) {
-                self.line.drain(..BYTE_ORDER_MARK.len());
+            let quotes = || self.line.iter().filter(|&&byte| byte == b'"').count();
+            if self.line.contains(&b'"') && quotes() % 2 == 1 {
+                self.join().inspect_err(|_| self.number += self.ahead.len() as u64 + 1)?;
             }
-            let problem = match read {
-                Err(error) => error.to_string(),
-                Ok(bytes) if bytes > MAX_LINE_BYTES => {
-                    format!("a line can hold at most {} MiB", MAX_LINE_BYTES >> 20)
+            let is_blank = self.splitter.as_ref().is_some_and(|it| it.is_blank(&self.line));
+            if !is_blank && !self.line.trim_ascii().is_empty() {
+                return Ok(true);
+            }
+        }
+    }
+
+    pub(crate) fn split(&mut self, row: &mut Row) -> Result<(), &'static str> {
+        if let Some(splitter) = &mut self.splitter {
+            return splitter.split(&self.line, row);
+        }
+        row.clear();
+        row.bytes.extend_from_slice(&self.line);
+        row.add_value(0..self.line.len());
+        row.end_column();
+        Ok(())
+    }
+
+    /// Adds the lines up to the closing quote. A stray quote adds none, so it costs only its line.
+    fn join(&mut self) -> io::Result<()> {
+        let Self { text, splitter: Some(splitter), line, ahead, .. } = self else { return Ok(()) };
+        let (mut row, mut bytes) = (Row::default(), line.len());
+        if splitter.split(line, &mut row) != Err(UNCLOSED) {
+            return Ok(());
+        }
+        for at in 0..MAX_JOINED_LINES {
+            if at == ahead.len() {
+                let (offset, mut next) = (text.offset(), Vec::new());
+                if !text.read_line(&mut next)? {
+                    break;
                 }
-                _ if self.line.trim_ascii().is_empty() => continue,
-                _ => return Ok(true),
-            };
-            return Err(Error::Input(format!("{}: {problem}", self.place())));
-        }
-    }
-
-    /// After the current line.
-    pub(crate) fn mark(&self) -> Mark {
-        let offset = if let Origin::Text(text) = &self.origin { text.offset() } else { 0 };
-        Mark { offset, number: self.number }
-    }
-
-    /// Where a file cannot jump, this reads on, and starts anew only to go back. Pieces are handed
-    /// out in order, so that is once in an epoch.
-    pub(crate) fn seek(&mut self, Mark { offset, number }: Mark) -> Result<()> {
-        let jumped = match &mut self.origin {
-            Origin::Text(text) => text.seek(offset),
-            Origin::Parquet(rows) => rows.seek(number).map(|()| true),
-        };
-        if jumped.map_err(|error| in_file(&self.path, error))? {
-            self.number = number;
-        } else if self.number > number {
-            *self = Self::open(&self.path)?;
-        }
-        // A mark is after a line that is not blank, or at the start, so this cannot pass it.
-        while self.number < number {
-            if !self.advance()? {
-                return Err(in_file(&self.path, "the file has shrunk"));
+                ahead.push_back((offset, next));
+            }
+            let next = &ahead[at].1;
+            bytes += next.len();
+            if bytes > MAX_LINE_BYTES {
+                break;
+            }
+            if next.contains(&b'"')
+                && splitter.split(&[b"\"", &next[..]].concat(), &mut row).is_ok()
+            {
+                if !are_records(splitter, [line, &ahead[0].1, next], at > 0) {
+                    ahead.drain(..=at).for_each(|(_, next)| line.extend(b"\n".iter().chain(&next)));
+                    self.number += at as u64 + 1;
+                }
+                break;
             }
         }
         Ok(())
     }
 
-    /// Without its line ending.
-    pub(crate) fn line(&self) -> &[u8] {
-        &self.line
+    /// Where the next line starts.
+    pub(crate) fn offset(&self) -> u64 {
+        self.ahead.front().map_or(self.text.offset(), |(offset, _)| *offset)
     }
 
-    pub(crate) fn number(&self) -> u64 {
-        self.number
-    }
-
-    pub(crate) fn place(&self) -> String {
-        place(&self.path, matches!(self.origin, Origin::Parquet(_)), self.number)
+    /// False if the file can only be read in order.
+    pub(crate) fn jump(&mut self, offset: u64, number: u64) -> io::Result<bool> {
+        let has_jumped = self.text.seek(offset)?;
+        if has_jumped {
+            self.ahead.clear();
+            self.number = number;
+        }
+        Ok(has_jumped)
     }
 }
 
-/// `FILE:LINE`, or `FILE, row ROW`.
-pub(crate) fn place(path: &Path, is_parquet: bool, number: u64) -> String {
-    format!("{}{}{number}", path.display(), if is_parquet { ", row " } else { ":" })
-}
-
-pub(crate) fn in_file(path: &Path, message: impl std::fmt::Display) -> Error {
-    Error::Input(format!("{}: {message}", path.display()))
+/// Whether the first, the second and the last line between two quotes look like a record each.
+fn are_records(splitter: &mut Splitter, lines: [&[u8]; 3], has_middle: bool) -> bool {
+    let [first, second, last] = lines.map(|line| {
+        let (mut row, mut parts) = (Row::default(), line.rsplitn(2, |&byte| byte == b'"'));
+        if splitter.split(line, &mut row).is_err() {
+            let [after, before] = [(); 2].map(|()| parts.next().unwrap_or_default());
+            let _ = splitter.split(&[before, after].concat(), &mut row);
+        }
+        Vec::from_iter(row.fields().map(|it| number(it).is_some() || is_missing(it)))
+    });
+    // An address can have as many commas as a record, but not its numbers in the same columns.
+    let is_alike = first == last || first.iter().zip(&last).any(|(a, b)| *a && *b);
+    let has_width = |other: &[bool]| other.len() == first.len() && other.len() > 1;
+    has_width(&last) && (is_alike || has_middle && has_width(&second))
 }

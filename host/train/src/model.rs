@@ -25,6 +25,13 @@ struct Rows {
 }
 
 impl Model {
+    /// Whether the job has trained weights, and whether it has `factors` if they are asked for.
+    pub(crate) fn stored(job: &Job, factors: Option<usize>) -> Result<(bool, bool)> {
+        let has_weights = job.table("linear", 1, OPTIMIZER, Init::Zeros)?.rows()? > 0;
+        let Some(dim) = factors.filter(|_| has_weights) else { return Ok((has_weights, true)) };
+        Ok((true, job.table("factors", dim, OPTIMIZER, FACTOR_INIT)?.rows()? > 0))
+    }
+
     pub(crate) fn declare(job: &Job, factors: Option<usize>) -> Result<Self> {
         Ok(Self {
             bias: job.dense("bias", &[1], &[0.0], OPTIMIZER)?,

@@ -1,40 +1,56 @@
-//! Reads a Parquet file's rows as the lines of a CSV file, so that both give the same features.
+//! Reads a Parquet file as Arrow record batches, a row group at a time.
 
-mod claims;
-mod column;
-mod guards;
 #[cfg(test)]
 pub(crate) mod tests;
 mod values;
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use parquet::basic::{Compression, ConvertedType};
-use parquet::file::reader::{FileReader, SerializedFileReader};
+use arrow_array::new_empty_array;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
+    ParquetRecordBatchReaderBuilder,
+};
+use parquet::basic::LogicalType;
 
-use column::Column;
-use guards::{contained, damaged};
+use crate::row::Row;
+use values::Values;
 
-/// Decoded at a time, so that memory does not grow with a row group.
-const BATCH_ROWS: u64 = 256;
+/// This many rows are decoded at a time, so that memory does not grow with a row group.
+const BATCH_ROWS: usize = 256;
 
-pub(crate) struct Rows {
-    file: SerializedFileReader<File>,
-    /// Each column's name, and its place among the file's leaves unless it is nested.
-    names: Vec<(String, Option<usize>)>,
-    /// The row that each row group ends before.
-    ends: Vec<u64>,
-    /// Of the open row group. They are at row `next`, and have decoded the rows before `decoded`.
-    columns: Vec<Option<Column>>,
-    next: u64,
-    decoded: u64,
-    group_end: u64,
+pub(crate) struct Batches {
+    file: File,
+    metadata: ArrowReaderMetadata,
+    /// For each column, whether its values can be features. The others are not decoded.
+    pub(crate) readable: Vec<bool>,
+    /// The rows before each row group, and then those of the file.
+    starts: Vec<u64>,
+    /// The number of the current row, from 1.
+    pub(crate) number: u64,
+    /// The open row group, with the rows up to its end.
+    group: Option<(ParquetRecordBatchReader, u64)>,
+    /// The readable columns of the current batch, and the rows of the file that it holds.
+    batch: Vec<Values>,
+    decoded: std::ops::Range<u64>,
 }
 
-impl Rows {
+fn damaged(why: impl Display) -> io::Error {
+    io::Error::other(format!("the Parquet file is damaged: {why}"))
+}
+
+/// The decoder panics on some damage, and that is the file's fault too.
+fn decoding<T>(decode: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(damaged("it cannot be decoded")))
+}
+
+impl Batches {
     /// `None` for a file that is not Parquet.
     pub(crate) fn open(path: &Path) -> io::Result<Option<Self>> {
         let (file, mut start, mut end) = (File::open(path)?, Vec::new(), [0; 4]);
@@ -42,7 +58,7 @@ impl Rows {
         let [b'P', b'A', b'R', version @ (b'1' | b'E'), first] = start[..] else { return Ok(None) };
         file.read_exact_at(&mut end, file.metadata()?.len().saturating_sub(4))?;
         match (version, end == start[..4]) {
-            (b'1', true) => contained(|| Self::read_footer(file)).map(Some),
+            (b'1', true) => decoding(|| Self::read_footer(file)).map(Some),
             (_, true) => {
                 Err(io::Error::other("the Parquet file is encrypted; save it in the clear"))
             }
@@ -53,116 +69,98 @@ impl Rows {
     }
 
     fn read_footer(file: File) -> io::Result<Self> {
-        let file = SerializedFileReader::new(file).map_err(damaged)?;
-        let (whole, groups) = (file.metadata().file_metadata(), file.metadata().row_groups());
-        let schema = whole.schema_descr();
-        let fields = schema.root_schema().get_fields();
-        let mut names = Vec::from_iter(fields.iter().map(|field| (field.name().to_owned(), None)));
-        for (leaf, column) in schema.columns().iter().enumerate() {
-            let at = schema.get_column_root_idx(leaf);
-            let is_flat = fields[at].is_primitive()
-                && column.max_rep_level() == 0
-                && column.converted_type() != ConvertedType::INTERVAL;
-            names[at].1 = is_flat.then_some(leaf);
-        }
-        let (mut ends, mut rows) = (Vec::new(), 0u64);
-        for group in groups {
-            for chunk in names.iter().filter_map(|(_, leaf)| leaf.map(|leaf| group.column(leaf))) {
-                if matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO) {
-                    return Err(io::Error::other(
-                        "it is compressed with brotli or LZO; save it with snappy, gzip, zstd or lz4",
-                    ));
-                }
-                if chunk.num_values() != group.num_rows() {
-                    return Err(damaged("its columns differ in length"));
-                }
+        // Without the writer's own Arrow types, dictionaries, views and large lists come as plain ones.
+        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+        let metadata = ArrowReaderMetadata::load(&file, options).map_err(damaged)?;
+        let kinds = metadata.schema().fields().iter().map(|field| field.data_type());
+        let readable = kinds.map(|it| Values::of(&new_empty_array(it), false).is_some()).collect();
+        let (mut starts, mut rows) = (vec![0], 0u64);
+        for group in metadata.metadata().row_groups() {
+            let is_lacking = |codec: String| codec.starts_with("BROTLI") || codec == "LZO";
+            if group.columns().iter().any(|it| is_lacking(it.compression().to_string())) {
+                return Err(io::Error::other(
+                    "it is compressed with brotli or LZO; save it with snappy, gzip, zstd or lz4",
+                ));
             }
             rows = rows.saturating_add(u64::try_from(group.num_rows()).map_err(damaged)?);
-            ends.push(rows);
+            starts.push(rows);
         }
-        if u64::try_from(whole.num_rows()) != Ok(rows) {
+        if u64::try_from(metadata.metadata().file_metadata().num_rows()) != Ok(rows) {
             return Err(damaged("its row groups do not add up to its rows"));
         }
-        if names.iter().all(|(_, leaf)| leaf.is_none()) {
-            return Err(io::Error::other("it has no column that is not nested"));
-        }
-        Ok(Self { file, names, ends, columns: Vec::new(), next: 0, decoded: 0, group_end: 0 })
+        let (batch, decoded) = (Vec::new(), 0..0);
+        Ok(Self { file, metadata, readable, starts, number: 0, group: None, batch, decoded })
     }
 
-    pub(crate) fn header(&self) -> Vec<u8> {
-        let mut line = Vec::new();
-        for (name, _) in &self.names {
-            values::write_text(name.as_bytes(), &mut line);
-            line.push(b',');
-        }
-        line.pop();
-        line
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.metadata.schema().fields().iter().map(|field| field.name().trim().into()).collect()
     }
 
-    pub(crate) fn nested(&self) -> Vec<usize> {
-        (0..self.names.len()).filter(|&at| self.names[at].1.is_none()).collect()
-    }
-
-    /// Replaces `line` with the next row. It returns the bytes that the line would take in a file: 0
-    /// at the end, and over `limit` if it gave up on the row.
-    pub(crate) fn read_line(&mut self, line: &mut Vec<u8>, limit: u64) -> io::Result<u64> {
-        line.clear();
-        contained(|| {
-            if !self.decode()? {
-                return Ok(0);
+    /// Moves to the next row that has a value. False at the end.
+    pub(crate) fn advance(&mut self) -> io::Result<bool> {
+        while Some(&self.number) != self.starts.last() {
+            self.number += 1;
+            if self.number > self.decoded.end {
+                decoding(|| self.decode())?;
             }
-            self.next += 1;
-            for column in &mut self.columns {
-                if let Some(column) = column.as_mut().filter(|_| line.len() as u64 <= limit) {
-                    column.write_next(line)?;
-                }
-                line.push(b',');
+            if self.batch.iter().any(|values| values.has_any(self.in_batch())) {
+                return Ok(true);
             }
-            line.pop();
-            Ok(line.len() as u64 + 1)
-        })
+        }
+        Ok(false)
     }
 
-    /// Goes to where `row` rows are behind. Only its own row group is read, and only onward from
-    /// here if that is on the way.
-    pub(crate) fn seek(&mut self, row: u64) -> io::Result<()> {
-        if !(self.next..self.group_end).contains(&row) {
-            let start = self.ends[..self.group_of(row)].last().copied().unwrap_or(0);
-            (self.next, self.decoded, self.group_end) = (start, start, start);
-        }
-        contained(|| {
-            while self.next < row && self.decode()? {
-                let skipped = self.decoded.min(row) - self.next;
-                self.columns.iter_mut().flatten().for_each(|it| it.skip(skipped as usize));
-                self.next += skipped;
-            }
-            Ok(())
-        })
+    fn in_batch(&self) -> usize {
+        (self.number - 1 - self.decoded.start) as usize
     }
 
-    fn group_of(&self, row: u64) -> usize {
-        self.ends.partition_point(|&end| end <= row)
+    pub(crate) fn read(&self, row: &mut Row) {
+        row.clear();
+        let mut batch = self.batch.iter();
+        for &is_readable in &self.readable {
+            if is_readable && let Some(values) = batch.next() {
+                values.add(self.in_batch(), row);
+            }
+            row.end_column();
+        }
     }
 
-    /// Sees that the next row is decoded. False if there is none.
-    fn decode(&mut self) -> io::Result<bool> {
-        if self.next == self.group_end {
-            let at = self.group_of(self.next);
-            let Some(&end) = self.ends.get(at) else { return Ok(false) };
-            let group = self.file.get_row_group(at).map_err(damaged)?;
-            let leaves =
-                self.names.iter().map(|(_, leaf)| leaf.map(|it| Column::open(&*group, it)));
-            self.columns =
-                leaves.map(Option::transpose).collect::<Result<_, _>>().map_err(damaged)?;
-            self.group_end = end;
+    /// Goes to the start of the row group that holds the row after `number`, unless the current row
+    /// is on the way from there.
+    pub(crate) fn jump_before(&mut self, number: u64) {
+        let start = self.starts[self.group_after(number)];
+        if !(start..=number).contains(&self.number) {
+            (self.number, self.decoded, self.group) = (start, start..start, None);
         }
-        if self.next == self.decoded {
-            let rows = BATCH_ROWS.min(self.group_end - self.next);
-            for column in self.columns.iter_mut().flatten() {
-                column.decode(rows as usize).map_err(damaged)?;
+    }
+
+    fn group_after(&self, number: u64) -> usize {
+        self.starts.partition_point(|&start| start <= number) - 1
+    }
+
+    fn decode(&mut self) -> io::Result<()> {
+        let (schema, start) = (self.metadata.parquet_schema(), self.decoded.end);
+        let roots = || (0..self.readable.len()).filter(|&root| self.readable[root]);
+        let (mut group, end) = match self.group.take().filter(|(_, end)| start < *end) {
+            Some(open) => open,
+            None => {
+                let (file, at) = (self.file.try_clone()?, self.group_after(start));
+                let group =
+                    ParquetRecordBatchReaderBuilder::new_with_metadata(file, self.metadata.clone())
+                        .with_row_groups(vec![at])
+                        .with_projection(ProjectionMask::roots(schema, roots()))
+                        .with_batch_size(BATCH_ROWS);
+                (group.build().map_err(damaged)?, self.starts[at + 1])
             }
-            self.decoded += rows;
-        }
-        Ok(true)
+        };
+        let batch = group.next().ok_or_else(|| damaged("a column ends early"))?.map_err(damaged)?;
+        let leaves = (0..schema.num_columns())
+            .filter(|&leaf| self.readable[schema.get_column_root_idx(leaf)]);
+        let is_uuid = |leaf| schema.column(leaf).logical_type_ref() == Some(&LogicalType::Uuid);
+        let columns = batch.columns().iter().zip(leaves);
+        self.batch = columns.filter_map(|(array, leaf)| Values::of(array, is_uuid(leaf))).collect();
+        self.decoded = start..end.min(start + batch.num_rows() as u64);
+        self.group = Some((group, end));
+        Ok(())
     }
 }

@@ -1,129 +1,102 @@
-//! Finds how each file is to be read, and that the files fit together.
+//! Finds how each file is to be read.
 
 use std::path::{Path, PathBuf};
 
-use crate::csv::{Kinds, Layout};
-use crate::examples::Examples;
+use crate::head::Head;
 use crate::labels::Labels;
-use crate::lines::{Lines, Sample, in_file, place};
-use crate::tally::Tally;
-use crate::{Error, Files, Format, Result, libsvm, paths};
+use crate::layout::Layout;
+use crate::reader::{Origin, Reader, Rows, in_file};
+use crate::schema::{Known, Schema};
+use crate::{Files, Format, Result, libsvm, paths};
 
 /// One of the files that are read as one.
 pub(crate) struct Part {
-    pub(crate) path: PathBuf,
+    pub(crate) origin: Origin,
     /// `None` for libsvm.
     pub(crate) layout: Option<Layout>,
 }
 
-type Found = std::result::Result<Option<Layout>, String>;
-
-impl Part {
-    /// False for headers, comments and the like.
-    pub(crate) fn is_entry(&self, number: u64, line: &[u8]) -> bool {
-        let layout = self.layout.as_ref();
-        layout.map_or_else(|| !libsvm::is_comment(line), |layout| layout.is_entry(number, line))
-    }
-
-    /// Adds the line's features, and returns its label.
-    pub(crate) fn parse(
-        &self,
-        line: &[u8],
-        labels: &Labels,
-        kinds: &Kinds,
-        into: &mut Examples,
-    ) -> std::result::Result<bool, String> {
-        match &self.layout {
-            Some(layout) => layout.parse(line, labels, kinds, into),
-            None => libsvm::parse(line, labels, into),
-        }
-    }
-
-    /// The layout of a file that must have this one's format.
-    fn fit(
-        &self,
-        sample: &Sample,
-        find: impl FnOnce(&Layout, &Path) -> std::result::Result<Layout, String>,
-    ) -> Found {
-        if self.layout.is_none() && sample.is_parquet {
-            return Err(format!("it is Parquet, and {} is libsvm", self.path.display()));
-        }
-        self.layout.as_ref().map(|layout| find(layout, &self.path)).transpose()
-    }
+struct Finder<'a> {
+    options: &'a Files,
+    labels: &'a Labels,
+    schema: Schema<'a>,
+    /// The first file decides this for all.
+    is_libsvm: Option<bool>,
+    /// The separator and the width of the last delimited file.
+    likely: Option<(&'static str, usize)>,
 }
 
-pub(crate) fn of_training(options: &Files, labels: &Labels) -> Result<Vec<Part>> {
-    find(&options.train, options.format, labels, |sample, before| {
-        let named = before.iter().find(|it| it.layout.as_ref().is_some_and(Layout::has_header));
-        match named.or(before.first()) {
-            Some(model) => model.fit(sample, |layout, path| layout.follow(path, sample, labels)),
-            None => first_layout(sample, options, labels),
-        }
-    })
-}
-
-pub(crate) fn of_test(options: &Files, labels: &Labels, training: &Part) -> Result<Vec<Part>> {
-    find(&options.test, options.format, labels, |sample, _| {
-        training.fit(sample, |layout, path| layout.adapt(path, sample, labels))
-    })
-}
-
-fn first_layout(sample: &Sample, options: &Files, labels: &Labels) -> Found {
-    let is_libsvm = match options.format {
-        Some(format) => format == Format::Libsvm,
-        None => !sample.is_parquet && libsvm::fits(sample.lines.iter().map(|(_, line)| &line[..])),
-    };
-    let Files { label, ignore, categorical, .. } = options;
-    if is_libsvm && (label.is_some() || !ignore.is_empty() || !categorical.is_empty()) {
-        return Err("a libsvm file has no columns for --label, --ignore or --categorical".into());
-    }
-    (!is_libsvm).then(|| Layout::find(sample, options, labels)).transpose()
-}
-
-/// At least one part. Empty files are left out, since exports in parts often have some.
-fn find(
-    given: &[PathBuf],
-    format: Option<Format>,
+/// The training parts, the test parts, and the columns that they add or lack.
+pub(crate) fn find(
+    options: &Files,
     labels: &Labels,
-    layout: impl Fn(&Sample, &[Part]) -> Found,
-) -> Result<Vec<Part>> {
-    let (paths, mut parts, mut entries) = (paths::expand(given)?, Vec::new(), 0);
-    for path in &paths {
-        let sample = Lines::sample(path)?;
-        if sample.lines.is_empty() {
-            continue;
-        }
-        if format.is_some_and(|format| (format == Format::Parquet) != sample.is_parquet) {
-            let is = if sample.is_parquet { "is" } else { "is not" };
-            return Err(in_file(path, format!("it {is} a Parquet file; leave out --format")));
-        }
-        let layout = layout(&sample, &parts).map_err(|why| in_file(path, why))?;
-        let (part, mut start) = (Part { path: path.clone(), layout }, Tally::default());
-        for (number, line) in sample.lines.iter().filter(|(at, line)| part.is_entry(*at, line)) {
-            let parsed = part.parse(line, labels, &Kinds::default(), &mut Examples::default());
-            let place = || place(path, sample.is_parquet, *number);
-            start.count(parsed.err().map(|why| format!("{}: {why}", place())));
-        }
-        if start.bad * 2 > start.lines {
-            return Err(start.failure());
-        }
-        entries += start.lines;
-        parts.push(part);
-    }
-    let problem = match (entries, paths.len()) {
-        (1.., _) => return Ok(parts),
-        (_, 1) if parts.is_empty() => "the file is empty",
-        (_, 1) => "the file has no records",
-        _ => "the files have no records",
-    };
-    Err(Error::Input(format!("{}: {problem}", name(paths.iter()))))
+    known: &mut Known,
+) -> Result<([Vec<Part>; 2], Vec<String>)> {
+    let is_libsvm = options.format.map(|format| format == Format::Libsvm);
+    let schema = Schema::new(options, labels, known);
+    let mut finder = Finder { options, labels, schema, is_libsvm, likely: None };
+    let train = finder.parts(&options.train, true)?;
+    finder.schema.check_options().map_err(|why| in_file(&train[0].origin.path, why))?;
+    let test = finder.parts(&options.test, false)?;
+    Ok(([train, test], finder.schema.changes))
 }
 
-/// What a message calls these files.
-pub(crate) fn name<'a>(mut paths: impl ExactSizeIterator<Item = &'a PathBuf>) -> String {
-    let first = paths.next().map(|path| path.display().to_string()).unwrap_or_default();
-    match paths.len() {
-        0 => first,
-        more => format!("{first} and {more} more"),
+impl Finder<'_> {
+    /// Empty files are left out, since exports in parts often have some.
+    fn parts(&mut self, paths: &[PathBuf], is_training: bool) -> Result<Vec<Part>> {
+        let found = paths.iter().filter_map(|path| self.part(path, is_training).transpose());
+        let parts: Vec<Part> = found.collect::<Result<_>>()?;
+        if parts.is_empty() && !paths.is_empty() {
+            return Err(in_file(paths::name(paths).as_ref(), "the file is empty"));
+        }
+        Ok(parts)
+    }
+
+    fn part(&mut self, path: &Path, is_training: bool) -> Result<Option<Part>> {
+        let Files { encoding, format, label, ignore, categorical, .. } = self.options;
+        let origin = Origin { path: path.into(), encoding: *encoding, separator: None };
+        let (mut reader, refusal) = (Reader::open(&origin)?, |why: String| in_file(path, why));
+        let (rows, is_parquet) = (reader.sample()?, matches!(reader.rows, Rows::Parquet(_)));
+        if rows.is_empty() {
+            return Ok(None);
+        }
+        if format.is_some_and(|format| (format == Format::Parquet) != is_parquet) {
+            let is = if is_parquet { "is" } else { "is not" };
+            return Err(refusal(format!("it {is} a Parquet file; leave out --format")));
+        }
+        let fits = || !is_parquet && libsvm::fits(rows.iter().map(|it| &it.row[0]));
+        let (mut head, readable) = match (*self.is_libsvm.get_or_insert_with(fits), reader.rows) {
+            (true, Rows::Parquet(_)) => {
+                return Err(refusal("it is Parquet, and the files before are libsvm".into()));
+            }
+            (true, _) if label.is_some() || !ignore.is_empty() || !categorical.is_empty() => {
+                let why =
+                    "a libsvm or libffm file has no columns for --label, --ignore or --categorical";
+                return Err(refusal(why.into()));
+            }
+            (true, _) => return Ok(Some(Part { origin, layout: None })),
+            (false, Rows::Parquet(batches)) => {
+                let (names, width) = (batches.names(), batches.readable.len());
+                (
+                    Head { origin, width, used: width, names, rows, has_header: true },
+                    batches.readable,
+                )
+            }
+            (false, Rows::Text(_)) => {
+                (Head::read(&origin, &rows, self.likely, self.labels)?, Vec::new())
+            }
+        };
+        self.likely = head.origin.separator.map(|it| (it, head.width)).or(self.likely);
+        let shape =
+            if is_training { self.schema.learn(&mut head) } else { self.schema.adapt(&mut head) };
+        let layout = Layout::new(&head, shape.map_err(refusal)?);
+        let features = layout.features(&self.schema.known.columns);
+        if let Some((at, _)) = features.iter().find(|(at, _)| readable.get(*at) == Some(&false)) {
+            return Err(refusal(format!(
+                "column `{}` holds maps, structs or intervals; leave it out with --ignore",
+                head.names[*at]
+            )));
+        }
+        Ok(Some(Part { origin: head.origin, layout: Some(layout) }))
     }
 }

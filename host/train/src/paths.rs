@@ -1,9 +1,13 @@
-//! Finds the files that `--data` and `--test` name.
+//! Finds the files that `--data` and `--test` name, and tells them apart by their content.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use xxhash_rust::xxh3::Xxh3Default;
+
 use crate::Result;
-use crate::lines::in_file;
+use crate::reader::in_file;
 
 /// Each trainer reads the start of every file before it trains.
 const MAX_FILES: usize = 100_000;
@@ -21,7 +25,29 @@ pub(crate) fn expand(given: &[PathBuf]) -> Result<Vec<PathBuf>> {
             return Err(in_file(path, format!("there can be at most {MAX_FILES} files")));
         }
     }
-    Ok(paths)
+    let Some(odd) = paths.iter().find(|path| path.exists() && !path.is_file()) else {
+        return Ok(paths);
+    };
+    Err(match odd.is_dir() {
+        true => in_file(odd, format!("it is a folder; {:?} names its files", odd.join("*"))),
+        false => in_file(odd, "not a regular file, which every trainer could read again"),
+    })
+}
+
+/// A hash of all the file's bytes. It has 53 bits, so that every reader of JSON keeps it exactly.
+pub(crate) fn fingerprint(path: &Path) -> Result<u64> {
+    let (mut hash, mut buffer) = (Xxh3Default::new(), vec![0; 1 << 16]);
+    let mut file = File::open(path).map_err(|error| in_file(path, error))?;
+    while let read @ 1.. = file.read(&mut buffer).map_err(|error| in_file(path, error))? {
+        hash.update(&buffer[..read]);
+    }
+    Ok(hash.digest() >> 11)
+}
+
+/// What a message calls these files.
+pub(crate) fn name(paths: &[PathBuf]) -> String {
+    let first = paths.first().map(|path| path.display().to_string()).unwrap_or_default();
+    if paths.len() > 1 { format!("{first} and {} more", paths.len() - 1) } else { first }
 }
 
 fn matches(pattern: &str) -> std::result::Result<Vec<PathBuf>, String> {

@@ -1,13 +1,12 @@
 //! Training on pieces, which are handed out on demand.
 
-use std::env;
-
 use sateen_client::{self as client, Job, Piece};
-use sateen_spec::var;
 
 use crate::examples::Examples;
+use crate::record::Record;
+use crate::rounds::{ANEW, Round, Split};
 use crate::source::Source;
-use crate::{Error, Options, Result};
+use crate::{Error, Result};
 
 /// Enough for the round trip of a request to matter little, and few to repeat after a crash.
 const LEAST_BATCHES: u64 = 8;
@@ -15,54 +14,62 @@ const LEAST_BATCHES: u64 = 8;
 const LEAST_RECORDS: u64 = 1024;
 
 /// The records of a piece, which are whole batches.
-pub(crate) fn size(options: &Options) -> u64 {
-    let batch = options.batch_size as u64;
+pub(crate) fn size(batch_size: usize) -> u64 {
+    let batch = batch_size as u64;
     LEAST_RECORDS.next_multiple_of(batch).max(LEAST_BATCHES * batch)
 }
 
 /// Gives `learn` each batch with its epoch, until all pieces are finished or this trainer leaves.
 pub(crate) fn train(
     job: &Job,
-    data: &mut dyn Source,
-    entries: u64,
-    options: &Options,
+    (data, entries): (&mut dyn Source, u64),
+    batch_size: usize,
+    group: &str,
+    round: &Round,
     mut learn: impl FnMut(u64, &Examples) -> Result<()>,
 ) -> Result<()> {
-    // Another group may have other data.
-    let name = env::var(var::GROUP).unwrap_or_default();
-    let (first_step, mut first_epoch, mut batch) = (job.current_step()?, None, Examples::default());
-    for piece in job.pieces(&name, entries, size(options), options.epochs)? {
-        let Piece { epoch, records, .. } =
-            piece.map_err(|error| explain(error, entries, options))?;
+    let Split::Pieces { size, finished } = round.split else { return Ok(()) };
+    if finished >= round.epochs {
+        return Ok(());
+    }
+    let name = |number: u64| if number == 0 { group.into() } else { format!("{group}/{number}") };
+    let (mut first_epoch, mut batch) = (None, Examples::default());
+    if round.number > 1 {
+        job.forget_pieces(&name(round.number - 1))?;
+    }
+    for piece in
+        job.pieces(&name(round.number), entries, size, round.epochs.saturating_sub(round.done))?
+    {
+        let Piece { epoch, records, .. } = piece.map_err(|error| explain(error, entries, size))?;
         if *first_epoch.get_or_insert(epoch) != epoch {
             data.end_pass()?;
         }
         data.seek(records.start)?;
-        for start in records.clone().step_by(options.batch_size) {
+        for start in records.clone().step_by(batch_size) {
             batch.clear();
-            for _ in (start..records.end).take(options.batch_size) {
+            for _ in (start..records.end).take(batch_size) {
                 if !data.next(Some(&mut batch))? {
                     return Err(Error::Input("the training file has shrunk".into()));
                 }
             }
-            learn(epoch, &batch)?;
+            learn(round.done + epoch, &batch)?;
         }
     }
     if job.is_leaving() {
         eprintln!("scaled away at step {}", job.current_step()?);
-    } else if job.instance() == 0 && first_epoch.is_none() && first_step > 0 {
-        eprintln!(
-            "the job is at step {first_step}, and no piece is left; raise --epochs to train on"
-        );
+    } else {
+        Record::update_round(job, group, |round| {
+            round.split = Split::Pieces { size, finished: round.epochs }
+        })?;
     }
     data.end_pass()
 }
 
 /// The servers refuse pieces that are cut otherwise than before, with advice for a program's author.
-fn explain(error: client::Error, entries: u64, options: &Options) -> Error {
+fn explain(error: client::Error, entries: u64, size: u64) -> Error {
     let client::Error::Invalid(why) = error else { return error.into() };
-    let (why, piece) = (why.split(';').next().unwrap_or_default(), size(options));
+    let why = why.split(';').next().unwrap_or_default();
     Error::Input(format!(
-        "{why}, but this data and --batch-size make size={entries} and piece={piece}"
+        "{why}, but this data and --batch-size make size={entries} and piece={size}; resume with the same, {ANEW}"
     ))
 }

@@ -1,64 +1,74 @@
 //! Training on a fixed share of the records, so that runs repeat.
 
-use std::{env, io};
-
 use sateen_client::Job;
-use sateen_spec::{Home, var};
 
+use crate::Result;
 use crate::examples::Examples;
+use crate::record::Record;
+use crate::rounds::{Cursor, Round, Split};
 use crate::source::{Share, Source};
-use crate::{Error, Options, Result};
 
 /// Gives `learn` each batch with its epoch. In instance 0, it returns when all trainers are through.
 pub(crate) fn train(
     job: &Job,
     data: &mut dyn Source,
-    options: &Options,
+    group: &str,
+    round: &Round,
     mut learn: impl FnMut(u64, &Examples) -> Result<()>,
 ) -> Result<()> {
-    let reader = job.instance() as usize;
-    let readers = first_size().map_err(|error| Error::Input(error.to_string()))?;
-    if reader >= readers {
-        eprintln!(
-            "warning: this trainer has nothing to do, since the records are split among the first {readers}; only with --pieces do added trainers get some"
-        );
-        return Ok(job.finish()?);
-    }
-    let share = Share { reader, readers, batch_size: options.batch_size };
-    let (first_step, mut step, mut batch) = (job.current_step()?, 0, Examples::default());
-    for epoch in 0..options.epochs {
+    let Split::Shares { batch_size, mut steps, ref readers } = round.split else { return Ok(()) };
+    let share = Share { reader: job.instance() as usize, readers: readers.len(), batch_size };
+    let taken = record_place(job, group, false)?;
+    let (passed, mut skipped) = steps.map_or((0, taken), |steps| (taken / steps, taken % steps));
+    let (mut batch, mut next) = (Examples::default(), Examples::default());
+    for epoch in round.done + passed..round.epochs {
         data.rewind()?;
-        while share.step(data, (step >= first_step).then_some(&mut batch))? {
-            step += 1;
-            if step > first_step {
+        let (mut step, mut has_next) = (0, share.step(data, (skipped == 0).then_some(&mut next))?);
+        while has_next {
+            let is_due = skipped == 0;
+            (batch, next, step, skipped) = (next, batch, step + 1, skipped.saturating_sub(1));
+            // Reading ahead lets the checkpoint of the last step tell that it was the last.
+            has_next = share.step(data, (skipped == 0).then_some(&mut next))?;
+            if !has_next && steps.replace(step).is_none() {
+                Record::update_round(job, group, |round| {
+                    if let Split::Shares { steps, .. } = &mut round.split {
+                        *steps = Some(step);
+                    }
+                })?;
+            }
+            if is_due {
                 learn(epoch, &batch)?;
             }
-            if job.is_leaving() {
-                eprintln!(
-                    "warning: scaled away at step {step}, so 1 in {readers} records is left out from here on; only with --pieces do the other trainers take them over"
-                );
-                return Ok(());
-            }
         }
     }
+    record_place(job, group, true)?;
     job.finish()?;
-    if reader == 0 {
-        if step <= first_step {
-            eprintln!(
-                "the job is at step {first_step}, and these epochs end at step {step}; raise --epochs to train on"
-            );
+    let mut awaited = 0;
+    // In async mode the others may still be training.
+    while share.reader == 0 {
+        let (step, record) = (job.wait_for_step(awaited)?, Record::read(job)?);
+        let round = record.groups.get(group).and_then(|history| history.round.as_ref());
+        if step < awaited || round.is_none_or(|round| round.is_through(step)) {
+            break;
         }
-        // In async mode the others may still be training.
-        job.wait_for_step(step)?;
+        awaited = step + 1;
     }
     Ok(())
 }
 
-/// The size that the job file gives this container's group. Under its current size, a step would
-/// mean other records to a trainer that starts after a scaling than to the rest.
-fn first_size() -> io::Result<usize> {
-    let [job, group] = [var::JOB, var::GROUP].map(|name| env::var(name).unwrap_or_default());
-    let dir =
-        Home::from_env()?.job(&job).map_err(|unknown| io::Error::other(unknown.to_string()))?;
-    Ok(dir.stored_job()?.job.group(&group).map_or(0, |group| group.instances as usize))
+/// Returns the steps of the round that this trainer has taken, and records them unless its step
+/// says as much. At its end they are always recorded, since the job's step may lag behind its own.
+fn record_place(job: &Job, group: &str, is_end: bool) -> Result<u64> {
+    let (reader, step) = (job.instance() as usize, job.current_step()?);
+    let taken = Record::update_round(job, group, |round| {
+        let Split::Shares { readers, .. } = &round.split else { return 0 };
+        let (known, epochs) = (readers[reader], round.epochs);
+        let taken = round.taken(known, step);
+        let holds = !is_end && known.is_some_and(|it| it.epochs == epochs && it.step <= step);
+        if !holds && let Split::Shares { readers, .. } = &mut round.split {
+            readers[reader] = Some(Cursor { step, taken, epochs });
+        }
+        taken
+    });
+    Ok(taken?.unwrap_or(0))
 }

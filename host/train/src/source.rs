@@ -17,6 +17,11 @@ pub(crate) trait Source {
     /// Goes to an entry that [`Self::index`] has noted.
     fn seek(&mut self, entry: u64) -> Result<()>;
 
+    /// What was found in the files, so that the user can see a wrong guess.
+    fn describe(&self) -> &[String] {
+        &[]
+    }
+
     /// Fails if too many of the entries that were read are no records. Reaching the end does too.
     fn end_pass(&mut self) -> Result<()> {
         Ok(())

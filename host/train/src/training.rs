@@ -1,33 +1,41 @@
-//! One trainer's run: its data, its training, and the test at the end.
+//! One trainer's run: its plan, its training, and the test at the end.
+
+use std::env;
 
 use sateen_client::Job;
+use sateen_spec::var;
 
 use crate::examples::Examples;
-use crate::file::DataFile;
 use crate::model::Model;
+use crate::plan::{Given, Opened};
 use crate::progress::Progress;
+use crate::record::Record;
+use crate::rounds::Split;
 use crate::score::{auc, log_loss};
 use crate::source::{Share, Source};
-use crate::synthetic::Clicks;
-use crate::{Data, Options, Result, pieces, shares};
+use crate::{Options, Result, pieces, shares};
 
 const TEST_BATCH: usize = 1024;
-
-struct Input {
-    train: Box<dyn Source>,
-    test: Option<Box<dyn Source>>,
-    description: Option<String>,
-    /// Of `train`. They are counted only for pieces.
-    entries: Option<u64>,
-}
+const KEEPS_ITS_SIZE: &str = "each of its trainers has a fixed share of the records; start `sateen train` with --pieces to scale it";
 
 /// Trains as one instance of a trainer group. Instance 0, which is the last to be scaled away, also
 /// shows progress and runs the test.
 pub fn train(options: &Options) -> Result<()> {
-    // Counting takes its time, and once a new trainer has connected, steps wait for it.
-    let input = Input::open(options);
+    let [name, group] = [var::JOB, var::GROUP].map(|name| env::var(name).unwrap_or_default());
+    let mut given = Given::find(options);
+    let pieces = options
+        .pieces
+        .then(|| Split::Pieces { size: pieces::size(options.batch_size), finished: 0 });
+    // Counting the records takes its time, and once an added trainer has connected, steps wait for
+    // it. So it counts as a reader. The plan that holds is made later, and meets any fault again.
+    if let (Ok(given), Some(split)) = (&mut given, &pieces)
+        && let Ok(reader) = Job::connect_to(&name)
+    {
+        let _ = Record::read(&reader)
+            .and_then(|mut it| given.plan(&reader, &group, split.clone(), &mut it));
+    }
     let job = Job::connect()?;
-    let trained = input.and_then(|input| train_in(&job, input, options));
+    let trained = given.and_then(|given| train_in(&job, &group, given, pieces, options));
     if let Some(error) = trained.as_ref().err().filter(|error| error.is_bad_input()) {
         // A restart would meet the same input. If the master cannot be told, it finds that out.
         let _ = job.give_up(&error.to_string());
@@ -35,28 +43,34 @@ pub fn train(options: &Options) -> Result<()> {
     trained
 }
 
-impl Input {
-    fn open(options: &Options) -> Result<Self> {
-        let (mut train, test, description): (Box<dyn Source>, Option<Box<dyn Source>>, _) =
-            match &options.data {
-                Data::Synthetic { rows } => {
-                    (Box::new(Clicks::train(*rows)), Some(Box::new(Clicks::test())), None)
-                }
-                Data::Files(files) => {
-                    let (train, test) = DataFile::open(files)?;
-                    let description = train.describe();
-                    (Box::new(train), test.map(|test| Box::new(test) as _), Some(description))
-                }
-            };
-        let entries = options.pieces.then(|| train.index(pieces::size(options))).transpose()?;
-        Ok(Self { train, test, description, entries })
-    }
-}
-
-fn train_in(job: &Job, mut input: Input, options: &Options) -> Result<()> {
-    let leads = job.instance() == 0;
-    if let Some(description) = input.description.filter(|_| leads) {
-        eprintln!("{description}");
+fn train_in(
+    job: &Job,
+    group: &str,
+    mut given: Given<'_>,
+    pieces: Option<Split>,
+    options: &Options,
+) -> Result<()> {
+    let (leads, batch_size) = (job.instance() == 0, options.batch_size);
+    let split = match pieces {
+        Some(pieces) => pieces,
+        None => {
+            let readers = job.keep_instances(KEEPS_ITS_SIZE)?;
+            if job.instance() >= readers {
+                eprintln!(
+                    "this trainer has nothing to do, since the records are split among the first {readers}; only with --pieces do added trainers get some"
+                );
+                return Ok(job.finish()?);
+            }
+            Split::Shares { batch_size, steps: None, readers: vec![None; readers as usize] }
+        }
+    };
+    let (round, remarks) = Record::update(job, |record| {
+        record.choose_model(job, options.factors)?;
+        given.plan(job, group, split.clone(), record)
+    })?;
+    let Some(Opened { mut train, test, entries, .. }) = given.opened else { return Ok(()) };
+    if leads {
+        train.describe().iter().chain(&remarks).for_each(|line| eprintln!("{line}"));
     }
     let model = Model::declare(job, options.factors)?;
     let mut progress = Progress::new(job, options.epochs);
@@ -65,12 +79,15 @@ fn train_in(job: &Job, mut input: Input, options: &Options) -> Result<()> {
         job.step()?;
         if leads { progress.add(epoch, batch.len(), loss) } else { Ok(()) }
     };
-    match input.entries {
-        Some(entries) => pieces::train(job, &mut *input.train, entries, options, learn)?,
-        None => shares::train(job, &mut *input.train, options, learn)?,
+    match &round {
+        Some(round) if options.pieces => {
+            pieces::train(job, (&mut *train, entries), batch_size, group, round, learn)?
+        }
+        Some(round) => shares::train(job, &mut *train, group, round, learn)?,
+        None => job.finish()?,
     }
     progress.show()?;
-    if let Some(mut test) = input.test.filter(|_| leads && !job.is_leaving()) {
+    if let Some(mut test) = test.filter(|_| leads && !job.is_leaving()) {
         evaluate(job, &model, &mut *test)?;
     }
     Ok(())

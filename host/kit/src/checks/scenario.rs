@@ -100,8 +100,8 @@ fn millicpus(cpus: Option<f64>) -> Option<u64> {
 
 impl Scenario {
     pub(super) fn read(path: &Path) -> Result<Self, String> {
-        let text = read_document(path, "scenario").map_err(|error| error.to_string());
-        text.and_then(|text| Self::parse(&text)).map_err(|why| format!("{}: {why}", path.display()))
+        let text = read_document(path, "scenario").map_err(|problems| problems.to_string())?;
+        Self::parse(&text).map_err(|why| format!("{}: {why}", path.display()))
     }
 
     pub(super) fn parse(text: &str) -> Result<Self, String> {

@@ -51,11 +51,10 @@ fn in_any_form(case: &mut Case, records: &[Record]) -> Vec<u8> {
         lines.extend((case.u8(..20) == 0).then(|| case.pick(&["", " ", &blank]).to_owned()));
     }
     let text = lines.join(case.pick(&["\n", "\r\n", "\r"]));
-    let bytes = match case.u8(..4) {
+    let bytes = match case.u8(..3) {
         0 => text.into_bytes(),
         1 => format!("\u{feff}{text}").into_bytes(),
-        2 => format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        _ => text.chars().map(|letter| if letter == '€' { 0x80 } else { letter as u8 }).collect(),
+        _ => format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
     };
     if case.bool() { gzip(&bytes) } else { bytes }
 }
@@ -88,7 +87,7 @@ fn pieces_in_any_order_have_the_records_that_reading_on_finds() {
         let (mut file, _folder) = open_files(&files).unwrap();
         let next = |file: &mut DataFile| {
             let mut record = Examples::default();
-            file.next(Some(&mut record)).unwrap().then(|| (file.lines.place(), record))
+            file.next(Some(&mut record)).unwrap().then(|| (file.reader.place(), record))
         };
         let expected = Vec::from_iter(std::iter::from_fn(|| next(&mut file)));
         assert_eq!(file.index(every as u64).unwrap(), records.len() as u64);

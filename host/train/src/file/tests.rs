@@ -10,27 +10,27 @@ use crate::parquet::tests::PYARROW;
 
 const CLEAN: &str = "31,red,1\n47,blue,0\n?,red,0\n";
 
+type Outcome<T> = std::result::Result<T, String>;
+
 /// Reads both files whole.
-fn read(train: &str, test: &str, options: Files) -> std::result::Result<[Examples; 2], String> {
+fn read(train: &str, test: &str, options: Files) -> Outcome<[Examples; 2]> {
     let folder = tempfile::tempdir().unwrap();
     let paths = ["train", "test"].map(|name| folder.path().join(name));
     fs::write(&paths[0], train).and(fs::write(&paths[1], test)).unwrap();
     let options = Files { train: paths[..1].into(), test: paths[1..].into(), ..options };
-    let all = || {
-        let (train, test) = DataFile::open(&options)?;
-        let mut both = [Examples::default(), Examples::default()];
-        for (mut file, into) in [train, test.unwrap()].into_iter().zip(&mut both) {
-            while file.next(Some(into))? {}
-        }
-        Ok(both)
-    };
-    all().map_err(|error: Error| {
-        error.to_string().replace(&format!("{}/", folder.path().display()), "")
-    })
+    let opened = DataFile::open(&options, &mut Known::default());
+    let both = opened.and_then(|(train, test)| Ok([whole(train)?, whole(test.unwrap())?]));
+    both.map_err(|error| within(&folder, error))
 }
 
-fn plain(text: &str) -> std::result::Result<Examples, String> {
-    read(text, text, Files::default()).map(|[train, _]| train)
+fn whole(mut file: DataFile) -> Result<Examples> {
+    let mut examples = Examples::default();
+    while file.next(Some(&mut examples))? {}
+    Ok(examples)
+}
+
+fn lenient(text: &str) -> Outcome<Examples> {
+    all_with(&[text], Files { skip_bad_lines: true, ..Files::default() })
 }
 
 pub(super) fn gzip(bytes: &[u8]) -> Vec<u8> {
@@ -39,15 +39,12 @@ pub(super) fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-type Outcome<T> = std::result::Result<T, String>;
-
 /// The files are named 0, 1 and so on.
 fn open_with(files: &[impl AsRef<[u8]>], options: Files) -> Outcome<(DataFile, TempDir)> {
     let folder = tempfile::tempdir().unwrap();
-    for (name, bytes) in files.iter().enumerate() {
-        fs::write(folder.path().join(name.to_string()), bytes).unwrap();
-    }
-    let opened = DataFile::open(&Files { train: vec![folder.path().join("*")], ..options });
+    let train = Vec::from_iter((0..files.len()).map(|name| folder.path().join(name.to_string())));
+    train.iter().zip(files).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+    let opened = DataFile::open(&Files { train, ..options }, &mut Known::default());
     Ok((opened.map_err(|error| within(&folder, error))?.0, folder))
 }
 
@@ -60,9 +57,8 @@ pub(super) fn open_files(files: &[impl AsRef<[u8]>]) -> Outcome<(DataFile, TempD
 }
 
 fn all_with(files: &[impl AsRef<[u8]>], options: Files) -> Outcome<Examples> {
-    let ((mut file, folder), mut examples) = (open_with(files, options)?, Examples::default());
-    while file.next(Some(&mut examples)).map_err(|error| within(&folder, error))? {}
-    Ok(examples)
+    let (file, folder) = open_with(files, options)?;
+    whole(file).map_err(|error| within(&folder, error))
 }
 
 pub(super) fn all(files: &[impl AsRef<[u8]>]) -> Outcome<Examples> {
@@ -75,26 +71,37 @@ fn positive(value: &str) -> Files {
 
 #[test]
 fn the_same_records_give_the_same_features_however_they_are_written() {
-    let clean = plain(CLEAN).unwrap();
-    assert_eq!(clean.records().map(|(label, _)| label).collect::<Vec<_>>(), [true, false, false]);
-    for text in [
-        "age,colour,clicked\n31,red,1\n47,blue,0\n?,red,0",
-        "\u{feff}31;red;1\r\n\r\n47.0;\"blue\";-1\r\n?;red;-1\r\n",
-        "My data\nage\tcolour\tlabel\n31\tred\t1\n47\tblue\t0\n?\tred\t0\n",
-        "31, red, 1\n47, blue, 0\n?, red, 0\n\n",
+    let unnamed = [
+        "\u{feff}31;red;1\r\n\r\n47.0;\"blue\";-1\r\n;red;-1\r\n",
+        "A title\n31, red, 1\n4.7e1, blue, 0\nNaN, red, 0\n\n",
         "31,0;red;1,0\n47,0;blue;0,0\n?;red;0,0\n",
-        "31,red,1\r47,blue,0\r?,red,0\r",
-        "31,red,true,\n47,blue,false,\n?,red,false,\n,,,\n",
-        "Sales,,\nRows,3,\n,,\nage,colour,y\n31,red,1\n,,\n47,blue,0\n?,red,0\n",
-        "age,colour,label\n31,red,1,\n47,blue,0,\n?,red,0,\n",
+        "31,red,true,\r47,blue,false,\r?,red,false,\r,,,\r",
         "31::red::1\n47::blue::0\n?::red::0\n",
-    ] {
-        assert_eq!(plain(text).as_ref(), Ok(&clean), "{text}");
+        " 31  red 1\n47 \"blue\" 0 \n? red 0\n",
+    ];
+    let named = [
+        "My data\nAge\tlabel\tcolour\n31\t1\tred\n47\t0\tblue\n?\t0\tred\n",
+        "Sales,,\nRows,3,\n,,\nage,colour,y\n31,red,1\n,,\n47,blue,0\n?,red,0\n",
+        "label,age,colour\n1,31,red,\n0,47,blue,\n0,?,red,\n",
+        "colour,age,y,\nred,31,1\nblue,47,0\nred,?,0\n",
+    ];
+    for (header, texts) in [("", &unnamed[..]), ("age,colour,clicked\n", &named)] {
+        let clean = all(&[format!("{header}{CLEAN}")]).unwrap();
+        assert_eq!(Vec::from_iter(clean.records().map(|(label, _)| label)), [true, false, false]);
+        texts.iter().for_each(|text| assert_eq!(all(&[text]).as_ref(), Ok(&clean), "{text}"));
     }
-    for text in
-        ["31,red,Yes.\n47,blue,no\n?,red,no", "age,colour,y\n31,red,yes\n47,blue,no\n?,red,no"]
-    {
-        assert_eq!(read(text, text, positive("yes")).unwrap()[0], clean, "{text}");
+}
+
+#[test]
+fn the_separator_is_found_among_others() {
+    let cases = [
+        (format!("a;b;y{}", "\n1,5;2,5;1,0".repeat(20)), "\";\""),
+        (format!("Sales, Q1\na;b;y{}", "\n1,5;x;1".repeat(20)), "\";\""),
+        ("a,b\t\t1\nc,d\te\t0".into(), "\"\\t\""),
+        ("x|y,5,1\nx|z,3,0".into(), "\",\""),
+    ];
+    for (text, separator) in cases {
+        assert!(open_files(&[&text]).unwrap().0.describe()[0].contains(separator), "{text}");
     }
 }
 
@@ -110,7 +117,7 @@ fn a_header_is_found_above_columns_of_words() {
 #[test]
 fn a_header_that_names_the_label_may_have_numbers_below_a_title() {
     let table = "label,age,2023,is_new\n1,31,5,0\n0,47,6,1\n0,12,7,1";
-    assert_eq!(plain(&format!("Sales,,,\n{table}")).unwrap(), plain(table).unwrap());
+    assert_eq!(all(&[format!("Sales,,,\n{table}")]).unwrap(), all(&[table]).unwrap());
 }
 
 #[test]
@@ -129,8 +136,13 @@ fn a_later_file_keeps_its_semicolons_though_its_commas_are_as_many() {
 
 #[test]
 fn two_stray_quotes_do_not_swallow_the_records_between_them() {
-    let records = |text: &str| plain(&format!("{CLEAN}{text}\n{CLEAN}")).unwrap().len() - 6;
+    let records = |text: &str| lenient(&format!("{CLEAN}{text}\n{CLEAN}")).unwrap().len() - 6;
     assert_eq!(records(&format!("1,\"12 inch,0\n{CLEAN}\n2,14\",1")), 4);
+    assert_eq!(records("1,\"12 inch,0\n2,14\",1"), 1);
+    assert_eq!(records("1,\"12 inch,0\n2,\"a\",1"), 1);
+    assert!(
+        all(&[format!("{CLEAN}1,\"12 inch,0\n2,14\",1")]).unwrap_err().starts_with("0:4: a quote")
+    );
     assert_eq!(records("1,\"9:00 up\n9:01 down\n9:02 up\",1"), 1);
     assert_eq!(records("1,\"Main St, Apt 4\nSalem, OR\",1"), 1);
 }
@@ -139,9 +151,7 @@ fn two_stray_quotes_do_not_swallow_the_records_between_them() {
 fn a_test_file_may_order_its_named_columns_differently() {
     let train = format!("age,colour,y\n{CLEAN}");
     let test = "Y,extra,colour,age\n1,a,red,31\n0,b,blue,47\n0,c,red,?";
-    let [mut train, mut test] = read(&train, test, Files::default()).unwrap();
-    train.ids.sort();
-    test.ids.sort();
+    let [train, test] = read(&train, test, Files::default()).unwrap();
     assert_eq!(train, test);
 }
 
@@ -159,7 +169,7 @@ fn near_numbers_share_buckets_unless_the_column_is_categorical() {
 #[test]
 fn libsvm_keeps_its_indexes_and_values() {
     let examples =
-        plain("# about\n+1 qid:3 7:0.5 18446744073709551615:2 # why\n-1\n1 3:x\n0 1:1\n1 2:1")
+        lenient("# about\n+1 qid:3 7:0.5 18446744073709551615:2 # why\n-1\n1 3:x\n0 1:1\n1 2:1")
             .unwrap();
     assert_eq!(
         (&examples.ids[..], &examples.values[..]),
@@ -173,21 +183,16 @@ fn libsvm_keeps_its_indexes_and_values() {
 
 #[test]
 fn a_few_bad_lines_are_skipped_and_many_are_an_error() {
-    let with_bad = |bad: usize| plain(&(CLEAN.repeat(100) + &"oops\n".repeat(bad)));
+    let with_bad = |bad: usize| lenient(&(CLEAN.repeat(100) + &"oops\n".repeat(bad)));
     assert_eq!(with_bad(10).unwrap().len(), 300);
     assert_eq!(
         with_bad(11).unwrap_err(),
-        "11 of 311 lines are no records; the first is train:301: expected 3 fields, found 1"
+        "11 of 311 lines are no records; the first is 0:301: expected 3 fields, found 1"
     );
 }
 
-fn open(text: &str) -> (DataFile, tempfile::NamedTempFile) {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, text).unwrap();
-    (
-        DataFile::open(&Files { train: vec![file.path().into()], ..Files::default() }).unwrap().0,
-        file,
-    )
+fn open(text: &str) -> (DataFile, TempDir) {
+    open_with(&[text], Files { skip_bad_lines: true, ..Files::default() }).unwrap()
 }
 
 #[test]
@@ -203,14 +208,14 @@ fn the_bad_lines_of_a_piece_are_judged_against_the_whole_file() {
 #[test]
 fn a_seek_finds_the_entry_that_reading_on_would() {
     for text in [
-        "1,a,1\n2,b,0\n3,c,1\n4,d,0\n5,e,1\n6,f,0\n",
+        "1,\"a\n\nb\",1\n2,\"stray,0\n3,c,1\n4,\"d\",0\n5,e,1\n6,f,0\n",
         "\u{feff}1,a,1\r\n\r\n2,b,0\r\n3,c,1\r\n \r\n\r\n4,d,0\r\n5,e,1",
         "\u{feff}n,word,y\n1,a,1\n2,b,0\noops\n4,d,0\n5,e,1\n\n\n",
         "# about\n1 1:1\n0 2:1\n# more\n1 3:1\n0 4:1\n1 5:1\n# end",
     ] {
         let next = |file: &mut DataFile| {
             let mut record = Examples::default();
-            file.next(Some(&mut record)).unwrap().then_some((file.lines.number(), record))
+            file.next(Some(&mut record)).unwrap().then_some((file.reader.number(), record))
         };
         let (mut file, _kept) = open(text);
         let all = Vec::from_iter(std::iter::from_fn(|| next(&mut file)));
@@ -228,7 +233,7 @@ fn what_cannot_work_is_refused_before_training() {
     let named = "age,colour,clicked\n31,red,1";
     let cases = [
         (read("\n\n", CLEAN, Files::default()), "train: the file is empty"),
-        (read("a,b,y\n", CLEAN, Files::default()), "train: the file has no records"),
+        (read("a,b,y\n", CLEAN, Files::default()), "train: there are no records"),
         (
             read("1,yes\n2,no\n3,yes", CLEAN, Files::default()),
             "train:1: the label \"yes\" is not 0, 1 or -1",
@@ -236,29 +241,25 @@ fn what_cannot_work_is_refused_before_training() {
         (read("1,yes\n2,no", CLEAN, positive("ja")), "train: no label matches --positive \"ja\""),
         (
             read(named, named, label("click")),
-            "line 1 names no such column; did you mean `clicked`?",
+            "--label click: there is no such column; did you mean `clicked`?",
         ),
         (read(CLEAN, CLEAN, label("4")), "--label 4: the columns go from 1 to 3"),
-        (read(CLEAN, "1,1", Files::default()), "test: it has 2 columns, and train has 3"),
         (
-            read(named, "age,clicked\n1,1", Files::default()),
-            "test: it lacks the column `colour` of train",
+            read(CLEAN, "1,1", Files::default()),
+            "test: it has 2 columns, and the files before have 3",
+        ),
+        (read(named, "age,clicked\n1,1", Files::default()), "test: it lacks the column `colour`"),
+        (
+            read(named, "target,age,colour\n1,31,red", Files::default()),
+            "test: column `colour` is the label, and was a feature before",
         ),
         (
-            read(named, "colour,age,target\nred,31,1", Files::default()),
-            "test: its column 1 is `colour`, and in train it is `age`",
-        ),
-        (
-            read("label,age,is_new\n1,31,0,\n0,47,1,", CLEAN, Files::default()),
+            read("label,age,is_new\n1,31,0,5\n0,47,1,6", CLEAN, Files::default()),
             "train: line 1: the header has 3 fields, and the records have 4",
-        ),
-        (
-            read("a,a,label\n1,2,1", "label,a,a\n1,1,2", Files::default()),
-            "test: its columns differ from those of train, where two are called `a`",
         ),
         (read("1,a,0\n2,b,0", CLEAN, Files::default()), "train: no label is 1"),
         (read("1 1:1e30", CLEAN, Files::default()), "train:1: feature 1 is 1e30; scale it"),
-        (read("1 1:1", CLEAN, label("1")), "a libsvm file has no columns"),
+        (read("1 1:1", CLEAN, label("1")), "has no columns for --label"),
         (
             read(&"1,".repeat(1 << 16), CLEAN, Files::default()),
             "line 1: a line can have at most 65536",
@@ -278,33 +279,42 @@ fn what_cannot_work_is_refused_before_training() {
 fn the_ids_of_features_are_those_in_saved_models() {
     use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
-    let bucket = |bits: u64| hash(&(31f64.to_bits() >> (52 - bits)).to_le_bytes(), bits << 32);
-    assert_eq!(plain(CLEAN).unwrap().ids[..4], [bucket(1), bucket(4), bucket(10), hash(b"red", 1)]);
+    let [age, colour] = ["age", "colour"].map(|name| hash(name.as_bytes(), 0));
+    let bucket =
+        |bits: u64| hash(&(3001f64.to_bits() >> (52 - bits)).to_le_bytes(), age ^ (bits << 32));
+    let mut expected = [bucket(1), bucket(4), bucket(10), hash(b"3001", age), hash(b"red", colour)];
+    expected.rotate_right(usize::from(colour < age));
+    assert_eq!(all(&["Age,colour,label\n3001.0,red,1"]).unwrap().ids, expected);
 }
 
 #[test]
 fn several_files_are_their_concatenation() {
     let words = "word,y\n".to_owned() + &"a,0\n".repeat(5);
-    assert_eq!(
-        all(&["word,y\n7,1", "", "WORD;y", &words]),
-        all(&["7,1\n".to_owned() + &words[7..]])
-    );
+    let joined = all(&[words.replacen('\n', "\n7,1\n8,1\n", 1)]).unwrap();
+    assert_eq!(all(&["word,y\n7,1", "", "8,1", "WORD;y", &words]), Ok(joined));
     assert_eq!(all(&["1,5;2,5;1\n1;2;0\n1;2;0", "1,5;2,5;1,0"]).unwrap().len(), 4);
     assert_eq!(all_with(&["a,yes\nb,no", "c,no"], positive("yes")).unwrap().len(), 3);
+    assert_eq!(all(&["3,4,1", "a,b,y", "b,y,a\n4,1,3"]).unwrap(), all(&["3,4,1\n3,4,1"]).unwrap());
 }
 
 #[test]
-fn files_that_do_not_fit_together_are_both_named() {
+fn files_whose_columns_cannot_be_matched_are_refused() {
     let cases = [
-        (["a,b,y\n1,2,1", "", "a,c,y\n1,2,1"], "2: its column 2 is `c`, and in 0 it is `b`"),
-        (["1,2,1", "a,b,y\n1,2,1", "b,a,y\n1,2,1"], "2: its column 1 is `b`, and in 1 it is `a`"),
-        (["a,b,y\n1,2,1", "a,y\n1,1", ""], "1: it has 2 columns, and 0 has 3"),
-        (["", "a,b,y", "a,b,y"], "0 and 2 more: the files have no records"),
+        (["3,4,1", "3,1"], "1: it has 2 columns, and the files before have 3 without a header"),
+        (
+            ["3,4,1", "label,a,b\n1,3,4"],
+            "1: its label is column 1, and that of the files before is 3",
+        ),
+        (
+            ["a,b,y\n3,4,1", "a,b\n3,1"],
+            "1: it has 2 columns, the files before have 3, and no header",
+        ),
     ];
     for (files, expected) in cases {
-        assert_eq!(all(&files).unwrap_err(), expected);
+        let message = all(&files).unwrap_err();
+        assert!(message.starts_with(expected), "{message}");
     }
-    assert_eq!(all(&[b"1 1:1", PYARROW]).unwrap_err(), "1: it is Parquet, and 0 is libsvm");
+    assert!(all(&[b"1 1:1", PYARROW]).unwrap_err().starts_with("1: it is Parquet, and"));
 }
 
 #[test]
@@ -315,20 +325,21 @@ fn an_archive_that_is_cut_off_late_is_an_error() {
 }
 
 #[test]
-fn a_parquet_file_is_refused_with_its_column_or_row() {
+fn a_parquet_list_is_a_feature_for_each_item_and_a_struct_is_refused() {
     let ignore = |names: &[&str]| Files {
         ignore: names.iter().map(|it| it.to_string()).collect(),
         ..Files::default()
     };
-    let flat = ignore(&["tags", "point"]);
-    assert_eq!(all_with(&[PYARROW], flat.clone()).unwrap().len(), 2);
+    let features =
+        |names| all_with(&[PYARROW], ignore(names)).unwrap().records().next().unwrap().1.len();
+    assert_eq!(features(&["point"]) - features(&["point", "tags"]), 2 * 3);
     let cases = [
-        (ignore(&["tags"]), "0: column `point` is nested"),
-        (Files { label: Some("double".into()), ..flat.clone() }, "0, row 1: the label \"-2.5\""),
+        (ignore(&["tags"]), "0: column `point` holds maps, structs"),
         (
-            Files { format: Some(Format::Csv), ..flat },
-            "0: it is a Parquet file; leave out --format",
+            Files { label: Some("double".into()), ..ignore(&["point"]) },
+            "0, row 1: the label \"-2.5\"",
         ),
+        (Files { format: Some(Format::Csv), ..ignore(&[]) }, "0: it is a Parquet file; leave out"),
     ];
     for (options, expected) in cases {
         let message = all_with(&[PYARROW], options).unwrap_err();
@@ -337,20 +348,30 @@ fn a_parquet_file_is_refused_with_its_column_or_row() {
 }
 
 #[test]
-fn numbers_that_are_taken_as_names_are_pointed_out() {
-    let described = |text: &str, options| {
-        let (file, folder) = open_with(&[text], options).unwrap();
-        within(&folder, file.describe())
+fn numbers_whose_value_is_in_doubt_are_refused_unless_they_are_names() {
+    let read = |values: &str, options| {
+        all_with(&[format!("price;y\n{};1", values.replace('|', ";0\n"))], options)
     };
-    let text = "price\tday\ty\n3\t31.01.2024\t1\n1,234\t01.02.2024\t0";
-    let warned = described(text, Files::default());
-    assert_eq!(warned.lines().count(), 2);
-    assert!(warned.contains("warning: 0:3: \"1,234\" in column `price` is no plain"), "{warned}");
-    let options = Files { categorical: vec!["price".into()], ..Files::default() };
-    assert_eq!(described(text, options).lines().count(), 1);
-
-    let grouped = described("sold;price;y\n1.234;2,5;1\n7;1,234;0", Files::default());
-    assert_eq!(grouped.lines().count(), 2);
-    assert!(grouped.contains("0:2: \"1.234\" in column `sold` is read with a decimal point"));
-    assert_eq!(described("1.234;2.5;1\n7;3;0", Files::default()).lines().count(), 1);
+    for values in [
+        "3|1,234.5",
+        "$3|$5",
+        "3|1 234,5",
+        "3|−5",
+        "3|(5)",
+        "3|5-",
+        "3|12 %",
+        "3|1.234.567",
+        "2,5|1.234",
+        "2.5|1,234",
+        "7|1.234",
+    ] {
+        let message = read(values, Files::default()).unwrap_err();
+        assert!(message.contains("in column `price`"), "{values}: {message}");
+        assert!(
+            read(values, Files { categorical: vec!["price".into()], ..Files::default() }).is_ok()
+        );
+    }
+    for values in ["2.5|1.234|7", "2,5|1,234|7", "1.234|2.345", "31.01.2024|2024-01-31|10.0.0.1"] {
+        assert_eq!(read(values, Files::default()).map(drop), Ok(()), "{values}");
+    }
 }

@@ -1,11 +1,10 @@
 use std::fs;
 use std::sync::Arc;
 
+use arrow_array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
+use parquet::arrow::ArrowWriter;
 use parquet::basic::Encoding;
-use parquet::data_type::{ByteArray, ByteArrayType, DataType, DoubleType, Int64Type};
 use parquet::file::properties::{WriterProperties, WriterVersion};
-use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
-use parquet::schema::parser::parse_message_type;
 
 use super::*;
 use sateen_property::{Case, check};
@@ -33,19 +32,6 @@ pub(crate) fn records(case: &mut Case, count: usize) -> Vec<Record> {
 
 /// With any codec, encoding and size of pages and row groups.
 pub(crate) fn parquet(case: &mut Case, records: &[Record]) -> Vec<u8> {
-    fn write<T: DataType>(
-        group: &mut SerializedRowGroupWriter<'_, Vec<u8>>,
-        values: impl Iterator<Item = Option<T::T>> + Clone,
-    ) {
-        let levels = Vec::from_iter(values.clone().map(|value| i16::from(value.is_some())));
-        let (values, mut column) =
-            (Vec::from_iter(values.flatten()), group.next_column().unwrap().unwrap());
-        column.typed::<T>().write_batch(&values, Some(&levels), None).unwrap();
-        column.close().unwrap();
-    }
-
-    let schema =
-        "message m { optional double price; optional binary city (UTF8); required int64 label; }";
     let codecs = ["uncompressed", "snappy", "gzip(1)", "zstd(1)", "lz4", "lz4_raw"];
     let properties = WriterProperties::builder()
         .set_compression(case.pick(&codecs).parse().unwrap())
@@ -60,17 +46,17 @@ pub(crate) fn parquet(case: &mut Case, records: &[Record]) -> Vec<u8> {
             ]),
         )
         .set_write_batch_size(50)
+        .set_max_row_group_row_count(Some(case.usize(20..900)))
         .set_data_page_row_count_limit(case.usize(50..500));
-    let (schema, properties) =
-        (Arc::new(parse_message_type(schema).unwrap()), Arc::new(properties.build()));
-    let mut writer = SerializedFileWriter::new(Vec::new(), schema, properties).unwrap();
-    for records in records.chunks(case.usize(20..900)) {
-        let mut group = writer.next_row_group().unwrap();
-        write::<DoubleType>(&mut group, records.iter().map(|it| it.price));
-        write::<ByteArrayType>(&mut group, records.iter().map(|it| it.city.map(ByteArray::from)));
-        write::<Int64Type>(&mut group, records.iter().map(|it| Some(it.label)));
-        group.close().unwrap();
-    }
+    let columns: [(_, ArrayRef); 3] = [
+        ("price", Arc::new(Float64Array::from_iter(records.iter().map(|it| it.price)))),
+        ("city", Arc::new(StringArray::from_iter(records.iter().map(|it| it.city)))),
+        ("label", Arc::new(Int64Array::from_iter_values(records.iter().map(|it| it.label)))),
+    ];
+    let batch = RecordBatch::try_from_iter(columns).unwrap();
+    let mut writer =
+        ArrowWriter::try_new(Vec::new(), batch.schema(), Some(properties.build())).unwrap();
+    writer.write(&batch).unwrap();
     writer.into_inner().unwrap()
 }
 
@@ -78,21 +64,21 @@ pub(crate) fn parquet(case: &mut Case, records: &[Record]) -> Vec<u8> {
 fn lines(bytes: &[u8]) -> io::Result<Option<Vec<String>>> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, bytes).unwrap();
-    let Some(mut rows) = Rows::open(file.path())? else { return Ok(None) };
-    let (mut line, mut lines) = (rows.header(), Vec::new());
-    loop {
-        lines.push(String::from_utf8_lossy(&line).into());
-        if rows.read_line(&mut line, 1000)? == 0 {
-            return Ok(Some(lines));
-        }
+    let Some(mut batches) = Batches::open(file.path())? else { return Ok(None) };
+    let (mut row, mut lines) = (Row::default(), vec![batches.names().join(",")]);
+    while batches.advance()? {
+        batches.read(&mut row);
+        let columns = (0..row.width()).map(|at| Vec::from_iter(row.values(at)).join(&b'|'));
+        lines.push(String::from_utf8_lossy(&Vec::from_iter(columns).join(&b',')).into());
     }
+    Ok(Some(lines))
 }
 
 #[test]
-fn each_type_is_written_as_in_a_csv_file() {
+fn each_type_is_spelled_as_in_a_csv_file() {
     let expected = [
-        "int,id,float,double,price,whole,\"city, name\",tags,day,ms,ns,time,uuid,point,nothing,label",
-        "-3,18446744073709551615,0.1,-2.5,12.50,7,\"Zürich, \"\"ZH\"\"\",,2024-01-13,\
+        "int,id,float,double,price,whole,city, name,tags,day,ms,ns,time,uuid,point,nothing,label",
+        "-3,18446744073709551615,0.1,-2.5,12.50,7,Zürich, \"ZH\",1|2,2024-01-13,\
          2024-01-13 09:05:00.25,2024-01-13 09:05:00.25,09:05:00.25,\
          00010203-0405-0607-0809-0a0b0c0d0e0f,,,true",
         ",0,,3,-0.05,,,,,1969-12-31 23:59:59,,,,,,false",
@@ -134,10 +120,4 @@ fn a_changed_value_is_noticed_where_pages_have_checksums() {
     let at = bytes.windows(3).position(|it| it == b"Zug").unwrap();
     bytes[at] = b'B';
     assert!(lines(&bytes).unwrap_err().to_string().contains("checksum"));
-}
-
-#[test]
-fn a_panic_of_the_decoder_is_an_error() {
-    let error = contained::<()>(|| panic!("index {} of 2", 3)).unwrap_err();
-    assert_eq!(error.to_string(), "the Parquet file is damaged: index 3 of 2");
 }
