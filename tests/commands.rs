@@ -136,7 +136,7 @@ fn a_server_is_published_only_once_it_serves_what_it_restored() {
 }
 
 #[test]
-fn a_dead_server_fails_the_job_and_frees_its_trainers() {
+fn a_server_that_ends_in_any_way_takes_the_job_back() {
     for (signal, how) in [
         (Signal::KILL, "was killed by signal 9"),
         (Signal::TERM, "exited with status 0"),
@@ -148,11 +148,10 @@ fn a_dead_server_fails_the_job_and_frees_its_trainers() {
         std::thread::scope(|scope| {
             let waiting = scope.spawn(|| trainer.step());
             process::signal(job.pid("servers/1"), signal);
-            assert!(matches!(waiting.join().unwrap(), Err(sateen_client::Error::Failed(_))));
+            assert!(waiting.join().unwrap().is_err());
         });
-        job.wait().exits(1, &format!("servers/1 {how}; it held the only copy of its shards"));
-        assert!(fs::read_dir(site.path("checkpoints")).unwrap().next().is_none());
-        site.assert_no_process_is_left();
+        job.rewound(1);
+        assert_contains(site.sateen("events job").succeeds(), &format!("servers/1 {how}"));
     }
 }
 

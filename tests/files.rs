@@ -87,11 +87,9 @@ fn a_file_that_cannot_be_read_fails_the_job_with_the_cause() {
     site.write("cut", &parquet(&records)[..1000]);
     site.write("book.xlsx", b"PK\x03\x04\x14\0");
     site.write("words.csv", "a,b,label\n1,2,yes\n2,1,no\n");
-    site.write("quotes.csv", csv(&records) + "1,\"2,0\n3,4\",1\n");
     for (arguments, message) in [
         ("--data a.csv --test b.csv", "b.csv: it lacks the column `b`"),
         ("--data words.csv --test a.csv --positive yes", "a.csv: no label matches --positive"),
-        ("--data quotes.csv", "quotes.csv:2502: a quote is not closed"),
         ("--data a.csv --test *.tsv", "*.tsv: no file matches this pattern"),
         ("--data cut --format parquet", "cut: the Parquet file is damaged: its end is cut off"),
         ("--data book.xlsx", "book.xlsx:1: this line is not UTF-8 text"),

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::harness::process::{self, Paused};
-use crate::harness::{Backend, IDLE, SGD, Site, example, on_both_backends};
+use crate::harness::{Backend, IDLE, SGD, Site, assert_contains, example, on_both_backends};
 
 const TIMEOUT: &str = "coordination.heartbeat_timeout = '4s'\n";
 
@@ -44,10 +44,12 @@ fn a_paused_container_fails_and_one_whose_client_has_ended_does_not(backend: Bac
 }
 
 #[test]
-fn a_paused_server_fails_the_job_instead_of_hanging_it() {
+fn a_paused_server_takes_the_job_back_instead_of_hanging_it() {
     let site = Site::new();
     let job = site.start(2, 1, &[SGD, TIMEOUT]);
     let (trainer, _paused) = (job.trainer(0), Paused::new(job.pid("servers/1")));
     trainer.step().unwrap_err();
-    job.wait().exits(1, "servers/1 was killed after 4s without a heartbeat; it held the only copy");
+    job.rewound(1);
+    let events = site.sateen("events job").succeeds();
+    assert_contains(events, "servers/1 was killed after 4s without a heartbeat");
 }

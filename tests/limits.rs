@@ -103,8 +103,8 @@ fn a_job_has_4096_parameters_4096_sets_of_pieces_and_1024_metrics() {
 fn a_server_bounds_a_part_and_an_answer() {
     let site = Site::new();
     let job = site.start(1, 1, &[SGD, ONE_SHARD]);
-    scalars(&job.reader());
-    job.reader().table("wide", 1024, "default", Init::Zeros).unwrap();
+    scalars(&job.trainer(0));
+    job.trainer(0).table("wide", 1024, "default", Init::Zeros).unwrap();
     with_server(&job, async |server| {
         let pull = async |parts: usize, keys: u64, name: &str| {
             let part = Part { keys: (0..keys).collect(), ..Part::default() };

@@ -14,7 +14,7 @@ const FOUR_MIB: &str = "servers.memory = '1GiB'\nservers.reserved_memory = '1020
 
 /// Stores new rows, `batch` in a step, until that is refused. Returns their number.
 #[track_caller]
-fn fill(trainer: &Job, table: &Table, ids: &[u64], batch: usize) -> usize {
+pub(crate) fn fill(trainer: &Job, table: &Table, ids: &[u64], batch: usize) -> usize {
     let refused = ids.chunks(batch).position(|ids| match count(trainer, table, ids) {
         Ok(()) => false,
         Err(Error::Full(_)) => true,
@@ -92,13 +92,13 @@ fn no_async_server_takes_a_push_that_another_refuses() {
 
 /// All shards' indexes and columns double at about the same number of rows, here just at the limit.
 #[test]
-fn a_server_whose_last_push_took_more_than_expected_can_still_train_and_resume() {
+fn a_server_whose_shards_all_grow_at_once_keeps_to_its_limit_and_can_still_train_and_resume() {
     let (site, ids) = (Site::new(), Vec::from_iter(0..200_000));
     let job = site.start(1, 1, &[SGD, FOUR_MIB]);
     let trainer = job.trainer(0);
     let table = zeros(&trainer, "t", 1, options());
     let rows = fill(&trainer, &table, &ids, 14_000);
-    assert!(memory_used(&job) > 4 << 20);
+    assert!(rows > 0 && memory_used(&job) <= 4 << 20);
     count(&trainer, &table, &ids[..1000]).unwrap();
     drop(trainer);
     job.complete();

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use sateen_client::{Error, Init, Job, Table};
 use serde_json::json;
 
-use crate::harness::{SGD, Site, assert_contains, assert_near, until};
+use crate::harness::{Running, SGD, Site, assert_contains, assert_near, until};
 
 pub(crate) const ASYNC: &str = r#"training.mode = "async""#;
 pub(crate) const MODES: [&str; 2] = [r#"training.mode = "sync""#, ASYNC];
@@ -13,6 +13,12 @@ pub(crate) const MODES: [&str; 2] = [r#"training.mode = "sync""#, ASYNC];
 /// A table of single values that start at zero.
 pub(crate) fn scalars(job: &Job) -> Table {
     job.table("scalars", 1, "default", Init::Zeros).unwrap()
+}
+
+/// The table as a reader has it, after a trainer has created it and gone.
+pub(crate) fn watched_scalars(job: &Running<'_>) -> Table {
+    scalars(&job.trainer(0));
+    scalars(&job.reader())
 }
 
 #[test]
@@ -279,5 +285,5 @@ fn waiting_for_a_trainer_that_never_comes_has_a_limit() {
 fn a_reader_cannot_push() {
     let site = Site::new();
     let job = site.start(1, 1, &[SGD]);
-    assert_contains(scalars(&job.reader()).push(&[1], &[1.0]).unwrap_err(), "only a trainer");
+    assert_contains(watched_scalars(&job).push(&[1], &[1.0]).unwrap_err(), "only a trainer");
 }

@@ -13,7 +13,7 @@ use sateen_model::{
 use sateen_wire::{CallError, MasterStub, Parcel, ServerStub, block_on};
 
 use crate::harness::{Running, SGD, Site, assert_contains, until};
-use crate::parameters::scalars;
+use crate::parameters::{scalars, watched_scalars};
 
 /// A trainer without the client, and so without its care.
 struct Bare {
@@ -109,7 +109,7 @@ fn refusal<T>(outcome: Result<T, CallError>) -> Refusal {
 fn a_repeated_push_or_end_counts_once_in_a_sync_step() {
     let site = Site::new();
     let job = site.start(1, 2, &[SGD]);
-    let table = scalars(&job.reader());
+    let table = watched_scalars(&job);
     let scenario = async {
         let (first, second) = (Bare::join(&job, 0).await, Bare::join(&job, 1).await);
         for _ in 0..2 {
@@ -130,7 +130,7 @@ fn a_repeated_push_or_end_counts_once_in_a_sync_step() {
 fn async_pushes_that_come_again_and_out_of_order_count_once() {
     let site = Site::new();
     let job = site.start(1, 1, &[SGD, r#"training.mode = "async""#]);
-    let table = scalars(&job.reader());
+    let table = watched_scalars(&job);
     let scenario = async {
         let trainer = Bare::join(&job, 0).await;
         for sequence in [2, 0, 2, 1, 0, 1] {
@@ -187,7 +187,7 @@ fn a_new_incarnation_shuts_out_the_old_one_and_its_open_step() {
 fn stale_maps_foreign_shards_and_superseded_masters_are_refused() {
     let site = Site::new();
     let job = site.start(2, 1, &[SGD]);
-    scalars(&job.reader());
+    watched_scalars(&job);
     let scenario = async {
         let bare = Bare::join(&job, 0).await;
         assert_eq!(refusal(bare.send(0, 0, &[bare.part(1, &[1.0])]).await), Refusal::StaleMap);
@@ -205,7 +205,7 @@ fn stale_maps_foreign_shards_and_superseded_masters_are_refused() {
 fn a_server_checks_a_message_itself_and_stores_none_of_a_bad_one() {
     let site = Site::new();
     let job = site.start(1, 1, &[SGD, r#"training.mode = "async""#]);
-    let table = scalars(&job.reader());
+    let table = watched_scalars(&job);
     let scenario = async {
         let bare = Bare::join(&job, 0).await;
         let good = bare.part(0, &[1.0]);
@@ -327,7 +327,7 @@ fn broken_connections_lose_no_update_and_repeat_none() {
     for (mode, expected) in [("sync", 100.0), ("async", 200.0)] {
         let site = Site::new();
         let job = site.start(2, 2, &[SGD, KEEP_DETOUR, &format!("training.mode = {mode:?}")]);
-        let (table, ids) = (scalars(&job.reader()), Vec::from_iter(0..50));
+        let (table, ids) = (watched_scalars(&job), Vec::from_iter(0..50));
         let cuts = make_network_lossy(&job);
         job.train(|trainer| {
             let table = scalars(trainer);

@@ -124,19 +124,18 @@ fn with_pieces_a_resumed_job_goes_on_from_its_checkpoint() {
 }
 
 #[test]
-fn a_line_that_is_no_record_fails_the_job_unless_a_few_may_be_skipped() {
+fn a_line_that_is_no_record_is_reported_and_many_fail_the_job() {
     let site = Site::new();
     let good = records(1, 300, |a, b| format!("{a},{b},{}", u8::from(a > b)));
     for options in ["--epochs 1", "--pieces"] {
         let run = |file: &str| train(&site, &format!("--data {file} {options}"), "");
         site.write("data.csv", format!("{good}1,2\n{good}"));
-        run("data.csv").exits(1, "data.csv:301: expected 3 fields, found 2 (--skip-bad-lines");
-        let warned = run("data.csv --skip-bad-lines");
+        let warned = run("data.csv");
         assert_eq!(warned.err.matches("data.csv:301: expected 3 fields, found 2").count(), 1);
         warned.succeeds();
 
         site.write("data.csv", format!("{good}{}", "1,2,maybe\n".repeat(100)));
-        run("data.csv --skip-bad-lines").exits(1, "are no records; the first is data.csv:301: ");
+        run("data.csv").exits(1, "are no records; the first is data.csv:301: ");
         run("absent.csv").exits(1, "gave up: absent.csv: No such file");
         site.write("data.gz", b"\x1f\x8b\x08");
         run("data.gz").exits(1, "data.gz: the gzip data is cut off or damaged");

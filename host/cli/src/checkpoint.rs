@@ -4,7 +4,7 @@ use std::path::{self, Path};
 
 use sateen_master::Error;
 use sateen_model::Kind;
-use sateen_params::checkpoint::{Checkpoint, SavedParameter};
+use sateen_params::checkpoint::{Checkpoint, ExportError, Manifest, SavedParameter};
 use sateen_wire::Command;
 use serde_json::{Map, Value, json};
 
@@ -21,7 +21,13 @@ pub(crate) fn dispatch(command: CheckpointCommand) -> Result {
         CheckpointCommand::Inspect { dir, json } => inspect(&dir, json),
         CheckpointCommand::Export { dir, file } => {
             let checkpoint = Checkpoint::open(&dir).map_err(Error::bad_input)?;
-            checkpoint.export().map_err(Error::bad_input)?.write(&file).map_err(Error::failed)?;
+            checkpoint.export(&file).map_err(|error| match error {
+                ExportError::Read(error) => Error::bad_input(error),
+                ExportError::Write(error) => Error::failed(error),
+            })?;
+            let (Manifest { step, job, .. }, path) =
+                (checkpoint.manifest(), checkpoint.path().display());
+            output::note(format_args!("exported step {step} of the job `{job}`, from {path}"));
             say(file.display())
         }
     }

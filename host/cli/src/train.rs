@@ -21,7 +21,7 @@ pub(crate) struct TrainArguments {
     test: Vec<PathBuf>,
     /// Train and test on generated clicks instead of files
     #[arg(long, value_name = "ROWS", value_parser = value_parser!(u64).range(1..))]
-    #[arg(conflicts_with_all = ["data", "test", "format", "encoding", "skip_bad_lines", "label", "positive", "ignore", "categorical"])]
+    #[arg(conflicts_with_all = ["data", "test", "format", "encoding", "label", "positive", "ignore", "categorical"])]
     synthetic: Option<u64>,
     /// [default: found from the content]
     #[arg(long)]
@@ -29,9 +29,6 @@ pub(crate) struct TrainArguments {
     /// The encoding of files without a byte-order mark, such as windows-1252 [default: utf-8]
     #[arg(long, value_name = "NAME", value_parser = encoding)]
     encoding: Option<&'static Encoding>,
-    /// Report and skip lines that are no records, if they are at most ten or 1% of all
-    #[arg(long)]
-    skip_bad_lines: bool,
     /// [default: the column named `label`, or else the last]
     #[arg(long, value_name = "COLUMN")]
     label: Option<String>,
@@ -91,7 +88,6 @@ pub(crate) fn train(arguments: TrainArguments) -> Result {
         synthetic,
         format,
         encoding,
-        skip_bad_lines,
         label,
         positive,
         ignore,
@@ -110,17 +106,7 @@ pub(crate) fn train(arguments: TrainArguments) -> Result {
         FormatArgument::Libsvm => Format::Libsvm,
         FormatArgument::Parquet => Format::Parquet,
     });
-    let files = Files {
-        train: data,
-        test,
-        format,
-        encoding,
-        skip_bad_lines,
-        label,
-        positive,
-        ignore,
-        categorical,
-    };
+    let files = Files { train: data, test, format, encoding, label, positive, ignore, categorical };
     let options = Options {
         data: synthetic.map_or(Data::Files(files), |rows| Data::Synthetic { rows }),
         factors: (model == ModelArgument::Fm).then(|| factors.unwrap_or(DEFAULT_FACTORS) as usize),

@@ -11,10 +11,6 @@ use crate::opening::Access;
 use crate::route::{Route, check_finite};
 use crate::{Error, Gradient, Prefetch, Result};
 
-/// In one pull or push.
-const MAX_IDS: usize = 1 << 28;
-/// Of their rows (16 GiB), as in a dense tensor. A few ids of wide rows can ask for any memory.
-const MAX_VALUES: u64 = 1 << 32;
 /// A warm start copies only this many values (16 MiB) at a time.
 const WARM_START_VALUES: usize = 4 << 20;
 
@@ -31,6 +27,12 @@ pub struct Table {
 }
 
 impl Table {
+    /// The most ids in one pull, push or warm start.
+    pub const MAX_IDS: usize = 1 << 28;
+    /// The most values in one pull or push (16 GiB), as in a dense tensor. Without it, a few ids of
+    /// wide rows could ask for any memory.
+    pub const MAX_VALUES: u64 = 1 << 32;
+
     pub(crate) fn declare(
         handle: &Arc<Handle>,
         parameter: Parameter,
@@ -168,11 +170,7 @@ impl Table {
 
     fn check_sizes(&self, ids: &[u64], values: usize) -> Result<()> {
         let (table, count, dim) = (&self.parameter, ids.len(), self.dim());
-        if count > MAX_IDS {
-            return Err(Error::Invalid(format!(
-                "{table}: one call can take at most {MAX_IDS} ids"
-            )));
-        }
+        self.check_ids(count)?;
         if values != count * dim {
             let expected = count * dim;
             return Err(Error::Invalid(format!(
@@ -184,12 +182,28 @@ impl Table {
 
     /// For a pull or a push. A warm start goes in runs, and so can have more values.
     fn check_call(&self, ids: &[u64], values: usize) -> Result<()> {
-        self.check_sizes(ids, values)?;
-        if values as u64 > MAX_VALUES {
-            let table = &self.parameter;
+        self.check_count(ids.len())?;
+        self.check_sizes(ids, values)
+    }
+
+    /// Refuses a pull or a push of so many ids if it would be past a limit, so that a caller need
+    /// not gather them first.
+    pub fn check_count(&self, ids: usize) -> Result<()> {
+        self.check_ids(ids)?;
+        let (table, values, most) =
+            (&self.parameter, ids as u64 * self.dim() as u64, Self::MAX_VALUES);
+        if values > most {
             return Err(Error::Invalid(format!(
-                "{table}: one call can take at most {MAX_VALUES} values, not {values}"
+                "{table}: one call can take at most {most} values, not {values}"
             )));
+        }
+        Ok(())
+    }
+
+    fn check_ids(&self, ids: usize) -> Result<()> {
+        let (table, most) = (&self.parameter, Self::MAX_IDS);
+        if ids > most {
+            return Err(Error::Invalid(format!("{table}: one call can take at most {most} ids")));
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 pub mod kubernetes;
 mod local;
+pub mod machine;
 pub mod pod;
 mod stage;
 
@@ -17,7 +18,7 @@ use sateen_spec::Rotation;
 use sateen_wire::CallError;
 use serde::{Deserialize, Serialize};
 
-pub use local::{GIVES_WAY, Local, LogLine, Logs, SHIM_COMMAND, Stream, machine_memory, run_shim};
+pub use local::{GIVES_WAY, Local, LogLine, Logs, SHIM_COMMAND, Stream, run_shim};
 pub use stage::{pack, remove_folder, stage};
 
 /// Where containers run.

@@ -29,7 +29,7 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use crate::{Cluster, Exit, Launch, Offer, Progress, Signal, Usage};
+use crate::{Cluster, Exit, Launch, Offer, Progress, Signal, Usage, machine};
 use files::Files;
 pub(crate) use logs::log_of;
 pub use logs::{LogLine, Logs, Stream};
@@ -226,7 +226,7 @@ impl Local {
 impl Cluster for Local {
     /// Named nodes are shares of this machine. Without any, it is one that never lacks CPUs.
     fn nodes(&self, named: &[Node]) -> Vec<Offer> {
-        let memory = Some(machine_memory());
+        let memory = Some(machine::physical_memory());
         let whole = Node { name: NODE.into(), rack: NODE.into(), memory, ..Node::default() };
         let nodes = if named.is_empty() { vec![whole] } else { named.to_vec() };
         nodes.into_iter().map(Offer::from).collect()
@@ -285,12 +285,6 @@ impl Cluster for Local {
             sleep(PATROL.max(start.elapsed() * PATROL_REST).min(10 * PATROL)).await;
         }
     }
-}
-
-/// In bytes.
-pub fn machine_memory() -> u64 {
-    let machine = rustix::system::sysinfo();
-    (machine.totalram as u64).saturating_mul(machine.mem_unit.into())
 }
 
 /// Returns when a pipe has no reader left.

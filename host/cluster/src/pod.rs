@@ -84,8 +84,7 @@ fn furnish(dir: &JobDir, is_master: bool, sateen: &Path) -> io::Result<File> {
         fs::create_dir_all(&folder).map_err(at_path(&folder))?;
     }
     // A master's pod that was deleted by force can still be running.
-    let lock = File::create(dir.lock_file()).map_err(at_path(&dir.lock_file()))?;
-    lock.lock().map_err(at_path(&dir.lock_file()))?;
+    let lock = dir.lock()?;
 
     let credentials = Path::new(layout::CREDENTIALS);
     for (link, target) in [

@@ -5,6 +5,7 @@
 //! shard map and the plan of optimizers. The master stores the fleet, and only then shows both to
 //! every server, again and again until it has them. So a successor needs nothing but that record.
 
+mod limits;
 mod lines;
 mod moves;
 mod reports;
@@ -18,6 +19,7 @@ use sateen_model::{Report, ServerId, ShardMap, Switch};
 use sateen_spec::{ActivePlugin, Plan};
 use serde::{Deserialize, Serialize};
 
+pub use limits::{Limits, Pool};
 use lines::Lines;
 pub use lines::PROBATION_STEPS;
 pub use moves::Census;
@@ -86,12 +88,15 @@ pub struct Fleet {
     /// While a checkpoint is saved, no shard is handed over and no optimizer changes.
     #[serde(skip)]
     pub is_saving: bool,
+    /// The memory that servers share, with each node before its machine. Set it before a plan.
+    #[serde(skip)]
+    pub pools: Vec<Pool>,
 }
 
 impl Fleet {
     pub fn new(shards: u32, replicas: u32, plan: Plan) -> Self {
         let (moves, lines) = (Moves::new(shards, replicas), Lines::new(plan));
-        Self { moves, lines, reports: Reports::default(), is_saving: false }
+        Self { moves, lines, reports: Reports::default(), is_saving: false, pools: Vec::new() }
     }
 
     /// Call it on a fleet that another master has stored.
@@ -141,13 +146,22 @@ impl Fleet {
         let mut outcomes = Vec::new();
         self.reports.mind(view);
         let is_ready = |server| self.lines.is_followed_by(self.reports.of(server));
-        let facts = moves::Facts { view, reports: &self.reports, is_ready: &is_ready, now };
+        let (reports, pools) = (&self.reports, &self.pools);
+        let facts = moves::Facts { view, reports, pools, is_ready: &is_ready, now };
         self.moves.plan(&facts, self.is_saving, &mut outcomes);
         if let Some(map) = self.moves.map.as_ref().filter(|_| !self.is_saving) {
             let reports = Vec::from_iter(map.addresses().keys().map(|&it| self.reports.of(it)));
             self.lines.plan(&reports, &mut outcomes);
         }
         outcomes
+    }
+
+    /// The memory that each server in one of the pools may use now.
+    pub fn limits(&self) -> Limits {
+        // A server that has handed over all its shards is about to go, and needs no equal share.
+        let is_idle = |server| self.map().is_some_and(|map| !map.addresses().contains_key(server));
+        let has_idle = self.pools.iter().flat_map(|pool| &pool.servers).any(is_idle);
+        limits::current(&self.pools, &self.reports, has_idle || !self.census().is_settled)
     }
 
     /// When [`Self::plan`] must be called again, even if nothing has happened.

@@ -2,6 +2,7 @@
 //!
 //! A move adds a copy and then hands the shard over. The old copies stay as backups until all moves
 //! are done, so a new server that dies midway costs nothing, and going back copies nothing.
+//! Only where servers share a memory that is too small for both does each old copy go at once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::reports::Reports;
 use crate::room::Room;
 use crate::target::{Target, target};
-use crate::{Outcome, View};
+use crate::{Outcome, Pool, View};
 
 /// A missing server has this long to come back before others take its copies, which would
 /// otherwise move twice.
@@ -35,6 +36,7 @@ pub struct Census {
 pub(crate) struct Facts<'a> {
     pub(crate) view: &'a View,
     pub(crate) reports: &'a Reports,
+    pub(crate) pools: &'a [Pool],
     /// Whether a server has the optimizers, and so can be given shards.
     pub(crate) is_ready: &'a dyn Fn(ServerId) -> bool,
     pub(crate) now: Duration,
@@ -148,11 +150,12 @@ impl Moves {
                 facts.reports.of(it).is_some_and(|it| it.standing.epoch == map.epoch())
             };
             let is_heard = map.addresses().keys().all(has_map);
-            self.census.full = self.begin_copies(&mut holders, target, facts);
+            let mut room = Room::new(&holders, target, facts.reports, facts.pools);
+            self.census.full = self.begin_copies(&mut holders, target, &mut room, facts);
             if is_heard && !is_saving {
                 self.hand_over(&mut holders, target);
             }
-            self.drop_surplus(&mut holders, target);
+            self.drop_surplus(&mut holders, target, room.is_tight());
             (self.census.to_copy, self.census.copies_in_all) =
                 (self.lacking(&holders, target), *copies_in_all);
             let is_there = |(it, to): (&Holders, &Vec<_>)| {
@@ -244,6 +247,7 @@ impl Moves {
         &self,
         all: &mut [Holders],
         target: &Target,
+        room: &mut Room<'_>,
         facts: &Facts<'_>,
     ) -> Option<ServerId> {
         let (mut sending, mut taking, mut full) = (BTreeSet::new(), BTreeSet::new(), None);
@@ -256,7 +260,6 @@ impl Moves {
         }
         let mut order = Vec::from_iter((0..all.len()).filter(|&it| all[it].learner.is_none()));
         order.sort_by_key(|&shard| all[shard].copies.len().min(self.replicas));
-        let room = Room::new(all, target, facts.reports);
         for shard in order {
             let holders = &mut all[shard];
             if facts.reports.of(holders.owner()).is_none() {
@@ -271,6 +274,9 @@ impl Moves {
                 }
                 if !room.takes(server, shard, holders.copies.len() < self.replicas) {
                     full = Some(server);
+                    continue;
+                }
+                if !room.borrow(server, shard) {
                     continue;
                 }
                 holders.learner = Some(Learner { server, since: self.next_epoch() });
@@ -296,14 +302,17 @@ impl Moves {
         });
     }
 
-    /// Once nothing else is left to do, or can be done.
-    fn drop_surplus(&self, all: &mut [Holders], target: &Target) {
+    /// Once nothing else is left to do, or can be done, or else as soon as may be if memory `is_tight`.
+    fn drop_surplus(&self, all: &mut [Holders], target: &Target, is_tight: bool) {
         let is_done = |holders: &Holders, wanted: &Vec<ServerId>| {
             wanted.first() == Some(&holders.owner())
                 && wanted.iter().all(|it| holders.copies.contains(it))
         };
         let is_stuck = self.census.full.is_some() && all.iter().all(|it| it.learner.is_none());
-        if is_stuck || all.iter().zip(target).all(|(holders, wanted)| is_done(holders, wanted)) {
+        if is_tight
+            || is_stuck
+            || all.iter().zip(target).all(|(holders, wanted)| is_done(holders, wanted))
+        {
             for (holders, wanted) in all.iter_mut().zip(target) {
                 if wanted.len() == self.replicas && is_done(holders, wanted) {
                     holders.copies.retain(|it| wanted.contains(it));

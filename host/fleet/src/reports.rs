@@ -31,6 +31,16 @@ impl Reports {
         self.0.get(&server)?.0.as_ref()
     }
 
+    pub(crate) fn used(&self, server: ServerId) -> u64 {
+        self.of(server).map_or(0, |report| report.memory_used)
+    }
+
+    /// In bytes.
+    pub(crate) fn largest_shard(&self) -> u64 {
+        let reports = self.0.values().filter_map(|(report, _)| report.as_ref());
+        reports.flat_map(|report| report.sizes.values().copied()).max().unwrap_or(0)
+    }
+
     pub(crate) fn is_silent(&self, server: ServerId) -> bool {
         self.0.get(&server).is_some_and(|(_, ticks)| *ticks > TICKS)
     }

@@ -178,7 +178,11 @@ impl Master {
         let failed = |error: std::io::Error| Refusal::Failed(error.to_string());
         self.cluster.keep_secret(&name, value).await.map_err(failed)?;
         let changed = match value {
-            Some(value) => files.set(&name, value),
+            Some(value) => {
+                let (files, name, value) = (files.clone(), name.clone(), value.to_vec());
+                let set = crate::master::off_thread(move || files.set(&name, &value));
+                set.await.map_err(std::io::Error::other)
+            }
             None if names.contains(&name) => files.remove(&name),
             None => Ok(()),
         };

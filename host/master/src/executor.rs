@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sateen_cluster::{Exit, Launch, Progress};
@@ -14,7 +15,7 @@ use sateen_coord::{Records, StateLog};
 use sateen_model::{ContainerId, LaunchId, Request, Trainer};
 use sateen_spec::{Group, SERVERS, var, write_versioned};
 use sateen_wire::Attempts;
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, Notify};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
@@ -34,14 +35,16 @@ pub(crate) struct Executor {
     /// There may be something to store, and there was.
     unstored: Notify,
     stored: Notify,
+    /// Held while the status is written, so that an earlier one cannot replace the last.
+    writing_status: Arc<Mutex<()>>,
 }
 
 impl Executor {
     pub(crate) fn new(master: Rc<Master>) -> Rc<Self> {
         let groups =
             master.stored.job.all_groups().map(|group| (group.name.clone(), group)).collect();
-        let (outbox, unstored, stored) = Default::default();
-        let this = Rc::new(Self { master, groups, outbox, unstored, stored });
+        let (outbox, unstored, stored, writing_status) = Default::default();
+        let this = Rc::new(Self { master, groups, outbox, unstored, stored, writing_status });
         // It goes on after the job's end, to answer late commands.
         spawn_local(this.clone().reconcile());
         this
@@ -89,7 +92,13 @@ impl Executor {
         }
         let shards = master.last_shards.take();
         let status = Status { state, activity: None, supervised: false, shards, ..master.status() };
-        write_versioned(&master.dir.status_file(), &status)
+        self.write_status(status).await.map_err(io::Error::other)
+    }
+
+    async fn write_status(&self, status: Status) -> Result<(), String> {
+        let (file, turn) =
+            (self.master.dir.status_file(), self.writing_status.clone().lock_owned().await);
+        off_thread(move || (write_versioned(&file, &status), drop(turn)).0).await
     }
 
     /// Plans whenever something has happened or a deadline has come.
@@ -183,7 +192,7 @@ impl Executor {
         loop {
             self.stored.notified().await;
             if master.tenure.claim.won().await.is_ok()
-                && let Err(error) = write_versioned(&master.dir.status_file(), &master.status())
+                && let Err(error) = self.write_status(master.status()).await
             {
                 tracing::warn!("cannot record the status: {error}");
             }

@@ -95,6 +95,8 @@ impl Master {
         self.durable().await;
         let server = ServerStub::connect(&map.addresses()[&id], &self.credentials).await?;
         server.order::<()>(self.tenure.epoch, &follow).await?;
+        let limit = Order::Limit(self.book.borrow().fleet.limits().of(id));
+        server.order::<()>(self.tenure.epoch, &limit).await?;
         let filled = server.order(self.tenure.epoch, &fill);
         match checkpoint {
             Some(it) => self.lending(id, it.path(), &it.files_of(&shards), filled).await,

@@ -21,6 +21,7 @@ const STORE_STEP_EVERY: Duration = Duration::from_secs(2);
 impl Master {
     /// Part of each plan.
     pub(crate) fn plan_fleet(&self, view: View) {
+        self.share_memory(&view);
         if !self.planner.borrow().is_serving() {
             return;
         }
@@ -98,10 +99,13 @@ impl Master {
         }
         let fleet = &mut self.book.borrow_mut().fleet;
         let is_on_probation = fleet.optimizers().lines.values().any(|line| line.stack.len() > 1);
+        let has_freed =
+            fleet.report(from).is_some_and(|last| last.memory_used > report.memory_used);
         // Most reports only show that a server lives, and are not worth a plan.
         if fleet.report(from).is_none_or(|last| last.standing != report.standing)
             || !fleet.census().is_settled
             || (is_on_probation && has_stepped)
+            || (has_freed && self.links.limits.borrow().is_uneven)
         {
             self.touch();
         }

@@ -1,7 +1,7 @@
 //! Stores a job in its folder, and starts its master.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
@@ -59,8 +59,7 @@ impl Prepared {
         if dir.deployment_file().exists() {
             Control::open(dir.clone(), sateen).await?.make_way(&warn).await?;
         }
-        let lock = File::create(dir.lock_file()).map_err(at_path(&dir.lock_file()))?;
-        lock.lock()?;
+        let lock = dir.lock()?;
         let control = Control::new(dir.clone(), sateen);
         if !control.cluster.running().is_empty() || dir.deployment_file().exists() {
             let name = &job.name;

@@ -21,6 +21,7 @@ mod links;
 mod master;
 mod masterless;
 mod measure;
+mod memory;
 mod pairs;
 mod periodic;
 mod planner;

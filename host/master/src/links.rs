@@ -1,12 +1,12 @@
-//! Keeps a connection to each server, which shows it the stored shard map and plan of optimizers,
-//! and brings its reports.
+//! Keeps a connection to each server, which shows it the stored shard map, the plan of optimizers
+//! and its share of memory, and brings its reports.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::rc::Rc;
 
-use sateen_fleet::View;
+use sateen_fleet::{Limits, View};
 use sateen_model::{Epoch, Refusal, ServerId, ShardMap};
 use sateen_spec::Plan;
 use sateen_wire::{Attempts, CallError, Order, ServerStub};
@@ -19,6 +19,7 @@ use crate::master::Master;
 #[derive(Default)]
 pub(crate) struct Links {
     plan: watch::Sender<Plan>,
+    pub(crate) limits: watch::Sender<Limits>,
     tasks: RefCell<BTreeMap<ServerId, JoinHandle<()>>>,
 }
 
@@ -27,6 +28,7 @@ pub(crate) struct Snapshot {
     view: View,
     map: Result<ShardMap, Refusal>,
     plan: Plan,
+    limits: Limits,
 }
 
 impl Master {
@@ -37,10 +39,16 @@ impl Master {
             false => Refusal::Failed("the servers are not ready".into()),
         };
         let map = fleet.map().filter(|_| planner.is_serving()).cloned().ok_or_else(why);
-        Snapshot { view: planner.view(), map, plan: fleet.optimizers().clone() }
+        Snapshot {
+            view: planner.view(),
+            map,
+            plan: fleet.optimizers().clone(),
+            limits: fleet.limits(),
+        }
     }
 
-    pub(crate) fn show(self: &Rc<Self>, Snapshot { view, map, plan }: Snapshot) {
+    pub(crate) fn show(self: &Rc<Self>, Snapshot { view, map, plan, limits }: Snapshot) {
+        self.links.limits.send_if_modified(|old| std::mem::replace(old, limits) != *old);
         match map {
             Ok(map) => self.router.offer(map),
             Err(why) => self.router.abandon(why),
@@ -92,7 +100,18 @@ impl Master {
                 let _ = plans.changed().await;
             }
         };
+        let limits = async {
+            let (mut limits, mut told) = (self.links.limits.subscribe(), None);
+            loop {
+                let limit = limits.borrow_and_update().of(id);
+                if told.replace(limit) != Some(limit) {
+                    server.order::<()>(epoch, &Order::Limit(limit)).await?;
+                }
+                let _ = limits.changed().await;
+            }
+        };
         tokio::select! {
+            ended = limits => ended,
             ended = reports => ended,
             ended = maps => ended,
             ended = plans => ended,

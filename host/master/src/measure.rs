@@ -84,8 +84,10 @@ impl Master {
         let holding = |server| {
             let (report, (owned, copies)) =
                 (fleet.report(server)?, counts.remove(&server).unwrap_or_default());
-            let (used_bytes, limit_bytes, load) =
-                (report.memory_used, report.memory_limit, report.load);
+            // The limit in a report can be older than the last change to the servers' shares.
+            let most = report.host.as_ref().map_or(report.memory_limit, |host| host.most_bytes);
+            let limit_bytes = self.links.limits.borrow().of(server).min(most);
+            let (used_bytes, load) = (report.memory_used, report.load);
             Some((
                 planner.server(server)?.instance,
                 Holding { owned, copies, used_bytes, limit_bytes, load },

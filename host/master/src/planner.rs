@@ -8,6 +8,7 @@ mod ending;
 mod group;
 mod instance;
 mod mail;
+mod memory;
 mod nodes;
 mod placing;
 mod report;

@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::control::has_ended;
 use crate::executor::Executor;
-use crate::master::{Master, Tenure};
+use crate::master::{Master, Tenure, off_thread};
 use crate::planner::Input;
 use crate::service::Service;
 use crate::stores::{self, Stores};
@@ -168,6 +168,10 @@ impl Candidate<'_> {
 
         let (address, commanders_gone) =
             (listener.address().to_owned(), listener.commanders_gone());
+        // Before any launch, since a container that finds no address takes the job for over.
+        if master.leads() {
+            write_address(dir, &address).await?;
+        }
         let shared = master.clone();
         spawn_local(serve_master(listener, move || Service::new(shared.clone())));
         let (fence, executor) = (log.fence().clone(), Executor::new(master.clone()));
@@ -209,12 +213,17 @@ impl Candidate<'_> {
     }
 }
 
+async fn write_address(dir: &JobDir, address: &str) -> io::Result<()> {
+    let (file, address) = (dir.address_file(), address.to_owned());
+    off_thread(move || write_atomically(&file, address.as_bytes())).await.map_err(io::Error::other)
+}
+
 /// Writes it again if need be, since a master that was paused just before can still write its own.
 async fn keep_address(master: &Master, address: &str) -> io::Error {
     loop {
         if master.dir.master_address().as_deref() != Some(address)
             && master.tenure.claim.won().await.is_ok()
-            && let Err(error) = write_atomically(&master.dir.address_file(), address.as_bytes())
+            && let Err(error) = write_address(&master.dir, address).await
         {
             return error;
         }

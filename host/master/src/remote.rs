@@ -118,7 +118,9 @@ impl Remote {
     }
 
     fn is_starting(&self) -> bool {
-        File::open(Self::start_lock(&self.dir)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+        File::open(Self::start_lock(&self.dir)).is_ok_and(|lock| {
+            matches!(lock.try_lock_shared(), Err(std::fs::TryLockError::WouldBlock))
+        })
     }
 
     async fn standing(&self) -> Result<Standing, Error> {

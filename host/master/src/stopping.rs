@@ -1,6 +1,6 @@
 //! Stopping a job from outside, whatever is left of its masters.
 
-use std::fs::{self, File};
+use std::fs;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -64,12 +64,12 @@ impl Control {
     /// Where all masters have died, tries to have a new one stop the job in order, so that what it
     /// has learned is saved and its end is recorded. It fails if servers are left with the model.
     pub async fn rescue(&self) -> Result<(), Error> {
-        if self.remote.is_some() {
+        if self.remote.is_some() || has_ended(&self.dir) {
             return Ok(());
         }
+        let lock = self.dir.lock()?;
         let launch = async {
-            let lock = File::open(self.dir.lock_file())?;
-            lock.lock()?;
+            let _lock = lock;
             let is_due = !has_ended(&self.dir) && !self.is_supervised();
             if is_due {
                 self.launch_master(&self.dir.stored_job()?.job, Role { slot: 0, rescues: true })
@@ -108,7 +108,10 @@ impl Control {
     /// Does what no master did.
     async fn clean_up(&self, force: bool, warn: impl Fn(String)) -> Result<(), Error> {
         // Keeps a new run of the job out. One that has begun already is not ours to end.
-        let lock = File::open(self.dir.lock_file()).and_then(|lock| lock.lock().map(|()| lock));
+        let lock = self
+            .dir
+            .lock()
+            .inspect_err(|error| warn(format!("cannot keep a new run out: {error}")));
         if self.is_supervised() {
             return Ok(());
         }

@@ -47,7 +47,7 @@ pub use refusal::Refusal;
 pub use roster::{Closing, Reply, Request, Review, Switch, Take};
 pub use setting::Setting;
 pub use sharding::{MAX_SHARDS, Sharding, mix};
-pub use standing::{Append, Extent, Failure, Report, Standing};
+pub use standing::{Append, Appended, Extent, Failure, Host, Report, Standing};
 pub use step::{Mode, Position, Progress};
 pub use storage::Storage;
 pub use text::{printable, printable_json};

@@ -32,6 +32,25 @@ pub struct Extent {
     pub received: u64,
 }
 
+/// The answer to a message of [`Append`]s.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Appended {
+    /// One for each append, which is `None` if that was stale.
+    pub extents: Vec<Option<Extent>>,
+    /// The bytes by which shards can still grow on the server that answers.
+    pub room: u64,
+}
+
+/// What a server has found out about the memory where it runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    /// Servers that have the same one run on one kernel, whatever their nodes are called.
+    pub machine: String,
+    pub machine_bytes: u64,
+    /// The highest limit that this server could have, were it alone there.
+    pub most_bytes: u64,
+}
+
 /// What the master acts on, and so hears of at once.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Standing {
@@ -65,9 +84,10 @@ pub struct Report {
     pub standing: Standing,
     /// The job's, if it owns the roster.
     pub step: Option<u64>,
-    /// The bytes of its rows, slots and staged pushes, and the most that it takes.
+    /// The bytes of all that grows with the model, and the most that it takes.
     pub memory_used: u64,
     pub memory_limit: u64,
+    pub host: Option<Host>,
     /// The bytes of each shard that it owns.
     pub sizes: BTreeMap<ShardId, u64>,
     /// The share of their recent time that its threads spent on shards.

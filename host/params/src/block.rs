@@ -1,10 +1,10 @@
 //! One shard's share of one parameter, of either kind.
 
+mod footprint;
 mod frozen;
 mod increment;
 mod slots;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sateen_model::{Layout, Refusal, Slot, SlotId, VersionId};
@@ -18,6 +18,7 @@ use crate::shard::Change;
 use crate::table::Table;
 use crate::worker::{Attempt, Halt, Kernel, Update};
 use crate::{ApplyError, Schema};
+pub(crate) use footprint::ALLOCATION_BYTES;
 use frozen::Frozen;
 pub(crate) use frozen::run_keys;
 use increment::Increment;
@@ -40,11 +41,12 @@ pub(crate) struct Block {
     pub(crate) ids: Vec<SlotId>,
     pub(crate) counts: Counts,
     /// While it is saved.
-    pub(crate) frozen: Option<Frozen>,
+    pub(crate) frozen: Option<Box<Frozen>>,
     /// While the job saves increments.
-    increment: Option<Increment>,
-    /// As the budget has them.
+    increment: Option<Box<Increment>>,
+    /// Its bytes and those of its next step of growth, as the budget has them.
     bytes: u64,
+    leap: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -52,54 +54,59 @@ pub(crate) struct Counts {
     /// The parameter's updates under all versions of its optimizer, as this shard knows them.
     pub(crate) updates: u64,
     /// Those before an update count began, by its origin.
-    uncounted: BTreeMap<VersionId, u64>,
+    uncounted: Vec<(VersionId, u64)>,
     /// A checkpoint has given the parameter values.
     pub(crate) is_restored: bool,
 }
 
+impl Counts {
+    /// The updates before the count of `layout` began, if it has.
+    fn before(&self, layout: &Layout) -> Option<u64> {
+        self.uncounted.iter().find(|(origin, _)| *origin == layout.origin).map(|it| it.1)
+    }
+}
+
 pub(crate) enum Values {
-    Table(Table),
+    Table(Box<Table>),
     Dense(Dense),
 }
 
 impl Block {
     pub(crate) fn new(schema: &Arc<Schema>) -> Self {
         let Schema { parameter, lineup, .. } = &**schema;
-        let table = parameter.is_table().then(|| Values::Table(Table::new(parameter)));
+        let table = parameter.is_table().then(|| Values::Table(Table::new(parameter).into()));
         let values = table.unwrap_or_else(|| Values::Dense(Dense::default()));
-        let (layout, (slots, ids, frozen, increment, bytes)) = (lineup.top(), Default::default());
-        let counts =
-            Counts { updates: 0, uncounted: [(layout.origin, 0)].into(), is_restored: false };
-        let mut block =
-            Self { schema: schema.clone(), values, slots, ids, counts, frozen, increment, bytes };
+        let layout = lineup.top();
+        let counts = Counts { updates: 0, uncounted: vec![(layout.origin, 0)], is_restored: false };
+        let mut block = Self {
+            schema: schema.clone(),
+            values,
+            slots: Vec::with_capacity(layout.slots.len()),
+            ids: Vec::with_capacity(layout.ids.len()),
+            counts,
+            frozen: None,
+            increment: None,
+            bytes: 0,
+            leap: 0,
+        };
         block.arrange(&layout.ids, &layout.slots);
         block
     }
 
     /// The update count that the version of `layout` has for update number `updates`.
     pub(crate) fn count(&mut self, layout: &Layout, updates: u64) -> u64 {
-        let Counts { updates: all, uncounted, .. } = &mut self.counts;
-        let uncounted = uncounted.entry(layout.origin).or_insert(all.saturating_sub(1));
+        let uncounted = self.counts.before(layout).unwrap_or_else(|| {
+            let uncounted = self.counts.updates.saturating_sub(1);
+            self.counts.uncounted.push((layout.origin, uncounted));
+            uncounted
+        });
         // In async mode, the rest of a push can come after a swap.
-        updates.saturating_sub(*uncounted).max(1)
+        updates.saturating_sub(uncounted).max(1)
     }
 
     /// The update count that the version of `layout` has reached.
     pub(crate) fn counted(&self, layout: &Layout) -> u64 {
-        let Counts { updates, uncounted, .. } = &self.counts;
-        uncounted.get(&layout.origin).map_or(0, |&uncounted| updates.saturating_sub(uncounted))
-    }
-
-    /// Tells `memory` what this has gained or lost.
-    pub(crate) fn recount(&mut self, memory: &mut Reservation) {
-        let bytes = match &self.values {
-            Values::Table(table) => table.bytes(),
-            Values::Dense(dense) => dense.len() * (1 + self.slots.len()) * size_of::<f32>(),
-        } as u64;
-        if bytes != self.bytes {
-            memory.add(bytes);
-            memory.give_back(std::mem::replace(&mut self.bytes, bytes));
-        }
+        self.counts.before(layout).map_or(0, |it| self.counts.updates.saturating_sub(it))
     }
 
     pub(crate) fn table(&self) -> Option<&Table> {
@@ -245,7 +252,7 @@ impl Block {
         }
         journal.add(|| Change::removed(&self.schema.parameter, ids));
         self.preserve(ids, memory);
-        self.note_removed(ids);
+        self.note_removed(ids, memory.budget());
         if let Values::Table(table) = &mut self.values {
             table.remove(ids);
         }
@@ -259,9 +266,8 @@ impl Block {
         memory: &mut Reservation,
         journal: &mut Journal,
     ) {
-        let Values::Table(Table { index, usage: Some(usage), .. }) = &mut self.values else {
-            return;
-        };
+        let Values::Table(table) = &mut self.values else { return };
+        let Table { index, usage: Some(usage), .. } = &mut **table else { return };
         let lifetime = self.schema.parameter.storage().evict_after;
         let oldest = lifetime.map_or(0, |lifetime| steps.saturating_sub(lifetime));
         let excess = (index.len() as u64).saturating_sub(max_rows) as usize;

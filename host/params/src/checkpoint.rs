@@ -12,6 +12,7 @@ mod rename;
 mod restore;
 mod series;
 mod shard_file;
+mod sorter;
 mod write;
 
 use std::path::{Path, PathBuf};
@@ -19,7 +20,7 @@ use std::{fmt, io};
 
 use sateen_model::ShardId;
 
-pub use export::Export;
+pub use export::ExportError;
 pub use folder::Pending;
 pub use manifest::{Contents, Manifest, SavedParameter};
 pub(crate) use series::Saving;

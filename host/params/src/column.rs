@@ -35,6 +35,24 @@ impl Column {
         self.chunks.first().map_or(0, |chunk| self.chunks.len() * chunk.len() * LINE_BYTES)
     }
 
+    /// The most bytes that its next step of growth takes.
+    pub(crate) fn leap(&self) -> usize {
+        self.chunks.first().map_or(0, |chunk| chunk.len() * LINE_BYTES)
+    }
+
+    /// The bytes that it takes to go from room for `from` rows to room for `to`. A first chunk that
+    /// is replaced gives nothing back, since the allocator may find no use for the hole.
+    pub(crate) fn growth(&self, from: usize, to: usize) -> usize {
+        let [old, new] = [from, to].map(|rows| self.chunk_lines(rows) * LINE_BYTES);
+        let chunks = |rows: usize| rows.div_ceil(1 << self.shift);
+        chunks(to) * new - if old == new { chunks(from) * old } else { 0 }
+    }
+
+    /// The length of each chunk while there are so many `rows`.
+    fn chunk_lines(&self, rows: usize) -> usize {
+        (rows.next_power_of_two().min(1 << self.shift) * self.row_bytes).div_ceil(LINE_BYTES)
+    }
+
     /// The row's chunk, and its place there.
     #[inline(always)]
     fn place(&self, row: Row) -> (usize, usize) {
@@ -122,8 +140,7 @@ impl Column {
 
     /// Only the first chunk grows by steps, so that a small table stays small on every shard.
     pub(crate) fn make_room(&mut self, rows: usize) {
-        let first = rows.next_power_of_two().min(1 << self.shift);
-        let lines = (first * self.row_bytes).div_ceil(LINE_BYTES);
+        let lines = self.chunk_lines(rows);
         if let [first] = &mut self.chunks[..]
             && first.len() < lines
         {

@@ -5,7 +5,11 @@ use std::mem;
 
 use sateen_model::{SLICE_VALUES, Slot};
 
+use crate::block::ALLOCATION_BYTES;
 use crate::worker::{Attempt, Halt, Kernel, Stored};
+
+/// The first node of the tree of slices, which has room for eleven.
+const NODE_BYTES: usize = 384;
 
 /// Each slice's columns, by its number.
 #[derive(Default)]
@@ -39,6 +43,12 @@ impl Dense {
     pub(crate) fn len(&self) -> usize {
         let last = self.0.last_key_value();
         last.map_or(0, |(_, columns)| (self.0.len() - 1) * SLICE_VALUES + columns[0].len())
+    }
+
+    /// The bytes of so many `columns`, with their bookkeeping.
+    pub(crate) fn bytes(&self, columns: usize) -> usize {
+        let lists = self.0.len() * (1 + columns) * (size_of::<Vec<f32>>() + ALLOCATION_BYTES);
+        self.len() * columns * size_of::<f32>() + lists + self.0.len().min(1) * NODE_BYTES
     }
 
     /// Each slice, all of which are held, is one batch.

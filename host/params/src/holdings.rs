@@ -9,6 +9,7 @@ mod rooms;
 mod saving;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use sateen_model::{
@@ -16,6 +17,7 @@ use sateen_model::{
     ServerId, ShardId, Sharding, Stamp, Standing,
 };
 
+use crate::log::Log;
 use crate::replica::{Replica, State};
 use crate::roster::Roster;
 use crate::schema::Schemas;
@@ -54,6 +56,8 @@ pub struct Holdings {
     peers: Peers,
     rooms: Mutex<Rooms>,
     followed: Mutex<Followed>,
+    /// The turns that shards have had at being written, in all saves.
+    save_turns: AtomicU64,
 }
 
 impl Holdings {
@@ -61,17 +65,19 @@ impl Holdings {
     pub fn new(id: ServerId, mode: Mode, seed: u64, sharding: Sharding, memory: u64) -> Self {
         let budget = Budget::new(memory);
         let roster = Roster::new(mode, &[], &Position::default());
+        let log = |id| Log::new(id).counted_in(&budget, sharding);
         Self {
             shards: sharding
                 .shards()
-                .map(|it| Replica::new(it, Shard::new(it, sharding, &budget)))
+                .map(|it| Replica::new(log(it), Shard::new(it, sharding, &budget)))
                 .collect(),
-            roster: Replica::new(sharding.roster(), roster),
+            roster: Replica::new(log(sharding.roster()), roster),
             safeguards: Safeguards::ALL,
             schemas: Schemas { seed, ..Schemas::default() },
             peers: Peers::default(),
             rooms: Mutex::default(),
             followed: Mutex::default(),
+            save_turns: AtomicU64::default(),
             id,
             mode,
             sharding,
@@ -94,6 +100,10 @@ impl Holdings {
 
     pub fn sharding(&self) -> Sharding {
         self.sharding
+    }
+
+    pub fn budget(&self) -> &Budget {
+        &self.budget
     }
 
     pub fn schema(&self, id: ParameterId) -> Result<Arc<Schema>, Refusal> {
@@ -264,12 +274,11 @@ impl Holdings {
         let owned =
             self.sharding.shards().zip(&self.shards).filter(|(id, _)| self.is_serving(*id).is_ok());
         let sizes = owned.map(|(id, replica)| (id, replica.bytes())).collect();
-        let (memory_used, memory_limit) = self.budget.usage();
         Report {
             standing: self.standing(),
             step: self.step(),
-            memory_used,
-            memory_limit,
+            memory_used: self.budget.used(),
+            memory_limit: self.budget.limit(),
             sizes,
             ..Report::default()
         }

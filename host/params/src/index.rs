@@ -153,6 +153,21 @@ impl Index {
         self.buckets * size_of::<Bucket>() + size_of_val(&self.directory[..])
     }
 
+    /// The bytes that the new `ids` add, if they come after so many `others` of any hashes.
+    pub(crate) fn growth(&self, ids: &[u64], others: usize) -> usize {
+        let mut numbers = Vec::from_iter(ids.iter().map(|&id| self.segment_of(mix(id))));
+        numbers.sort_unstable();
+        let growth = |same: &[usize]| {
+            let segment = &self.segments[same[0]];
+            let before = segment.len + (others >> segment.depth);
+            let [old, new] = [before, before + same.len()]
+                .map(|len| len.div_ceil(MOST_TAKEN).next_power_of_two().max(segment.lines.len()));
+            // A full segment is split where it is, and a smaller one is replaced.
+            new - if old == new || old >= CHUNK_LINES { old } else { 0 }
+        };
+        numbers.chunk_by(|a, b| a == b).map(growth).sum::<usize>() * size_of::<Bucket>()
+    }
+
     #[inline(always)]
     fn segment_of(&self, hash: u64) -> usize {
         self.directory[hash as usize & (self.directory.len() - 1)] as usize

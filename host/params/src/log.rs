@@ -10,17 +10,21 @@
 mod lesson;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use sateen_model::{Append, Epoch, Extent, Holders, Refusal, ServerId, ShardId};
+use sateen_model::{Append, Epoch, Extent, Holders, Refusal, ServerId, ShardId, Sharding};
 
+use crate::budget::{Budget, Reservation};
 use lesson::Lesson;
 
 /// An entry's length, and whether it is only for a learner.
 const HEAD_BYTES: usize = 9;
 /// A learner that is still being sent the shard holds up updates only once it is this far behind.
 const LEARNER_SLACK: u64 = 16 << 20;
-/// A log that has been longer gives its memory back.
-const KEPT_CAPACITY: usize = 1 << 20;
+/// A log that has been longer gives its memory back. All logs together keep no more than a share of
+/// the server's limit.
+const KEPT_CAPACITY: u64 = 1 << 20;
+const KEPT_SHARE: u64 = 64;
 
 /// Stands for all that a shard's owner had done when it was issued.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,11 +62,24 @@ pub(crate) struct Log {
     /// The backups that a new owner has not heard from.
     awaited: BTreeSet<ServerId>,
     lesson: Option<Lesson>,
+    /// The capacity of `bytes`, and the number of the job's shards.
+    memory: Option<(Reservation, u64)>,
 }
 
 impl Log {
     pub(crate) fn new(shard: ShardId) -> Self {
         Self { shard, ..Self::default() }
+    }
+
+    pub(crate) fn counted_in(self, budget: &Arc<Budget>, sharding: Sharding) -> Self {
+        Self { memory: Some((Reservation::empty(budget), sharding.count() as u64)), ..self }
+    }
+
+    fn recount(&mut self) {
+        let bytes = self.bytes.capacity() as u64;
+        if let Some((memory, _)) = self.memory.as_mut().filter(|(it, _)| it.bytes() != bytes) {
+            memory.resize(memory.bytes(), bytes);
+        }
     }
 
     /// Takes the role that `holders` give to `own`. Returns whether the contents must be dropped.
@@ -83,7 +100,8 @@ impl Log {
         let is_other = role != self.role || self.term == Epoch::default();
         let is_void = is_other && matches!(role, Role::None | Role::Learner { .. });
         if is_void {
-            *self = Self::new(self.shard);
+            *self = Self { memory: self.memory.take(), ..Self::new(self.shard) };
+            self.recount();
         }
         self.role = role;
         if std::mem::replace(&mut self.term, holders.term) != holders.term {
@@ -156,6 +174,7 @@ impl Log {
             self.bytes.push(is_for_learner.into());
             self.bytes.extend_from_slice(entry);
             self.end = self.received();
+            self.recount();
         }
     }
 
@@ -180,8 +199,12 @@ impl Log {
         let to = to.clamp(self.base, self.end);
         self.bytes.drain(..(to - self.base) as usize);
         self.base = to;
-        if self.bytes.is_empty() {
-            self.bytes.shrink_to(KEPT_CAPACITY);
+        let share =
+            self.memory.as_ref().map(|(it, shards)| it.budget().limit() / KEPT_SHARE / shards);
+        let kept = share.map_or(KEPT_CAPACITY, |share| share.min(KEPT_CAPACITY)) as usize;
+        if self.bytes.len() <= self.bytes.capacity() / 4 {
+            self.bytes.shrink_to(kept.max(2 * self.bytes.len()));
+            self.recount();
         }
     }
 
@@ -244,6 +267,7 @@ impl Log {
         self.bytes.extend_from_slice(
             known.and_then(|known| append.bytes.get(known as usize..)).unwrap_or_default(),
         );
+        self.recount();
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
-use sateen_model::{Append, Extent, Holders, Refusal, ServerId, ShardId};
+use sateen_model::{Append, Extent, Holders, Refusal, ServerId};
 
 use crate::journal::Journal;
 use crate::log::{Log, Receipt};
@@ -38,8 +38,8 @@ pub(crate) struct Replica<S: ?Sized> {
 }
 
 impl<S> Replica<S> {
-    pub(crate) fn new(id: ShardId, state: S) -> Self {
-        Self { log: Log::new(id).into(), bytes: 0.into(), state: state.into() }
+    pub(crate) fn new(log: Log, state: S) -> Self {
+        Self { log: log.into(), bytes: 0.into(), state: state.into() }
     }
 }
 

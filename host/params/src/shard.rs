@@ -115,7 +115,9 @@ impl Shard {
         if !self.blocks.contains_key(&id) {
             self.journal.add(|| Change::Declared(Cow::Borrowed(&schema.parameter)));
             for schema in schema.candidates().iter().chain([schema]) {
-                self.blocks.insert(schema.parameter.id(), Block::new(schema));
+                let mut block = Block::new(schema);
+                block.recount(&mut self.memory);
+                self.blocks.insert(schema.parameter.id(), block);
             }
         }
         self.blocks[&id].keys()
@@ -212,6 +214,31 @@ impl Shard {
             let max_rows = block.schema.parameter.storage().max_rows_of(self.id, self.sharding);
             block.evict((steps, max_rows), &mut self.memory, &mut self.journal);
         }
+    }
+
+    /// About the most bytes that a save under way needs set aside, if this step closes now.
+    pub(crate) fn bytes_to_close(&self) -> u64 {
+        if !self.saving.is_under_way() {
+            return 0;
+        }
+        let mut keys = BTreeMap::<ParameterId, usize>::new();
+        for ((id, ..), staged) in &self.staged {
+            let candidates = self.blocks.get(id).and_then(|it| it.schema.parameter.candidates_id());
+            for id in candidates.into_iter().chain([*id]) {
+                *keys.entry(id).or_default() += staged.part.keys.len();
+            }
+        }
+        let bytes = |(id, block): (&ParameterId, &Block)| {
+            block.bytes_to_preserve(keys.get(id).map_or(0, |keys| *keys), self.step + 1)
+        };
+        self.blocks.iter().map(bytes).sum()
+    }
+
+    /// As [`Self::bytes_to_close`], for a part of a push from `step` that is applied on arrival.
+    pub(crate) fn bytes_to_apply(&self, parameter: &Parameter, part: &Part, step: u64) -> u64 {
+        let ids = parameter.candidates_id().into_iter().chain([parameter.id()]);
+        let blocks = ids.filter_map(|id| self.blocks.get(&id));
+        blocks.map(|block| block.bytes_to_preserve(part.keys.len(), step)).sum()
     }
 
     /// Only a copy that was superseded can be behind a trainer.

@@ -1,12 +1,13 @@
 //! One shard's rows of one table.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use sateen_model::{Parameter, Precision, SLICE_VALUES, Slot};
 
 use crate::Schema;
-use crate::block::Records;
+use crate::block::{ALLOCATION_BYTES, Records};
+use crate::budget::Claim;
 use crate::column::Column;
 use crate::index::{ABSENT, Index, Row};
 use crate::usage::Usage;
@@ -14,6 +15,8 @@ use crate::worker::{Attempt, Halt, Kernel, Stored, Update};
 
 /// Values in one optimizer call: enough to hide its fixed cost, few enough to stay in the cache.
 const BATCH_VALUES: usize = SLICE_VALUES;
+/// Saves keep a few bits for each row, which come to less than this share of the index.
+const BITS_SHARE: usize = 32;
 
 pub(crate) struct Table {
     pub(crate) index: Index,
@@ -22,8 +25,9 @@ pub(crate) struct Table {
     /// The rows that the columns have values for, and those of them that no id has.
     pub(crate) places: usize,
     pub(crate) free: Vec<Row>,
-    /// How many of the free ones are promised to pushes.
-    pub(crate) claimed: Arc<AtomicUsize>,
+    /// How many of the free ones are promised to pushes, and how many rows beyond `places`.
+    claimed: Arc<AtomicUsize>,
+    coming: Arc<AtomicUsize>,
     /// Only if rows are evicted.
     pub(crate) usage: Option<Usage>,
 }
@@ -33,14 +37,42 @@ impl Table {
         let storage = parameter.storage();
         let columns = vec![Column::new(parameter.width(), storage.dtype)];
         let usage = storage.evicts().then(Usage::new);
-        let (places, free, claimed) = Default::default();
-        Self { index: Index::new(), columns, places, free, claimed, usage }
+        let (places, free, claimed, coming) = Default::default();
+        Self { index: Index::new(), columns, places, free, claimed, coming, usage }
     }
 
     pub(crate) fn bytes(&self) -> usize {
         let columns: usize = self.columns.iter().map(Column::bytes).sum();
         let usage = self.usage.as_ref().map_or(0, Usage::bytes);
-        columns + usage + self.index.bytes() + self.free.capacity() * size_of::<Row>()
+        let index = self.index.bytes() + self.index.bytes() / BITS_SHARE;
+        let free = self.free.capacity() * size_of::<Row>();
+        columns + usage + index + free + Self::bookkeeping(self.columns.len())
+    }
+
+    /// The bytes that a table of so many `columns` takes, whatever rows it has.
+    pub(crate) fn bookkeeping(columns: usize) -> usize {
+        size_of::<Self>()
+            + 8 * ALLOCATION_BYTES
+            + columns * (size_of::<Column>() + 6 * ALLOCATION_BYTES)
+    }
+
+    /// The most bytes that a few more rows can take. The index can double at once, since all its
+    /// segments fill up together.
+    pub(crate) fn leap(&self) -> usize {
+        let columns: usize = self.columns.iter().map(Column::leap).sum();
+        columns + self.index.bytes() + self.usage.as_ref().map_or(0, Usage::leap)
+    }
+
+    /// The bytes that rows for the new `ids` add, after those that other messages have claimed.
+    /// Evicted rows are used first. It adds its own claims to `claims`.
+    pub(crate) fn growth(&self, ids: &[u64], claims: &mut Vec<Claim>) -> usize {
+        let reused = Claim::up_to(ids.len(), self.free.len(), &self.claimed);
+        let (ids, others) = (&ids[reused.rows..], self.coming.load(Relaxed));
+        claims.extend([reused, Claim::up_to(ids.len(), usize::MAX, &self.coming)]);
+        let (from, to) = (self.places + others, self.places + others + ids.len());
+        let columns: usize = self.columns.iter().map(|column| column.growth(from, to)).sum();
+        let usage = self.usage.as_ref().map_or(0, |usage| usage.growth(from, to));
+        columns + usage + self.index.growth(ids, others)
     }
 
     /// Looks up `ids`, and starts loading the first so many `columns` of their rows.

@@ -23,6 +23,9 @@ struct Cohort {
 
 /// A cohort's cost beyond its ids.
 const COHORT_BYTES: usize = 96;
+/// The lists come to hold a row about this often, as it is updated. No update of a stored row is
+/// refused, so that much is counted as soon as the row is.
+const LISTINGS: usize = 2;
 
 pub(crate) struct Usage {
     /// A `u64` for each row.
@@ -38,7 +41,23 @@ impl Usage {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.steps.bytes() + self.listed * size_of::<u64>() + self.cohorts.len() * COHORT_BYTES
+        let lists = self.listed * size_of::<u64>() + self.cohorts.len() * COHORT_BYTES;
+        self.steps.bytes() + lists.max(LISTINGS * self.steps.bytes())
+    }
+
+    /// As [`Column::leap`].
+    pub(crate) fn leap(&self) -> usize {
+        (1 + LISTINGS) * self.steps.leap()
+    }
+
+    /// As [`Column::growth`].
+    pub(crate) fn growth(&self, from: usize, to: usize) -> usize {
+        (1 + LISTINGS) * self.steps.growth(from, to)
+    }
+
+    /// The number of rows that were last updated before `step`.
+    pub(crate) fn older_than(&self, step: u64) -> usize {
+        self.cohorts.range(..step).map(|(_, cohort)| cohort.live).sum()
     }
 
     pub(crate) fn step_of(&self, row: Row) -> u64 {

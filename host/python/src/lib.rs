@@ -36,5 +36,9 @@ mod _native {
     use crate::store::Store;
 
     #[pymodule_export]
+    const MAX_IDS: usize = sateen_client::Table::MAX_IDS;
+    #[pymodule_export]
+    const MAX_VALUES: u64 = sateen_client::Table::MAX_VALUES;
+    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

@@ -47,8 +47,10 @@ pub(crate) fn take(rows: &Bound<'_, PyList>, dense: &Bound<'_, PyList>) -> PyRes
         dense.iter().map(|(tensor, values)| Ok((tensor.get().0.get()?, values.as_slice()?)));
     let tensors: Vec<_> = tensors.collect::<PyResult<_>>()?;
     wait(py, || {
-        let rows =
-            tables.values().map(|it| it.table.gradient(&joined(&it.ids), &joined(&it.gradients)));
+        let rows = tables.values().map(|it| {
+            it.table.check_count(it.ids.iter().map(|ids| ids.len()).sum())?;
+            it.table.gradient(&joined(&it.ids), &joined(&it.gradients))
+        });
         let all = rows.chain(tensors.iter().map(|(tensor, values)| tensor.gradient(values)));
         let discarded =
             |why| Error::Invalid(format!("{why}, so this step's gradients are discarded"));

@@ -37,7 +37,7 @@ impl State {
         self.holdings().schema(parcel.parameter)
     }
 
-    fn tell_if_full(&self, refusal: &Refusal) {
+    pub(crate) fn tell_if_full(&self, refusal: &Refusal) {
         let shortage = &mut *self.shortage.borrow_mut();
         if let Refusal::Full(why) = refusal
             && shortage.at.is_none_or(|at| at.elapsed() > TELL_EVERY)
@@ -51,6 +51,8 @@ impl State {
 
     pub(crate) async fn initialize(&self, parcel: Parcel) -> Result<(), Refusal> {
         let schema = self.schema_of(&parcel).await?;
+        self.measure_memory();
+        let (parcel, _aside) = self.beside_save(&schema, parcel, 0).await?;
         let initialize = self.pool.write(move |shared| {
             shared.check_values(&schema, &parcel.parts)?;
             shared.each(&parcel.parts, |part, _| Ok(shared.holdings.initialize(&schema, part)?))
@@ -101,6 +103,11 @@ impl State {
 
     pub(crate) async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal> {
         let (schema, holdings) = (self.schema_of(&parcel).await?, self.holdings());
+        self.measure_memory();
+        let (parcel, aside) = match holdings.mode() {
+            Mode::Sync => (parcel, None),
+            _ => self.beside_save(&schema, parcel, stamp.step).await?,
+        };
         // Staging runs no optimizer, and takes less time than a hand-off.
         let pushed = if holdings.mode() == Mode::Sync && self.pool.is_idle() {
             let staged = self.stage(&schema, stamp, parcel.parts);
@@ -117,6 +124,7 @@ impl State {
             });
             push.await
         };
+        drop(aside);
         self.safe(pushed.inspect_err(|it| self.tell_if_full(it))?).await?;
         Ok(holdings.unasked_bytes())
     }
@@ -149,6 +157,7 @@ impl State {
             sleep(RESERVATION_LIMIT).await;
             state.holdings().give_up(id);
         });
+        self.measure_memory();
         let reserve = self.pool.run(move |shared| {
             let sharding = shared.holdings.sharding();
             parcel.parts.iter().try_for_each(|part| Shard::check_keys(sharding, &schema, part))?;

@@ -2,6 +2,7 @@
 //! shards. What to do is decided in `sateen_params`; this carries the messages, and does the waiting.
 
 mod bulk;
+mod memory;
 mod meter;
 mod optimizers;
 mod peers;

@@ -3,14 +3,20 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use sateen_model::{Append, Extent, Refusal, ServerId, ShardMap};
+use sateen_model::{Append, Appended, Extent, Refusal, ServerId, ShardMap};
 use sateen_params::ApplyError;
 use sateen_wire::{Attempts, CallError, ServerStub};
 use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::timeout;
 
 use crate::pool::Shared;
 use crate::state::State;
+
+/// A peer is asked for its room this often, even with nothing to send. Otherwise an owner that
+/// refuses pushes for its sake would never hear that it has room again.
+const ASK_EVERY: Duration = Duration::from_millis(500);
 
 impl State {
     pub(crate) async fn follow_maps(self: &Rc<Self>) -> Result<(), Refusal> {
@@ -71,14 +77,18 @@ impl State {
     async fn send_to(self: Rc<Self>, peer: ServerId) {
         let (holdings, shared, mut attempts) =
             (self.holdings(), &self.pool.shared, Attempts::default());
+        let mut sent = Instant::now();
         while let Ok(map) = self.router.map() {
             let (written, appends) = (shared.written.notified(), holdings.outgoing(peer));
-            if appends.is_empty() {
-                written.await;
+            if appends.is_empty() && sent.elapsed() < ASK_EVERY {
+                let _ = timeout(ASK_EVERY, written).await;
                 continue;
             }
+            sent = Instant::now();
             let send = async |server: &ServerStub| {
-                let extents = server.append([holdings.id(), peer], &appends).await?;
+                let Appended { extents, room } =
+                    server.append([holdings.id(), peer], &appends).await?;
+                holdings.heard_of_room(peer, room);
                 let taught = holdings.taught();
                 let answered =
                     appends.iter().zip(extents).filter_map(|(it, extent)| Some((it, extent?)));

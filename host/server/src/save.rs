@@ -3,13 +3,14 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use sateen_model::{Position, Refusal, ShardId};
-use sateen_params::HoldId;
 use sateen_params::checkpoint::{Contents, Series};
-use sateen_wire::{FrozenService, HoldService, Increments};
+use sateen_params::{HoldId, Room, Schema};
+use sateen_wire::{FrozenService, HoldService, Increments, Parcel};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::sleep;
 
@@ -17,6 +18,12 @@ use crate::state::State;
 
 /// A master asks at once for the step that it holds. One that has not by now is paused.
 const CLAIM_LIMIT: Duration = Duration::from_secs(2);
+
+/// An update that waits for a save looks this often whether it can go on.
+const LOOK_EVERY: Duration = Duration::from_millis(2);
+/// A save that writes nothing for this long while an update waits is given up, since its disk or its
+/// master may hang.
+const STALL_LIMIT: Duration = Duration::from_secs(30);
 
 /// Threads that write a save. A second one works while the first waits for the disk.
 const WRITERS: usize = 2;
@@ -55,6 +62,55 @@ impl State {
     fn release(&self, hold: HoldId) {
         self.holdings().release(Some(hold));
         self.roster_changed();
+    }
+
+    /// Returns once there is room for the old values that `parcel` would set aside for a save.
+    pub(crate) async fn beside_save(
+        &self,
+        schema: &Arc<Schema>,
+        mut parcel: Parcel,
+        step: u64,
+    ) -> Result<(Parcel, Option<Room>), Refusal> {
+        let mut patience = Patience::default();
+        while self.saves.get() > 0 {
+            let schema = schema.clone();
+            let look = self.pool.run(move |shared| {
+                Ok((shared.holdings.room_to_apply(&schema, &parcel.parts, step), parcel))
+            });
+            let room;
+            (room, parcel) = look.await?;
+            if room.is_some() {
+                return Ok((parcel, room));
+            }
+            patience.await_save(self).await?;
+        }
+        Ok((parcel, None))
+    }
+}
+
+/// An update's wait for a save, on a server that has no room for the values that it would replace.
+#[derive(Default)]
+pub(crate) struct Patience {
+    /// How far the save had come when it was last seen to get on, and when that was.
+    seen: Option<(u64, Instant)>,
+}
+
+impl Patience {
+    /// Gives the save a moment to write more.
+    pub(crate) async fn await_save(&mut self, state: &State) -> Result<(), Refusal> {
+        let progress = state.holdings().save_progress();
+        self.seen.take_if(|(seen, _)| *seen != progress);
+        if self.seen.get_or_insert((progress, Instant::now())).1.elapsed() < STALL_LIMIT {
+            sleep(LOOK_EVERY).await;
+            return Ok(());
+        }
+        tracing::warn!("gives up a save that has kept training waiting for {STALL_LIMIT:?}");
+        self.seen = None;
+        let abandon = state.pool.run(|shared| {
+            shared.holdings.abandon_saves();
+            Ok(())
+        });
+        abandon.await
     }
 }
 
@@ -96,6 +152,7 @@ impl Frozen {
     ) -> Result<Self, Refusal> {
         state.serving(shards.iter().copied()).await?;
         let save = state.next_number();
+        state.saves.update(|saves| saves + 1);
         let frozen = Self { state: state.clone(), save, shards: shards.clone() };
         let freeze = state.pool.run(move |shared| {
             let series = increments.map(|it| Series::new(it.last.as_deref(), it.most));
@@ -134,6 +191,7 @@ impl FrozenService for Frozen {
 
 impl Drop for Frozen {
     fn drop(&mut self) {
+        self.state.saves.update(|saves| saves - 1);
         let (shared, save, shards) =
             (self.state.pool.shared.clone(), self.save, std::mem::take(&mut self.shards));
         spawn_blocking(move || {

@@ -8,10 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-use sateen_cluster::machine_memory;
 use sateen_model::{
-    Append, Closing, Epoch, Extent, Failure, Parameter, Refusal, Reply, Report, Request, ServerId,
-    ShardId, ShardMap, Sharding, Stamp, Standing,
+    Append, Appended, Closing, Epoch, Failure, Parameter, Refusal, Reply, Report, Request,
+    ServerId, ShardId, ShardMap, Sharding, Stamp, Standing,
 };
 use sateen_params::checkpoint::Checkpoint;
 use sateen_params::{Holdings, Origin};
@@ -22,6 +21,7 @@ use tokio::sync::SetOnce;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use crate::memory::Memory;
 use crate::optimizers::Optimizers;
 use crate::pool::Pool;
 use crate::save::{Frozen, Hold};
@@ -49,10 +49,11 @@ impl Service {
         let (job, sharding) = (&stored.job, Sharding::new(stored.shards));
         let (servers, sharding) =
             job.servers.as_ref().zip(sharding).context("the job has no servers")?;
-        let memory = servers.needs.usable_memory().unwrap_or_else(machine_memory);
-        let pool = Pool::new(Holdings::new(id, job.mode, job.seed, sharding, memory))?;
+        let memory = Memory::new(&servers.needs);
+        let pool =
+            Pool::new(Holdings::new(id, job.mode, job.seed, sharding, memory.host.most_bytes))?;
         Ok(Self {
-            state: State::new(pool, dir.credentials()?).into(),
+            state: State::new(pool, dir.credentials()?, memory).into(),
             optimizers: Optimizers::new(dir, sateen)?,
             unfit: SetOnce::new(),
             master: Cell::default(),
@@ -120,10 +121,13 @@ impl ServerService for Service {
 
     async fn declare(&self, parameter: Parameter, shards: Vec<ShardId>) -> Result<u64, Refusal> {
         self.state.serving(shards.iter().copied()).await?;
+        self.state.measure_memory();
         let declare = self.state.pool.write(move |shared| {
+            let _room = shared.holdings.room_to_declare(&parameter, &shards)?;
             shared.each(shards, |shard, _| Ok(shared.holdings.declare(shard, &parameter)?))
         });
-        let (keys, receipts): (Vec<_>, Vec<_>) = declare.await?.into_iter().unzip();
+        let declared = declare.await.inspect_err(|it| self.state.tell_if_full(it))?;
+        let (keys, receipts): (Vec<_>, Vec<_>) = declared.into_iter().unzip();
         self.state.safe(receipts).await.map(|()| keys.iter().sum())
     }
 
@@ -163,12 +167,14 @@ impl ServerService for Service {
         &self,
         [from, to]: [ServerId; 2],
         appends: Vec<Append>,
-    ) -> Result<Vec<Option<Extent>>, Refusal> {
+    ) -> Result<Appended, Refusal> {
         if to != self.state.holdings().id() {
             return Err(Refusal::StaleMap);
         }
         let received = spawn_local(self.state.clone().receive(from, appends)).await;
-        received.map_err(|error| Refusal::Failed(error.to_string()))?
+        let extents = received.map_err(|error| Refusal::Failed(error.to_string()))??;
+        self.state.measure_memory();
+        Ok(Appended { extents, room: self.state.holdings().budget().room() })
     }
 
     async fn report(&self, master: Epoch, seen: Option<Standing>) -> Result<Report, Refusal> {
@@ -183,7 +189,9 @@ impl ServerService for Service {
             }
         };
         let _ = timeout(REPORT_EVERY, news).await;
+        self.state.measure_memory();
         Ok(Report {
+            host: Some(self.state.memory.host.clone()),
             standing: self.standing(),
             load: self.measure_load(),
             calls: self.optimizers.take_calls(),
@@ -198,6 +206,10 @@ impl ServerService for Service {
             Order::Follow(plan) => {
                 let followed = self.optimizers.follow(state, plan).await;
                 json!(followed.inspect_err(|why| _ = self.unfit.set(why.to_string()))?)
+            }
+            Order::Limit(bytes) => {
+                state.holdings().budget().set_limit(bytes.min(state.memory.host.most_bytes));
+                Value::Null
             }
             Order::Fill { shards, trainers, start, checkpoint, is_resumed } => {
                 let fill = state.pool.run(move |shared| {

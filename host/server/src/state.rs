@@ -9,6 +9,7 @@ use sateen_wire::Router;
 use tokio::sync::Notify;
 
 use crate::bulk::Shortage;
+use crate::memory::Memory;
 use crate::pool::Pool;
 
 /// Each wait here is bounded by its caller's own time limit.
@@ -28,15 +29,18 @@ pub(crate) struct State {
     pub(crate) shortage: RefCell<Shortage>,
     /// The latest sync step that this server has begun to apply, or has had others apply.
     pub(crate) closing_step: Cell<u64>,
+    pub(crate) memory: Memory,
+    /// The saves that have frozen shards here.
+    pub(crate) saves: Cell<usize>,
     /// The last number given to a hold, a save or a shortage.
     number: Cell<u64>,
 }
 
 impl State {
-    pub(crate) fn new(pool: Pool, credentials: Credentials) -> Self {
+    pub(crate) fn new(pool: Pool, credentials: Credentials, memory: Memory) -> Self {
         let (acknowledged, changed, marked, mark, worker, shortage, number) = Default::default();
         let router = Router::new(credentials, Refusal::StaleMap);
-        let closing_step = Cell::new(0);
+        let (closing_step, saves) = (Cell::new(0), Cell::new(0));
         Self {
             pool,
             router,
@@ -47,6 +51,8 @@ impl State {
             worker,
             shortage,
             closing_step,
+            memory,
+            saves,
             number,
         }
     }

@@ -7,6 +7,7 @@ use sateen_params::Receipt;
 use sateen_wire::Attempts;
 use tokio::sync::Notify;
 
+use crate::save::Patience;
 use crate::state::State;
 
 impl State {
@@ -39,14 +40,28 @@ impl State {
     pub(crate) async fn close(
         &self,
         closing: Arc<Closing>,
-        shards: Vec<ShardId>,
+        mut shards: Vec<ShardId>,
     ) -> Result<(), Refusal> {
         self.serving(shards.iter().copied()).await?;
         self.closing_step.update(|step| step.max(closing.step));
-        let closed = self.pool.write(move |shared| {
-            shared.each(shards, |shard, worker| shared.holdings.close(shard, &closing, worker))
-        });
-        self.safe(closed.await?).await
+        let (mut receipts, mut patience) = (Vec::<Receipt>::new(), Patience::default());
+        loop {
+            let (closing, due) = (closing.clone(), shards.clone());
+            let closed = self.pool.write(move |shared| {
+                shared.each(due, |shard, worker| match shared.holdings.room_to_close(shard) {
+                    Some(_room) => shared.holdings.close(shard, &closing, worker).map(Some),
+                    None => Ok(None),
+                })
+            });
+            let closed = closed.await?;
+            let mut outcomes = closed.iter();
+            shards.retain(|_| outcomes.next().is_some_and(Option::is_none));
+            receipts.extend(closed.into_iter().flatten());
+            if shards.is_empty() {
+                return self.safe(receipts).await;
+            }
+            patience.await_save(self).await?;
+        }
     }
 
     /// A step does not depend on any trainer staying. It returns only when one cannot be applied.

@@ -213,9 +213,7 @@ fn servers(table: &mut Section<'_>, policies: &[&str], has_default_policy: bool)
         needs.placement = APART.into();
     }
     if !table.has("reserved_memory") {
-        // For the binary, its plugins, and messages on their way.
-        let memory = needs.resources.memory;
-        needs.reserved_memory = ((128 << 20) + memory / 16).min(memory / 2);
+        needs.reserved_memory = Servers::overhead(needs.resources.memory);
     }
     Servers { instances, shards, needs, replicas, failover_timeout }
 }

@@ -1,11 +1,14 @@
 //! Where jobs keep their state.
 
+use std::fs::File;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::{env, fs, io};
 
 use crate::section::is_name;
-use crate::{Certificates, Credentials, Secrets, StoredJob, Token, choices, read_versioned};
+use crate::{
+    Certificates, Credentials, Secrets, StoredJob, Token, at_path, choices, read_versioned,
+};
 
 /// The variables that every container is given.
 pub mod var {
@@ -117,6 +120,13 @@ impl JobDir {
     /// Held while a run is being set up.
     pub fn lock_file(&self) -> PathBuf {
         self.root.join("lock")
+    }
+
+    /// Waits for the lock on [`Self::lock_file`], which lasts until the result is dropped. The file
+    /// is opened for writing, since NFS gives an exclusive lock on no other.
+    pub fn lock(&self) -> io::Result<File> {
+        let lock = File::create(self.lock_file()).and_then(|file| file.lock().map(|()| file));
+        lock.map_err(at_path(&self.lock_file()))
     }
 
     /// Where checkpoints go unless the job file names a folder.

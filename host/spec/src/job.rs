@@ -233,6 +233,12 @@ impl Default for Servers {
 }
 
 impl Servers {
+    /// The part of a server's `memory` that is by default left to the binary, its plugins and the
+    /// messages on their way.
+    pub fn overhead(memory: u64) -> u64 {
+        ((128 << 20) + memory / 16).min(memory / 2)
+    }
+
     fn default_replicas() -> u32 {
         1
     }

@@ -70,13 +70,20 @@ impl JournalWriter {
         Ok(Self { path: path.to_owned(), rotation, number, file, bytes, is_cut: last != *b"\n" })
     }
 
-    pub fn append(&mut self, entry: &impl Serialize) -> io::Result<()> {
-        if self.bytes >= self.rotation.file_bytes {
-            *self = Self::open_file(&self.path, self.rotation, self.number + 1)?;
-            if let Some(oldest) = self.number.checked_sub(self.rotation.files.into()) {
-                fs::remove_file(file_of(&self.path, oldest))?;
-            }
+    fn rotate(&mut self) -> io::Result<()> {
+        *self = Self::open_file(&self.path, self.rotation, self.number + 1)?;
+        let Some(oldest) = self.number.checked_sub(self.rotation.files.into()) else {
+            return Ok(());
+        };
+        match fs::remove_file(file_of(&self.path, oldest)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed.map_err(at_path(&self.path)),
         }
+    }
+
+    /// The line is written even if the files cannot be rotated, which is then the error.
+    pub fn append(&mut self, entry: &impl Serialize) -> io::Result<()> {
+        let rotated = if self.bytes >= self.rotation.file_bytes { self.rotate() } else { Ok(()) };
         let mut line = Vec::with_capacity(128);
         line.extend(self.is_cut.then_some(b'\n'));
         serde_json::to_writer(&mut line, entry)?;
@@ -84,7 +91,7 @@ impl JournalWriter {
         self.bytes += line.len() as u64;
         let written = self.file.write_all(&line);
         self.is_cut = written.is_err();
-        written
+        written.and(rotated)
     }
 }
 
@@ -169,5 +176,19 @@ mod tests {
         assert!(std::iter::from_fn(|| latecomer.read::<u32>()).eq(200..225));
         let mut recent = JournalReader::recent(&path, 48).unwrap();
         assert!(std::iter::from_fn(|| recent.read::<u32>()).eq(213..225));
+    }
+
+    #[test]
+    fn no_line_is_lost_when_the_oldest_file_has_gone_or_the_next_cannot_be_made() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, rotation) = (folder.path().join("log"), Rotation { file_bytes: 4, files: 2 });
+        let mut writer = JournalWriter::open(&path, rotation).unwrap();
+        (100..102).for_each(|number| writer.append(&number).unwrap());
+        fs::remove_file(&path).unwrap();
+        writer.append(&102).unwrap();
+        fs::create_dir(file_of(&path, 3)).unwrap();
+        writer.append(&103).unwrap_err();
+        let mut reader = JournalReader::new(&path);
+        assert!(std::iter::from_fn(|| reader.read::<u32>()).eq(101..104));
     }
 }

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod credentials;
 mod document;
+mod durable;
 mod file;
 mod home;
 mod job;
@@ -20,6 +21,7 @@ mod versions;
 pub use checkpoints::{Checkpoints, Period};
 pub use credentials::{Certificates, Credentials};
 pub use document::parse_setting;
+pub use durable::{folder_of, replace_with};
 pub use file::JobFile;
 pub use home::{Home, JobDir, UnknownJob, var};
 pub use job::{

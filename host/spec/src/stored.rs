@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 use sateen_model::{Lineage, Position};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 
-use crate::{Job, Plugins};
+use crate::{Job, Plugins, replace_with};
 
 /// The version of every file in a job's state folder.
 const FORMAT: u64 = 1;
@@ -40,15 +39,10 @@ pub fn at_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
-/// Readers see the old content or the new, never a part. Only the owner can read the file.
+/// Readers see the old content or the new, never a part, and so it is after a crash. Only the owner
+/// can read the file. It waits for the disk.
 pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
-    let write = || {
-        let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        file.write_all(content)?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().map_err(at_path(path))
+    replace_with(path, |file| file.write_all(content)).map_err(at_path(path))
 }
 
 pub fn write_versioned<T: Serialize>(path: &Path, content: &T) -> io::Result<()> {

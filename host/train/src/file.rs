@@ -13,7 +13,7 @@ use crate::schema::Known;
 use crate::source::Source;
 use crate::{Error, Files, Result, libsvm, paths};
 
-/// With `--skip-bad-lines`, this many never fail a reader. More do, if they are over 1% of its lines.
+/// This many bad lines never fail a reader. More do, if they are over 1% of its lines.
 const TOLERATED: u64 = 10;
 /// With this many bad lines, their share is judged before the end of the files.
 const JUDGED_EARLY: u64 = 1000;
@@ -27,7 +27,6 @@ pub(crate) struct DataFile {
     description: Vec<String>,
     labels: Labels,
     columns: Columns,
-    skips_bad_lines: bool,
     /// The part that is being read, with its features and its current row.
     at: usize,
     reader: Reader,
@@ -84,7 +83,6 @@ impl DataFile {
                 name,
                 labels: labels.clone(),
                 columns: known.columns.clone(),
-                skips_bad_lines: options.skip_bad_lines,
                 at: 0,
                 reader: Reader::open(&parts[0].origin)?,
                 parts,
@@ -187,16 +185,10 @@ impl DataFile {
                 .and_then(|()| layout.parse((reader.number(), row), features, labels, into)),
             None => libsvm::parse(reader.line(), labels, into).map_err(Flaw::BadLine),
         };
-        let refusal =
-            |why: &str, advice| Err(Error::Input(format!("{}: {why}{advice}", reader.place())));
         match &parsed {
             Ok(label) => into.end_record(*label),
-            Err(Flaw::Doubtful(why)) => return refusal(why, ""),
-            Err(Flaw::BadLine(why)) if !self.skips_bad_lines => {
-                return refusal(
-                    why,
-                    " (--skip-bad-lines leaves out a few lines that are no records)",
-                );
+            Err(Flaw::Doubtful(why)) => {
+                return Err(Error::Input(format!("{}: {why}", reader.place())));
             }
             Err(_) => into.drop_features(),
         }

@@ -62,8 +62,6 @@ pub struct Files {
     pub format: Option<Format>,
     /// This holds for files without a byte-order mark, which are otherwise UTF-8.
     pub encoding: Option<&'static Encoding>,
-    /// A few lines that are no records are reported and skipped, and do not fail the job.
-    pub skip_bad_lines: bool,
     pub label: Option<String>,
     pub positive: Option<String>,
     pub ignore: Vec<String>,

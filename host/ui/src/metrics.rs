@@ -24,7 +24,7 @@ const HELP: &[(&str, &str)] = &[
     ("container_memory_bytes", "Memory that an instance uses."),
     ("container_memory_limit_bytes", "Memory that an instance may use."),
     ("server_shards", "Shards that a server owns, or backs up."),
-    ("server_parameter_bytes", "Memory of a server's rows, slots and staged pushes."),
+    ("server_parameter_bytes", "Memory of a server that counts against its limit."),
     ("server_parameter_limit_bytes", "The most that a server's parameters may take."),
     ("server_load_ratio", "The share of their recent time that a server's threads were busy."),
     ("shards_short_of_copies", "Shards that have fewer copies than the job asks for."),

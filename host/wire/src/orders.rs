@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 pub enum Order {
     /// Loads the plan's optimizers, and drops all others. Its report tells how that went.
     Follow(Plan),
+    /// Keeps to so many bytes, which are its share of the memory where it runs.
+    Limit(u64),
     /// Before its first map: gives `shards` what they begin with.
     Fill {
         shards: Vec<ShardId>,

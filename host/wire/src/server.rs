@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sateen_model::{
-    Append, Closing, Epoch, Extent, Parameter, Position, Refusal, Reply, Report, Request, ServerId,
-    ShardId, ShardMap, Stamp, Standing,
+    Append, Appended, Closing, Epoch, Parameter, Position, Refusal, Reply, Report, Request,
+    ServerId, ShardId, ShardMap, Stamp, Standing,
 };
 
 use crate::{Increments, Order, Parcel};
@@ -58,11 +58,8 @@ pub trait ServerService: 'static {
     async fn close(&self, closing: Closing, shards: Vec<ShardId>) -> Result<(), Refusal>;
 
     /// Takes in stretches of logs. `None` stands for one whose sender has another map.
-    async fn append(
-        &self,
-        route: [ServerId; 2],
-        appends: Vec<Append>,
-    ) -> Result<Vec<Option<Extent>>, Refusal>;
+    async fn append(&self, route: [ServerId; 2], appends: Vec<Append>)
+    -> Result<Appended, Refusal>;
 
     /// Returns as soon as its standing is another than `seen`, and in a moment anyway.
     async fn report(&self, master: Epoch, seen: Option<Standing>) -> Result<Report, Refusal>;

@@ -7,14 +7,15 @@ use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
 use sateen_model::LaunchId;
 use sateen_spec::{JournalReader, at_path, read_versioned, write_versioned};
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
-use tokio::task::spawn_local;
+use tokio::sync::{Mutex, watch};
+use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::api::{Api, Error, Kind};
@@ -57,6 +58,8 @@ pub(super) struct Attendance<'a> {
     removal: watch::Sender<Option<String>>,
     is_started: Cell<bool>,
     is_evicted: Cell<bool>,
+    /// Held while the record is written.
+    recording: Arc<Mutex<()>>,
 }
 
 impl<'a> Attendance<'a> {
@@ -81,6 +84,7 @@ impl<'a> Attendance<'a> {
             removal: watch::Sender::default(),
             is_started: Cell::new(false),
             is_evicted: Cell::new(false),
+            recording: Arc::default(),
         }
     }
 
@@ -88,9 +92,12 @@ impl<'a> Attendance<'a> {
         self.log.with_file_name(RECORD)
     }
 
-    fn record(&self, exit: Option<Exit>) -> io::Result<()> {
+    /// It waits for the disk on another thread. Records keep their order even if one is not awaited.
+    async fn record(&self, exit: Option<Exit>) -> io::Result<()> {
         self.log.parent().map_or(Ok(()), fs::create_dir_all).map_err(at_path(&self.log))?;
-        write_versioned(&self.record_file(), &Record { launch: self.which.launch, exit })
+        let (file, record) = (self.record_file(), Record { launch: self.which.launch, exit });
+        let turn = self.recording.clone().lock_owned().await;
+        spawn_blocking(move || (write_versioned(&file, &record), drop(turn)).0).await?
     }
 
     pub(super) async fn run(self) -> Exit {
@@ -106,7 +113,7 @@ impl<'a> Attendance<'a> {
                 () = self.killed() => (Exit::Signal(rustix::process::Signal::KILL.as_raw()), self.is_started.get()),
             },
         };
-        if let Err(error) = self.record(Some(exit.clone())) {
+        if let Err(error) = self.record(Some(exit.clone())).await {
             tracing::warn!("cannot record the end of {}: {error}", self.name);
         }
         // A failover must not wait for the API server, and the job's end should find no pod left.
@@ -164,7 +171,7 @@ impl<'a> Attendance<'a> {
                 Err(error) if !error.is(Error::EXISTS) => {
                     self.hold(format!("its pod cannot be created: {error}"))
                 }
-                _ => return self.record(None).map_err(|error| error.to_string()),
+                _ => return self.record(None).await.map_err(|error| error.to_string()),
             }
             sleep(API_PAUSE).await;
         }

@@ -68,7 +68,7 @@ impl Files {
     pub(super) fn lock(&self) -> io::Result<File> {
         let path = self.0.join("lock");
         let lock = File::create(&path).map_err(at_path(&path))?;
-        lock.lock().map(|()| lock)
+        lock.lock().map(|()| lock).map_err(at_path(&path))
     }
 
     /// Each launch has its own pipe, so that an order cannot reach a later one.

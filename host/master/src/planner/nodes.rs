@@ -89,6 +89,10 @@ impl Nodes {
         &self.all[node].node.name
     }
 
+    pub(super) fn memory(&self, node: usize) -> Option<u64> {
+        self.all.get(node)?.node.memory
+    }
+
     pub(super) fn rack(&self, node: usize) -> usize {
         self.all[node].rack
     }

@@ -71,8 +71,9 @@ impl Departure {
     ) -> Result<Control, Error> {
         let (dir, certificates) = (&control.dir, make_certificates()?);
         certificates.write(&dir.certificates())?;
-        let starting = File::create(Remote::start_lock(dir))?;
-        starting.lock()?;
+        let path = Remote::start_lock(dir);
+        let starting = File::create(&path).and_then(|it| it.lock().map(|()| it));
+        let starting = starting.map_err(sateen_spec::at_path(&path))?;
         // Before anything is created, so that `sateen stop` finds it whatever becomes of this command.
         write_versioned(&dir.deployment_file(), &self.0.deployment)?;
         let created = self.0.create(&prepared.stored.job, tokens, &certificates, secrets).await;

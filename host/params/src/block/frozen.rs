@@ -2,15 +2,17 @@
 //!
 //! A key's old values are set aside just before its first change, unless the reader has had them.
 //! The reader takes those first, so a save costs only the memory of what changes between two reads.
+//! Where that is more than a server has, updates wait for the reader.
 
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
 use sateen_model::{Layout, Parameter};
 
-use super::{Block, Records, Values};
+use super::{ALLOCATION_BYTES, Block, Records, Values};
 use crate::budget::Reservation;
 use crate::index::Row;
+use crate::schema::column_widths;
 
 /// Weights in a full run of rows. It is part of the checkpoint format, and bounds a reader's memory.
 const RUN_VALUES: usize = 16_384;
@@ -26,14 +28,13 @@ pub(crate) struct Frozen {
     pub(crate) keys: usize,
     /// Since the checkpoint that this one adds to.
     pub(crate) removed: Vec<u64>,
-    /// The places that are neither read nor set aside.
+    /// The places that are neither read nor set aside, and their number.
     unread: FixedBitSet,
+    left: usize,
     aside: Vec<(Records, Reservation)>,
     /// The next stage of the reader's walk, and what is left of the last.
     stage: usize,
     met: Vec<(u64, Row)>,
-    /// It has given up, for lack of memory.
-    is_spoiled: bool,
 }
 
 impl Frozen {
@@ -42,8 +43,14 @@ impl Frozen {
         let is_unread = self.unread.contains(place as usize);
         if is_unread {
             self.unread.remove(place as usize);
+            self.left -= 1;
         }
         is_unread
+    }
+
+    /// Whether any key is still to be written.
+    pub(crate) fn has_keys_left(&self) -> bool {
+        self.left > 0 || !self.aside.is_empty()
     }
 }
 
@@ -53,14 +60,22 @@ impl Block {
     pub(crate) fn freeze(&mut self, is_tracked: bool, is_whole: bool, memory: &mut Reservation) {
         let layout = self.schema.lineup.top();
         self.arrange(&layout.ids, &layout.slots);
-        self.recount(memory);
         let increment = is_tracked.then(|| self.next_increment()).flatten().filter(|_| !is_whole);
         let (unread, removed) =
             increment.map_or_else(|| (self.taken(), Vec::new()), |it| (it.changed, it.removed));
         let (updates, keys) = (self.counted(&layout), self.keys());
-        let (aside, stage, met, is_spoiled) = Default::default();
-        self.frozen =
-            Some(Frozen { layout, updates, keys, removed, unread, aside, stage, met, is_spoiled });
+        self.frozen = Some(Box::new(Frozen {
+            layout,
+            updates,
+            keys,
+            removed,
+            left: unread.count_ones(..),
+            unread,
+            aside: Vec::new(),
+            stage: 0,
+            met: Vec::new(),
+        }));
+        self.recount(memory);
     }
 
     fn taken(&self) -> FixedBitSet {
@@ -82,35 +97,39 @@ impl Block {
         [Some(0)].into_iter().chain(slots).collect()
     }
 
-    /// Call it before `keys` change or go.
+    /// About the most bytes that are set aside if so many `keys` are updated, and rows are then
+    /// evicted as they are once `steps` are over.
+    pub(crate) fn bytes_to_preserve(&self, keys: usize, steps: u64) -> u64 {
+        let Some(frozen) = &self.frozen else { return 0 };
+        let parameter = &self.schema.parameter;
+        let evicted = self.table().and_then(|table| table.usage.as_ref()).map_or(0, |usage| {
+            let lifetime = parameter.storage().evict_after;
+            keys + lifetime.map_or(0, |it| usage.older_than(steps.saturating_sub(it)))
+        });
+        let rows = parameter.most_values_of_a_key() / parameter.width();
+        let values = rows * column_widths(parameter, &frozen.layout.slots).sum::<usize>();
+        let bytes = values * size_of::<f32>() + size_of::<(u64, Row)>();
+        ((keys + evicted).min(frozen.left) * bytes) as u64
+    }
+
+    /// Call it before `keys` change or go. If the saved slots are gone, so is the save.
     pub(super) fn preserve(&mut self, keys: &[u64], memory: &Reservation) {
-        let Some(mut frozen) = self.frozen.take() else { return };
-        if !frozen.is_spoiled && self.set_aside(&mut frozen, keys, memory).is_none() {
-            (frozen.is_spoiled, frozen.aside) = (true, Vec::new());
+        let Some(mut frozen) = self.frozen.take_if(|it| it.left > 0) else { return };
+        let Some(columns) = self.columns_of(&frozen.layout) else { return };
+        let entries = keys.iter().copied().zip(self.places(keys));
+        let entries = Vec::from_iter(entries.filter(|&(_, place)| frozen.claim(place)));
+        for run in entries.chunks(run_keys(&self.schema.parameter)) {
+            let records = self.read(run, &columns);
+            let values = records.columns.iter().map(|it| size_of_val(&it[..]) + ALLOCATION_BYTES);
+            let bytes = values.sum::<usize>() + size_of_val(run) + size_of::<Records>();
+            frozen.aside.push((records, memory.budget().set_aside(bytes as u64)));
         }
         self.frozen = Some(frozen);
     }
 
-    fn set_aside(&self, frozen: &mut Frozen, keys: &[u64], memory: &Reservation) -> Option<()> {
-        let (columns, parameter) = (self.columns_of(&frozen.layout)?, &self.schema.parameter);
-        let entries = keys.iter().copied().zip(self.places(keys));
-        let entries = Vec::from_iter(entries.filter(|&(_, place)| frozen.claim(place)));
-        for run in entries.chunks(run_keys(parameter)) {
-            let records = self.read(run, &columns);
-            let values: usize = records.columns.iter().map(|it| size_of_val(&it[..])).sum();
-            let room = memory.budget().lend((values + size_of_val(run)) as u64, parameter);
-            frozen.aside.push((records, room.ok()?));
-        }
-        Some(())
-    }
-
-    /// Takes the runs that were set aside.
-    pub(crate) fn take_aside(&mut self) -> Result<Vec<Records>, &'static str> {
-        let frozen = self.frozen.as_mut().ok_or(RELEASED)?;
-        if frozen.is_spoiled {
-            return Err("the rows that changed during the save do not fit in `servers.memory`");
-        }
-        Ok(frozen.aside.drain(..).map(|(records, _)| records).collect())
+    /// Takes the runs that were set aside, each with the memory that it takes until it is written.
+    pub(crate) fn take_aside(&mut self) -> Result<Vec<(Records, Reservation)>, &'static str> {
+        Ok(std::mem::take(&mut self.frozen.as_mut().ok_or(RELEASED)?.aside))
     }
 
     /// The next run of keys that have not changed since they were frozen, which may be empty. After

@@ -3,7 +3,8 @@
 use fixedbitset::FixedBitSet;
 use sateen_model::SlotId;
 
-use super::Block;
+use super::{ALLOCATION_BYTES, Block};
+use crate::Budget;
 use crate::index::ABSENT;
 
 /// More removals than this and the block's rows cost more to list than the block to save whole.
@@ -19,17 +20,24 @@ pub(super) struct Increment {
     updates: u64,
 }
 
+impl Increment {
+    /// Without `changed`, which a table counts with its index.
+    pub(super) fn bytes(&self) -> usize {
+        size_of::<Self>() + 2 * ALLOCATION_BYTES + self.removed.capacity() * size_of::<u64>()
+    }
+}
+
 impl Block {
     /// Begins a new increment, and returns the last.
-    pub(super) fn next_increment(&mut self) -> Option<Increment> {
+    pub(super) fn next_increment(&mut self) -> Option<Box<Increment>> {
         let (slots, updates) = (self.schema.lineup.top().ids.clone(), self.counts.updates);
         let (changed, removed) = Default::default();
-        self.increment.replace(Increment { changed, removed, slots, updates })
+        self.increment.replace(Increment { changed, removed, slots, updates }.into())
     }
 
     /// Whether anything has changed. `None` if only saving all of it would do.
     pub(crate) fn has_changed(&self) -> Option<bool> {
-        let Increment { changed, removed, slots, updates } = self.increment.as_ref()?;
+        let Increment { changed, removed, slots, updates } = self.increment.as_deref()?;
         let is_same = changed.is_clear() && removed.is_empty() && *updates == self.counts.updates;
         (*slots == self.schema.lineup.top().ids).then_some(!is_same)
     }
@@ -43,17 +51,17 @@ impl Block {
         self.increment = Some(increment);
     }
 
-    /// Call it before `ids` go.
-    pub(super) fn note_removed(&mut self, ids: &[u64]) {
+    /// Call it before `ids` go. A block that cannot afford to list them is next saved whole.
+    pub(super) fn note_removed(&mut self, ids: &[u64], budget: &Budget) {
         let Some(mut increment) = self.increment.take() else { return };
-        let Increment { changed, removed, .. } = &mut increment;
+        let Increment { changed, removed, .. } = &mut *increment;
         for place in self.places(ids).into_iter().map(|place| place as usize) {
             if changed.contains(place) {
                 changed.remove(place);
             }
         }
         removed.extend_from_slice(ids);
-        self.increment =
-            Some(increment).filter(|it| it.removed.len() <= self.keys() + SPARE_REMOVALS);
+        let is_worthwhile = removed.len() <= self.keys() + SPARE_REMOVALS && !budget.is_exceeded();
+        self.increment = is_worthwhile.then_some(increment);
     }
 }

@@ -60,6 +60,7 @@ impl Block {
             (Values::Table(table), Loose::Table(mut column, rows)) => {
                 // It has more if the shard has gone and is coming back.
                 column.extend(rows..table.places, slot.initial);
+                table.columns.reserve_exact(1);
                 table.columns.push(column);
             }
             (Values::Dense(dense), Loose::Dense(mut slices)) => {
@@ -142,7 +143,7 @@ impl Shard {
     ) -> impl Sized + use<> {
         let mut dropped = Vec::new();
         let Some(block) = self.blocks.get_mut(&parameter.id()) else { return dropped };
-        block.counts.uncounted.retain(|origin, _| layouts.iter().any(|it| it.origin == *origin));
+        block.counts.uncounted.retain(|(origin, _)| layouts.iter().any(|it| it.origin == *origin));
         for place in (0..block.ids.len()).rev() {
             if !layouts.iter().any(|layout| layout.ids.contains(&block.ids[place])) {
                 dropped.push(block.detach(place));

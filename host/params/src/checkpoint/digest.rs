@@ -26,13 +26,14 @@ impl Checkpoint {
     }
 
     /// Visits the rows and slices of all parameters.
-    pub(super) fn read_all(&self, mut visit: impl FnMut(&SavedParameter, Records)) -> Result<()> {
+    pub(super) fn read_all(
+        &self,
+        mut visit: impl FnMut(&SavedParameter, Records) -> Result<()>,
+    ) -> Result<()> {
         (0..self.manifest.shards()).try_for_each(|shard| {
-            self.read_shard(ShardId(shard), |saved, item| {
-                if let Item::Keys(records) = item {
-                    visit(saved, records);
-                }
-                Ok(())
+            self.read_shard(ShardId(shard), |saved, item| match item {
+                Item::Keys(records) => visit(saved, records),
+                Item::Updates(_) | Item::Candidates(_) => Ok(()),
             })
         })
     }
@@ -54,6 +55,7 @@ impl Checkpoint {
                 }
                 *sum = sum.wrapping_add(xxh3_128(&bytes));
             }
+            Ok(())
         })?;
 
         let mut digest = Sha256::new();

@@ -1,123 +1,150 @@
-//! Writes a checkpoint's weights as a safetensors file.
+//! Writes a checkpoint's weights as a safetensors file, in memory that does not grow with the model.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
-use safetensors::{Dtype, View};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
 use sateen_model::{Kind, Parameter};
+use sateen_spec::{folder_of, replace_with};
 
-use super::{Checkpoint, CheckpointError, Result, manifest};
+use super::sorter::Sorter;
+use super::{Checkpoint, CheckpointError, manifest};
 use crate::block::Records;
 
-/// All weights of a checkpoint, in memory.
-pub struct Export<'a> {
-    checkpoint: &'a Checkpoint,
-    tensors: BTreeMap<String, Tensor>,
+/// A model of up to 2 GiB is sorted in one merge, and each further one takes 64 times as much.
+const BATCH_BYTES: usize = 32 << 20;
+const FAN_IN: usize = 64;
+/// A tensor's bytes are written once there are so many.
+const WRITE_BYTES: usize = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ExportError {
+    /// The checkpoint is damaged, or has no export.
+    #[error(transparent)]
+    Read(CheckpointError),
+    #[error(transparent)]
+    Write(CheckpointError),
 }
 
-struct Tensor {
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: Vec<u8>,
-}
-
-impl View for &Tensor {
-    fn dtype(&self) -> Dtype {
-        self.dtype
+/// What a parameter becomes: its weights, and before them a table's ids.
+fn tensors_of(parameter: &Parameter, rows: usize) -> Vec<(String, Dtype, Vec<usize>)> {
+    let name = parameter.name();
+    match parameter.kind() {
+        Kind::Dense { shape } => {
+            vec![(name.to_owned(), Dtype::F32, shape.iter().map(|&side| side as usize).collect())]
+        }
+        Kind::Table { .. } => vec![
+            (format!("{name}.ids"), Dtype::I64, vec![rows]),
+            (format!("{name}.weight"), Dtype::F32, vec![rows, parameter.width()]),
+        ],
     }
-
-    fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        Cow::Borrowed(&self.bytes)
-    }
-
-    fn data_len(&self) -> usize {
-        self.bytes.len()
-    }
-}
-
-/// A parameter's keys, each with the start of its weights.
-#[derive(Default)]
-struct Gathered {
-    keys: Vec<(i64, usize)>,
-    weights: Vec<f32>,
 }
 
 impl Checkpoint {
-    /// Verifies the checkpoint, and gathers its weights.
-    pub fn export(&self) -> Result<Export<'_>> {
-        let mut gathered: BTreeMap<_, Gathered> = BTreeMap::new();
-        self.read_all(|saved, Records { keys, columns, .. }| {
-            let all = gathered.entry(saved.parameter.id()).or_default();
-            let starts = (all.weights.len()..).step_by(saved.parameter.width());
-            all.keys.extend(keys.iter().map(|&key| key as i64).zip(starts));
-            all.weights.extend_from_slice(&columns[0]);
-        })?;
-
-        let mut tensors = BTreeMap::new();
-        for saved in self.manifest.parameters() {
-            let all = gathered.remove(&saved.parameter.id()).unwrap_or_default();
-            for (name, tensor) in all.into_tensors(&saved.parameter) {
-                if tensors.insert(name.clone(), tensor).is_some() {
-                    let reason = format!("two parameters would both be exported as `{name}`");
-                    return Err(CheckpointError::new(&self.path, reason));
-                }
-            }
-        }
-        Ok(Export { checkpoint: self, tensors })
-    }
-}
-
-impl Gathered {
-    fn into_tensors(mut self, parameter: &Parameter) -> Vec<(String, Tensor)> {
-        self.keys.sort_unstable();
-        let mut bytes = Vec::with_capacity(size_of_val(&self.weights[..]));
-        for &(key, start) in &self.keys {
-            let weights = &self.weights[start..][..parameter.values_of(&[key as u64])];
-            bytes.extend_from_slice(bytemuck::cast_slice(weights));
-        }
-        let (name, rows) = (parameter.name(), self.keys.len());
-        match parameter.kind() {
-            Kind::Dense { shape } => {
-                let shape = shape.iter().map(|&side| side as usize).collect();
-                vec![(name.to_owned(), Tensor { dtype: Dtype::F32, shape, bytes })]
-            }
-            Kind::Table { .. } => {
-                let ids = self.keys.iter().flat_map(|(id, _)| id.to_le_bytes()).collect();
-                let ids = Tensor { dtype: Dtype::I64, shape: vec![rows], bytes: ids };
-                let weight =
-                    Tensor { dtype: Dtype::F32, shape: vec![rows, parameter.width()], bytes };
-                vec![(format!("{name}.ids"), ids), (format!("{name}.weight"), weight)]
-            }
-        }
-    }
-}
-
-impl Export<'_> {
-    /// Replaces `file` whole, or leaves it as it was.
-    pub fn write(&self, file: &Path) -> Result<()> {
-        let Checkpoint { path, manifest, .. } = self.checkpoint;
+    /// Verifies the checkpoint, and replaces `file` whole, or leaves it as it was. The weights are
+    /// sorted in its folder, since the one for temporary files is often held in memory.
+    pub fn export(&self, file: &Path) -> Result<(), ExportError> {
+        let failed = |error: io::Error| ExportError::Write(CheckpointError::new(file, error));
         if file.exists() && (!file.is_file() || is_of_checkpoint(file)) {
-            return Err(CheckpointError::new(
-                file,
-                "this is not a file that an export may replace",
-            ));
+            return Err(failed(io::Error::other("this is not a file that an export may replace")));
         }
-        let metadata = HashMap::from([("step".to_owned(), manifest.step.to_string())]);
-        safetensors::serialize_to_file(&self.tensors, Some(metadata), file)
-            .map_err(|error| CheckpointError::new(file, error))?;
-        // The library leaves the file private. Let those read it who can read the checkpoint.
-        let mode =
-            fs::metadata(path.join(manifest::FILE)).map(|of| of.permissions().mode() | 0o600);
-        mode.and_then(|mode| fs::set_permissions(file, Permissions::from_mode(mode)))
-            .map_err(CheckpointError::io(file))
+        let parameters = Vec::from_iter(self.manifest.parameters().map(|it| &it.parameter));
+        let mut names =
+            Vec::from_iter(parameters.iter().flat_map(|it| tensors_of(it, 0)).map(|it| it.0));
+        names.sort_unstable();
+        if let Some([name, _]) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+            let reason = format!("two parameters would both be exported as `{name}`");
+            return Err(ExportError::Read(CheckpointError::new(&self.path, reason)));
+        }
+
+        let places = BTreeMap::from_iter(parameters.iter().map(|it| it.id()).zip(0..));
+        let mut sorter = Sorter::new(folder_of(file), BATCH_BYTES, FAN_IN);
+        let mut counts = vec![0; parameters.len()];
+        let read = self.read_all(|saved, Records { keys, columns, .. }| {
+            let place: usize = places[&saved.parameter.id()];
+            counts[place] += keys.len();
+            let mut rows = keys.iter().zip(columns[0].chunks(columns[0].len() / keys.len()));
+            let added = rows.try_for_each(|(&key, weights)| sorter.add(place, key as i64, weights));
+            added.map_err(CheckpointError::io(file))
+        });
+        read.map_err(
+            |it| if it.path == file { ExportError::Write(it) } else { ExportError::Read(it) },
+        )?;
+        let lacks_slices =
+            |(it, &keys): (&&Parameter, _)| !it.is_table() && keys as u64 != it.slices();
+        if parameters.iter().zip(&counts).any(lacks_slices) {
+            let how = "a dense tensor has other slices than the manifest says";
+            return Err(ExportError::Read(CheckpointError::damaged(&self.path, how)));
+        }
+
+        let write = |to: &mut File| {
+            // Those who can read the checkpoint can read the file.
+            let mode = fs::metadata(self.path.join(manifest::FILE))?.permissions().mode() | 0o600;
+            to.set_permissions(Permissions::from_mode(mode))?;
+            let tensors =
+                Vec::from_iter(parameters.iter().zip(counts).map(|it| tensors_of(it.0, it.1)));
+            let starts = write_header(to, &tensors, self.manifest.step)?;
+            write_tensors(to, &starts, sorter)
+        };
+        replace_with(file, write).map_err(failed)
     }
+}
+
+/// Returns where in the file each parameter's tensors begin. Their order and the padding are those
+/// of the library's own writer, which needs each tensor in memory.
+fn write_header(
+    to: &mut File,
+    tensors: &[Vec<(String, Dtype, Vec<usize>)>],
+    step: u64,
+) -> io::Result<Vec<Vec<u64>>> {
+    let mut order = Vec::from_iter(tensors.iter().flatten());
+    order.sort_by_key(|(name, dtype, _)| (std::cmp::Reverse(*dtype), name));
+    let (mut infos, mut offsets, mut end) = (Vec::new(), BTreeMap::new(), 0);
+    for (name, dtype, shape) in order {
+        let data_offsets = (end, end + shape.iter().product::<usize>() * dtype.bitsize() / 8);
+        infos
+            .push((name.clone(), TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets }));
+        offsets.insert(name, end);
+        end = data_offsets.1;
+    }
+    let about = HashMap::from([("step".to_owned(), step.to_string())]);
+    let mut header =
+        serde_json::to_vec(&Metadata::new(Some(about), infos).map_err(io::Error::other)?)?;
+    header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
+    to.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
+    let start = |name: &String| (size_of::<u64>() + header.len() + offsets[name]) as u64;
+    Ok(tensors.iter().map(|own| own.iter().map(|(name, ..)| start(name)).collect()).collect())
+}
+
+fn write_tensors(to: &File, starts: &[Vec<u64>], sorter: Sorter) -> io::Result<()> {
+    /// The place in the file of each of one parameter's tensors, and the bytes that go there next.
+    type Unwritten = Vec<(u64, Vec<u8>)>;
+    let flush = |tensors: &mut Unwritten| {
+        for (at, bytes) in tensors {
+            to.write_all_at(bytes, *at)?;
+            *at += bytes.len() as u64;
+            bytes.clear();
+        }
+        io::Result::Ok(())
+    };
+    let (mut current, mut tensors) = (None, Unwritten::new());
+    sorter.drain(|head, weights| {
+        if current.replace(head.parameter) != Some(head.parameter) {
+            flush(&mut tensors)?;
+            tensors = starts[head.parameter as usize].iter().map(|&at| (at, Vec::new())).collect();
+        }
+        let key = head.key.to_le_bytes();
+        for ((_, bytes), more) in tensors.iter_mut().rev().zip([weights, &key]) {
+            bytes.extend_from_slice(more);
+        }
+        let is_due = tensors.iter().any(|(_, bytes)| bytes.len() >= WRITE_BYTES);
+        if is_due { flush(&mut tensors) } else { Ok(()) }
+    })?;
+    flush(&mut tensors)
 }
 
 fn is_of_checkpoint(file: &Path) -> bool {

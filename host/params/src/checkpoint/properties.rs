@@ -22,7 +22,7 @@ fn saved(case: &mut Case) -> (TempDir, Rows) {
         (0..case.u8(1..4)).for_each(|_| training.step(case, &mut shard.lock()));
         let (folder, series) = (scratch(), Series::new(last.as_ref().map(TempDir::path), 9));
         shard.lock().freeze(save, Some(&series));
-        let contents = write_shards(&[&shard], save, folder.path()).unwrap();
+        let contents = write_shards(&[&shard], save, folder.path(), &0.into()).unwrap();
         shard.lock().thaw(save);
         let manifest = json!({"job": "j", "step": save, "trainers": [], "seed": 0, "optimizers": {}, "placements": {}, "handlers": {}, "contents": contents});
         let manifest: Manifest = serde_json::from_value(manifest).unwrap();
@@ -90,7 +90,9 @@ fn nonsense_with_matching_checksums_is_refused_or_gives_a_sound_shard() {
         with_damage(case, folder.path(), 40, |damaged| {
             reseal(folder.path(), damaged);
             let checkpoint = Checkpoint::open(folder.path());
-            let is_sound = checkpoint.and_then(|it| it.digest().and(it.export().map(drop))).is_ok();
+            let is_sound = checkpoint.as_ref().is_ok_and(|it| it.digest().is_ok());
+            let exported = checkpoint.map(|it| it.export(&scratch().path().join("export")));
+            assert!(!matches!(exported, Ok(Err(super::ExportError::Write(_)))));
             assert!(restore(folder.path()).is_err() || is_sound);
         });
     });
@@ -118,4 +120,27 @@ fn a_manifest_past_its_limit_is_refused_unread() {
     fs::File::create(folder.path().join(manifest::FILE)).unwrap().set_len((64 << 20) + 1).unwrap();
     let error = Checkpoint::open(folder.path()).unwrap_err();
     assert_eq!(error.reason, "a manifest can have at most 64 MiB");
+}
+
+#[test]
+fn increments_give_the_same_rows_in_any_number_of_passes() {
+    check(20, |case| {
+        let (folder, _) = saved(case);
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let [once, often] = [u64::MAX, 5].map(|ids_a_pass| {
+            let mut rows = Vec::new();
+            let read = checkpoint.read_in_passes(ShardId(0), ids_a_pass, |saved, item| {
+                if let read::Item::Keys(it) | read::Item::Candidates(it) = item {
+                    let weights = it.columns[0].chunks(it.columns[0].len() / it.keys.len());
+                    let bits = weights.map(|row| bytemuck::cast_slice::<_, u32>(row).to_vec());
+                    rows.extend(it.keys.iter().map(|&key| (saved.parameter.id(), key)).zip(bits));
+                }
+                Ok(())
+            });
+            read.unwrap();
+            rows.sort();
+            rows
+        });
+        assert_eq!(once, often);
+    });
 }

@@ -1,20 +1,26 @@
 //! Reads a shard's files, of any format, as one.
 //!
 //! It begins with the newest, and leaves out what a newer one has changed or removed. So a reader
-//! never holds a row that it has to drop again.
+//! never holds a row that it has to drop again. Where the newer files name too many ids to remember,
+//! it reads all files several times, each time for another share of the ids.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::Path;
 
-use sateen_model::{Distinct, Parameter, ParameterId, Precision, ShardId, Sharding, all_finite};
+use sateen_model::{
+    Distinct, Parameter, ParameterId, Precision, ShardId, Sharding, all_finite, mix,
+};
 
 use super::manifest::{FORMAT, SavedFile};
 use super::shard_file::{END, Hashed, MAGIC, REMOVED, RUN, UPDATES, path_of};
 use super::{Checkpoint, CheckpointError, Result, SavedParameter};
 use crate::block::{Records, run_keys};
 use crate::schema::column_widths;
+
+/// The ids that a reader remembers at a time, in about 40 MiB.
+const IDS_A_PASS: u64 = 1_500_000;
 
 /// Something that a shard has of a parameter.
 pub(super) enum Item {
@@ -39,6 +45,15 @@ impl Checkpoint {
     pub(super) fn read_shard(
         &self,
         shard: ShardId,
+        visit: impl FnMut(&SavedParameter, Item) -> Result<()>,
+    ) -> Result<()> {
+        self.read_in_passes(shard, IDS_A_PASS, visit)
+    }
+
+    pub(super) fn read_in_passes(
+        &self,
+        shard: ShardId,
+        ids_a_pass: u64,
         mut visit: impl FnMut(&SavedParameter, Item) -> Result<()>,
     ) -> Result<()> {
         let chain = self.manifest.contents.chain(shard);
@@ -52,32 +67,45 @@ impl Checkpoint {
             known.insert(saved.parameter.id(), (saved, None));
         }
 
-        let (mut counted, mut newer) = (BTreeSet::new(), BTreeMap::<_, HashSet<u64>>::new());
-        for (place, expected) in chain.iter().enumerate().rev() {
-            let path = &path_of(&self.path, shard, place);
-            let mut met: BTreeMap<_, Vec<u64>> = BTreeMap::new();
-            Reader::open(path, expected, (shard, sharding), &known)?.read(
-                expected,
-                |id, entry| {
+        let read = |place: usize, visit: &mut dyn FnMut(ParameterId, Entry) -> Result<()>| {
+            let (path, expected) = (&path_of(&self.path, shard, place), &chain[place]);
+            Reader::open(path, expected, (shard, sharding), &known)?.read(expected, visit)
+        };
+
+        let mut ids = 0;
+        let bytes = chain[1..].iter().fold(0u64, |sum, file| sum.saturating_add(file.bytes));
+        for place in (1..chain.len()).filter(|_| bytes / size_of::<u64>() as u64 > ids_a_pass) {
+            read(place, &mut |_, entry| {
+                if let Entry::Removed(keys) | Entry::Run(Records { keys, .. }) = entry {
+                    ids += keys.len() as u64;
+                }
+                Ok(())
+            })?;
+        }
+        let (passes, mut counted) = (ids.div_ceil(ids_a_pass).max(1), BTreeSet::new());
+        for pass in 0..passes {
+            // It is hashed twice, so that a restored index fills evenly in each pass.
+            let is_due = |key: &u64| passes == 1 || mix(mix(*key)) % passes == pass;
+            let mut newer = BTreeMap::<_, HashSet<u64>>::new();
+            for place in (0..chain.len()).rev() {
+                let mut met: BTreeMap<_, Vec<u64>> = BTreeMap::new();
+                read(place, &mut |id, entry| {
                     let (saved, candidates) = &known[&id];
-                    let mut note = |keys: &[u64]| {
-                        met.entry(id).or_default().extend(keys.iter().filter(|_| place > 0));
-                    };
+                    if let Entry::Removed(keys) | Entry::Run(Records { keys, .. }) = &entry
+                        && place > 0
+                    {
+                        met.entry(id).or_default().extend(keys.iter().copied().filter(is_due));
+                    }
                     let item = match entry {
                         Entry::Updates(it) if candidates.is_none() && counted.insert(id) => {
                             Item::Updates(it)
                         }
-                        Entry::Updates(_) => return Ok(()),
-                        Entry::Removed(ids) => {
-                            note(&ids);
-                            return Ok(());
-                        }
+                        Entry::Updates(_) | Entry::Removed(_) => return Ok(()),
                         Entry::Run(mut records) => {
-                            note(&records.keys);
-                            newer
-                                .get(&id)
-                                .into_iter()
-                                .for_each(|newer| leave_out(&mut records, newer));
+                            let newer = newer.get(&id);
+                            keep_only(&mut records, |key| {
+                                is_due(key) && newer.is_none_or(|it| !it.contains(key))
+                            });
                             match candidates {
                                 _ if records.keys.is_empty() => return Ok(()),
                                 Some(_) => Item::Candidates(records),
@@ -86,15 +114,15 @@ impl Checkpoint {
                         }
                     };
                     if saved.is_whole() { visit(saved, item) } else { Ok(()) }
-                },
-            )?;
-            met.into_iter().for_each(|(id, keys)| newer.entry(id).or_default().extend(keys));
+                })?;
+                met.into_iter().for_each(|(id, keys)| newer.entry(id).or_default().extend(keys));
+            }
         }
         Ok(())
     }
 }
 
-fn leave_out(Records { keys, columns, steps }: &mut Records, newer: &HashSet<u64>) {
+fn keep_only(Records { keys, columns, steps }: &mut Records, is_wanted: impl Fn(&u64) -> bool) {
     fn retain<T: Copy>(values: &mut Vec<T>, stays: &[bool]) {
         let width = values.len() / stays.len();
         let mut end = 0;
@@ -104,7 +132,7 @@ fn leave_out(Records { keys, columns, steps }: &mut Records, newer: &HashSet<u64
         }
         values.truncate(end);
     }
-    let stays = Vec::from_iter(keys.iter().map(|key| !newer.contains(key)));
+    let stays = Vec::from_iter(keys.iter().map(is_wanted));
     if stays.contains(&false) {
         [keys, steps].into_iter().for_each(|values| retain(values, &stays));
         columns.iter_mut().for_each(|values| retain(values, &stays));

@@ -31,6 +31,12 @@ pub(crate) struct Saving {
     pub(super) chain: Vec<SavedFile>,
 }
 
+impl Saving {
+    pub(crate) fn is_under_way(&self) -> bool {
+        self.frozen.is_some()
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Freeze {
     pub(super) save: u64,
@@ -62,6 +68,11 @@ impl Shard {
         self.blocks.values_mut().for_each(|it| it.freeze(is_of_series, is_whole, &mut self.memory));
         let is_unchanged = !is_whole && has_changed == Some(false);
         self.saving.frozen = Some(Freeze { save, is_of_series, base, is_unchanged });
+    }
+
+    /// Ends whichever save is under way, which then fails.
+    pub(crate) fn abandon_save(&mut self) {
+        self.saving.frozen.as_ref().map(|it| it.save).into_iter().for_each(|save| self.thaw(save));
     }
 
     pub(crate) fn thaw(&mut self, save: u64) {

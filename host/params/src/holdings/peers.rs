@@ -19,6 +19,8 @@ pub(super) struct Peers {
     ties: Mutex<Arc<Ties>>,
     /// For each peer, the shard with which its next batch begins, so that none is starved.
     turns: Mutex<BTreeMap<ServerId, ShardId>>,
+    /// The bytes by which shards can grow on each peer, as it last said.
+    rooms: Mutex<BTreeMap<ServerId, u64>>,
 }
 
 /// What the installed map asks of this server.
@@ -29,6 +31,10 @@ struct Ties {
     shared: BTreeMap<ServerId, Vec<ShardId>>,
     /// Its own shards that have a learner.
     taught: Vec<ShardId>,
+    /// The peers that have copies of its own shards.
+    backups: BTreeSet<ServerId>,
+    /// The copies that every shard has. Some have more while they move.
+    replicas: u64,
 }
 
 impl Holdings {
@@ -47,7 +53,8 @@ impl Holdings {
         if map.sharding() != self.sharding || map.epoch() <= self.epoch() {
             return;
         }
-        let mut ties = Ties { epoch: map.epoch(), ..Ties::default() };
+        let replicas = map.holders().iter().map(|it| it.copies.len() as u64).min().unwrap_or(1);
+        let mut ties = Ties { epoch: map.epoch(), replicas, ..Ties::default() };
         for (holders, shard) in map.holders().iter().zip((0..).map(ShardId)) {
             if installed.as_ref().is_none_or(|old| old.holders()[shard.0 as usize] != *holders)
                 && let Ok(replica) = self.replica(shard)
@@ -58,10 +65,30 @@ impl Holdings {
             let others = holders.all().skip(1).filter(|&other| is_own || other == self.id);
             for peer in others.map(|other| if is_own { other } else { owner }) {
                 ties.shared.entry(peer).or_default().push(shard);
+                ties.backups.extend(is_own.then_some(peer));
             }
             ties.taught.extend((is_own && holders.learner.is_some()).then_some(shard));
         }
         (*installed, *self.peers.ties.lock()) = (Some(map.clone()), ties.into());
+        self.mind_rooms(&mut self.peers.rooms.lock());
+    }
+
+    pub(super) fn replicas(&self) -> u64 {
+        self.ties().replicas.max(1)
+    }
+
+    /// `peer` has said by how many bytes shards can still grow there. A backup must take whatever
+    /// its owner has, so the owner refuses in its place.
+    pub fn heard_of_room(&self, peer: ServerId, room: u64) {
+        let rooms = &mut *self.peers.rooms.lock();
+        rooms.insert(peer, room);
+        self.mind_rooms(rooms);
+    }
+
+    fn mind_rooms(&self, rooms: &mut BTreeMap<ServerId, u64>) {
+        let ties = self.ties();
+        rooms.retain(|peer, _| ties.backups.contains(peer));
+        self.budget.set_backup_room(rooms.values().copied().min().unwrap_or(u64::MAX));
     }
 
     pub fn peers(&self) -> BTreeSet<ServerId> {

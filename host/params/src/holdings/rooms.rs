@@ -3,9 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Mode, Part, PushId, Refusal, ShardId};
+use sateen_model::{Mode, Parameter, Part, PushId, Refusal, ShardId};
 
 use super::Holdings;
+use crate::block::Block;
 use crate::shard::staged_bytes;
 use crate::{Room, Schema};
 
@@ -27,18 +28,42 @@ impl Holdings {
         let (parameter, parts) = (&schema.parameter, parts.iter().filter(|it| !it.keys.is_empty()));
         let rows = parts.clone().map(|part| part.keys.len() as u64).sum::<u64>();
         let mut growth = if parameter.is_table() { rows * schema.row_bytes() } else { 0 };
-        let mut claims = Vec::new();
+        // The other servers take about as much of the push, and this one has backups of theirs.
+        let (replicas, mut claims) = (self.replicas(), Vec::new());
         // Counting the new rows costs a lookup each, so do it only when memory is short.
-        if growth > self.budget.spare() {
+        if growth * replicas > self.budget.spare() {
             let exactly = |it: &Part| {
                 Ok(self.shard(it.shard)?.state.lock().growth(schema, &it.keys, &mut claims))
             };
             growth = parts.clone().map(exactly).sum::<Result<_, Refusal>>()?;
         }
         let staged = parts.filter(|_| self.mode == Mode::Sync);
-        let staged = staged.map(|part| staged_bytes(parameter, &part.keys)).sum();
-        let held = [self.budget.grant(growth, parameter)?, self.budget.lend(staged, parameter)?];
+        // A step's results wait in the log until the backups have them.
+        let logged = |part: &Part| if replicas > 1 { schema.bytes_of(&part.keys) } else { 0 };
+        let staged = staged.map(|part| staged_bytes(parameter, &part.keys) + logged(part)).sum();
+        let held = [
+            self.budget.grant(growth * replicas, parameter)?,
+            self.budget.lend(staged, parameter)?,
+        ];
         Ok(Room { _held: held.into(), _claims: claims.into() })
+    }
+
+    /// Room for the bookkeeping of a parameter, in those of `shards` that do not have it yet.
+    pub fn room_to_declare(
+        &self,
+        parameter: &Parameter,
+        shards: &[ShardId],
+    ) -> Result<Room, Refusal> {
+        let lacks = |id: &&ShardId| {
+            self.shard(**id).is_ok_and(|it| !it.state.lock().blocks.contains_key(&parameter.id()))
+        };
+        let lineup = self.lineup(parameter.optimizer()).map_err(|why| parameter.invalid(why))?;
+        let schema = Schema { parameter: parameter.clone(), lineup, seed: self.schemas.seed };
+        let candidates = schema.candidates().map_or(0, |it| Block::bytes_when_empty(&it));
+        let each = (Block::bytes_when_empty(&schema) + candidates) * self.replicas();
+        self.budget
+            .grant(each * shards.iter().filter(lacks).count() as u64, parameter)
+            .map(Room::from)
     }
 
     /// Keeps room until the message with these parts comes, or its push is [given up](Self::give_up).

@@ -1,14 +1,15 @@
 //! Filling shards as a job begins, and saving them while it runs.
 
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 
-use sateen_model::{Epoch, Mode, Position, Refusal, ShardId, TrainerId};
+use sateen_model::{Epoch, Mode, Part, Position, Refusal, ShardId, TrainerId};
 
 use super::Holdings;
 use crate::checkpoint::{Checkpoint, Contents, Series, write_shards};
 use crate::replica::State;
 use crate::roster::Roster;
-use crate::{HoldId, Receipt, Shard};
+use crate::{HoldId, Receipt, Room, Schema, Shard};
 
 /// The checkpoint that a job's shards are filled from.
 #[derive(Clone, Copy)]
@@ -82,8 +83,35 @@ impl Holdings {
     /// Writes the files of frozen shards to `folder`, all side by side.
     pub fn save(&self, ids: &[ShardId], save: u64, folder: &Path) -> Result<Contents, Refusal> {
         let shards = ids.iter().map(|&id| Ok(&self.shard(id)?.state));
-        let saved = write_shards(&shards.collect::<Result<Vec<_>, Refusal>>()?, save, folder);
+        let shards = shards.collect::<Result<Vec<_>, Refusal>>()?;
+        let saved = write_shards(&shards, save, folder, &self.save_turns);
         saved.map_err(|error| Refusal::Failed(error.to_string()))
+    }
+
+    /// Room for the old values that closing a shard's step sets aside for a save. `None` means to
+    /// ask again once the save has written more.
+    pub fn room_to_close(&self, id: ShardId) -> Option<Room> {
+        let bytes = self.shard(id).map_or(0, |shard| shard.state.lock().bytes_to_close());
+        self.budget.try_set_aside(bytes).map(Room::from)
+    }
+
+    /// As [`Self::room_to_close`], for the parts of a message from `step` that are applied on arrival.
+    pub fn room_to_apply(&self, schema: &Schema, parts: &[Part], step: u64) -> Option<Room> {
+        let bytes = |part: &Part| {
+            let shard = self.shard(part.shard).ok()?.state.lock();
+            Some(shard.bytes_to_apply(&schema.parameter, part, step))
+        };
+        self.budget.try_set_aside(parts.iter().filter_map(bytes).sum()).map(Room::from)
+    }
+
+    /// It grows for as long as a save gets on.
+    pub fn save_progress(&self) -> u64 {
+        self.save_turns.load(Relaxed)
+    }
+
+    /// Has any save that is under way fail, so that no update need wait for it.
+    pub fn abandon_saves(&self) {
+        self.shards.iter().for_each(|shard| shard.state.lock().abandon_save());
     }
 
     pub fn thaw(&self, id: ShardId, save: u64) {

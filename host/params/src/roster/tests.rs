@@ -161,7 +161,7 @@ fn the_first_trainer_to_want_a_tensor_in_a_step_initializes_it() {
 fn a_repeated_request_gets_the_same_piece() {
     let mut it = roster(Mode::Async, 1);
     assert_eq!([(); 2].map(|()| it.next(trainer(0), None, false)), [piece(0, 0), piece(0, 0)]);
-    assert_eq!([(); 2].map(|()| it.next(trainer(0), Some(0), false)), [piece(1, 0); 2]);
+    assert_eq!([(); 2].map(|()| it.next(trainer(0), Some(0), false)), [piece(1, 0), piece(1, 0)]);
     assert_eq!(it.next(trainer(0), Some(1), false), piece(None, 0));
 }
 

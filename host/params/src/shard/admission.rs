@@ -41,29 +41,28 @@ impl Shard {
         Some(applied)
     }
 
-    /// The memory that an update of `keys` adds, beyond the evicted rows that it puts in `claims`.
+    /// The memory that an update of `keys` adds. The rows that it counts on are put in `claims`.
     pub(crate) fn growth(
         &self,
         Schema { parameter, .. }: &Schema,
         keys: &[u64],
         claims: &mut Vec<Claim>,
     ) -> u64 {
-        let mut bytes = |block: &Block, mut rows: usize| {
-            if let Some(table) = block.table() {
-                let claim = Claim::up_to(rows, table.free.len(), &table.claimed);
-                rows -= claim.rows;
-                claims.push(claim);
-            }
-            rows as u64 * block.schema.row_bytes()
+        let mut bytes = |block: &Block, ids: &[u64]| {
+            block.table().map_or(0, |table| table.growth(ids, claims)) as u64
         };
         let Some(block) = self.blocks.get(&parameter.id()) else { return 0 };
         let (_, unknown) = unknown(block, keys);
         let Some(candidates) = parameter.candidates_id().and_then(|id| self.blocks.get(&id)) else {
-            return bytes(block, unknown.len());
+            return bytes(block, &unknown);
         };
         let (counts, needed) = (sightings(candidates, &unknown), parameter.storage().admit_after);
-        let rows = counts.iter().filter(|&&count| count >= needed as f32).count();
-        bytes(block, rows) + bytes(candidates, counts.iter().filter(|&&it| it == 1.0).count())
+        let seen = |is_wanted: &dyn Fn(f32) -> bool| {
+            let ids = unknown.iter().zip(&counts).filter(|(_, count)| is_wanted(**count));
+            Vec::from_iter(ids.map(|(&id, _)| id))
+        };
+        bytes(block, &seen(&|count| count >= needed as f32))
+            + bytes(candidates, &seen(&|count| count == 1.0))
     }
 }
 

@@ -10,7 +10,6 @@ use sateen_model::{Distinct, Parameter, ParameterId, Part, PushId, Refusal, Slot
 use serde::{Deserialize, Serialize};
 
 use super::{Shard, Staged, staged_bytes};
-use crate::Room;
 use crate::block::{Block, Counts, Records, run_keys};
 use crate::index::ABSENT;
 use crate::journal::{Bulk, Journal, changes, damaged};
@@ -151,8 +150,7 @@ impl Shard {
                     .then_some(())
                     .ok_or_else(damaged)?;
                 let held = self.memory.regardless(staged_bytes(parameter, &part.keys));
-                let _room = Room { _held: [held].into(), ..Room::default() };
-                self.staged.insert(key, Staged { part, _room });
+                self.staged.insert(key, Staged { part, _room: held.into() });
             }
             Change::Stepped(step) => (self.step, self.staged) = (step, Default::default()),
             Change::Told(step) => self.latest = step,

@@ -211,9 +211,9 @@ fn a_count_begins_with_the_step_even_for_a_version_that_only_takes_over_later() 
 
 #[test]
 fn slots_must_fit_and_give_their_memory_back() {
-    // 100 rows take 512 bytes in each column, and 2,052 in the index.
-    let mut it = fixture(4000);
-    it.apply(0, 0, &part(0, &Vec::from_iter((0..100).map(|id| (id, 1.0))))).unwrap();
+    // These rows take 32 KiB in each column, and 128 KiB in the index.
+    let mut it = fixture(256 << 10);
+    it.apply(0, 0, &part(0, &Vec::from_iter((0..6000).map(|id| (id, 1.0))))).unwrap();
     it.swap(1, "a", &[0]).unwrap();
     assert!(it.swap(2, "b", &[0, 1]).unwrap_err().to_string().contains("does not fit"));
     it.schema.lineup.pass(VersionId(1));

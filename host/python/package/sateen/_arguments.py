@@ -1,13 +1,16 @@
 """Checks what a caller gives, and brings it into the form that the native module reads."""
 
+import math
 import operator
 import reprlib
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sateen._errors import InvalidError
+from sateen._native import MAX_IDS, MAX_VALUES
 
 Ids: TypeAlias = NDArray[np.uint64]
 Floats: TypeAlias = NDArray[np.float32]
@@ -58,11 +61,40 @@ def one_id(value: Any, name: str) -> int:
     return whole(value, name, least=-(2**63)) % 2**64
 
 
-def ids(values: ArrayLike, owner: object) -> Ids:
-    """It copies only what is not 64-bit integers in a row."""
+def check_count(count: int, dim: int, owner: object) -> None:
+    """Refuses a call with so many ids, each of which takes `dim` values at once."""
+    if count > MAX_IDS:
+        raise InvalidError(f"{owner}: one call can take at most {MAX_IDS} ids")
+    if count * dim > MAX_VALUES:
+        raise InvalidError(
+            f"{owner}: one call can take at most {MAX_VALUES} values, not {count * dim}"
+        )
+
+
+def check_ids(values: Any, dim: int, owner: object) -> None:
+    """As `check_count`. A list, a range or a view can be far smaller than its array would be."""
+    try:
+        count = len(values)
+    except OverflowError:
+        count = MAX_IDS + 1
+    except TypeError:
+        return
+    check_count(count, dim, owner)
+
+
+def check_shape(shape: Sequence[int], owner: object) -> None:
+    """Refuses a dense tensor of too many values."""
+    if math.prod(shape) > MAX_VALUES:
+        raise InvalidError(f"{owner}: needs 1 to {MAX_VALUES} values, not {math.prod(shape)}")
+
+
+def ids(values: ArrayLike, owner: object, dim: int = 0) -> Ids:
+    """It copies only what is not 64-bit integers in a row, and nothing that `check_ids` refuses."""
+    check_ids(values, dim, owner)
     array = _array(values, owner, "ids")
     if array.ndim != 1:
         raise InvalidError(f"{owner}: expected ids of shape (n,), got {_describe(values, array)}")
+    check_count(len(array), dim, owner)
     if array.dtype.kind in "iu":
         wide = np.int64 if array.dtype.kind == "i" else np.uint64
         return _packed(array, wide).view(np.uint64)
@@ -81,7 +113,9 @@ def floats(values: ArrayLike, shape: tuple[int, ...] | None, owner: object, what
     array = _array(values, owner, what)
     if array.dtype.kind not in "fiu":
         raise InvalidError(f"{owner}: expected {what} of real numbers, got {array.dtype}")
-    if shape is not None and array.shape != shape and not array.shape == shape[:1] == (0,):
+    if shape is None:
+        check_shape(array.shape, owner)
+    elif array.shape != shape and not array.shape == shape[:1] == (0,):
         raise InvalidError(
             f"{owner}: expected {what} of shape {shape}, got {_describe(values, array)}"
         )

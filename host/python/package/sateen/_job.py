@@ -129,6 +129,8 @@ class Job(Remote):
         """The rows of many tables, in one round trip to each server."""
         if not isinstance(ids, Mapping) or not all(isinstance(table, Table) for table in ids):
             raise _arguments.unexpected("a dict from tables to their ids", ids)
+        for table, wanted in ids.items():
+            _arguments.check_ids(wanted, table.dim, table)
         started = {table: table.prefetch(wanted) for table, wanted in ids.items()}
         return {table: prefetch.wait() for table, prefetch in started.items()}
 

@@ -5,6 +5,8 @@ from sateen._arguments import Floats, Ids
 from sateen._outbox import Held
 
 __all__ = [
+    "MAX_IDS",
+    "MAX_VALUES",
     "VERSION",
     "Announcement",
     "Candidacy",
@@ -21,6 +23,8 @@ __all__ = [
     "Watch",
 ]
 
+MAX_IDS: int
+MAX_VALUES: int
 VERSION: str
 
 @final

@@ -57,14 +57,14 @@ class Table(Remote):
 
     def pull(self, ids: ArrayLike, *, out: Floats | None = None) -> Floats:
         """A row for each id. One that is not stored gets its initial values, and stays unstored."""
-        ids = _arguments.ids(ids, self)
+        ids = _arguments.ids(ids, self, self._dim)
         out = _arguments.output(out, (len(ids), self._dim), self)
         self._native.pull(ids, out.ravel())
         return out
 
     def prefetch(self, ids: ArrayLike) -> Prefetch:
         """Starts a pull, and returns without waiting for it."""
-        ids = _arguments.ids(ids, self)
+        ids = _arguments.ids(ids, self, self._dim)
         return Prefetch(self._native.prefetch(ids), (len(ids), self._dim), self)
 
     def push(self, ids: ArrayLike, gradients: ArrayLike) -> None:
@@ -72,7 +72,7 @@ class Table(Remote):
 
         It does not wait for the servers, and the arrays can be used again at once.
         """
-        ids = _arguments.ids(ids, self)
+        ids = _arguments.ids(ids, self, self._dim)
         gradients = _arguments.floats(gradients, (len(ids), self._dim), self, "gradients")
         self._native.push(ids, gradients.ravel())
 

@@ -29,10 +29,6 @@ fn whole(mut file: DataFile) -> Result<Examples> {
     Ok(examples)
 }
 
-fn lenient(text: &str) -> Outcome<Examples> {
-    all_with(&[text], Files { skip_bad_lines: true, ..Files::default() })
-}
-
 pub(super) fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(bytes).unwrap();
@@ -136,13 +132,10 @@ fn a_later_file_keeps_its_semicolons_though_its_commas_are_as_many() {
 
 #[test]
 fn two_stray_quotes_do_not_swallow_the_records_between_them() {
-    let records = |text: &str| lenient(&format!("{CLEAN}{text}\n{CLEAN}")).unwrap().len() - 6;
+    let records = |text: &str| all(&[format!("{CLEAN}{text}\n{CLEAN}")]).unwrap().len() - 6;
     assert_eq!(records(&format!("1,\"12 inch,0\n{CLEAN}\n2,14\",1")), 4);
     assert_eq!(records("1,\"12 inch,0\n2,14\",1"), 1);
     assert_eq!(records("1,\"12 inch,0\n2,\"a\",1"), 1);
-    assert!(
-        all(&[format!("{CLEAN}1,\"12 inch,0\n2,14\",1")]).unwrap_err().starts_with("0:4: a quote")
-    );
     assert_eq!(records("1,\"9:00 up\n9:01 down\n9:02 up\",1"), 1);
     assert_eq!(records("1,\"Main St, Apt 4\nSalem, OR\",1"), 1);
 }
@@ -169,7 +162,7 @@ fn near_numbers_share_buckets_unless_the_column_is_categorical() {
 #[test]
 fn libsvm_keeps_its_indexes_and_values() {
     let examples =
-        lenient("# about\n+1 qid:3 7:0.5 18446744073709551615:2 # why\n-1\n1 3:x\n0 1:1\n1 2:1")
+        all(&["# about\n+1 qid:3 7:0.5 18446744073709551615:2 # why\n-1\n1 3:x\n0 1:1\n1 2:1"])
             .unwrap();
     assert_eq!(
         (&examples.ids[..], &examples.values[..]),
@@ -183,7 +176,7 @@ fn libsvm_keeps_its_indexes_and_values() {
 
 #[test]
 fn a_few_bad_lines_are_skipped_and_many_are_an_error() {
-    let with_bad = |bad: usize| lenient(&(CLEAN.repeat(100) + &"oops\n".repeat(bad)));
+    let with_bad = |bad: usize| all(&[CLEAN.repeat(100) + &"oops\n".repeat(bad)]);
     assert_eq!(with_bad(10).unwrap().len(), 300);
     assert_eq!(
         with_bad(11).unwrap_err(),
@@ -192,7 +185,7 @@ fn a_few_bad_lines_are_skipped_and_many_are_an_error() {
 }
 
 fn open(text: &str) -> (DataFile, TempDir) {
-    open_with(&[text], Files { skip_bad_lines: true, ..Files::default() }).unwrap()
+    open_files(&[text]).unwrap()
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sateen_model::{
-    Append, Closing, Epoch, Extent, Parameter, Part, Position, Reply, Report, Request, ServerId,
+    Append, Appended, Closing, Epoch, Parameter, Part, Position, Reply, Report, Request, ServerId,
     ShardId, ShardMap, Stamp, Standing,
 };
 use sateen_spec::Credentials;
@@ -89,11 +89,7 @@ impl ServerStub {
         call(request, |_| Ok(())).await
     }
 
-    pub async fn append(
-        &self,
-        [from, to]: [ServerId; 2],
-        appends: &[Append],
-    ) -> Result<Vec<Option<Extent>>> {
+    pub async fn append(&self, [from, to]: [ServerId; 2], appends: &[Append]) -> Result<Appended> {
         let mut request = self.client.append_request();
         request.get().set_from(from.0);
         request.get().set_to(to.0);

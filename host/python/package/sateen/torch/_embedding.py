@@ -25,7 +25,7 @@ class Embedding(Rows):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = self._pull(_tensors.ids(input, self.table), input.device)
+        rows = self._pull(_tensors.ids(input, self.table, self.embedding_dim), input.device)
         return rows.view(*input.shape, self.embedding_dim)
 
 
@@ -69,7 +69,7 @@ class EmbeddingBag(Rows):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        ids = _tensors.ids(input, self.table)
+        ids = _tensors.ids(input, self.table, self.embedding_dim)
         bounds = self._bounds(input, offsets)
         self._check_weights(input, per_sample_weights)
         rows = self._pull(ids, input.device)

@@ -83,6 +83,7 @@ class Optimizer:
                     stacklevel=2,
                 )
             if parameter.numel():
+                _arguments.check_shape(parameter.shape, f"dense tensor `{name}`")
                 remote = job.dense(name, _tensors.floats(parameter), chosen)
                 self._mirrors.append(_Mirror(parameter, remote))
         self.pull()

@@ -91,7 +91,7 @@ class Rows(nn.Module):
 
     def prefetch(self, ids: Tensor) -> None:
         """Starts to pull rows, for a call with equal ids in this step or the next."""
-        flat = _tensors.ids(ids, self.table)
+        flat = _tensors.ids(ids, self.table, self.embedding_dim)
         if started := self._started(flat):
             if self._job.is_trainer:
                 return
@@ -154,6 +154,7 @@ class Rows(nn.Module):
             ids = state_dict.pop(f"{prefix}ids", None)
             if not isinstance(weight, Tensor) or weight.dim() != 2:
                 raise InvalidError(f"{self.table}: expected `{prefix}weight` to be a matrix")
+            _arguments.check_count(len(weight), 0, self.table)
             self.table.warm_start(
                 np.arange(len(weight)) if ids is None else _tensors.ids(ids, self.table),
                 _tensors.floats(weight),

@@ -18,10 +18,11 @@ def floats(tensor: Tensor, *, copy: bool = False) -> Floats:
     return tensor.to("cpu", torch.float32, copy=copy).contiguous().numpy()
 
 
-def ids(tensor: object, owner: object) -> Ids:
-    """A flat copy, which the caller's later writes do not reach."""
+def ids(tensor: object, owner: object, dim: int = 0) -> Ids:
+    """A flat copy, which the caller's later writes do not reach. `dim` is as in `check_count`."""
     if not isinstance(tensor, Tensor):
         raise InvalidError(f"{owner}: expected a tensor of ids, got {type(tensor).__name__}")
     if tensor.is_floating_point() or tensor.is_complex():
         raise InvalidError(f"{owner}: expected ids of an integer type, got {tensor.dtype}")
+    _arguments.check_count(tensor.numel(), dim, owner)
     return _arguments.ids(np.array(tensor.cpu().numpy(), order="C").ravel(), owner)
