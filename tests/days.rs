@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use safetensors::SafeTensors;
 
+use crate::checkpoints::names;
 use crate::harness::process::{self, Signal};
 use crate::harness::{GATED, Outcome, Site, assert_contains};
 
@@ -146,7 +147,7 @@ fn unfinished_data_goes_on_at_its_place_or_is_refused() {
     let split = "holds only with --batch-size 32, instances = 2 and no --pieces";
     for (arguments, flags, why) in [
         ("--data other", "", "has not finished data with --epochs 1, and these files are other"),
-        ("--data data other", "", "these files are other"),
+        ("--data other data", "", "more files are given now; finish it without them first"),
         ("--data data --batch-size 64", "", split),
         ("--data data --pieces", "", split),
         ("--data data", "--set groups.workers.instances=3", split),
@@ -242,4 +243,45 @@ fn a_restarted_trainer_and_a_lost_server_leave_the_second_day_read_once() {
     app.end("yoke/0", 0);
     assert_contains(app.wait().succeeds(), "completed at step 40");
     assert_eq!(runs(&site, 2.0), [(2560, 1)]);
+}
+
+#[test]
+fn a_day_that_was_broken_off_is_finished_together_with_the_next() {
+    let site = Site::new();
+    write(&site, "day-1", 0..1280);
+    break_off(&site, "--data day-*");
+    write(&site, "day-2", 2000..2640);
+    run(&site, "--data day-*", RESUME).succeeds();
+    // The first five steps were averaged over three trainers, which still rounds to one reading.
+    assert_eq!(runs(&site, 2.0), [(1920, 1)]);
+}
+
+#[test]
+fn a_file_that_comes_while_the_job_runs_waits_for_the_next_run() {
+    let site = Site::new();
+    write(&site, "day-1", 0..1280);
+    let yoke = format!("groups.yoke = {{ {GATED}, trainer = true }}");
+    let app = site.app(&format!("{SETTINGS}\n{}{yoke}", group("workers", "--data day-*")));
+    let yoke = app.connect("yoke/0");
+    app.logged("workers/0", "libsvm format");
+    write(&site, "day-2", 2000..2640);
+    process::signal(app.pid("workers/1"), Signal::KILL);
+    app.when("workers/1", |it| it["restarts"] == 1);
+    yoke.finish().unwrap();
+    app.end("yoke/0", 0);
+    app.wait().succeeds();
+    assert!(readings(&site, 2.0).len() <= 1280);
+    run(&site, "--data day-*", RESUME).succeeds();
+    assert_eq!(runs(&site, 2.0).last().map(|run| (run.0 >= 640, run.1)), Some((true, 1)));
+}
+
+#[test]
+fn a_resume_without_new_data_takes_no_models_place() {
+    let site = Site::new();
+    for (day, flags) in [(1, ""), (2, RESUME), (2, RESUME), (2, RESUME)] {
+        write(&site, &format!("day-{day}"), day * 1000..day * 1000 + 640);
+        run(&site, "--data day-*", &format!("--set checkpoint.keep=2 {flags}")).succeeds();
+    }
+    assert_eq!(names(&site), ["000001-step-10", "000002-step-20"]);
+    assert_contains(&site.json("status job")["checkpoint"], "000002-step-20");
 }

@@ -129,3 +129,16 @@ fn a_fault_ends_an_async_job_with_all_that_was_applied() {
     assert_eq!(json!([job.events("job-rewound").len(), job.step()]), json!([0, 20]));
     assert_eq!(saved_scalars(&site, "checkpoints"), [20.0; 100]);
 }
+
+#[test]
+fn the_model_before_a_fault_goes_to_the_state_folder_if_its_own_cannot_be_written() {
+    let site = Site::new();
+    let job = site.start(1, 1, &[&faulty(&site, "trap", 6)]);
+    std::fs::remove_dir(site.path("checkpoints")).unwrap();
+    site.write("checkpoints", "");
+    assert_eq!(count_to_the_fault(&job), 5);
+    job.rewound(1);
+    assert_eq!(count_to_the_fault(&job), 5);
+    job.wait().exits(1, "The model of step 5 is in");
+    assert_eq!(saved_scalars(&site, job.dir().checkpoints().to_str().unwrap()), [5.0; 100]);
+}

@@ -1,11 +1,13 @@
 //! The save with which a job ends cannot be written.
 
-use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::{fs, io};
 
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 use crate::checkpoints::{count_until, saved_scalars};
-use crate::harness::{App, GATED, SGD, Site, assert_contains, eventually};
+use crate::harness::{App, GATED, SGD, Site, assert_contains, eventually, process};
 
 /// A job at step 3 that saves to its state folder, where a file is in the way.
 fn blocked<'a>(site: &'a Site, settings: &str) -> App<'a> {
@@ -78,4 +80,52 @@ fn stop_spares_the_servers_of_a_job_that_no_master_can_save() {
     fs::write(app.dir().store().join("master.redb"), "").unwrap();
     site.sateen("stop job").exits(1, "no master could save the model, so the servers run on");
     assert!(lives());
+}
+
+/// A file system of 64 MiB, until this is dropped.
+struct SmallDisk(PathBuf);
+
+impl SmallDisk {
+    fn at(path: PathBuf) -> Self {
+        fs::create_dir_all(&path).unwrap();
+        let mut mount = Command::new("mount");
+        mount.args(["-t", "tmpfs", "-o", "size=64m,mode=700", "tmpfs"]).arg(&path);
+        assert!(mount.status().unwrap().success());
+        Self(path)
+    }
+
+    fn fill(&self) {
+        let mut file = fs::File::create(self.0.join("filler")).unwrap();
+        let full = io::copy(&mut io::repeat(1), &mut file).unwrap_err();
+        assert_eq!(full.kind(), io::ErrorKind::StorageFull);
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
+    }
+}
+
+#[test]
+#[ignore = "needs root, to mount a disk"]
+fn a_model_can_be_saved_elsewhere_from_a_really_full_disk() {
+    for stops in [true, false] {
+        let site = Site::new();
+        let disk = SmallDisk::at(site.path("home"));
+        let app = site.app(&format!("{SGD}\ngroups.workers = {{ {GATED}, trainer = true }}"));
+        count_until(&app.connect("workers/0"), 3);
+        let master = app.master_pid();
+        disk.fill();
+        if stops {
+            let told = site.sateen("stop job").exits(1, "No space left on device");
+            assert_contains(told, "The servers keep the model");
+        } else {
+            process::signal(master, process::Signal::TERM);
+            eventually("the failure", || app.events("checkpoint-failed").pop());
+        }
+        site.sateen("checkpoint save job elsewhere").succeeds();
+        app.wait().exits(1, "was stopped");
+        assert_eq!(saved_scalars(&site, "elsewhere"), [3.0; 100]);
+    }
 }

@@ -154,3 +154,30 @@ fn a_full_server_is_saved_while_training_goes_on() {
         saves_within(&site, &job, 192);
     }
 }
+
+#[test]
+fn a_server_that_hands_shards_over_has_their_memory_free_again() {
+    let site = Site::new();
+    let job =
+        site.start(1, 1, &[SGD, "servers.memory = '256MiB'", "servers.reserved_memory = '64MiB'"]);
+    let (trainer, values) = (job.trainer(0), vec![1.0; 1 << 20]);
+    for number in 0..32 {
+        trainer.dense(&format!("layer{number}"), &[1 << 20], &values, "default").unwrap();
+    }
+    eventually("the report", || (job.shards("used_bytes")[0] >= 128 * MIB).then_some(()));
+    site.sateen("scale job servers=4").succeeds();
+    eventually("free memory", || (job.shards("used_bytes")[0] < 48 * MIB).then_some(()));
+}
+
+/// Adam's results are three times a push, and all eight trainers' have the same place in the log.
+#[test]
+fn a_steps_results_are_counted_once_however_many_trainers_push() {
+    let site = Site::new();
+    let job = site.start(2, 8, &[ADAM, REPLICATED, "servers.memory = '384MiB'"]);
+    let values = vec![1.0; 3 << 20];
+    job.train(|trainer| {
+        let dense = trainer.dense("layer", &[3 << 20], &values, "default").unwrap();
+        (0..3).for_each(|_| dense.push(&values).and_then(|()| trainer.step()).unwrap());
+    });
+    saves_within(&site, &job, 384);
+}

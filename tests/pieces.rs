@@ -238,7 +238,8 @@ fn a_resumed_job_goes_on_with_the_pieces_that_its_checkpoint_had_not_finished() 
             let job = site.start_with(&format!("--resume {checkpoint}"), 3, 1, &[SGD, mode]);
             let taken = job.train(|it| work_off(it, &mut it.pieces("p", 4, 1, epochs).unwrap()));
             assert_eq!(taken, [expected], "{mode}");
-            job.complete();
+            job.exit(0, 0);
+            assert_eq!(job.wait().code, Some(expected.is_empty().into()));
         }
     }
 }

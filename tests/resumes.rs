@@ -220,3 +220,32 @@ fn a_rename_or_a_drop_that_cannot_be_meant_is_refused() {
         site.sateen(&format!("run job.toml {flags}")).exits(2, message);
     }
 }
+
+#[test]
+fn an_async_resume_in_which_only_the_slower_trainer_has_work_has_trained() {
+    let site = Site::new();
+    let settings = [SGD, crate::parameters::ASYNC];
+    for (flags, steps) in [("", [9, 2]), ("--resume checkpoints", [0, 3])] {
+        let job = site.start_with(flags, 1, 2, &settings);
+        for (instance, steps) in (0..).zip(steps) {
+            let trainer = job.trainer(instance);
+            (0..steps).for_each(|_| trainer.step().unwrap());
+        }
+        job.complete();
+    }
+    assert!(!site.sateen("events job").succeeds().contains("no step was taken"));
+}
+
+#[test]
+fn a_trainer_that_notes_the_end_of_its_pieces_may_find_them_finished() {
+    let site = Site::new();
+    for flags in ["", "--resume checkpoints"] {
+        let job = site.start_with(flags, 1, 1, &[SGD]);
+        let trainer = job.trainer(0);
+        trainer.pieces("p", 2, 1, 1).unwrap().for_each(|_| trainer.step().unwrap());
+        if !flags.is_empty() {
+            trainer.replace_note("data", None, "finished").unwrap();
+        }
+        job.complete();
+    }
+}

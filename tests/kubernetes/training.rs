@@ -196,6 +196,10 @@ fn checkpoints_reach_servers_that_have_no_volume_and_come_from_either_side() {
         "/volume/theirs/",
     );
     assert_eq!(site.digest("mine"), site.digest(".volume/theirs"));
+    std::fs::remove_dir_all(site.path(".volume/job/copies")).unwrap();
+    site.write(".volume/job/copies", "The volume takes no further copy.");
+    site.sateen("checkpoint save job past").succeeds();
+    assert_eq!(site.digest("mine"), site.digest("past"));
     site.delete_by_force("servers/1");
     until("the job to go back", || is_ready_after(&app, "job-rewound"));
     assert_eq!(finish(&site, &app, 2), *UNDISTURBED);

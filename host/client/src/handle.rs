@@ -22,6 +22,7 @@ pub(crate) struct Handle {
     /// `None` outside the job.
     caller: Option<LaunchId>,
     pub(crate) access: Access,
+    pub(crate) run_id: u64,
     /// As last heard.
     pub(crate) instances: AtomicU32,
     /// `None` unless this is a trainer.
@@ -33,19 +34,18 @@ impl Handle {
     pub(crate) fn join(dir: JobDir, instance: Option<(String, u32)>) -> Result<Self> {
         let id = instance.as_ref().map(|(group, instance)| ContainerId::new(group, *instance));
         let (network, welcome) = Network::join(dir.clone(), instance)?;
+        let stored = dir.stored_job().map_err(Error::io)?;
         let access = match &id {
             None => Access::Outsider,
             Some(_) if welcome.trainer.is_some() => Access::Trainer,
-            Some(id) if dir.stored_job().map_err(Error::io)?.job.precedes_trainers(&id.group) => {
-                Access::Loader
-            }
+            Some(id) if stored.job.precedes_trainers(&id.group) => Access::Loader,
             Some(_) => Access::Reader,
         };
         let pushes =
             welcome.trainer.map(|trainer| Pushes::new(trainer, welcome.mode, welcome.step));
         let caller = id.map(|id| LaunchId { id, launch: welcome.launch });
-        let instances = welcome.instances.into();
-        let handle = Self { network, instances, welcome, caller, access, pushes };
+        let (instances, run_id) = (welcome.instances.into(), stored.lineage.run().unwrap_or(0));
+        let handle = Self { network, instances, welcome, caller, access, run_id, pushes };
         if handle.pushes.is_some() && handle.welcome.mode == Mode::Sync {
             // The step before its first may not be applied yet.
             handle.await_step(handle.welcome.step)?;

@@ -129,6 +129,11 @@ impl Job {
         self.handle.ask("the servers".into(), Request::FirstStep).map(|reply| reply.step())
     }
 
+    /// A random number that each `sateen run` draws anew. It stays when the job goes back.
+    pub fn run_id(&self) -> u64 {
+        self.handle.run_id
+    }
+
     /// For a group that splits its data by instance: from now on, it cannot be scaled below the
     /// returned size, and the refusal says `why`. All callers of one run get the same size.
     pub fn keep_instances(&self, why: &str) -> Result<u32> {

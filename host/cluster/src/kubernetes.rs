@@ -135,7 +135,9 @@ impl Kubernetes {
 
     /// `None` if the container sees the master's own `folder`.
     fn link_for(&self, which: &LaunchId, folder: &Path) -> Result<Option<Link>, CallError> {
-        if self.deployment.shares_volume && !folder.starts_with(layout::STATE) {
+        let is_on_volume =
+            folder.starts_with(sateen_spec::VOLUME) && !folder.starts_with(layout::STATE);
+        if self.deployment.shares_volume && is_on_volume {
             return Ok(None);
         }
         let link = self.launches.borrow().get(which).and_then(|it| it.link.borrow().clone());

@@ -50,6 +50,9 @@ pub(crate) struct Moves {
     /// The last map's, even if that is lost.
     epoch: Epoch,
     short_since: Option<Duration>,
+    /// Since then no copy has been under way, and the next one has lacked the memory to begin.
+    #[serde(skip)]
+    starved_since: Option<Duration>,
     #[serde(skip)]
     aim: Option<Aim>,
     #[serde(skip)]
@@ -67,13 +70,14 @@ struct Aim {
 
 impl Moves {
     pub(crate) fn new(shards: u32, replicas: u32) -> Self {
-        let (map, epoch, short_since, aim, census) = Default::default();
+        let (map, epoch, short_since, starved_since, aim, census) = Default::default();
         Self {
             shards: shards as usize,
             replicas: replicas as usize,
             map,
             epoch,
             short_since,
+            starved_since,
             aim,
             census,
         }
@@ -121,7 +125,9 @@ impl Moves {
     }
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
-        self.short_since.filter(|_| self.aim.is_none()).map(|since| since + PATIENCE)
+        let starved =
+            self.starved_since.filter(|_| self.aim.is_some() && self.census.full.is_none());
+        self.short_since.filter(|_| self.aim.is_none()).or(starved).map(|since| since + PATIENCE)
     }
 
     pub(crate) fn plan(&mut self, facts: &Facts<'_>, is_saving: bool, outcomes: &mut Vec<Outcome>) {
@@ -151,7 +157,11 @@ impl Moves {
             };
             let is_heard = map.addresses().keys().all(has_map);
             let mut room = Room::new(&holders, target, facts.reports, facts.pools);
-            self.census.full = self.begin_copies(&mut holders, target, &mut room, facts);
+            let [full, starved] = self.begin_copies(&mut holders, target, &mut room, facts);
+            let starved = starved.filter(|_| holders.iter().all(|it| it.learner.is_none()));
+            self.starved_since = starved.map(|_| self.starved_since.unwrap_or(facts.now));
+            let is_overdue = self.starved_since.is_some_and(|it| facts.now >= it + PATIENCE);
+            self.census.full = full.or(starved.filter(|_| is_overdue));
             if is_heard && !is_saving {
                 self.hand_over(&mut holders, target);
             }
@@ -242,15 +252,16 @@ impl Moves {
     }
 
     /// A server sends one shard and takes one at a time, and shards that are short come first.
-    /// Returns a server that has no room.
+    /// Returns a server that has no room, and one that waits for old copies to give theirs back.
     fn begin_copies(
         &self,
         all: &mut [Holders],
         target: &Target,
         room: &mut Room<'_>,
         facts: &Facts<'_>,
-    ) -> Option<ServerId> {
-        let (mut sending, mut taking, mut full) = (BTreeSet::new(), BTreeSet::new(), None);
+    ) -> [Option<ServerId>; 2] {
+        let (mut sending, mut taking) = (BTreeSet::new(), BTreeSet::new());
+        let (mut full, mut starved) = (None, None);
         for (holders, wanted) in all.iter_mut().zip(target) {
             if let Some(learner) = holders.learner.take().filter(|it| wanted.contains(&it.server)) {
                 holders.learner = Some(learner);
@@ -277,6 +288,7 @@ impl Moves {
                     continue;
                 }
                 if !room.borrow(server, shard) {
+                    starved = Some(server);
                     continue;
                 }
                 holders.learner = Some(Learner { server, since: self.next_epoch() });
@@ -284,7 +296,7 @@ impl Moves {
                 taking.insert(server);
             }
         }
-        full
+        [full, starved]
     }
 
     /// One shard an epoch, so that requests wait for no more than that.

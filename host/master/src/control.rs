@@ -169,7 +169,10 @@ impl Control {
             Some(remote) => {
                 remote.command(command, async |command| self.tell_master(command).await).await
             }
-            None => self.tell_master(command).await,
+            None => {
+                crate::reserve::release_if_full(&self.dir);
+                self.tell_master(command).await
+            }
         }
     }
 

@@ -23,15 +23,15 @@ use crate::save::Occasion;
 pub(crate) struct Replay {
     /// The steps at which to save, in order.
     due: Vec<u64>,
-    /// It has come to one of those, so the next fault ends the job.
-    has_arrived: bool,
+    /// The last of those that it has come to. A fault ends the job until it has a later checkpoint.
+    arrived_at: Option<u64>,
 }
 
 impl Replay {
     /// Plans to go from a checkpoint at step `from` up to the step of a `fault`. False if the job
     /// should end with that checkpoint instead.
     pub(crate) fn plan(&mut self, from: u64, fault: u64) -> bool {
-        if self.has_arrived || fault <= from {
+        if self.arrived_at.is_some_and(|step| from <= step) || fault <= from {
             return false;
         }
         // A fault that has come sooner than the last may do so again.
@@ -78,24 +78,31 @@ impl Master {
         let (before, mut appointments) = (setbacks(), Vec::new());
         for &step in steps {
             let hold = async |server: &ServerStub| server.hold(self.tenure.epoch, step).await;
-            appointments.push(self.appoint(hold, self.stored.job.timeout).await?);
+            // The save may wait for room for a whole time-out, and then needs its own.
+            appointments.push(self.appoint(hold, self.stored.job.timeout.saturating_mul(2)).await?);
         }
         self.replay_held_after.set(Some(before));
         self.touch();
-        for appointment in appointments {
+        for (appointment, &step) in appointments.into_iter().zip(steps) {
             // It lasts until the checkpoint is committed, since the fault would end the save.
             let _held = appointment.reached().await?;
-            let saved = self.save(&self.own_checkpoints(), Occasion::BreakOff, None).await;
-            if setbacks() != before {
-                return Err(Refusal::StaleMap.into());
+            let has_gone_back = self.until(|_| Ok((setbacks() != before).then_some(())));
+            let saved = tokio::select! {
+                biased;
+                _ = has_gone_back => None,
+                saved = self.save_patiently(Occasion::BreakOff) => Some(saved),
+            };
+            if !self.planner.borrow().is_ending() {
+                self.last_save.take();
             }
+            let saved = saved.filter(|_| setbacks() == before).ok_or(Refusal::StaleMap)?;
             saved
                 .err()
                 .into_iter()
                 .for_each(|reason| self.record(Event::CheckpointFailed { reason }));
             let replay = &mut self.book.borrow_mut().tally.replay;
             replay.due.drain(..1.min(replay.due.len()));
-            replay.has_arrived = true;
+            replay.arrived_at = Some(step);
         }
         self.touch();
         Ok(())

@@ -86,7 +86,8 @@ impl Master {
             .await
     }
 
-    async fn save_patiently(&self, occasion: Occasion) -> Result<(), String> {
+    /// Saves to the job's folder of checkpoints, or else to its state folder, or waits for room.
+    pub(crate) async fn save_patiently(&self, occasion: Occasion) -> Result<(), String> {
         let (name, patience) = (&self.stored.job.name, self.stored.job.timeout);
         let (folder, fallback, mut deadline) =
             (self.own_checkpoints(), self.dir.checkpoints(), None);

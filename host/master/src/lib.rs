@@ -30,6 +30,7 @@ mod prepare;
 mod process;
 mod registry;
 mod remote;
+mod reserve;
 mod resume;
 mod review;
 mod rewind;

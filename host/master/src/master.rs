@@ -100,6 +100,8 @@ pub(crate) struct Master {
     pub(crate) committing: Mutex<()>,
     /// The number of the setback after which this master holds the job for the saves of a replay.
     pub(crate) replay_held_after: Cell<Option<u64>>,
+    /// When the latest attempt at a save stopped waiting for others, and began its own work.
+    pub(crate) save_began: Cell<tokio::time::Instant>,
     pub(crate) last_save: RefCell<LastSave>,
     /// A swap that a rollback has come before.
     pub(crate) overtaken: Cell<Option<Ticket>>,
@@ -171,6 +173,7 @@ impl Master {
             saving_periodically: Mutex::new(()),
             committing: Mutex::new(()),
             replay_held_after: Cell::new(None),
+            save_began: tokio::time::Instant::now().into(),
             last_save: RefCell::default(),
             overtaken: Cell::new(None),
             step: Cell::new(book.tally.step),

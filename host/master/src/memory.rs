@@ -12,6 +12,9 @@ use crate::master::Master;
 /// A local job's containers are all in the master's cgroup.
 static LOCAL_BYTES: LazyLock<u64> = LazyLock::new(machine::available_memory);
 
+/// On Kubernetes, a node counts as having this share of its machine free, at least.
+const LEAST_SHARE: u64 = 8;
+
 impl Master {
     /// Tells the fleet, which divides each pool among its servers.
     pub(crate) fn share_memory(&self, view: &View) {
@@ -35,7 +38,14 @@ impl Master {
             let bytes = by_node.get(&node).cloned().unwrap_or_default().leave(size);
             Pool { bytes, servers }
         };
-        let of_node = |(node, servers)| Some(pool(planner.node_memory(node)?, node, servers));
+        // Other pods can request all of a node at any time, since these servers request nothing.
+        let least = |servers: &[ServerId]| {
+            let hosts = servers.iter().filter_map(|&id| fleet.report(id)?.host.as_ref());
+            hosts.map(|it| it.machine_bytes / LEAST_SHARE).max().filter(|_| !is_local).unwrap_or(0)
+        };
+        let of_node = |(node, servers): (usize, Vec<ServerId>)| {
+            Some(pool(planner.node_memory(node)?.max(least(&servers)), node, servers))
+        };
         let mut pools = Vec::from_iter(nodes.into_iter().filter_map(of_node));
         if !is_local {
             for ((_, size), servers) in machines {

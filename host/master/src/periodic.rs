@@ -7,7 +7,7 @@ use sateen_model::{Mode, Refusal};
 use sateen_spec::Period;
 use sateen_wire::{CallError, HoldStub, ServerStub};
 use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use crate::Event;
 use crate::master::Master;
@@ -71,17 +71,17 @@ impl Master {
                 continue;
             };
             last = held.as_ref().map_or(last, HoldStub::step);
-            let (_before_last, began) = (self.saving_periodically.lock().await, Instant::now());
+            let _before_last = self.saving_periodically.lock().await;
             // While saves are quick, none is left out, however fast the steps are.
             if let (Period::Steps(every), true) = (period, took < LEASE) {
                 next = self.appoint_multiple(every, last).await.ok();
             }
-            if let Err(reason) = self.save(&self.own_checkpoints(), Occasion::Period, held).await
-                && !self.planner.borrow().is_ending()
-            {
-                self.record(Event::CheckpointFailed { reason });
+            match self.save(&self.own_checkpoints(), Occasion::Period, held).await {
+                // A wait for a recovery, or a time-out, must not put the next save off for hours.
+                Ok(_) => took = self.save_began.get().elapsed(),
+                Err(_) if self.planner.borrow().is_ending() => {}
+                Err(reason) => self.record(Event::CheckpointFailed { reason }),
             }
-            took = began.elapsed();
         }
     }
 

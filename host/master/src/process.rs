@@ -23,6 +23,7 @@ use crate::control::has_ended;
 use crate::executor::Executor;
 use crate::master::{Master, Tenure, off_thread};
 use crate::planner::Input;
+use crate::reserve;
 use crate::service::Service;
 use crate::stores::{self, Stores};
 
@@ -78,6 +79,7 @@ pub fn run(
         };
         let work = async {
             if !has_ended(dir) {
+                reserve::keep(dir);
                 let mut own = LaunchId { id: id.clone(), launch: std::process::id().into() };
                 if stored.job.kubernetes.is_some() {
                     // Each pod has the same process ids anew.
@@ -98,7 +100,7 @@ pub fn run(
             Ok(())
         };
         tokio::select! {
-            done = work => done,
+            done = work => done.inspect_err(|_| reserve::release_if_full(dir)),
             never = beat => never,
         }
     })?
@@ -109,6 +111,7 @@ async fn clear_away(dir: &JobDir, local: &Local, own: &ContainerId) {
     others.for_each(|id| local.signal(&local.latest(&id), Signal::Kill));
     // It tells clients that the job is over. An earlier master may have removed it.
     let _ = fs::remove_file(dir.address_file());
+    reserve::release(dir);
     if let Err(error) = stores::remove(dir).await {
         tracing::warn!("cannot remove the job from the store: {error}");
     }

@@ -261,7 +261,14 @@ impl Remote {
             Command::Save(folder) if !folder.starts_with(VOLUME) => {
                 let pending = Pending::begin(folder).map_err(Error::failed)?;
                 let copies = layout::checkpoints(self.dir.name()).with_file_name("copies");
-                let saved = PathBuf::from(pass_on(&Command::Save(copies.clone())).await?);
+                let (saved, copies) = match pass_on(&Command::Save(copies.clone())).await {
+                    Ok(saved) => (PathBuf::from(saved), copies),
+                    // The volume may be full, which would be a good reason to save elsewhere.
+                    Err(error) => {
+                        let saved = pass_on(&Command::Save(layout::COPIES.into())).await;
+                        (saved.map_err(|_| error)?.into(), layout::COPIES.into())
+                    }
+                };
                 let copy = self.copy_checkpoint(&saved, pending).await?;
                 // The last stays, since the job may have to go back to it. What else does goes with the next.
                 let _ =

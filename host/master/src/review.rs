@@ -24,7 +24,11 @@ impl Master {
     /// Outside sync mode, the trainers of a resumed job can begin at different steps.
     pub(crate) fn has_stepped(&self, review: &Review) -> bool {
         let Position { step, trainers, .. } = &self.stored.start;
-        trainers.iter().chain([step]).all(|&start| review.step > start)
+        let starts = trainers.iter().chain(std::iter::repeat(step));
+        match review.trainers.is_empty() {
+            true => review.step > *step,
+            false => review.trainers.iter().zip(starts).any(|(ended, start)| ended > start),
+        }
     }
 
     /// Asks the roster, and acts on what it has found.
@@ -37,7 +41,9 @@ impl Master {
         match &review.refusal {
             Some(reason) => self.observe(Input::Fail(reason.clone())),
             // Until a step has counted, the trainers may still be opening their parameters.
-            None if self.has_stepped(&review) => self.tell_of_parameters(&review),
+            None if review.step > self.stored.start.step && self.has_stepped(&review) => {
+                self.tell_of_parameters(&review);
+            }
             None => {}
         }
         Ok(*review)

@@ -50,6 +50,8 @@ impl Master {
         let mut reason = setback.reason.clone();
         {
             let tally = &mut self.book.borrow_mut().tally;
+            // A successor needs it to tell how many steps are lost.
+            tally.step = self.step.get();
             match tally.checkpoint.as_ref().or(self.stored.resume.as_ref()) {
                 _ if rewinds => {
                     (tally.setbacks, tally.setback) = (tally.setbacks + 1, Some(setback))

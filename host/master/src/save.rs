@@ -13,10 +13,11 @@ use sateen_params::checkpoint::{Checkpoint, Contents, Manifest, Pending};
 use sateen_spec::ActivePlugin;
 use sateen_wire::{CallError, FrozenStub, HoldStub, Increments};
 use tokio::sync::MutexGuard;
+use tokio::time::Instant;
 
-use crate::Event;
 use crate::master::{Master, off_thread};
 use crate::resume::verify_quickly;
+use crate::{Event, reserve};
 
 /// A master that hangs in the middle of a save keeps training waiting no longer than this.
 const LEASE: Duration = Duration::from_secs(10);
@@ -155,8 +156,9 @@ impl Master {
             if let Some(twin) = self.twin_of(&manifest, occasion).await {
                 return Ok(self.end_with(twin, occasion).await);
             }
-            // Nothing is removed for a copy that goes elsewhere, and nothing builds on it.
-            if occasion != Occasion::Request || folder == self.own_checkpoints() {
+            // Nothing rests on a copy that goes elsewhere, unless it stands in for the last save.
+            let is_last = self.last_save.borrow().trouble().is_some();
+            if occasion != Occasion::Request || folder == self.own_checkpoints() || is_last {
                 match self.verify(pending.as_checkpoint(&manifest)).await {
                     Ok(_) => {}
                     // The damage may be in a file that it shares with the last. A whole save has none.
@@ -194,6 +196,9 @@ impl Master {
     ) -> Result<Written, CallError> {
         let saving = self.begin_saving().await?;
         tracing::debug!("saving a checkpoint to {}", folder.display());
+        self.save_began.set(Instant::now());
+        let (dir, to) = (self.dir.clone(), folder.to_owned());
+        off_thread(move || reserve::keep_beside(&dir, &to)).await.map_err(Refusal::Failed)?;
         let now = self.on_roster(async |server| {
             let hold = server.hold(self.tenure.epoch, 0).await?;
             Ok((hold.reach(Some(LEASE)).await?, hold))
@@ -233,18 +238,33 @@ impl Master {
 
     /// The last checkpoint, if it holds just the same, is readable, and can stand for this one.
     async fn twin_of(&self, manifest: &Manifest, occasion: Occasion) -> Option<Checkpoint> {
-        let last = {
+        let (last, own) = {
             let tally = &self.book.borrow().tally;
-            tally.own_checkpoint.clone().filter(|own| tally.checkpoint.as_ref() == Some(own))
+            (tally.checkpoint.clone(), tally.own_checkpoint.clone())
         };
-        let last = last.filter(|_| occasion != Occasion::Request)?;
+        if last.is_none() && occasion == Occasion::Completion {
+            return self.unchanged_start(manifest).await;
+        }
+        let last = last.filter(|it| Some(it) == own.as_ref() && occasion != Occasion::Request)?;
         let last = off_thread(move || Checkpoint::open(&last)).await.ok()?;
         let can_stand = occasion == Occasion::Period || last.manifest().is_periodic;
         (can_stand && last.manifest().holds_the_same(manifest)).then_some(())?;
         self.verify(last).await.ok()
     }
 
-    /// Lets a periodic checkpoint be the one that a run ends with.
+    /// The resumed checkpoint, if the run has changed nothing and it is the job's own newest. A copy
+    /// of it would take the place of an older model.
+    async fn unchanged_start(&self, manifest: &Manifest) -> Option<Checkpoint> {
+        let resumed = self.stored.resume.clone().filter(|_| self.stored.renamed.is_empty())?;
+        let (folder, job) = (self.own_checkpoints(), manifest.job.clone());
+        let newest = off_thread(move || Checkpoint::open_for(&folder, &job)).await.ok()?;
+        (newest.path() == resumed && newest.manifest().says_the_same(manifest)).then_some(())?;
+        let newest = self.verify(newest).await.ok()?;
+        self.book.borrow_mut().tally.checkpoint = Some(resumed);
+        Some(newest)
+    }
+
+    /// Lets an earlier checkpoint be the one that a run ends with.
     async fn end_with(&self, mut twin: Checkpoint, occasion: Occasion) -> Option<PathBuf> {
         (occasion != Occasion::Period).then_some(())?;
         let path = twin.path().to_owned();

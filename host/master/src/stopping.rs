@@ -11,7 +11,7 @@ use sateen_wire::Command;
 use tokio::time::timeout;
 
 use crate::control::has_ended;
-use crate::{Control, Error, JobState, Role, Status, staging, stores};
+use crate::{Control, Error, JobState, Role, Status, reserve, staging, stores};
 
 /// For a master to kill the job itself, which lets it tell the handlers and record the end.
 const FORCE_LIMIT: Duration = Duration::from_secs(10);
@@ -67,6 +67,7 @@ impl Control {
         if self.remote.is_some() || has_ended(&self.dir) {
             return Ok(());
         }
+        reserve::release_if_full(&self.dir);
         let lock = self.dir.lock()?;
         let launch = async {
             let _lock = lock;
@@ -126,6 +127,7 @@ impl Control {
         }
         // Usually these are gone already. The first tells clients that the job is over.
         let _ = (fs::remove_file(self.dir.address_file()), staging::remove(&self.dir));
+        reserve::release(&self.dir);
         stores::remove(&self.dir).await.unwrap_or_else(|error| warn(error.to_string()));
         let mut status: Status = read_versioned(&self.dir.status_file())?;
         if !status.state.is_final() {

@@ -28,6 +28,11 @@ impl Lineage {
         Self([earlier, &[Save { run, number: 0 }]].concat())
     }
 
+    /// The id of the last run.
+    pub fn run(&self) -> Option<u64> {
+        self.0.last().map(|last| last.run)
+    }
+
     /// That of the last run's save with this number.
     #[must_use]
     pub fn at(&self, number: u64) -> Self {

@@ -80,12 +80,15 @@ pub enum Reply {
 pub struct Review {
     /// The job's.
     pub step: u64,
+    /// The steps that each trainer has ended. It is empty in sync mode.
+    pub trainers: Vec<u64>,
     /// The parameters that the checkpoint lacked, and those of its own that nobody has opened.
     pub new: Vec<String>,
     pub unused: Vec<String>,
     /// Why no step can count: some of those seem to be one parameter under two names.
     pub refusal: Option<String>,
-    /// A set of pieces that was asked for, if this run has had no piece to hand out.
+    /// A set of pieces that was asked for, if this run has had no piece to hand out. A trainer that
+    /// has changed a note since then keeps its own record of its data, and needs no such check.
     pub finished_pieces: Option<String>,
 }
 

@@ -6,6 +6,7 @@ mod increment;
 mod slots;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use sateen_model::{Layout, Refusal, Slot, SlotId, VersionId};
 use serde::{Deserialize, Serialize};
@@ -45,8 +46,10 @@ pub(crate) struct Block {
     /// While the job saves increments.
     increment: Option<Box<Increment>>,
     /// Its bytes and those of its next step of growth, as the budget has them.
-    bytes: u64,
+    pub(crate) bytes: u64,
     leap: u64,
+    /// The bytes of the log that staged pushes have claimed for their results.
+    pub(crate) logged: Option<Arc<AtomicUsize>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -88,6 +91,7 @@ impl Block {
             increment: None,
             bytes: 0,
             leap: 0,
+            logged: None,
         };
         block.arrange(&layout.ids, &layout.slots);
         block

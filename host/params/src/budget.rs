@@ -62,25 +62,25 @@ impl From<Reservation> for Room {
     }
 }
 
-/// Rows of a table that a message counts on, until this is dropped.
+/// Rows of a table or bytes of a log that a message counts on, until this is dropped.
 #[derive(Debug)]
 pub(crate) struct Claim {
-    pub(crate) rows: usize,
+    pub(crate) amount: usize,
     all: Arc<AtomicUsize>,
 }
 
 impl Claim {
-    /// Of a table's `free` rows, `all` are claimed. The caller holds its shard's lock.
-    pub(crate) fn up_to(rows: usize, free: usize, all: &Arc<AtomicUsize>) -> Self {
-        let rows = rows.min(free.saturating_sub(all.load(Relaxed)));
-        all.fetch_add(rows, Relaxed);
-        Self { rows, all: all.clone() }
+    /// Of what is `free`, `all` is claimed. The caller holds its shard's lock.
+    pub(crate) fn up_to(amount: usize, free: usize, all: &Arc<AtomicUsize>) -> Self {
+        let amount = amount.min(free.saturating_sub(all.load(Relaxed)));
+        all.fetch_add(amount, Relaxed);
+        Self { amount, all: all.clone() }
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.all.fetch_sub(self.rows, Relaxed);
+        self.all.fetch_sub(self.amount, Relaxed);
     }
 }
 
@@ -103,14 +103,15 @@ impl Budget {
     }
 
     /// Counts whatever part of `resident` is not counted yet, such as a plugin's own memory and the
-    /// allocator's holes. One thread calls at a time.
-    pub fn measured(&self, resident: u64) {
+    /// allocator's holes, and returns it. One thread calls at a time.
+    pub fn measured(&self, resident: u64) -> u64 {
         let before = self.unseen.load(Relaxed);
         // What is only promised is not resident yet, and must not hide anything.
         let counted = self.used().saturating_sub(before + self.promised.load(Relaxed));
         let unseen = resident.saturating_sub(counted);
         self.unseen.store(unseen, Relaxed);
         self.used.fetch_add(unseen.wrapping_sub(before), Relaxed);
+        unseen
     }
 
     /// Whether what is kept has taken even the share that is meant for loans.

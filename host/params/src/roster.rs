@@ -48,6 +48,8 @@ struct Shared {
     catalog: Catalog,
     first_step: u64,
     notes: BTreeMap<String, String>,
+    /// A note has changed after pieces were asked for.
+    has_noted_pieces: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -79,6 +81,7 @@ impl Roster {
             catalog: Catalog::default(),
             first_step: start.first_step,
             notes: start.notes.clone(),
+            has_noted_pieces: false,
         };
         Self {
             shared,
@@ -182,7 +185,7 @@ impl Roster {
         {
             return held_up;
         }
-        let Shared { barrier, queues, initialized, switch, catalog, first_step, notes } =
+        let Shared { barrier, queues, initialized, switch, catalog, first_step, notes, .. } =
             &mut self.shared;
         let (has_changed, is_due) = match request {
             Request::Open(parameter) => {
@@ -200,7 +203,12 @@ impl Roster {
             Request::ReadNote(name) => {
                 return Ok((false, Some(Reply::Note(notes.get(name).cloned()))));
             }
-            Request::ChangeNote(change) => return change_note(notes, change),
+            Request::ChangeNote(change) => {
+                let (has_changed, reply) = change_note(notes, change)?;
+                self.shared.has_noted_pieces |=
+                    has_changed && queues.values().any(|it| it.was_asked);
+                return Ok((has_changed, reply));
+            }
             Request::ForgetPieces(name) => (queues.remove(name).is_some(), true),
             Request::Review => return Ok((false, Some(Reply::Review(self.review().into())))),
             Request::Take(take) => return self.take(take),

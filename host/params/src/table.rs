@@ -67,7 +67,7 @@ impl Table {
     /// Evicted rows are used first. It adds its own claims to `claims`.
     pub(crate) fn growth(&self, ids: &[u64], claims: &mut Vec<Claim>) -> usize {
         let reused = Claim::up_to(ids.len(), self.free.len(), &self.claimed);
-        let (ids, others) = (&ids[reused.rows..], self.coming.load(Relaxed));
+        let (ids, others) = (&ids[reused.amount..], self.coming.load(Relaxed));
         claims.extend([reused, Claim::up_to(ids.len(), usize::MAX, &self.coming)]);
         let (from, to) = (self.places + others, self.places + others + ids.len());
         let columns: usize = self.columns.iter().map(|column| column.growth(from, to)).sum();

@@ -155,6 +155,10 @@ impl State {
         let (schema, state) = (self.schema_of(&parcel).await?, self.clone());
         spawn_local(async move {
             sleep(RESERVATION_LIMIT).await;
+            // The push may be waiting for the save.
+            while state.saves.get() > 0 {
+                sleep(RESERVATION_LIMIT).await;
+            }
             state.holdings().give_up(id);
         });
         self.measure_memory();

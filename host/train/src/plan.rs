@@ -58,7 +58,7 @@ impl<'a> Given<'a> {
     ) -> Result<(Option<Round>, Vec<String>)> {
         let (paths, files, epochs) = (&self.paths[0], &self.fingerprints, self.options.epochs);
         let (first_step, step) = (job.first_step()?, job.wait_for_step(0)?);
-        let task = Task { paths, files, epochs, split, first_step, step };
+        let task = Task { paths, files, epochs, split, run: job.run_id(), first_step, step };
         let (is_new, name) = (!record.groups.contains_key(group), paths::name(paths));
         // A group that is new to a resumed model is most likely an old one under another name.
         let is_suspect = is_new && !record.is_adopted && step > first_step;
@@ -85,12 +85,14 @@ impl<'a> Given<'a> {
                 "the model was saved without a record of its data, so it is taken to have the columns of {name}, in that order, and only `sateen run --warm-start DIR` makes it read files from their start"
             ));
         }
+        let is_left_out =
+            |at: &usize| due.binary_search(at).is_err() && history.has_finished(files[*at]);
         if round.as_ref().is_none_or(|round| round.is_through(step)) {
             let unit = if self.options.pieces { "piece" } else { "record" };
             remarks.push(format!(
                 "the model has read this data, and no {unit} is left; raise --epochs to train on"
             ));
-        } else if let finished @ 1.. = all - due.len() {
+        } else if let finished @ 1.. = (0..all).filter(is_left_out).count() {
             remarks.push(format!("the model has finished {finished} of these {all} files already"));
         }
 

@@ -34,6 +34,8 @@ pub(crate) struct Round {
     /// Rounds count from 1. Round 0 is the one that a model without a record was in.
     pub(crate) number: u64,
     first_step: u64,
+    /// The last run that has had some of it to do.
+    run: u64,
     /// A hash of all the files that were given, which may be more than `files`.
     given: u64,
     files: Vec<u64>,
@@ -70,6 +72,7 @@ pub(crate) struct Task<'a> {
     pub(crate) files: &'a [u64],
     pub(crate) epochs: u64,
     pub(crate) split: Split,
+    pub(crate) run: u64,
     pub(crate) first_step: u64,
     /// The steps that all trainers have ended.
     pub(crate) step: u64,
@@ -78,6 +81,10 @@ pub(crate) struct Task<'a> {
 impl Task<'_> {
     fn places(&self, is_wanted: impl Fn(&u64) -> bool) -> Vec<usize> {
         (0..self.files.len()).filter(|&at| is_wanted(&self.files[at])).collect()
+    }
+
+    fn files_at(&self, places: &[usize]) -> Vec<u64> {
+        places.iter().map(|&at| self.files[at]).collect()
     }
 
     fn name(&self, places: &[usize]) -> String {
@@ -89,9 +96,9 @@ impl Task<'_> {
     }
 
     fn round(&self, number: u64, places: &[usize], done: u64) -> Round {
-        let (&Self { first_step, epochs, .. }, split) = (self, self.split.clone());
-        let (files, name) = (places.iter().map(|&at| self.files[at]).collect(), self.name(places));
-        Round { number, first_step, given: self.hash(), files, name, done, epochs, split }
+        let (&Self { run, first_step, epochs, .. }, split) = (self, self.split.clone());
+        let (files, name) = (self.files_at(places), self.name(places));
+        Round { number, first_step, run, given: self.hash(), files, name, done, epochs, split }
     }
 }
 
@@ -120,6 +127,12 @@ impl Round {
         steps.saturating_mul(epochs.saturating_sub(self.done))
     }
 
+    /// Until a reader has seen the end of the files, more can follow them without moving anyone.
+    fn can_grow_to(&self, files: &[u64]) -> bool {
+        let is_open = matches!(self.split, Split::Shares { steps: None, .. });
+        is_open && self.done == 0 && files.starts_with(&self.files)
+    }
+
     /// Whether no reader has anything left to do at `step`.
     pub(crate) fn is_through(&self, step: u64) -> bool {
         self.all_readers(step, |taken, goal| taken >= goal)
@@ -142,6 +155,10 @@ impl Round {
 }
 
 impl History {
+    pub(crate) fn has_finished(&self, file: u64) -> bool {
+        self.finished.contains_key(&file)
+    }
+
     pub(crate) fn has_begun(&self, files: &[u64]) -> bool {
         let begun = BTreeSet::from_iter(self.round.iter().flat_map(|round| &round.files));
         files.iter().any(|file| begun.contains(file) || self.finished.contains_key(file))
@@ -150,7 +167,7 @@ impl History {
     /// A model without a record kept no more than a position, so the task's files are taken to be
     /// the ones that it was reading.
     pub(crate) fn adopt(&mut self, task: &Task<'_>) {
-        let mut round = task.round(0, &task.places(|_| true), 0);
+        let mut round = Round { run: 0, ..task.round(0, &task.places(|_| true), 0) };
         if let Split::Shares { readers, .. } = &mut round.split {
             readers.fill(Some(Cursor { step: 0, taken: 0, epochs: task.epochs }));
         }
@@ -161,10 +178,16 @@ impl History {
     /// It returns none if all the files have had their epochs.
     pub(crate) fn plan(&mut self, task: &Task<'_>) -> Result<Vec<usize>, String> {
         let Some(round) = &mut self.round else { return self.begin(task) };
-        let files = BTreeSet::from_iter(&round.files);
+        let files = BTreeSet::from_iter(round.files.iter().copied());
         let own = task.places(|it| files.contains(it));
-        let has_files = own.iter().map(|&at| &task.files[at]).eq(&round.files)
-            && task.files.iter().all(|it| files.contains(it) || self.finished.contains_key(it));
+        let has_own = task.files_at(&own) == round.files;
+        if round.run == task.run {
+            // A pattern can match more by now than it did for the first trainer.
+            let why = || format!("{} has changed while the job was running", round.name);
+            return has_own.then_some(own).ok_or_else(why);
+        }
+        let due = task.places(|it| files.contains(it) || !self.finished.contains_key(it));
+        let has_files = has_own && due == own;
         let has_split = round.split.options() == task.split.options();
         let is_warm = round.first_step != task.first_step;
         let is_finished = round.is_finished(task.step);
@@ -172,7 +195,14 @@ impl History {
         let is_extended = own.len() == task.files.len() && round.epochs < task.epochs;
         if !is_warm && has_files && has_split && (!is_finished || is_repeated || is_extended) {
             (round.given, round.epochs) = (task.hash(), task.epochs);
+            if !round.is_through(task.step) {
+                round.run = task.run;
+            }
             return Ok(own);
+        }
+        if !is_warm && has_split && round.can_grow_to(&task.files_at(&due)) {
+            *round = Round { split: round.split.clone(), ..task.round(round.number, &due, 0) };
+            return Ok(due);
         }
         if is_finished {
             self.finished.extend(round.files.iter().map(|&file| (file, round.epochs)));
@@ -180,6 +210,7 @@ impl History {
             let (Round { name, epochs, .. }, options) = (&*round, round.split.options());
             let why = match has_files {
                 true => format!("its position holds only with {options}; resume with those"),
+                false if has_own => "more files are given now; finish it without them first".into(),
                 false => "these files are others, or have changed; resume with the same".into(),
             };
             return Err(format!(

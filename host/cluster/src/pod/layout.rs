@@ -8,6 +8,8 @@ use sateen_spec::{JobDir, VOLUME};
 pub(crate) const SCRATCH: &str = "/sateen";
 /// The copy of the job file's folder, where the container starts.
 pub const FOLDER: &str = "/sateen/folder";
+/// A checkpoint passes through here on its way to the user's machine, if the volume cannot take it.
+pub const COPIES: &str = "/sateen/copies";
 /// The group's `files`.
 pub(crate) const FILES: &str = "/sateen/files";
 

@@ -126,6 +126,13 @@ impl Manifest {
         state(self) == state(other)
     }
 
+    /// As [`Self::holds_the_same`], without the files, in which a resume can reorder the rows.
+    pub fn says_the_same(&self, other: &Self) -> bool {
+        let parameters = self.contents.parameters.clone();
+        let contents = Contents { parameters, ..other.contents.clone() };
+        Self { contents, ..self.clone() }.holds_the_same(other)
+    }
+
     /// Sorted by name.
     pub fn parameters(&self) -> impl Iterator<Item = &SavedParameter> {
         self.contents.parameters.values().filter(|saved| saved.is_whole())

@@ -20,7 +20,7 @@ use crate::{Schema, Shard};
 const RUNS_A_TURN: usize = 4;
 
 /// The shards take turns, so that none keeps rows set aside for long. Each is locked only while a
-/// run is copied. `turns` counts on as they are taken.
+/// run is copied. `turns` counts those, and the files that are begun and ended.
 pub(crate) fn write_shards(
     shards: &[&Mutex<Shard>],
     save: u64,
@@ -29,7 +29,10 @@ pub(crate) fn write_shards(
 ) -> Result<Contents> {
     // One for all shards, since it describes each parameter.
     let mut contents = Contents::default();
-    let writers = shards.iter().map(|shard| Writer::begin(shard, save, folder, &mut contents));
+    let writers = shards.iter().map(|shard| {
+        turns.fetch_add(1, Relaxed);
+        Writer::begin(shard, save, folder, &mut contents)
+    });
     let mut writers = writers.collect::<Result<Vec<_>>>()?;
     while writers.iter().any(|writer| !writer.unwritten.is_empty()) {
         for writer in &mut writers {
@@ -40,6 +43,7 @@ pub(crate) fn write_shards(
     for writer in writers {
         let failed = writer.path.clone();
         contents.merge(writer.end().map_err(CheckpointError::io(&failed))?);
+        turns.fetch_add(1, Relaxed);
     }
     Ok(contents)
 }

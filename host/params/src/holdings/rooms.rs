@@ -37,14 +37,18 @@ impl Holdings {
             };
             growth = parts.clone().map(exactly).sum::<Result<_, Refusal>>()?;
         }
-        let staged = parts.filter(|_| self.mode == Mode::Sync);
-        // A step's results wait in the log until the backups have them.
-        let logged = |part: &Part| if replicas > 1 { schema.bytes_of(&part.keys) } else { 0 };
-        let staged = staged.map(|part| staged_bytes(parameter, &part.keys) + logged(part)).sum();
-        let held = [
-            self.budget.grant(growth * replicas, parameter)?,
-            self.budget.lend(staged, parameter)?,
-        ];
+        let mut lent = 0;
+        for part in parts.filter(|_| self.mode == Mode::Sync) {
+            lent += staged_bytes(parameter, &part.keys) * replicas;
+            if replicas > 1 {
+                let shard = &mut self.shard(part.shard)?.state.lock();
+                let claim = shard.claim_log(schema, &part.keys);
+                lent += claim.iter().map(|it| it.amount as u64).sum::<u64>();
+                claims.extend(claim);
+            }
+        }
+        let held =
+            [self.budget.grant(growth * replicas, parameter)?, self.budget.lend(lent, parameter)?];
         Ok(Room { _held: held.into(), _claims: claims.into() })
     }
 

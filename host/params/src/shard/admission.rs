@@ -41,6 +41,15 @@ impl Shard {
         Some(applied)
     }
 
+    /// The bytes of the step's results for `keys`, which wait in the log until the backups have them.
+    /// Each key has one result, however many trainers push to it, so all claims together stay within
+    /// the block's size and one part's.
+    pub(crate) fn claim_log(&mut self, schema: &Schema, keys: &[u64]) -> Option<Claim> {
+        let (block, bytes) = (self.blocks.get_mut(&schema.parameter.id())?, schema.bytes_of(keys));
+        let most = block.bytes + if schema.parameter.is_table() { bytes } else { 0 };
+        Some(Claim::up_to(bytes as usize, most as usize, block.logged.get_or_insert_default()))
+    }
+
     /// The memory that an update of `keys` adds. The rows that it counts on are put in `claims`.
     pub(crate) fn growth(
         &self,

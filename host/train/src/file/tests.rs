@@ -228,10 +228,13 @@ fn what_cannot_work_is_refused_before_training() {
         (read("\n\n", CLEAN, Files::default()), "train: the file is empty"),
         (read("a,b,y\n", CLEAN, Files::default()), "train: there are no records"),
         (
-            read("1,yes\n2,no\n3,yes", CLEAN, Files::default()),
+            read("1,a,yes\n2,b,no\n3,c,yes", CLEAN, Files::default()),
             "train:1: the label \"yes\" is not 0, 1 or -1",
         ),
-        (read("1,yes\n2,no", CLEAN, positive("ja")), "train: no label matches --positive \"ja\""),
+        (
+            read("1,a,yes\n2,b,no", CLEAN, positive("ja")),
+            "train: no label matches --positive \"ja\"",
+        ),
         (
             read(named, named, label("click")),
             "--label click: there is no such column; did you mean `clicked`?",
