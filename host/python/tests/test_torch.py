@@ -354,5 +354,6 @@ def test_an_export_serves_in_plain_pytorch_and_starts_another_table(job):
 
 
 def test_a_reader_cannot_train(job):
+    job.table("t", 1, init="normal")
     with sateen.connect(NAME) as reader, refused("only a trainer"):
         Embedding(reader, "t", 1)(tensor([1])).backward()
