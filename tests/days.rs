@@ -8,6 +8,7 @@ use safetensors::SafeTensors;
 use crate::checkpoints::names;
 use crate::harness::process::{self, Signal};
 use crate::harness::{GATED, Outcome, Site, assert_contains};
+use crate::train::{records, train};
 
 const RESUME: &str = "--resume checkpoints";
 const WARM: &str = "--warm-start checkpoints";
@@ -284,4 +285,53 @@ fn a_resume_without_new_data_takes_no_models_place() {
     }
     assert_eq!(names(&site), ["000001-step-10", "000002-step-20"]);
     assert_contains(&site.json("status job")["checkpoint"], "000002-step-20");
+}
+
+/// A table in which `label` follows `site`, and `noise` is a second column of zeros and ones.
+fn day(site: &Site, name: &str, columns: &str) {
+    let seed = name.bytes().map(u64::from).sum();
+    let line = |a: u8, b: u8| {
+        let values = [
+            ("site", format!("s{a}")),
+            ("click", (a % 2).to_string()),
+            ("noise", (b % 2).to_string()),
+        ];
+        values.iter().fold(columns.to_owned(), |line, (name, value)| line.replace(name, value))
+    };
+    site.write(name, format!("{columns}\n{}", records(seed, 2000, line)));
+}
+
+#[test]
+fn an_option_means_the_same_column_on_every_day() {
+    let site = Site::new();
+    let run = |options, flags| train(&site, format!("--data day-* {options}").trim(), flags);
+    day(&site, "day-1", "noise,site,click");
+    run("--label 3 --ignore 1", "").succeeds();
+    day(&site, "day-2", "site,click,noise");
+    let second = run("--label 3 --ignore 1", RESUME);
+    assert_contains(&second.err, "label: click; categorical: site; ignored: noise");
+    second.succeeds();
+    day(&site, "day-3", "site,click,noise");
+    run("--label click --ignore noise", RESUME).succeeds();
+    day(&site, "day-4", "site,click");
+    run("--label click --ignore noise", RESUME).succeeds();
+    site.write("day-5", "s0,0\ns2,0\n");
+    run("--label click --ignore noise", RESUME).succeeds();
+
+    day(&site, "day-6", "site,noise");
+    run("", RESUME).exits(1, "day-6: it lacks the label `click`");
+    run("--label click", RESUME).exits(1, "day-6: it lacks the label `click`");
+    day(&site, "day-6", "site,click");
+    run("--positive 0", RESUME).exits(1, "the model was trained with no --positive");
+}
+
+#[test]
+fn a_column_without_values_gets_its_kind_on_a_later_day() {
+    let site = Site::new();
+    site.write("day-1", "size,colour,label\n1,,1\n2,,0\n");
+    train(&site, "--data day-*", "").succeeds();
+    site.write("day-2", "size,colour,label\n1,red,1\n2,blue,0\n2,$5,0\n");
+    let second = train(&site, "--data day-*", RESUME);
+    assert_contains(&second.err, "numeric: size; categorical: colour");
+    second.succeeds();
 }

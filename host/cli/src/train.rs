@@ -77,7 +77,10 @@ enum ModelArgument {
 }
 
 fn encoding(name: &str) -> std::result::Result<&'static Encoding, &'static str> {
-    Encoding::for_label_no_replacement(name.as_bytes())
+    // Python writes `latin-1`.
+    let find = |name: &str| Encoding::for_label_no_replacement(name.as_bytes());
+    find(name)
+        .or_else(|| find(&name.replace('-', "")))
         .ok_or("use a name such as windows-1252, latin1, shift_jis, gbk or utf-16le")
 }
 

@@ -65,7 +65,10 @@ impl Master {
             return review.refusal.is_none();
         }
         let Some(name) = &review.finished_pieces else {
-            self.record(Event::NothingTrained { step: review.step });
+            // Trainers that keep notes know for themselves which data is new.
+            if self.stored.start.notes.is_empty() {
+                self.record(Event::NothingTrained { step: review.step });
+            }
             return true;
         };
         self.observe(Input::Fail(format!(

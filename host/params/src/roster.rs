@@ -54,7 +54,7 @@ struct Shared {
 
 #[derive(Serialize, Deserialize)]
 enum Change<'a> {
-    Whole(Cow<'a, Shared>),
+    Whole(Box<Cow<'a, Shared>>),
     Asked(Cow<'a, Request>),
     Closed,
     Applied(u64),
@@ -335,7 +335,7 @@ impl State for Roster {
     }
 
     fn begin_copy(&mut self) {
-        self.journal.add(|| Change::Whole(Cow::Borrowed(&self.shared)));
+        self.journal.add(|| Change::Whole(Cow::Borrowed(&self.shared).into()));
     }
 
     fn copy_more(&mut self) -> bool {

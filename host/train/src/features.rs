@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::examples::Examples;
-use crate::value::{canonical, is_code, is_formatted, is_missing, number};
+use crate::value::{canonical, is_code, is_formatted, is_missing, is_no_number, number};
 
 /// A number counts as one feature for each of these precisions, in bits after its leading one. The
 /// coarse buckets generalize, and the fine ones tell values such as years apart.
@@ -27,6 +27,9 @@ pub(crate) struct Column {
     seed: u64,
     /// This is guessed once, so that a later file with other values finds the same features.
     pub(crate) is_numeric: bool,
+    /// No value has been seen to guess from, so the next file decides.
+    #[serde(default)]
+    pub(crate) is_undecided: bool,
     /// The column is from a model that was saved without a record of its columns. There, the seed
     /// is the column's place, a value counts as it is spelled, and numbers have only buckets.
     pub(crate) is_by_place: bool,
@@ -37,7 +40,13 @@ pub(crate) struct Column {
 impl Column {
     pub(crate) fn new(key: &str, old_place: Option<usize>, is_added: bool) -> Self {
         let seed = old_place.map_or(xxh3_64(key.as_bytes()), |place| place as u64);
-        Self { seed, is_numeric: false, is_by_place: old_place.is_some(), is_added }
+        Self {
+            seed,
+            is_numeric: false,
+            is_undecided: true,
+            is_by_place: old_place.is_some(),
+            is_added,
+        }
     }
 
     /// Features are added in this order, so that their sum does not depend on a file's own.
@@ -60,11 +69,19 @@ impl Column {
                     add(&bucket.to_le_bytes(), bits);
                 }
                 if is_exact {
-                    add(&canonical(text), 0);
+                    // Months and hours are written with a leading zero or without.
+                    add(
+                        &canonical(if matches!(text, [b'0', b'0'..=b'9']) {
+                            &text[1..]
+                        } else {
+                            text
+                        }),
+                        0,
+                    );
                 }
             }
             None if self.is_by_place => add(text, 0),
-            None if self.is_numeric && is_missing(text) => add(b"", 0),
+            None if self.is_numeric && is_no_number(text) => add(b"", 0),
             None if self.is_numeric && is_formatted(text) => return false,
             None => add(&canonical(text), 0),
         }
@@ -78,6 +95,8 @@ pub(crate) struct Counts {
     numbers: usize,
     formatted: usize,
     words: usize,
+    /// Those that are words only beside other words, as `None` is.
+    marks: usize,
     has_code: bool,
 }
 
@@ -88,6 +107,7 @@ impl Counts {
         match number(text) {
             Some(_) => self.numbers += 1,
             None if is_missing(text) => {}
+            None if is_no_number(text) => self.marks += 1,
             None if is_formatted(text) => self.formatted += 1,
             None => self.words += 1,
         }
@@ -95,10 +115,14 @@ impl Counts {
 
     /// Whether nine in ten values are plain numbers, and none is a code.
     pub(crate) fn is_plain(&self) -> bool {
-        self.numbers >= 9 * (self.formatted + self.words) && !self.has_code
+        self.numbers >= 9 * (self.formatted + self.words + self.marks) && !self.has_code
     }
 
-    /// As [`Self::is_plain`], with the numbers that are written for people.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.numbers + self.formatted + self.words == 0
+    }
+
+    /// As [`Self::is_plain`], with the numbers that are written for people, and without marks.
     pub(crate) fn is_numeric(&self) -> bool {
         self.numbers + self.formatted >= 9 * self.words && !self.has_code
     }

@@ -71,6 +71,8 @@ impl DataFile {
     /// now if any cannot work.
     pub(crate) fn open(options: &Files, known: &mut Known) -> Result<(Self, Option<Self>)> {
         let labels = Labels::new(options.positive.as_deref());
+        // A later day may have no click, and its labels are known to be right unless they are words.
+        let needs_positive = known.last.is_none() || options.positive.is_some();
         let ([train, test], changes) = parts::find(options, &labels, known)?;
         let open = |parts: Vec<Part>, paths, needs_positive| {
             let (name, layout) = (paths::name(paths), parts[0].layout.as_ref());
@@ -104,7 +106,7 @@ impl DataFile {
             }
             file.rewind().map(|()| file)
         };
-        let train = open(train, &options.train[..], true)?;
+        let train = open(train, &options.train[..], needs_positive)?;
         let test =
             (!test.is_empty()).then(|| open(test, &options.test, options.positive.is_some()));
         Ok((train, test.transpose()?))

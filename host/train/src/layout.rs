@@ -131,7 +131,7 @@ impl Layout {
                         "is no plain number"
                     };
                     return Err(Flaw::Doubtful(format!(
-                        "{text} in column `{name}` {is}; write numbers as 1234.5, or give --categorical {name:?} to take them as names"
+                        "{text} in column `{name}` {is}; write numbers as 1234.5, or give --categorical {name:?} if all its values are names"
                     )));
                 }
             }

@@ -19,7 +19,10 @@ fn pairs<'a>(
     words.filter(|word| !word.starts_with(b"qid:")).map(|word| {
         let pair = || {
             let (mut index, mut value) = str::from_utf8(word).ok()?.split_once(':')?;
-            if let Some(pair) = value.split_once(':').filter(|_| index.parse::<u32>().is_ok()) {
+            if let Some(pair) = value
+                .split_once(':')
+                .filter(|_| index.chars().all(|it| it.is_alphanumeric() || it == '_'))
+            {
                 (index, value) = pair;
             }
             Some((

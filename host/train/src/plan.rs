@@ -102,10 +102,14 @@ impl<'a> Given<'a> {
         });
         let (columns, last) = (record.columns.clone(), history.before.clone());
         let files = if due.is_empty() { (0..all).collect() } else { due };
-        let after = self.open((files, piece), Known { columns, last, is_by_place })?;
+        let after = self.open(
+            (files, piece),
+            Known { columns, last, is_by_place, meant: history.meant.clone() },
+        )?;
         // Files that are opened only for the test say nothing new.
         if round.is_some() {
-            (record.columns, history.last) = (after.columns, after.last);
+            (record.columns, history.last, history.meant) =
+                (after.columns, after.last, after.meant);
         }
         Ok((round, remarks))
     }

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::features::Columns;
 use crate::model::Model;
-use crate::rounds::{History, Round};
-use crate::{Error, Result};
+use crate::rounds::{ANEW, History, Round};
+use crate::value::folded;
+use crate::{Data, Error, Options, Result};
 
 const NOTE: &str = "sateen-train";
 const FORMAT: u32 = 1;
@@ -20,7 +21,9 @@ pub(crate) struct Record {
     format: u32,
     /// As in the options, which can change it only with a warm start.
     factors: Option<usize>,
-    /// The job's first step when `factors` was set.
+    #[serde(default)]
+    positive: Option<String>,
+    /// The job's first step when those two were set.
     first_step: u64,
     /// The model was saved without a record, and no group has begun other data since.
     pub(crate) is_adopted: bool,
@@ -73,12 +76,22 @@ impl Record {
     }
 
     /// Fails unless the job's model is new, or of this kind, or has just had a warm start.
-    pub(crate) fn choose_model(&mut self, job: &Job, factors: Option<usize>) -> Result<()> {
-        let first_step = job.first_step()?;
+    pub(crate) fn choose_model(&mut self, job: &Job, options: &Options) -> Result<()> {
+        let (first_step, factors) = (job.first_step()?, options.factors);
+        let positive = match &options.data {
+            Data::Files(files) => files.positive.as_ref().map(|it| folded(it.as_bytes())),
+            Data::Synthetic { .. } => None,
+        };
         if self.format == 0 {
             let (is_adopted, has_factors) = Model::stored(job, factors)?;
             let factors = factors.filter(|_| has_factors);
-            *self = Self { format: FORMAT, factors, is_adopted, ..Self::default() };
+            *self = Self {
+                format: FORMAT,
+                factors,
+                positive: positive.clone(),
+                is_adopted,
+                ..Self::default()
+            };
         }
         if self.factors != factors && self.first_step == first_step {
             let [stored, asked] = [self.factors, factors].map(|factors| {
@@ -89,7 +102,16 @@ impl Record {
                 "the model was trained with {stored}, not with {asked}; give that, or build on its weights with `sateen run --warm-start DIR{drop}`"
             )));
         }
-        (self.factors, self.first_step) = (factors, first_step);
+        if self.positive != positive && self.first_step == first_step {
+            let had = self
+                .positive
+                .as_ref()
+                .map_or("no --positive".into(), |it| format!("--positive {it:?}"));
+            return Err(Error::Input(format!(
+                "the model was trained with {had}; give the same, {ANEW}"
+            )));
+        }
+        (self.factors, self.positive, self.first_step) = (factors, positive, first_step);
         Ok(())
     }
 }

@@ -14,8 +14,7 @@ use crate::paths;
 use crate::schema::Shape;
 
 /// The way out of every refusal to resume.
-pub(crate) const ANEW: &str =
-    "or train the given files from their start with `sateen run --warm-start DIR`";
+pub(crate) const ANEW: &str = "or train all the given files from their start, finished ones too, with `sateen run --warm-start DIR`";
 /// A warm start forgets the finished files if they are more, since a note has a limit.
 const MAX_REMEMBERED: usize = 100_000;
 
@@ -27,6 +26,9 @@ pub(crate) struct History {
     /// The last training file before this round, and the last of this round.
     pub(crate) before: Option<Rc<Shape>>,
     pub(crate) last: Option<Rc<Shape>>,
+    /// As [`crate::schema::Known::meant`].
+    #[serde(default)]
+    pub(crate) meant: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -211,7 +213,7 @@ impl History {
             let why = match has_files {
                 true => format!("its position holds only with {options}; resume with those"),
                 false if has_own => "more files are given now; finish it without them first".into(),
-                false => "these files are others, or have changed; resume with the same".into(),
+                false => "these files are others, or have changed; resume with the same, or from an earlier checkpoint".into(),
             };
             return Err(format!(
                 "the model has not finished {name} with --epochs {epochs}, and {why}, {ANEW}"

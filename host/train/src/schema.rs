@@ -13,6 +13,9 @@ use crate::labels::Labels;
 use crate::reader::SAMPLE_ROWS;
 use crate::value::{folded, with_decimal_point};
 
+/// pandas adds this column to a Parquet file for a frame that has been shuffled or filtered.
+const PANDAS_INDEX: &str = "__index_level_0__";
+
 /// The columns of one file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Shape {
@@ -64,6 +67,23 @@ pub(crate) struct Known {
     pub(crate) last: Option<Rc<Shape>>,
     /// The model was saved without its columns, so they are taken from the next file.
     pub(crate) is_by_place: bool,
+    /// The names of the columns that options have meant, by the options, such as `--label 3`.
+    pub(crate) meant: BTreeMap<String, String>,
+}
+
+impl Known {
+    fn note_meant(&mut self, head: &Head, flag: &str, given: &str, at: usize) {
+        if head.has_header {
+            self.meant.insert(format!("{flag} {given}"), head.names[at].clone());
+        }
+    }
+
+    /// Whether an earlier file has had this column.
+    fn has_had(&self, name: &str) -> bool {
+        let key = folded(name.as_bytes());
+        self.columns.contains_key(&key)
+            || self.meant.values().any(|it| folded(it.as_bytes()) == key)
+    }
 }
 
 /// Fits one file after another to a model.
@@ -87,7 +107,10 @@ pub(crate) struct Schema<'a> {
 
 impl<'a> Schema<'a> {
     pub(crate) fn new(options: &'a Files, labels: &'a Labels, known: &'a mut Known) -> Self {
-        let (chosen, surveys) = ([BTreeSet::new(), BTreeSet::new()], BTreeMap::new());
+        let (mut chosen, surveys) = ([BTreeSet::new(), BTreeSet::new()], BTreeMap::new());
+        if !known.is_by_place && !known.columns.contains_key(PANDAS_INDEX) {
+            chosen[0].insert(PANDAS_INDEX.into());
+        }
         let (unmatched, seen_labels, changes) = (Vec::new(), BTreeSet::new(), Vec::new());
         Self {
             options,
@@ -121,10 +144,16 @@ impl<'a> Schema<'a> {
             false => 0,
         };
         for (at, key) in shape.features() {
-            let column = self.known.columns.entry(key.clone()).or_insert_with(|| {
+            let new = || Column::new(&key, (at < old_width).then_some(at), is_added);
+            let column = self.known.columns.entry(key.clone()).or_insert_with(new);
+            if column.is_undecided {
                 self.surveys.insert(key.clone(), (Counts::default(), head.has_header.into()));
-                Column::new(&key, (at < old_width).then_some(at), is_added)
-            });
+            } else if column.is_numeric && self.chosen[1].contains(&key) {
+                let name = &shape.names[at];
+                self.changes.push(format!(
+                    "the column `{name}` is no longer numeric, so its buckets go unused"
+                ));
+            }
             if let Some((counts, rows)) = self.surveys.get_mut(&key) {
                 for row in head.records().take(SAMPLE_ROWS - *rows) {
                     row.values(at).for_each(|text| match head.origin.separator {
@@ -135,6 +164,7 @@ impl<'a> Schema<'a> {
                 }
                 column.is_numeric =
                     if column.is_by_place { counts.is_plain() } else { counts.is_numeric() };
+                column.is_undecided = counts.is_empty() && !column.is_by_place;
             }
             column.is_numeric &= !self.chosen[1].contains(&key);
         }
@@ -142,16 +172,30 @@ impl<'a> Schema<'a> {
             return Err("no column is left to learn from".into());
         }
         self.unmatched.retain(|(name, _)| head.named(name).is_none());
-        self.seen_labels.extend(head.records().take(16).map(|row| folded(&row[shape.label])));
+        self.check_labels(head, &shape)?;
         self.is_first = false;
         // Very many files take the memory of one.
         Ok(self.known.last.insert(last.filter(|it| **it == shape).unwrap_or(shape.into())).clone())
     }
 
+    /// Fails if `--positive` would make all of a file negative, only because it has other labels.
+    fn check_labels(&mut self, head: &Head, shape: &Shape) -> Result<(), String> {
+        let own = BTreeSet::from_iter(head.records().map(|row| folded(&row[shape.label])));
+        let is_negative = |it: &String| self.labels.read(it.as_bytes()) != Ok(true);
+        let is_foreign = own.is_disjoint(&self.seen_labels) && own.iter().all(is_negative);
+        if self.options.positive.is_some() && !self.is_first && own.len() > 1 && is_foreign {
+            return Err("none of its labels is --positive, or is in the files before".into());
+        }
+        self.seen_labels.extend(own.into_iter().take(16));
+        Ok(())
+    }
+
     /// Fails if an option names a column that neither the model nor any training file has.
     pub(crate) fn check_options(&self) -> Result<(), String> {
-        let is_known = |name: &str| self.known.columns.contains_key(&folded(name.as_bytes()));
-        self.unmatched.iter().find(|it| !is_known(&it.0)).map_or(Ok(()), |it| Err(it.1.clone()))
+        self.unmatched
+            .iter()
+            .find(|it| !self.known.has_had(&it.0))
+            .map_or(Ok(()), |it| Err(it.1.clone()))
     }
 
     /// Fits a test file, which must have the columns that the model has had from its start.
@@ -205,9 +249,10 @@ impl<'a> Schema<'a> {
         let keys = keys(&names);
         for (&(flag, given), chosen) in flags.iter().zip(&mut self.chosen) {
             for given in given {
-                let column = column(head, flag, given);
-                if let Err(why) = &column {
-                    self.unmatched.push((given.clone(), why.clone()));
+                let column = column(head, flag, given, &self.known.meant);
+                match &column {
+                    Ok(at) => self.known.note_meant(head, flag, given, *at),
+                    Err(why) => self.unmatched.push((given.clone(), why.clone())),
                 }
                 chosen.insert(
                     column.map_or_else(|_| folded(given.as_bytes()), |at| keys[at].clone()),
@@ -225,6 +270,19 @@ impl<'a> Schema<'a> {
                 names[label]
             ));
         }
+        let is_new = |it: &str| place(it).is_some() || head.named(it).is_some();
+        let is_given = self.is_first && options.label.as_deref().is_some_and(is_new);
+        if let Some(last) = last.as_ref().filter(|it| it.is_named && head.has_header && !is_given)
+            && head.named(&last.names[last.label]).or(head.named(LABEL)).is_none()
+        {
+            return Err(format!(
+                "it lacks the label `{}` of the files before",
+                last.names[last.label]
+            ));
+        }
+        if let Some(given) = options.label.as_ref().filter(|_| self.is_first) {
+            self.known.note_meant(head, "--label", given, label);
+        }
         let ignored =
             BTreeSet::from_iter((0..head.width).filter(|&at| self.chosen[0].contains(&keys[at])));
         let is_named = head.has_header || last.as_ref().is_some_and(|last| last.is_named);
@@ -238,10 +296,13 @@ impl<'a> Schema<'a> {
     /// A label that is found by its name shows that there is a header.
     fn find_label(&self, head: &mut Head) -> Result<usize, String> {
         let last = self.known.last.as_deref();
-        let named = match self.options.label.as_deref().filter(|_| self.is_first) {
-            Some(given) if place(given).is_some() => return column(head, "--label", given),
-            Some(given) => Some(column(head, "--label", given)?),
-            None => {
+        let (given, meant) =
+            (self.options.label.as_deref().filter(|_| self.is_first), &self.known.meant);
+        let named = match given.map(|given| (given, column(head, "--label", given, meant))) {
+            Some((given, found)) if place(given).is_some() => return found,
+            // A later day's file may have no header.
+            Some((given, found)) if found.is_ok() || !self.known.has_had(given) => Some(found?),
+            _ => {
                 let before =
                     last.filter(|it| it.is_named).and_then(|it| head.named(&it.names[it.label]));
                 before.or_else(|| head.named(LABEL))
@@ -252,7 +313,7 @@ impl<'a> Schema<'a> {
             (Some(label), _) => Ok(label),
             (None, Some(last)) if fits(head, last) => Ok(last.label),
             (None, Some(last)) => Err(unmatched(head, last.label, last)),
-            (None, None) => Ok(head.used.saturating_sub(1)),
+            (None, None) => Ok(head.named(PANDAS_INDEX).unwrap_or(head.used).saturating_sub(1)),
         }
     }
 
@@ -305,8 +366,17 @@ fn place(given: &str) -> Option<usize> {
     given.parse().ok()
 }
 
-/// Finds a column that an option names or numbers.
-fn column(head: &Head, flag: &str, given: &str) -> Result<usize, String> {
+/// Finds a column that an option names or numbers. A number keeps the column that it has `meant`
+/// before, since a resume does not read the first file again.
+fn column(
+    head: &Head,
+    flag: &str,
+    given: &str,
+    meant: &BTreeMap<String, String>,
+) -> Result<usize, String> {
+    if let Some(at) = meant.get(&format!("{flag} {given}")).and_then(|name| head.named(name)) {
+        return Ok(at);
+    }
     let found = match place(given) {
         Some(number) => (1..=head.width)
             .contains(&number)

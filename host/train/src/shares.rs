@@ -43,17 +43,20 @@ pub(crate) fn train(
     }
     record_place(job, group, true)?;
     job.finish()?;
+    if share.reader == 0 { await_others(job, group) } else { Ok(()) }
+}
+
+/// In async mode the others may still be training.
+fn await_others(job: &Job, group: &str) -> Result<()> {
     let mut awaited = 0;
-    // In async mode the others may still be training.
-    while share.reader == 0 {
+    loop {
         let (step, record) = (job.wait_for_step(awaited)?, Record::read(job)?);
         let round = record.groups.get(group).and_then(|history| history.round.as_ref());
         if step < awaited || round.is_none_or(|round| round.is_through(step)) {
-            break;
+            return Ok(());
         }
         awaited = step + 1;
     }
-    Ok(())
 }
 
 /// Returns the steps of the round that this trainer has taken, and records them unless its step

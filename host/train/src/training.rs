@@ -65,7 +65,7 @@ fn train_in(
         }
     };
     let (round, remarks) = Record::update(job, |record| {
-        record.choose_model(job, options.factors)?;
+        record.choose_model(job, options)?;
         given.plan(job, group, split.clone(), record)
     })?;
     let Some(Opened { mut train, test, entries, .. }) = given.opened else { return Ok(()) };

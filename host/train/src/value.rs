@@ -75,16 +75,35 @@ fn canonical_number(text: &str) -> Option<String> {
     })
 }
 
+/// Whether `text` stands for no number in a column of numbers, though elsewhere it may be a name.
+pub(crate) fn is_no_number(text: &[u8]) -> bool {
+    let marks = ["none", "\\N", "#n/a", "<na>", "-", "inf", "-inf"];
+    is_missing(text) || marks.iter().any(|mark| text.eq_ignore_ascii_case(mark.as_bytes()))
+}
+
 /// Whether `text` is a number that is written for people, as `1,234.5`, `1 234,5`, `$5`, `(5)` and
-/// `12 %` are, and dates and addresses are not. It must not be a plain number.
+/// `12 %` are, and dates and lists are not. It must not be a plain number.
 pub(crate) fn is_formatted(text: &[u8]) -> bool {
-    let text = String::from_utf8_lossy(text);
-    let text = text.trim_matches(['-', '+']);
-    let is_sign = |it: char| ",.'$%() ".contains(it) || !it.is_ascii() && !it.is_alphabetic();
-    let has_groups = || text.split('.').skip(1).all(|group| group.len() == 3);
-    text.contains(char::is_numeric)
-        && text.chars().all(|it| it.is_numeric() || is_sign(it))
-        && (text.contains(',') || text.matches('.').count() < 2 || has_groups())
+    let (text, currencies) =
+        (String::from_utf8_lossy(text), ["USD", "EUR", "GBP", "CHF", "R$", "US$"]);
+    let bare = currencies.iter().find_map(|it| text.strip_prefix(it).or(text.strip_suffix(it)));
+    let is_sign = |it: char| "$%() -".contains(it) || !it.is_ascii() && !it.is_alphanumeric();
+    let core = bare.unwrap_or(&text).trim_start_matches('+').trim_matches(is_sign);
+    let (whole, fraction) = match core.rfind(['.', ',']).map(|at| core.split_at(at)) {
+        Some((whole, rest)) if !whole.contains(&rest[..1]) => (whole, &rest[1..]),
+        _ => (core, ""),
+    };
+    let groups = Vec::from_iter(whole.split(|it| ",.' \u{a0}\u{202f}’".contains(it)));
+    let is_grouped = match groups[..] {
+        // India sets off pairs of digits above the thousands.
+        [first, ref middle @ .., last] => {
+            let is_whole = |it: &&str| it.len() == 3 || it.len() == 2 && whole.contains(',');
+            (1..=3).contains(&first.len()) && middle.iter().all(is_whole) && last.len() == 3
+        }
+        _ => true,
+    };
+    let digits = [&groups.concat(), fraction].concat();
+    is_grouped && !digits.is_empty() && digits.bytes().all(|it| it.is_ascii_digit())
 }
 
 /// Between semicolons, a comma is a decimal sign.

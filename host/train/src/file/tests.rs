@@ -356,6 +356,10 @@ fn numbers_whose_value_is_in_doubt_are_refused_unless_they_are_names() {
         "3|(5)",
         "3|5-",
         "3|12 %",
+        "3|12.5 EUR",
+        "R$12.5|$-3",
+        "3|1,23,456",
+        "3|1.138,84",
         "3|1.234.567",
         "2,5|1.234",
         "2.5|1,234",
@@ -367,7 +371,31 @@ fn numbers_whose_value_is_in_doubt_are_refused_unless_they_are_names() {
             read(values, Files { categorical: vec!["price".into()], ..Files::default() }).is_ok()
         );
     }
-    for values in ["2.5|1.234|7", "2,5|1,234|7", "1.234|2.345", "31.01.2024|2024-01-31|10.0.0.1"] {
+    for values in [
+        "2.5|1.234|7",
+        "2,5|1,234|7",
+        "1.234|2.345",
+        "31.01.2024|2024-01-31|10.0.0.1",
+        "18,21,58|6 9 46|0+|14×28|3.5,3.25",
+    ] {
         assert_eq!(read(values, Files::default()).map(drop), Ok(()), "{values}");
     }
+}
+
+#[test]
+fn a_numeric_column_is_the_same_with_padded_months_and_any_mark_for_no_value() {
+    let read =
+        |values: &str| all(&[format!("month,y\n{},1", values.replace('|', ",0\n"))]).unwrap();
+    assert_eq!(read("01|None|\\N|#N/A|<NA>|-|12"), read("1||||||12"));
+}
+
+#[test]
+fn the_index_of_a_pandas_frame_is_neither_the_label_nor_a_feature() {
+    assert_eq!(all(&["a,y,__index_level_0__\nx,1,7\nz,0,3"]), all(&["a,y\nx,1\nz,0"]));
+}
+
+#[test]
+fn a_file_with_other_labels_is_not_taken_for_all_negative() {
+    let message = all_with(&["a,y\nx,yes\nz,no", "a,y\nx,1\nz,0"], positive("yes")).unwrap_err();
+    assert!(message.starts_with("1: none of its labels is --positive"), "{message}");
 }
