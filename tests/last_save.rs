@@ -7,7 +7,7 @@ use std::{fs, io};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 use crate::checkpoints::{count_until, saved_scalars};
-use crate::harness::{App, GATED, SGD, Site, assert_contains, eventually, process};
+use crate::harness::{App, GATED, SGD, Site, assert_contains, eventually};
 
 /// A job at step 3 that saves to its state folder, where a file is in the way.
 fn blocked<'a>(site: &'a Site, settings: &str) -> App<'a> {
@@ -115,17 +115,17 @@ fn a_model_can_be_saved_elsewhere_from_a_really_full_disk() {
         let disk = SmallDisk::at(site.path("home"));
         let app = site.app(&format!("{SGD}\ngroups.workers = {{ {GATED}, trainer = true }}"));
         count_until(&app.connect("workers/0"), 3);
-        let master = app.master_pid();
         disk.fill();
         if stops {
             let told = site.sateen("stop job").exits(1, "No space left on device");
             assert_contains(told, "The servers keep the model");
         } else {
-            process::signal(master, process::Signal::TERM);
+            app.end("workers/0", 0);
             eventually("the failure", || app.events("checkpoint-failed").pop());
         }
         site.sateen("checkpoint save job elsewhere").succeeds();
-        app.wait().exits(1, "was stopped");
+        assert_eq!(app.wait().code, Some(stops.into()));
+        assert_eq!(app.instance("workers/0")["restarts"], 0);
         assert_eq!(saved_scalars(&site, "elsewhere"), [3.0; 100]);
     }
 }

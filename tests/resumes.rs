@@ -249,3 +249,16 @@ fn a_trainer_that_notes_the_end_of_its_pieces_may_find_them_finished() {
         job.complete();
     }
 }
+
+#[test]
+fn a_step_without_a_push_does_not_hide_that_all_pieces_were_finished() {
+    let site = Site::new();
+    for (flags, code) in [("", 0), ("--resume checkpoints", 1)] {
+        let job = site.start_with(flags, 1, 1, &[SGD]);
+        let trainer = job.trainer(0);
+        trainer.pieces("p", 2, 1, 1).unwrap().for_each(|_| trainer.step().unwrap());
+        trainer.step().unwrap();
+        job.exit(0, 0);
+        assert_eq!(job.wait().code, Some(code));
+    }
+}

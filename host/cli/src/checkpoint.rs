@@ -48,7 +48,7 @@ fn inspect(dir: &Path, json: bool) -> Result {
         };
         return say_json(&json!({
             "path": checkpoint.path().to_string_lossy(), "format": checkpoint.format(), "job": manifest.job, "step": manifest.step,
-            "digest": digest, "seed": manifest.seed, "shards": manifest.shards(), "bytes": manifest.bytes(),
+            "first_step": manifest.first_step, "digest": digest, "seed": manifest.seed, "shards": manifest.shards(), "bytes": manifest.bytes(),
             "optimizers": manifest.plugins.optimizers, "placements": manifest.plugins.placements,
             "handlers": manifest.plugins.handlers, "increments": manifest.increments(),
             "parameters": manifest.parameters().map(describe).collect::<Map<String, Value>>(),
@@ -57,6 +57,9 @@ fn inspect(dir: &Path, json: bool) -> Result {
     let (path, size) = (checkpoint.path().display(), output::bytes(manifest.bytes()));
     say(format_args!("{path}: intact, {size} in {} shards", manifest.shards()))?;
     say(format_args!("job: {}\nstep: {}\ndigest: {digest}", manifest.job, manifest.step))?;
+    if manifest.first_step > 0 {
+        say(format_args!("first step of its data: {}", manifest.first_step))?;
+    }
     output::plugins(&manifest.plugins).try_for_each(say)?;
     let row = |saved: &SavedParameter| {
         let (parameter, (kind, shape)) = (&saved.parameter, kind_and_shape(saved));

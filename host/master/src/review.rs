@@ -61,12 +61,12 @@ impl Master {
 
     /// Whether a job whose groups have all completed counts as completed. If not, it fails.
     pub(crate) fn accepts_completion(&self, review: &Review) -> bool {
-        if review.refusal.is_some() || self.stored.resume.is_none() || self.has_stepped(review) {
+        if review.refusal.is_some() || self.stored.resume.is_none() {
             return review.refusal.is_none();
         }
         let Some(name) = &review.finished_pieces else {
             // Trainers that keep notes know for themselves which data is new.
-            if self.stored.start.notes.is_empty() {
+            if !self.has_stepped(review) && self.stored.start.notes.is_empty() {
                 self.record(Event::NothingTrained { step: review.step });
             }
             return true;

@@ -87,7 +87,7 @@ pub struct Review {
     pub unused: Vec<String>,
     /// Why no step can count: some of those seem to be one parameter under two names.
     pub refusal: Option<String>,
-    /// A set of pieces that was asked for, if this run has had no piece to hand out. A trainer that
+    /// A set of pieces that was asked for, if this run has had no piece and no push. A trainer that
     /// has changed a note since then keeps its own record of its data, and needs no such check.
     pub finished_pieces: Option<String>,
 }

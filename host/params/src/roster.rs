@@ -50,6 +50,8 @@ struct Shared {
     notes: BTreeMap<String, String>,
     /// A note has changed after pieces were asked for.
     has_noted_pieces: bool,
+    /// Some trainer has ended a step in which it pushed.
+    has_pushed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,6 +84,7 @@ impl Roster {
             first_step: start.first_step,
             notes: start.notes.clone(),
             has_noted_pieces: false,
+            has_pushed: false,
         };
         Self {
             shared,
@@ -185,8 +188,17 @@ impl Roster {
         {
             return held_up;
         }
-        let Shared { barrier, queues, initialized, switch, catalog, first_step, notes, .. } =
-            &mut self.shared;
+        let Shared {
+            barrier,
+            queues,
+            initialized,
+            switch,
+            catalog,
+            first_step,
+            notes,
+            has_pushed,
+            ..
+        } = &mut self.shared;
         let (has_changed, is_due) = match request {
             Request::Open(parameter) => {
                 let is_news = catalog.open(parameter);
@@ -220,6 +232,7 @@ impl Roster {
                     )));
                 }
                 let is_new = barrier.end(*trainer, progress)?;
+                *has_pushed |= is_new && !progress.pushed.is_empty();
                 let is_gone = barrier.member(trainer.id).part == Part::Gone;
                 self.upheavals += u64::from(is_new && is_gone);
                 let reply = if is_gone {

@@ -126,7 +126,8 @@ impl Schemas {
             let (name, old, new) =
                 (schema.parameter.name(), describe(&schema.parameter), describe(parameter));
             return Err(Refusal::Invalid(format!(
-                "`{name}` is already {old}, so it cannot be {new}"
+                "`{name}` is already {old}, so it cannot be {new}. If it comes from a checkpoint, \
+                 `--drop {name}` leaves it out"
             )));
         }
         Ok(schema.clone())

@@ -128,7 +128,7 @@ impl Attempt<'_> {
             let largest = gradients.iter().fold(0f32, |largest, value| largest.max(value.abs()));
             let what = if sparse { "rows" } else { "values" };
             *overflow = Some(format!(
-                "{}: the update of {left_out} {what} overflows, with gradients of up to {largest:e}",
+                "{}: the update of {left_out} of its {what} overflows, with gradients of up to {largest:e}",
                 place()
             ));
         }

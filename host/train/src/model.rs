@@ -2,9 +2,9 @@
 
 use sateen_client::{Dense, Init, Job, Table};
 
+use crate::Result;
 use crate::examples::Examples;
 use crate::score::{log_loss, probability};
-use crate::{Error, Result};
 
 const OPTIMIZER: &str = "default";
 const FACTOR_INIT: Init = Init::Normal { std: 0.01 };
@@ -33,16 +33,12 @@ impl Model {
     }
 
     pub(crate) fn declare(job: &Job, factors: Option<usize>) -> Result<Self> {
-        let open = |dim| match job.table("factors", dim, OPTIMIZER, FACTOR_INIT) {
-            Err(sateen_client::Error::Invalid(why)) => Err(Error::Input(format!(
-                "{why}; for another --factors, use `sateen run --warm-start DIR --drop factors`"
-            ))),
-            table => Ok(table?),
-        };
         Ok(Self {
             bias: job.dense("bias", &[1], &[0.0], OPTIMIZER)?,
             linear: job.table("linear", 1, OPTIMIZER, Init::Zeros)?,
-            factors: factors.map(open).transpose()?,
+            factors: factors
+                .map(|dim| job.table("factors", dim, OPTIMIZER, FACTOR_INIT))
+                .transpose()?,
         })
     }
 

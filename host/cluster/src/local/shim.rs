@@ -1,7 +1,7 @@
 //! The process that owns one container, so that the container does not depend on the master.
 
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
@@ -30,6 +30,8 @@ pub const SHIM_COMMAND: &str = "shim";
 
 /// For output that is still in the pipes when the container has ended.
 const DRAIN_LIMIT: Duration = Duration::from_secs(2);
+/// Room on the disk for the record of an exit.
+const SPARE_BYTES: usize = 8 << 10;
 /// Silence is counted in this many ticks, so that a pause of the whole machine is not the master's.
 const TICKS: u32 = 8;
 
@@ -60,6 +62,9 @@ pub fn run_shim(folder: &Path) -> io::Result<()> {
     let shim = Some(Process::of(std::process::id()));
     let mut state = State { launch: number, boot: boot().into(), mark, shim, ..State::default() };
     files.set_state(&state)?;
+    // On a full disk the exit could not be recorded, and a container that had completed would run again.
+    let spare = folder.join("spare");
+    let _ = fs::write(&spare, [1; SPARE_BYTES]);
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut lock = Some(lock);
@@ -68,6 +73,7 @@ pub fn run_shim(folder: &Path) -> io::Result<()> {
         shim.supervise(&mut state, &mut lock).await
     });
     state.exit = Some(exit.unwrap_or_else(|error| Exit::NotStarted(error.to_string())));
+    let _ = fs::remove_file(spare);
     // Before the pipe closes, which tells others to read it.
     files.set_state(&state)
 }

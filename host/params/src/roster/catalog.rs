@@ -77,7 +77,8 @@ impl Catalog {
             "{} is new, while the checkpoint's `{old}` has the same shape and is not used. If it was \
              renamed, run the job with `{renames}`, where a closing * stands for the rest of a name. \
              Otherwise leave the old one out with `--drop {old}`, or keep it by opening it before the \
-             first step",
+             first step. These pairs are a guess from the shapes, so check each. Where numbered layers \
+             have moved up, rename all of them",
             self.all[new]
         ))
     }

@@ -19,7 +19,7 @@ impl Roster {
     }
 
     pub(super) fn review(&self) -> Review {
-        let Shared { barrier, catalog, queues, has_noted_pieces, .. } = &self.shared;
+        let Shared { barrier, catalog, queues, has_noted_pieces, has_pushed, .. } = &self.shared;
         let has_handed_out = queues.values().any(|queue| queue.has_handed_out);
         let finished = queues.iter().find(|(_, queue)| queue.was_asked && !has_handed_out);
         let at_the_end = || barrier.is_over().then(|| catalog.likely_renames())?;
@@ -29,7 +29,9 @@ impl Roster {
             new: catalog.new.iter().cloned().collect(),
             unused: catalog.unused.iter().cloned().collect(),
             refusal: self.refusal.clone().or_else(at_the_end),
-            finished_pieces: finished.filter(|_| !has_noted_pieces).map(|(name, _)| name.clone()),
+            finished_pieces: finished
+                .filter(|_| !has_noted_pieces && !has_pushed)
+                .map(|(name, _)| name.clone()),
         }
     }
 }
