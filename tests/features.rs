@@ -135,4 +135,11 @@ fn a_model_without_a_record_of_its_columns_scores_the_same_and_trains_on() {
     let turned = run("turned.csv", 1, "--resume checkpoints");
     assert_eq!(turned, run("train.csv", 2, "--warm-start old"));
     assert!(turned < 0.51, "{turned}");
+
+    // With pieces, a trainer opens the files before it knows that the model has no record.
+    run("train.csv --pieces", 1, "--warm-start old");
+    let rows = |dir| {
+        site.json(&format!("checkpoint inspect {dir}"))["parameters"]["linear"]["shape"].clone()
+    };
+    assert_eq!(rows("checkpoints"), rows("old"));
 }

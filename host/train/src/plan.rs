@@ -118,6 +118,7 @@ impl<'a> Given<'a> {
         // Another trainer of the group has usually entered just what this one found.
         if let Some(it) = &self.opened
             && (&it.purpose, &it.before.last) == (&purpose, &before.last)
+            && it.before.is_by_place == before.is_by_place
             && [&it.before.columns, &it.after.columns].contains(&&before.columns)
         {
             return Ok(it.after.clone());
