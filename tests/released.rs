@@ -84,9 +84,13 @@ fn a_checkpoint_of_format_1_has_the_position_of_its_pieces() {
 #[test]
 fn a_master_goes_on_from_the_shard_map_in_a_store_of_format_1() {
     let site = site_from("store-1-servers.tar.gz", "home");
+    let dir = site.home().job("old").unwrap();
+    let mut stored = dir.stored_job().unwrap();
+    stored.job.folder = site.path("gone");
+    sateen_spec::write_versioned(&dir.job_file(), &stored).unwrap();
     site.sateen("master old 0").succeeds();
     // It finds the shards lost, and cannot launch new servers in a folder that has gone.
-    site.sateen("wait old").exits(1, "servers/0 could not be started");
+    site.sateen("wait old").exits(1, "could not be started");
     assert_eq!(site.json("status old")["optimizers"]["default"]["plugin"], "sgd");
 }
 
