@@ -28,7 +28,6 @@ pub(crate) struct Column {
     /// This is guessed once, so that a later file with other values finds the same features.
     pub(crate) is_numeric: bool,
     /// No value has been seen to guess from, so the next file decides.
-    #[serde(default)]
     pub(crate) is_undecided: bool,
     /// The column is from a model that was saved without a record of its columns. There, the seed
     /// is the column's place, a value counts as it is spelled, and numbers have only buckets.

@@ -21,7 +21,6 @@ pub(crate) struct Record {
     format: u32,
     /// As in the options, which can change it only with a warm start.
     factors: Option<usize>,
-    #[serde(default)]
     positive: Option<String>,
     /// The job's first step when those two were set.
     first_step: u64,

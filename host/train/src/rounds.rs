@@ -27,7 +27,6 @@ pub(crate) struct History {
     pub(crate) before: Option<Rc<Shape>>,
     pub(crate) last: Option<Rc<Shape>>,
     /// As [`crate::schema::Known::meant`].
-    #[serde(default)]
     pub(crate) meant: BTreeMap<String, String>,
 }
 
