@@ -77,7 +77,7 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
             settled: step,
             step,
         };
-        sandboxed.push(seconds(|| Ok(shard.apply(&schema, stamp, &push, &mut worker)?))?);
+        sandboxed.push(seconds(|| Ok(shard.apply(&schema, stamp, None, &push, &mut worker)?))?);
     }
     let mut weights = vec![0.0; DENSE];
     shard.pull(&schema, &push.keys, &mut weights)?;

@@ -9,12 +9,12 @@ use crate::harness::{PATIENT, REPLICATED, Running, SGD, Site, until};
 use crate::parameters::MODES;
 use crate::tables::{FEW_SHARDS, churn_until, count, digest_after_churn, options, zeros};
 
-const INCREMENTS: &str = "checkpoint.increments = 3";
+pub(crate) const INCREMENTS: &str = "checkpoint.increments = 3";
 
 /// Adds to the job's series, and checks that against a whole checkpoint. Returns the most increments
 /// that a shard has.
 #[track_caller]
-fn save(site: &Site) -> u64 {
+pub(crate) fn save(site: &Site) -> u64 {
     let [series, whole] = ["checkpoints", "whole"].map(|folder| {
         site.sateen(&format!("checkpoint save job {folder}")).succeeds();
         site.json(&format!("checkpoint inspect {folder}"))

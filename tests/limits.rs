@@ -109,7 +109,13 @@ fn a_server_bounds_a_part_and_an_answer() {
         let pull = async |parts: usize, keys: u64, name: &str| {
             let part = Part { keys: (0..keys).collect(), ..Part::default() };
             let (parameter, parts) = (ParameterId::of(name), vec![&part; parts]);
-            let parcel = Parcel { step: 0, parameter, precision: Default::default(), parts };
+            let parcel = Parcel {
+                step: 0,
+                parameter,
+                precision: Default::default(),
+                purpose: Default::default(),
+                parts,
+            };
             server.pull(&parcel).await.map(|values| values.len())
         };
         assert_eq!(pull(1, 65_536, "scalars").await.unwrap(), 65_536);

@@ -129,7 +129,13 @@ fn nothing_of_a_faulty_call_is_stored() {
             shard.initialize(&schema, &part(0.0)).unwrap();
             let mut apply = |sequence| {
                 let id = PushId { trainer: Trainer::default(), sequence };
-                shard.apply(&schema, Stamp { id, settled: 0, step: 0 }, &part(1.0), &mut worker)
+                shard.apply(
+                    &schema,
+                    Stamp { id, settled: 0, step: 0 },
+                    None,
+                    &part(1.0),
+                    &mut worker,
+                )
             };
             apply(0).unwrap();
             let told = apply(1).unwrap_err();

@@ -73,6 +73,7 @@ impl Bare {
             step: 0,
             parameter,
             precision: Default::default(),
+            purpose: Default::default(),
             parts: parts.iter().collect(),
         };
         self.servers[server].push(&parcel, stamp).await.map(drop)
@@ -84,7 +85,7 @@ impl Bare {
 
     /// Ends the first step.
     async fn end(&self) -> Result<u64, CallError> {
-        let progress = Progress { ended: 1, pushed: vec![ParameterId::of("scalars")] };
+        let progress = Progress { pushed: vec![ParameterId::of("scalars")], ..Progress::at(1) };
         self.ask(Request::End(self.trainer, progress)).await
     }
 

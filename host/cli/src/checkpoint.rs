@@ -51,7 +51,7 @@ fn inspect(dir: &Path, json: bool) -> Result {
             "first_step": manifest.first_step, "digest": digest, "seed": manifest.seed, "shards": manifest.shards(), "bytes": manifest.bytes(),
             "optimizers": manifest.plugins.optimizers, "placements": manifest.plugins.placements,
             "handlers": manifest.plugins.handlers, "increments": manifest.increments(),
-            "parameters": manifest.parameters().map(describe).collect::<Map<String, Value>>(),
+            "parameters": manifest.model().map(describe).collect::<Map<String, Value>>(),
         }));
     }
     let (path, size) = (checkpoint.path().display(), output::bytes(manifest.bytes()));
@@ -73,14 +73,15 @@ fn inspect(dir: &Path, json: bool) -> Result {
     };
     say(format_args!(
         "\n{}",
-        table(["PARAMETER", "KIND", "SHAPE", "OPTIMIZER", "SLOTS"], manifest.parameters().map(row))
+        table(["PARAMETER", "KIND", "SHAPE", "OPTIMIZER", "SLOTS"], manifest.model().map(row))
     ))
 }
 
 fn kind_and_shape(saved: &SavedParameter) -> (&'static str, Vec<u64>) {
     match saved.parameter.kind() {
         Kind::Table { dim, .. } => ("table", vec![saved.keys, u64::from(*dim)]),
-        Kind::Dense { shape } => ("dense", shape.clone()),
+        Kind::Dense { shape } if saved.parameter.is_trained() => ("dense", shape.clone()),
+        Kind::Dense { shape } => ("buffer", shape.clone()),
     }
 }
 

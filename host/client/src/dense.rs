@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Part, Precision, Reply, Request, all_finite};
+use sateen_model::{Parameter, Part, Precision, Purpose, Reply, Request};
 
 use crate::handle::Handle;
 use crate::opening::Access;
-use crate::route::{check_finite, slices};
+use crate::route::{cut_slices, slices};
 use crate::{Error, Gradient, Prefetch, Result};
 
 /// A dense tensor on the servers. Its values travel flattened, in row-major order.
 pub struct Dense {
-    handle: Arc<Handle>,
-    parameter: Arc<Parameter>,
+    pub(crate) handle: Arc<Handle>,
+    pub(crate) parameter: Arc<Parameter>,
     /// Keys only.
     parts: Arc<[Part]>,
 }
@@ -24,7 +24,8 @@ impl Dense {
         initial: &[f32],
     ) -> Result<Self> {
         let parts = slices(&parameter, handle.sharding()?);
-        let mut dense = Self { handle: handle.clone(), parameter: Arc::new(parameter), parts };
+        let mut dense =
+            Self { handle: handle.clone(), parameter: handle.current(parameter)?, parts };
         let initial = dense.cut(initial, "initial values")?;
         let stored = if handle.access == Access::Trainer {
             handle.create(&dense.parameter)?
@@ -69,7 +70,7 @@ impl Dense {
     /// Checks what [`Self::push`] would send.
     pub fn gradient(&self, gradient: &[f32]) -> Result<Gradient> {
         let (parameter, parts) = (self.parameter.clone(), self.cut(gradient, "gradient")?);
-        Ok(Gradient { parameter, transfer: Precision::Float32, parts })
+        Ok(Gradient { parameter, transfer: Precision::Float32, purpose: Purpose::default(), parts })
     }
 
     fn check_len(&self, values: &[f32]) -> Result<()> {
@@ -80,25 +81,8 @@ impl Dense {
         Err(Error::Invalid(format!("{tensor}: expected {expected} values, got {given}")))
     }
 
-    fn cut(&self, values: &[f32], what: &str) -> Result<Vec<Part>> {
+    pub(crate) fn cut(&self, values: &[f32], what: &str) -> Result<Vec<Part>> {
         self.check_len(values)?;
-        let fill = |part: &Part| {
-            let mut part = Part {
-                values: Vec::with_capacity(self.parameter.values_of(&part.keys)),
-                ..part.clone()
-            };
-            let mut is_finite = true;
-            // Slice by slice, so that the check finds its values in the cache.
-            for slice in part.keys.iter().map(|&key| &values[self.parameter.slice(key)]) {
-                part.values.extend_from_slice(slice);
-                is_finite &= all_finite(slice);
-            }
-            if is_finite {
-                Ok(part)
-            } else {
-                check_finite(&self.parameter, &part, what).map(|()| part)
-            }
-        };
-        self.parts.iter().map(fill).collect()
+        cut_slices(&self.parameter, &self.parts, values, what)
     }
 }

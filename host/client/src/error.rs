@@ -1,9 +1,9 @@
 //! The client's one error type.
 
-use std::io;
+use std::{fmt, io};
 
+use sateen_model::Refusal;
 use sateen_model::store::{Conflict, StoreError};
-use sateen_model::{Refusal, Reply};
 
 /// Why a call failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -59,7 +59,7 @@ impl Error {
         }
     }
 
-    pub(crate) fn unexpected(reply: &Reply) -> Self {
+    pub(crate) fn unexpected(reply: &impl fmt::Debug) -> Self {
         Self::Failed(format!("the servers gave an answer to another question: {reply:?}"))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Part, Precision};
+use sateen_model::{Parameter, Part, Precision, Purpose};
 
 use crate::{Job, Result};
 
@@ -13,6 +13,7 @@ use crate::{Job, Result};
 pub struct Gradient {
     pub(crate) parameter: Arc<Parameter>,
     pub(crate) transfer: Precision,
+    pub(crate) purpose: Purpose,
     pub(crate) parts: Vec<Part>,
 }
 

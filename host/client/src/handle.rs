@@ -1,10 +1,13 @@
 //! The callers' side of the network thread: what a job, its tables and its tensors share.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
+use parking_lot::Mutex;
 use sateen_model::{
-    ContainerId, LaunchId, Mode, Parameter, Part, Precision, Reply, Request, Sharding,
+    ContainerId, LaunchId, Mode, Parameter, ParameterId, Part, Precision, Purpose, Reply, Request,
+    Sharding,
 };
 use sateen_spec::JobDir;
 use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
@@ -23,6 +26,9 @@ pub(crate) struct Handle {
     caller: Option<LaunchId>,
     pub(crate) access: Access,
     pub(crate) run_id: u64,
+    pub(crate) seed: u64,
+    /// The last generation of each parameter that this connection has dropped.
+    pub(crate) dropped: Mutex<BTreeMap<ParameterId, u64>>,
     /// As last heard.
     pub(crate) instances: AtomicU32,
     /// `None` unless this is a trainer.
@@ -45,7 +51,9 @@ impl Handle {
             welcome.trainer.map(|trainer| Pushes::new(trainer, welcome.mode, welcome.step));
         let caller = id.map(|id| LaunchId { id, launch: welcome.launch });
         let (instances, run_id) = (welcome.instances.into(), stored.lineage.run().unwrap_or(0));
-        let handle = Self { network, instances, welcome, caller, access, run_id, pushes };
+        let (seed, dropped) = (stored.job.seed, Mutex::default());
+        let handle =
+            Self { network, instances, welcome, caller, access, run_id, seed, dropped, pushes };
         if handle.pushes.is_some() && handle.welcome.mode == Mode::Sync {
             // The step before its first may not be applied yet.
             handle.await_step(handle.welcome.step)?;
@@ -77,7 +85,8 @@ impl Handle {
     }
 
     pub(crate) fn trainer(&self) -> Result<&Arc<Pushes>> {
-        let reader = "only a trainer can push and take steps; set `trainer = true` in its group";
+        let reader =
+            "only a trainer can push, edit and take steps; set `trainer = true` in its group";
         self.pushes.as_ref().ok_or_else(|| Error::Invalid(reader.into()))
     }
 
@@ -118,19 +127,31 @@ impl Handle {
                 parts: &parts,
                 step: 0,
                 transfer: Precision::Float32,
+                purpose: &Purpose::default(),
             };
             session.scatter(cargo, call, |_, ()| ()).await
         })
     }
 
+    fn check_kept(&self, parameter: &Parameter) -> Result<()> {
+        match self.dropped.lock().get(&parameter.id()) {
+            Some(&last) if last >= parameter.generation() => {
+                Err(Error::refused(parameter.invalid("it was dropped")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Keep the result until the servers have answered.
     pub(crate) fn begin_read(&self, parameter: &Parameter) -> Result<Option<Reading>> {
+        self.check_kept(parameter)?;
         self.pushes.as_ref().map(|pushes| pushes.begin_read(parameter.id())).transpose()
     }
 
     /// Returns once the push is on its way, and only then takes the gradient's values.
     pub(crate) fn push(&self, gradient: &mut Gradient) -> Result<()> {
         let pushes = self.trainer()?;
+        self.check_kept(&gradient.parameter)?;
         if gradient.parts.is_empty() {
             return Ok(());
         }

@@ -74,6 +74,11 @@ impl Job {
         self.handle.instances.load(Relaxed)
     }
 
+    /// Whether the job trains in sync mode.
+    pub fn is_sync(&self) -> bool {
+        self.handle.welcome.mode == sateen_model::Mode::Sync
+    }
+
     /// Whether this connection can push and take steps.
     pub fn is_trainer(&self) -> bool {
         self.handle.pushes.is_some()

@@ -22,7 +22,9 @@
 //! event or a change that is watched.
 #![warn(missing_docs)]
 
+mod catalog;
 mod dense;
+mod edits;
 mod error;
 mod events;
 mod gradient;
@@ -39,14 +41,20 @@ mod pull;
 mod pushes;
 mod recipes;
 mod route;
+mod saving;
+mod scan;
 mod scatter;
 mod session;
+mod slots;
+mod state;
 mod store;
 mod table;
+mod tuning;
 mod waiting;
 mod watch;
 
 pub use dense::Dense;
+pub use edits::Edit;
 pub use error::Error;
 pub use events::{Event, Events, Message};
 pub use gradient::Gradient;
@@ -57,9 +65,15 @@ pub use pull::Prefetch;
 pub use recipes::{Announcement, Candidacy, Endpoint, Leader, Lock};
 pub use sateen_coord::Fence;
 pub use sateen_model::store::{Conflict, Creation, Op};
-pub use sateen_model::{Init, Level, Levels, Precision};
+pub use sateen_model::{
+    Element, Init, Initial, Level, Levels, Precision, Setting, Settings, Tuning,
+};
+pub use scan::{Rows, Scan};
+pub use slots::Slots;
+pub use state::TrainerState;
 pub use store::{Entry, Store};
 pub use table::Table;
+pub use tuning::OptimizerInfo;
 pub use waiting::interruptible;
 pub use watch::Watch;
 

@@ -22,6 +22,26 @@ pub(crate) enum Access {
 }
 
 impl Handle {
+    /// The generation that a parameter of this name has, or would get.
+    pub(crate) fn generation(&self, name: &str) -> Result<u64> {
+        self.ask("the servers".into(), Request::Generation(name.into())).map(|reply| reply.step())
+    }
+
+    /// `parameter` as the job has it, or would create it.
+    pub(crate) fn current(&self, parameter: Parameter) -> Result<Arc<Parameter>> {
+        let generation = self.generation(parameter.name())?;
+        Ok(parameter.of_generation(generation).into())
+    }
+
+    /// The parameter of this name. The inner error says that there is none.
+    pub(crate) fn look_up(&self, name: &str) -> Result<Result<Arc<Parameter>>> {
+        Parameter::check_name(name).map_err(Error::refused)?;
+        match self.ask("the servers".into(), Request::Find { name: name.into(), waits: false })? {
+            Reply::Found(found) => Ok(found.map(Arc::from).map_err(Error::Invalid)),
+            other => Err(Error::unexpected(&other)),
+        }
+    }
+
     /// Creates a parameter, or checks it against the one of its name. Returns its stored keys.
     pub(crate) fn create(&self, parameter: &Arc<Parameter>) -> Result<u64> {
         let stored = self.declare(parameter)?;
@@ -35,7 +55,15 @@ impl Handle {
         let find =
             Request::Find { name: wanted.name().into(), waits: self.access == Access::Reader };
         match self.ask(format!("a trainer to open {wanted}"), find)? {
-            Reply::Found(Ok(found)) if found.shape() == wanted.shape() => Ok(Ok(found.into())),
+            Reply::Found(Ok(found))
+                if (found.shape(), found.element()) == (wanted.shape(), wanted.element()) =>
+            {
+                Ok(Ok(found.into()))
+            }
+            Reply::Found(Ok(found)) if found.shape() == wanted.shape() => {
+                let (own, asked) = (found.element().name(), wanted.element().name());
+                Err(Error::refused(found.invalid(format!("it holds {own}, not {asked}"))))
+            }
             Reply::Found(Ok(found)) => Err(Error::Invalid(format!(
                 "`{}` is already {}, so it cannot be {}",
                 found.name(),

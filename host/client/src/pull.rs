@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Part, Precision};
+use sateen_model::{Parameter, Part, Precision, Purpose};
 use sateen_wire::{Parcel, ServerStub};
 
 use crate::handle::Handle;
@@ -50,7 +50,9 @@ impl Prefetch {
         let arrivals = handle.network.stream(async move |session, arrived| {
             let call =
                 async |server: &ServerStub, parcel: &Parcel<&Part>| server.pull(parcel).await;
-            let cargo = Cargo { parameter: &sent_parameter, parts: &sent_parts, step, transfer };
+            let purpose = &Purpose::default();
+            let cargo =
+                Cargo { parameter: &sent_parameter, parts: &sent_parts, step, transfer, purpose };
             let done = |Message { places, .. }, values| drop(arrived.send(Ok((places, values))));
             if let Err(error) = session.scatter(cargo, call, done).await {
                 drop(arrived.send(Err(error)));

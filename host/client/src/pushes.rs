@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use sateen_model::{
-    MAX_PUSHES_IN_FLIGHT, Mode, Parameter, ParameterId, Part, Precision, Progress, PushId, Reply,
-    Stamp, Trainer,
+    Amend, MAX_PUSHES_IN_FLIGHT, Mode, Moment, Parameter, ParameterId, Part, Precision, Progress,
+    Purpose, PushId, Reply, Stamp, Trainer, Tuning,
 };
 
 use crate::waiting::until;
@@ -27,6 +27,7 @@ pub(crate) struct Pushes {
 pub(crate) struct Push {
     pub(crate) parameter: Arc<Parameter>,
     pub(crate) transfer: Precision,
+    pub(crate) purpose: Purpose,
     pub(crate) parts: Vec<Part>,
     pub(crate) stamp: Stamp,
     /// Whether it can take memory on the servers.
@@ -42,8 +43,14 @@ struct State {
     /// The parameter and size of each, by sequence number.
     in_flight: BTreeMap<u64, (ParameterId, usize)>,
     pushed: BTreeSet<ParameterId>,
-    /// The pieces that were asked for.
+    /// This step has edits, which do not count as updates of their parameters.
+    has_edited: bool,
+    tunings: BTreeMap<ParameterId, Arc<Tuning>>,
+    /// The number of the job's last switch of an optimizer, as the last step's end told.
+    switch: u64,
+    /// The pieces and the amendments that were asked for.
     turns: u64,
+    amendments: u64,
     /// The pulls in flight, by number.
     reads: BTreeSet<u64>,
     next_read: u64,
@@ -99,6 +106,20 @@ impl Pushes {
         self.state.lock().is_leaving
     }
 
+    pub(crate) fn switch(&self) -> u64 {
+        self.state.lock().switch
+    }
+
+    pub(crate) fn next_sequence(&self) -> u64 {
+        self.state.lock().next
+    }
+
+    pub(crate) fn tune(&self, parameters: impl Iterator<Item = ParameterId>, tuning: Tuning) {
+        let (tunings, tuning) = (&mut self.state.lock().tunings, Arc::new(tuning));
+        tunings.extend(parameters.map(|parameter| (parameter, tuning.clone())));
+        tunings.retain(|_, tuning| !tuning.is_empty());
+    }
+
     fn wait(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
         until(|limit| {
             let mut state = self.state.lock();
@@ -120,7 +141,7 @@ impl Pushes {
 
     /// Waits for room, and numbers a push.
     pub(crate) fn begin(self: &Arc<Self>, gradient: &mut Gradient) -> Result<Ticket> {
-        let Gradient { parameter: of, transfer, parts } = gradient;
+        let Gradient { parameter: of, transfer, purpose, parts } = gradient;
         let parameter = of.id();
         let bytes = parts.iter().map(|part| size_of_val(&part.values[..])).sum();
         let mut state = self.when(|state| {
@@ -131,10 +152,17 @@ impl Pushes {
         state.next += 1;
         state.unawaited = false;
         state.in_flight.insert(id.sequence, (parameter, bytes));
+        let purpose = match (&*purpose, state.tunings.get(&parameter)) {
+            (Purpose::Gradient(_), Some(own)) if self.ordered => {
+                Purpose::Gradient(Tuning::clone(own))
+            }
+            (purpose, _) => purpose.clone(),
+        };
         let (parts, needs_room) = (std::mem::take(parts), of.is_table() || !self.ordered);
-        let tells_time = self.ordered && of.storage().evict_after.is_some();
+        let tells_time =
+            self.ordered && purpose.edit().is_none() && of.storage().evict_after.is_some();
         let (parameter, transfer) = (of.clone(), *transfer);
-        let push = Push { parameter, transfer, parts, stamp, needs_room, tells_time };
+        let push = Push { parameter, transfer, purpose, parts, stamp, needs_room, tells_time };
         Ok(Ticket { pushes: self.clone(), push, outcome: None })
     }
 
@@ -163,13 +191,15 @@ impl Pushes {
     pub(crate) fn end_step(self: &Arc<Self>, send: impl FnOnce(Ending, Progress)) -> Result<()> {
         if !std::mem::take(&mut self.state.lock().unawaited) {
             let mut state = self.begin_ending()?;
-            let pushed = std::mem::take(&mut state.pushed).into_iter().collect();
-            let ended = state.step + 1;
+            let mut progress = Progress::at(state.step + 1);
+            progress.pushed.extend(std::mem::take(&mut state.pushed));
+            for &parameter in progress.pushed.iter().filter(|_| !self.ordered) {
+                let tuning = state.tunings.get(&parameter);
+                tuning.into_iter().for_each(|tuning| progress.tunings.insert(parameter, tuning));
+            }
+            state.has_edited = false;
             drop(state);
-            send(
-                Ending { pushes: self.clone(), step: ended, outcome: None },
-                Progress { ended, pushed },
-            );
+            send(self.ending(progress.ended), progress);
         }
         let ended = self.when(|_| true).map(drop);
         if ended == Err(Error::Interrupted) {
@@ -184,8 +214,25 @@ impl Pushes {
         let mut state = self.begin_ending()?;
         state.turns += 1;
         state.unawaited = false;
-        let ending = Ending { pushes: self.clone(), step: state.step, outcome: None };
-        Ok((ending, state.turns, !self.ordered && !state.pushed.is_empty()))
+        let has_staged = !self.ordered && (state.has_edited || !state.pushed.is_empty());
+        Ok((self.ending(state.step), state.turns, has_staged))
+    }
+
+    /// Once every push is acknowledged, keeps others back. The edits of the returned share are those
+    /// from the sequence number `first` on.
+    pub(crate) fn begin_amendment(
+        self: &Arc<Self>,
+        first: u64,
+        dropped: Option<Parameter>,
+    ) -> Result<(Ending, Amend)> {
+        let mut state = self.begin_ending()?;
+        state.amendments += 1;
+        let (trainer, turn, pushes) = (self.trainer, state.amendments, first..state.next);
+        Ok((self.ending(state.step), Amend { trainer, turn, pushes, dropped }))
+    }
+
+    fn ending(self: &Arc<Self>, step: u64) -> Ending {
+        Ending { pushes: self.clone(), step, switch: 0, outcome: None }
     }
 
     fn begin_ending(&self) -> Result<MutexGuard<'_, State>> {
@@ -229,18 +276,22 @@ impl Drop for Reading {
     }
 }
 
-/// The end of a step, or a request for a piece, in flight. It counts as failed if it is dropped
+/// The end of a step, an amendment or a request for a piece, in flight. It counts as failed if it is dropped
 /// without an outcome.
 pub(crate) struct Ending {
     pushes: Arc<Pushes>,
     /// The one that follows.
     step: u64,
+    switch: u64,
     /// Whether the trainer was dismissed.
     outcome: Option<Result<bool>>,
 }
 
 impl Ending {
     pub(crate) fn settle(mut self, reply: Result<Reply>) {
+        if let Ok(Reply::Ended { switch, .. }) = reply {
+            self.switch = switch;
+        }
         self.outcome = Some(reply.map(|reply| matches!(reply, Reply::Dismissed(_))));
     }
 
@@ -256,7 +307,7 @@ impl Ending {
 impl Drop for Ending {
     fn drop(&mut self) {
         self.pushes.change(|state| {
-            state.ending = false;
+            (state.ending, state.switch) = (false, state.switch.max(self.switch));
             match self.outcome.take().unwrap_or_else(|| Err(Error::closed())) {
                 Ok(is_leaving) => (state.step, state.is_leaving) = (self.step, is_leaving),
                 Err(error) => state.close(error),
@@ -283,7 +334,10 @@ impl Drop for Ticket {
         self.pushes.change(|state| {
             state.in_flight.remove(&self.push.stamp.id.sequence);
             match self.outcome.take().unwrap_or_else(|| Err(Error::closed())) {
-                Ok(()) => _ = state.pushed.insert(self.push.parameter.id()),
+                Ok(()) => match self.push.purpose.edit() {
+                    None => _ = state.pushed.insert(self.push.parameter.id()),
+                    Some(edit) => state.has_edited |= edit.moment != Moment::Amendment,
+                },
                 Err(full @ Error::Full(_)) => _ = state.refused.get_or_insert(full),
                 Err(error) => state.close(error),
             }

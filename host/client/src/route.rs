@@ -104,6 +104,19 @@ impl Route {
         );
     }
 
+    /// The parts of an assignment, with every bit as it is. The ids are distinct.
+    pub(crate) fn place(&self, rows: &[f32], dim: usize) -> Vec<Part> {
+        let empty = |part: &Part| Part {
+            values: Vec::with_capacity(part.keys.len() * dim),
+            ..part.clone()
+        };
+        let mut parts = Vec::from_iter(self.parts.iter().map(empty));
+        for (place, row) in self.places().zip(rows.chunks_exact(dim)) {
+            parts[place.part as usize].values.extend_from_slice(row);
+        }
+        parts
+    }
+
     /// The parts of a push, with the gradients of equal ids summed in order.
     pub(crate) fn sum(&self, gradients: &[f32], dim: usize) -> Vec<Part> {
         // Adding to -0.0 changes no bit, so a first gradient needs no branch of its own.
@@ -132,6 +145,27 @@ pub(crate) fn slices(tensor: &Parameter, sharding: Sharding) -> Arc<[Part]> {
         packer.add(sharding.of_key(tensor, key), key);
     }
     packer.parts.into()
+}
+
+/// Gives the `parts` of a dense tensor their values, which are checked if the tensor is trained.
+pub(crate) fn cut_slices(
+    tensor: &Parameter,
+    parts: &[Part],
+    values: &[f32],
+    what: &str,
+) -> Result<Vec<Part>> {
+    let fill = |part: &Part| {
+        let mut part =
+            Part { values: Vec::with_capacity(tensor.values_of(&part.keys)), ..part.clone() };
+        let mut is_finite = true;
+        // Slice by slice, so that the check finds its values in the cache.
+        for slice in part.keys.iter().map(|&key| &values[tensor.slice(key)]) {
+            part.values.extend_from_slice(slice);
+            is_finite &= !tensor.is_trained() || all_finite(slice);
+        }
+        if is_finite { Ok(part) } else { check_finite(tensor, &part, what).map(|()| part) }
+    };
+    parts.iter().map(fill).collect()
 }
 
 /// `what` names the values in the message.

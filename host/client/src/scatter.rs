@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use sateen_model::{Parameter, Part, Precision, Refusal, ServerId, ShardMap};
+use sateen_model::{Parameter, Part, Precision, Purpose, Refusal, ServerId, ShardMap};
 use sateen_wire::{CallError, MESSAGE_BYTES, Parcel, ServerStub};
 
 use crate::pushes::Push;
@@ -29,6 +29,7 @@ pub(crate) struct Cargo<'a> {
     /// That of a sync trainer's pull.
     pub(crate) step: u64,
     pub(crate) transfer: Precision,
+    pub(crate) purpose: &'a Purpose,
 }
 
 /// Some of a cargo's parts, for one server.
@@ -41,8 +42,8 @@ pub(crate) struct Message {
 impl Session {
     /// After [`Error::Full`], none of it is applied.
     pub(crate) async fn push(&self, push: &Push) -> Result<()> {
-        let Push { parameter, transfer, parts, .. } = push;
-        let cargo = Cargo { parameter, parts, step: 0, transfer: *transfer };
+        let Push { parameter, transfer, purpose, parts, .. } = push;
+        let cargo = Cargo { parameter, parts, step: 0, transfer: *transfer, purpose };
         let outcome = self.deliver(push, cargo).await;
         // Otherwise no row of a full server would ever grow old enough to make room.
         if push.tells_time && matches!(outcome, Err(Error::Full(_))) {
@@ -116,12 +117,18 @@ impl Session {
         call: impl AsyncFn(&ServerStub, &Parcel<&Part>) -> std::result::Result<T, CallError>,
         mut done: impl FnMut(Message, T),
     ) -> Result<()> {
-        let Cargo { parameter, parts, step, transfer } = cargo;
+        let Cargo { parameter, parts, step, transfer, purpose } = cargo;
         let mut pending: Vec<usize> = (0..parts.len()).collect();
         self.limited("the servers", async |attempts| {
             let send = async |message: Message| {
                 let parts = message.places.iter().map(|&place| &parts[place]).collect();
-                let parcel = Parcel { step, parameter: parameter.id(), precision: transfer, parts };
+                let parcel = Parcel {
+                    step,
+                    parameter: parameter.id(),
+                    precision: transfer,
+                    purpose: purpose.clone(),
+                    parts,
+                };
                 let call = async |server: &ServerStub| call(server, &parcel).await;
                 (self.router.call_with(message.owner, Some(message.bytes), call).await, message)
             };

@@ -2,6 +2,7 @@
 
 use std::cell::{OnceCell, RefCell};
 
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ use crate::{Error, Result};
 pub(crate) struct Session {
     pub(crate) dir: JobDir,
     pub(crate) timeout: Duration,
+    /// The job's own folder of them.
+    pub(crate) checkpoints: PathBuf,
     pub(crate) coordination: Coordination,
     /// Its group is empty outside the job.
     pub(crate) owner: LaunchId,
@@ -35,10 +38,21 @@ impl Session {
         let (credentials, stored) =
             (dir.credentials().map_err(Error::io)?, dir.stored_job().map_err(Error::io)?);
         let (master, owner, store, metrics, allowances) = Default::default();
+        let checkpoints = stored.job.checkpoints.dir.clone().unwrap_or_else(|| dir.checkpoints());
         let (timeout, coordination) = (stored.job.timeout, stored.job.coordination);
         let router = Router::new(credentials, Refusal::Invalid(Error::no_servers().to_string()));
-        let mut session =
-            Self { dir, timeout, coordination, owner, store, metrics, router, allowances, master };
+        let mut session = Self {
+            dir,
+            timeout,
+            checkpoints,
+            coordination,
+            owner,
+            store,
+            metrics,
+            router,
+            allowances,
+            master,
+        };
         let welcome = session.ask_master(async |master| master.join(instance).await).await?;
         if let Some((group, instance)) = instance {
             session.owner =

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use sateen_model::{Distinct, Mode, Parameter, Part, Precision};
+use sateen_model::{Distinct, Initial, Mode, Parameter, Part, Precision, Purpose};
 
 use crate::handle::Handle;
 use crate::opening::Access;
@@ -16,8 +16,8 @@ const WARM_START_VALUES: usize = 4 << 20;
 
 /// A table on the servers. Any `u64` is an id, and a row is stored from its first push on.
 pub struct Table {
-    handle: Arc<Handle>,
-    parameter: Arc<Parameter>,
+    pub(crate) handle: Arc<Handle>,
+    pub(crate) parameter: Arc<Parameter>,
     /// As its creator described it. It is empty while a loader's table does not exist.
     stored: OnceLock<Arc<Parameter>>,
     transfer: Precision,
@@ -38,7 +38,7 @@ impl Table {
         parameter: Parameter,
         transfer: Precision,
     ) -> Result<Self> {
-        let parameter = Arc::new(parameter);
+        let parameter = handle.current(parameter)?;
         let stored = match handle.access {
             Access::Trainer => Some(handle.create(&parameter).map(|_| parameter.clone())?),
             Access::Loader => handle.find(&parameter)?.ok(),
@@ -53,12 +53,34 @@ impl Table {
         })
     }
 
+    /// A table that exists, as its creator described it.
+    pub(crate) fn stored_as(handle: &Arc<Handle>, parameter: Parameter) -> Self {
+        let (handle, parameter) = (handle.clone(), Arc::new(parameter));
+        let (stored, transfer) = (parameter.clone().into(), Precision::Float32);
+        Self { handle, parameter, stored, transfer, routing: Mutex::default() }
+    }
+
     /// The inner error says that the table does not exist.
-    fn stored(&self) -> Result<Result<&Arc<Parameter>>> {
+    pub(crate) fn stored(&self) -> Result<Result<&Arc<Parameter>>> {
         match self.stored.get() {
             Some(stored) => Ok(Ok(stored)),
             None => Ok(self.handle.find(&self.parameter)?.map(|it| self.stored.get_or_init(|| it))),
         }
+    }
+
+    /// As it was opened.
+    pub fn name(&self) -> &str {
+        self.parameter.name()
+    }
+
+    /// The name of its optimizer in the job file.
+    pub fn optimizer(&self) -> &str {
+        self.parameter.optimizer()
+    }
+
+    /// What gives the values of an id that has no row.
+    pub fn initial(&self) -> Initial {
+        Initial::of(&self.parameter, self.handle.seed)
     }
 
     /// The values in a row.
@@ -68,8 +90,7 @@ impl Table {
 
     /// The number of rows that are stored.
     pub fn rows(&self) -> Result<u64> {
-        let _reading = self.handle.begin_read(&self.parameter)?;
-        self.stored()?.map_or(Ok(0), |stored| self.handle.declare(stored))
+        self.stored()?.map_or(Ok(0), |stored| self.handle.count(stored))
     }
 
     /// The rows of `ids`, one after another. An id that was never pushed to gets initial values.
@@ -106,8 +127,24 @@ impl Table {
     pub fn warm_start(&self, ids: &[u64], rows: &[f32]) -> Result<()> {
         self.check_sizes(ids, rows.len())?;
         let (table, dim, mut distinct) = (&self.parameter, self.dim(), Distinct::default());
+        self.check_rows(ids, rows)?;
+        if self.stored()?.is_err() {
+            self.handle.create(table)?;
+        }
+        let run = WARM_START_VALUES / dim;
+        for (ids, rows) in ids.chunks(run).zip(rows.chunks(run * dim)) {
+            let route = Route::new(table, self.handle.sharding()?, ids, &mut distinct);
+            self.handle.initialize(table, route.place(rows, dim))?;
+        }
+        Ok(())
+    }
+
+    /// Refuses rows that the table cannot store.
+    pub(crate) fn check_rows(&self, ids: &[u64], rows: &[f32]) -> Result<()> {
+        let (table, dim) = (&self.parameter, self.dim());
         let dtype = table.storage().dtype;
-        if let Some(place) = rows.iter().position(|it| it.is_nan() || it.abs() > dtype.largest()) {
+        let is_wrong = |value: &f32| value.is_nan() || value.abs() > dtype.largest();
+        if let Some(place) = table.is_trained().then(|| rows.iter().position(is_wrong)).flatten() {
             let beyond = if rows[place].is_finite() {
                 format!(" is too large for {dtype}")
             } else {
@@ -116,16 +153,8 @@ impl Table {
             let wrong = format!("{} in the row for id {}{beyond}", rows[place], ids[place / dim]);
             return Err(Error::refused(table.invalid(wrong)));
         }
-        if let Some(id) = distinct.repeated(ids) {
+        if let Some(id) = Distinct::default().repeated(ids) {
             return Err(Error::refused(table.invalid(format!("id {id} has two rows"))));
-        }
-        if self.stored()?.is_err() {
-            self.handle.create(table)?;
-        }
-        let run = WARM_START_VALUES / dim;
-        for (ids, rows) in ids.chunks(run).zip(rows.chunks(run * dim)) {
-            let route = Route::new(table, self.handle.sharding()?, ids, &mut distinct);
-            self.handle.initialize(table, route.sum(rows, dim))?;
         }
         Ok(())
     }
@@ -150,7 +179,12 @@ impl Table {
             parts.iter().for_each(|part| _ = idle.remove(&part.shard));
             parts.extend(idle.into_iter().map(|shard| Part { shard, ..Part::default() }));
         }
-        Ok(Gradient { parameter: self.parameter.clone(), transfer: self.transfer, parts })
+        Ok(Gradient {
+            parameter: self.parameter.clone(),
+            transfer: self.transfer,
+            purpose: Purpose::default(),
+            parts,
+        })
     }
 
     fn check_range(&self, Part { keys, values, .. }: &Part) -> Result<()> {
@@ -181,7 +215,7 @@ impl Table {
     }
 
     /// For a pull or a push. A warm start goes in runs, and so can have more values.
-    fn check_call(&self, ids: &[u64], values: usize) -> Result<()> {
+    pub(crate) fn check_call(&self, ids: &[u64], values: usize) -> Result<()> {
         self.check_count(ids.len())?;
         self.check_sizes(ids, values)
     }
@@ -200,7 +234,7 @@ impl Table {
         Ok(())
     }
 
-    fn check_ids(&self, ids: usize) -> Result<()> {
+    pub(crate) fn check_ids(&self, ids: usize) -> Result<()> {
         let (table, most) = (&self.parameter, Self::MAX_IDS);
         if ids > most {
             return Err(Error::Invalid(format!("{table}: one call can take at most {most} ids")));

@@ -33,7 +33,7 @@ impl Resume {
     /// The stored parameters that get another name, or with `None` are left out. Of several options
     /// that match a name, the one that spells out most of it decides.
     fn renamed(&self, manifest: &Manifest) -> Result<BTreeMap<String, Option<String>>, String> {
-        let names = || manifest.parameters().map(|saved| saved.parameter.name());
+        let names = || manifest.model().map(|saved| saved.parameter.name());
         let renames = self.renames.iter().map(|(old, new)| (old.as_str(), Some(new.as_str())));
         let rules =
             Vec::from_iter(renames.chain(self.drops.iter().map(|old| (old.as_str(), None))));
@@ -50,7 +50,7 @@ impl Resume {
             }
         }
         let (mut renamed, mut taken) = (BTreeMap::new(), BTreeMap::new());
-        for parameter in manifest.parameters().map(|saved| &saved.parameter) {
+        for parameter in manifest.model().map(|saved| &saved.parameter) {
             let name = parameter.name();
             let matching =
                 rules.iter().filter_map(|&(old, new)| Some((rest_of(name, old)?, old, new)));
@@ -111,6 +111,9 @@ impl Prepared {
                     continue;
                 }
                 None => {}
+            }
+            if !parameter.is_trained() {
+                continue;
             }
             let Some(slots) = self.slots.get(optimizer) else {
                 let message =

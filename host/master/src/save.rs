@@ -82,7 +82,7 @@ impl Saving<'_> {
     async fn write(
         &self,
         folder: &Path,
-        Position { step, trainers, pieces, first_step, notes }: Position,
+        Position { step, trainers, pieces, first_step, notes, amendments }: Position,
         frozen: Vec<(ServerId, FrozenStub)>,
     ) -> Result<Written, CallError> {
         let (master, job) = (self.master, &self.master.stored.job);
@@ -120,6 +120,7 @@ impl Saving<'_> {
             pieces,
             first_step,
             notes,
+            amendments,
             seed: job.seed,
             plugins,
             declared,
@@ -217,6 +218,7 @@ impl Master {
     /// Whether the checkpoint would only hide one that is worth resuming.
     async fn is_needless(&self, manifest: &Manifest, folder: &Path, occasion: Occasion) -> bool {
         let has_trained = manifest.step != self.stored.start.step
+            || manifest.amendments != self.stored.start.amendments
             || manifest.updates() != self.stored.start_updates;
         match occasion {
             Occasion::Request => false,

@@ -1,10 +1,11 @@
 //! Answers the master's RPC interface. No answer shows what a successor would not know.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use sateen_coord::Attachment;
 use sateen_model::{ContainerId, Epoch, LaunchId, Refusal, Request, ShardMap, Trainer, TrainerId};
-use sateen_spec::{Readiness, SERVERS};
+use sateen_spec::{Readiness, SERVERS, VOLUME};
 use sateen_wire::{Command, Conditions, MasterService, News, Notice, Seen, Welcome, check_metrics};
 
 use crate::master::Master;
@@ -176,6 +177,27 @@ impl MasterService for Service {
         let why = self.master.fit_to_show(&why);
         let size = self.master.planner.borrow_mut().keep_instances(&caller, why);
         self.once_stored(size).await
+    }
+
+    async fn save(
+        &self,
+        caller: LaunchId,
+        folder: Option<PathBuf>,
+        request: u64,
+    ) -> Result<String, Refusal> {
+        self.master.planner.borrow().is_stopping(&caller)?;
+        let pods = self.master.stored.job.kubernetes.as_ref();
+        if let Some((folder, pods)) = folder.as_ref().zip(pods)
+            && (pods.volume.is_none() || !folder.starts_with(VOLUME))
+        {
+            return Err(Refusal::Invalid(format!(
+                "{} would go with the master's pod; name a folder under {VOLUME}, where the job's \
+                 `cluster.volume` is, or none",
+                folder.display()
+            )));
+        }
+        let folder = folder.unwrap_or_else(|| self.master.own_checkpoints());
+        self.command(request, Command::Save(folder)).await
     }
 
     async fn listen(&self, caller: LaunchId, seen: Seen) -> Result<News, Refusal> {

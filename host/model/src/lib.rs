@@ -5,9 +5,12 @@
 
 mod cache;
 mod container;
+mod content;
 mod distinct;
+mod edit;
 mod finite;
 mod ids;
+mod initial;
 mod level;
 mod lineage;
 mod map;
@@ -18,6 +21,7 @@ mod parameter;
 mod pieces;
 mod precision;
 mod push;
+mod query;
 mod refusal;
 mod roster;
 mod setting;
@@ -27,12 +31,16 @@ mod step;
 mod storage;
 pub mod store;
 mod text;
+mod tuning;
 
 pub use cache::{add_row, prefetch, prefetch_far, with_width};
 pub use container::{ContainerId, LaunchId, Node, Resources};
+pub use content::{Content, Element};
 pub use distinct::Distinct;
+pub use edit::{Action, Amend, Amendment, Edit, Moment, Purpose};
 pub use finite::{all_finite, copy_finite};
 pub use ids::{Epoch, ParameterId, ServerId, ShardId, Trainer, TrainerId, VersionId};
+pub use initial::Initial;
 pub use level::{Level, Levels};
 pub use lineage::Lineage;
 pub use map::{Holders, Learner, ShardMap};
@@ -43,14 +51,16 @@ pub use parameter::{Init, Kind, MAX_PARAMETERS, Parameter, SLICE_VALUES};
 pub use pieces::{Cursor, Pieces};
 pub use precision::Precision;
 pub use push::{MAX_PART_VALUES, MAX_PUSHES_IN_FLIGHT, Part, PushId, Stamp};
+pub use query::{Answer, Columns, Page, Query};
 pub use refusal::Refusal;
 pub use roster::{Closing, Reply, Request, Review, Switch, Take};
-pub use setting::Setting;
+pub use setting::{Setting, Settings};
 pub use sharding::{MAX_SHARDS, Sharding, mix};
 pub use standing::{Append, Appended, Extent, Failure, Host, Report, Standing};
 pub use step::{Mode, Position, Progress};
 pub use storage::Storage;
 pub use text::{printable, printable_json};
+pub use tuning::{Tuning, Tunings};
 
 // Values cross the wire, the sandbox and checkpoint files as the bytes that they are in memory.
 #[cfg(target_endian = "big")]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::VersionId;
+use crate::{Settings, Tuning, VersionId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -72,12 +72,19 @@ pub struct Batch<'a> {
     pub step: u64,
     /// The parameter's update count, this update included.
     pub updates: u64,
+    /// Values that stand in for the optimizer's own in this batch.
+    pub tuning: Option<&'a Tuning>,
 }
 
 /// One thread's instance of one version of an optimizer.
 pub trait Optimizer: Send {
     /// The error tells what the optimizer did wrong.
     fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String>;
+
+    /// Returns its own values, or else why it cannot run with `tuning`.
+    fn settings(&mut self, _tuning: &Tuning) -> Result<Settings, String> {
+        Ok(Settings::new())
+    }
 }
 
 /// What an optimizer has made of a batch.

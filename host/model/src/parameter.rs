@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ParameterId, Refusal, Storage, mix};
+use crate::{Content, Element, ParameterId, Refusal, Storage, mix};
 
 /// Values in a slice of a dense tensor. The last slice also takes the remainder, so that none is
 /// too small to be worth a message, unless the whole tensor is.
@@ -54,6 +54,9 @@ pub struct Parameter {
     optimizer: String,
     kind: Kind,
     storage: Storage,
+    content: Content,
+    /// It is higher for a parameter that takes the name of one that was dropped.
+    generation: u64,
     #[serde(skip)]
     id: ParameterId,
 }
@@ -65,24 +68,35 @@ struct Unchecked {
     kind: Kind,
     #[serde(default)]
     storage: Storage,
+    #[serde(default)]
+    content: Content,
+    #[serde(default)]
+    generation: u64,
 }
 
 impl TryFrom<Unchecked> for Parameter {
     type Error = Refusal;
 
-    fn try_from(Unchecked { name, optimizer, kind, storage }: Unchecked) -> Result<Self, Refusal> {
-        Self::new(&name, &optimizer, kind)?.stored_as(storage)
+    fn try_from(unchecked: Unchecked) -> Result<Self, Refusal> {
+        let Unchecked { name, optimizer, kind, storage, content, generation } = unchecked;
+        let parameter = Self::new(&name, &optimizer, kind)?.stored_as(storage)?;
+        Ok(parameter.holding(content)?.of_generation(generation))
     }
 }
 
 impl Parameter {
-    pub fn new(name: &str, optimizer: &str, kind: Kind) -> Result<Self, Refusal> {
+    pub fn check_name(name: &str) -> Result<(), Refusal> {
         // safetensors keeps `__metadata__` for itself, so a tensor of that name has no export.
         if name.is_empty() || name.len() > MAX_NAME_BYTES || name == "__metadata__" {
             return Err(Refusal::Invalid(format!(
                 "a parameter's name takes 1 to {MAX_NAME_BYTES} bytes, and cannot be `__metadata__`"
             )));
         }
+        Ok(())
+    }
+
+    pub fn new(name: &str, optimizer: &str, kind: Kind) -> Result<Self, Refusal> {
+        Self::check_name(name)?;
         // A message that is too large ends its connection, and would be sent again until the time-out.
         if optimizer.len() > MAX_NAME_BYTES {
             return Err(Refusal::Invalid(format!(
@@ -94,6 +108,8 @@ impl Parameter {
             optimizer: optimizer.into(),
             kind,
             storage: Storage::default(),
+            content: Content::Weights,
+            generation: 0,
             id: ParameterId::of(name),
         };
         match parameter.kind.flaw() {
@@ -112,9 +128,28 @@ impl Parameter {
         }
     }
 
+    pub fn holding(self, content: Content) -> Result<Self, Refusal> {
+        let parameter = Self { content, ..self };
+        let fits = match content {
+            Content::Weights => true,
+            Content::Buffer(_) => (1..=MAX_DENSE_VALUES).contains(&(parameter.dense_len() as u64)),
+            Content::TrainerStates => {
+                parameter.is_table() && parameter.storage == Storage::default()
+            }
+        };
+        if fits { Ok(parameter) } else { Err(parameter.invalid("needs another size or kind")) }
+    }
+
+    #[must_use]
+    pub fn of_generation(self, generation: u64) -> Self {
+        Self { generation, ..self }
+    }
+
     /// The same parameter under another name, and so with another id.
     pub fn renamed(&self, name: &str) -> Result<Self, Refusal> {
-        Self::new(name, &self.optimizer, self.kind.clone())?.stored_as(self.storage)
+        Self::new(name, &self.optimizer, self.kind.clone())?
+            .stored_as(self.storage)?
+            .holding(self.content)
     }
 
     /// A table's width alone, or a dense tensor's sides. The flag is true for a table.
@@ -127,6 +162,41 @@ impl Parameter {
 
     pub fn storage(&self) -> &Storage {
         &self.storage
+    }
+
+    pub fn content(&self) -> Content {
+        self.content
+    }
+
+    /// Whether it has an optimizer, and only finite values.
+    pub fn is_trained(&self) -> bool {
+        self.content == Content::Weights
+    }
+
+    /// Whether users see it, in an export or a list of parameters.
+    pub fn is_of_model(&self) -> bool {
+        self.content != Content::TrainerStates
+    }
+
+    pub fn element(&self) -> Element {
+        match self.content {
+            Content::Buffer(element) => element,
+            Content::Weights | Content::TrainerStates => Element::Float32,
+        }
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// All that its creators must agree on, in words.
+    pub fn describe(&self) -> String {
+        match (self.content, &self.kind) {
+            (Content::Buffer(element), Kind::Dense { shape }) => {
+                format!("a buffer or local parameter of {} and shape {shape:?}", element.name())
+            }
+            (_, kind) => format!("{kind}{} under optimizer `{}`", self.storage, self.optimizer),
+        }
     }
 
     /// The hidden table in which this one counts the sightings of ids that it has not admitted.
@@ -173,7 +243,10 @@ impl Parameter {
     pub fn dense_len(&self) -> usize {
         match &self.kind {
             Kind::Table { .. } => 0,
-            Kind::Dense { shape } => shape.iter().product::<u64>() as usize,
+            Kind::Dense { shape } => {
+                let elements = shape.iter().product::<u64>() as usize;
+                (elements * self.element().bytes()).div_ceil(size_of::<f32>())
+            }
         }
     }
 
@@ -244,7 +317,12 @@ impl fmt::Display for Kind {
 
 impl fmt::Display for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} `{}`", if self.is_table() { "table" } else { "dense tensor" }, self.name)
+        match self.content {
+            Content::Weights if self.is_table() => write!(f, "table `{}`", self.name),
+            Content::Weights => write!(f, "dense tensor `{}`", self.name),
+            Content::Buffer(_) => write!(f, "buffer `{}`", self.name),
+            Content::TrainerStates => write!(f, "the trainers' own state"),
+        }
     }
 }
 

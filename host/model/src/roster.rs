@@ -4,14 +4,27 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NoteChange, Parameter, ParameterId, Pieces, Progress, Trainer, TrainerId, VersionId};
+use crate::{
+    Amend, Amendment, NoteChange, Parameter, ParameterId, Pieces, Progress, Trainer, TrainerId,
+    Tunings, VersionId,
+};
 
 /// Each can be repeated. Its answer is [`Reply::Step`] with the job's step, unless it names another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    /// Ends a trainer's step, and waits until the mode lets it begin the next. If that was
-    /// its last, the answer is [`Reply::Dismissed`].
+    /// Ends a trainer's step, and waits until the mode lets it begin the next. The answer is
+    /// [`Reply::Ended`], or [`Reply::Dismissed`] if that was its last.
     End(Trainer, Progress),
+    /// Waits until an amendment with this share is applied. In sync mode, it is closed once every
+    /// other trainer has ended the step or amends too, so that none reads a half-changed model.
+    Amend(Box<Amend>),
+    /// Waits until no step or amendment is half applied. The answer is a number that changes
+    /// whenever the model does.
+    Revision,
+    /// The answer is the generation that a parameter of this name has, or would get.
+    Generation(String),
+    /// The answer is [`Reply::Parameters`].
+    Parameters,
     /// No later step waits for this trainer.
     Finish(Trainer),
     /// Waits for a piece. The answer is [`Reply::Piece`], [`Reply::EndStepFirst`] or
@@ -58,6 +71,12 @@ pub enum Request {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
     Step(u64),
+    Ended {
+        step: u64,
+        /// The number of the job's last switch of an optimizer.
+        switch: u64,
+    },
+    Parameters(Vec<Parameter>),
     /// Whether the caller should send initial values.
     Turn(bool),
     /// With the step in which the trainer goes on. `None` if there is no more for it.
@@ -96,9 +115,16 @@ impl Reply {
     /// The one that it names.
     pub fn step(&self) -> u64 {
         match self {
-            Self::Step(step) | Self::Piece { step, .. } | Self::Dismissed(step) => *step,
+            Self::Step(step)
+            | Self::Ended { step, .. }
+            | Self::Piece { step, .. }
+            | Self::Dismissed(step) => *step,
             Self::Review(review) => review.step,
-            Self::Turn(_) | Self::EndStepFirst | Self::Found(_) | Self::Note(_) => 0,
+            Self::Turn(_)
+            | Self::EndStepFirst
+            | Self::Found(_)
+            | Self::Note(_)
+            | Self::Parameters(_) => 0,
         }
     }
 }
@@ -124,7 +150,7 @@ pub struct Switch {
     pub stack: Vec<VersionId>,
 }
 
-/// A step that every member has ended, for the shards to apply.
+/// A step that every member has ended, or an amendment before it, for the shards to apply.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Closing {
     /// From 0.
@@ -134,4 +160,15 @@ pub struct Closing {
     pub pushed: BTreeSet<ParameterId>,
     /// The latest, which a server makes first if it has not yet.
     pub switch: Option<Switch>,
+    /// Each parameter has that of the first trainer that pushed to it.
+    pub tunings: Tunings,
+    /// If there is one, it alone is applied, and the step stays open.
+    pub amendment: Option<Amendment>,
+}
+
+impl Closing {
+    /// Tells it from all other closings of a run.
+    pub fn key(&self) -> (u64, Option<u64>) {
+        (self.step, self.amendment.as_ref().map(|amendment| amendment.number))
+    }
 }

@@ -5,6 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// Values by the names of their parameters.
+pub type Settings = BTreeMap<String, Setting>;
+
 /// The value of a plugin's parameter.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -39,6 +42,18 @@ impl Setting {
             Self::Numbers(numbers) => numbers.iter().all(|number| number.is_finite()),
             _ => true,
         }
+    }
+
+    /// The value of this one's type that `numbers` of a [`crate::Tuning`] stand for, if there is one.
+    pub fn tuned(&self, numbers: &[f64]) -> Option<Self> {
+        let tuned = match (self, numbers) {
+            (Self::Numbers(_), _) => Self::Numbers(numbers.to_vec()),
+            (Self::Number(_), &[number]) => Self::Number(number),
+            (Self::Integer(_), &[number]) if number.fract() == 0.0 => Self::Integer(number as i64),
+            (Self::Boolean(_), &[number]) => Self::Boolean(number != 0.0),
+            _ => return None,
+        };
+        tuned.is_finite().then_some(tuned)
     }
 
     /// This value as the type of `default`, if it has that type.

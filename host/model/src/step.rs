@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cursor, ParameterId};
+use crate::{Cursor, ParameterId, Tunings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -18,12 +18,21 @@ pub enum Mode {
 }
 
 /// How far a trainer has come.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     /// The steps that it has ended, those before a resume included.
     pub ended: u64,
     /// The parameters that it pushed to in the last of them.
     pub pushed: Vec<ParameterId>,
+    /// Of those parameters, in sync mode.
+    pub tunings: Tunings,
+}
+
+impl Progress {
+    /// Without any push.
+    pub fn at(ended: u64) -> Self {
+        Self { ended, ..Self::default() }
+    }
 }
 
 /// How far a job has come.
@@ -42,4 +51,7 @@ pub struct Position {
     /// What the trainers have written down about the model and its data, by name.
     #[serde(default)]
     pub notes: BTreeMap<String, String>,
+    /// The [amendments](crate::Amendment) that the model has had.
+    #[serde(default)]
+    pub amendments: u64,
 }

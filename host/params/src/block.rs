@@ -3,6 +3,7 @@
 mod footprint;
 mod frozen;
 mod increment;
+mod scan;
 mod slots;
 
 use std::sync::Arc;
@@ -111,6 +112,12 @@ impl Block {
     /// The update count that the version of `layout` has reached.
     pub(crate) fn counted(&self, layout: &Layout) -> u64 {
         self.counts.before(layout).map_or(0, |it| self.counts.updates.saturating_sub(it))
+    }
+
+    /// Has the update count of `layout` go on from `updates`.
+    pub(crate) fn set_counted(&mut self, layout: &Layout, updates: u64) {
+        self.count(layout, self.counts.updates);
+        self.counts.updates = self.counts.before(layout).unwrap_or(0).saturating_add(updates);
     }
 
     pub(crate) fn table(&self) -> Option<&Table> {

@@ -5,6 +5,7 @@
 
 mod optimizers;
 mod peers;
+mod queries;
 mod rooms;
 mod saving;
 
@@ -13,14 +14,14 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use sateen_model::{
-    Closing, Mode, Parameter, ParameterId, Part, Position, Refusal, Reply, Report, Request,
-    ServerId, ShardId, Sharding, Stamp, Standing,
+    Action, Closing, Mode, Parameter, ParameterId, Part, Position, Purpose, Refusal, Reply, Report,
+    Request, ServerId, ShardId, Sharding, Stamp, Standing,
 };
 
 use crate::log::Log;
 use crate::replica::{Replica, State};
 use crate::roster::Roster;
-use crate::schema::Schemas;
+use crate::schema::{Schemas, dropped};
 use crate::{ApplyError, Budget, Receipt, Room, Schema, Shard, Worker};
 use optimizers::Followed;
 pub use optimizers::Loaded;
@@ -137,8 +138,10 @@ impl Holdings {
         shard: ShardId,
         parameter: &Parameter,
     ) -> Result<(u64, Receipt), Refusal> {
-        self.shard(shard)?
-            .write(|shard| Ok(shard.declare(&self.schemas.declare(parameter)?) as u64))
+        self.shard(shard)?.write(|shard| match self.schemas.is_outdated(parameter) {
+            true => Err(dropped(parameter)),
+            false => Ok(shard.declare(&self.schemas.declare(parameter)?) as u64),
+        })
     }
 
     /// `part` has passed [`Shard::check_values`].
@@ -172,24 +175,52 @@ impl Holdings {
         self.shard(shard).is_ok_and(|replica| replica.state.is_locked())
     }
 
-    /// Stages gradients in sync mode, and applies them otherwise. `part` has passed
-    /// [`Shard::check_values`], and is one of those that `room` was [made](Self::make_room) for.
+    /// Checks a push's part. It needs no shard.
+    pub fn check_push(
+        &self,
+        schema: &Schema,
+        purpose: &Purpose,
+        part: &Part,
+        worker: &mut Worker,
+    ) -> Result<(), Refusal> {
+        let parameter = &schema.parameter;
+        let is_possible = match purpose.edit().map(|edit| &edit.action) {
+            Some(Action::Assign) => true,
+            Some(Action::Delete) => parameter.is_table(),
+            None | Some(Action::SetSlot(_) | Action::SetUpdates(_)) => parameter.is_trained(),
+        };
+        match () {
+            () if !is_possible => Err(parameter.invalid("it cannot be changed in this way")),
+            () if purpose.has_values() => Shard::check_values(self.sharding, schema, part, worker),
+            () if part.values.is_empty() => Shard::check_keys(self.sharding, schema, part),
+            () => Err(parameter.invalid("this edit takes no values")),
+        }
+    }
+
+    /// Stages a part in sync mode, and applies it otherwise. It has passed
+    /// [`Self::check_push`], and is one of those that `room` was [made](Self::make_room) for.
     pub fn push(
         &self,
         schema: &Schema,
-        stamp: Stamp,
+        (stamp, purpose): (Stamp, &Purpose),
         part: Part,
         room: &Room,
         worker: &mut Worker,
     ) -> Result<Receipt, ApplyError> {
         if self.mode == Mode::Sync {
-            return Ok(self.stage(schema, stamp, part, room)?);
+            return Ok(self.stage(schema, (stamp, purpose), part, room)?);
         }
         let applied = self.shard(part.shard)?.write(|shard| {
             if !self.safeguards.duplicates {
                 shard.ledger = Default::default();
             }
-            shard.apply(schema, stamp, &part, worker)
+            match purpose {
+                Purpose::Gradient(tuning) => {
+                    let tuning = Some(tuning).filter(|it| !it.is_empty());
+                    shard.apply(schema, stamp, tuning, &part, worker)
+                }
+                Purpose::Edit(edit) => Ok(shard.edit_once(schema, stamp, &edit.action, &part)?),
+            }
         });
         applied.map(|it| it.1)
     }
@@ -198,14 +229,16 @@ impl Holdings {
     pub fn stage(
         &self,
         schema: &Schema,
-        stamp: Stamp,
+        (stamp, purpose): (Stamp, &Purpose),
         part: Part,
         room: &Room,
     ) -> Result<Receipt, Refusal> {
-        self.shard(part.shard)?.write(|shard| shard.stage(schema, stamp, part, room)).map(|it| it.1)
+        self.shard(part.shard)?
+            .write(|shard| shard.stage(schema, stamp, purpose.edit(), part, room))
+            .map(|it| it.1)
     }
 
-    /// Applies a step to one shard.
+    /// Applies a step or an amendment to one shard.
     pub fn close(
         &self,
         shard: ShardId,
@@ -213,6 +246,11 @@ impl Holdings {
         worker: &mut Worker,
     ) -> Result<Receipt, ApplyError> {
         let closed = self.shard(shard)?.write(|shard| {
+            if let Some(amendment) = &closing.amendment {
+                shard.check_reached(if self.mode == Mode::Sync { closing.step } else { 0 })?;
+                shard.amend(amendment, &self.schemas);
+                return Ok(());
+            }
             if let Some(switch) = &closing.switch {
                 let lineup = self.schemas.lineup(&switch.optimizer).map_err(Refusal::Invalid)?;
                 // Every holder has loaded it. So this one was superseded, and has not heard yet.
@@ -248,9 +286,9 @@ impl Holdings {
         closing.ok().and_then(|(closing, receipt)| Some((closing?, receipt)))
     }
 
-    pub fn applied(&self, step: u64) -> Result<(), Refusal> {
+    pub fn applied(&self, closing: &Closing) -> Result<(), Refusal> {
         let note = |roster: &mut Roster| {
-            roster.applied(step);
+            roster.applied(closing.key());
             Ok(())
         };
         self.roster.write(note).map(drop)

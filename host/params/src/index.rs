@@ -262,6 +262,26 @@ impl Index {
     pub(crate) fn entries(&self, segment: usize) -> Option<Vec<(u64, Row)>> {
         self.segments.get(segment).map(Segment::entries)
     }
+
+    /// About `most` entries whose rank is `from` or higher, in that order, and the rank at which the
+    /// rest begins. An id's rank is its hash read backwards, so a segment holds one range of ranks
+    /// however the index has grown.
+    pub(crate) fn page(&self, mut from: u64, most: usize) -> (Vec<(u64, Row)>, Option<u64>) {
+        let (rank, mut page) = (|entry: &(u64, Row)| mix(entry.0).reverse_bits(), Vec::new());
+        while page.len() < most {
+            let segment = &self.segments[self.segment_of(from.reverse_bits())];
+            let mut entries = segment.entries();
+            entries.retain(|entry| rank(entry) >= from);
+            entries.sort_by_cached_key(rank);
+            let left_out = entries.get(most - page.len()).map(rank);
+            page.extend(entries.into_iter().take(most - page.len()));
+            match left_out.or_else(|| (from | u64::MAX >> segment.depth).checked_add(1)) {
+                Some(next) => from = next,
+                None => return (page, None),
+            }
+        }
+        (page, Some(from))
+    }
 }
 
 #[cfg(test)]
@@ -307,6 +327,22 @@ mod tests {
             let Some(entries) = index.entries(segment) else { break };
             met.extend(entries.into_iter().map(|(id, _)| id));
             later.by_ref().take(15_000).for_each(|id| index.insert(id, 0));
+        }
+        assert!((0..20_000).all(|id| met.contains(&id)));
+    }
+
+    #[test]
+    fn pages_meet_every_id_once_while_the_index_grows_and_on_another_copy() {
+        let mut copies = [Index::new(), Index::new()];
+        (0..20_000).for_each(|id| copies[0].insert(id, 0));
+        (0..20_000).rev().for_each(|id| copies[1].insert(id, 0));
+        let (mut later, mut met, mut next) = (20_000..100_000, HashSet::new(), Some(0));
+        for turn in 0.. {
+            let Some(from) = next else { break };
+            let page;
+            (page, next) = copies[turn % 2].page(from, [1, 700, 5000][turn % 3]);
+            assert!(page.into_iter().all(|(id, _)| met.insert(id)));
+            later.by_ref().take(5000).for_each(|id| copies[0].insert(id, 0));
         }
         assert!((0..20_000).all(|id| met.contains(&id)));
     }

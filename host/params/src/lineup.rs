@@ -49,6 +49,11 @@ impl Lineup {
         stack[stack.len() - 1].clone()
     }
 
+    /// The number of the last switch.
+    pub(crate) fn switches(&self) -> u64 {
+        self.0.lock().switch
+    }
+
     /// Whether any version that is known here has this slot.
     pub(crate) fn has_slot(&self, id: &SlotId) -> bool {
         self.0.lock().known.values().any(|layout| layout.ids.contains(id))

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sateen_model::{
-    Batch, Closing, Init, Kind, Layout, Optimizer, Parameter, ParameterId, Part, Precision, PushId,
-    ShardId, Sharding, Slot, SlotShape, Stamp, Storage, Trainer, VersionId,
+    Action, Amend, Amendment, Batch, Closing, Edit, Init, Kind, Layout, Moment, Optimizer,
+    Parameter, ParameterId, Part, Precision, PushId, ShardId, Sharding, Slot, SlotShape, Stamp,
+    Storage, Trainer, VersionId,
 };
 use sateen_property::{Case, check};
 
@@ -51,7 +52,7 @@ pub(crate) fn rows(shard: &Shard) -> Rows {
     rows
 }
 
-/// Pushes to a dense tensor, and to tables that are stored in any way.
+/// Pushes to and edits a dense tensor, and tables that are stored in any way.
 pub(crate) struct Training {
     schemas: Vec<Arc<Schema>>,
     worker: Worker,
@@ -85,17 +86,24 @@ impl Training {
 
     pub(crate) fn step(&mut self, case: &mut Case, shard: &mut Shard) {
         let (trainer, step) = (Trainer::default(), self.step);
-        for (schema, sequence) in self.schemas.iter().zip(step * 3..) {
+        let pushes = step * 6..step * 6 + 6;
+        for (schema, sequence) in self.schemas.iter().cycle().zip(pushes.clone()) {
             let stamp = Stamp { id: PushId { trainer, sequence }, settled: sequence, step };
-            let part = part(case, &schema.parameter);
-            match self.is_sync {
-                true => shard.stage(schema, stamp, part, &Room::default()).unwrap(),
-                false => shard.apply(schema, stamp, &part, &mut self.worker).unwrap(),
+            let mut part = part(case, &schema.parameter);
+            let edit = case.maybe(|case| edit(case, &schema.parameter, &mut part));
+            match (self.is_sync, &edit) {
+                (true, _) => {
+                    shard.stage(schema, stamp, edit.as_ref(), part, &Room::default()).unwrap()
+                }
+                (false, Some(edit)) => shard.edit_once(schema, stamp, &edit.action, &part).unwrap(),
+                (false, None) => shard.apply(schema, stamp, None, &part, &mut self.worker).unwrap(),
             }
         }
         if self.is_sync {
+            let shares = vec![Amend { trainer, turn: 1, pushes, dropped: None }];
+            shard.amend(&Amendment { number: step + 1, shares }, &Schemas::default());
             let pushed = self.schemas.iter().map(|it| it.parameter.id()).collect();
-            let closing = Closing { step, trainers: vec![trainer], pushed, switch: None };
+            let closing = Closing { step, trainers: vec![trainer], pushed, ..Closing::default() };
             shard.close(&closing, &mut self.worker).unwrap();
         }
         self.step += 1;
@@ -107,6 +115,19 @@ fn part(case: &mut Case, parameter: &Parameter) -> Part {
     let keys = if parameter.is_table() { Vec::from_iter(ids) } else { vec![0] };
     let values = (0..parameter.values_of(&keys)).map(|_| case.f32()).collect();
     Part { keys, values, ..Part::default() }
+}
+
+fn edit(case: &mut Case, parameter: &Parameter, part: &mut Part) -> Edit {
+    let action = match case.u8(..4) {
+        0 if parameter.is_table() => {
+            part.values.clear();
+            Action::Delete
+        }
+        1 => Action::SetSlot(case.pick(&["m", "n"]).into()),
+        _ => Action::Assign,
+    };
+    let moment = case.pick(&[Moment::Amendment, Moment::BeforeGradients, Moment::AfterGradients]);
+    Edit { action, moment }
 }
 
 fn copy(shard: &mut Shard) -> Vec<u8> {

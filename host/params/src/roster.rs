@@ -59,7 +59,7 @@ enum Change<'a> {
     Whole(Box<Cow<'a, Shared>>),
     Asked(Cow<'a, Request>),
     Closed,
-    Applied(u64),
+    Applied((u64, Option<u64>)),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,8 +75,10 @@ impl Roster {
         let ended = |place: usize| if is_known { start.trainers[place] } else { start.step };
         let trainers = trainers.iter().enumerate().map(|(place, &id)| (id, ended(place)));
         let queues = start.pieces.iter().map(|(name, it)| (name.clone(), Queue::new(it.clone())));
+        let mut barrier = Barrier::new(mode, trainers, start.step);
+        barrier.amendments = start.amendments;
         let shared = Shared {
-            barrier: Barrier::new(mode, trainers, start.step),
+            barrier,
             queues: queues.collect(),
             initialized: BTreeSet::new(),
             switch: None,
@@ -125,10 +127,10 @@ impl Roster {
         Ok(reply)
     }
 
-    /// Every copy of every shard has `step`.
-    pub(crate) fn applied(&mut self, step: u64) {
-        if self.note_applied(step) {
-            self.note(Change::Applied(step));
+    /// Every copy of every shard has the closing with this key.
+    pub(crate) fn applied(&mut self, key: (u64, Option<u64>)) {
+        if self.note_applied(key) {
+            self.note(Change::Applied(key));
             self.close_if_due();
         }
     }
@@ -138,11 +140,17 @@ impl Roster {
         self.journal.add(|| change);
     }
 
-    fn note_applied(&mut self, step: u64) -> bool {
-        let Shared { barrier, queues, .. } = &mut self.shared;
-        let was_closing = barrier.applied(step);
+    fn note_applied(&mut self, key: (u64, Option<u64>)) -> bool {
+        let Shared { barrier, queues, catalog, initialized, .. } = &mut self.shared;
+        let Some(closing) = barrier.applied(key) else { return false };
         queues.values_mut().for_each(|queue| queue.applied(barrier.step()));
-        was_closing
+        if let Some(amendment) = closing.amendment {
+            for parameter in amendment.dropped().filter(|it| catalog.remove(it)) {
+                initialized.remove(&parameter.id());
+            }
+            self.upheavals += 1;
+        }
+        true
     }
 
     pub(crate) fn close_if_due(&mut self) {
@@ -153,7 +161,7 @@ impl Roster {
 
     fn close(&mut self) -> bool {
         let Shared { barrier, switch, .. } = &mut self.shared;
-        barrier.close(switch.as_ref().map(|(switch, _)| switch))
+        barrier.close_amendment() || barrier.close(switch.as_ref().map(|(switch, _)| switch))
     }
 
     /// Keeps the job, in sync mode, from passing `step`, or else the first step that it has not
@@ -172,8 +180,10 @@ impl Roster {
             pieces: queues.iter().map(|(name, queue)| (name.clone(), queue.saved())).collect(),
             first_step: *first_step,
             notes: notes.clone(),
+            amendments: barrier.amendments,
         };
-        Ok((barrier.step() >= *self.holds.get(&hold).ok_or(Refusal::StaleMap)?).then(position))
+        let step = *self.holds.get(&hold).ok_or(Refusal::StaleMap)?;
+        Ok((barrier.step() >= step && !barrier.is_amending()).then(position))
     }
 
     /// `None` releases all.
@@ -211,6 +221,15 @@ impl Roster {
                 let reply = || Reply::Found(found.ok_or_else(|| catalog.unknown(name)));
                 return Ok((false, is_due.then(reply)));
             }
+            Request::Parameters => return Ok((false, Some(Reply::Parameters(catalog.list())))),
+            Request::Generation(name) => {
+                return Ok((false, Some(Reply::Step(catalog.generation(name)))));
+            }
+            Request::Revision => {
+                let reply = barrier.closing.is_none().then(|| Reply::Step(barrier.revision()));
+                return Ok((false, reply));
+            }
+            Request::Amend(share) => barrier.amend(share)?,
             Request::FirstStep => return Ok((false, Some(Reply::Step(*first_step)))),
             Request::ReadNote(name) => {
                 return Ok((false, Some(Reply::Note(notes.get(name).cloned()))));
@@ -238,7 +257,8 @@ impl Roster {
                 let reply = if is_gone {
                     Reply::Dismissed(progress.ended)
                 } else {
-                    Reply::Step(barrier.step())
+                    let switch = switch.as_ref().map_or(0, |(last, _)| last.number);
+                    Reply::Ended { step: barrier.step(), switch }
                 };
                 return Ok((is_new, barrier.may_go_on(progress.ended).then_some(reply)));
             }
@@ -257,7 +277,9 @@ impl Roster {
             Request::Initialized(parameter) => {
                 (initialized.len() < MAX_PARAMETERS && initialized.insert(*parameter), true)
             }
-            Request::AwaitStep(step) => (false, barrier.step() >= *step || barrier.is_over()),
+            Request::AwaitStep(step) => {
+                (false, (barrier.step() >= *step && !barrier.is_amending()) || barrier.is_over())
+            }
             Request::Dismiss(trainer) => match barrier.current(*trainer) {
                 // One that has never connected has no step to end.
                 Ok(member) if !member.has_left() && trainer.incarnation > 0 => {
@@ -285,7 +307,7 @@ impl Roster {
     fn set_aside(&mut self, id: TrainerId, part: Part) {
         let Shared { barrier, queues, .. } = &mut self.shared;
         let member = barrier.member(id);
-        member.part = part;
+        (member.part, member.amending) = (part, None);
         queues.values_mut().for_each(|queue| queue.take_back(id, member.progress.ended));
         self.upheavals += 1;
     }
@@ -294,7 +316,7 @@ impl Roster {
         let member = self.shared.barrier.member(trainer.id);
         let (is_new, part) = (trainer.incarnation > member.incarnation, member.part);
         if is_new {
-            (member.incarnation, member.turn) = (trainer.incarnation, 0);
+            (member.incarnation, member.turn, member.amended) = (trainer.incarnation, 0, 0);
             (member.has_exited, member.is_dismissed, member.is_held_up) = (false, false, false);
             self.set_aside(trainer.id, part);
             if part != Part::Finished {
@@ -341,7 +363,7 @@ impl State for Roster {
                 Change::Whole(shared) => self.shared = shared.into_owned(),
                 Change::Asked(request) => _ = self.handle(&request)?,
                 Change::Closed => _ = self.close(),
-                Change::Applied(step) => _ = self.note_applied(step),
+                Change::Applied(key) => _ = self.note_applied(key),
             }
             Ok(())
         })

@@ -1,13 +1,12 @@
 //! What is stored for each key of a parameter, and what it holds before the first push.
 
 use std::collections::BTreeMap;
-use std::f32::consts::TAU;
 use std::iter;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 use sateen_model::{
-    Init, Kind, Layout, MAX_PARAMETERS, Parameter, ParameterId, Refusal, Slot, VersionId, mix,
+    Initial, Layout, MAX_PARAMETERS, Parameter, ParameterId, Refusal, Slot, VersionId, mix,
 };
 use sateen_spec::suggest;
 
@@ -23,31 +22,9 @@ pub struct Schema {
 }
 
 impl Schema {
-    /// The weights of a row that is not stored: a function of the seed, the table and the id.
-    pub(crate) fn initial_row(&self, id: u64, row: &mut [f32]) {
-        const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
-
-        let mut state = mix(mix(self.seed ^ self.parameter.id().0).wrapping_add(mix(id)));
-        // Strictly between 0 and 1, and exact in f32.
-        let mut unit = || {
-            state = state.wrapping_add(GOLDEN_GAMMA);
-            ((mix(state) >> 41) as f32 + 0.5) / (1 << 23) as f32
-        };
-        match *self.parameter.kind() {
-            Kind::Table { init: Init::Uniform { bound }, .. } => {
-                row.fill_with(|| (2.0 * unit() - 1.0) * bound);
-            }
-            Kind::Table { init: Init::Normal { std }, .. } => {
-                // Box-Muller, through libm because the platform's own functions differ in their
-                // last bits.
-                for pair in row.chunks_mut(2) {
-                    let radius = std * (-2.0 * libm::logf(unit())).sqrt();
-                    let (sin, cos) = libm::sincosf(TAU * unit());
-                    pair.copy_from_slice(&[radius * sin, radius * cos][..pair.len()]);
-                }
-            }
-            _ => row.fill(0.0),
-        }
+    /// What the weights of a row that is not stored come from.
+    pub(crate) fn initial(&self) -> Initial {
+        Initial::of(&self.parameter, self.seed)
     }
 
     /// What decides how each of these rows is rounded in one update.
@@ -59,8 +36,7 @@ impl Schema {
     /// That of the table in which this one counts sightings. It has no optimizer and no slots.
     pub(crate) fn candidates(&self) -> Option<Arc<Self>> {
         let parameter = self.parameter.candidates()?;
-        let lineup = Lineup::new(Layout::new(VersionId::default(), Vec::new(), None));
-        Some(Arc::new(Self { parameter, lineup, seed: self.seed }))
+        Some(Arc::new(Self { parameter, lineup: without_optimizer(), seed: self.seed }))
     }
 
     /// The memory that storing `keys` takes, if none of them is stored.
@@ -85,6 +61,14 @@ impl Schema {
     }
 }
 
+fn without_optimizer() -> Arc<Lineup> {
+    Lineup::new(Layout::new(VersionId::default(), Vec::new(), None))
+}
+
+pub(crate) fn dropped(parameter: &Parameter) -> Refusal {
+    parameter.invalid("it was dropped")
+}
+
 /// The parameters and optimizers that one server knows of.
 #[derive(Default)]
 pub(crate) struct Schemas {
@@ -92,12 +76,18 @@ pub(crate) struct Schemas {
     /// By their names in the job file.
     pub(crate) lineups: RwLock<BTreeMap<String, Arc<Lineup>>>,
     pub(crate) all: RwLock<BTreeMap<ParameterId, Arc<Schema>>>,
+    /// The last of each name that was dropped.
+    pub(crate) dropped: RwLock<BTreeMap<ParameterId, Parameter>>,
 }
 
 impl Schemas {
     pub(crate) fn get(&self, id: ParameterId) -> Result<Arc<Schema>, Refusal> {
-        let unknown = || Refusal::Invalid(format!("no parameter with the id {id} was declared"));
-        self.all.read().get(&id).cloned().ok_or_else(unknown)
+        let unknown = || match self.dropped.read().get(&id) {
+            Some(parameter) => dropped(parameter),
+            None => Refusal::Invalid(format!("no parameter with the id {id} was declared")),
+        };
+        let schema = self.all.read().get(&id).cloned();
+        schema.ok_or_else(unknown)
     }
 
     pub(crate) fn lineup(&self, name: &str) -> Result<Arc<Lineup>, String> {
@@ -108,23 +98,44 @@ impl Schemas {
         })
     }
 
+    /// A schema that is not among [`Self::all`].
+    pub(crate) fn make(&self, parameter: &Parameter) -> Result<Schema, Refusal> {
+        let lineup = match parameter.is_trained() {
+            true => self.lineup(parameter.optimizer()).map_err(|why| parameter.invalid(why))?,
+            false => without_optimizer(),
+        };
+        Ok(Schema { parameter: parameter.clone(), lineup, seed: self.seed })
+    }
+
+    /// Whether this server has heard that the parameter was dropped.
+    pub(crate) fn is_outdated(&self, parameter: &Parameter) -> bool {
+        let (id, generation) = (parameter.id(), parameter.generation());
+        let is_replaced =
+            self.all.read().get(&id).is_some_and(|it| it.parameter.generation() > generation);
+        is_replaced || self.dropped.read().get(&id).is_some_and(|it| it.generation() >= generation)
+    }
+
     /// Adds a parameter, or checks it against the one of that name.
     pub(crate) fn declare(&self, parameter: &Parameter) -> Result<Arc<Schema>, Refusal> {
-        let lineup = self.lineup(parameter.optimizer()).map_err(|why| parameter.invalid(why))?;
+        let new = Arc::new(self.make(parameter)?);
+        // A copy that is behind the others on this server still replays its changes.
+        if self.is_outdated(parameter) {
+            return Ok(new);
+        }
         let mut all = self.all.write();
         if all.len() >= MAX_PARAMETERS && !all.contains_key(&parameter.id()) {
             return Err(
                 parameter.invalid(format!("a job can have at most {MAX_PARAMETERS} parameters"))
             );
         }
-        let new = || Arc::new(Schema { parameter: parameter.clone(), lineup, seed: self.seed });
-        let schema = all.entry(parameter.id()).or_insert_with(new);
+        let schema = all.entry(parameter.id()).or_insert_with(|| new.clone());
+        // A server that held no shard at the time has not heard of the drop.
+        if schema.parameter.generation() < parameter.generation() {
+            *schema = new;
+        }
         if schema.parameter != *parameter {
-            let describe = |it: &Parameter| {
-                format!("{}{} under optimizer `{}`", it.kind(), it.storage(), it.optimizer())
-            };
             let (name, old, new) =
-                (schema.parameter.name(), describe(&schema.parameter), describe(parameter));
+                (schema.parameter.name(), schema.parameter.describe(), parameter.describe());
             return Err(Refusal::Invalid(format!(
                 "`{name}` is already {old}, so it cannot be {new}. If it comes from a checkpoint, \
                  `--drop {name}` leaves it out"
@@ -132,47 +143,16 @@ impl Schemas {
         }
         Ok(schema.clone())
     }
+
+    pub(crate) fn forget(&self, parameter: &Parameter) {
+        if !self.is_outdated(parameter) {
+            self.dropped.write().insert(parameter.id(), parameter.clone());
+            self.all.write().remove(&parameter.id());
+        }
+    }
 }
 
 pub(crate) fn column_widths(parameter: &Parameter, slots: &[Slot]) -> impl Iterator<Item = usize> {
     let width = parameter.width();
     iter::once(width).chain(slots.iter().map(move |slot| slot.width(width)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn rows(name: &str, seed: u64, init: Init) -> Vec<f32> {
-        let parameter = Parameter::new(name, "o", Kind::Table { dim: 5, init }).unwrap();
-        let schema = Schema {
-            parameter,
-            lineup: Lineup::new(Layout::new(Default::default(), vec![], None)),
-            seed,
-        };
-        let mut values = vec![0.0; 5 * 20_000];
-        values.chunks_mut(5).zip(0..).for_each(|(row, id)| schema.initial_row(id, row));
-        values
-    }
-
-    #[test]
-    fn initial_rows_have_their_distribution() {
-        let cases =
-            [(Init::Normal { std: 2.0 }, 4.0, 48.0), (Init::Uniform { bound: 3.0 }, 3.0, 16.2)];
-        for (init, variance, fourth) in cases {
-            let values = rows("t", 1, init);
-            let moment = |n| values.iter().map(|&v| f64::from(v).powi(n)).sum::<f64>() / 1e5;
-            assert!(moment(1).abs() < 0.03, "{init:?}");
-            assert!((moment(2) / variance - 1.0).abs() < 0.02, "{init:?}");
-            assert!((moment(4) / fourth - 1.0).abs() < 0.05, "{init:?}");
-        }
-    }
-
-    #[test]
-    fn initial_rows_depend_on_seed_and_table() {
-        let init = Init::Normal { std: 1.0 };
-        assert_eq!(rows("t", 1, init), rows("t", 1, init));
-        assert_ne!(rows("t", 1, init), rows("t", 2, init));
-        assert_ne!(rows("t", 1, init), rows("u", 1, init));
-    }
 }

@@ -3,14 +3,15 @@
 
 mod admission;
 mod changes;
+mod edits;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sateen_model::{
-    Closing, MAX_PART_VALUES, Parameter, ParameterId, Part, PushId, Refusal, ShardId, Sharding,
-    Stamp, all_finite, mix,
+    Closing, Edit, MAX_PART_VALUES, Moment, Parameter, ParameterId, Part, PushId, Refusal, ShardId,
+    Sharding, Stamp, Tuning, all_finite, mix,
 };
 
 use crate::block::Block;
@@ -19,6 +20,7 @@ use crate::checkpoint::Saving;
 use crate::index::{ABSENT, MAX_ROWS};
 use crate::journal::Journal;
 use crate::ledger::Ledger;
+use crate::schema::dropped;
 use crate::worker::{Kernel, Update};
 use crate::{ApplyError, Budget, Room, Schema, Worker, merge};
 pub(crate) use changes::Change;
@@ -34,24 +36,30 @@ pub struct Shard {
     pub(crate) step: u64,
     /// Otherwise, the fastest trainer's step, by which rows age.
     pub(crate) latest: u64,
+    /// The number of the last amendment that is applied.
+    pub(crate) amendments: u64,
     pub(crate) blocks: BTreeMap<ParameterId, Block>,
     pub(crate) memory: Reservation,
     pub(crate) ledger: Ledger,
     /// Those of the next step. The order of the keys is the order of summing.
-    staged: BTreeMap<(ParameterId, PushId, u32), Staged>,
+    staged: BTreeMap<StagedKey, Staged>,
     journal: Journal,
     copying: Copying,
     pub(crate) saving: Saving,
 }
 
+/// With the part's index.
+type StagedKey = (ParameterId, PushId, u32);
+
 struct Staged {
     part: Part,
+    /// `None` for a gradient.
+    edit: Option<Edit>,
     _room: Room,
 }
 
-pub(crate) fn staged_bytes(parameter: &Parameter, keys: &[u64]) -> u64 {
-    (size_of_val(keys) + parameter.values_of(keys) * size_of::<f32>() + STAGED_OVERHEAD_BYTES)
-        as u64
+pub(crate) fn staged_bytes(keys: &[u64], values: usize) -> u64 {
+    (size_of_val(keys) + values * size_of::<f32>() + STAGED_OVERHEAD_BYTES) as u64
 }
 
 impl Shard {
@@ -63,6 +71,7 @@ impl Shard {
             sharding,
             step,
             latest,
+            amendments: 0,
             blocks,
             memory,
             ledger,
@@ -100,7 +109,7 @@ impl Shard {
         if given != expected {
             return Err(parameter.invalid(format!("expected {expected} values, got {given}")));
         }
-        if !all_finite(&part.values) {
+        if parameter.is_trained() && !all_finite(&part.values) {
             return Err(parameter.invalid("the values hold NaN or infinity"));
         }
         if worker.distinct.repeated(&part.keys).is_some() {
@@ -132,11 +141,10 @@ impl Shard {
     /// Stores the rows or slices that have no values yet. They need no admission.
     pub fn initialize(&mut self, schema: &Schema, part: &Part) -> Result<(), Refusal> {
         let (block, parameter) = (block(&mut self.blocks, schema)?, &schema.parameter);
-        let (mut rest, now) = (part.values.as_slice(), self.step.max(self.latest));
+        let now = self.step.max(self.latest);
         // A trainer repeats its warm start after a restart, which must not undo an eviction.
         let step = if block.counts.updates > 0 || block.counts.is_restored { 0 } else { now };
-        // A slice is stored alone, and rows together.
-        for run in part.keys.chunks(if parameter.is_table() { usize::MAX } else { 1 }) {
+        for (run, mut rest) in edits::runs(parameter, part) {
             let (mut keys, mut weights) = (Vec::new(), Vec::new());
             for (&key, place) in run.iter().zip(block.places(run)) {
                 let values;
@@ -159,6 +167,7 @@ impl Shard {
         &mut self,
         schema: &Schema,
         stamp: Stamp,
+        tuning: Option<&Tuning>,
         part: &Part,
         worker: &mut Worker,
     ) -> Result<(), ApplyError> {
@@ -182,7 +191,8 @@ impl Shard {
             let (shard, keys, gradients) = (self.id, &part.keys, &part.values);
             // A step can have many updates of a row here.
             let (moment, used) = (step ^ mix(updates), self.latest);
-            let update = Update { schema, shard, keys, gradients, step, used, moment, updates };
+            let update =
+                Update { schema, shard, keys, gradients, step, used, moment, updates, tuning };
             self.update(update, &mut worker.kernel)?;
         }
         self.evict(schema, step);
@@ -205,6 +215,13 @@ impl Shard {
     fn evict(&mut self, Schema { parameter, .. }: &Schema, steps: u64) {
         let own = parameter.storage().evicts().then(|| parameter.id());
         for id in own.into_iter().chain(parameter.candidates_id()) {
+            self.evict_block(id, steps);
+        }
+    }
+
+    fn evict_all(&mut self, steps: u64) {
+        let evicting = self.blocks.iter().filter(|(_, it)| it.schema.parameter.storage().evicts());
+        for id in Vec::from_iter(evicting.map(|(&id, _)| id)) {
             self.evict_block(id, steps);
         }
     }
@@ -252,6 +269,7 @@ impl Shard {
         &mut self,
         schema: &Schema,
         stamp: Stamp,
+        edit: Option<&Edit>,
         part: Part,
         room: &Room,
     ) -> Result<(), Refusal> {
@@ -261,14 +279,15 @@ impl Shard {
         let key = (schema.parameter.id(), stamp.id, part.index);
         if stamp.step == self.step && !self.staged.contains_key(&key) {
             check_count(block, &part.keys)?;
-            self.journal.add(|| Change::staged(key, &part));
-            self.staged.insert(key, Staged { part, _room: room.clone() });
+            let staged = Staged { part, edit: edit.cloned(), _room: room.clone() };
+            self.journal.add(|| Change::staged(key, &staged));
+            self.staged.insert(key, staged);
         }
         Ok(())
     }
 
-    /// Applies the mean of what the closing trainers staged in this step, and drops all else.
-    /// It does nothing if it has that step.
+    /// Applies the edits and the mean gradient that the closing trainers staged in this step, and
+    /// drops all else. It does nothing if it has that step.
     pub(crate) fn close(
         &mut self,
         closing: &Closing,
@@ -278,9 +297,13 @@ impl Shard {
         if closing.step < self.step {
             return Ok(());
         }
+        let counts = |id: PushId| closing.trainers.binary_search(&id.trainer).is_ok();
+        let [earlier, later] =
+            [Moment::BeforeGradients, Moment::AfterGradients].map(|it| self.take_edits(it, counts));
+        self.edit_all(earlier);
         let mut counted: BTreeMap<ParameterId, Vec<Staged>> = BTreeMap::new();
         for ((parameter, id, _), staged) in std::mem::take(&mut self.staged) {
-            if closing.trainers.binary_search(&id.trainer).is_ok() {
+            if staged.edit.is_none() && counts(id) {
                 counted.entry(parameter).or_default().push(staged);
             }
         }
@@ -311,16 +334,14 @@ impl Shard {
                 }
             };
             let (shard, step, updates) = (self.id, closing.step, block.counts.updates);
-            self.update(
-                Update { schema, shard, keys, gradients, step, used: step, moment: step, updates },
-                kernel,
-            )?;
+            let (used, moment, tuning) = (step, step, closing.tunings.get(*parameter));
+            let update =
+                Update { schema, shard, keys, gradients, step, used, moment, updates, tuning };
+            self.update(update, kernel)?;
         }
+        self.edit_all(later);
         self.step += 1;
-        let evicting = self.blocks.iter().filter(|(_, it)| it.schema.parameter.storage().evicts());
-        for id in Vec::from_iter(evicting.map(|(&id, _)| id)) {
-            self.evict_block(id, self.step);
-        }
+        self.evict_all(self.step);
         self.journal.add(|| Change::Stepped(self.step));
         Ok(())
     }
@@ -341,7 +362,10 @@ pub(crate) fn block<'a>(
     blocks: &'a mut BTreeMap<ParameterId, Block>,
     Schema { parameter, .. }: &Schema,
 ) -> Result<&'a mut Block, Refusal> {
-    blocks.get_mut(&parameter.id()).ok_or_else(|| parameter.invalid("it was not declared"))
+    let block = blocks.get_mut(&parameter.id());
+    let block = block.ok_or_else(|| parameter.invalid("it was dropped, or not declared"))?;
+    let is_same = block.schema.parameter.generation() == parameter.generation();
+    if is_same { Ok(block) } else { Err(dropped(parameter)) }
 }
 
 #[cfg(test)]

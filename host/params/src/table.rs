@@ -87,10 +87,10 @@ impl Table {
     fn gather_weights(&self, schema: &Schema, ids: &[u64], rows: &[Row], to: &mut [f32]) {
         self.columns[0].gather(rows, to);
         if rows.contains(&ABSENT) {
+            let initial = schema.initial();
             for ((&id, _), to) in absent(ids.iter().zip(rows), to, self.columns[0].width()) {
-                schema.initial_row(id, to);
+                initial.fill(id, to);
             }
-            schema.parameter.storage().dtype.round(to);
         }
     }
 

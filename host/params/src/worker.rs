@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sateen_model::{Batch, Distinct, Layout, Optimizer, Refusal, ShardId, Updated, VersionId};
+use sateen_model::{
+    Batch, Distinct, Layout, Optimizer, Refusal, Settings, ShardId, Tuning, Updated, VersionId,
+};
 
 use crate::index::Row;
 use crate::{Sampler, Schema};
@@ -54,6 +56,15 @@ impl Worker {
         self.kernel.optimizers.by_version.insert(version, optimizer);
     }
 
+    /// As [`Optimizer::settings`]. `None` if the version has just gone.
+    pub(crate) fn settings(
+        &mut self,
+        version: VersionId,
+        tuning: &Tuning,
+    ) -> Option<Result<Settings, String>> {
+        Some(self.kernel.optimizers.by_version.get_mut(&version)?.settings(tuning))
+    }
+
     /// Returns the others, for the caller to drop once it has let go of this worker.
     pub(crate) fn retain(&mut self, wanted: impl Fn(VersionId) -> bool) -> Vec<Box<dyn Optimizer>> {
         let others =
@@ -82,6 +93,7 @@ pub(crate) struct Update<'a> {
     pub(crate) moment: u64,
     /// Under all versions, this one included.
     pub(crate) updates: u64,
+    pub(crate) tuning: Option<&'a Tuning>,
 }
 
 /// An update, or what is left of it, as one version of the optimizer applies it.
@@ -112,9 +124,9 @@ impl Attempt<'_> {
         columns: &[Vec<f32>],
         gradients: &[f32],
     ) -> Result<&'o mut [Vec<f32>], Halt> {
-        let Update { schema: Schema { parameter, .. }, shard, step, .. } = self.update;
+        let Update { schema: Schema { parameter, .. }, shard, step, tuning, .. } = self.update;
         let (width, sparse) = (parameter.width(), parameter.is_table());
-        let batch = Batch { columns, gradients, width, sparse, step, updates: self.count };
+        let batch = Batch { columns, gradients, width, sparse, step, updates: self.count, tuning };
         if let Some(sampler) = self.sampler.filter(|_| start == 0) {
             sampler.offer(shard, parameter, self.layout, keys, &batch);
         }

@@ -11,7 +11,7 @@ use crate::fault::Violation;
 use crate::guest::{Guest, Host};
 use crate::linked::{Kind, Linked};
 use crate::signature::check_names;
-use crate::{ConfigureError, Fault, Settings};
+use crate::{ConfigureError, Fault, Settings, Signature};
 use commit::Output;
 use input::Input;
 
@@ -60,6 +60,10 @@ impl From<WitSlot> for Slot {
 pub struct OptimizerPlugin(pub(crate) Linked<Output>);
 
 impl OptimizerPlugin {
+    pub fn signature(&self) -> &Signature {
+        &self.0.signature
+    }
+
     /// Starts an instance. Parameters that are not given take their defaults.
     pub fn configure(&self, given: &Settings) -> Result<Optimizer, ConfigureError> {
         let ((mut guest, update), slots) = self.0.configure::<Vec<WitSlot>, _, _>(given)?;
@@ -79,7 +83,15 @@ impl OptimizerPlugin {
         let slots = optimizer.slots.iter().map(|it| vec![it.initial; ROWS * it.width(WIDTH)]);
         let (columns, gradients) =
             (&Vec::from_iter([wave(1.0)].into_iter().chain(slots)), &wave(2.0));
-        let batch = Batch { columns, gradients, width: WIDTH, sparse: true, step: 0, updates: 1 };
+        let batch = Batch {
+            columns,
+            gradients,
+            width: WIDTH,
+            sparse: true,
+            step: 0,
+            updates: 1,
+            tuning: None,
+        };
         Ok(optimizer.update(&batch).map(drop)?)
     }
 }

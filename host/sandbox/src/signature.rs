@@ -1,8 +1,9 @@
 //! The parameters that a plugin of any kind takes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use sateen_model::Setting;
+pub use sateen_model::Settings;
 use sateen_spec::{parse_setting, suggest};
 
 use crate::Fault;
@@ -10,9 +11,6 @@ use crate::fault::Violation;
 
 const MAX_PARAMETERS: usize = 256;
 const MAX_NAME_BYTES: usize = 64;
-
-/// Values by the names of their parameters.
-pub type Settings = BTreeMap<String, Setting>;
 
 /// A parameter that a plugin takes.
 #[derive(Clone, Debug)]

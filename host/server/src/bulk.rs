@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sateen_model::{Mode, Part, Precision, Refusal, Stamp};
+use sateen_model::{Answer, Mode, Part, Precision, Query, Refusal, Stamp};
 use sateen_params::{Holdings, Receipt, Schema, Shard};
 use sateen_wire::{MAX_MESSAGE_BYTES, Parcel};
 use tokio::task::spawn_local;
@@ -101,6 +101,20 @@ impl State {
         Ok(())
     }
 
+    pub(crate) async fn query(&self, query: Query) -> Result<Answer, Refusal> {
+        let shards = match &query {
+            Query::Count(_, shards) => shards.clone(),
+            Query::Stored { keys, .. } => keys.iter().map(|(shard, _)| *shard).collect(),
+            Query::Scan { shard, .. } => vec![*shard],
+            Query::Optimizer(..) => Vec::new(),
+        };
+        self.serving(shards).await?;
+        let answer = self.pool.run(move |shared| {
+            shared.with_worker(|worker| Ok(shared.holdings.answer(&query, worker)?))
+        });
+        answer.await
+    }
+
     pub(crate) async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal> {
         let (schema, holdings) = (self.schema_of(&parcel).await?, self.holdings());
         self.measure_memory();
@@ -110,16 +124,19 @@ impl State {
         };
         // Staging runs no optimizer, and takes less time than a hand-off.
         let pushed = if holdings.mode() == Mode::Sync && self.pool.is_idle() {
-            let staged = self.stage(&schema, stamp, parcel.parts);
+            let staged = self.stage(&schema, stamp, parcel);
             self.pool.shared.written.notify_waiters();
             staged
         } else {
             let push = self.pool.write(move |shared| {
-                shared.check_values(&schema, &parcel.parts)?;
-                let room = shared.holdings.make_room(&schema, stamp.id, &parcel.parts)?;
-                shared.each(parcel.parts, |part, worker| {
+                let (Parcel { purpose, parts, .. }, holdings) = (parcel, &shared.holdings);
+                shared.each(&parts, |it, worker| {
+                    Ok(holdings.check_push(&schema, &purpose, it, worker)?)
+                })?;
+                let room = holdings.make_room(&schema, (stamp.id, &purpose), &parts)?;
+                shared.each(parts, |part, worker| {
                     shared.check_can_train()?;
-                    shared.holdings.push(&schema, stamp, part, &room, worker)
+                    holdings.push(&schema, (stamp, &purpose), part, &room, worker)
                 })
             });
             push.await
@@ -133,14 +150,15 @@ impl State {
         &self,
         schema: &Schema,
         stamp: Stamp,
-        parts: Vec<Part>,
+        Parcel { purpose, parts, .. }: Parcel,
     ) -> Result<Vec<Receipt>, Refusal> {
         let (holdings, worker) = (self.holdings(), &mut *self.worker.borrow_mut());
+        parts.iter().try_for_each(|it| holdings.check_push(schema, &purpose, it, worker))?;
+        let room = holdings.make_room(schema, (stamp.id, &purpose), &parts)?;
         parts
-            .iter()
-            .try_for_each(|it| Shard::check_values(holdings.sharding(), schema, it, worker))?;
-        let room = holdings.make_room(schema, stamp.id, &parts)?;
-        parts.into_iter().map(|part| holdings.stage(schema, stamp, part, &room)).collect()
+            .into_iter()
+            .map(|part| holdings.stage(schema, (stamp, &purpose), part, &room))
+            .collect()
     }
 
     pub(crate) async fn reserve(
@@ -165,7 +183,7 @@ impl State {
         let reserve = self.pool.run(move |shared| {
             let sharding = shared.holdings.sharding();
             parcel.parts.iter().try_for_each(|part| Shard::check_keys(sharding, &schema, part))?;
-            shared.holdings.reserve(&schema, id, &parcel.parts)
+            shared.holdings.reserve(&schema, (id, &parcel.purpose), &parcel.parts)
         });
         reserve.await.inspect_err(|it| self.tell_if_full(it))?;
         Ok(self.holdings().unasked_bytes())

@@ -12,6 +12,7 @@ mod service;
 mod shadow;
 mod state;
 mod steps;
+mod tuning;
 
 use std::path::Path;
 use std::rc::Rc;

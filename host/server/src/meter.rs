@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use sateen_model::{Batch, Optimizer, Updated};
+use sateen_model::{Batch, Optimizer, Settings, Tuning, Updated};
 
 #[derive(Default)]
 pub(crate) struct Meter {
@@ -28,5 +28,9 @@ impl<O: Optimizer> Optimizer for Metered<O> {
         meter.calls.fetch_add(1, Relaxed);
         meter.nanos.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
         outcome
+    }
+
+    fn settings(&mut self, tuning: &Tuning) -> Result<Settings, String> {
+        self.0.settings(tuning)
     }
 }

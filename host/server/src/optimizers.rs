@@ -18,6 +18,7 @@ use crate::meter::{Meter, Metered};
 use crate::pool::on;
 use crate::shadow;
 use crate::state::State;
+use crate::tuning::Tunable;
 
 /// Behind training, but not starved by it.
 const NICENESS: i32 = 10;
@@ -53,7 +54,8 @@ impl Loader {
         is_candidate: bool,
         meter: &Arc<Meter>,
     ) -> anyhow::Result<Loaded> {
-        let plugin = self.load(active)?;
+        let plugin = Arc::new(self.load(active)?);
+        let settings = plugin.signature().complete(&active.params)?;
         if is_candidate {
             plugin.try_on_scratch(&active.params)?;
         }
@@ -63,6 +65,7 @@ impl Loader {
             let is_alike =
                 slots.get_or_insert_with(|| optimizer.slots().to_vec()) == optimizer.slots();
             anyhow::ensure!(is_alike, "its instances declare different slots");
+            let optimizer = Tunable::new(plugin.clone(), settings.clone(), optimizer);
             instances.push(Box::new(Metered(optimizer, meter.clone())) as _);
         }
         Ok((slots.unwrap_or_default(), instances))

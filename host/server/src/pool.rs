@@ -71,7 +71,7 @@ impl Shared {
         items.into_par_iter().map(|item| self.with_worker(|worker| work(item, worker))).collect()
     }
 
-    fn with_worker<T>(
+    pub(crate) fn with_worker<T>(
         &self,
         work: impl FnOnce(&mut Worker) -> Result<T, ApplyError>,
     ) -> Result<T, Refusal> {

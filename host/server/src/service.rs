@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use sateen_model::{
-    Append, Appended, Closing, Epoch, Failure, Parameter, Refusal, Reply, Report, Request,
-    ServerId, ShardId, ShardMap, Sharding, Stamp, Standing,
+    Answer, Append, Appended, Closing, Epoch, Failure, Parameter, Query, Refusal, Reply, Report,
+    Request, ServerId, ShardId, ShardMap, Sharding, Stamp, Standing,
 };
 use sateen_params::checkpoint::Checkpoint;
 use sateen_params::{Holdings, Origin};
@@ -153,6 +153,10 @@ impl ServerService for Service {
 
     async fn ask(&self, request: Request) -> Result<Reply, Refusal> {
         self.state.ask(&request).await
+    }
+
+    async fn query(&self, query: Query) -> Result<Answer, Refusal> {
+        self.state.query(query).await
     }
 
     async fn exchange(&self, map: ShardMap) -> Result<Option<Arc<ShardMap>>, Refusal> {

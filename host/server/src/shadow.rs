@@ -30,7 +30,15 @@ pub(crate) fn compare(
         let mut own: HashMap<(u64, usize), Vec<f32>> = HashMap::new();
         let batches = batches.iter().zip(1..).take_while(|_| began.elapsed() < TIME_LIMIT);
         for (Sample { keys, columns, gradients, step, updates }, count) in batches {
-            let real = Batch { columns, gradients, width, sparse, step: *step, updates: *updates };
+            let real = Batch {
+                columns,
+                gradients,
+                width,
+                sparse,
+                step: *step,
+                updates: *updates,
+                tuning: None,
+            };
             let rows = gradients.len() / width / keys.len();
             let mut tried = vec![columns[0].clone()];
             for (place, (slot, carried)) in slots.iter().zip(&carried).enumerate() {

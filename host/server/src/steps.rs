@@ -48,9 +48,11 @@ impl State {
         loop {
             let (closing, due) = (closing.clone(), shards.clone());
             let closed = self.pool.write(move |shared| {
-                shared.each(due, |shard, worker| match shared.holdings.room_to_close(shard) {
-                    Some(_room) => shared.holdings.close(shard, &closing, worker).map(Some),
-                    None => Ok(None),
+                shared.each(due, |shard, worker| {
+                    match shared.holdings.room_to_close(shard, &closing) {
+                        Some(_room) => shared.holdings.close(shard, &closing, worker).map(Some),
+                        None => Ok(None),
+                    }
                 })
             });
             let closed = closed.await?;
@@ -97,7 +99,7 @@ impl State {
                 return refusal;
             }
             // If the roster has moved meanwhile, its new owner does all this again.
-            if holdings.applied(closing.step).is_ok() {
+            if holdings.applied(&closing).is_ok() {
                 self.roster_changed();
             }
         }

@@ -9,9 +9,10 @@ use std::rc::Rc;
 
 use parking_lot::Mutex;
 use sateen_model::{
-    Parameter, ParameterId, Part, Position, Refusal, Report, ServerId, ShardId, Stamp, Standing,
+    Parameter, ParameterId, Part, Position, Purpose, Refusal, Report, ServerId, ShardId, Stamp,
+    Standing,
 };
-use sateen_params::{ApplyError, Holdings, Receipt, Shard, Worker};
+use sateen_params::{ApplyError, Holdings, Receipt, Worker};
 use sateen_spec::{Plan, Version};
 
 use crate::job::trainer_id;
@@ -164,9 +165,15 @@ impl Server {
         let (schema, history) = (self.holdings.schema(of)?, &self.world.history);
         let parts = parts.iter().filter(|(_, part)| shards.contains(&part.shard));
         let push = |(place, part): &(usize, Part), worker: &mut Worker| {
-            Shard::check_values(self.holdings.sharding(), &schema, part, worker)?;
-            let room = self.holdings.make_room(&schema, stamp.id, std::slice::from_ref(part))?;
-            let receipt = self.holdings.push(&schema, stamp, part.clone(), &room, worker)?;
+            let purpose = &Purpose::default();
+            self.holdings.check_push(&schema, purpose, part, worker)?;
+            let room = self.holdings.make_room(
+                &schema,
+                (stamp.id, purpose),
+                std::slice::from_ref(part),
+            )?;
+            let receipt =
+                self.holdings.push(&schema, (stamp, purpose), part.clone(), &room, worker)?;
             Ok((receipt, history.borrow_mut().written(*place, receipt)))
         };
         for (receipt, is_stale) in self.write(parts, push).await? {

@@ -227,7 +227,8 @@ impl Session {
 
     async fn end_step(&self) -> Result<(), Refusal> {
         let (step, history) = (self.step.get(), &self.world.history);
-        let progress = Progress { ended: step + 1, pushed: Vec::from_iter(self.pushed.take()) };
+        let progress =
+            Progress { pushed: Vec::from_iter(self.pushed.take()), ..Progress::at(step + 1) };
         history.borrow_mut().ending(self.trainer, step);
         let reply = self.router.ask(Request::End(self.trainer, progress)).await?;
         history.borrow().check_ended(&self.world.job, self.trainer, step);

@@ -145,12 +145,13 @@ fn read(it: &Server, shard: ShardId, job: &Job, history: &History) -> Result<Con
     let stamp = Stamp { id: PushId { trainer, sequence: 0 }, settled: 0, step };
     holdings.push(
         &*holdings.schema(table)?,
-        stamp,
+        (stamp, &Default::default()),
         Part { shard, index: 0, keys, values },
         &Default::default(),
         worker,
     )?;
-    let closing = Closing { step, trainers: vec![trainer], pushed: [table].into(), switch: None };
+    let closing =
+        Closing { step, trainers: vec![trainer], pushed: [table].into(), ..Closing::default() };
     if job.mode == Mode::Sync {
         holdings.close(shard, &closing, worker)?;
     }

@@ -50,6 +50,7 @@ struct Parcel {
   parts @2 :List(Part);
   precision @3 :Precision;  # Of its values, or of those that answer it.
   bulk @4 :Data;  # All keys as UInt64, then all values, little-endian. One field is one allocation.
+  purpose @5 :Data;  # Of a push. Absent for gradients without a tuning.
 }
 
 struct Stamp {
@@ -69,6 +70,7 @@ interface Server {
   push @3 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
   reserve @12 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
   ask @4 (request :Data) -> Outcome(Bytes);
+  query @13 (query :Data) -> Outcome(Bytes);
   exchange @5 (map :Data) -> Outcome(Bytes);
 
   # For other servers.
@@ -139,6 +141,7 @@ interface Master {
   listen @6 (caller :LaunchId, json :Text) -> Outcome(Words);
   store @8 () -> Outcome(Hosted);
   keepInstances @9 (caller :LaunchId, why :Text) -> Outcome(Count);
+  save @10 (caller :LaunchId, folder :Data, request :UInt64) -> Outcome(Words);  # An empty folder is the job's own.
 
   # Needs the master's token.
   command @7 (json :Text, request :UInt64) -> Outcome(Words);

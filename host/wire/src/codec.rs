@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use capnp::{Error, Result};
 use sateen_model::{
-    ContainerId, LaunchId, MAX_SHARDS, Mode, ParameterId, Part, Precision, PushId, ShardId, Stamp,
-    Trainer, TrainerId,
+    ContainerId, LaunchId, MAX_SHARDS, Mode, ParameterId, Part, Precision, Purpose, PushId,
+    ShardId, Stamp, Trainer, TrainerId,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -67,7 +67,7 @@ pub(crate) fn read_trainer(from: trainer::Reader<'_>) -> Trainer {
     Trainer { id, incarnation: from.get_incarnation() }
 }
 
-pub(crate) fn write_parcel(mut to: parcel::Builder<'_>, parcel: &Parcel<&Part>) {
+pub(crate) fn write_parcel(mut to: parcel::Builder<'_>, parcel: &Parcel<&Part>) -> Result<()> {
     to.set_step(parcel.step);
     to.set_parameter(parcel.parameter.0);
     to.set_precision(match parcel.precision {
@@ -75,6 +75,9 @@ pub(crate) fn write_parcel(mut to: parcel::Builder<'_>, parcel: &Parcel<&Part>) 
         Precision::Bfloat16 => sateen_capnp::Precision::Bfloat16,
         _ => sateen_capnp::Precision::Float32,
     });
+    if parcel.purpose != Purpose::default() {
+        to.set_purpose(&pack(&parcel.purpose)?);
+    }
     let mut parts = to.reborrow().init_parts(parcel.parts.len() as u32);
     for (part, place) in parcel.parts.iter().zip(0..) {
         let mut to = parts.reborrow().get(place);
@@ -93,6 +96,7 @@ pub(crate) fn write_parcel(mut to: parcel::Builder<'_>, parcel: &Parcel<&Part>) 
     for part in parcel.parts.iter().filter(|part| !part.values.is_empty()) {
         parcel.precision.encode_into(&part.values, next(value_bytes(part)));
     }
+    Ok(())
 }
 
 pub(crate) fn read_parcel(from: parcel::Reader<'_>) -> Result<Parcel> {
@@ -123,6 +127,7 @@ pub(crate) fn read_parcel(from: parcel::Reader<'_>) -> Result<Parcel> {
         step: from.get_step(),
         parameter: ParameterId(from.get_parameter()),
         precision,
+        purpose: if from.has_purpose() { unpack(from.get_purpose()?)? } else { Purpose::default() },
         parts: parts.collect::<Result<_>>()?,
     })
 }

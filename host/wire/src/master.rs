@@ -3,6 +3,8 @@
 mod serve;
 mod stub;
 
+use std::path::PathBuf;
+
 use sateen_model::{Epoch, LaunchId, Refusal, ShardMap};
 
 use crate::{Command, News, Notice, Seen, StoreService, Welcome};
@@ -54,6 +56,15 @@ pub trait MasterService: 'static {
 
     /// From now on, the caller's group is not scaled below the returned size, for this reason.
     async fn keep_instances(&self, caller: LaunchId, why: String) -> Result<u32, Refusal>;
+
+    /// Adds a checkpoint to `folder`, or else to the job's own, and returns its path. `request` is as
+    /// in [`Self::command`].
+    async fn save(
+        &self,
+        caller: LaunchId,
+        folder: Option<PathBuf>,
+        request: u64,
+    ) -> Result<String, Refusal>;
 
     /// Waits for something that the listener has not seen.
     async fn listen(&self, caller: LaunchId, seen: Seen) -> Result<News, Refusal>;

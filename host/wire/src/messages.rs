@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sateen_model::{Level, Levels, Message, Mode, ParameterId, Part, Precision, ShardMap, Trainer};
+use sateen_model::{
+    Level, Levels, Message, Mode, ParameterId, Part, Precision, Purpose, ShardMap, Trainer,
+};
 use serde::{Deserialize, Serialize};
 
 /// Parts of one parameter, for one server. A sender lends its parts, and a receiver owns them.
@@ -15,6 +17,8 @@ pub struct Parcel<P = Part> {
     pub parameter: ParameterId,
     /// In which the values travel, or those that answer it.
     pub precision: Precision,
+    /// Of a push.
+    pub purpose: Purpose,
     pub parts: Vec<P>,
 }
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sateen_model::{
-    Append, Appended, Closing, Epoch, Parameter, Position, Refusal, Reply, Report, Request,
-    ServerId, ShardId, ShardMap, Stamp, Standing,
+    Answer, Append, Appended, Closing, Epoch, Parameter, Position, Query, Refusal, Reply, Report,
+    Request, ServerId, ShardId, ShardMap, Stamp, Standing,
 };
 
 use crate::{Increments, Order, Parcel};
@@ -40,7 +40,7 @@ pub trait ServerService: 'static {
         answer: impl FnOnce(usize) -> &'a mut [u8],
     ) -> Result<(), Refusal>;
 
-    /// Stages gradients in sync mode, and applies them otherwise: all parts, or for lack of memory
+    /// Stages gradients or edits in sync mode, and applies them otherwise: all parts, or for lack of memory
     /// none. Returns the bytes up to which a push of several messages need not reserve first.
     async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal>;
 
@@ -51,10 +51,12 @@ pub trait ServerService: 'static {
     /// For the owner of the roster.
     async fn ask(&self, request: Request) -> Result<Reply, Refusal>;
 
+    async fn query(&self, query: Query) -> Result<Answer, Refusal>;
+
     /// Installs `map` if it is the later one. Otherwise returns the server's own, if that is later.
     async fn exchange(&self, map: ShardMap) -> Result<Option<Arc<ShardMap>>, Refusal>;
 
-    /// Applies a step that the roster has closed.
+    /// Applies a step or an amendment that the roster has closed.
     async fn close(&self, closing: Closing, shards: Vec<ShardId>) -> Result<(), Refusal>;
 
     /// Takes in stretches of logs. `None` stands for one whose sender has another map.

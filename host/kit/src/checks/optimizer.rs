@@ -75,6 +75,7 @@ impl Rows {
                 sparse,
                 step,
                 updates: step + 1,
+                tuning: None,
             };
             let new = optimizer
                 .update(&batch)
@@ -199,7 +200,15 @@ fn speed(new: &dyn Fn() -> Result<Optimizer>) -> Outcome {
     let (mut times, began) = (Vec::new(), Instant::now());
     for step in (0..501).take_while(|&step| step == 0 || began.elapsed().as_secs() < 1) {
         let (batch, start) = (
-            Batch { columns, gradients, width: 16, sparse: true, step, updates: step + 1 },
+            Batch {
+                columns,
+                gradients,
+                width: 16,
+                sparse: true,
+                step,
+                updates: step + 1,
+                tuning: None,
+            },
             Instant::now(),
         );
         optimizer.update(&batch).map_err(|fault| fault.to_string())?;

@@ -28,6 +28,12 @@ impl Block {
         (BLOCK_BYTES + slots * SLOT_BYTES + table) as u64
     }
 
+    /// Gives all its bytes back to `memory`.
+    pub(crate) fn discard(self, memory: &mut Reservation) {
+        memory.resize(self.bytes, 0);
+        memory.resize_leap(self.leap, 0);
+    }
+
     /// Tells `memory` what this block has gained or lost.
     pub(crate) fn recount(&mut self, memory: &mut Reservation) {
         let values = match &self.values {

@@ -25,15 +25,15 @@ impl Checkpoint {
         shards.try_for_each(|shard| self.read_shard(ShardId(shard), |_, _| Ok(())))
     }
 
-    /// Visits the rows and slices of all parameters.
+    /// Visits the rows and slices of the model.
     pub(super) fn read_all(
         &self,
         mut visit: impl FnMut(&SavedParameter, Records) -> Result<()>,
     ) -> Result<()> {
         (0..self.manifest.shards()).try_for_each(|shard| {
             self.read_shard(ShardId(shard), |saved, item| match item {
-                Item::Keys(records) => visit(saved, records),
-                Item::Updates(_) | Item::Candidates(_) => Ok(()),
+                Item::Keys(records) if saved.parameter.is_of_model() => visit(saved, records),
+                Item::Keys(_) | Item::Updates(_) | Item::Candidates(_) => Ok(()),
             })
         })
     }
@@ -59,7 +59,7 @@ impl Checkpoint {
         })?;
 
         let mut digest = Sha256::new();
-        for saved in self.manifest.parameters() {
+        for saved in self.manifest.model() {
             let parameter = &saved.parameter;
             let shape = match parameter.kind() {
                 Kind::Table { dim, .. } => format!("table {dim}"),

@@ -1,15 +1,18 @@
 //! Writes a checkpoint's weights as a safetensors file, in memory that does not grow with the model.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use sateen_model::{Kind, Parameter};
+use sateen_model::{Element, Init, Initial, Kind, Parameter};
 use sateen_spec::{folder_of, replace_with};
+
+use serde::Serialize;
 
 use super::sorter::Sorter;
 use super::{Checkpoint, CheckpointError, manifest};
@@ -35,7 +38,17 @@ fn tensors_of(parameter: &Parameter, rows: usize) -> Vec<(String, Dtype, Vec<usi
     let name = parameter.name();
     match parameter.kind() {
         Kind::Dense { shape } => {
-            vec![(name.to_owned(), Dtype::F32, shape.iter().map(|&side| side as usize).collect())]
+            let dtype = match parameter.element() {
+                Element::Bool => Dtype::BOOL,
+                Element::Uint8 => Dtype::U8,
+                Element::Int8 => Dtype::I8,
+                Element::Int16 => Dtype::I16,
+                Element::Int32 => Dtype::I32,
+                Element::Int64 => Dtype::I64,
+                Element::Float32 => Dtype::F32,
+                Element::Float64 => Dtype::F64,
+            };
+            vec![(name.to_owned(), dtype, shape.iter().map(|&side| side as usize).collect())]
         }
         Kind::Table { .. } => vec![
             (format!("{name}.ids"), Dtype::I64, vec![rows]),
@@ -52,7 +65,7 @@ impl Checkpoint {
         if file.exists() && (!file.is_file() || is_of_checkpoint(file)) {
             return Err(failed(io::Error::other("this is not a file that an export may replace")));
         }
-        let parameters = Vec::from_iter(self.manifest.parameters().map(|it| &it.parameter));
+        let parameters = Vec::from_iter(self.manifest.model().map(|it| &it.parameter));
         let mut names =
             Vec::from_iter(parameters.iter().flat_map(|it| tensors_of(it, 0)).map(|it| it.0));
         names.sort_unstable();
@@ -87,20 +100,41 @@ impl Checkpoint {
             to.set_permissions(Permissions::from_mode(mode))?;
             let tensors =
                 Vec::from_iter(parameters.iter().zip(counts).map(|it| tensors_of(it.0, it.1)));
-            let starts = write_header(to, &tensors, self.manifest.step)?;
-            write_tensors(to, &starts, sorter)
+            let ranges = write_header(to, &tensors, self.metadata()?)?;
+            write_tensors(to, &ranges, sorter)
         };
         replace_with(file, write).map_err(failed)
     }
+
+    /// The step, and what gives each table's initial values unless they are zeros.
+    fn metadata(&self) -> serde_json::Result<BTreeMap<String, String>> {
+        let mut about = BTreeMap::from([("step".to_owned(), self.manifest.step.to_string())]);
+        for table in self.manifest.model().map(|saved| &saved.parameter) {
+            let initial = Initial::of(table, self.manifest.seed);
+            if initial.init != Init::Zeros {
+                about.insert(format!("{}.initial", table.name()), serde_json::to_string(&initial)?);
+            }
+        }
+        Ok(about)
+    }
 }
 
-/// Returns where in the file each parameter's tensors begin. Their order and the padding are those
+/// Returns where in the file each parameter's tensors lie. Their order and the padding are those
 /// of the library's own writer, which needs each tensor in memory.
 fn write_header(
     to: &mut File,
     tensors: &[Vec<(String, Dtype, Vec<usize>)>],
-    step: u64,
-) -> io::Result<Vec<Vec<u64>>> {
+    about: BTreeMap<String, String>,
+) -> io::Result<Vec<Vec<Range<u64>>>> {
+    /// The library would write the metadata in an order that differs from run to run.
+    #[derive(Serialize)]
+    struct Header {
+        #[serde(rename = "__metadata__")]
+        about: BTreeMap<String, String>,
+        #[serde(flatten)]
+        tensors: Metadata,
+    }
+
     let mut order = Vec::from_iter(tensors.iter().flatten());
     order.sort_by_key(|(name, dtype, _)| (std::cmp::Reverse(*dtype), name));
     let (mut infos, mut offsets, mut end) = (Vec::new(), BTreeMap::new(), 0);
@@ -108,25 +142,27 @@ fn write_header(
         let data_offsets = (end, end + shape.iter().product::<usize>() * dtype.bitsize() / 8);
         infos
             .push((name.clone(), TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets }));
-        offsets.insert(name, end);
+        offsets.insert(name, data_offsets);
         end = data_offsets.1;
     }
-    let about = HashMap::from([("step".to_owned(), step.to_string())]);
-    let mut header =
-        serde_json::to_vec(&Metadata::new(Some(about), infos).map_err(io::Error::other)?)?;
+    let described = Metadata::new(None, infos).map_err(io::Error::other)?;
+    let mut header = serde_json::to_vec(&Header { about, tensors: described })?;
     header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
     to.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
-    let start = |name: &String| (size_of::<u64>() + header.len() + offsets[name]) as u64;
-    Ok(tensors.iter().map(|own| own.iter().map(|(name, ..)| start(name)).collect()).collect())
+    let at = |offset: usize| (size_of::<u64>() + header.len() + offset) as u64;
+    let place = |name: &String| at(offsets[name].0)..at(offsets[name].1);
+    Ok(tensors.iter().map(|own| own.iter().map(|(name, ..)| place(name)).collect()).collect())
 }
 
-fn write_tensors(to: &File, starts: &[Vec<u64>], sorter: Sorter) -> io::Result<()> {
-    /// The place in the file of each of one parameter's tensors, and the bytes that go there next.
-    type Unwritten = Vec<(u64, Vec<u8>)>;
+fn write_tensors(to: &File, places: &[Vec<Range<u64>>], sorter: Sorter) -> io::Result<()> {
+    /// What is left in the file for each of one parameter's tensors, and the bytes that go there next.
+    type Unwritten = Vec<(Range<u64>, Vec<u8>)>;
     let flush = |tensors: &mut Unwritten| {
-        for (at, bytes) in tensors {
-            to.write_all_at(bytes, *at)?;
-            *at += bytes.len() as u64;
+        for (left, bytes) in tensors {
+            // A buffer's bytes are padded to a whole number of values.
+            bytes.truncate((left.end - left.start) as usize);
+            to.write_all_at(bytes, left.start)?;
+            left.start += bytes.len() as u64;
             bytes.clear();
         }
         io::Result::Ok(())
@@ -135,7 +171,8 @@ fn write_tensors(to: &File, starts: &[Vec<u64>], sorter: Sorter) -> io::Result<(
     sorter.drain(|head, weights| {
         if current.replace(head.parameter) != Some(head.parameter) {
             flush(&mut tensors)?;
-            tensors = starts[head.parameter as usize].iter().map(|&at| (at, Vec::new())).collect();
+            tensors =
+                places[head.parameter as usize].iter().map(|at| (at.clone(), Vec::new())).collect();
         }
         let key = head.key.to_le_bytes();
         for ((_, bytes), more) in tensors.iter_mut().rev().zip([weights, &key]) {

@@ -38,6 +38,8 @@ pub struct Manifest {
     pub first_step: u64,
     #[serde(default)]
     pub notes: BTreeMap<String, String>,
+    #[serde(default)]
+    pub amendments: u64,
     pub seed: u64,
     /// Those that ran.
     #[serde(flatten)]
@@ -109,12 +111,13 @@ impl Manifest {
             pieces: self.pieces.clone(),
             first_step: self.first_step,
             notes: self.notes.clone(),
+            amendments: self.amendments,
         }
     }
 
     /// Whether it holds nothing that a new job lacks.
     pub fn is_blank(&self) -> bool {
-        self.step == 0 && self.parameters().all(|saved| saved.keys == 0)
+        self.step == 0 && self.amendments == 0 && self.parameters().all(|saved| saved.keys == 0)
     }
 
     /// Whether both describe the same state, whenever and why they were saved.
@@ -136,6 +139,11 @@ impl Manifest {
     /// Sorted by name.
     pub fn parameters(&self) -> impl Iterator<Item = &SavedParameter> {
         self.contents.parameters.values().filter(|saved| saved.is_whole())
+    }
+
+    /// Those of [`Self::parameters`] that users see.
+    pub fn model(&self) -> impl Iterator<Item = &SavedParameter> {
+        self.parameters().filter(|saved| saved.parameter.is_of_model())
     }
 
     /// It grows with every update.

@@ -267,7 +267,7 @@ impl<'a> Reader<'a> {
             } else {
                 Some(self.take(rows * width)?)
             };
-            let column = column.filter(|column| all_finite(column));
+            let column = column.filter(|column| !parameter.is_trained() || all_finite(column));
             columns.push(column.ok_or_else(|| self.damaged("it holds NaN or infinity"))?);
         }
         Ok(Records { keys, columns, steps })

@@ -35,6 +35,11 @@ impl Saving {
     pub(crate) fn is_under_way(&self) -> bool {
         self.frozen.is_some()
     }
+
+    /// Makes the next save a whole one.
+    pub(crate) fn break_off_series(&mut self) {
+        self.chain.clear();
+    }
 }
 
 #[derive(Clone)]

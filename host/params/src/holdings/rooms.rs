@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Mode, Parameter, Part, PushId, Refusal, ShardId};
+use sateen_model::{Mode, Parameter, Part, Purpose, PushId, Refusal, ShardId};
 
 use super::Holdings;
 use crate::block::Block;
@@ -19,13 +19,23 @@ pub(super) type Rooms = BTreeMap<(PushId, ShardId, u32), Room>;
 
 impl Holdings {
     /// For all parts of one message, or for none. They have passed [`crate::Shard::check_keys`].
-    pub fn make_room(&self, schema: &Schema, id: PushId, parts: &[Part]) -> Result<Room, Refusal> {
+    pub fn make_room(
+        &self,
+        schema: &Schema,
+        (id, purpose): (PushId, &Purpose),
+        parts: &[Part],
+    ) -> Result<Room, Refusal> {
         let reserved =
             parts.first().and_then(|it| self.rooms.lock().remove(&(id, it.shard, it.index)));
         if let Some(room) = reserved {
             return Ok(room);
         }
         let (parameter, parts) = (&schema.parameter, parts.iter().filter(|it| !it.keys.is_empty()));
+        // A deletion adds no row, and must work on a full server.
+        if !purpose.has_values() {
+            let staged = parts.map(|part| staged_bytes(&part.keys, 0) * self.replicas());
+            return self.budget.lend(staged.sum(), parameter).map(Room::from);
+        }
         let rows = parts.clone().map(|part| part.keys.len() as u64).sum::<u64>();
         let mut growth = if parameter.is_table() { rows * schema.row_bytes() } else { 0 };
         // The other servers take about as much of the push, and this one has backups of theirs.
@@ -33,13 +43,18 @@ impl Holdings {
         // Counting the new rows costs a lookup each, so do it only when memory is short.
         if growth * replicas > self.budget.spare() {
             let exactly = |it: &Part| {
-                Ok(self.shard(it.shard)?.state.lock().growth(schema, &it.keys, &mut claims))
+                Ok(self.shard(it.shard)?.state.lock().growth(
+                    schema,
+                    &it.keys,
+                    purpose,
+                    &mut claims,
+                ))
             };
             growth = parts.clone().map(exactly).sum::<Result<_, Refusal>>()?;
         }
         let mut lent = 0;
         for part in parts.filter(|_| self.mode == Mode::Sync) {
-            lent += staged_bytes(parameter, &part.keys) * replicas;
+            lent += staged_bytes(&part.keys, parameter.values_of(&part.keys)) * replicas;
             if replicas > 1 {
                 let shard = &mut self.shard(part.shard)?.state.lock();
                 let claim = shard.claim_log(schema, &part.keys);
@@ -61,8 +76,7 @@ impl Holdings {
         let lacks = |id: &&ShardId| {
             self.shard(**id).is_ok_and(|it| !it.state.lock().blocks.contains_key(&parameter.id()))
         };
-        let lineup = self.lineup(parameter.optimizer()).map_err(|why| parameter.invalid(why))?;
-        let schema = Schema { parameter: parameter.clone(), lineup, seed: self.schemas.seed };
+        let schema = self.schemas.make(parameter)?;
         let candidates = schema.candidates().map_or(0, |it| Block::bytes_when_empty(&it));
         let each = (Block::bytes_when_empty(&schema) + candidates) * self.replicas();
         self.budget
@@ -71,8 +85,13 @@ impl Holdings {
     }
 
     /// Keeps room until the message with these parts comes, or its push is [given up](Self::give_up).
-    pub fn reserve(&self, schema: &Schema, id: PushId, parts: &[Part]) -> Result<(), Refusal> {
-        let room = self.make_room(schema, id, parts)?;
+    pub fn reserve(
+        &self,
+        schema: &Schema,
+        (id, purpose): (PushId, &Purpose),
+        parts: &[Part],
+    ) -> Result<(), Refusal> {
+        let room = self.make_room(schema, (id, purpose), parts)?;
         self.rooms.lock().extend(parts.first().map(|it| ((id, it.shard, it.index), room)));
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sateen_model::{Epoch, Mode, Part, Position, Refusal, ShardId, TrainerId};
+use sateen_model::{Closing, Epoch, Mode, Part, Position, Refusal, ShardId, TrainerId};
 
 use super::Holdings;
 use crate::checkpoint::{Checkpoint, Contents, Series, write_shards};
@@ -40,7 +40,7 @@ impl Holdings {
         }
         let filled = self.shard(id)?.replace(|shard| {
             drop(shard.clear());
-            shard.step = start.step;
+            (shard.step, shard.amendments) = (start.step, start.amendments);
             from.map_or(Ok(()), |it| shard.restore(it.checkpoint, &self.schemas, self.mode))
         });
         filled.map_err(|error| Refusal::Failed(error.to_string()))
@@ -90,8 +90,16 @@ impl Holdings {
 
     /// Room for the old values that closing a shard's step sets aside for a save. `None` means to
     /// ask again once the save has written more.
-    pub fn room_to_close(&self, id: ShardId) -> Option<Room> {
-        let bytes = self.shard(id).map_or(0, |shard| shard.state.lock().bytes_to_close());
+    pub fn room_to_close(&self, id: ShardId, closing: &Closing) -> Option<Room> {
+        let Ok(shard) = self.shard(id).map(|it| it.state.lock()) else {
+            return Some(Room::default());
+        };
+        // A save needs its parameters until it ends.
+        let drops = closing.amendment.as_ref().is_some_and(|it| it.dropped().next().is_some());
+        if drops && shard.saving.is_under_way() {
+            return None;
+        }
+        let bytes = shard.bytes_to_close();
         self.budget.try_set_aside(bytes).map(Room::from)
     }
 

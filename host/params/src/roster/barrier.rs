@@ -3,7 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Closing, Mode, Progress, Refusal, Switch, Trainer, TrainerId};
+use sateen_model::{
+    Amend, Amendment, Closing, Mode, Progress, Refusal, Switch, Trainer, TrainerId,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -12,7 +14,9 @@ pub(super) struct Barrier {
     members: BTreeMap<TrainerId, Member>,
     /// In sync mode, the steps that are applied. Otherwise, the step that the job began with.
     applied: u64,
-    /// The next step, while the shards apply it.
+    /// The amendments that are applied.
+    pub(super) amendments: u64,
+    /// The next step or amendment, while the shards apply it.
     pub(super) closing: Option<Closing>,
 }
 
@@ -30,6 +34,9 @@ pub(super) struct Member {
     pub(super) is_held_up: bool,
     /// Of its last request for a piece; 0 for none.
     pub(super) turn: u64,
+    /// What it waits to have applied, and the turn of the last that was.
+    pub(super) amending: Option<Amend>,
+    pub(super) amended: u64,
 }
 
 /// The part that a member takes. Steps wait only for active ones.
@@ -55,11 +62,11 @@ impl Barrier {
     ) -> Self {
         let member = |ended| Member {
             part: Part::Active,
-            progress: Progress { ended, pushed: vec![] },
+            progress: Progress::at(ended),
             ..Member::default()
         };
         let members = trainers.map(|(id, ended)| (id, member(ended))).collect();
-        Self { mode, members, applied: step, closing: None }
+        Self { mode, members, applied: step, amendments: 0, closing: None }
     }
 
     /// The job's step: how many steps every trainer has had applied.
@@ -69,7 +76,17 @@ impl Barrier {
 
     /// The first step that can still be joined, held back or given another optimizer.
     pub(super) fn open_step(&self) -> u64 {
-        self.step().saturating_add(self.closing.is_some().into())
+        self.step().saturating_add((self.closing.is_some() && !self.is_amending()).into())
+    }
+
+    /// Whether the shards are applying an amendment.
+    pub(super) fn is_amending(&self) -> bool {
+        self.closing.as_ref().is_some_and(|closing| closing.amendment.is_some())
+    }
+
+    /// A number that changes whenever the model does.
+    pub(super) fn revision(&self) -> u64 {
+        self.ended().into_iter().chain([self.amendments]).fold(self.applied, u64::wrapping_add)
     }
 
     /// The steps that each trainer has ended, in their order. Empty in sync mode.
@@ -80,7 +97,9 @@ impl Barrier {
 
     /// Whether the job's step is final.
     pub(super) fn is_over(&self) -> bool {
-        self.members.values().all(Member::has_left) && self.step() >= self.ended_by_all()
+        self.members.values().all(Member::has_left)
+            && !self.is_amending()
+            && self.step() >= self.ended_by_all()
     }
 
     fn ended_by_all(&self) -> u64 {
@@ -117,7 +136,7 @@ impl Barrier {
     pub(super) fn activate(&mut self, id: TrainerId) {
         let (step, member) = (self.open_step(), self.member(id));
         if member.part != Part::Active && member.progress.ended < step {
-            member.progress = Progress { ended: step, pushed: vec![] };
+            member.progress = Progress::at(step);
         }
         member.part = Part::Active;
     }
@@ -145,6 +164,18 @@ impl Barrier {
         Ok(true)
     }
 
+    /// Returns whether that is news, and whether the share is applied.
+    pub(super) fn amend(&mut self, share: &Amend) -> Result<(bool, bool), Refusal> {
+        let member = self.current(share.trainer)?;
+        if share.turn <= member.amended {
+            return Ok((false, true));
+        }
+        member.check_stays(share.trainer.id)?;
+        let is_news = member.amending.is_none();
+        member.amending.get_or_insert_with(|| share.clone());
+        Ok((is_news, false))
+    }
+
     /// Whether a trainer that has ended `ended` steps may begin the next.
     pub(super) fn may_go_on(&self, ended: u64) -> bool {
         match self.mode {
@@ -160,7 +191,8 @@ impl Barrier {
         let step = by.and_then(|id| self.members.get(&id)).map(|member| member.progress.ended);
         let mut earlier = self.members.iter().take_while(|(id, _)| by.is_none_or(|by| **id < by));
         earlier.all(|(_, it)| {
-            let has_passed = |step| it.is_held_up || it.progress.ended > step;
+            let has_passed =
+                |step| it.is_held_up || it.amending.is_some() || it.progress.ended > step;
             it.part != Part::Active || step.is_some_and(has_passed)
         })
     }
@@ -172,24 +204,61 @@ impl Barrier {
         if self.mode != Mode::Sync || self.closing.is_some() || self.ended_by_all() <= step {
             return false;
         }
-        let ended = self.members.iter().filter(|(_, member)| member.progress.ended > step);
-        self.closing = Some(Closing {
-            step,
-            trainers: ended
-                .clone()
-                .map(|(&id, it)| Trainer { id, incarnation: it.progressed })
-                .collect(),
-            pushed: ended.flat_map(|(_, member)| member.progress.pushed.iter().copied()).collect(),
-            switch: switch.cloned(),
-        });
+        let mut closing = Closing { step, switch: switch.cloned(), ..Closing::default() };
+        for (&id, member) in self.members.iter().filter(|(_, it)| it.progress.ended > step) {
+            closing.trainers.push(Trainer { id, incarnation: member.progressed });
+            let Progress { pushed, tunings, .. } = &member.progress;
+            for &parameter in pushed.iter().filter(|&&it| closing.pushed.insert(it)) {
+                tunings
+                    .get(parameter)
+                    .into_iter()
+                    .for_each(|it| closing.tunings.insert(parameter, it));
+            }
+        }
+        self.closing = Some(closing);
         true
     }
 
-    /// False unless `step` was closing.
-    pub(super) fn applied(&mut self, step: u64) -> bool {
-        let was_closing = self.closing.take_if(|closing| closing.step == step).is_some();
-        self.applied = self.applied.saturating_add(was_closing.into());
-        was_closing
+    /// Closes an amendment, if some member waits for one. In sync mode, no other may be reading.
+    pub(super) fn close_amendment(&mut self) -> bool {
+        let is_reading = |it: &Member| {
+            it.part == Part::Active
+                && it.amending.is_none()
+                && !it.is_held_up
+                && it.progress.ended <= self.applied
+        };
+        let shares = self.members.values().filter_map(|member| member.amending.as_ref());
+        if self.closing.is_some()
+            || shares.clone().next().is_none()
+            || (self.mode == Mode::Sync && self.members.values().any(is_reading))
+        {
+            return false;
+        }
+        let amendment = Amendment {
+            number: self.amendments.saturating_add(1),
+            shares: shares.cloned().collect(),
+        };
+        self.closing =
+            Some(Closing { step: self.step(), amendment: Some(amendment), ..Closing::default() });
+        true
+    }
+
+    /// Returns the closing with this key, unless it is over already.
+    pub(super) fn applied(&mut self, key: (u64, Option<u64>)) -> Option<Closing> {
+        let closing = self.closing.take_if(|closing| closing.key() == key)?;
+        match &closing.amendment {
+            None => self.applied = self.applied.saturating_add(1),
+            Some(Amendment { number, shares }) => {
+                self.amendments = *number;
+                for share in shares {
+                    let member = self.member(share.trainer.id);
+                    if member.amending.take_if(|own| own == share).is_some() {
+                        member.amended = share.turn;
+                    }
+                }
+            }
+        }
+        Some(closing)
     }
 }
 

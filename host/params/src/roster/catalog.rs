@@ -15,25 +15,52 @@ pub(super) struct Catalog {
     is_resumed: bool,
     pub(super) new: BTreeSet<String>,
     pub(super) unused: BTreeSet<String>,
+    /// For each name that was dropped, the generation of the next parameter to take it.
+    dropped: BTreeMap<String, u64>,
 }
 
 impl Catalog {
     /// `stored` are in the shards already. If the job `is_resumed`, an earlier run made them.
     pub(super) fn new(stored: Vec<Parameter>, is_resumed: bool) -> Self {
         let all = BTreeMap::from_iter(stored.into_iter().map(|it| (it.name().to_owned(), it)));
-        let unused = all.keys().filter(|_| is_resumed).cloned().collect();
-        Self { all, is_resumed, new: BTreeSet::new(), unused }
+        let unused = all.values().filter(|it| is_resumed && it.is_of_model());
+        let unused = unused.map(|it| it.name().to_owned()).collect();
+        Self { all, is_resumed, unused, ..Self::default() }
     }
 
     /// Returns whether that is news.
     pub(super) fn open(&mut self, parameter: &Parameter) -> bool {
         let name = parameter.name();
+        if parameter.generation() < self.generation(name) {
+            return false;
+        }
         if self.all.contains_key(name) || self.all.len() >= MAX_PARAMETERS {
             return self.unused.remove(name);
         }
         self.all.insert(name.into(), parameter.clone());
-        self.new.extend(self.is_resumed.then(|| name.into()));
+        self.new.extend((self.is_resumed && parameter.is_of_model()).then(|| name.into()));
         true
+    }
+
+    /// False if it has gone before.
+    pub(super) fn remove(&mut self, parameter: &Parameter) -> bool {
+        let name = parameter.name();
+        if self.get(name) != Some(parameter) {
+            return false;
+        }
+        self.all.remove(name);
+        self.new.remove(name);
+        self.unused.remove(name);
+        self.dropped.insert(name.into(), parameter.generation() + 1);
+        true
+    }
+
+    pub(super) fn generation(&self, name: &str) -> u64 {
+        self.get(name).map(Parameter::generation).or(self.dropped.get(name).copied()).unwrap_or(0)
+    }
+
+    pub(super) fn list(&self) -> Vec<Parameter> {
+        self.all.values().filter(|it| it.is_of_model()).cloned().collect()
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Parameter> {
@@ -42,7 +69,8 @@ impl Catalog {
 
     /// What a reader is told of a name that no parameter has.
     pub(super) fn unknown(&self, name: &str) -> String {
-        let mut others = Vec::from_iter(self.all.keys());
+        let mut others =
+            Vec::from_iter(self.all.values().filter(|it| it.is_of_model()).map(Parameter::name));
         others.sort_by_cached_key(|other| strsim::damerau_levenshtein(name, other));
         let known = match others.len() {
             0 => "it has no parameter yet".into(),

@@ -1,6 +1,6 @@
 //! The roster's changes and its copy for a learner, on seeded input.
 
-use sateen_model::{Pieces, Progress, Take};
+use sateen_model::{Amend, Pieces, Progress, Take};
 use sateen_property::{Case, check};
 
 use super::*;
@@ -10,7 +10,7 @@ fn request(case: &mut Case, step: u64) -> Request {
     let (trainer, pushed) = (Trainer { id, incarnation: 1 }, vec![ParameterId(case.number())]);
     let pieces = Pieces { name: case.text_of("ab", 1..2), size: 9, piece: 2, epochs: 2 };
     let (done, has_pushed) = (case.maybe(|it| it.u64(..3)), case.bool());
-    match case.u8(..12) {
+    match case.u8(..14) {
         0 => Request::Exit { trainer, leaves: case.bool() },
         1 => Request::Initialized(pushed[0]),
         2 => {
@@ -18,7 +18,10 @@ fn request(case: &mut Case, step: u64) -> Request {
         }
         3..6 => Request::Admit(trainer),
         6..8 => Request::Take(Take { trainer, turn: 1, pieces, done, has_pushed }),
-        _ => Request::End(trainer, Progress { ended: step + 1, pushed }),
+        8..10 => Request::Amend(
+            Amend { trainer, turn: case.u64(1..4), pushes: 0..1, dropped: None }.into(),
+        ),
+        _ => Request::End(trainer, Progress { pushed, ..Progress::at(step + 1) }),
     }
 }
 
@@ -34,8 +37,8 @@ fn a_copy_and_the_changes_after_it_give_the_same_roster() {
                 owner.begin_copy();
             }
             let _ = owner.ask(&request(case, owner.step()));
-            if owner.closing().is_some() && case.bool() {
-                owner.applied(owner.step());
+            if let Some(key) = owner.closing().map(Closing::key).filter(|_| case.bool()) {
+                owner.applied(key);
             }
         }
         let replay = |entry: &[u8]| {

@@ -1,4 +1,4 @@
-use sateen_model::{Pieces, Progress, Take, VersionId};
+use sateen_model::{Amend, Pieces, Progress, Take, VersionId};
 
 use super::*;
 
@@ -24,13 +24,21 @@ fn piece(number: impl Into<Option<u64>>, step: u64) -> Option<Reply> {
     Some(Reply::Piece { number: number.into(), step })
 }
 
+fn ended(step: u64) -> Option<Reply> {
+    Some(Reply::Ended { step, switch: 0 })
+}
+
+fn amend(trainer: Trainer, turn: u64) -> Request {
+    Request::Amend(Amend { trainer, turn, pushes: 0..1, dropped: None }.into())
+}
+
 impl Roster {
     fn tell(&mut self, request: Request) -> Option<Reply> {
         self.ask(&request).unwrap()
     }
 
     fn end(&mut self, trainer: Trainer, ended: u64) -> Result<Option<Reply>, Refusal> {
-        self.ask(&Request::End(trainer, Progress { ended, pushed: vec![] }))
+        self.ask(&Request::End(trainer, Progress::at(ended)))
     }
 
     /// Of two pieces.
@@ -43,7 +51,7 @@ impl Roster {
     fn apply(&mut self) -> Option<Vec<u32>> {
         self.close_if_due();
         let closing = self.closing()?.clone();
-        self.applied(closing.step);
+        self.applied(closing.key());
         Some(closing.trainers.iter().map(|trainer| trainer.id.instance).collect())
     }
 }
@@ -55,7 +63,7 @@ fn a_repeated_end_counts_once() {
     assert_eq!(it.apply(), None);
     it.end(trainer(1), 1).unwrap();
     assert_eq!(it.apply(), Some(vec![0, 1]));
-    assert_eq!((it.end(trainer(1), 1), it.apply()), (Ok(Some(Reply::Step(1))), None));
+    assert_eq!((it.end(trainer(1), 1), it.apply()), (Ok(ended(1)), None));
 }
 
 #[test]
@@ -113,7 +121,7 @@ fn bounded_trainers_wait_for_the_slowest_that_is_left() {
     let mut it = roster(BOUNDED, 2);
     assert_eq!([1, 2, 3].map(|n| it.end(trainer(0), n).unwrap().is_some()), [true, true, false]);
     it.tell(Request::Finish(trainer(1)));
-    assert_eq!(it.end(trainer(0), 3), Ok(Some(Reply::Step(3))));
+    assert_eq!(it.end(trainer(0), 3), Ok(ended(3)));
 }
 
 #[test]
@@ -199,7 +207,7 @@ fn a_dismissed_trainer_ends_its_piece_and_a_finished_one_gets_none() {
     let mut it = roster(Mode::Async, 2);
     it.next(trainer(0), None, false);
     it.tell(Request::Dismiss(trainer(0)));
-    assert_eq!(it.end(trainer(0), 1), Ok(Some(Reply::Step(0))));
+    assert_eq!(it.end(trainer(0), 1), Ok(ended(0)));
     assert_eq!(it.next(trainer(0), Some(0), false), Some(Reply::Dismissed(1)));
     it.tell(Request::Finish(trainer(1)));
     it.tell(Request::Admit(again(1)));
@@ -214,4 +222,33 @@ fn a_save_hands_out_again_the_pieces_that_are_not_finished() {
     it.hold(HoldId(1), 0);
     let cursor = it.reached(HoldId(1)).unwrap().unwrap().pieces.remove("data").unwrap();
     assert_eq!((cursor.next, cursor.again), (2, [0, 1].into()));
+}
+
+#[test]
+fn an_amendment_waits_until_no_trainer_reads_and_leaves_the_step_open() {
+    let mut it = roster(Mode::Sync, 3);
+    assert_eq!([it.tell(amend(trainer(0), 1)), it.tell(amend(trainer(1), 1))], [None, None]);
+    assert!(it.closing().is_none());
+    it.end(trainer(2), 1).unwrap();
+    assert_eq!(it.closing().unwrap().amendment.as_ref().unwrap().shares.len(), 2);
+
+    // No checkpoint, no reader and no new trainer meets it half applied.
+    it.hold(HoldId(1), 0);
+    assert_eq!(it.reached(HoldId(1)), Ok(None));
+    assert_eq!([it.tell(Request::Revision), it.tell(Request::AwaitStep(0))], [None, None]);
+    it.apply();
+    let position = it.reached(HoldId(1)).unwrap().unwrap();
+    assert_eq!((position.step, position.amendments), (0, 1));
+    it.release(None);
+
+    // The same request again changes nothing, and one from a trainer that has died does not count.
+    assert_eq!((it.tell(amend(trainer(0), 1)), it.apply()), (Some(Reply::Step(0)), None));
+    it.tell(amend(trainer(0), 2));
+    it.tell(Request::Admit(again(0)));
+    it.end(trainer(1), 1).unwrap();
+    it.end(again(0), 1).unwrap();
+    assert_eq!(
+        (it.apply(), it.tell(Request::Revision)),
+        (Some(vec![0, 1, 2]), Some(Reply::Step(2)))
+    );
 }

@@ -3,6 +3,8 @@
 //! Sightings are counted exactly, in a second table with a cap on its rows. So no id is admitted
 //! early, as it would be by a sketch, and the counts are copied and saved as any rows are.
 
+use sateen_model::Purpose;
+
 use super::Shard;
 use crate::Schema;
 use crate::block::Block;
@@ -55,6 +57,7 @@ impl Shard {
         &self,
         Schema { parameter, .. }: &Schema,
         keys: &[u64],
+        purpose: &Purpose,
         claims: &mut Vec<Claim>,
     ) -> u64 {
         let mut bytes = |block: &Block, ids: &[u64]| {
@@ -62,7 +65,9 @@ impl Shard {
         };
         let Some(block) = self.blocks.get(&parameter.id()) else { return 0 };
         let (_, unknown) = unknown(block, keys);
-        let Some(candidates) = parameter.candidates_id().and_then(|id| self.blocks.get(&id)) else {
+        // An edit needs no admission.
+        let candidates = parameter.candidates_id().filter(|_| purpose.edit().is_none());
+        let Some(candidates) = candidates.and_then(|id| self.blocks.get(&id)) else {
             return bytes(block, &unknown);
         };
         let (counts, needed) = (sightings(candidates, &unknown), parameter.storage().admit_after);

@@ -6,10 +6,12 @@
 use std::borrow::Cow;
 use std::collections::{BTreeSet, VecDeque};
 
-use sateen_model::{Distinct, Parameter, ParameterId, Part, PushId, Refusal, Slot, SlotId, Stamp};
+use sateen_model::{
+    Amendment, Distinct, Edit, Parameter, ParameterId, Part, Purpose, Refusal, Slot, SlotId, Stamp,
+};
 use serde::{Deserialize, Serialize};
 
-use super::{Shard, Staged, staged_bytes};
+use super::{Shard, Staged, StagedKey, staged_bytes};
 use crate::block::{Block, Counts, Records, run_keys};
 use crate::index::ABSENT;
 use crate::journal::{Bulk, Journal, changes, damaged};
@@ -42,7 +44,8 @@ pub(crate) enum Change<'a> {
     },
     Ledger(Cow<'a, Ledger>),
     Staged {
-        key: (ParameterId, PushId, u32),
+        key: StagedKey,
+        edit: Option<Edit>,
         keys: Bulk<'a>,
         values: Bulk<'a>,
     },
@@ -50,6 +53,8 @@ pub(crate) enum Change<'a> {
     Stepped(u64),
     /// Outside sync mode, a trainer has reached this step.
     Told(u64),
+    /// The changes before this one have the results of its edits.
+    Amended(Cow<'a, Amendment>),
 }
 
 impl<'a> Change<'a> {
@@ -79,8 +84,13 @@ impl<'a> Change<'a> {
         Self::Counted(block.schema.parameter.id(), Cow::Borrowed(&block.counts))
     }
 
-    pub(super) fn staged(key: (ParameterId, PushId, u32), part: &'a Part) -> Self {
-        Self::Staged { key, keys: Bulk::of(&part.keys), values: Bulk::of(&part.values) }
+    pub(super) fn staged(key: StagedKey, Staged { part, edit, .. }: &'a Staged) -> Self {
+        Self::Staged {
+            key,
+            edit: edit.clone(),
+            keys: Bulk::of(&part.keys),
+            values: Bulk::of(&part.values),
+        }
     }
 }
 
@@ -138,7 +148,7 @@ impl Shard {
                 }
             }
             Change::Ledger(ledger) => self.ledger = ledger.into_owned(),
-            Change::Staged { key, keys, values } => {
+            Change::Staged { key, edit, keys, values } => {
                 let part = Part {
                     shard: self.id,
                     index: key.2,
@@ -146,14 +156,18 @@ impl Shard {
                     values: values.values(),
                 };
                 let parameter = &self.blocks.get(&key.0).ok_or_else(damaged)?.schema.parameter;
-                fits(parameter, &[], &part.keys, std::slice::from_ref(&part.values))
-                    .then_some(())
-                    .ok_or_else(damaged)?;
-                let held = self.memory.regardless(staged_bytes(parameter, &part.keys));
-                self.staged.insert(key, Staged { part, _room: held.into() });
+                let has_values = edit.clone().is_none_or(|it| Purpose::Edit(it).has_values());
+                if has_values
+                    && !fits(parameter, &[], &part.keys, std::slice::from_ref(&part.values))
+                {
+                    return Err(damaged());
+                }
+                let held = self.memory.regardless(staged_bytes(&part.keys, part.values.len()));
+                self.staged.insert(key, Staged { part, edit, _room: held.into() });
             }
             Change::Stepped(step) => (self.step, self.staged) = (step, Default::default()),
             Change::Told(step) => self.latest = step,
+            Change::Amended(amendment) => self.end_amendment(&amendment, schemas),
         }
         Ok(())
     }
@@ -179,6 +193,8 @@ impl State for Shard {
     fn begin_copy(&mut self) {
         self.journal.add(|| Change::Stepped(self.step));
         self.journal.add(|| Change::Told(self.latest));
+        let (number, shares) = (self.amendments, Vec::new());
+        self.journal.add(|| Change::Amended(Cow::Owned(Amendment { number, shares })));
         self.journal.add(|| Change::Ledger(Cow::Borrowed(&self.ledger)));
         let parameters = || self.blocks.values().map(|block| &block.schema.parameter);
         let hidden = BTreeSet::from_iter(parameters().filter_map(Parameter::candidates_id));
@@ -187,7 +203,7 @@ impl State for Shard {
         }
         self.blocks.values().for_each(|block| self.journal.add(|| Change::counted(block)));
         for (&key, staged) in &self.staged {
-            self.journal.add(|| Change::staged(key, &staged.part));
+            self.journal.add(|| Change::staged(key, staged));
         }
         self.copying =
             Copying { parameters: self.blocks.keys().copied().collect(), ..Copying::default() };
@@ -195,7 +211,12 @@ impl State for Shard {
 
     fn copy_more(&mut self) -> bool {
         let Copying { parameters, stage, met } = &mut self.copying;
-        while let Some(block) = parameters.front().and_then(|id| self.blocks.get(id)) {
+        while let Some(id) = parameters.front() {
+            // It may have been dropped since.
+            let Some(block) = self.blocks.get(id) else {
+                (*stage, *met, _) = (0, Vec::new(), parameters.pop_front());
+                continue;
+            };
             if met.is_empty() {
                 match block.walk(*stage) {
                     Some(entries) => {
@@ -213,6 +234,9 @@ impl State for Shard {
             // Some may have been evicted since they were met.
             let entries = keys.iter().copied().zip(block.places(&keys));
             let entries = Vec::from_iter(entries.filter(|&(_, place)| place != ABSENT));
+            if entries.is_empty() {
+                continue;
+            }
             let Records { keys, columns, steps } =
                 block.read(&entries, &Vec::from_iter(0..=block.slots.len()));
             let slots = (&block.ids[..], &block.slots[..]);

@@ -52,13 +52,19 @@ fn part(index: u32, rows: &[(u64, f32)]) -> Part {
 impl Fixture {
     fn apply(&mut self, sequence: u64, settled: u64, part: &Part) -> Result<(), ApplyError> {
         let id = PushId { trainer: trainer(0), sequence };
-        self.shard.apply(&self.schema, Stamp { id, settled, step: 0 }, part, &mut self.worker)
+        self.shard.apply(&self.schema, Stamp { id, settled, step: 0 }, None, part, &mut self.worker)
     }
 
     fn stage(&mut self, instance: u32, step: u64, rows: &[(u64, f32)]) {
         let id = PushId { trainer: trainer(instance), sequence: step };
         self.shard
-            .stage(&self.schema, Stamp { id, settled: 0, step }, part(0, rows), &Room::default())
+            .stage(
+                &self.schema,
+                Stamp { id, settled: 0, step },
+                None,
+                part(0, rows),
+                &Room::default(),
+            )
             .unwrap();
     }
 
@@ -66,7 +72,7 @@ impl Fixture {
         let trainers = instances.iter().map(|&instance| trainer(instance)).collect();
         let pushed = [self.schema.parameter.id()].into();
         self.shard
-            .close(&Closing { step, trainers, pushed, switch: None }, &mut self.worker)
+            .close(&Closing { step, trainers, pushed, ..Closing::default() }, &mut self.worker)
             .unwrap();
     }
 

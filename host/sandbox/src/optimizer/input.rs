@@ -65,7 +65,7 @@ unsafe impl Lower for Input<'_> {
         _: InterfaceType,
         flat: &mut MaybeUninit<Self::Lower>,
     ) -> Result<()> {
-        let Batch { columns, gradients, width, sparse, step, updates } = self.0;
+        let Batch { columns, gradients, width, sparse, step, updates, .. } = self.0;
         let mut lists = [List::default(); 2 + MAX_SLOTS];
         let lists = &mut lists[..columns.len() + 1];
         let values =

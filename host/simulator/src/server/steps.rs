@@ -80,7 +80,7 @@ impl Server {
             if let Err(why) = self.router.on_owners(holdings.sharding().shards(), close).await {
                 return fail(format!("step {} cannot be applied: {why}", closing.step));
             }
-            if holdings.applied(closing.step).is_ok() {
+            if holdings.applied(&closing).is_ok() {
                 self.roster_changed();
             }
         }

@@ -7,9 +7,9 @@ use capnp::message::{Builder, ReaderOptions};
 use capnp::serialize::{read_message, write_message_to_words};
 use capnp::traits::Owned;
 use sateen_model::{
-    Append, Closing, Cursor, Epoch, Holders, Init, Kind, Layout, Learner, Message, Parameter,
-    Pieces, Position, Progress, Reply, Request, ServerId, ShardMap, Slot, SlotShape, Standing,
-    Storage, Switch, Take, VersionId,
+    Action, Append, Closing, Cursor, Edit, Epoch, Holders, Init, Kind, Layout, Learner, Message,
+    Moment, Parameter, Pieces, Position, Progress, Reply, Request, ServerId, ShardMap, Slot,
+    SlotShape, Standing, Storage, Switch, Take, VersionId,
 };
 use sateen_property::{Case, check};
 
@@ -69,7 +69,14 @@ fn position(case: &mut Case) -> Position {
     let again = case.list(..3, Case::number).into_iter().collect();
     let pieces = [(case.text(), Cursor { size, piece, next, again })].into();
     let (first_step, notes) = (case.number(), [(case.text(), case.text())].into());
-    Position { step, trainers: case.list(..3, Case::number), pieces, first_step, notes }
+    Position {
+        step,
+        trainers: case.list(..3, Case::number),
+        pieces,
+        first_step,
+        notes,
+        amendments: case.number(),
+    }
 }
 
 #[test]
@@ -83,11 +90,23 @@ fn a_parcel_holds_no_more_than_was_sent() {
             keys: it.list(..5, Case::number),
             values: it.list(..7, |it| f32::from(it.i8(..)) / 4.0),
         });
-        let lent = Parcel { step, parameter, precision, parts: parts.iter().collect() };
-        let owned = Parcel { step, parameter, precision, parts: parts.clone() };
-        for other in
-            travels::<parcel::Owned, _>(case, &owned, |to| write_parcel(to, &lent), read_parcel)
-        {
+        let edit = Edit { action: Action::SetSlot(case.text()), moment: Moment::Amendment };
+        let tuned = Purpose::Gradient([(case.text(), vec![case.f64()])].into());
+        let purpose = case.pick(&[Purpose::default(), Purpose::Edit(edit), tuned]);
+        let lent = Parcel {
+            step,
+            parameter,
+            precision,
+            purpose: purpose.clone(),
+            parts: parts.iter().collect(),
+        };
+        let owned = Parcel { step, parameter, precision, purpose, parts: parts.clone() };
+        for other in travels::<parcel::Owned, _>(
+            case,
+            &owned,
+            |to| write_parcel(to, &lent).unwrap(),
+            read_parcel,
+        ) {
             assert!(
                 other.parts.iter().map(|it| it.keys.len() + it.values.len()).sum::<usize>() < 1000
             );
@@ -99,11 +118,12 @@ fn a_parcel_holds_no_more_than_was_sent() {
 fn a_parcel_can_have_8192_parts() {
     let read = |count| {
         let (part, mut message) = (Part::default(), Builder::new_default());
-        let (step, parameter, precision) = Default::default();
+        let (step, parameter, precision, purpose) = Default::default();
         write_parcel(
             message.init_root(),
-            &Parcel { step, parameter, precision, parts: vec![&part; count] },
-        );
+            &Parcel { step, parameter, precision, purpose, parts: vec![&part; count] },
+        )
+        .unwrap();
         read_parcel(message.get_root_as_reader().unwrap())
     };
     assert_eq!(read(8192).unwrap().parts.len(), 8192);
@@ -162,7 +182,7 @@ fn what_servers_are_asked_and_answer_arrives_as_it_was_sent() {
         let pushed = case.list(..3, |it| ParameterId(it.number()));
         let pieces = Pieces { name: case.text(), size: a, piece: b, epochs: c };
         let requests = vec![
-            Request::End(trainer, Progress { ended: a, pushed: pushed.clone() }),
+            Request::End(trainer, Progress { pushed: pushed.clone(), ..Progress::at(a) }),
             Request::Take(Take {
                 trainer,
                 turn: d,
@@ -176,7 +196,10 @@ fn what_servers_are_asked_and_answer_arrives_as_it_was_sent() {
         packs(case, &requests);
         packs(case, &[Reply::Step(a), Reply::Piece { number: Some(b), step: c }]);
         let (pushed, switch) = (pushed.into_iter().collect(), case.maybe(switch));
-        packs(case, &Closing { step: a, trainers: vec![trainer], pushed, switch });
+        packs(
+            case,
+            &Closing { step: a, trainers: vec![trainer], pushed, switch, ..Closing::default() },
+        );
         packs(case, &Append { at: a, end: b, start: Some((Epoch(c), d)), ..Append::default() });
         let slots = vec![Slot { name: case.text(), shape: SlotShape::Row, initial: case.f32() }];
         let candidate = Some(Ok((slots.clone(), Layout::new(VersionId(a), slots, None))));

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use sateen_model::{Epoch, Refusal};
 
-use crate::codec::{json, read_caller, read_json, write_welcome};
+use crate::codec::{json, read_caller, read_json, read_path, write_welcome};
 use crate::outcome::{answer, nothing, number, packed, text};
 use crate::sateen_capnp::master;
 use crate::transport::Served;
@@ -102,6 +102,18 @@ impl<S: MasterService> master::Server for Served<S> {
         let (caller, why) = (read_caller(params.get_caller()?)?, params.get_why()?.to_string()?);
         let size = self.load.admit(self.service.keep_instances(caller, why)).await;
         answer(results, size.map(u64::from), number)
+    }
+
+    async fn save(
+        self: Rc<Self>,
+        params: master::SaveParams,
+        results: master::SaveResults,
+    ) -> capnp::Result<()> {
+        let params = params.get()?;
+        let folder = Some(params.get_folder()?).filter(|it| !it.is_empty()).map(read_path);
+        let call =
+            self.service.save(read_caller(params.get_caller()?)?, folder, params.get_request());
+        answer(results, self.load.admit(call).await, text)
     }
 
     async fn listen(

@@ -1,6 +1,8 @@
 //! Calls a master. The methods are described on [`crate::MasterService`].
 
 use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -151,6 +153,14 @@ impl MasterStub {
         write_caller(request.get().init_caller(), caller);
         request.get().set_why(why);
         self.await_answer(call(request, |size| Ok(size.get_value() as u32))).await
+    }
+
+    pub async fn save(&self, caller: &LaunchId, folder: Option<&Path>, id: u64) -> Result<String> {
+        let mut request = self.client.save_request();
+        write_caller(request.get().init_caller(), caller);
+        request.get().set_folder(folder.map_or(&[][..], |it| it.as_os_str().as_bytes()));
+        request.get().set_request(id);
+        self.await_answer(call(request, |path| Ok(path.get_value()?.to_string()?))).await
     }
 
     pub async fn listen(&self, caller: &LaunchId, seen: &Seen) -> Result<News> {

@@ -92,6 +92,16 @@ impl<S: ServerService> server::Server for Served<S> {
         answer(results, self.load.admit(call).await, packed)
     }
 
+    async fn query(
+        self: Rc<Self>,
+        params: server::QueryParams,
+        results: server::QueryResults,
+    ) -> capnp::Result<()> {
+        let params = params.get()?;
+        let call = self.service.query(unpack(params.get_query()?)?);
+        answer(results, self.load.admit(call).await, packed)
+    }
+
     async fn exchange(
         self: Rc<Self>,
         params: server::ExchangeParams,

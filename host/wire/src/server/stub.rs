@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sateen_model::{
-    Append, Appended, Closing, Epoch, Parameter, Part, Position, Reply, Report, Request, ServerId,
-    ShardId, ShardMap, Stamp, Standing,
+    Answer, Append, Appended, Closing, Epoch, Parameter, Part, Position, Query, Reply, Report,
+    Request, ServerId, ShardId, ShardMap, Stamp, Standing,
 };
 use sateen_spec::Credentials;
 use serde::de::DeserializeOwned;
@@ -46,33 +46,39 @@ impl ServerStub {
 
     pub async fn initialize(&self, parcel: &Parcel<&Part>) -> Result<()> {
         let mut request = self.client.initialize_request();
-        write_parcel(request.get().init_parcel(), parcel);
+        write_parcel(request.get().init_parcel(), parcel)?;
         call(request, |_| Ok(())).await
     }
 
     pub async fn pull(&self, parcel: &Parcel<&Part>) -> Result<Vec<f32>> {
         let mut request = self.client.pull_request();
-        write_parcel(request.get().init_parcel(), parcel);
+        write_parcel(request.get().init_parcel(), parcel)?;
         call(request, |pulled| read_values(pulled.get_value()?, parcel.precision)).await
     }
 
     pub async fn push(&self, parcel: &Parcel<&Part>, stamp: Stamp) -> Result<u64> {
         let mut request = self.client.push_request();
         write_stamp(request.get().init_stamp(), stamp);
-        write_parcel(request.get().init_parcel(), parcel);
+        write_parcel(request.get().init_parcel(), parcel)?;
         call(request, |count| Ok(count.get_value())).await
     }
 
     pub async fn reserve(&self, parcel: &Parcel<&Part>, stamp: Stamp) -> Result<u64> {
         let mut request = self.client.reserve_request();
         write_stamp(request.get().init_stamp(), stamp);
-        write_parcel(request.get().init_parcel(), parcel);
+        write_parcel(request.get().init_parcel(), parcel)?;
         call(request, |count| Ok(count.get_value())).await
     }
 
     pub async fn ask(&self, asked: &Request) -> Result<Reply> {
         let mut request = self.client.ask_request();
         request.get().set_request(&pack(asked)?);
+        call(request, unpacked).await
+    }
+
+    pub async fn query(&self, query: &Query) -> Result<Answer> {
+        let mut request = self.client.query_request();
+        request.get().set_query(&pack(query)?);
         call(request, unpacked).await
     }
 

@@ -1,0 +1,136 @@
+//! Changes to rows and dense tensors that no optimizer makes.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use sateen_model::{
+    Action, Columns, Distinct, Moment, Parameter, Part, Precision, Purpose, Request,
+};
+
+use crate::handle::Handle;
+use crate::route::Route;
+use crate::{Dense, Gradient, Job, Result, Table};
+
+/// A change that is checked, but not yet sent. [`Job::amend`] and [`Job::edit_first`] send it.
+#[must_use = "it does nothing until it is sent"]
+pub struct Edit {
+    action: Action,
+    push: Gradient,
+}
+
+impl Edit {
+    pub(crate) fn new(parameter: &Arc<Parameter>, action: Action, parts: Vec<Part>) -> Self {
+        let (parameter, transfer) = (parameter.clone(), Precision::Float32);
+        Self { action, push: Gradient { parameter, transfer, purpose: Purpose::default(), parts } }
+    }
+
+    fn send(&mut self, handle: &Handle, moment: Moment) -> Result<()> {
+        self.push.purpose =
+            Purpose::Edit(sateen_model::Edit { action: self.action.clone(), moment });
+        handle.push(&mut self.push)
+    }
+}
+
+impl Table {
+    /// Gives each id this row once the step has ended, whatever gradients it gets in that step.
+    /// A stored row keeps its slots, and a new one needs no admission.
+    ///
+    /// Of several trainers that edit a row in one sync step, the first wins. Outside sync mode, the
+    /// rows are assigned on arrival. As [`Self::push`], this returns without waiting.
+    pub fn assign(&self, ids: &[u64], rows: &[f32]) -> Result<()> {
+        self.assignment(ids, rows)?.send(&self.handle, Moment::AfterGradients)
+    }
+
+    /// Removes the ids' rows and slots, in the same way as [`Self::assign`] sets them. An id then
+    /// reads as its initial values. One without a row is no error.
+    pub fn delete(&self, ids: &[u64]) -> Result<()> {
+        self.deletion(ids)?.send(&self.handle, Moment::AfterGradients)
+    }
+
+    /// Checks what [`Self::assign`] would send.
+    pub fn assignment(&self, ids: &[u64], rows: &[f32]) -> Result<Edit> {
+        self.check_call(ids, rows.len())?;
+        self.check_rows(ids, rows)?;
+        Ok(Edit::new(
+            &self.parameter,
+            Action::Assign,
+            self.route_once(ids)?.place(rows, self.dim()),
+        ))
+    }
+
+    /// Checks what [`Self::delete`] would send.
+    pub fn deletion(&self, ids: &[u64]) -> Result<Edit> {
+        self.check_ids(ids.len())?;
+        Ok(Edit::new(&self.parameter, Action::Delete, self.route_once(ids)?.parts.to_vec()))
+    }
+
+    /// The edits after which the table has these rows, and no other that it has now.
+    pub fn replacement(&self, ids: &[u64], rows: &[f32]) -> Result<Vec<Edit>> {
+        let assignment = self.assignment(ids, rows)?;
+        let others = self.handle.keys_except(&self.parameter, ids)?;
+        Ok(vec![self.deletion(&others)?, assignment])
+    }
+
+    fn route_once(&self, ids: &[u64]) -> Result<Route> {
+        Ok(Route::new(&self.parameter, self.handle.sharding()?, ids, &mut Distinct::default()))
+    }
+}
+
+impl Dense {
+    /// Gives the tensor these values, in the same way as [`Table::assign`].
+    pub fn assign(&self, values: &[f32]) -> Result<()> {
+        self.assignment(values)?.send(&self.handle, Moment::AfterGradients)
+    }
+
+    /// Checks what [`Self::assign`] would send.
+    pub fn assignment(&self, values: &[f32]) -> Result<Edit> {
+        Ok(Edit::new(&self.parameter, Action::Assign, self.cut(values, "values")?))
+    }
+}
+
+impl Job {
+    /// Sends edits that count with this step, and come before its gradients. After an error, `edits`
+    /// holds those that were not sent.
+    pub fn edit_first(&self, edits: &mut VecDeque<Edit>) -> Result<()> {
+        while let Some(edit) = edits.front_mut() {
+            edit.send(&self.handle, Moment::BeforeGradients)?;
+            edits.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Applies edits without ending the step, and returns when every reader sees them.
+    ///
+    /// In sync mode they count on all shards or on none, and no checkpoint holds a part of them. This
+    /// waits until each other trainer has ended the step or amends too, so runs still repeat.
+    pub fn amend(&self, edits: Vec<Edit>) -> Result<()> {
+        self.handle.amend(edits, None)
+    }
+}
+
+impl Handle {
+    pub(crate) fn amend(&self, edits: Vec<Edit>, dropped: Option<Parameter>) -> Result<()> {
+        let pushes = self.trainer()?;
+        let first = pushes.next_sequence();
+        edits.into_iter().try_for_each(|mut edit| edit.send(self, Moment::Amendment))?;
+        let (pause, share) = pushes.begin_amendment(first, dropped)?;
+        // It goes on if the wait is given up, and this trainer's next call waits for it.
+        let mut amended = self.network.start_for_good(async move |session| {
+            let awaited = "the other trainers to end their step, or to change the model too";
+            let reply = session.ask(awaited, &Request::Amend(share.into())).await;
+            pause.settle(reply.clone());
+            reply
+        });
+        amended.wait().map(drop)
+    }
+
+    /// The stored keys that are not among `kept`.
+    pub(crate) fn keys_except(&self, parameter: &Parameter, kept: &[u64]) -> Result<Vec<u64>> {
+        let (mut kept, mut others) = (kept.to_vec(), Vec::new());
+        kept.sort_unstable();
+        self.each_page(parameter, Columns::None, |page| {
+            others.extend(page.keys.into_iter().filter(|key| kept.binary_search(key).is_err()));
+        })?;
+        Ok(others)
+    }
+}

@@ -1,0 +1,33 @@
+//! Asks the master for a checkpoint.
+
+use std::path::{self, Path, PathBuf};
+
+use sateen_wire::{Command, MasterStub};
+
+use crate::{Error, Job, Result};
+
+impl Job {
+    /// Adds a checkpoint to `folder`, or else to the job's own, and returns its path once it is whole.
+    /// A sync trainer gets exactly the step that it is in, without that step's pushes and edits.
+    pub fn save(&self, folder: Option<&Path>) -> Result<PathBuf> {
+        let wrong = |error| Error::Invalid(format!("the folder of a checkpoint: {error}"));
+        let folder = folder.map(path::absolute).transpose().map_err(wrong)?;
+        if let Some(pushes) = &self.handle.pushes {
+            pushes.drain()?;
+        }
+        let (caller, request) = (self.handle.caller().ok(), fastrand::u64(..));
+        let saved = self.handle.call(async move |session| {
+            let save = async |master: &MasterStub| match &caller {
+                Some(caller) => master.save(caller, folder.as_deref(), request).await,
+                // From outside the job, it takes the right to give commands.
+                None => {
+                    let folder = folder.clone().unwrap_or_else(|| session.checkpoints.clone());
+                    let master = MasterStub::connect_to_command(&session.dir).await?;
+                    master.command(request, &Command::Save(folder)).await
+                }
+            };
+            session.ask_master(save).await
+        });
+        saved.map(PathBuf::from)
+    }
+}

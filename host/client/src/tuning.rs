@@ -1,0 +1,73 @@
+//! Sends an optimizer's values with the steps, as a schedule of the rate needs.
+
+use sateen_model::{Answer, ParameterId, Query, Settings, Slot, Tuning};
+
+use crate::handle::Handle;
+use crate::{Error, Job, Result};
+
+/// What the job's optimizer of one name runs with.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct OptimizerInfo {
+    /// Every parameter of its plugin, from the job file or the last swap.
+    pub settings: Settings,
+    /// The names of its slots.
+    pub slots: Vec<String>,
+    /// The job's [swaps](Job::swaps) that are in effect here.
+    pub swaps: u64,
+}
+
+impl Job {
+    /// Describes the optimizer of this name in the job file.
+    pub fn optimizer(&self, name: &str) -> Result<OptimizerInfo> {
+        self.handle.describe(name, Tuning::new()).map(|(info, _)| info)
+    }
+
+    /// A number that grows with each swap or rollback of an optimizer, as of this trainer's last step.
+    pub fn swaps(&self) -> u64 {
+        self.handle.pushes.as_ref().map_or(0, |pushes| pushes.switch())
+    }
+
+    /// From now on, this trainer's gradients for the tables and tensors of these names are applied
+    /// with `tuning` in place of the values of `optimizer`, which is theirs. An empty one ends that.
+    ///
+    /// The plugin checks the values first. In sync mode, each table or tensor gets the tuning of the
+    /// first trainer that pushed to it in that step.
+    pub fn tune(&self, optimizer: &str, parameters: &[&str], tuning: Tuning) -> Result<()> {
+        let pushes = self.handle.trainer()?;
+        if !tuning.is_empty() {
+            self.handle.describe(optimizer, tuning.clone())?;
+        }
+        pushes.tune(parameters.iter().map(|name| ParameterId::of(name)), tuning);
+        Ok(())
+    }
+}
+
+impl Handle {
+    pub(crate) fn describe(
+        &self,
+        name: &str,
+        tuning: Tuning,
+    ) -> Result<(OptimizerInfo, Vec<Slot>)> {
+        /// Far more than any plugin takes, and far less than a message holds.
+        const MAX_BYTES: usize = 64 << 10;
+
+        let sizes = tuning.iter().map(|(name, numbers)| name.len() + size_of_val(&numbers[..]));
+        if name.len() + sizes.sum::<usize>() > MAX_BYTES {
+            let most = MAX_BYTES >> 10;
+            return Err(Error::Invalid(format!(
+                "an optimizer's name and values can take {most} KiB"
+            )));
+        }
+        let query = Query::Optimizer(name.into(), tuning);
+        match self.query(vec![self.sharding()?.roster()], move |_| query.clone())?.remove(0) {
+            Answer::Optimizer { settings, slots, switch } => {
+                let settings =
+                    serde_json::from_str(&settings).map_err(|it| Error::io(it.into()))?;
+                let names = slots.iter().map(|slot| slot.name.clone()).collect();
+                Ok((OptimizerInfo { settings, slots: names, swaps: switch }, slots))
+            }
+            other => Err(Error::unexpected(&other)),
+        }
+    }
+}

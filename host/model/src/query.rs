@@ -1,0 +1,54 @@
+//! What a client can read from a server, apart from the values of keys that it knows.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ParameterId, ShardId, Slot, Tuning};
+
+/// Each changes nothing. `step` is that of a sync trainer, as in a pull.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Query {
+    /// The answer is [`Answer::Count`], with the rows or slices that these shards store.
+    Count(ParameterId, Vec<ShardId>),
+    /// The answer is [`Answer::Keys`], with those of the keys that are stored.
+    Stored { parameter: ParameterId, step: u64, keys: Vec<(ShardId, Vec<u64>)> },
+    /// The answer is a [`Page`]. A shard's first page is `from` 0.
+    Scan { parameter: ParameterId, step: u64, shard: ShardId, from: u64, columns: Columns },
+    /// Checks a tuning of the optimizer with this name. The answer is [`Answer::Optimizer`].
+    Optimizer(String, Tuning),
+}
+
+/// What a scan reads of each key.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Columns {
+    None,
+    Weights,
+    Slots,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Count(u64),
+    Keys(Vec<u64>),
+    Page(Page),
+    Optimizer {
+        /// The plugin's own values as JSON, since a [`crate::Setting`] needs a format that tells
+        /// its type.
+        settings: String,
+        slots: Vec<Slot>,
+        /// The number of the last switch that the server has made, of any optimizer.
+        switch: u64,
+    },
+}
+
+/// Some keys of one shard. Their order depends on the keys alone, so any copy can give the next page.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Page {
+    pub keys: Vec<u64>,
+    /// The weights, or each of `slots`.
+    pub columns: Vec<Vec<f32>>,
+    pub slots: Vec<Slot>,
+    /// The shard's update count.
+    pub updates: u64,
+    /// Where the next page begins, unless this is the last.
+    pub next: Option<u64>,
+}
