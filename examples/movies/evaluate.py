@@ -14,14 +14,13 @@ EVERY = 100
 def main() -> None:
     users, films, labels = ratings.load()[1].tensors
     job = sateen.connect()
-    model, optimizer = on_servers(job)
+    model, _ = on_servers(job)
     model.eval()
 
     is_over = False
     while not is_over:
         wanted = job.current_step + EVERY
         is_over = job.wait_for_step(wanted) < wanted
-        optimizer.pull()
         with torch.no_grad():
             scores = model(users, films)
         job.report(auc=ratings.auc(scores, labels))

@@ -19,7 +19,7 @@ DTYPE: Any = os.environ.get("DTYPE", "float32")
 
 def on_servers(job: sateen.Job) -> tuple[DeepFM, sateen.torch.Optimizer]:
     def embedding(name: str, dim: int) -> sateen.torch.Embedding:
-        # Rows start as zeros, so an id that training never saw reads the same in an export.
+        # Rows start as zeros, so `serve.py` needs no more than the stored ones.
         optimizer = "rows" if dim == 1 else "factors"
         return sateen.torch.Embedding(
             job, name, dim, optimizer=optimizer, init="zeros", dtype=DTYPE

@@ -63,6 +63,10 @@ pub(crate) fn invalid(message: impl Into<String>) -> PyErr {
     exception(Error::Invalid(message.into()))
 }
 
+pub(crate) fn json(written: serde_json::Result<String>) -> PyResult<String> {
+    written.map_err(|error| FailedError::new_err(error.to_string()))
+}
+
 /// `None`, like any time too long to count, is no limit.
 pub(crate) fn limit(seconds: Option<f64>) -> Duration {
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX)

@@ -1,27 +1,33 @@
 //! A connection to a job.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::mem;
+use std::path::PathBuf;
 
-use numpy::PyReadonlyArray1;
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use sateen_client::{self as client, Error, Gradient};
+use sateen_client::{self as client, Edit, Element, Error, Gradient, Slots, Tuning};
 
-use crate::calls::{Unforked, wait};
+use crate::calls::{Unforked, invalid, json, wait};
 use crate::coordination::{Announcement, Candidacy, Watch};
+use crate::edits::{Edits, TrainerState};
 use crate::events::Events;
 use crate::locks::Lock;
 use crate::options::TableChoices;
 use crate::outbox;
-use crate::parameters::{Dense, Table};
+use crate::parameters::{Dense, Ids, Table, Values};
 use crate::pieces::Pieces;
 use crate::store::Store;
 
-/// With the gradients that an interrupted step has left.
+/// The update count, a table's ids, and the slots by name.
+type PlainSlots<'py> =
+    (u64, Bound<'py, PyArray1<u64>>, BTreeMap<String, Bound<'py, PyArray1<f32>>>);
+
+/// With the edits and gradients that an interrupted step has left.
 #[pyclass(frozen, module = "sateen._native")]
-pub(crate) struct Job(Unforked<client::Job>, Mutex<VecDeque<Gradient>>);
+pub(crate) struct Job(Unforked<client::Job>, Mutex<(VecDeque<Edit>, VecDeque<Gradient>)>);
 
 #[pymethods]
 impl Job {
@@ -42,6 +48,10 @@ impl Job {
 
     fn is_trainer(&self) -> PyResult<bool> {
         Ok(self.0.get()?.is_trainer())
+    }
+
+    fn is_sync(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_sync())
     }
 
     fn is_leaving(&self) -> PyResult<bool> {
@@ -84,15 +94,117 @@ impl Job {
         self.0.call(py, |job| job.dense(name, &shape, initial, optimizer)).map(Dense::new)
     }
 
-    /// Pushes the gradients of both lists, and ends the step.
-    fn step(&self, rows: &Bound<'_, PyList>, dense: &Bound<'_, PyList>) -> PyResult<()> {
-        let taken = outbox::take(rows, dense)?;
-        self.0.call(rows.py(), |job| {
-            let mut unsent = mem::take(&mut *self.1.lock());
+    fn buffer(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        shape: Vec<usize>,
+        element: &str,
+        initial: Values<'_>,
+    ) -> PyResult<Dense> {
+        let known = Element::ALL.into_iter().find(|it| it.name() == element);
+        let element = known.ok_or_else(|| invalid(format!("a buffer cannot hold {element}")))?;
+        let initial = initial.as_slice()?;
+        self.0.call(py, |job| job.buffer(name, &shape, element, initial)).map(Dense::new)
+    }
+
+    fn tables(&self, py: Python<'_>) -> PyResult<Vec<(String, usize, Table)>> {
+        let tables = self.0.call(py, client::Job::tables)?.into_iter();
+        Ok(tables.map(|it| (it.name().to_owned(), it.dim(), Table::new(it))).collect())
+    }
+
+    fn tensors(&self, py: Python<'_>) -> PyResult<BTreeMap<String, Option<String>>> {
+        let tensors = self.0.call(py, client::Job::tensors)?.into_iter();
+        Ok(tensors.map(|(name, element)| (name, element.map(Element::name))).collect())
+    }
+
+    fn drop(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.0.call(py, |job| job.drop(name))
+    }
+
+    fn save(&self, py: Python<'_>, folder: Option<PathBuf>) -> PyResult<PathBuf> {
+        self.0.call(py, |job| job.save(folder.as_deref()))
+    }
+
+    fn run_id(&self) -> PyResult<u64> {
+        Ok(self.0.get()?.run_id())
+    }
+
+    fn revision(&self, py: Python<'_>) -> PyResult<u64> {
+        self.0.call(py, client::Job::revision)
+    }
+
+    fn swaps(&self) -> PyResult<u64> {
+        Ok(self.0.get()?.swaps())
+    }
+
+    /// Its values as JSON, the names of its slots, and the swaps that are in effect.
+    fn optimizer(&self, py: Python<'_>, name: &str) -> PyResult<(String, Vec<String>, u64)> {
+        let info = self.0.call(py, |job| job.optimizer(name))?;
+        Ok((json(serde_json::to_string(&info.settings))?, info.slots, info.swaps))
+    }
+
+    fn tune(
+        &self,
+        py: Python<'_>,
+        optimizer: &str,
+        names: Vec<String>,
+        tuning: Tuning,
+    ) -> PyResult<()> {
+        let names = Vec::from_iter(names.iter().map(String::as_str));
+        self.0.call(py, |job| job.tune(optimizer, &names, tuning))
+    }
+
+    fn slots<'py>(&self, py: Python<'py>, name: &str) -> PyResult<PlainSlots<'py>> {
+        let Slots { updates, ids, values } = self.0.call(py, |job| job.slots(name))?;
+        let values = values.into_iter().map(|(name, values)| (name, values.into_pyarray(py)));
+        Ok((updates, ids.into_pyarray(py), values.collect()))
+    }
+
+    fn slot_replacement(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        updates: u64,
+        ids: Ids<'_>,
+        values: BTreeMap<String, Values<'_>>,
+    ) -> PyResult<Edits> {
+        let values =
+            values.into_iter().map(|(name, values)| Ok((name, values.as_slice()?.to_vec())));
+        let slots = Slots {
+            updates,
+            ids: ids.as_slice()?.to_vec(),
+            values: values.collect::<PyResult<_>>()?,
+        };
+        self.0.call(py, |job| job.slot_replacement(name, &slots)).map(Edits::new)
+    }
+
+    fn trainer_state(&self, py: Python<'_>, instance: u32) -> PyResult<TrainerState> {
+        self.0.call(py, |job| job.trainer_state(instance)).map(TrainerState::new)
+    }
+
+    fn amend(&self, py: Python<'_>, edits: Vec<Bound<'_, Edits>>) -> PyResult<()> {
+        let edits = Edits::take(&edits);
+        self.0.call(py, |job| job.amend(edits))
+    }
+
+    /// Sends the edits, pushes the gradients of all lists, and ends the step.
+    fn step(
+        &self,
+        rows: Vec<Bound<'_, PyList>>,
+        dense: &Bound<'_, PyList>,
+        edits: Vec<Bound<'_, Edits>>,
+    ) -> PyResult<()> {
+        let (taken, edits) = (outbox::take(&rows, dense)?, Edits::take(&edits));
+        self.0.call(dense.py(), |job| {
+            let (mut first, mut unsent) = mem::take(&mut *self.1.lock());
+            first.extend(edits);
             unsent.extend(taken);
-            let pushed = job.push_all(&mut unsent);
+            let pushed = job.edit_first(&mut first).and_then(|()| job.push_all(&mut unsent));
             if pushed == Err(Error::Interrupted) {
-                self.1.lock().append(&mut unsent);
+                let left = &mut *self.1.lock();
+                left.0.append(&mut first);
+                left.1.append(&mut unsent);
             }
             pushed.and_then(|()| job.step())
         })

@@ -7,6 +7,7 @@
 
 mod calls;
 mod coordination;
+mod edits;
 mod events;
 mod job;
 mod locks;
@@ -14,6 +15,7 @@ mod options;
 mod outbox;
 mod parameters;
 mod pieces;
+mod scan;
 mod store;
 
 use pyo3::prelude::*;
@@ -22,6 +24,8 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::coordination::{Announcement, Candidacy, Fence, Watch};
+    #[pymodule_export]
+    use crate::edits::{Edits, TrainerState, checksum};
     #[pymodule_export]
     use crate::events::{Events, Message};
     #[pymodule_export]
@@ -32,6 +36,8 @@ mod _native {
     use crate::parameters::{Dense, Prefetch, Table};
     #[pymodule_export]
     use crate::pieces::Pieces;
+    #[pymodule_export]
+    use crate::scan::{Scan, initial_rows};
     #[pymodule_export]
     use crate::store::Store;
 

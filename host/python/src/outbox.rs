@@ -24,15 +24,20 @@ fn joined<'a, T: Clone>(slices: &[&'a [T]]) -> Cow<'a, [T]> {
     if let [only] = slices { Cow::Borrowed(only) } else { Cow::Owned(slices.concat()) }
 }
 
-/// Empties both lists, whether or not all is well with their gradients.
-pub(crate) fn take(rows: &Bound<'_, PyList>, dense: &Bound<'_, PyList>) -> PyResult<Vec<Gradient>> {
-    let py = rows.py();
-    let [rows, dense] = [rows, dense].map(|list| {
-        let items = Vec::from_iter(list.iter());
-        list.del_slice(0, items.len()).map(|()| items)
-    });
+fn drain<'py>(list: &Bound<'py, PyList>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let items = Vec::from_iter(list.iter());
+    list.del_slice(0, items.len()).map(|()| items)
+}
+
+/// Empties all lists, whether or not all is well with their gradients.
+pub(crate) fn take(
+    rows: &[Bound<'_, PyList>],
+    dense: &Bound<'_, PyList>,
+) -> PyResult<Vec<Gradient>> {
+    let py = dense.py();
+    let (rows, dense) = (rows.iter().map(drain).collect::<PyResult<Vec<_>>>(), drain(dense));
     let rows: Vec<(String, Bound<'_, Table>, Ids<'_>, Values<'_>)> =
-        rows?.iter().map(|item| item.extract()).collect::<PyResult<_>>()?;
+        rows?.iter().flatten().map(|item| item.extract()).collect::<PyResult<_>>()?;
     let dense: Vec<(Bound<'_, Dense>, Values<'_>)> =
         dense?.iter().map(|item| item.extract()).collect::<PyResult<_>>()?;
 

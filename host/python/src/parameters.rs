@@ -1,15 +1,17 @@
 //! Tables and dense tensors.
 
-use numpy::{PyReadonlyArray1, PyReadwriteArray1};
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadwriteArray1};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use sateen_client as client;
 
-use crate::calls::Unforked;
+use crate::calls::{Unforked, json};
+use crate::edits::Edits;
+use crate::scan::Scan;
 
 pub(crate) type Ids<'py> = PyReadonlyArray1<'py, u64>;
 pub(crate) type Values<'py> = PyReadonlyArray1<'py, f32>;
-type Output<'py> = PyReadwriteArray1<'py, f32>;
+pub(crate) type Output<'py> = PyReadwriteArray1<'py, f32>;
 
 #[pyclass(frozen, module = "sateen._native")]
 pub(crate) struct Table(pub(crate) Unforked<client::Table>);
@@ -45,6 +47,43 @@ impl Table {
         let (ids, rows) = (ids.as_slice()?, rows.as_slice()?);
         self.0.call(py, |table| table.warm_start(ids, rows))
     }
+
+    fn optimizer(&self) -> PyResult<String> {
+        Ok(self.0.get()?.optimizer().into())
+    }
+
+    fn initial(&self) -> PyResult<String> {
+        json(serde_json::to_string(&self.0.get()?.initial()))
+    }
+
+    fn scan(&self, py: Python<'_>) -> PyResult<Scan> {
+        self.0.call(py, client::Table::scan).map(Scan::new)
+    }
+
+    fn contains<'py>(&self, py: Python<'py>, ids: Ids<'_>) -> PyResult<Bound<'py, PyArray1<bool>>> {
+        let ids = ids.as_slice()?;
+        Ok(self.0.call(py, |table| table.contains(ids))?.into_pyarray(py))
+    }
+
+    fn assign(&self, py: Python<'_>, ids: Ids<'_>, rows: Values<'_>) -> PyResult<()> {
+        let (ids, rows) = (ids.as_slice()?, rows.as_slice()?);
+        self.0.call(py, |table| table.assign(ids, rows))
+    }
+
+    fn delete(&self, py: Python<'_>, ids: Ids<'_>) -> PyResult<()> {
+        let ids = ids.as_slice()?;
+        self.0.call(py, |table| table.delete(ids))
+    }
+
+    fn assignment(&self, py: Python<'_>, ids: Ids<'_>, rows: Values<'_>) -> PyResult<Edits> {
+        let (ids, rows) = (ids.as_slice()?, rows.as_slice()?);
+        self.0.call(py, |table| table.assignment(ids, rows)).map(|it| Edits::new([it]))
+    }
+
+    fn replacement(&self, py: Python<'_>, ids: Ids<'_>, rows: Values<'_>) -> PyResult<Edits> {
+        let (ids, rows) = (ids.as_slice()?, rows.as_slice()?);
+        self.0.call(py, |table| table.replacement(ids, rows)).map(Edits::new)
+    }
 }
 
 #[pyclass(frozen, module = "sateen._native")]
@@ -70,6 +109,16 @@ impl Dense {
     fn push(&self, py: Python<'_>, gradient: Values<'_>) -> PyResult<()> {
         let gradient = gradient.as_slice()?;
         self.0.call(py, |dense| dense.push(gradient))
+    }
+
+    fn assign(&self, py: Python<'_>, values: Values<'_>) -> PyResult<()> {
+        let values = values.as_slice()?;
+        self.0.call(py, |dense| dense.assign(values))
+    }
+
+    fn assignment(&self, py: Python<'_>, values: Values<'_>) -> PyResult<Edits> {
+        let values = values.as_slice()?;
+        self.0.call(py, |dense| dense.assignment(values)).map(|it| Edits::new([it]))
     }
 }
 

@@ -66,7 +66,9 @@ def group(name, function, instances=1, trainer=True):
         env = {{ OMP_NUM_THREADS = "1" }}"""
 
 
-def start(*lines, flags=()):
+def start(*lines, flags=(), argument=None):
+    if argument is not None:
+        Path("argument").write_bytes(pickle.dumps(argument))
     head = [f'name = "{NAME}"', f'training.timeout = "{PATIENCE}s"']
     Path("job.toml").write_text("\n".join([*head, *lines]))
     command("run", "job.toml", "--detach", *flags)
@@ -80,10 +82,8 @@ def results(name="workers"):
 
 def run(function, *settings, servers=1, trainers=1, argument=None, flags=()):
     """`function` is each trainer. It gets `argument` too, if there is one."""
-    if argument is not None:
-        Path("argument").write_bytes(pickle.dumps(argument))
     workers = group("workers", function, trainers)
-    start(*settings, f"servers.instances = {servers}", workers, flags=flags)
+    start(*settings, f"servers.instances = {servers}", workers, flags=flags, argument=argument)
     returned = results()
     assert len(returned) == trainers
     return returned

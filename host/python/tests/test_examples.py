@@ -1,5 +1,6 @@
-"""The movies example and the manual's scripts, outside the checkout."""
+"""The examples and the manual's scripts, outside the checkout."""
 
+import difflib
 import json
 import os
 import random
@@ -10,9 +11,27 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from harness import REPOSITORY, command
+from safetensors.torch import load_file
 
 MOVIES = REPOSITORY / "examples/movies"
+DEEPFM = REPOSITORY / "examples/deepfm"
+
+DIES = """
+import os, runpy, signal, torch, sateen
+from pathlib import Path
+
+def die(module, *_):
+    step = sateen.connect().current_step
+    if isinstance(module, torch.nn.BatchNorm1d) and step in (60, 200, 350):
+        if not (mark := Path(f"died-{step}")).exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+torch.nn.modules.module.register_module_forward_hook(die)
+runpy.run_path("train.py")
+"""
 
 
 def python(*arguments):
@@ -59,6 +78,43 @@ def test_movies_learns_generated_ratings(monkeypatch):
     lines = (f"{u}::{f:07}::{5 + u % 4 + f % 3}::{draw(10**9)}\n" for u, f in pairs)
     Path("ratings.dat").write_text("".join(lines))
     assert movies() > 0.95
+
+
+def deepfm(program):
+    """Returns the job's last model, and its validation loss at each step."""
+    for file in DEEPFM.glob("*.py"):
+        shutil.copy(file, ".")
+    Path("job.toml").write_text((DEEPFM / "job.toml").read_text().replace("train.py", program))
+    command("run", "job.toml")
+    command("checkpoint", "export", "checkpoints", "export")
+    return load_file("export"), losses(command("logs", "deepfm"))
+
+
+def losses(output):
+    found = re.findall(r"step (\d+): validation loss (\S+)", output)
+    return {int(step): float(loss) for step, loss in found}
+
+
+def test_deepfm_moves_by_five_lines_and_a_killed_trainer_changes_nothing(monkeypatch):
+    lines = [(DEEPFM / name).read_text().split("\n") for name in ["plain.py", "train.py"]]
+    changed = [it for it in difflib.ndiff(*lines) if it.strip("+- ")]
+    assert sum(it[0] == "+" for it in changed) == 5 and sum(it[0] == "-" for it in changed) == 3
+
+    model, ours = deepfm("train.py")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    theirs = losses(python("plain.py").decode())
+    best = torch.load("best.pt")
+    assert 200 <= best["step"] < max(theirs) < 999 and ours == pytest.approx(theirs, abs=1e-4)
+    rows = {name: it for name, it in model.items() if name != "features.ids"}
+    print(
+        "largest difference:",
+        max((it - best["model"][name]).abs().max() for name, it in rows.items()),
+    )
+    torch.testing.assert_close(rows, dict(best["model"]), rtol=0, atol=1e-4)
+
+    Path("dies.py").write_text(DIES)
+    torch.testing.assert_close(deepfm("dies.py")[0], model, rtol=0, atol=0)
+    assert len(list(Path().glob("died-*"))) == 3
 
 
 def test_the_manuals_two_scripts_both_learn():

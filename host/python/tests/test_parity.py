@@ -56,7 +56,7 @@ def train(job):
         optimizer.step()
     tables = {f"{name}.weight": getattr(model, name).table for name in ["users", "tags", "words"]}
     rows = {name: torch.from_numpy(table.pull(range(IDS))) for name, table in tables.items()}
-    return {**model.state_dict(), **rows}
+    return {**{k: v for k, v in model.state_dict().items() if not k.endswith(".ids")}, **rows}
 
 
 @pytest.mark.parametrize(

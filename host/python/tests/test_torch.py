@@ -97,27 +97,6 @@ def test_wrong_input_says_what_was_expected(job):
             call()
 
 
-def test_nothing_is_pushed_under_eval_or_no_grad_or_after_zero_grad(job):
-    model, optimizer = small(job)
-    ids = tensor([1, 2])
-    before = model(ids).detach()
-    with torch.no_grad():
-        model(ids)
-    optimizer.step()
-    model(ids).sum().backward()
-    optimizer.zero_grad()
-    optimizer.step()
-    model.eval()(ids).sum().backward()
-    with pytest.warns(match="eval"):
-        optimizer.step()
-    assert (len(model[0].table), job.current_step) == (0, 3)
-    assert torch.equal(model(ids), before)
-
-    model.train()[0].requires_grad_(False)
-    optimizer.step(lambda: model(ids).sum().backward())
-    assert len(model[0].table) == 0 and not torch.equal(model(ids), before)
-
-
 def test_backward_passes_add_up_to_one_update_in_async_mode_too(join):
     job = join('optimizers.default = { plugin = "adagrad", params = { lr = 0.1 } }', ASYNC)
     embedding, gradient = Embedding(job, "t", 1, init="zeros"), tensor([[1.0]])
@@ -150,7 +129,7 @@ def test_one_bad_gradient_discards_the_whole_step(job):
 
 
 def test_gradients_that_no_step_takes_are_limited(job, monkeypatch):
-    monkeypatch.setattr("sateen._outbox.MAX_HELD", 10)
+    monkeypatch.setattr("sateen.torch._sessions._outbox.MAX_LOOKUPS", 10)
     embedding = Embedding(job, "t", 1)
     with refused("table `t`", "call `step()`"):
         for _ in range(11):
@@ -170,19 +149,6 @@ def test_dense_parameters_can_stay_in_a_local_optimizer(job):
                 optimizer.step()
                 optimizer.zero_grad()
     assert_close(model(tensor([0, 1, 2])), same(tensor([0, 1, 2])))
-    assert job.dense("2.bias", [7]).pull().item() == 7
-
-
-def test_a_local_change_to_a_dense_parameter_is_pointed_out(job):
-    model, optimizer = small(job)
-    model.load_state_dict(model.state_dict())
-    with pytest.warns(match="changed in this process"):
-        optimizer.step()
-    with pytest.warns(match="another Optimizer has `1."):
-        small(job)
-    model.load_state_dict(model.state_dict(), assign=True)
-    with refused("`1.weight` was replaced"):
-        optimizer.step()
 
 
 @pytest.mark.filterwarnings("error")
@@ -344,7 +310,7 @@ def test_an_export_serves_in_plain_pytorch_and_starts_another_table(job):
     assert_close(torch.export.export(plain, batch).module()(*batch), model(*batch))
 
     plain.norm = nn.BatchNorm1d(1, affine=False)
-    with pytest.warns(match="load these yourself: norm.num_batches_tracked, norm.running_mean"):
+    with pytest.warns(match="load them yourself: norm.num_batches_tracked, norm.running_mean"):
         load_export(plain, "export", tables={"tags": "tag table"}, padding={"tags": -1})
     assert_close(plain.tags(tensor([[7, -1]])), model.tags(tensor([[7]])))
 

@@ -61,6 +61,11 @@ def one_id(value: Any, name: str) -> int:
     return whole(value, name, least=-(2**63)) % 2**64
 
 
+def signed_id(value: Any, name: str) -> int:
+    """The same 64 bits, as PyTorch reads them."""
+    return (one_id(value, name) + 2**63) % 2**64 - 2**63
+
+
 def check_count(count: int, dim: int, owner: object) -> None:
     """Refuses a call with so many ids, each of which takes `dim` values at once."""
     if count > MAX_IDS:

@@ -2,9 +2,12 @@
 
 import atexit
 import os
+import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal, SupportsFloat, TypedDict
 
 from numpy.typing import ArrayLike
@@ -14,9 +17,9 @@ from sateen._arguments import Floats, text
 from sateen._coordination import Announcement, Candidacy, Endpoint, Leader, Lock, Watch
 from sateen._errors import TimedOutError
 from sateen._events import Events
-from sateen._outbox import Outbox
 from sateen._parameters import Dense, Remote, Table
-from sateen._pieces import Mirror, Pieces
+from sateen._pieces import Pieces
+from sateen._steps import Steps
 from sateen._store import Store
 
 Init = Literal["zeros", "normal", "uniform"]
@@ -42,8 +45,9 @@ class Job(Remote):
         self._process = os.getpid()
         self._place = place
         self._closed = False
-        self._outbox = Outbox()
-        self._mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
+        self._has_finished = False
+        self._steps = Steps(native)
+        self._joined_at = native.current_step() if native.is_trainer() else 0
         _open.add(self)
 
     @property
@@ -69,6 +73,7 @@ class Job(Remote):
     @property
     def current_step(self) -> int:
         """The steps that this trainer has ended. For a reader, those that all trainers have."""
+        self._steps.before_read()
         return self._native.current_step()
 
     @property
@@ -116,14 +121,38 @@ class Job(Remote):
         choices["scale"] = _arguments.real(scale, "scale")
         choices["admit_after"] = _arguments.whole(admit_after, "admit_after", 1, 1_000_000)
         table = self._native.table(name, dim, text(optimizer, "optimizer"), choices)
-        return Table(table, name, dim)
+        return Table(table, name, dim, self._steps)
+
+    def tables(self) -> dict[str, Table]:
+        """Every table that the job has, by its name."""
+        return {name: Table(it, name, dim, self._steps) for name, dim, it in self._native.tables()}
+
+    def drop(self, name: str) -> None:
+        """Removes a table or a dense tensor with its optimizer's state, and frees its name.
+
+        In sync mode, it waits until each other trainer has ended the step or drops something too.
+        """
+        if self._steps.companion:
+            self._steps.companion.settle()
+        self._native.drop(text(name, "name"))
+
+    def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
+        """Adds a checkpoint to `folder`, or to the job's own, and returns its path once whole.
+
+        A sync trainer gets exactly the steps that it has ended, with what it has changed in its
+        PyTorch model since. Only the buffers of a step that is under way wait for its end.
+        """
+        if folder is not None and not isinstance(folder, str | os.PathLike):
+            raise _arguments.unexpected("`folder` to be a path", folder)
+        self._flush()
+        return self._native.save(None if folder is None else text(os.fspath(folder), "folder"))
 
     def dense(self, name: str, initial: ArrayLike, optimizer: str = "default") -> Dense:
         """Opens a dense tensor. A checkpoint's values win, and then the first trainer's."""
         name, optimizer = text(name, "name"), text(optimizer, "optimizer")
         values = _arguments.floats(initial, None, f"dense tensor `{name}`", "initial values")
         native = self._native.dense(name, values.shape, values.ravel(), optimizer)
-        return Dense(native, name, values.shape)
+        return Dense(native, name, values.shape, self._steps)
 
     def pull(self, ids: Mapping[Table, ArrayLike]) -> dict[Table, Floats]:
         """The rows of many tables, in one round trip to each server."""
@@ -140,7 +169,10 @@ class Job(Remote):
         It returns when the pushes are applied. In sync mode, that takes every other trainer's step
         too. After an interruption, call it again if `current_step` has not risen.
         """
-        self._native.step(self._outbox.held, [])
+        if self._steps.companion:
+            self._steps.companion.step()
+        else:
+            self._steps.end()
 
     def pieces(self, name: str, size: int, piece: int, epochs: int = 1) -> Pieces:
         """Gives ranges of `piece` record numbers below `size`, for `epochs` passes.
@@ -152,15 +184,18 @@ class Job(Remote):
         name, size = text(name, "name"), _arguments.whole(size, "size")
         piece, epochs = _arguments.whole(piece, "piece", 1), _arguments.whole(epochs, "epochs")
         native = self._native.pieces(name, size, piece, epochs)
-        return Pieces(native, name, self._native, self._mirrors)
+        return Pieces(native, name, self._steps)
 
     def wait_for_step(self, step: int) -> int:
         """Returns the job's step once it is at least `step`, or all trainers have finished."""
+        self._steps.before_read()
         return self._native.wait_for_step(_arguments.whole(step, "step"))
 
     def finish(self) -> None:
         """Lets the other trainers go on without this one, as exiting with status 0 does."""
+        self._wind_up()
         self._native.finish()
+        self._has_finished = True
 
     def report(self, /, **metrics: SupportsFloat) -> None:
         """Merges values into the metrics of `sateen status`."""
@@ -178,6 +213,7 @@ class Job(Remote):
 
     def stop_job(self) -> None:
         """Asks for the whole job to be stopped in order, as `sateen stop` does."""
+        self._flush()
         self._native.stop_job()
 
     def secret(self, name: str) -> bytes | None:
@@ -221,8 +257,31 @@ class Job(Remote):
 
     def close(self) -> None:
         """Delivers what is under way, and ends the connection. Exiting does the same."""
+        self._close(is_orderly=True)
+
+    def _flush(self) -> None:
+        is_training = self.is_trainer and not (self._has_finished or self.is_leaving)
+        if self._steps.companion and is_training:
+            self._steps.companion.flush()
+
+    def _wind_up(self) -> None:
+        self._flush()
+        if self._steps.has_edited and self._native.is_sync():
+            self._steps.has_edited = False
+            lost = "no step has followed the last `assign` or `delete`, so it has no effect"
+            warnings.warn(f"{lost}; call `job.step()` after it", stacklevel=3)
+
+    def _close(self, *, is_orderly: bool) -> None:
+        """After an exception, the model may be anywhere within a step, so none of it is sent."""
         if self._process != os.getpid():
             return
+        try:
+            if is_orderly and not self._closed:
+                self._wind_up()
+        finally:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
         self._closed = True
         if self is _Container.job:
             _Container.job = None
@@ -233,8 +292,9 @@ class Job(Remote):
     def __enter__(self) -> "Job":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
+        is_success = isinstance(exception, SystemExit) and not exception.code
+        self._close(is_orderly=exception is None or is_success)
 
     def __repr__(self) -> str:
         return "a connection to a Sateen job"
@@ -294,5 +354,7 @@ os.register_at_fork(after_in_child=_Container.forget)
 
 @atexit.register
 def _close_all() -> None:
+    # An interactive session has this attribute after any exception, and a script after its last.
+    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     for job in list(_open):
-        job.close()
+        job._close(is_orderly=not has_crashed)

@@ -1,7 +1,7 @@
 """PyTorch modules whose parameters live on a Sateen job's servers."""
 
 from sateen.torch._embedding import Embedding, EmbeddingBag
-from sateen.torch._export import load_export
 from sateen.torch._optimizer import Optimizer
+from sateen.torch._serving._export import load_export
 
 __all__ = ["Embedding", "EmbeddingBag", "Optimizer", "load_export"]

@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 class Embedding(Rows):
     """As `nn.Embedding`, but any 64-bit integer is an id.
 
-    The rows are the table `name`, as in `Job.table`. The id `padding_idx` gives zeros, and gets no
-    gradient. Gradients are pushed when the step ends. Under `eval()` or `no_grad` there are none.
+    The rows are the table `name`, as in `Job.table`. The id `padding_idx` gets no gradient, and
+    gives zeros unless it was given a row.
     """
 
+    @_tensors.uncompiled
     def forward(self, input: Tensor) -> Tensor:
-        rows = self._pull(_tensors.ids(input, self.table, self.embedding_dim), input.device)
+        rows = self._pull(self._ids(input), input.device)
         return rows.view(*input.shape, self.embedding_dim)
 
 
@@ -63,19 +64,20 @@ class EmbeddingBag(Rows):
         self.mode = mode
         self.include_last_offset = include_last_offset
 
+    @_tensors.uncompiled
     def forward(
         self,
         input: Tensor,
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        ids = _tensors.ids(input, self.table, self.embedding_dim)
+        ids = self._ids(input)
         bounds = self._bounds(input, offsets)
         self._check_weights(input, per_sample_weights)
         rows = self._pull(ids, input.device)
 
         places, padding = np.arange(len(ids)), None
-        if self._padding is not None and (padded := ids == self._padding).any():
+        if self.padding_idx is not None and (padded := ids == self.padding_idx).any():
             places[padded] = padding = int(padded.argmax())
         used = int(bounds[-1])
         if per_sample_weights is not None:
@@ -96,18 +98,18 @@ class EmbeddingBag(Rows):
             return torch.arange(len(input) + 1, device="cpu") * input.shape[1]
         if input.dim() != 1 or not isinstance(offsets, Tensor) or offsets.dim() != 1:
             raise InvalidError(
-                f"{self.table}: expected ids of shape (bags, n), or of shape (n,) with a "
+                f"{self._weight.home}: expected ids of shape (bags, n), or of shape (n,) with a "
                 f"one-dimensional tensor of offsets; got ids of shape {tuple(input.shape)}"
             )
         if offsets.dtype not in (torch.int32, torch.int64):
             raise InvalidError(
-                f"{self.table}: expected int32 or int64 offsets, got {offsets.dtype}"
+                f"{self._weight.home}: expected int32 or int64 offsets, got {offsets.dtype}"
             )
         bounds = np.append(offsets.cpu().numpy(), len(input)).astype(np.int64)
         if bounds[0] != 0 or (np.diff(bounds) < 0).any():
             raise InvalidError(
-                f"{self.table}: expected offsets that begin at 0, never fall, and stay within "
-                f"the {len(input)} ids"
+                f"{self._weight.home}: expected offsets that begin at 0, never fall, and stay "
+                f"within the {len(input)} ids"
             )
         return torch.from_numpy(
             bounds[:-1] if self.include_last_offset and len(offsets) else bounds
@@ -117,9 +119,9 @@ class EmbeddingBag(Rows):
         if weights is None:
             return
         if self.mode != "sum":
-            raise InvalidError(f'{self.table}: `per_sample_weights` need the mode "sum"')
+            raise InvalidError(f'{self._weight.home}: `per_sample_weights` need the mode "sum"')
         if not isinstance(weights, Tensor) or weights.shape != input.shape:
             raise InvalidError(
-                f"{self.table}: expected `per_sample_weights` to be a tensor of shape "
+                f"{self._weight.home}: expected `per_sample_weights` to be a tensor of shape "
                 f"{tuple(input.shape)}"
             )

@@ -1,54 +1,55 @@
 """Puts a module's dense parameters on the servers."""
 
 import warnings
-import weakref
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from sateen import _arguments, _native
-from sateen._arguments import Floats
+from sateen import _arguments
 from sateen._errors import InvalidError
 from sateen._job import Job
-from sateen._parameters import Dense
-from sateen.torch import _tensors
-from sateen.torch._rows import Rows
+from sateen.torch import _local, _slots, _tensors
+from sateen.torch._sessions import _mirror, _modules, _optimizers, _tuning
+from sateen.torch._sessions._mirror import Mirror
+from sateen.torch._sessions._served import Served, session_of
+from sateen.torch._sessions._trainer import Ending, Trainer
+from sateen.torch._sessions._tuning import Settings
+from sateen.torch._table._weight import Weight
 
 _Loss = TypeVar("_Loss")
 
-
-@dataclass
-class _Mirror:
-    local: nn.Parameter
-    remote: Dense
-    version: int | None = None
-    """Of `local` after the last pull. PyTorch counts each change in place."""
-
-
-@dataclass
-class _Ending:
-    """A step that has begun, so that an interrupted one can be taken up anywhere."""
-
-    step: int
-    gradients: list[tuple[_native.Dense, Floats]]
-    """The native step empties it."""
-
-
-_mirrored: weakref.WeakKeyDictionary[Job, weakref.WeakValueDictionary[str, nn.Parameter]] = (
-    weakref.WeakKeyDictionary()
+_STATE_IS_REMOTE = (
+    "this optimizer's state is on the servers; read it with `state_dict()`, and change or clear it "
+    "with `load_state_dict`"
 )
 
 
-class Optimizer:
-    """Stands where a `torch.optim` optimizer would, while the job's optimizers do the arithmetic.
+class _RemoteState(defaultdict[Tensor, Any]):
+    """It is empty, and refuses what would seem to work."""
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise InvalidError(_STATE_IS_REMOTE)
+
+    __missing__ = __setitem__ = clear = pop = _refuse
+
+
+class Optimizer(_optimizers.Served):
+    """A `torch.optim.Optimizer` for which the job's optimizers do the arithmetic.
 
     Each of `module`'s parameters becomes a dense tensor of its name, and takes the values that win
     there: a checkpoint's, or else the first trainer's. `optimizer` names one in the job file. It
     can also be a function from a parameter's name to that, or to None for one that stays local.
+
+    There is a group in `param_groups` for each optimizer of the job that the module uses, with its
+    name as "optimizer" and its plugin's parameters. A number that is set there goes with the step.
     """
+
+    _step_supports_amp_scaling = True
+    """`GradScaler` then calls `step` even if it is to be skipped, for which other trainers wait."""
 
     def __init__(
         self,
@@ -56,113 +57,201 @@ class Optimizer:
         module: nn.Module,
         optimizer: str | Callable[[str], str | None] = "default",
     ) -> None:
-        if not isinstance(job, Job):
-            raise _arguments.unexpected("the job from `sateen.connect()`", job)
+        self._session = session_of(job)
         if not isinstance(module, nn.Module):
             raise _arguments.unexpected("a module, whose parameters have names", module)
-        self._job, self._module = job, module
-        self._mirrors: list[_Mirror] = []
-        self._ending: _Ending | None = None
-        mirrored = _mirrored.setdefault(job, weakref.WeakValueDictionary())
-        for name, parameter in module.named_parameters():
-            # `torch.compile` adds this to the names of what it wraps.
-            name = name.replace("_orig_mod.", "")
-            chosen = optimizer(name) if callable(optimizer) else optimizer
-            if chosen is None:
-                continue
-            if isinstance(parameter, nn.UninitializedParameter):
-                raise InvalidError(f"`{name}` has no shape yet; run the lazy module once first")
-            if not parameter.is_floating_point():
-                raise InvalidError(f"`{name}`: expected real numbers, got {parameter.dtype}")
-            if parameter.is_inference():
-                raise InvalidError(f"`{name}` was made under `inference_mode`; use `no_grad`")
-            if mirrored.setdefault(name, parameter) is not parameter:
-                warnings.warn(
-                    f"another Optimizer has `{name}` too, so both get the same values; give one "
-                    "Optimizer all modules, as an `nn.ModuleDict`",
-                    stacklevel=2,
-                )
-            if parameter.numel():
-                _arguments.check_shape(parameter.shape, f"dense tensor `{name}`")
-                remote = job.dense(name, _tensors.floats(parameter), chosen)
-                self._mirrors.append(_Mirror(parameter, remote))
-        self.pull()
-        job._mirrors.add(self)
+        self._module = module
+        self._choose = optimizer if callable(optimizer) else lambda _: optimizer
+        self._mirrors: dict[int, Mirror] = {}
+        """By the `id` of their parameters."""
+        self._settings: list[Settings] = []
+        """The job's own values for each group, as of the last step."""
+
+        groups: dict[str | None, list[Tensor]] = {}
+        for name, parameter in self._named().values():
+            if chosen := self._optimizer_of(name, parameter):
+                groups.setdefault(chosen, []).append(parameter)
+        groups = groups or {None: []}
+        super().__init__([{"params": it, "optimizer": name} for name, it in groups.items()], {})
+        self.state = _RemoteState()
+        # Schedulers look here for whether there is a momentum.
+        first, *others = self._settings
+        self.defaults = {key: it for key, it in first.items() if all(key in own for own in others)}
+        self._session.given[id(module)] = module
+        self._session.optimizers[self] = True
+        _modules.note(module)
+        self._session.catch_up(is_early=True)
+        if not isinstance(self._session, Trainer):
+            self.pull()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds parameters that the module has gained. "optimizer" names theirs in the job file."""
+        given, named = param_group["params"], self._named()
+        members = [given] if isinstance(given, Tensor) else list(given)
+        tensors = [it[1] if isinstance(it, tuple) else it for it in members]
+        if any(id(it) not in named for it in tensors):
+            raise InvalidError("a parameter needs a name in the job, so add it to the module first")
+        if "optimizer" not in param_group:
+            chosen = (self._optimizer_of(*named[id(it)]) for it in tensors)
+            param_group["optimizer"] = next(filter(None, chosen), "default")
+        optimizer = param_group["optimizer"]
+
+        mirrors = {id(it): self._serve(*named[id(it)], optimizer) for it in tensors}
+        settings = self._settings_of(optimizer)
+        own = {key: param_group.pop(key) for key in settings if key in param_group}
+        param_group.update(settings, params=members)
+        super().add_param_group(param_group)
+        param_group.update(own)
+        self._settings.append(settings)
+        self._mirrors.update({key: it for key, it in mirrors.items() if it})
+        _mirror.pull(it for it in mirrors.values() if it and it.is_new)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients of the parameters on the servers, and of the module's tables."""
-        self._ending = None
-        self._job._outbox.discard(part.table for part in self._embeddings())
-        for mirror in self._mirrors:
-            if set_to_none or mirror.local.grad is None:
-                mirror.local.grad = None
-            else:
-                mirror.local.grad.detach_().zero_()
+        if isinstance(self._session, Trainer):
+            self._session.abandon()
+        super().zero_grad(set_to_none)
 
-    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+    @_tensors.uncompiled
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
         """Pushes all gradients, ends the job's step, and pulls the new values.
 
         If any gradient holds NaN or infinity, this raises, nothing is pushed, and the step stays
         open. After an interruption, call it again if the job's `current_step` has not risen, and
         `pull` if it has.
         """
+        session = self._session
+        if not isinstance(session, Trainer):
+            raise InvalidError("only a trainer can take steps; set `trainer = true` in its group")
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        job, is_resumed = self._job, self._ending is not None
-        ending = self._ending = self._ending or _Ending(job.current_step, self._gradients())
-        try:
-            if not is_resumed or job.current_step == ending.step:
-                job._native.step(job._outbox.held, ending.gradients)
-        except InvalidError:
-            self._ending = None
-            raise
-        self._pull([mirror for mirror in self._mirrors if mirror.local.requires_grad])
-        self._ending = None
+        session.step_with(lambda: self._gather(session))
+        self._follow_swaps()
         return loss
 
     def pull(self) -> None:
-        """Gives the module the servers' current values, as an evaluator needs."""
-        for part in self._embeddings():
-            part._prefetches.clear()
-        self._pull(self._mirrors)
-        if self._ending and self._ending.step < self._job.current_step:
-            self._ending = None
+        """Gives the module the servers' current values. A trainer keeps what it has changed."""
+        self._session.pull()
 
-    def _embeddings(self) -> list[Rows]:
-        return [part for part in self._module.modules() if isinstance(part, Rows)]
+    def state_dict(self) -> dict[str, Any]:
+        """As in PyTorch, with the plugin's slots. A table's also have their rows' `ids`."""
+        self._session.catch_up()
+        state = super().state_dict()
+        _slots.save(self._session, self, self._names(), state)
+        return state
 
-    def _gradients(self) -> list[tuple[_native.Dense, Floats]]:
-        gradients, current = [], set(map(id, self._module.parameters()))
-        for mirror in self._mirrors:
-            if id(mirror.local) not in current:
-                raise InvalidError(
-                    f"{mirror.remote} was replaced in the module; move the module and load its "
-                    "state before making the Optimizer"
-                )
-            if mirror.version not in (None, mirror.local._version):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state, before, session = dict(state_dict), self.param_groups, self._session
+        edits = _slots.take(session, self, self._names(), state)
+        super().load_state_dict({**state, "state": {}})
+        self.state = _RemoteState()
+        for group, own in zip(self.param_groups, before, strict=True):
+            group.update({**own, **group, "optimizer": own["optimizer"]})
+        if edits and isinstance(session, Trainer):
+            session.edits += edits
+            session.commit()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidError("this optimizer is tied to its job, so copy its `state_dict()` instead")
+
+    def _named(self) -> dict[int, tuple[str, Tensor]]:
+        named: dict[int, tuple[str, Tensor]] = {}
+        for name, (holder, key, is_buffer) in _modules.places(self._module):
+            if not is_buffer and (parameter := holder[key]) is not None:
+                named.setdefault(id(parameter), (name, parameter))
+        return named
+
+    def _names(self) -> dict[int, str]:
+        return {key: mirror.name for key, mirror in self._mirrors.items()}
+
+    def _optimizer_of(self, name: str, parameter: Tensor) -> str | None:
+        if type(parameter) is not Weight:
+            chosen = self._choose(name)
+            return None if chosen is None else _arguments.text(chosen, "optimizer")
+        if isinstance(parameter.home, Served):
+            return parameter.home.table._native.optimizer()
+        if parameter.requires_grad:
+            _local.check_trainable(parameter)
+        return None
+
+    def _settings_of(self, optimizer: str | None) -> Settings:
+        try:
+            return self._session.tuner.settings(optimizer) if optimizer else {}
+        except InvalidError:
+            # A reader opens a tensor whatever its optimizer is.
+            if isinstance(self._session, Trainer):
+                raise
+            return {}
+
+    def _serve(self, name: str, parameter: Tensor, optimizer: str) -> Mirror | None:
+        if type(parameter) is Weight:
+            if (own := self._optimizer_of(name, parameter)) != optimizer:
+                raise InvalidError(f"{parameter.home} has the optimizer `{own}`, not `{optimizer}`")
+            return None
+        if is_lazy(parameter):
+            raise InvalidError(f"`{name}` has no shape yet; run the lazy module once first")
+        if not parameter.is_floating_point():
+            raise InvalidError(f"`{name}`: expected real numbers, got {parameter.dtype}")
+        if parameter.is_inference():
+            raise InvalidError(f"`{name}` was made under `inference_mode`; use `no_grad`")
+        if not parameter.numel():
+            return None
+        return self._session.models.serve(self._module, name, parameter, optimizer)
+
+    def _gather(self, session: Trainer) -> Ending:
+        if not isinstance(self.state, _RemoteState):
+            raise InvalidError(_STATE_IS_REMOTE)
+        session.before_optimizer(self)
+        session.follow()
+        if replaced := [it for it in self._mirrors.values() if session.models.is_replaced(it)]:
+            raise InvalidError(
+                f"`{replaced[0].name}` was replaced in the module, so this Optimizer would not "
+                "train it; make a new Optimizer"
+            )
+        ending, parameters = Ending(), list(_optimizers.parameters(self))
+        is_applied = _optimizers.unscale(
+            self, [it.grad for it in parameters if it.grad is not None]
+        )
+        for group, settings in zip(self.param_groups, self._settings, strict=True):
+            names = []
+            for parameter in group["params"]:
+                if type(parameter) is Weight:
+                    names.append(parameter.home.name)
+                    rows = session.outbox.take(parameter, self)
+                    ending.rows += rows if is_applied else []
+                elif mirror := self._mirrors.get(id(parameter)):
+                    names.append(mirror.name)
+                    if parameter.requires_grad or parameter.grad is not None:
+                        ending.pulled.append(mirror)
+                    if is_applied and parameter.grad is not None:
+                        session.models.claim(mirror)
+                        ending.dense.append(
+                            (mirror.remote, _tensors.floats(parameter.grad).ravel())
+                        )
+                elif parameter.numel():
+                    raise InvalidError(
+                        "give an optimizer further parameters with `add_param_group`"
+                    )
+            if names:
+                session.tuner.send(group["optimizer"], names, _tuning.changes(settings, group))
+        return ending
+
+    def _follow_swaps(self) -> None:
+        """A value that the program has set stays. Any other becomes that of the swap."""
+        given = _optimizers.schedule_of(self).given
+        for place, (group, old) in enumerate(zip(self.param_groups, self._settings, strict=True)):
+            new = self._settings_of(group["optimizer"])
+            if new is old:
+                continue
+            own = _tuning.changes(old, group)
+            for key in own.keys() & _tuning.changes(old, new):
                 warnings.warn(
-                    f"{mirror.remote} was changed in this process, which the servers do not see; "
-                    "load a state_dict before making the Optimizer",
-                    stacklevel=3,
+                    f"a swap has set `{key}` of optimizer `{group['optimizer']}` to {new[key]}, "
+                    f"but this program has set {own[key]}, which wins",
+                    stacklevel=5,
                 )
-                mirror.version = None
-            if mirror.local.grad is not None:
-                gradients.append(
-                    (mirror.remote._native, _tensors.floats(mirror.local.grad).ravel())
-                )
-        if gradients and not self._module.training:
-            warnings.warn("under `eval()`, no dense gradient is pushed", stacklevel=3)
-            return []
-        return gradients
-
-    def _pull(self, mirrors: list[_Mirror]) -> None:
-        started = [mirror.remote.prefetch() for mirror in mirrors]
-        for mirror, prefetch in zip(mirrors, started, strict=True):
-            local, mirror.version = mirror.local.detach(), None
-            if local.is_cpu and local.dtype == torch.float32 and local.is_contiguous():
-                prefetch.wait(out=local.numpy())
-                # Autograd then refuses a graph that was built from the old values.
-                torch.autograd.graph.increment_version(local)
-            else:
-                local.copy_(torch.from_numpy(prefetch.wait()))
-            mirror.version = mirror.local._version
+            for key in old.keys() - new.keys():
+                group.pop(key, None)
+            group.update({**new, **own})
+            given[place].update(new)
+            self._settings[place] = new

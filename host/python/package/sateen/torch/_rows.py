@@ -1,62 +1,31 @@
-"""What `Embedding` and `EmbeddingBag` share: a table's rows as a tensor, with autograd."""
+"""What `Embedding` and `EmbeddingBag` share: a table as a module with a `weight`."""
 
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from sateen import _arguments
-from sateen._arguments import Floats, Ids
 from sateen._errors import InvalidError
 from sateen._job import Init, Job, TableOptions
-from sateen._parameters import Prefetch, Table
-from sateen.torch import _tensors
+from sateen._parameters import Table
+from sateen.torch import _loading, _tensors
+from sateen.torch._sessions._served import Served, session_of
+from sateen.torch._sessions._trainer import Trainer
+from sateen.torch._table._weight import Weight
+from sateen.torch._tensors import Ids
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _Self = TypeVar("_Self", bound="Rows")
 
-MAX_PREFETCHES = 16
-"""That a module keeps unused. A further one cancels the oldest."""
-
-
-class _Pulled(torch.autograd.Function):
-    """Brings rows into the graph, and hands their gradient to `receive`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, rows: Floats, receive: Callable[[Tensor], None]
-    ) -> Tensor:
-        ctx.receive = receive
-        return torch.from_numpy(rows)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        ctx.receive(gradient)
-        return None, None, None
-
-
-@dataclass(eq=False)
-class _Started:
-    ids: Ids
-    step: int
-    prefetch: Prefetch
-
-
-class _Prefetches(deque[_Started]):
-    def __deepcopy__(self, memo: object) -> "_Prefetches":
-        return _Prefetches(maxlen=MAX_PREFETCHES)
-
 
 class Rows(nn.Module):
-    _like: Tensor
+    weight: nn.Parameter
+    """It stands for the table among `parameters()`, and its `grad` for the rows' gradients."""
 
     def __init__(
         self,
@@ -72,94 +41,135 @@ class Rows(nn.Module):
         **options: "Unpack[TableOptions]",
     ) -> None:
         super().__init__()
-        if not isinstance(job, Job):
-            raise _arguments.unexpected("the job from `sateen.connect()`", job)
-        self._padding = None
+        session = session_of(job)
+        self.padding_idx = None
         if padding_idx is not None:
-            self._padding = np.uint64(_arguments.one_id(padding_idx, "padding_idx"))
-        self._job = job
-        self._prefetches = _Prefetches(maxlen=MAX_PREFETCHES)
-        self.table: Table = job.table(name, embedding_dim, optimizer, init, scale=scale, **options)
-        self.freeze = freeze
-        """While it is true, the rows get no gradients."""
-        # It follows `to`, so it tells the device and type that the rest of the model has.
-        self.register_buffer("_like", torch.empty(0), persistent=False)
+            self.padding_idx = _arguments.signed_id(padding_idx, "padding_idx")
+        table = job.table(name, embedding_dim, optimizer, init, scale=scale, **options)
+        storage, padding = Served(session, table), None
+        if self.padding_idx is not None:
+            unstored = torch.from_numpy(storage.initial_rows(np.array([self.padding_idx]))[0])
+            transfer = getattr(torch, options.get("transfer", "float32"))
+            padding = self.padding_idx, _tensors.floats(unstored.to(transfer))
+        weight = Weight(storage, torch.empty(0), not freeze, padding)
+        weight.on_gradient = session.note_gradient
+        self.weight = weight
+
+    @classmethod
+    def from_pretrained(
+        cls: type[_Self], job: Job, name: str, embeddings: Tensor, freeze: bool = True, **named: Any
+    ) -> _Self:
+        """Gives the ids 0, 1, 2 and on these rows, unless the table has theirs already."""
+        if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
+            raise _arguments.unexpected("`embeddings` to be a matrix", embeddings)
+        module = cls(job, name, embeddings.shape[1], freeze=freeze, **named)
+        module.load_state_dict({"weight": embeddings})
+        return module
+
+    @property
+    def table(self) -> Table:
+        """The job's table. A copy of the module has none."""
+        if not isinstance(storage := self._weight.home, Served):
+            raise AttributeError("table")
+        return storage.table
 
     @property
     def embedding_dim(self) -> int:
-        return self.table.dim
+        return self._weight.home.dim
 
+    @property
+    def freeze(self) -> bool:
+        """The opposite of `weight.requires_grad`."""
+        return not self._weight.requires_grad
+
+    @freeze.setter
+    def freeze(self, freeze: bool) -> None:
+        self._weight.requires_grad_(not freeze)
+
+    @_tensors.uncompiled
     def prefetch(self, ids: Tensor) -> None:
         """Starts to pull rows, for a call with equal ids in this step or the next."""
-        flat = _tensors.ids(ids, self.table, self.embedding_dim)
-        if started := self._started(flat):
-            if self._job.is_trainer:
-                return
-            # A reader has no steps that would tell its age.
-            self._prefetches.remove(started)
-        self._prefetches.append(_Started(flat, self._step(), self.table.prefetch(flat)))
+        flat = self._ids(ids)
+        if isinstance(storage := self._weight.home, Served):
+            storage.prefetch(flat)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discards the table's gradients. A parent's `zero_grad` does not call this."""
-        self._job._outbox.discard([self.table])
+    @property
+    def _weight(self) -> Weight:
+        weight = self._parameters.get("weight")
+        if type(weight) is not Weight:
+            raise InvalidError(
+                "this embedding's rows are a table, so nothing can take the place of its `weight`; "
+                "apply the function to its output, or work on a plain model from `load_export`"
+            )
+        return weight
 
-    def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
-        """Sets `freeze`. A parent's `requires_grad_` does not call this."""
-        self.freeze = not requires_grad
-        return self
-
-    def _step(self) -> int:
-        return self._job.current_step if self._job.is_trainer else 0
-
-    def _started(self, ids: Ids) -> _Started | None:
-        while self._prefetches and self._prefetches[0].step < self._step() - 1:
-            self._prefetches.popleft()
-        return next((it for it in self._prefetches if np.array_equal(it.ids, ids)), None)
+    def _ids(self, ids: object) -> Ids:
+        storage = self._weight.home
+        if torch._C._is_tracing():
+            raise InvalidError(
+                f"{storage}: a trace would hold only this batch's rows; trace a plain model from "
+                "`load_export`"
+            )
+        return _tensors.ids(ids, storage, storage.dim)
 
     def _pull(self, ids: Ids, device: torch.device) -> Tensor:
         """A row for each id, on the module's device or else on `device`."""
-        if started := self._started(ids):
-            self._prefetches.remove(started)
-        rows = started.prefetch.wait() if started else self.table.pull(ids)
-        kept = None if self._padding is None else ids != self._padding
-        if kept is not None:
-            rows[~kept] = 0
+        weight, refusal = self._weight, ""
+        storage, like = weight.home, weight.like
+        if (
+            self.training
+            and isinstance(storage, Served)
+            and not isinstance(storage.session, Trainer)
+        ):
+            refusal = (
+                "only a trainer can train it; set `trainer = true` in its group, or call `eval()`"
+            )
+        rows = weight.look_up(ids, self.padding_idx, refusal=refusal)
+        return rows.to(device if like.is_cpu else like.device, like.dtype)
 
-        def receive(gradient: Tensor) -> None:
-            if not self._job.is_trainer:
-                raise InvalidError(
-                    f"{self.table}: only a trainer can have gradients; set `trainer = true` in "
-                    "its group, or call `eval()`"
-                )
-            values = _tensors.floats(gradient, copy=kept is None)
-            if kept is None:
-                self._job._outbox.hold(self.table, ids, values)
-            else:
-                self._job._outbox.hold(self.table, ids[kept], values[kept])
-
-        if self.training and not self.freeze and torch.is_grad_enabled():
-            anchor = torch.empty(0, device="cpu", requires_grad=True)
-            pulled: Tensor = _Pulled.apply(anchor, rows, receive)  # type: ignore[no-untyped-call]
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Another embedding's weight ties the two. A plain parameter gives the table rows."""
+        own = self._parameters.get(name)
+        if type(own) is Weight and param is not None and type(param) is not Weight:
+            own.detach().copy_(param)
+            own.requires_grad_(param.requires_grad)
         else:
-            pulled = torch.from_numpy(rows)
-        return pulled.to(device if self._like.is_cpu else self._like.device, self._like.dtype)
+            super().register_parameter(name, param)
+
+    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
+        moved = self._weight.moved(fn)
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+        finally:
+            self._parameters["weight"] = moved
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        weight = self._weight
+        ids, rows = weight.home.stored()
+        destination[f"{prefix}weight"] = torch.from_numpy(rows)
+        destination[f"{prefix}ids"] = torch.from_numpy(ids)
+        about = getattr(destination, "_metadata", {}).get(prefix[:-1])
+        if about is not None and isinstance(weight.home, Served):
+            about[_loading.RUN] = weight.home.session.job._native.run_id()
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *others: Any, **named: Any
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *others: Any,
     ) -> None:
-        """A warm start from `weight`, whose rows are those of `ids`, or else of 0, 1, 2 and on."""
-        # PyTorch gives each module a dict of its own, so the caller's keeps these keys.
-        weight = state_dict.pop(f"{prefix}weight", None)
-        if weight is not None:
-            ids = state_dict.pop(f"{prefix}ids", None)
-            if not isinstance(weight, Tensor) or weight.dim() != 2:
-                raise InvalidError(f"{self.table}: expected `{prefix}weight` to be a matrix")
-            _arguments.check_count(len(weight), 0, self.table)
-            self.table.warm_start(
-                np.arange(len(weight)) if ids is None else _tensors.ids(ids, self.table),
-                _tensors.floats(weight),
-            )
-        super()._load_from_state_dict(state_dict, prefix, *others, **named)
+        # PyTorch gives each module a dict of its own, so the caller's keeps its keys.
+        key, missing = f"{prefix}weight", list[str]()
+        own = {it: state_dict.pop(it) for it in (key, f"{prefix}ids") if it in state_dict}
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing, *others)
+        is_loaded = _loading.load(self, self._weight, prefix, own, local_metadata)
+        missing_keys += [it for it in missing if it != key or not is_loaded]
 
     def extra_repr(self) -> str:
-        return f"{self.table.name!r}, {self.table.dim}"
+        storage = self._weight.home
+        return f"{storage.name!r}, {storage.dim}"

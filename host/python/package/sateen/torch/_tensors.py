@@ -1,12 +1,22 @@
 """Tensors of any device and type, as the arrays that the client reads."""
 
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
 import numpy as np
 import torch
+import torch._compile
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sateen import _arguments
-from sateen._arguments import Floats, Ids
+from sateen._arguments import Floats
 from sateen._errors import InvalidError
+
+Ids: TypeAlias = NDArray[np.int64]
+"""Signed, as PyTorch and an export have them."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def floats(tensor: Tensor, *, copy: bool = False) -> Floats:
@@ -25,4 +35,10 @@ def ids(tensor: object, owner: object, dim: int = 0) -> Ids:
     if tensor.is_floating_point() or tensor.is_complex():
         raise InvalidError(f"{owner}: expected ids of an integer type, got {tensor.dtype}")
     _arguments.check_count(tensor.numel(), dim, owner)
-    return _arguments.ids(np.array(tensor.cpu().numpy(), order="C").ravel(), owner)
+    return _arguments.ids(np.array(tensor.cpu().numpy(), order="C").ravel(), owner).view(np.int64)
+
+
+def uncompiled(function: _Function) -> _Function:
+    """`torch.compile` calls the function as it is, between two graphs."""
+    # Unlike `torch.compiler.disable`, this does not import the compiler before the first call.
+    return cast(_Function, torch._compile._disable_dynamo(function))

@@ -1,0 +1,128 @@
+"""One of a module's tensors, and its copy on the servers."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sateen import _native
+from sateen._arguments import Floats
+from sateen.torch._sessions._modules import Place
+
+LARGE_BYTES = 16 << 20
+"""A tensor beyond this that gets no gradient is too costly to compare or to pull in every step."""
+
+_UNSENT = -1
+_ELEMENTS = {
+    getattr(torch, name): name
+    for name in ["bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64"]
+}
+
+
+class Role(Enum):
+    SERVED = auto()
+    """A parameter that the job's optimizer trains."""
+    SHARED = auto()
+    """A buffer. All trainers send it, and go on with the first one's values."""
+    LOCAL = auto()
+    """A parameter of which each trainer has its own values. The job's are those of instance 0."""
+
+
+def element(tensor: Tensor) -> str | None:
+    """The type as which the servers keep a tensor that they do not train, if there is one."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        return None
+    return _ELEMENTS.get(tensor.dtype, "float32" if tensor.is_floating_point() else None)
+
+
+def words(tensor: Tensor, element: str) -> Floats:
+    """Its elements' bytes, four to a value. It shares the tensor's memory where it can."""
+    data = tensor.detach().to("cpu", getattr(torch, element)).contiguous().numpy().ravel()
+    data = data.view(np.uint8)
+    return (np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data).view(np.float32)
+
+
+def _checksum(values: Floats) -> int:
+    return _native.checksum(values.view(np.uint8))
+
+
+class Mirror:
+    """A checksum finds changes, since PyTorch counts none through `data` or by BatchNorm."""
+
+    def __init__(self, name: str, role: Role, place: Place, remote: _native.Dense, element: str):
+        self.name, self.role, self.place, self.remote = name, role, place, remote
+        self.shape = self.tensor.shape
+        self._element = element
+        self._agreed: int | None = _UNSENT
+        """The checksum when it was last sent or pulled. It is None during a pull."""
+        self._version: tuple[int, int] | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor = self.place.holder.get(self.place.key)
+        return torch.empty(0) if tensor is None else tensor
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it was never sent or pulled."""
+        return self._agreed == _UNSENT
+
+    @property
+    def is_large_and_still(self) -> bool:
+        tensor = self.tensor
+        return not tensor.requires_grad and tensor.nbytes > LARGE_BYTES
+
+    def change(self, *, is_thorough: bool = True) -> "Change | None":
+        """What this process has done to the tensor, if anything."""
+        if self._agreed is None or self.tensor.shape != self.shape:
+            return None
+        if not is_thorough and self.is_large_and_still and self._version == self._count():
+            return None
+        values = words(self.tensor, self._element)
+        checksum = _checksum(values)
+        return None if checksum == self._agreed else Change(self, values, checksum)
+
+    def agree(self, checksum: int) -> None:
+        self._agreed, self._version = checksum, self._count()
+
+    def _count(self) -> tuple[int, int]:
+        tensor = self.tensor
+        return id(tensor), 0 if tensor.is_inference() else tensor._version
+
+    def _take(self, prefetch: _native.Prefetch) -> None:
+        tensor, agreed = self.tensor.detach(), self._agreed
+        is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
+        self._agreed = None
+        if self.role is Role.SERVED and is_plain:
+            prefetch.wait(values := tensor.numpy().ravel())
+            # Autograd then refuses a graph that was built from the old values.
+            torch.autograd.graph.increment_version(tensor)
+            self.agree(_checksum(values))
+            return
+        size = tensor.numel() * np.dtype(self._element).itemsize
+        prefetch.wait(values := np.empty(-(-size // 4), np.float32))
+        if _checksum(values) != agreed or agreed != _checksum(words(tensor, self._element)):
+            elements = values.view(np.uint8)[:size].view(self._element).reshape(tensor.shape)
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.copy_(torch.from_numpy(elements))
+            agreed = _checksum(words(tensor, self._element))
+        self.agree(agreed)
+
+
+class Change(NamedTuple):
+    mirror: Mirror
+    values: Floats
+    checksum: int
+
+    def assignment(self) -> _native.Edits:
+        return self.mirror.remote.assignment(self.values)
+
+
+def pull(mirrors: Iterable[Mirror]) -> None:
+    """Gives the tensors the servers' values, in one round trip."""
+    started = [(it, it.remote.prefetch()) for it in mirrors if it.tensor.shape == it.shape]
+    for mirror, prefetch in started:
+        mirror._take(prefetch)

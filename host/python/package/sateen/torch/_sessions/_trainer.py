@@ -1,0 +1,259 @@
+"""A trainer's session: what goes with each step, and what comes back after it."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from sateen import _arguments, _native
+from sateen._arguments import Floats
+from sateen._errors import InvalidError
+from sateen._job import Job
+from sateen._parameters import Table
+from sateen._steps import DenseGradients, RowGradients
+from sateen.torch._sessions import _mirror, _optimizers
+from sateen.torch._sessions._memory import Memory
+from sateen.torch._sessions._mirror import Change, Mirror, Role
+from sateen.torch._sessions._outbox import Outbox
+from sateen.torch._sessions._restart import Restart
+from sateen.torch._sessions._session import Session
+from sateen.torch._table._weight import Weight
+from sateen.torch._tensors import Ids
+
+THOROUGH_STEPS = 100
+"""How often a large tensor that gets no gradient is compared with what was sent."""
+
+
+@dataclass
+class Ending:
+    """A step that has begun, so that an interrupted one can be taken up anywhere."""
+
+    rows: RowGradients = field(default_factory=list)
+    dense: DenseGradients = field(default_factory=list)
+    edits: list[_native.Edits] = field(default_factory=list)
+    """The native step takes what these three hold, so nothing is sent twice."""
+    pulled: list[Mirror] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    step: int = 0
+    progress: int = 0
+
+
+class _PerThread(threading.local):
+    ending: Ending | None = None
+
+
+class Trainer(Session):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.outbox = Outbox(self.tables)
+        self.memory = Memory(job)
+        self.restart = Restart(self, self.memory) if job._joined_at else None
+        self.steps_taken = 0
+        self.edits: list[_native.Edits] = []
+        """They go with the next step or amendment."""
+        self._thread = _PerThread()
+        self._progress = 0
+        """It rises with each gradient and local step, which no earlier `Ending` has."""
+        self._followed: object = None
+        self._has_gradients = False
+        self._backward: int | None = None
+        self._stepped: dict[Optimizer, int] = {}
+        """The local optimizers whose step the job lacks, each with the thread that took it."""
+        self._ends_steps = False
+        """Whether the program has been seen to end steps itself."""
+        self._is_ahead = False
+        """Whether the last step was ended for the program, which may yet ask for that."""
+        self.watch_forward(is_on=self.restart is not None)
+        job._steps.companion = self
+
+    def catch_up(self, *, is_early: bool = False) -> None:
+        if self.restart:
+            self.restart.catch_up(is_early=is_early)
+
+    def read(self, rows: Callable[[], Floats]) -> Floats:
+        self.catch_up()
+        self.settle()
+        return rows()
+
+    def write(self, table: Table, ids: Ids, rows: Floats, *, replaces: bool) -> None:
+        if self.restart:
+            table.warm_start(ids, rows)
+            return
+        self.settle()
+        edit = table._native.replacement if replaces else table._native.assignment
+        self.edits.append(edit(_arguments.ids(ids, table, table.dim), np.ravel(rows)))
+        self._amend([])
+
+    def note_gradient(self, weight: Weight) -> None:
+        self._progress += 1
+        self._has_gradients = True
+        self.outbox.note(weight)
+        if self._backward != (backward := torch._C._current_graph_task_id()):
+            self._backward = backward
+            for optimizer in _optimizers.in_this_backward():
+                self.optimizers.setdefault(optimizer, self.owns(optimizer))
+
+    def before_optimizer(self, optimizer: Optimizer) -> None:
+        """Call it when any optimizer of the model begins its step."""
+        self._end_restart()
+        if optimizer in self._stepped:
+            self.settle()
+        _optimizers.schedule_of(optimizer).before_step(optimizer)
+
+    def after_local(self, optimizer: Optimizer) -> None:
+        self._progress += 1
+        self.outbox.hold_loose()
+        self._stepped[optimizer] = threading.get_ident()
+
+    def step(self) -> None:
+        self._ends_steps = True
+        if (ending := self.interrupted()) is None:
+            self.outbox.hold_loose(also_served=True)
+            steps, was_ahead, self._is_ahead = self.job._steps, self._is_ahead, False
+            has_news = self._stepped or self.outbox.lists() or steps.has_pushed or steps.has_edited
+            if was_ahead and not has_news:
+                return
+            ending = self._begin(Ending())
+        self._end(ending)
+
+    def step_with(self, gather: Callable[[], Ending]) -> None:
+        """The step of a `sateen.torch.Optimizer`, whose gradients `gather` gives."""
+        self._ends_steps = True
+        if (ending := self.interrupted()) is None:
+            ending = gather()
+            self.outbox.hold_loose()
+            self._end(self._begin(ending))
+        elif ending.step == self.job._native.current_step():
+            self._end(ending)
+        else:
+            self._finish(ending)
+
+    def settle(self) -> None:
+        # A program that ends its steps may look at the model first, and only its rows cannot wait.
+        if self._stepped and (not self._ends_steps or self.outbox.lists()):
+            self._end(self.interrupted() or self._begin(Ending()))
+            self._is_ahead = True
+
+    def before_read(self) -> None:
+        if not self._ends_steps and threading.get_ident() in self._stepped.values():
+            self.settle()
+
+    def interrupted(self) -> Ending | None:
+        ending = self._thread.ending
+        if ending and ending.progress != self._progress:
+            self.abandon()
+        return self._thread.ending
+
+    def abandon(self) -> None:
+        """Gives up what an interrupted step has not sent."""
+        if (ending := self._thread.ending) and ending.step < self.job._native.current_step():
+            self._note_sent(ending.changes)
+        self._thread.ending = None
+
+    def pull(self) -> None:
+        native = self.job._native
+        if (ending := self._thread.ending) and ending.step < native.current_step():
+            self._finish(ending)
+        self.catch_up()
+        self.freshness += 1
+        if not self.steps_taken and native.current_step() > self.job._joined_at:
+            _mirror.pull(self.models.follow(self.roots(), creates=False))
+        _mirror.pull([it for it in self.models if it.role is not Role.LOCAL and not it.change()])
+
+    def flush(self) -> None:
+        self.catch_up()
+        self.settle()
+        self.follow()
+        changes = self._changes(is_thorough=True)
+        # A restart repeats the batches of a step that has not ended, and would count them twice.
+        self._amend(
+            [it for it in changes if it.mirror.role is not Role.SHARED or not self._has_gradients]
+        )
+
+    def commit(self) -> None:
+        """Sends `edits` and the rest of the model together, after a state was loaded."""
+        self.follow()
+        self._amend(self._changes(is_thorough=True))
+
+    def _begin(self, ending: Ending) -> Ending:
+        self._end_restart()
+        self.follow()
+        self.models.check_unkept()
+        ending.step, ending.progress = self.job._native.current_step(), self._progress
+        ending.changes = self._changes(is_thorough=self.steps_taken % THOROUGH_STEPS == 0)
+        ending.edits += [*self.edits, *(it.assignment() for it in ending.changes)]
+        ending.edits += self._state(ending.step + 1)
+        small = (it for it in self.models if it.role is Role.SHARED and not it.is_large_and_still)
+        ending.pulled = list(dict.fromkeys([*ending.pulled, *small, *_shared(ending.changes)]))
+        self._thread.ending = ending
+        return ending
+
+    def _end(self, ending: Ending) -> None:
+        try:
+            self.job._steps.end([ending.rows, *self.outbox.lists()], ending.dense, ending.edits)
+        except InvalidError:
+            self._thread.ending, self._stepped = None, {}
+            raise
+        self._finish(ending)
+
+    def _finish(self, ending: Ending) -> None:
+        self._stepped, self.edits, self._has_gradients, self._is_ahead = {}, [], False, False
+        self._note_sent(ending.changes)
+        _mirror.pull(ending.pulled)
+        self.models.drop_dead()
+        self.steps_taken += 1
+        self._thread.ending = None
+
+    def _note_sent(self, changes: list[Change]) -> None:
+        while changes:
+            changes[-1].mirror.agree(changes[-1].checksum)
+            changes.pop()
+
+    def _amend(self, changes: list[Change]) -> None:
+        if not (self.edits or changes):
+            return
+        edits = [*self.edits, *(it.assignment() for it in changes)]
+        if not self.restart:
+            edits += self._state(self.job._native.current_step())
+        self.edits, pulled = [], _shared(changes)
+        self.freshness += 1
+        self.job._native.amend(edits)
+        self._note_sent(changes)
+        _mirror.pull(pulled)
+
+    def _state(self, ended: int) -> list[_native.Edits]:
+        return self.memory.assignment(ended, dict(self.optimizers), list(self.models))
+
+    def _changes(self, *, is_thorough: bool) -> list[Change]:
+        sent = (it for it in self.models if it.role is not Role.LOCAL or not self.job.instance)
+        return [change for it in sent if (change := it.change(is_thorough=is_thorough))]
+
+    def _trained_roots(self) -> list[nn.Module]:
+        """A second model on the same tables, which only evaluates, is not the job's."""
+        return self.roots(lambda it: bool(it.optimizers) or it.home in self.outbox.trained)
+
+    def follow(self) -> None:
+        """Mirrors the tensors that the trained models have now."""
+        now = self.structure, len(self.optimizers), len(self.outbox.trained)
+        if self._followed != now or self.models.is_outdated:
+            roots = self._trained_roots()
+            if not self.steps_taken:
+                self.models.keep_only(roots)
+            self.models.follow(roots, creates=True)
+            self._followed = now
+
+    def _end_restart(self) -> None:
+        if self.restart:
+            self.catch_up()
+            self.restart = None
+            self.memory.forget_recalled()
+            self.watch_forward(is_on=False)
+
+
+def _shared(changes: Iterable[Change]) -> list[Mirror]:
+    """Another trainer's values may have won for these."""
+    return [it.mirror for it in changes if it.mirror.role is not Role.LOCAL]

@@ -1,0 +1,1 @@
+"""A table as PyTorch sees it: a parameter with a row for every id, and its gradient."""

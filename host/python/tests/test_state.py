@@ -1,0 +1,197 @@
+"""`state_dict`, `load_state_dict` and copies give plain PyTorch's result."""
+
+import copy
+import io
+
+import pytest
+import torch
+import twins
+from harness import NAME, refused, run
+from torch import nn, optim, tensor
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from twins import STYLES, Side, assert_same, compare
+
+import sateen.torch
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def job(join):
+    return join(twins.settings())
+
+
+@pytest.fixture(params=STYLES)
+def style(request):
+    return request.param
+
+
+def through_a_file(value, **named):
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, **named)
+
+
+@pytest.mark.parametrize(
+    "keep", [copy.deepcopy, through_a_file, lambda state: {k: v.clone() for k, v in state.items()}]
+)
+def test_a_state_that_is_loaded_again_is_the_model_for_all(job, style, keep):
+    def script(side):
+        side.train(0, 1)
+        best = keep(side.model.state_dict())
+        side.train(2, 3)
+        assert str(side.model.load_state_dict(best)) == "<All keys matched successfully>"
+        if side.job:
+            with sateen.connect(NAME) as reader:
+                assert_same(twins.values(twins.model(reader)), twins.values(side.model))
+        restored = twins.values(side.model)
+        side.train(4)
+        return restored
+
+    compare(job, style, script)
+    assert job.current_step == 5
+
+
+def test_loading_removes_later_rows_and_misses_no_key(job):
+    embedding = sateen.torch.Embedding(job, "t", 2)
+    optimizer, ids = sateen.torch.Optimizer(job, embedding), tensor([-1, 2**62])
+    states, rows = [], []
+    for one in ids:
+        states.append(embedding.state_dict())
+        rows.append(embedding(ids))
+        optimizer.zero_grad()
+        embedding(one).sum().backward()
+        optimizer.step()
+    assert [it["ids"].tolist() for it in states] == [[], [-1]]
+    for count in [1, 0]:
+        embedding.prefetch(ids)
+        embedding.load_state_dict(states[count])
+        assert len(embedding.table) == count and torch.equal(embedding(ids), rows[count])
+    with pytest.raises(RuntimeError, match='Missing key.*"weight"'):
+        embedding.load_state_dict({})
+
+
+def test_before_training_stored_rows_win(job):
+    embedding = sateen.torch.Embedding(job, "t", 1)
+    embedding.load_state_dict({})
+    embedding.load_state_dict({"weight": torch.ones(1, 1)})
+    embedding.load_state_dict({"weight": torch.full((2, 1), 5.0)})
+    assert embedding(tensor([0, 1])).tolist() == [[1], [5]]
+
+
+def test_a_state_for_a_second_model_leaves_the_trained_one_alone(job, style):
+    def script(side):
+        side.train(0)
+        best = copy.deepcopy(side.model.state_dict())
+        side.train(1)
+        second = twins.model(side.job)
+        second.load_state_dict(best)
+        side.train(2)
+        return twins.values(second)
+
+    compare(job, style, script)
+
+
+def test_an_optimizers_state_goes_back_with_the_model(join, style):
+    def script(side):
+        side.train(0, 1)
+        kept = through_a_file([side.model.state_dict(), side.optimizer.state_dict()])
+        side.optimizer.param_groups[0]["lr"] = 0.5
+        side.train(2, 3)
+        side.model.load_state_dict(kept[0])
+        side.optimizer.load_state_dict(kept[1])
+        side.train(4, 5)
+        return {key: own["sum"] for key, own in side.optimizer.state_dict()["state"].items()}
+
+    named = {"lr_decay": 0.1, "eps": 1e-4}
+    compare(join(twins.settings("adagrad", **named)), style, script, kind=optim.Adagrad, **named)
+
+
+def test_training_goes_on_from_the_states_of_plain_pytorch(join, style):
+    job, plain = join(twins.settings("adagrad", eps=1e-4)), Side(kind=optim.Adagrad, eps=1e-4)
+    plain.train(0, 1)
+    model = twins.Model(sateen.torch.Embedding(job, "users", twins.DIM))
+    model.load_state_dict(plain.model.state_dict())
+    ours = Side(job, style, optim.Adagrad, eps=1e-4, given=model)
+    ours.optimizer.load_state_dict(copy.deepcopy(plain.optimizer.state_dict()))
+    for side in plain, ours:
+        side.train(2, 3)
+    assert_same(twins.values(ours.model), twins.values(plain.model))
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda it: through_a_file(it, weights_only=False)]
+)
+def test_a_copy_stays_as_it_was_and_needs_no_job(job, style, clone):
+    plain, ours, copies = Side(), Side(job, style), []
+    unseen = ours.model.users(tensor([2**40]))
+    for side in plain, ours:
+        side.train(0)
+        copies.append(clone(side.model))
+        side.train(1, 2)
+    job.close()
+    assert_same(twins.values(copies[1]), twins.values(copies[0]))
+    assert torch.equal(copies[1].users(tensor([2**40])), unseen)
+    twins.loss(copies[1], 0).backward()
+    with refused("the copy of table `users`", "cannot be trained"):
+        optim.SGD(copies[1].parameters()).step()
+
+
+@pytest.mark.parametrize("named", [{}, {"multi_avg_fn": get_ema_multi_avg_fn(0.5)}])
+def test_weights_can_be_averaged(job, style, named):
+    def script(side):
+        averaged = AveragedModel(side.model, **named)
+        for number in range(4):
+            side.train(number)
+            averaged.update_parameters(side.model)
+        return twins.values(averaged.module)
+
+    compare(job, style, script)
+
+
+def test_an_average_takes_in_rows_that_are_new(job):
+    embedding = sateen.torch.Embedding(job, "t", 2)
+    optimizer, ids, seen = sateen.torch.Optimizer(job, embedding), tensor([-7, 5, 99]), []
+    averaged = AveragedModel(embedding)
+    for one in ids:
+        optimizer.zero_grad()
+        embedding(one).sum().backward()
+        optimizer.step()
+        averaged.update_parameters(embedding)
+        seen.append(embedding(ids))
+    assert_same(averaged(ids), torch.stack(seen).mean(0))
+
+
+def test_a_table_beyond_the_limit_is_not_copied(join, style, monkeypatch):
+    side = Side(join(twins.settings("adagrad")), style, optim.Adagrad)
+    side.train(0)
+    monkeypatch.setattr("sateen.torch._table._storage.MAX_COPY_BYTES", 100)
+    model = side.model
+    for call in [model.state_dict, side.optimizer.state_dict, lambda: copy.deepcopy(model)]:
+        with refused("table `users`", "`job.save()`"):
+            call()
+
+
+def both_restore(job, style):
+    side = Side(job, style)
+    side.train(job.instance)
+    best, expected = copy.deepcopy(side.model.state_dict()), twins.values(side.model)
+    side.train(2 + job.instance)
+    side.model.load_state_dict(best)
+    assert_same(twins.values(side.model), expected)
+    return expected
+
+
+def test_a_state_that_the_trainers_load_last_is_the_jobs_model(style):
+    saving = 'checkpoint.dir = "saved"'
+    first, _ = run(both_restore, twins.settings(), saving, trainers=2, servers=2, argument=style)
+    assert_same(twins.exported("saved"), first)
+
+
+def test_a_module_follows_a_change_of_type_with_its_gradient(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = sateen.torch.Optimizer(job, nn.Sequential(embedding))
+    embedding(tensor([1])).backward()
+    assert embedding.double().weight.grad.norm().dtype == torch.float64
+    optimizer.step()
+    assert_same(embedding(tensor([1])), tensor([[-0.1]], dtype=torch.float64))

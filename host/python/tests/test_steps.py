@@ -1,0 +1,294 @@
+"""Optimizers, schedulers and changes between steps give plain PyTorch's result."""
+
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import twins
+from harness import ASYNC, NAME, command, refused, run, status
+from torch import nn, optim, tensor
+from torch.optim import lr_scheduler
+from twins import IDS, STYLES, Side, assert_same, compare
+
+import sateen.torch
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def job(join):
+    return join(twins.settings())
+
+
+@pytest.fixture(params=STYLES)
+def style(request):
+    return request.param
+
+
+def warm_up_and_decay(optimizer):
+    parts = [
+        lr_scheduler.LinearLR(optimizer, 0.1, 1, 3),
+        lr_scheduler.ExponentialLR(optimizer, 0.7),
+    ]
+    return lr_scheduler.SequentialLR(optimizer, parts, [3])
+
+
+@pytest.mark.parametrize("mode", ["", ASYNC])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda it: lr_scheduler.StepLR(it, 2, 0.5),
+        lambda it: lr_scheduler.LambdaLR(it, lambda step: step / 4),
+        lambda it: lr_scheduler.ReduceLROnPlateau(it, patience=1),
+        warm_up_and_decay,
+    ],
+)
+def test_a_scheduler_moves_the_rate_of_rows_and_dense_weights(join, style, schedule, mode):
+    def script(side):
+        scheduler = schedule(side.optimizer)
+        for number in range(8):
+            side.train(number)
+            scheduler.step(*[1.0] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
+        return scheduler.get_last_lr()
+
+    compare(join(twins.settings(), mode), style, script)
+    assert "swap" not in command("events", NAME)
+
+
+def test_one_cycle_moves_the_momentum_too(join, style):
+    def script(side):
+        scheduler = lr_scheduler.OneCycleLR(side.optimizer, 0.2, total_steps=10)
+        for number in range(9):
+            side.optimizer.zero_grad()
+            # Momentum moves only the rows that get a gradient, so all do.
+            (twins.loss(side.model, number) + side.model.users(torch.arange(IDS)).mean()).backward()
+            side.step()
+            scheduler.step()
+
+    compare(join(twins.settings(momentum=0.9)), style, script, momentum=0.9)
+
+
+def test_each_optimizer_of_the_job_is_a_group(join):
+    job = join(twins.settings(), 'optimizers.rows = { plugin = "adagrad", params = { lr = 2 } }')
+    model = nn.Sequential(sateen.torch.Embedding(job, "t", 1, optimizer="rows"), nn.Linear(1, 1))
+    optimizer = sateen.torch.Optimizer(job, model)
+    rows, dense = optimizer.param_groups
+    assert isinstance(optimizer, optim.Optimizer)
+    assert (rows["optimizer"], rows["lr"], dense["lr"], len(dense["params"])) == ("rows", 2, 0.1, 2)
+
+    model.append(nn.Linear(1, 1))
+    optimizer.add_param_group({"params": model[2].parameters(), "lr": tensor(0.5)})
+    bias = model[2].bias.item()
+    model(tensor([1])).backward()
+    optimizer.step()
+    assert model[2].bias.item() == pytest.approx(bias - 0.5, abs=1e-6)
+
+    for key, value, advice in [
+        ("lr", -1, "lr"),
+        ("momentum", 0.9, "job file"),
+        ("schedule", "cosine", "sateen swap"),
+    ]:
+        usual, dense[key] = dense[key], value
+        with refused(advice):
+            optimizer.step()
+        dense[key] = usual
+    for call in [optimizer.state.clear, lambda: optimizer.state[model[1].bias]]:
+        with refused("`state_dict()`"):
+            call()
+    assert job.current_step == 1
+
+
+def test_the_rows_rate_keeps_its_ratio_to_that_of_a_local_optimizer(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = optim.Adam(embedding.parameters(), lr=0.001)
+    optimizer.param_groups[0]["lr"] = 0.0005
+    embedding(tensor([1])).backward()
+    optimizer.step()
+    job.step()
+    assert embedding(tensor([1])).item() == pytest.approx(-0.05)
+
+
+def disagree(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = sateen.torch.Optimizer(job, embedding)
+    optimizer.param_groups[0]["lr"] = [2, 5][job.instance]
+    embedding(tensor([1])).backward()
+    optimizer.step()
+    return embedding(tensor([1])).item()
+
+
+def test_of_trainers_that_disagree_the_first_sets_the_rate():
+    assert run(disagree, twins.settings(), trainers=2) == [-2, -2]
+
+
+def test_a_swap_sets_what_the_program_has_not(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = sateen.torch.Optimizer(job, embedding)
+    (group,) = optimizer.param_groups
+
+    def step():
+        before = embedding(tensor([1]))
+        optimizer.zero_grad()
+        before.backward()
+        optimizer.step()
+        return (before - embedding(tensor([1]))).item()
+
+    def swap(rate):
+        command("swap", NAME, "default", "sgd", "--param", f"lr={rate}")
+        step()
+
+    swap(0.5)
+    assert (group["lr"], step()) == (0.5, pytest.approx(0.5, abs=1e-2))
+    group["lr"] = 0.25
+    with pytest.warns(match="this program has set 0.25, which wins"):
+        swap(2)
+    assert (group["lr"], step()) == (0.25, pytest.approx(0.25, abs=1e-2))
+
+
+def test_a_change_in_place_between_steps_holds(job, style):
+    def script(side):
+        linear, rows = side.model.top[1], side.model.users.weight
+        for change in [
+            lambda: nn.init.ones_(linear.weight),
+            lambda: linear.weight.data.clamp_(-0.5, 0.5),
+            lambda: linear.bias.detach().numpy().fill(3),
+            lambda: setattr(linear.weight, "data", linear.weight.data * 2),
+            lambda: side.model.top[0].reset_running_stats(),
+            lambda: rows.data.__setitem__(2, 0.5),
+            lambda: rows.data.__setitem__(tensor([4, 1]), torch.eye(2, 3)),
+            lambda: rows.data.copy_(torch.arange(IDS * 3.0).view(IDS, 3) / 50),
+        ]:
+            change()
+            side.train(0)
+        kept = rows.detach().clone()
+        side.train(1)
+        rows.data = kept
+        side.backward(2)
+        linear.weight.data.mul_(0.5)
+        side.step()
+
+    compare(job, style, script)
+
+
+def test_two_embeddings_can_be_tied(job):
+    first, second = (sateen.torch.Embedding(job, name, 1, init="zeros") for name in "ab")
+    second.weight = first.weight
+    optimizer = sateen.torch.Optimizer(job, nn.ModuleList([first, second]))
+    (first(tensor([1])) + second(tensor([1]))).backward()
+    optimizer.step()
+    assert second(tensor([1])).item() == first(tensor([1])).item() == pytest.approx(-0.2)
+
+
+def never_ends_a_step(job, chosen):
+    model = twins.model(job)
+    optimizer = optim.SGD((model if chosen == "all" else model.top).parameters(), twins.RATE)
+    for number in range(5):
+        optimizer.zero_grad()
+        twins.loss(model, number).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("chosen", ["all", "dense"])
+def test_a_local_optimizer_needs_no_step_of_the_job(chosen):
+    run(never_ends_a_step, twins.settings(), 'checkpoint.dir = "saved"', argument=chosen)
+    assert status()["step"] == 5
+    plain = Side()
+    plain.train(*range(5))
+    assert_same(twins.exported("saved"), twins.values(plain.model))
+
+
+def test_an_optimizer_counts_if_it_trains_the_model_and_only_then(job):
+    embedding, top = sateen.torch.Embedding(job, "t", 1, init="zeros"), nn.Linear(1, 1)
+    optimizer, unrelated = optim.SGD(top.parameters()), Side()
+    embedding(tensor([1])).backward()
+    unrelated.train(0, 1)
+    assert job.current_step == 0
+    top(embedding(tensor([2]))).backward()
+    optimizer.step()
+    assert (job.current_step, len(embedding.table)) == (1, 2)
+    # This one was taken already. The next has news of its own.
+    job.step()
+    assert job.current_step == 1
+    embedding.table.delete([1])
+    job.step()
+    assert (job.current_step, len(embedding.table)) == (2, 1)
+
+
+def test_several_local_optimizers_share_a_step_and_a_new_one_has_no_state(join):
+    def script(side):
+        for rate in [0.1, 0.05]:
+            parts = side.model.users, side.model.top
+            optimizers = [optim.Adagrad(it.parameters(), rate, eps=1e-4) for it in parts]
+            for number in range(3):
+                side.backward(number)
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                side.end_step()
+
+    job = join(twins.settings("adagrad", eps=1e-4))
+    compare(job, "local", script)
+    assert job.current_step == 6
+
+
+def test_two_optimizers_cannot_take_turns_on_one_name(job):
+    models = nn.Linear(1, 1), nn.Linear(1, 1)
+    optimizers = [sateen.torch.Optimizer(job, it) for it in models]
+    for model, optimizer in zip(models, optimizers, strict=True):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+    with refused("another Optimizer", "nn.ModuleDict"):
+        optimizers[0].step()
+    models[1].load_state_dict(models[1].state_dict(), assign=True)
+    with refused("`weight` was replaced"):
+        optimizers[1].step()
+
+
+def test_local_parameters_can_move_to_the_servers(job):
+    def script(side):
+        side.train(0, 1)
+        if side.job:
+            side.optimizer, side.style = sateen.torch.Optimizer(job, side.model), "served"
+        side.train(2, 3)
+
+    compare(job, "local", script)
+
+
+def test_a_compiled_model_with_padding_trains(job, style):
+    def script(side):
+        compiled = torch.compile(side.model, backend="aot_eager")
+        for number in range(3):
+            side.optimizer.zero_grad()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                twins.loss(compiled, number).backward()
+            side.step()
+
+    compare(job, style, script, options={"padding_idx": 3})
+
+
+def under_ddp(job, style):
+    group = Path("group").absolute().as_uri()
+    torch.distributed.init_process_group("gloo", group, rank=job.instance, world_size=2)
+    model = nn.parallel.DistributedDataParallel(twins.model(job).eval())
+    served = style == "served"
+    optimizer = sateen.torch.Optimizer(job, model) if served else optim.SGD(model.parameters(), 0.1)
+    for number in range(4):
+        optimizer.zero_grad()
+        twins.loss(model, 2 * number + job.instance).backward()
+        optimizer.step()
+        served or job.step()
+    torch.distributed.destroy_process_group()
+
+
+def test_a_model_under_ddp_trains_and_keeps_its_names(style, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    run(under_ddp, twins.settings(), 'checkpoint.dir = "saved"', trainers=2, argument=style)
+    plain = Side()
+    plain.model.eval()
+    for number in range(4):
+        plain.optimizer.zero_grad()
+        (sum(twins.loss(plain.model, 2 * number + it) for it in range(2)) / 2).backward()
+        plain.step()
+    assert_same(twins.exported("saved"), twins.values(plain.model))
