@@ -5,7 +5,7 @@ use std::fs::File;
 use std::thread;
 
 use sateen_client::{Error, Init};
-use sateen_model::{ParameterId, Part, Request};
+use sateen_model::{ParameterId, ParameterRef, Part, Request};
 use sateen_wire::{MAX_MESSAGE_BYTES, Parcel, ServerStub, block_on};
 use tokio::task::JoinSet;
 
@@ -108,7 +108,8 @@ fn a_server_bounds_a_part_and_an_answer() {
     with_server(&job, async |server| {
         let pull = async |parts: usize, keys: u64, name: &str| {
             let part = Part { keys: (0..keys).collect(), ..Part::default() };
-            let (parameter, parts) = (ParameterId::of(name), vec![&part; parts]);
+            let parameter = ParameterRef { id: ParameterId::of(name), generation: 0 };
+            let parts = vec![&part; parts];
             let parcel = Parcel {
                 step: 0,
                 parameter,

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{fs, thread};
 
 use sateen_model::{
-    Epoch, Init, ParameterId, Part, Progress, PushId, Refusal, Request, ShardId, ShardMap, Stamp,
-    Trainer,
+    Epoch, Init, ParameterId, ParameterRef, Part, Progress, PushId, Refusal, Request, ShardId,
+    ShardMap, Stamp, Trainer,
 };
 use sateen_wire::{CallError, MasterStub, Parcel, ServerStub, block_on};
 
@@ -67,7 +67,7 @@ impl Bare {
     }
 
     async fn send(&self, server: usize, sequence: u64, parts: &[Part]) -> Result<(), CallError> {
-        let parameter = ParameterId::of("scalars");
+        let parameter = ParameterRef { id: ParameterId::of("scalars"), generation: 0 };
         let stamp = Stamp { id: PushId { trainer: self.trainer, sequence }, settled: 0, step: 0 };
         let parcel = Parcel {
             step: 0,

@@ -2,10 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Content, Element, Kind, Parameter, Reply, Request};
+use sateen_model::{Content, Element, Kind, Parameter, ParameterId, Reply, Request};
 use sateen_spec::choices;
 
 use crate::{Dense, Error, Job, Result, Table};
+
+/// From [`Job::tensors`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// The length of each dimension.
+    pub shape: Vec<u64>,
+    /// A buffer's type. It is `None` for a tensor that an optimizer trains.
+    pub buffer: Option<Element>,
+}
 
 impl Job {
     /// Opens every table that the job has, in the order of their names.
@@ -14,12 +24,14 @@ impl Job {
         Ok(tables.map(|table| Table::stored_as(&self.handle, table)).collect())
     }
 
-    /// The name of every dense tensor and buffer that the job has, with the type of each buffer.
-    pub fn tensors(&self) -> Result<BTreeMap<String, Option<Element>>> {
-        let tensors = self.parameters()?.into_iter().filter(|it| !it.is_table());
-        Ok(tensors
-            .map(|it| (it.name().to_owned(), (!it.is_trained()).then(|| it.element())))
-            .collect())
+    /// Every dense tensor and buffer that the job has, by name.
+    pub fn tensors(&self) -> Result<BTreeMap<String, TensorInfo>> {
+        let describe = |it: Parameter| {
+            let Kind::Dense { shape } = it.kind() else { return None };
+            let buffer = (!it.is_trained()).then(|| it.element());
+            Some((it.name().to_owned(), TensorInfo { shape: shape.clone(), buffer }))
+        };
+        Ok(self.parameters()?.into_iter().filter_map(describe).collect())
     }
 
     /// Opens a dense tensor that no optimizer trains, such as a running mean, in the same way as
@@ -41,12 +53,24 @@ impl Job {
 
     /// Removes a table, a dense tensor or a buffer with its slots, and frees its name. It waits as
     /// [`Self::amend`] does, and for any checkpoint that is being written.
+    ///
+    /// It does nothing if another trainer, or this one before a restart, has dropped the name in this
+    /// step. So all can drop a table and open a new one of its name.
     pub fn drop(&self, name: &str) -> Result<()> {
-        self.handle.trainer()?;
+        let (pushes, id) = (self.handle.trainer()?, ParameterId::of(name));
+        Parameter::check_name(name).map_err(Error::refused)?;
+        // A trainer that was restarted or is late repeats a drop, and the name may have a new owner.
+        let next = self.handle.ask("the servers".into(), Request::JustDropped(name.into()))?.step();
+        if let Some(last) = next.checked_sub(1)
+            && self.handle.dropped.lock().insert(id, last) != Some(last)
+        {
+            return Ok(());
+        }
         match self.handle.look_up(name)? {
             Ok(parameter) => {
                 self.handle.amend(Vec::new(), Some(Parameter::clone(&parameter)))?;
-                self.handle.dropped.lock().insert(parameter.id(), parameter.generation());
+                self.handle.dropped.lock().insert(id, parameter.generation());
+                pushes.forget(id);
                 Ok(())
             }
             // Another trainer, or this one before a restart, has dropped it already.

@@ -9,7 +9,7 @@ use sateen_model::{
 
 use crate::handle::Handle;
 use crate::route::Route;
-use crate::{Dense, Gradient, Job, Result, Table};
+use crate::{Dense, Error, Gradient, Job, Result, Table};
 
 /// A change that is checked, but not yet sent. [`Job::amend`] and [`Job::edit_first`] send it.
 #[must_use = "it does nothing until it is sent"]
@@ -111,9 +111,17 @@ impl Job {
 impl Handle {
     pub(crate) fn amend(&self, edits: Vec<Edit>, dropped: Option<Parameter>) -> Result<()> {
         let pushes = self.trainer()?;
-        let first = pushes.next_sequence();
+        let busy = || Error::Invalid("another thread is changing the model as a whole".into());
+        let (_alone, first) =
+            (pushes.amending.try_lock().ok_or_else(busy)?, pushes.next_sequence());
         edits.into_iter().try_for_each(|mut edit| edit.send(self, Moment::Amendment))?;
-        let (pause, share) = pushes.begin_amendment(first, dropped)?;
+        let ((pause, share), outcome) = match pushes.begin_amendment(first, dropped) {
+            // A share without edits has the servers free those that did fit.
+            Err(full @ Error::Full(_)) => {
+                (pushes.begin_amendment(pushes.next_sequence(), None)?, Err(full))
+            }
+            begun => (begun?, Ok(())),
+        };
         // It goes on if the wait is given up, and this trainer's next call waits for it.
         let mut amended = self.network.start_for_good(async move |session| {
             let awaited = "the other trainers to end their step, or to change the model too";
@@ -121,7 +129,7 @@ impl Handle {
             pause.settle(reply.clone());
             reply
         });
-        amended.wait().map(drop)
+        amended.wait().and(outcome)
     }
 
     /// The stored keys that are not among `kept`.

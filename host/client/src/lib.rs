@@ -53,6 +53,7 @@ mod tuning;
 mod waiting;
 mod watch;
 
+pub use catalog::TensorInfo;
 pub use dense::Dense;
 pub use edits::Edit;
 pub use error::Error;

@@ -22,6 +22,8 @@ pub(crate) struct Pushes {
     ordered: bool,
     state: Mutex<State>,
     changed: Condvar,
+    /// Held while an amendment's edits are sent, which another's must not come between.
+    pub(crate) amending: Mutex<()>,
 }
 
 pub(crate) struct Push {
@@ -93,7 +95,13 @@ impl State {
 impl Pushes {
     pub(crate) fn new(trainer: Trainer, mode: Mode, step: u64) -> Arc<Self> {
         let state = Mutex::new(State { step, ..State::default() });
-        Arc::new(Self { trainer, ordered: mode != Mode::Sync, state, changed: Condvar::new() })
+        Arc::new(Self {
+            trainer,
+            ordered: mode != Mode::Sync,
+            state,
+            changed: Condvar::new(),
+            amending: Mutex::new(()),
+        })
     }
 
     pub(crate) fn step(&self) -> u64 {
@@ -112,6 +120,11 @@ impl Pushes {
 
     pub(crate) fn next_sequence(&self) -> u64 {
         self.state.lock().next
+    }
+
+    /// A later parameter of the same name must not count an update for this step's pushes.
+    pub(crate) fn forget(&self, dropped: ParameterId) {
+        self.state.lock().pushed.remove(&dropped);
     }
 
     pub(crate) fn tune(&self, parameters: impl Iterator<Item = ParameterId>, tuning: Tuning) {

@@ -50,7 +50,8 @@ impl Table {
             return Ok(vec![false; ids.len()]);
         }
         let reading = self.handle.begin_read(&self.parameter)?;
-        let (step, parameter) = (reading.as_ref().map_or(0, |it| it.step), self.parameter.id());
+        let (step, parameter) =
+            (reading.as_ref().map_or(0, |it| it.step), self.parameter.reference());
         let (sharding, mut found) = (self.handle.sharding()?, Vec::with_capacity(ids.len()));
         for ids in ids.chunks(IDS_A_QUERY) {
             let mut by_shard = BTreeMap::<_, Vec<u64>>::new();
@@ -114,7 +115,7 @@ impl Handle {
 
     /// The rows or slices that are stored.
     pub(crate) fn count(&self, parameter: &Parameter) -> Result<u64> {
-        let (_reading, id) = (self.begin_read(parameter)?, parameter.id());
+        let (_reading, id) = (self.begin_read(parameter)?, parameter.reference());
         let shards = self.sharding()?.shards().collect();
         let answers = self.query(shards, move |shards| Query::Count(id, shards.to_vec()))?;
         let count = |answer| match answer {
@@ -146,7 +147,7 @@ impl Handle {
         (shard, from): Cursor,
         columns: Columns,
     ) -> Result<(Page, Option<Cursor>)> {
-        let (reading, parameter) = (self.begin_read(of)?, of.id());
+        let (reading, parameter) = (self.begin_read(of)?, of.reference());
         let step = reading.as_ref().map_or(0, |reading| reading.step);
         let query = Query::Scan { parameter, step, shard, from, columns };
         let page = match self.query(vec![shard], move |_| query.clone())?.remove(0) {

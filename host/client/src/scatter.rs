@@ -124,7 +124,7 @@ impl Session {
                 let parts = message.places.iter().map(|&place| &parts[place]).collect();
                 let parcel = Parcel {
                     step,
-                    parameter: parameter.id(),
+                    parameter: parameter.reference(),
                     precision: transfer,
                     purpose: purpose.clone(),
                     parts,

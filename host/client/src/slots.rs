@@ -49,6 +49,9 @@ impl Job {
             let wrong = format!("optimizer `{}` has no slot `{name}`", parameter.optimizer());
             return Err(Error::refused(parameter.invalid(wrong)));
         }
+        if slots.updates > Action::MAX_UPDATES {
+            return Err(Error::refused(parameter.invalid("an update count can be at most 2^53")));
+        }
         let (sharding, width) = (self.handle.sharding()?, parameter.width());
         let counts = sharding.shards().map(|shard| Part { shard, ..Part::default() }).collect();
         let mut edits = vec![Edit::new(&parameter, Action::SetUpdates(slots.updates), counts)];

@@ -73,8 +73,9 @@ impl Master {
         // Servers that give no review cannot save either, and that is waited out below.
         if let Ok(review) = self.review().await {
             has_completed = has_completed && self.accepts_completion(&review);
+            let start = &self.stored.start;
             let is_unchanged = match self.stored.job.mode {
-                Mode::Sync => review.step == self.stored.start.step,
+                Mode::Sync => (review.step, review.amendments) == (start.step, start.amendments),
                 // Pushes are applied before their step ends, but not worth keeping if it was refused.
                 _ => review.refusal.is_some() && !self.has_stepped(&review),
             };

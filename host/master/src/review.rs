@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sateen_model::{Position, Refusal, Reply, Request, Review};
+use sateen_model::{Refusal, Reply, Request, Review};
 use tokio::time::sleep;
 
 use crate::Event;
@@ -21,23 +21,20 @@ impl Master {
         }
     }
 
-    /// Outside sync mode, the trainers of a resumed job can begin at different steps.
     pub(crate) fn has_stepped(&self, review: &Review) -> bool {
-        let Position { step, trainers, .. } = &self.stored.start;
-        let starts = trainers.iter().chain(std::iter::repeat(step));
-        match review.trainers.is_empty() {
-            true => review.step > *step,
-            false => review.trainers.iter().zip(starts).any(|(ended, start)| ended > start),
+        self.stored.start.is_before(review.step, &review.trainers)
+    }
+
+    pub(crate) async fn ask_for_review(&self) -> Result<Review, Refusal> {
+        match self.on_roster(async |it| it.ask(&Request::Review).await).await? {
+            Reply::Review(review) => Ok(*review),
+            _ => Err(Refusal::Failed("the servers gave no review".into())),
         }
     }
 
     /// Asks the roster, and acts on what it has found.
     pub(crate) async fn review(&self) -> Result<Review, Refusal> {
-        let Reply::Review(review) =
-            self.on_roster(async |it| it.ask(&Request::Review).await).await?
-        else {
-            return Err(Refusal::Failed("the servers gave no review".into()));
-        };
+        let review = self.ask_for_review().await?;
         match &review.refusal {
             Some(reason) => self.observe(Input::Fail(reason.clone())),
             // Until a step has counted, the trainers may still be opening their parameters.
@@ -46,7 +43,7 @@ impl Master {
             }
             None => {}
         }
-        Ok(*review)
+        Ok(review)
     }
 
     fn tell_of_parameters(&self, Review { new, unused, .. }: &Review) {

@@ -82,7 +82,7 @@ impl Saving<'_> {
     async fn write(
         &self,
         folder: &Path,
-        Position { step, trainers, pieces, first_step, notes, amendments }: Position,
+        Position { step, trainers, pieces, first_step, notes, amendments, dropped }: Position,
         frozen: Vec<(ServerId, FrozenStub)>,
     ) -> Result<Written, CallError> {
         let (master, job) = (self.master, &self.master.stored.job);
@@ -121,6 +121,7 @@ impl Saving<'_> {
             first_step,
             notes,
             amendments,
+            dropped,
             seed: job.seed,
             plugins,
             declared,
@@ -211,13 +212,18 @@ impl Master {
             return Err(Refusal::StaleMap.into());
         }
         let frozen = saving.freeze(position.step, folder).await?;
+        // If the hold has lapsed, an amendment can have come between two shards' freezing.
+        if is_sync && self.ask_for_review().await?.amendments != position.amendments {
+            return Err(Refusal::StaleMap.into());
+        }
         drop((held, hold));
         saving.write(folder, position, frozen).await
     }
 
     /// Whether the checkpoint would only hide one that is worth resuming.
     async fn is_needless(&self, manifest: &Manifest, folder: &Path, occasion: Occasion) -> bool {
-        let has_trained = manifest.step != self.stored.start.step
+        let has_trained = self.stored.start.is_before(manifest.step, &manifest.trainers)
+            || manifest.step != self.stored.start.step
             || manifest.amendments != self.stored.start.amendments
             || manifest.updates() != self.stored.start_updates;
         match occasion {

@@ -1,6 +1,6 @@
 //! Answers the master's RPC interface. No answer shows what a successor would not know.
 
-use std::path::PathBuf;
+use std::path::{Component, PathBuf};
 use std::rc::Rc;
 
 use sateen_coord::Attachment;
@@ -186,9 +186,11 @@ impl MasterService for Service {
         request: u64,
     ) -> Result<String, Refusal> {
         self.master.planner.borrow().is_stopping(&caller)?;
+        let is_plain =
+            |it: &PathBuf| it.is_absolute() && it.components().all(|it| it != Component::ParentDir);
         let pods = self.master.stored.job.kubernetes.as_ref();
         if let Some((folder, pods)) = folder.as_ref().zip(pods)
-            && (pods.volume.is_none() || !folder.starts_with(VOLUME))
+            && (pods.volume.is_none() || !folder.starts_with(VOLUME) || !is_plain(folder))
         {
             return Err(Refusal::Invalid(format!(
                 "{} would go with the master's pod; name a folder under {VOLUME}, where the job's \

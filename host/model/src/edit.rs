@@ -84,7 +84,18 @@ impl Amendment {
         self.shares.iter().any(|it| it.trainer == id.trainer && it.pushes.contains(&id.sequence))
     }
 
+    /// Whether this push is from one of its trainers, or from an earlier incarnation of one.
+    pub fn supersedes(&self, id: PushId) -> bool {
+        let is_of = |it: &Amend| it.trainer.id == id.trainer.id && id.trainer <= it.trainer;
+        self.shares.iter().any(is_of)
+    }
+
     pub fn dropped(&self) -> impl Iterator<Item = &Parameter> {
         self.shares.iter().filter_map(|share| share.dropped.as_ref())
     }
+}
+
+impl Action {
+    /// The highest count that [`Self::SetUpdates`] can set, which leaves room to count on.
+    pub const MAX_UPDATES: u64 = 1 << 53;
 }

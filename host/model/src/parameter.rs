@@ -84,6 +84,13 @@ impl TryFrom<Unchecked> for Parameter {
     }
 }
 
+/// How a message names a parameter, apart from any that had its name before or has it later.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ParameterRef {
+    pub id: ParameterId,
+    pub generation: u64,
+}
+
 impl Parameter {
     pub fn check_name(name: &str) -> Result<(), Refusal> {
         // safetensors keeps `__metadata__` for itself, so a tensor of that name has no export.
@@ -187,6 +194,11 @@ impl Parameter {
 
     pub fn generation(&self) -> u64 {
         self.generation
+    }
+
+    #[doc(hidden)]
+    pub fn reference(&self) -> ParameterRef {
+        ParameterRef { id: self.id(), generation: self.generation }
     }
 
     /// All that its creators must agree on, in words.

@@ -2,17 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ParameterId, ShardId, Slot, Tuning};
+use crate::{ParameterRef, ShardId, Slot, Tuning};
 
 /// Each changes nothing. `step` is that of a sync trainer, as in a pull.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Query {
     /// The answer is [`Answer::Count`], with the rows or slices that these shards store.
-    Count(ParameterId, Vec<ShardId>),
+    Count(ParameterRef, Vec<ShardId>),
     /// The answer is [`Answer::Keys`], with those of the keys that are stored.
-    Stored { parameter: ParameterId, step: u64, keys: Vec<(ShardId, Vec<u64>)> },
+    Stored { parameter: ParameterRef, step: u64, keys: Vec<(ShardId, Vec<u64>)> },
     /// The answer is a [`Page`]. A shard's first page is `from` 0.
-    Scan { parameter: ParameterId, step: u64, shard: ShardId, from: u64, columns: Columns },
+    Scan { parameter: ParameterRef, step: u64, shard: ShardId, from: u64, columns: Columns },
     /// Checks a tuning of the optimizer with this name. The answer is [`Answer::Optimizer`].
     Optimizer(String, Tuning),
 }

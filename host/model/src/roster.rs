@@ -23,6 +23,8 @@ pub enum Request {
     Revision,
     /// The answer is the generation that a parameter of this name has, or would get.
     Generation(String),
+    /// The answer is the generation after the one of this name that was dropped in this step, or 0.
+    JustDropped(String),
     /// The answer is [`Reply::Parameters`].
     Parameters,
     /// No later step waits for this trainer.
@@ -101,6 +103,8 @@ pub struct Review {
     pub step: u64,
     /// The steps that each trainer has ended. It is empty in sync mode.
     pub trainers: Vec<u64>,
+    /// The amendments that any shard may have.
+    pub amendments: u64,
     /// The parameters that the checkpoint lacked, and those of its own that nobody has opened.
     pub new: Vec<String>,
     pub unused: Vec<String>,

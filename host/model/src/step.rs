@@ -54,4 +54,25 @@ pub struct Position {
     /// The [amendments](crate::Amendment) that the model has had.
     #[serde(default)]
     pub amendments: u64,
+    /// The last time that each name was dropped.
+    #[serde(default)]
+    pub dropped: BTreeMap<String, Dropped>,
+}
+
+/// A parameter that a trainer has removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dropped {
+    /// The parameter's own.
+    pub generation: u64,
+    /// The job's.
+    pub step: u64,
+}
+
+impl Position {
+    /// Whether a trainer has ended a step since, if the job is at `step` and its `trainers` at theirs.
+    /// Outside sync mode, the trainers of a resumed job can begin at different steps.
+    pub fn is_before(&self, step: u64, trainers: &[u64]) -> bool {
+        let starts = self.trainers.iter().chain(std::iter::repeat(&self.step));
+        step > self.step || trainers.iter().zip(starts).any(|(ended, start)| ended > start)
+    }
 }

@@ -14,8 +14,8 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use sateen_model::{
-    Action, Closing, Mode, Parameter, ParameterId, Part, Position, Purpose, Refusal, Reply, Report,
-    Request, ServerId, ShardId, Sharding, Stamp, Standing,
+    Action, Closing, Mode, Parameter, ParameterId, ParameterRef, Part, Position, Purpose, Refusal,
+    Reply, Report, Request, ServerId, ShardId, Sharding, Stamp, Standing,
 };
 
 use crate::log::Log;
@@ -111,6 +111,13 @@ impl Holdings {
         self.schemas.get(id)
     }
 
+    /// As [`Self::schema`], but not of a later parameter that has taken the name.
+    pub fn schema_of(&self, named: ParameterRef) -> Result<Arc<Schema>, Refusal> {
+        let schema = self.schemas.get(named.id)?;
+        let is_later = schema.parameter.generation() > named.generation;
+        if is_later { Err(crate::schema::dropped(&schema.parameter)) } else { Ok(schema) }
+    }
+
     fn shard(&self, id: ShardId) -> Result<&Replica<Shard>, Refusal> {
         let unknown = || Refusal::Invalid(format!("the job has no shard {id}"));
         self.shards.get(id.0 as usize).ok_or_else(unknown)
@@ -187,7 +194,10 @@ impl Holdings {
         let is_possible = match purpose.edit().map(|edit| &edit.action) {
             Some(Action::Assign) => true,
             Some(Action::Delete) => parameter.is_table(),
-            None | Some(Action::SetSlot(_) | Action::SetUpdates(_)) => parameter.is_trained(),
+            Some(&Action::SetUpdates(count)) => {
+                parameter.is_trained() && count <= Action::MAX_UPDATES
+            }
+            None | Some(Action::SetSlot(_)) => parameter.is_trained(),
         };
         match () {
             () if !is_possible => Err(parameter.invalid("it cannot be changed in this way")),

@@ -77,12 +77,14 @@ impl Roster {
         let queues = start.pieces.iter().map(|(name, it)| (name.clone(), Queue::new(it.clone())));
         let mut barrier = Barrier::new(mode, trainers, start.step);
         barrier.amendments = start.amendments;
+        let mut catalog = Catalog::default();
+        catalog.dropped.clone_from(&start.dropped);
         let shared = Shared {
             barrier,
             queues: queues.collect(),
             initialized: BTreeSet::new(),
             switch: None,
-            catalog: Catalog::default(),
+            catalog,
             first_step: start.first_step,
             notes: start.notes.clone(),
             has_noted_pieces: false,
@@ -100,7 +102,7 @@ impl Roster {
 
     /// For shards that begin with these parameters. If the job `is_resumed`, an earlier run made them.
     pub(crate) fn with_stored(mut self, stored: Vec<Parameter>, is_resumed: bool) -> Self {
-        self.shared.catalog = Catalog::new(stored, is_resumed);
+        self.shared.catalog = self.shared.catalog.with_stored(stored, is_resumed);
         self
     }
 
@@ -145,8 +147,9 @@ impl Roster {
         let Some(closing) = barrier.applied(key) else { return false };
         queues.values_mut().for_each(|queue| queue.applied(barrier.step()));
         if let Some(amendment) = closing.amendment {
-            for parameter in amendment.dropped().filter(|it| catalog.remove(it)) {
+            for parameter in amendment.dropped().filter(|it| catalog.remove(it, closing.step)) {
                 initialized.remove(&parameter.id());
+                barrier.forget_pushes(parameter.id());
             }
             self.upheavals += 1;
         }
@@ -173,7 +176,7 @@ impl Roster {
 
     /// Where the job stands, once it has come to the hold.
     pub(crate) fn reached(&self, hold: HoldId) -> Result<Option<Position>, Refusal> {
-        let Shared { barrier, queues, first_step, notes, .. } = &self.shared;
+        let Shared { barrier, queues, first_step, notes, catalog, .. } = &self.shared;
         let position = || Position {
             step: barrier.step(),
             trainers: barrier.ended(),
@@ -181,6 +184,7 @@ impl Roster {
             first_step: *first_step,
             notes: notes.clone(),
             amendments: barrier.amendments,
+            dropped: catalog.dropped.clone(),
         };
         let step = *self.holds.get(&hold).ok_or(Refusal::StaleMap)?;
         Ok((barrier.step() >= step && !barrier.is_amending()).then(position))
@@ -224,6 +228,9 @@ impl Roster {
             Request::Parameters => return Ok((false, Some(Reply::Parameters(catalog.list())))),
             Request::Generation(name) => {
                 return Ok((false, Some(Reply::Step(catalog.generation(name)))));
+            }
+            Request::JustDropped(name) => {
+                return Ok((false, Some(Reply::Step(catalog.just_dropped(name, barrier.step())))));
             }
             Request::Revision => {
                 let reply = barrier.closing.is_none().then(|| Reply::Step(barrier.revision()));

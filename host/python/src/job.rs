@@ -25,6 +25,9 @@ use crate::store::Store;
 type PlainSlots<'py> =
     (u64, Bound<'py, PyArray1<u64>>, BTreeMap<String, Bound<'py, PyArray1<f32>>>);
 
+/// A buffer's type, and the shape.
+type PlainTensor = (Option<String>, Vec<u64>);
+
 /// With the edits and gradients that an interrupted step has left.
 #[pyclass(frozen, module = "sateen._native")]
 pub(crate) struct Job(Unforked<client::Job>, Mutex<(VecDeque<Edit>, VecDeque<Gradient>)>);
@@ -113,9 +116,9 @@ impl Job {
         Ok(tables.map(|it| (it.name().to_owned(), it.dim(), Table::new(it))).collect())
     }
 
-    fn tensors(&self, py: Python<'_>) -> PyResult<BTreeMap<String, Option<String>>> {
+    fn tensors(&self, py: Python<'_>) -> PyResult<BTreeMap<String, PlainTensor>> {
         let tensors = self.0.call(py, client::Job::tensors)?.into_iter();
-        Ok(tensors.map(|(name, element)| (name, element.map(Element::name))).collect())
+        Ok(tensors.map(|(name, it)| (name, (it.buffer.map(Element::name), it.shape))).collect())
     }
 
     fn drop(&self, py: Python<'_>, name: &str) -> PyResult<()> {

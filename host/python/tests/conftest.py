@@ -23,9 +23,10 @@ def join(monkeypatch):
     """Starts a job of idle trainers, and connects this process as the first."""
     joined = []
 
-    def join(*settings, servers=2, trainers=1):
+    def join(*settings, servers=2, trainers=1, flags=()):
         workers = harness.group("workers", None, trainers)
-        harness.start(*(settings or [harness.SGD]), f"servers.instances = {servers}", workers)
+        lines = *(settings or [harness.SGD]), f"servers.instances = {servers}", workers
+        harness.start(*lines, flags=flags)
         harness.until("the job to start", lambda: harness.status()["state"] != "starting")
         place = {"JOB": harness.NAME, "GROUP": "workers", "INSTANCE": 0, "INSTANCES": trainers}
         for name, value in place.items():

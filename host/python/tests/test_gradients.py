@@ -220,12 +220,33 @@ def test_a_closure_gives_the_gradient(job, style):
     compare(job, style, script)
 
 
+def test_a_step_that_raises_leaves_the_gradient_to_be_discarded(job, style):
+    def script(side):
+        with pytest.raises(ZeroDivisionError):
+            side.optimizer.step(lambda: (side.backward(0), 1 / 0))
+        side.train(1)
+
+    compare(job, style, script)
+
+
+def test_a_penalty_on_the_weight_includes_new_rows(job):
+    embedding = sateen.torch.Embedding(job, "t", 2, sparse=True)
+    rows = embedding(tensor([70, 9]))
+    assert_same(embedding.weight.norm(), rows.norm())
+
+
 def by_a_loop(model, is_trained):
     for parameter in model.parameters():
         parameter.requires_grad = is_trained
 
 
-@pytest.mark.parametrize("freeze", [nn.Module.requires_grad_, by_a_loop])
+def by_type(model, is_trained):
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.weight.requires_grad = is_trained
+
+
+@pytest.mark.parametrize("freeze", [nn.Module.requires_grad_, by_a_loop, by_type])
 def test_freezing_reaches_the_rows(job, style, freeze):
     def script(side):
         freeze(side.model, False)
@@ -278,7 +299,10 @@ def test_what_cannot_be_right_says_what_to_do(job):
         (lambda: nn.init.xavier_uniform_(weight), "`init` and `scale`"),
         (lambda: nn.init.normal_(weight), "`init` and `scale`"),
         (lambda: weight.data.mul_(2), "`init` and `scale`"),
-        (lambda: weight.data.copy_(torch.zeros_like(weight)), "`init` and `scale`"),
+        (lambda: weight.data.copy_(weight / 2), "`deepcopy`"),
+        (lambda: embedding.num_embeddings, "table.scan()"),
+        (lambda: setattr(embedding, "weight", (_ := nn.Linear(2, 3)).weight), "be tied"),
+        (lambda: embedding.state_dict()["weight"].mul_(2), "weight.data[ids] = rows"),
         (lambda: weight.data[3].zero_(), "weight.data[ids] = rows"),
         (lambda: weight.data[:, 0].zero_(), "weight.data[ids] = rows"),
         (lambda: weight.grad.add_(torch.randn(weight.shape)), "randn_like"),

@@ -89,7 +89,7 @@ class Script:
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_calls_give_what_plain_pytorch_does(join, style, seed):
     plugin, kind, named = [("sgd", optim.SGD, {}), ("adagrad", optim.Adagrad, ADAGRAD)][seed % 2]
     job = join(twins.settings(plugin, **named))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -117,6 +118,31 @@ def test_what_a_program_does_at_its_start_does_not_undo_training(style):
     (ours,) = restarting(with_its_own_ways, twins.settings(), argument=style)
     assert Path("killed").exists()
     assert_same(ours, with_its_own_ways(None, style))
+
+
+def with_mishaps(job, argument=None):
+    """It has a buffer that grows, a second model on its table, and an exit within a step."""
+    side = Side(job)
+    side.model.register_buffer("losses", torch.empty(0))
+    if Path("first.pt").exists() and job:
+        twins.empty(job).load_state_dict(torch.load("first.pt"), strict=False)
+    for step in range(job.current_step if job else 0, 6):
+        side.optimizer.zero_grad()
+        loss = twins.loss(side.model, step)
+        if job and step == 4 and once("exited"):
+            sys.exit(1)
+        side.model.losses = torch.cat([side.model.losses, loss.detach().view(1)])
+        loss.backward()
+        side.step()
+        if step == 0:
+            torch.save(side.model.state_dict(), "first.pt")
+    return twins.values(side.model)
+
+
+def test_a_restart_keeps_a_grown_buffer_and_nothing_of_an_open_step_or_a_second_model():
+    (ours,) = restarting(with_mishaps, twins.settings(), argument=0)
+    assert Path("exited").exists()
+    assert_same(ours, with_mishaps(None))
 
 
 def in_pieces(job, argument=None):

@@ -100,3 +100,50 @@ def assigns(job):
 
 def test_of_trainers_that_assign_a_row_the_first_wins():
     assert run(assigns, SGD, servers=2, trainers=2) == [{1: [1], 10: [1], 11: [2]}] * 2
+
+
+def test_a_handle_of_a_dropped_table_never_reads_its_successor(job):
+    job.table("t", 4).assign([1], [[1, 2, 3, 4]])
+    job.step()
+    with sateen.connect(NAME) as reader:
+        old = reader.table("t", 4)
+        job.drop("t")
+        job.table("t", 4).assign([1], [[5, 6, 7, 8]])
+        job.step()
+        for call in [lambda: old.pull([1]), lambda: scanned(old), lambda: old.contains([1])]:
+            with refused("table `t`", "dropped"):
+                call()
+
+
+def test_a_drop_is_saved_without_a_step_and_a_resumed_program_can_repeat_it(join):
+    def renews(job):
+        job.drop("gone")
+        job.drop("t")
+        return job.table("t", 1)
+
+    def connected(*flags):
+        return join(SGD, 'checkpoint.dir = "saved"', flags=flags)
+
+    with connected() as job:
+        job.table("gone", 3)
+        job.table("t", 2).push([1], [[1, 1]])
+        job.step()
+    command("stop", NAME)
+    with connected("--resume", "saved") as job:
+        renews(job).warm_start([5], [[7]])
+    command("stop", NAME)
+    with connected("--resume", "saved") as job:
+        assert scanned(renews(job)) == {5: [7]}
+        job.drop("t")
+        assert job.tables() == {}
+
+
+def test_a_new_table_counts_no_update_of_the_one_that_had_its_name(join):
+    job = join('optimizers.default = { plugin = "adam", params = { lr = 1 } }')
+    job.table("t", 1).push([1], [[1]])
+    job.drop("t")
+    table = job.table("t", 1)
+    job.step()
+    table.push([1], [[1]])
+    job.step()
+    assert table.pull([1]).item() == pytest.approx(-1)

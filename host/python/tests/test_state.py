@@ -2,11 +2,12 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
 import twins
-from harness import NAME, refused, run
+from harness import ASYNC, NAME, refused, run, until
 from torch import nn, optim, tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from twins import STYLES, Side, assert_same, compare
@@ -43,7 +44,7 @@ def test_a_state_that_is_loaded_again_is_the_model_for_all(job, style, keep):
         assert str(side.model.load_state_dict(best)) == "<All keys matched successfully>"
         if side.job:
             with sateen.connect(NAME) as reader:
-                assert_same(twins.values(twins.model(reader)), twins.values(side.model))
+                assert_same(twins.values(twins.empty(reader)), twins.values(side.model))
         restored = twins.values(side.model)
         side.train(4)
         return restored
@@ -75,21 +76,78 @@ def test_before_training_stored_rows_win(job):
     embedding = sateen.torch.Embedding(job, "t", 1)
     embedding.load_state_dict({})
     embedding.load_state_dict({"weight": torch.ones(1, 1)})
-    embedding.load_state_dict({"weight": torch.full((2, 1), 5.0)})
+    with pytest.warns(match="has other rows"):
+        embedding.load_state_dict({"weight": torch.full((2, 1), 5.0)})
     assert embedding(tensor([0, 1])).tolist() == [[1], [5]]
 
 
 def test_a_state_for_a_second_model_leaves_the_trained_one_alone(job, style):
     def script(side):
+        target = twins.empty(side.job)
+        target.load_state_dict(side.model.state_dict())
         side.train(0)
-        best = copy.deepcopy(side.model.state_dict())
+        best = {name: it.clone() for name, it in side.model.state_dict().items()}
         side.train(1)
-        second = twins.model(side.job)
+        second = twins.empty(side.job)
         second.load_state_dict(best)
         side.train(2)
-        return twins.values(second)
+        return twins.values(second), twins.values(target)
 
     compare(job, style, script)
+
+
+def test_a_state_that_was_not_copied_moves_on_with_the_model(job, style):
+    def script(side):
+        side.train(0)
+        state = side.model.state_dict()
+        side.train(1)
+        side.model.load_state_dict(state)
+
+    compare(job, style, script)
+
+
+def test_a_frozen_module_on_the_same_table_is_restored_with_the_model(job):
+    side = Side(job)
+    side.model.frozen = sateen.torch.Embedding(job, "users", twins.DIM, freeze=True)
+    side.train(0)
+    best = copy.deepcopy(side.model.state_dict())
+    side.train(1)
+    side.model.load_state_dict(best)
+    assert_same(side.model.state_dict(), best)
+
+
+def test_an_evaluator_that_loads_a_state_gets_that_model_and_changes_nothing(job):
+    side = Side(job)
+    side.train(0)
+    best = {name: it.clone() for name, it in side.model.state_dict().items()}
+    side.model.users.table.delete([1])
+    side.train(1)
+    with sateen.connect(NAME) as reader:
+        model = twins.empty(reader).eval()
+        model(tensor([1]))
+        model.load_state_dict(best)
+        assert_same(dict(model.state_dict()), best)
+    assert not side.model.users.table.contains([1]).any()
+
+
+def restores_over_another(job):
+    side = Side(job, "served")
+    side.train(0)
+    if job.instance == 1:
+        until("the state to be kept", Path("kept").exists)
+        side.train(1, 2)
+        return job.finish()
+    best = copy.deepcopy(side.model.state_dict())
+    Path("kept").touch()
+    until("the other trainer", Path("workers-1.result").exists)
+    side.model.load_state_dict(best)
+    side.optimizer.pull()
+    return assert_same(dict(side.model.state_dict()), dict(best))
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_restore_in_async_mode_also_undoes_what_others_have_trained():
+    run(restores_over_another, twins.settings(), ASYNC, trainers=2)
 
 
 def test_an_optimizers_state_goes_back_with_the_model(join, style):
@@ -110,7 +168,7 @@ def test_an_optimizers_state_goes_back_with_the_model(join, style):
 def test_training_goes_on_from_the_states_of_plain_pytorch(join, style):
     job, plain = join(twins.settings("adagrad", eps=1e-4)), Side(kind=optim.Adagrad, eps=1e-4)
     plain.train(0, 1)
-    model = twins.Model(sateen.torch.Embedding(job, "users", twins.DIM))
+    model = twins.empty(job)
     model.load_state_dict(plain.model.state_dict())
     ours = Side(job, style, optim.Adagrad, eps=1e-4, given=model)
     ours.optimizer.load_state_dict(copy.deepcopy(plain.optimizer.state_dict()))
@@ -145,6 +203,21 @@ def test_weights_can_be_averaged(job, style, named):
             side.train(number)
             averaged.update_parameters(side.model)
         return twins.values(averaged.module)
+
+    compare(job, style, script)
+
+
+def test_a_copy_can_be_averaged_by_hand_and_loaded(job, style):
+    def script(side):
+        first, second = copy.deepcopy(side.model), copy.deepcopy(side.model)
+        side.train(0, 1)
+        with torch.no_grad():
+            for own, new in zip(first.parameters(), side.model.parameters(), strict=True):
+                own.mul_(0.5).add_(new, alpha=0.5)
+        for own, new in zip(*(it.state_dict().values() for it in (second, first)), strict=True):
+            if own.is_floating_point():
+                own.copy_(0.5 * own + 0.5 * new)
+        side.model.load_state_dict(second.state_dict())
 
     compare(job, style, script)
 

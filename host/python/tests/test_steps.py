@@ -109,6 +109,50 @@ def test_the_rows_rate_keeps_its_ratio_to_that_of_a_local_optimizer(job):
     assert embedding(tensor([1])).item() == pytest.approx(-0.05)
 
 
+@pytest.mark.parametrize("own", [{"lr": 1.0}, {"lr": 0.0}, {"maximize": True}])
+def test_the_rows_follow_a_group_of_their_own(job, own):
+    def script(side):
+        groups = (
+            {"params": side.model.users.parameters(), **own},
+            {"params": side.model.top.parameters()},
+        )
+        side.optimizer = optim.SGD(groups, twins.RATE)
+        side.train(0, 1)
+
+    compare(job, "local", script)
+
+
+def test_a_decay_that_the_rows_do_not_get_is_pointed_out(job):
+    with pytest.warns(match="get no `weight_decay`"):
+        Side(job, weight_decay=0.5).train(0)
+
+
+def test_a_new_layer_begins_with_its_own_values(job):
+    def script(side):
+        side.train(0)
+        torch.manual_seed(2)
+        side.model.top[1] = nn.Linear(twins.DIM, 1)
+        side.optimizer = Side(side.job, "served", given=side.model).optimizer
+        side.train(1)
+
+    compare(job, "served", script)
+
+
+def normalizes_first(job):
+    embedding, norm = sateen.torch.Embedding(job, "t", 1), nn.BatchNorm1d(1)
+    model = nn.ModuleList([embedding, norm])
+    optimizer = optim.SGD(model.parameters(), twins.RATE)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (norm(torch.rand(4, 1) + job.instance) * embedding(torch.arange(4))).sum().backward()
+        optimizer.step()
+    return job.current_step, norm.num_batches_tracked.item()
+
+
+def test_a_step_that_is_left_out_ends_before_the_next_batch():
+    assert run(normalizes_first, twins.settings(), trainers=2) == [(3, 3)] * 2
+
+
 def disagree(job):
     embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
     optimizer = sateen.torch.Optimizer(job, embedding)
@@ -232,9 +276,19 @@ def test_several_local_optimizers_share_a_step_and_a_new_one_has_no_state(join):
     assert job.current_step == 6
 
 
+def test_clearing_a_local_optimizers_state_clears_that_of_the_rows(join):
+    def script(side):
+        for _ in range(2):
+            side.train(0, 0)
+            side.optimizer.state.clear()
+
+    compare(join(twins.settings(momentum=0.9)), "local", script, momentum=0.9)
+
+
 def test_two_optimizers_cannot_take_turns_on_one_name(job):
     models = nn.Linear(1, 1), nn.Linear(1, 1)
-    optimizers = [sateen.torch.Optimizer(job, it) for it in models]
+    with pytest.warns(match="another Optimizer has"):
+        optimizers = [sateen.torch.Optimizer(job, it) for it in models]
     for model, optimizer in zip(models, optimizers, strict=True):
         model(torch.ones(1)).backward()
         optimizer.step()
@@ -277,6 +331,10 @@ def under_ddp(job, style):
     for number in range(4):
         optimizer.zero_grad()
         twins.loss(model, 2 * number + job.instance).backward()
+        if number % 2:
+            with refused("under DDP", "`clip_grad_norm_`"):
+                model.module.users.weight.grad.norm()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         served or job.step()
     torch.distributed.destroy_process_group()
@@ -290,5 +348,7 @@ def test_a_model_under_ddp_trains_and_keeps_its_names(style, monkeypatch):
     for number in range(4):
         plain.optimizer.zero_grad()
         (sum(twins.loss(plain.model, 2 * number + it) for it in range(2)) / 2).backward()
+        if number % 2:
+            nn.utils.clip_grad_norm_(plain.model.parameters(), 0.1)
         plain.step()
     assert_same(twins.exported("saved"), twins.values(plain.model))

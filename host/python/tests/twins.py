@@ -40,6 +40,11 @@ def model(job=None, **options):
         return Model(make(torch.randn(IDS, DIM), freeze=False, **options))
 
 
+def empty(job=None):
+    """A model that stores no rows."""
+    return Model(sateen.torch.Embedding(job, "users", DIM) if job else nn.Embedding(IDS, DIM))
+
+
 def batch(number):
     generator = torch.Generator().manual_seed(number)
     return torch.randint(IDS, (8,), generator=generator), torch.randn(8, generator=generator)

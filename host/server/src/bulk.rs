@@ -34,7 +34,7 @@ impl State {
     /// Waits until the parcel's shards are served.
     async fn schema_of(&self, parcel: &Parcel) -> Result<Arc<Schema>, Refusal> {
         self.serving(parcel.parts.iter().map(|part| part.shard)).await?;
-        self.holdings().schema(parcel.parameter)
+        self.holdings().schema_of(parcel.parameter)
     }
 
     pub(crate) fn tell_if_full(&self, refusal: &Refusal) {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use sateen_model::{Batch, Optimizer, Settings, Tuning, Updated};
-use sateen_sandbox::OptimizerPlugin;
+use sateen_sandbox::{ConfigureError, OptimizerPlugin};
 use sateen_spec::suggest;
 
 /// The tuned instances that a thread keeps of one version. A model can have as many groups of
@@ -27,10 +27,12 @@ pub(crate) struct Tunable {
 
 struct Tuned {
     tuning: Tuning,
-    /// With the batch's column for each of its own. The error says why the plugin refuses the values.
-    instance: Result<(sateen_sandbox::Optimizer, Vec<usize>), String>,
+    instance: Instance,
     used: u64,
 }
+
+/// With the batch's column for each of its own. The error says why the plugin refuses the values.
+type Instance = Result<(sateen_sandbox::Optimizer, Vec<usize>), String>;
 
 impl Tunable {
     pub(crate) fn new(
@@ -41,16 +43,20 @@ impl Tunable {
         Self { plugin, settings, own, tuned: Vec::new(), step: 0, columns: Vec::new() }
     }
 
-    /// It leaves out what the plugin has no parameter for, as after a swap.
-    fn configure(
-        &self,
-        tuning: &Tuning,
-    ) -> Result<(sateen_sandbox::Optimizer, Vec<usize>), String> {
+    /// It leaves out what the plugin has no parameter for, as after a swap. The outer error is a fault.
+    fn configure(&self, tuning: &Tuning) -> Result<Instance, String> {
         let mut settings = self.settings.clone();
         for (name, own) in &mut settings {
             tuning.get(name).and_then(|it| own.tuned(it)).into_iter().for_each(|it| *own = it);
         }
-        let instance = self.plugin.configure(&settings).map_err(|error| error.to_string())?;
+        match self.plugin.configure(&settings) {
+            Ok(instance) => Ok(self.with_columns(instance, tuning)),
+            Err(ConfigureError::Fault(fault)) => Err(fault.to_string()),
+            Err(refusal) => Ok(Err(refusal.to_string())),
+        }
+    }
+
+    fn with_columns(&self, instance: sateen_sandbox::Optimizer, tuning: &Tuning) -> Instance {
         let mut columns = vec![0];
         for slot in instance.slots() {
             let place = self.own.slots().iter().position(|own| own.is_like(slot));
@@ -65,26 +71,24 @@ impl Tunable {
         Ok((instance, columns))
     }
 
-    fn place_of(&mut self, tuning: &Tuning) -> usize {
-        let place = self.tuned.iter().position(|it| it.tuning == *tuning).unwrap_or_else(|| {
-            // A schedule has other values in each step, and never returns to the old ones.
-            self.tuned.retain(|it| it.used + 1 >= self.step);
-            self.tuned.truncate(MAX_INSTANCES - 1);
-            self.tuned.insert(
-                0,
-                Tuned { tuning: tuning.clone(), instance: self.configure(tuning), used: 0 },
-            );
-            0
-        });
-        self.tuned[place].used = self.step;
-        place
+    fn place_of(&mut self, tuning: &Tuning) -> Result<usize, String> {
+        if let Some(place) = self.tuned.iter().position(|it| it.tuning == *tuning) {
+            self.tuned[place].used = self.step;
+            return Ok(place);
+        }
+        // A schedule has other values in each step, and never returns to the old ones.
+        self.tuned.retain(|it| it.used + 1 >= self.step);
+        self.tuned.truncate(MAX_INSTANCES - 1);
+        let instance = self.configure(tuning)?;
+        self.tuned.insert(0, Tuned { tuning: tuning.clone(), instance, used: self.step });
+        Ok(0)
     }
 }
 
 impl Optimizer for Tunable {
     fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String> {
         self.step = self.step.max(batch.step);
-        let place = batch.tuning.map(|tuning| self.place_of(tuning));
+        let place = batch.tuning.map(|tuning| self.place_of(tuning)).transpose()?;
         // A trainer has its values checked first. So they are refused here only if a swap has come
         // between, and then the swap's values stand.
         let Some(Ok((instance, places))) = place.map(|place| &mut self.tuned[place].instance)
@@ -116,7 +120,7 @@ impl Optimizer for Tunable {
             }
         }
         if !tuning.is_empty() {
-            let place = self.place_of(tuning);
+            let place = self.place_of(tuning)?;
             self.tuned[place].instance.as_ref().map_err(String::clone)?;
         }
         Ok(self.settings.clone())

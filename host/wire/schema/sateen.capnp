@@ -51,6 +51,7 @@ struct Parcel {
   precision @3 :Precision;  # Of its values, or of those that answer it.
   bulk @4 :Data;  # All keys as UInt64, then all values, little-endian. One field is one allocation.
   purpose @5 :Data;  # Of a push. Absent for gradients without a tuning.
+  generation @6 :UInt64;  # Of the parameter.
 }
 
 struct Stamp {

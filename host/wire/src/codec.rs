@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use capnp::{Error, Result};
 use sateen_model::{
-    ContainerId, LaunchId, MAX_SHARDS, Mode, ParameterId, Part, Precision, Purpose, PushId,
-    ShardId, Stamp, Trainer, TrainerId,
+    ContainerId, LaunchId, MAX_SHARDS, Mode, ParameterId, ParameterRef, Part, Precision, Purpose,
+    PushId, ShardId, Stamp, Trainer, TrainerId,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -69,7 +69,8 @@ pub(crate) fn read_trainer(from: trainer::Reader<'_>) -> Trainer {
 
 pub(crate) fn write_parcel(mut to: parcel::Builder<'_>, parcel: &Parcel<&Part>) -> Result<()> {
     to.set_step(parcel.step);
-    to.set_parameter(parcel.parameter.0);
+    to.set_parameter(parcel.parameter.id.0);
+    to.set_generation(parcel.parameter.generation);
     to.set_precision(match parcel.precision {
         Precision::Float16 => sateen_capnp::Precision::Float16,
         Precision::Bfloat16 => sateen_capnp::Precision::Bfloat16,
@@ -125,7 +126,10 @@ pub(crate) fn read_parcel(from: parcel::Reader<'_>) -> Result<Parcel> {
     });
     Ok(Parcel {
         step: from.get_step(),
-        parameter: ParameterId(from.get_parameter()),
+        parameter: ParameterRef {
+            id: ParameterId(from.get_parameter()),
+            generation: from.get_generation(),
+        },
         precision,
         purpose: if from.has_purpose() { unpack(from.get_purpose()?)? } else { Purpose::default() },
         parts: parts.collect::<Result<_>>()?,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sateen_model::{
-    Level, Levels, Message, Mode, ParameterId, Part, Precision, Purpose, ShardMap, Trainer,
+    Level, Levels, Message, Mode, ParameterRef, Part, Precision, Purpose, ShardMap, Trainer,
 };
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub struct Parcel<P = Part> {
     /// In a sync trainer's pull, its step. A server that is behind that has been superseded.
     pub step: u64,
-    pub parameter: ParameterId,
+    pub parameter: ParameterRef,
     /// In which the values travel, or those that answer it.
     pub precision: Precision,
     /// Of a push.

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use sateen_model::{Cursor, Lineage, Parameter, Position, ShardId, Sharding, Slot};
+use sateen_model::{Cursor, Dropped, Lineage, Parameter, Position, ShardId, Sharding, Slot};
 use sateen_spec::{PluginUse, Plugins};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
@@ -40,6 +40,8 @@ pub struct Manifest {
     pub notes: BTreeMap<String, String>,
     #[serde(default)]
     pub amendments: u64,
+    #[serde(default)]
+    pub dropped: BTreeMap<String, Dropped>,
     pub seed: u64,
     /// Those that ran.
     #[serde(flatten)]
@@ -112,6 +114,7 @@ impl Manifest {
             first_step: self.first_step,
             notes: self.notes.clone(),
             amendments: self.amendments,
+            dropped: self.dropped.clone(),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Answers what clients ask about the stored keys and the optimizers.
 
-use sateen_model::{Answer, ParameterId, Query, Refusal, ShardId, Tuning};
+use sateen_model::{Answer, ParameterRef, Query, Refusal, ShardId, Tuning};
 
 use super::Holdings;
 use crate::Worker;
@@ -35,14 +35,14 @@ impl Holdings {
     fn read<T>(
         &self,
         shard: ShardId,
-        parameter: ParameterId,
+        parameter: ParameterRef,
         step: u64,
         read: impl FnOnce(&mut Block) -> T,
     ) -> Result<T, Refusal> {
         let replica = self.shard(shard)?;
         let mut shard = replica.serve(replica.state.lock())?;
         shard.check_reached(step)?;
-        block(&mut shard.blocks, &*self.schema(parameter)?).map(read)
+        block(&mut shard.blocks, &*self.schema_of(parameter)?).map(read)
     }
 
     fn describe(

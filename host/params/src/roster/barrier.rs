@@ -243,6 +243,11 @@ impl Barrier {
         true
     }
 
+    /// A later parameter of the same name must not count an update for these.
+    pub(super) fn forget_pushes(&mut self, dropped: sateen_model::ParameterId) {
+        self.members.values_mut().for_each(|it| it.progress.pushed.retain(|&id| id != dropped));
+    }
+
     /// Returns the closing with this key, unless it is over already.
     pub(super) fn applied(&mut self, key: (u64, Option<u64>)) -> Option<Closing> {
         let closing = self.closing.take_if(|closing| closing.key() == key)?;

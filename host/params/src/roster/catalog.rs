@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sateen_model::{MAX_PARAMETERS, Parameter};
+use sateen_model::{Dropped, MAX_PARAMETERS, Parameter};
 use serde::{Deserialize, Serialize};
 
 /// A message names this many parameters, or pairs of them, and counts the rest.
@@ -15,17 +15,17 @@ pub(super) struct Catalog {
     is_resumed: bool,
     pub(super) new: BTreeSet<String>,
     pub(super) unused: BTreeSet<String>,
-    /// For each name that was dropped, the generation of the next parameter to take it.
-    dropped: BTreeMap<String, u64>,
+    /// The last time that each name was dropped.
+    pub(super) dropped: BTreeMap<String, Dropped>,
 }
 
 impl Catalog {
     /// `stored` are in the shards already. If the job `is_resumed`, an earlier run made them.
-    pub(super) fn new(stored: Vec<Parameter>, is_resumed: bool) -> Self {
+    pub(super) fn with_stored(self, stored: Vec<Parameter>, is_resumed: bool) -> Self {
         let all = BTreeMap::from_iter(stored.into_iter().map(|it| (it.name().to_owned(), it)));
         let unused = all.values().filter(|it| is_resumed && it.is_of_model());
         let unused = unused.map(|it| it.name().to_owned()).collect();
-        Self { all, is_resumed, unused, ..Self::default() }
+        Self { all, is_resumed, unused, ..self }
     }
 
     /// Returns whether that is news.
@@ -43,7 +43,7 @@ impl Catalog {
     }
 
     /// False if it has gone before.
-    pub(super) fn remove(&mut self, parameter: &Parameter) -> bool {
+    pub(super) fn remove(&mut self, parameter: &Parameter, step: u64) -> bool {
         let name = parameter.name();
         if self.get(name) != Some(parameter) {
             return false;
@@ -51,12 +51,19 @@ impl Catalog {
         self.all.remove(name);
         self.new.remove(name);
         self.unused.remove(name);
-        self.dropped.insert(name.into(), parameter.generation() + 1);
+        self.dropped.insert(name.into(), Dropped { generation: parameter.generation(), step });
         true
     }
 
     pub(super) fn generation(&self, name: &str) -> u64 {
-        self.get(name).map(Parameter::generation).or(self.dropped.get(name).copied()).unwrap_or(0)
+        let next = self.dropped.get(name).map(|it| it.generation.saturating_add(1));
+        self.get(name).map(Parameter::generation).or(next).unwrap_or(0)
+    }
+
+    /// As [`sateen_model::Request::JustDropped`] says.
+    pub(super) fn just_dropped(&self, name: &str, step: u64) -> u64 {
+        let dropped = self.dropped.get(name).filter(|it| it.step == step);
+        dropped.map_or(0, |it| it.generation.saturating_add(1))
     }
 
     pub(super) fn list(&self) -> Vec<Parameter> {

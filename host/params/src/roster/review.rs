@@ -26,6 +26,7 @@ impl Roster {
         Review {
             step: barrier.step(),
             trainers: barrier.ended(),
+            amendments: barrier.amendments.saturating_add(barrier.is_amending().into()),
             new: catalog.new.iter().cloned().collect(),
             unused: catalog.unused.iter().cloned().collect(),
             refusal: self.refusal.clone().or_else(at_the_end),

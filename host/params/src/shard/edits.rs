@@ -68,7 +68,8 @@ impl Shard {
 
     /// What every copy does, once it has the results of the amendment's edits.
     pub(super) fn end_amendment(&mut self, amendment: &Amendment, schemas: &Schemas) {
-        self.take_edits(Moment::Amendment, |id| amendment.includes(id));
+        // An amendment that was refused, or whose trainer died, may have left edits too.
+        self.take_edits(Moment::Amendment, |id| amendment.supersedes(id));
         amendment.dropped().for_each(|parameter| self.drop_parameter(parameter, schemas));
         self.amendments = amendment.number;
     }

@@ -76,14 +76,18 @@ fn position(case: &mut Case) -> Position {
         first_step,
         notes,
         amendments: case.number(),
+        dropped: [(case.text(), sateen_model::Dropped { generation: next, step })].into(),
     }
 }
 
 #[test]
 fn a_parcel_holds_no_more_than_was_sent() {
     check(1000, |case| {
-        let (step, parameter, precision) =
-            (case.number(), ParameterId(case.number()), precision(case));
+        let parameter = sateen_model::ParameterRef {
+            id: ParameterId(case.number()),
+            generation: case.number(),
+        };
+        let (step, precision) = (case.number(), precision(case));
         let parts = case.list(..4, |it| Part {
             shard: ShardId(it.number() as u32),
             index: it.number() as u32,

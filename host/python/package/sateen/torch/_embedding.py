@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from sateen import _arguments
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Embedding(Rows):
+class Embedding(Rows, nn.Embedding):  # type: ignore[misc, override]
     """As `nn.Embedding`, but any 64-bit integer is an id.
 
     The rows are the table `name`, as in `Job.table`. The id `padding_idx` gets no gradient, and
@@ -30,7 +30,7 @@ class Embedding(Rows):
         return rows.view(*input.shape, self.embedding_dim)
 
 
-class EmbeddingBag(Rows):
+class EmbeddingBag(Rows, nn.EmbeddingBag):  # type: ignore[misc, override]
     """As `nn.EmbeddingBag`, with the differences of `Embedding`. An empty bag gives zeros."""
 
     def __init__(
@@ -46,6 +46,7 @@ class EmbeddingBag(Rows):
         scale: float = 0.01,
         padding_idx: int | None = None,
         freeze: bool = False,
+        sparse: bool = False,
         **options: "Unpack[TableOptions]",
     ) -> None:
         if mode not in ("sum", "mean", "max"):
@@ -59,6 +60,7 @@ class EmbeddingBag(Rows):
             scale=scale,
             padding_idx=padding_idx,
             freeze=freeze,
+            sparse=sparse,
             **options,
         )
         self.mode = mode

@@ -1,6 +1,5 @@
 """What `load_state_dict` does with an embedding's rows."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
@@ -12,12 +11,14 @@ from torch import Tensor, nn
 
 from sateen import _arguments
 from sateen._errors import InvalidError
+from sateen._parameters import Table
 from sateen.torch import _tensors
-from sateen.torch._sessions import _modules
+from sateen.torch._sessions import _modules, _optimizers
 from sateen.torch._sessions._reader import Reader
 from sateen.torch._sessions._served import Served
-from sateen.torch._sessions._session import Session
+from sateen.torch._sessions._session import Session, warm_start
 from sateen.torch._sessions._trainer import Trainer
+from sateen.torch._table._row_tensor import Fetched
 from sateen.torch._table._storage import Copy
 from sateen.torch._table._weight import Weight
 
@@ -48,9 +49,16 @@ def load(
     """False if the module needs rows, and `state` has none."""
     storage, rows = weight.home, state.get(f"{prefix}weight")
     has_ids = f"{prefix}ids" in state
-    how = _choose(weight, storage, about.get(RUN), has_ids) if isinstance(storage, Served) else None
+    roots = _modules.ancestors(module, prefix)
+    root, how = roots[0] if roots else module, None
+    if isinstance(storage, Served):
+        how = _choose(root, storage, about.get(RUN), has_ids)
     if rows is None:
         return how is _Load.WARM_START
+    if isinstance(rows, Fetched) and rows.origin and rows.origin() is storage:
+        # A state that was not copied has the model's own dense tensors, which have moved on.
+        if any(type(it) is not Weight for it in _tensors_of(root)):
+            return True
     if not isinstance(rows, Tensor) or rows.dim() != 2:
         raise InvalidError(f"{storage}: expected `{prefix}weight` to be a matrix")
     _arguments.check_count(len(rows), 0, storage)
@@ -60,53 +68,77 @@ def load(
         storage.write(ids, values, replaces=True)
         return True
 
-    session, then = storage.session, partial(_after_load, module, prefix)
+    session, then = storage.session, partial(_after_load, module, roots)
     if how is _Load.COPY:
         weight.home, weight.on_gradient, weight.grad = Copy(storage, ids, values), None, None
         then(partial(_leave, session))
     elif how is _Load.RESTORE and isinstance(session, Trainer):
         session.catch_up()
         session.edits.append(storage.table._native.replacement(ids.view(np.uint64), values.ravel()))
-        then(lambda _: session.commit())
+        then(session.commit)
     else:
-        storage.table.warm_start(ids, values)
+        # After a restart, and in an evaluator, a plain state is the one that training began with.
+        is_usual = not has_ids and (isinstance(session, Reader) or session.job._joined_at)
+        (Table.warm_start if is_usual else warm_start)(storage.table, ids, values)
         if isinstance(session, Trainer) and (restart := session.restart):
-            if RUN in about:
-                kept = "this trainer has joined a trained model, whose values win over a state"
-                warnings.warn(f"{storage}: {kept} that is loaded before a step", stacklevel=2)
             then(lambda _: restart.undo_changes())
         elif isinstance(session, Reader):
             session.expire()
     return True
 
 
-def _choose(weight: Weight, storage: Served, run: object, has_ids: bool) -> _Load:
+def _choose(root: nn.Module, storage: Served, run: object, has_ids: bool) -> _Load:
     session = storage.session
     is_of_run = run == session.job._native.run_id()
     if not isinstance(session, Trainer):
-        return _Load.COPY if is_of_run else _Load.WARM_START
+        has_read = isinstance(session, Reader) and session.has_read
+        return _Load.COPY if is_of_run or (has_ids and has_read) else _Load.WARM_START
     session.settle()
     trained = list(session.outbox.trained)
-    if storage in trained:
+    optimized = {id(it) for own in session.optimizers for it in _optimizers.parameters(own)}
+
+    def is_trained(model: nn.Module) -> bool:
+        return any(type(it) is Weight and it.home in trained for it in model.parameters())
+
+    def is_optimized(model: nn.Module) -> bool:
+        return is_trained(model) or any(id(it) in optimized for it in model.parameters())
+
+    if is_trained(root):
         return _Load.RESTORE
-    if not weight.optimizers and any(it.name == storage.name for it in trained):
+    has_rival = any(is_optimized(it) and _has_other(it, storage) for it in session.roots())
+    if has_rival and not is_optimized(root):
         return _Load.COPY if has_ids else _Load.WARM_START
-    has_run = storage.opened_after < session.steps_taken
-    return _Load.RESTORE if has_run or (is_of_run and session.optimizers) else _Load.WARM_START
+    was_trained = has_ids and storage.name in session.outbox.trained_tables
+    if storage.opened_after < session.steps_taken or (
+        is_optimized(root) and (is_of_run or was_trained)
+    ):
+        return _Load.RESTORE
+    return _Load.WARM_START
+
+
+def _has_other(model: nn.Module, storage: Served) -> bool:
+    """Whether it has another embedding on the same table."""
+    homes = (it.home for it in model.parameters() if type(it) is Weight)
+    return any(it is not storage and it.name == storage.name and type(it) is Served for it in homes)
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
 
 
 def _leave(session: Session, root: nn.Module) -> None:
-    session.models.forget({id(it) for it in (*root.parameters(), *root.buffers())})
+    session.models.forget(set(map(id, _tensors_of(root))))
 
 
-def _after_load(module: nn.Module, prefix: str, action: Callable[[nn.Module], None]) -> None:
-    """Runs `action` on the module whose `load_state_dict` was called, as that call ends."""
-    ancestors = _modules.ancestors(module, prefix)
-    for ancestor in ancestors:
-        if _run_waiting not in ancestor._load_state_dict_post_hooks.values():
-            ancestor.register_load_state_dict_post_hook(_run_waiting)
-        _waiting[ancestor] = action
-    if not ancestors:
+def _after_load(
+    module: nn.Module, roots: list[nn.Module], action: Callable[[nn.Module], None]
+) -> None:
+    """Runs `action` on the one of `roots` whose `load_state_dict` was called, as that call ends."""
+    for root in roots:
+        if _run_waiting not in root._load_state_dict_post_hooks.values():
+            root.register_load_state_dict_post_hook(_run_waiting)
+        _waiting[root] = action
+    if not roots:
         action(module)
 
 

@@ -32,7 +32,8 @@ class _Link:
         self._before = optimizer.register_step_pre_hook(self._before_step).id
         self._after = optimizer.register_step_post_hook(self._after_step).id
         self._is_stepping = False
-        self._has_stepped = False
+        self._states: dict[int, object] = {}
+        """What the optimizer's `state` had for each table when it was last stepped or loaded."""
         self._loaded: list[_native.Edits] = []
         optimizer.register_state_dict_pre_hook(lambda _: self._catch_up())
         optimizer.register_state_dict_post_hook(self._save, prepend=True)
@@ -48,7 +49,7 @@ class _Link:
     def _before_step(self, optimizer: Optimizer, arguments: Any, named: Any) -> _Call:
         weights, session = _optimizers.weights(optimizer), self.session
         # A subclass that calls its base's `step` gets the hooks twice.
-        if self._is_stepping and any(it.is_hidden for it in weights):
+        if self._is_stepping and _tensors.steps_under_way() > 1:
             return arguments, named
         self._is_stepping = True
         if isinstance(session, Trainer) and session.is_open:
@@ -59,10 +60,9 @@ class _Link:
 
         def shown(closure: Callable[[], Any]) -> Any:
             _hide(weights, is_hidden=False)
-            try:
-                return closure()
-            finally:
-                _hide(weights, is_hidden=True)
+            loss = closure()
+            _hide(weights, is_hidden=True)
+            return loss
 
         if callable(named.get("closure")):
             named = {**named, "closure": functools.partial(shown, named["closure"])}
@@ -93,15 +93,20 @@ class _Link:
                     continue
                 weight.optimizers.add(optimizer)
                 if not any(isinstance(it, _optimizers.Served) for it in weight.optimizers):
-                    # A new optimizer has no state, in PyTorch.
-                    if not self._has_stepped and storage in session.outbox.trained:
+                    # In PyTorch, an optimizer that is new or was cleared has no state.
+                    is_fresh = self._states.get(id(weight)) is not optimizer.state[weight]
+                    if is_fresh and storage in session.outbox.trained:
                         session.edits.append(_slots.replacement(session, storage.name, True, {}))
                     base = session.memory.first_rates.setdefault(storage.name, first)
+                    origins = base, optimizer.defaults
                     session.tuner.follow(
-                        storage.table._native.optimizer(), storage.name, base, group
+                        storage.table._native.optimizer(), storage.name, origins, group
                     )
                 session.outbox.hold(weight, optimizer)
-        self._has_stepped = True
+        self._note_states(optimizer)
+
+    def _note_states(self, optimizer: Optimizer) -> None:
+        self._states = {id(it): optimizer.state[it] for it in _optimizers.weights(optimizer)}
 
     def _catch_up(self) -> None:
         if self.session.is_open:
@@ -116,7 +121,7 @@ class _Link:
 
     def _after_load(self, optimizer: Optimizer) -> None:
         if self._loaded and isinstance(self.session, Trainer):
-            self._has_stepped = True
+            self._note_states(optimizer)
             self.session.edits += self._loaded
             self.session.commit()
 

@@ -131,6 +131,12 @@ class Optimizer(_optimizers.Served):
 
     def pull(self) -> None:
         """Gives the module the servers' current values. A trainer keeps what it has changed."""
+        for weight in _optimizers.weights(self):
+            if not isinstance(weight.home, Served):
+                raise InvalidError(
+                    f"{weight.home} has been given a state, and no longer follows the job; leave "
+                    "out `load_state_dict`, since a pull brings the buffers too"
+                )
         self._session.pull()
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,6 +202,8 @@ class Optimizer(_optimizers.Served):
             raise InvalidError(f"`{name}` was made under `inference_mode`; use `no_grad`")
         if not parameter.numel():
             return None
+        if isinstance(self._session, Trainer) and self._session.steps_taken:
+            self._session.models.drop_replaced(self._module, name, parameter)
         return self._session.models.serve(self._module, name, parameter, optimizer)
 
     def _gather(self, session: Trainer) -> Ending:

@@ -1,5 +1,6 @@
 """What `Embedding` and `EmbeddingBag` share: a table as a module with a `weight`."""
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,8 +13,11 @@ from sateen._errors import InvalidError
 from sateen._job import Init, Job, TableOptions
 from sateen._parameters import Table
 from sateen.torch import _loading, _tensors
+from sateen.torch._sessions import _modules
+from sateen.torch._sessions._reader import Reader
 from sateen.torch._sessions._served import Served, session_of
 from sateen.torch._sessions._trainer import Trainer
+from sateen.torch._table._row_tensor import Fetched
 from sateen.torch._table._weight import Weight
 from sateen.torch._tensors import Ids
 
@@ -24,7 +28,8 @@ _Self = TypeVar("_Self", bound="Rows")
 
 
 class Rows(nn.Module):
-    weight: nn.Parameter
+    padding_idx: int | None
+    weight: Tensor
     """It stands for the table among `parameters()`, and its `grad` for the rows' gradients."""
 
     def __init__(
@@ -38,9 +43,12 @@ class Rows(nn.Module):
         scale: float = 0.01,
         padding_idx: int | None = None,
         freeze: bool = False,
+        sparse: bool = False,
         **options: "Unpack[TableOptions]",
     ) -> None:
-        super().__init__()
+        # The base class in PyTorch would make a matrix. `sparse` has no effect, and DDP reads it.
+        nn.Module.__init__(self)
+        vars(self).update(max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False)
         session = session_of(job)
         self.padding_idx = None
         if padding_idx is not None:
@@ -62,6 +70,8 @@ class Rows(nn.Module):
         """Gives the ids 0, 1, 2 and on these rows, unless the table has theirs already."""
         if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
             raise _arguments.unexpected("`embeddings` to be a matrix", embeddings)
+        if (named.get("padding_idx") or 0) < 0:
+            named["padding_idx"] += len(embeddings)
         module = cls(job, name, embeddings.shape[1], freeze=freeze, **named)
         module.load_state_dict({"weight": embeddings})
         return module
@@ -76,6 +86,11 @@ class Rows(nn.Module):
     @property
     def embedding_dim(self) -> int:
         return self._weight.home.dim
+
+    @property
+    def num_embeddings(self) -> int:
+        """Only a table whose stored ids are 0, 1, 2 and on has such a number."""
+        return self._weight.detach().T.shape[1]
 
     @property
     def freeze(self) -> bool:
@@ -105,6 +120,11 @@ class Rows(nn.Module):
 
     def _ids(self, ids: object) -> Ids:
         storage = self._weight.home
+        if self.max_norm is not None or self.scale_grad_by_freq:
+            raise InvalidError(
+                f"{storage} has no `max_norm` or `scale_grad_by_freq`; apply `renorm` to its "
+                "output, or a hook to its weight's gradient"
+            )
         if torch._C._is_tracing():
             raise InvalidError(
                 f"{storage}: a trace would hold only this batch's rows; trace a plain model from "
@@ -115,22 +135,28 @@ class Rows(nn.Module):
     def _pull(self, ids: Ids, device: torch.device) -> Tensor:
         """A row for each id, on the module's device or else on `device`."""
         weight, refusal = self._weight, ""
-        storage, like = weight.home, weight.like
-        if (
-            self.training
-            and isinstance(storage, Served)
-            and not isinstance(storage.session, Trainer)
-        ):
+        like, session = weight.like, getattr(weight.home, "session", None)
+        if self.training and isinstance(session, Reader):
             refusal = (
                 "only a trainer can train it; set `trainer = true` in its group, or call `eval()`"
             )
         rows = weight.look_up(ids, self.padding_idx, refusal=refusal)
+        if self.training and isinstance(session, Trainer) and torch.is_grad_enabled():
+            session.is_mid_step = True
         return rows.to(device if like.is_cpu else like.device, like.dtype)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Another embedding's weight ties the two. A plain parameter gives the table rows."""
         own = self._parameters.get(name)
         if type(own) is Weight and param is not None and type(param) is not Weight:
+            if (
+                any(it is param for root in _modules.roots() for it in root.parameters())
+                and param.requires_grad
+            ):
+                raise InvalidError(
+                    f"{own.home} cannot be tied to another module's parameter; give that module "
+                    "the embedding's `weight`, or copy the values with `weight.data.copy_`"
+                )
             own.detach().copy_(param)
             own.requires_grad_(param.requires_grad)
         else:
@@ -148,7 +174,11 @@ class Rows(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = self._weight
         ids, rows = weight.home.stored()
-        destination[f"{prefix}weight"] = torch.from_numpy(rows)
+        tensor = torch.from_numpy(rows)
+        if isinstance(weight.home, Served):
+            tensor = fetched = tensor.as_subclass(Fetched)
+            fetched.origin = weakref.ref(weight.home)
+        destination[f"{prefix}weight"] = tensor
         destination[f"{prefix}ids"] = torch.from_numpy(ids)
         about = getattr(destination, "_metadata", {}).get(prefix[:-1])
         if about is not None and isinstance(weight.home, Served):

@@ -1,5 +1,7 @@
 """Tensors of any device and type, as the arrays that the client reads."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -36,6 +38,17 @@ def ids(tensor: object, owner: object, dim: int = 0) -> Ids:
         raise InvalidError(f"{owner}: expected ids of an integer type, got {tensor.dtype}")
     _arguments.check_count(tensor.numel(), dim, owner)
     return _arguments.ids(np.array(tensor.cpu().numpy(), order="C").ravel(), owner).view(np.int64)
+
+
+def callers(*modules: str) -> list[str]:
+    """The names of the functions of these modules that this thread is in."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [it.f_code.co_name for it in frames if it.f_globals.get("__name__") in modules]
+
+
+def steps_under_way() -> int:
+    """The optimizers' steps that this thread is in. No hook tells of one that has raised."""
+    return sum("wrapper" in it for it in callers("torch.optim.optimizer"))
 
 
 def uncompiled(function: _Function) -> _Function:

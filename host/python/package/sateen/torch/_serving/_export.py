@@ -13,6 +13,7 @@ from sateen.torch._serving import _exported
 from sateen.torch._serving._initial import Initial
 from sateen.torch._sessions import _modules
 from sateen.torch._sessions._modules import Place
+from sateen.torch._table._weight import Weight
 
 _Path = str | os.PathLike[str]
 
@@ -40,6 +41,7 @@ def load_export(
         name: (part, table)
         for name, part in _modules.parts(module)
         if isinstance(part, nn.Embedding | nn.EmbeddingBag)
+        and type(part.weight) is not Weight
         and f"{(table := tables.get(name, name))}.ids" in export
     }
     dense = _dense(module, [part for part, _ in lookups.values()])

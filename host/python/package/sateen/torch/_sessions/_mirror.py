@@ -85,6 +85,11 @@ class Mirror:
         checksum = _checksum(values)
         return None if checksum == self._agreed else Change(self, values, checksum)
 
+    def expire(self) -> None:
+        """Makes the tensor count as changed, since the servers' values may have moved on."""
+        if not self.is_large_and_still:
+            self._agreed = _UNSENT
+
     def agree(self, checksum: int) -> None:
         self._agreed, self._version = checksum, self._count()
 

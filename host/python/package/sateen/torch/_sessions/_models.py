@@ -1,6 +1,7 @@
 """The models that a process trains or evaluates, and which of their tensors the job has."""
 
 import itertools
+import warnings
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,8 +17,8 @@ from sateen.torch._sessions._mirror import Mirror, Role
 from sateen.torch._sessions._modules import Place
 from sateen.torch._table._weight import Weight
 
-Stored = Mapping[str, str | None]
-"""The job's dense tensors, with the type of each that it does not train."""
+Stored = Mapping[str, tuple[str | None, list[int]]]
+"""The job's dense tensors, with the type of each that it does not train, and the shape."""
 
 
 @dataclass(eq=False)
@@ -60,6 +61,11 @@ class Models:
             it.tensor.shape != it.shape for model in self._models for it in model.kept.values()
         )
 
+    def drop_replaced(self, root: nn.Module, name: str, parameter: Tensor) -> None:
+        """A layer that takes the place of a trained one begins with its own values."""
+        if (old := self._model(root).served.get(name)) and old.tensor is not parameter:
+            self._job._native.drop(name)
+
     def serve(self, root: nn.Module, name: str, parameter: Tensor, optimizer: str) -> Mirror:
         """Makes a parameter the job's dense tensor `name`. A new mirror must be pulled next."""
         _arguments.check_shape(parameter.shape, f"dense tensor `{name}`")
@@ -67,7 +73,7 @@ class Models:
         place = Place({name: parameter}, name, is_buffer=False)
         if job.is_trainer and not model.served:
             self._stored = None
-        if job.is_trainer and self._tensors().get(name):
+        if job.is_trainer and self._tensors().get(name, [None])[0]:
             # It was a local parameter so far, in this process or before it began.
             if not any(it.tensor is parameter for it in self):
                 _mirror.pull(filter(None, [self._open(name, place, parameter, creates=False)]))
@@ -76,6 +82,13 @@ class Models:
         remote = job.dense(name, values, optimizer)._native
         known = (it for it in self if it.role is Role.SERVED and it.tensor is parameter)
         mirror = next((it for it in known if it.name == name), None)
+        others = (it for it in self._models if it is not model and it.root() is not None)
+        if not mirror and job.is_trainer and any(name in it.served for it in others):
+            warnings.warn(
+                f"another Optimizer has `{name}` too, so both get the same values; give one "
+                "Optimizer all modules, as an `nn.ModuleDict`",
+                stacklevel=5,
+            )
         if old := model.served.get(name):
             self._superseded.add(old)
         model.served[name] = mirror = mirror or Mirror(name, Role.SERVED, place, remote, "float32")
@@ -160,22 +173,31 @@ class Models:
             tensor = tensors[name]
             if type(tensor) is Weight or id(tensor) in seen or name in model.served:
                 continue
+            if not creates and place.is_buffer and name not in earlier and name not in taken:
+                tensor = self._resized(name, place)
             if tensor is None or not _is_ready(tensor):
                 self._unready.append(place)
                 continue
             seen.add(id(tensor))
             mirror = earlier.get(name)
-            if mirror and mirror.shape == tensor.shape:
+            if mirror and (mirror.shape == tensor.shape or not creates):
                 mirror.place = place
             else:
                 numbered = itertools.chain([name], (f"{name}#{it}" for it in itertools.count(2)))
                 free = next(it for it in numbered if it not in taken)
-                if mirror and creates and (place.is_buffer or self._job.instance == 0):
+                if mirror and (place.is_buffer or self._job.instance == 0):
                     self._job._native.drop(mirror.name)
                     self._stored = None
                 mirror = self._open(free, place, tensor, creates=creates)
             if mirror:
                 model.kept[name] = mirror
+
+    def _resized(self, name: str, place: Place) -> Tensor | None:
+        """A buffer can have grown in training, so it first takes the shape that the job has."""
+        tensor, (_, shape) = place.holder[place.key], self._tensors().get(name, (None, None))
+        if tensor is not None and not is_lazy(tensor) and shape not in (None, list(tensor.shape)):
+            tensor = place.holder[place.key] = tensor.new_zeros(shape or ())
+        return tensor
 
     def _names_beside(self, model: _Model, creates: bool) -> set[str]:
         """Two models on the same tables are one model twice, unless both are trained."""
@@ -195,10 +217,10 @@ class Models:
         if name not in (stored := self._tensors()) and not creates:
             self.unmatched.append(name)
             return None
-        element = stored.get(name, own) or "float32"
+        element = (stored[name][0] or "float32") if name in stored else own
         values = _mirror.words(tensor, element)
         try:
-            if name in stored and stored[name] is None:
+            if name in stored and stored[name][0] is None:
                 remote = job._native.dense(name, tensor.shape, values, "default")
             else:
                 remote = job._native.buffer(name, tensor.shape, element, values)

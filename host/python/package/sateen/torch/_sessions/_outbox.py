@@ -25,10 +25,11 @@ class Outbox:
     def __init__(self, tables: Mapping[Storage, Table]) -> None:
         self._tables = tables
         self._with_gradients: dict[int, Weight] = {}
-        self._held: dict[Gradient, RowGradients] = {}
-        """By its gradient, so that a call which is interrupted and repeated holds none twice."""
+        self._held: dict[tuple[Gradient, int], RowGradients] = {}
+        """By gradient and optimizer, so that a call which is repeated holds none twice."""
         self.trained: weakref.WeakSet[Storage] = weakref.WeakSet()
         """The embeddings from which a step has taken a gradient."""
+        self.trained_tables: set[str] = set()
 
     def note(self, weight: Weight) -> None:
         self._with_gradients[id(weight)] = weight
@@ -46,11 +47,12 @@ class Outbox:
         table, batches = self._tables[weight.home], gradient.batches()
         gradient.taken_by, gradient.lookups = id(by), 0
         self.trained.add(weight.home)
+        self.trained_tables.add(table.name)
         return [(table.name, table._native, ids.view(np.uint64), it.ravel()) for ids, it in batches]
 
     def hold(self, weight: Weight, by: Optimizer | None) -> None:
         if weight.gradient and (batches := self.take(weight, by)):
-            self._held[weight.gradient] = batches
+            self._held[weight.gradient, id(by)] = batches
 
     def loose(self) -> list[Weight]:
         return [
@@ -76,5 +78,5 @@ class Outbox:
     def lists(self) -> list[RowGradients]:
         """The native step empties each."""
         with _gradient.lock:
-            self._held = {gradient: it for gradient, it in self._held.items() if it}
+            self._held = {key: it for key, it in self._held.items() if it}
             return list(self._held.values())

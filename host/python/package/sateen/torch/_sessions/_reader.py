@@ -13,6 +13,7 @@ from sateen._job import Job
 from sateen._parameters import Table
 from sateen.torch import _tensors
 from sateen.torch._sessions import _mirror
+from sateen.torch._sessions._mirror import Role
 from sateen.torch._sessions._session import Session, open_sessions
 from sateen.torch._table._storage import Storage
 from sateen.torch._table._weight import Weight
@@ -26,7 +27,7 @@ class Reader(Session):
         """Each call of these begins with `refresh`."""
         self._seen: object = None
         self._revision: int | None = None
-        self._has_read = False
+        self.has_read = False
         self._has_warned = False
 
     def open(self, storage: Storage, table: Table) -> None:
@@ -39,14 +40,14 @@ class Reader(Session):
 
     def read(self, rows: Callable[[], Floats]) -> Floats:
         read = rows()
-        self._has_read = True
+        self.has_read = True
         self.watch_forward(is_on=False)
         self.refresh()
         return read
 
     def write(self, table: Table, ids: Ids, rows: Floats, *, replaces: bool) -> None:
         # An evaluator runs the code with which the trainers build the model.
-        if self._has_read:
+        if self.has_read:
             raise InvalidError(f"{table}: only a trainer can change rows; change a `deepcopy`")
         table.warm_start(ids, rows)
 
@@ -72,7 +73,13 @@ class Reader(Session):
         is_stale, new = revision != self._revision, []
         if is_rebuilt or (is_stale and models.unmatched):
             new = self._follow()
-        _mirror.pull(models if is_stale else new)
+        try:
+            _mirror.pull(models if is_stale else new)
+        except InvalidError:
+            # A trainer drops a buffer that has changed its shape, and makes it anew.
+            models.forget({id(it.tensor) for it in models if it.role is not Role.SERVED})
+            self._follow()
+            _mirror.pull(models)
         self._revision = revision
 
     def _follow(self) -> list[_mirror.Mirror]:

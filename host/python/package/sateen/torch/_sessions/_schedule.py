@@ -46,7 +46,7 @@ class Schedule:
         """How all was at the first step. A program that begins otherwise goes on by itself."""
         self._rhythms: list[_Rhythm] = []
         self._steps = 0
-        self._is_restored = False
+        self._is_restored = self._has_warned = False
 
     def note_groups(self, optimizer: Optimizer) -> None:
         self.given.extend(map(values, optimizer.param_groups[len(self.given) :]))
@@ -90,7 +90,8 @@ class Schedule:
         if schedulers and not is_behind:
             return
         if self._describe(optimizer) != state["beginning"]:
-            if is_behind:
+            if (is_behind or state["groups"] != self._changes(optimizer)) and not self._has_warned:
+                self._has_warned = True
                 differs = "this schedule of the rate begins otherwise than the one that the job has"
                 warnings.warn(f"{differs}, so it is left as the program has set it", stacklevel=2)
             return

@@ -1,10 +1,12 @@
 """What ties a process's PyTorch models to its job, for trainers and for readers."""
 
 import os
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -95,8 +97,11 @@ class Session(ABC):
     def has_table(self, module: nn.Module) -> bool:
         return any(type(it) is Weight and it.home in self.tables for it in module.parameters())
 
+    def before_forward(self) -> None:
+        self.catch_up()
+
     def watch_forward(self, *, is_on: bool) -> None:
-        """While it is on, any module's call first lets the model `catch_up`."""
+        """While it is on, any module's call begins with `before_forward`."""
         if self._forward_hook and not is_on:
             self._forward_hook.remove()
             self._forward_hook = None
@@ -107,12 +112,25 @@ class Session(ABC):
         if torch.compiler.is_compiling():
             return
         if self.is_open:
-            self.catch_up()
+            self.before_forward()
         else:
             self.watch_forward(is_on=False)
 
 
 _sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+
+
+def warm_start(table: Table, ids: Ids, rows: Floats) -> None:
+    """Warns if stored rows win over these, as far as a sample shows."""
+    table.warm_start(ids, rows)
+    sample = slice(None, None, len(ids) // 4096 + 1)
+    # The table may keep its rows in 16 bits.
+    if not np.allclose(table.pull(ids[sample]), rows[sample], rtol=2**-7, atol=1e-7):
+        warnings.warn(
+            f"{table} has other rows for these ids already, which win before a model's first step; "
+            "to begin anew, call `job.drop` before making the model",
+            stacklevel=2,
+        )
 
 
 def open_sessions() -> list[Session]:

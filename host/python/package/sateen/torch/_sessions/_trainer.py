@@ -19,8 +19,9 @@ from sateen.torch._sessions import _mirror, _optimizers
 from sateen.torch._sessions._memory import Memory
 from sateen.torch._sessions._mirror import Change, Mirror, Role
 from sateen.torch._sessions._outbox import Outbox
+from sateen.torch._sessions._parallel import Parallel
 from sateen.torch._sessions._restart import Restart
-from sateen.torch._sessions._session import Session
+from sateen.torch._sessions._session import Session, warm_start
 from sateen.torch._table._weight import Weight
 from sateen.torch._tensors import Ids
 
@@ -56,10 +57,12 @@ class Trainer(Session):
         self.edits: list[_native.Edits] = []
         """They go with the next step or amendment."""
         self._thread = _PerThread()
+        self._parallel = Parallel()
         self._progress = 0
         """It rises with each gradient and local step, which no earlier `Ending` has."""
         self._followed: object = None
-        self._has_gradients = False
+        self.is_mid_step = False
+        """Whether a batch has been run for the step that is open."""
         self._backward: int | None = None
         self._stepped: dict[Optimizer, int] = {}
         """The local optimizers whose step the job lacks, each with the thread that took it."""
@@ -74,14 +77,21 @@ class Trainer(Session):
         if self.restart:
             self.restart.catch_up(is_early=is_early)
 
+    def before_forward(self) -> None:
+        self.catch_up()
+        if threading.get_ident() in self._stepped.values():
+            self.settle()
+
     def read(self, rows: Callable[[], Floats]) -> Floats:
         self.catch_up()
         self.settle()
         return rows()
 
     def write(self, table: Table, ids: Ids, rows: Floats, *, replaces: bool) -> None:
-        if self.restart:
-            table.warm_start(ids, rows)
+        # Outside sync mode, others can have trained while this one built its model.
+        is_late = not (self.steps_taken or self.job._native.is_sync() or self.job.instances == 1)
+        if self.restart or is_late:
+            warm_start(table, ids, rows)
             return
         self.settle()
         edit = table._native.replacement if replaces else table._native.assignment
@@ -90,8 +100,10 @@ class Trainer(Session):
 
     def note_gradient(self, weight: Weight) -> None:
         self._progress += 1
-        self._has_gradients = True
+        self.is_mid_step = True
         self.outbox.note(weight)
+        if weight.gradient:
+            weight.gradient.ranks = self._parallel.ranks_of(weight)
         if self._backward != (backward := torch._C._current_graph_task_id()):
             self._backward = backward
             for optimizer in _optimizers.in_this_backward():
@@ -108,6 +120,8 @@ class Trainer(Session):
         self._progress += 1
         self.outbox.hold_loose()
         self._stepped[optimizer] = threading.get_ident()
+        # The step must end before the next batch changes any buffer.
+        self.watch_forward(is_on=self._is_overdue)
 
     def step(self) -> None:
         self._ends_steps = True
@@ -132,9 +146,13 @@ class Trainer(Session):
         else:
             self._finish(ending)
 
+    @property
+    def _is_overdue(self) -> bool:
+        """A program that ends its steps may look at the model first. Only its rows cannot wait."""
+        return bool(self._stepped and (not self._ends_steps or self.outbox.lists()))
+
     def settle(self) -> None:
-        # A program that ends its steps may look at the model first, and only its rows cannot wait.
-        if self._stepped and (not self._ends_steps or self.outbox.lists()):
+        if self._is_overdue:
             self._end(self.interrupted() or self._begin(Ending()))
             self._is_ahead = True
 
@@ -171,16 +189,21 @@ class Trainer(Session):
         changes = self._changes(is_thorough=True)
         # A restart repeats the batches of a step that has not ended, and would count them twice.
         self._amend(
-            [it for it in changes if it.mirror.role is not Role.SHARED or not self._has_gradients]
+            [it for it in changes if it.mirror.role is not Role.SHARED or not self.is_mid_step]
         )
 
-    def commit(self) -> None:
+    def commit(self, loaded: nn.Module | None = None) -> None:
         """Sends `edits` and the rest of the model together, after a state was loaded."""
         self.follow()
+        tensors = set(map(id, [] if loaded is None else [*loaded.parameters(), *loaded.buffers()]))
+        for mirror in self.models:
+            if id(mirror.tensor) in tensors and self._sends(mirror):
+                mirror.expire()
         self._amend(self._changes(is_thorough=True))
 
     def _begin(self, ending: Ending) -> Ending:
         self._end_restart()
+        self.watch_forward(is_on=False)
         self.follow()
         self.models.check_unkept()
         ending.step, ending.progress = self.job._native.current_step(), self._progress
@@ -201,7 +224,7 @@ class Trainer(Session):
         self._finish(ending)
 
     def _finish(self, ending: Ending) -> None:
-        self._stepped, self.edits, self._has_gradients, self._is_ahead = {}, [], False, False
+        self._stepped, self.edits, self.is_mid_step, self._is_ahead = {}, [], False, False
         self._note_sent(ending.changes)
         _mirror.pull(ending.pulled)
         self.models.drop_dead()
@@ -229,8 +252,11 @@ class Trainer(Session):
         return self.memory.assignment(ended, dict(self.optimizers), list(self.models))
 
     def _changes(self, *, is_thorough: bool) -> list[Change]:
-        sent = (it for it in self.models if it.role is not Role.LOCAL or not self.job.instance)
+        sent = filter(self._sends, self.models)
         return [change for it in sent if (change := it.change(is_thorough=is_thorough))]
+
+    def _sends(self, mirror: Mirror) -> bool:
+        return mirror.role is not Role.LOCAL or not self.job.instance
 
     def _trained_roots(self) -> list[nn.Module]:
         """A second model on the same tables, which only evaluates, is not the job's."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class Tuner:
         self._known: dict[str, tuple[Settings, list[str], int]] = {}
         self._sent: dict[str, dict[str, list[float]]] = {}
         """By the names of tables and tensors."""
+        self._warned: set[str] = set()
 
     def settings(self, optimizer: str) -> Settings:
         """Those of the job file or the last swap. The same object stands for the same version."""
@@ -74,20 +76,35 @@ class Tuner:
             self._native.tune(optimizer, outdated, tuning)
             self._sent.update(dict.fromkeys(outdated, tuning))
 
-    def follow(self, optimizer: str, table: str, first: Settings, group: Settings) -> None:
-        """Has a table follow what has changed in the group of a local optimizer since `first`.
+    def follow(
+        self, optimizer: str, table: str, origins: Sequence[Settings], group: Settings
+    ) -> None:
+        """Has a table follow its group in a local optimizer.
 
-        The two optimizers can differ. So the rate keeps its ratio, and any other value follows only
-        if both began with the same.
+        `origins` are the group's first values and the optimizer's defaults. A value follows if the
+        job's is one of those. Otherwise the two differ, and only the rate keeps its ratio.
         """
-        settings, values = self.settings(optimizer), {}
-        shared = {key: it for key, it in first.items() if key in settings}
-        for key, value in changes(shared, group).items():
-            if _is_close(first[key], settings[key]) or (key == "lr" and not first[key]):
-                values[key] = value
-            elif key == "lr":
-                values[key] = settings[key] * float(value) / first[key]
+        values, first = {}, origins[0]
+        for key, own in self.settings(optimizer).items():
+            if key not in group or key not in first or _is_close(group[key], own):
+                continue
+            if any(_is_close(it.get(key), own) for it in origins) or (
+                key == "lr" and not first[key]
+            ):
+                values[key] = group[key]
+            elif key == "lr" and not _is_same(group[key], first[key]):
+                values[key] = own * float(group[key]) / first[key]
+            elif key in ("weight_decay", "momentum", "maximize") and group[key] and not own:
+                self._warn_once(
+                    f"the rows of table `{table}` get no `{key}`, since the job's optimizer "
+                    f"`{optimizer}` updates them; give it `{key}` in the job file"
+                )
         self.send(optimizer, [table], values)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
 
     def _describe(self, optimizer: str) -> tuple[Settings, list[str], int]:
         known = self._known.get(optimizer)

@@ -4,6 +4,7 @@ To PyTorch's C++ code, such a tensor has no rows, so DDP and the like have nothi
 Python's calls arrive in `__torch_function__`, which runs them on the rows that they need.
 """
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NoReturn
@@ -49,16 +50,16 @@ class RowTensor(Tensor):
             if attribute == "data" and called == "__set__":
                 return args[0]._source.replace(as_listed(args[1], args[0]))
             if attribute != "data" and attribute not in _VIEWS:
-                return _on_empty(func, args, named)
+                return _undispatched(func, args, named)
             called = "detach" if attribute == "data" else attribute
         name, is_in_place = _reach.plain(called)
 
         if name in _reach.METADATA or (name == "type" and len(args) + len(named) == 1):
-            return _on_empty(func, args, named)
+            return _undispatched(func, args, named)
         if name in ("to", "type_as"):
             args = [args[0], *tree_map_only(RowTensor, lambda it: it.new_empty(0), list(args[1:]))]
             if not isinstance(args[0], RowTensor):
-                return _on_empty(func, args, named)
+                return _undispatched(func, args, named)
         if name == "detach":
             return args[0] if is_in_place else RowTensor.of(args[0]._source.detached(), args[0])
         if name in ("getitem", "setitem"):
@@ -87,8 +88,11 @@ class RowTensor(Tensor):
         raise InvalidError(f"{self} cannot be pickled; save the module, or its `state_dict()`")
 
 
-class _Fetched(Tensor):
-    """A view of rows that were copied from a table. It refuses a change, which would be lost."""
+class Fetched(Tensor):
+    """Rows that were copied from a table, where PyTorch gives a view. A change would be lost."""
+
+    origin: "weakref.ref[Storage] | None" = None
+    """Set for the rows in a `state_dict`."""
 
     @classmethod
     def __torch_function__(
@@ -101,21 +105,21 @@ class _Fetched(Tensor):
         name, is_in_place = _reach.plain(func.__name__)
         leaves = tree_flatten((args, kwargs))[0]
         changed = (kwargs or {}).get("out", leaves[0] if is_in_place or name == "setitem" else None)
-        if isinstance(changed, _Fetched) and name != "requires_grad":
+        if isinstance(changed, Fetched) and name != "requires_grad":
             _refuse_view()
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs or {})
-            return _guarded(result, [it for it in leaves if isinstance(it, _Fetched)])
+            return _guarded(result, [it for it in leaves if isinstance(it, Fetched)])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().clone().__reduce_ex__(protocol)
+        return _undispatched(Tensor.detach, [self], {}).__reduce_ex__(protocol)
 
 
 class _FetchedColumns(Held):
-    """As `_Fetched`, for a view that has every row."""
+    """As `Fetched`, for a view that has every row."""
 
     is_fetched = True
 
@@ -126,7 +130,7 @@ class _FetchedColumns(Held):
 def _refuse_view() -> NoReturn:
     raise InvalidError(
         "a change to a view of a table's weight would not reach the table; write "
-        "`weight.data[ids] = rows`, or `clone()` the view first"
+        "`weight.data[ids] = rows`, or `clone()` the tensor first"
     )
 
 
@@ -142,11 +146,11 @@ def _guarded(result: Any, fetched: Sequence[Tensor]) -> Any:
     if isinstance(result, np.ndarray) and result.base is not None and fetched:
         result.flags.writeable = False
     return tree_map_only(
-        Tensor, lambda it: it.as_subclass(_Fetched) if _shares(it, fetched) else it, result
+        Tensor, lambda it: it.as_subclass(Fetched) if _shares(it, fetched) else it, result
     )
 
 
-def _on_empty(function: _Function, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
+def _undispatched(function: _Function, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return function(*arguments, **named)
 
@@ -231,7 +235,7 @@ def _run(
 
     others = None if is_alike or reach in (Reach.NOTHING, Reach.RANDOM) else sources[0].unknown_rows
     if isinstance(changed, RowTensor):
-        own = next(it for it, of in zip(read, sources, strict=True) if of is changed._source)
+        own = read[[id(it) for it in leaves if isinstance(it, RowTensor)].index(id(changed))]
         changed._source.write(Listed(own.ids, own.values, others))
         return changed
     fetched = [it.values for it, of in zip(read, sources, strict=True) if of.is_fetched]

@@ -31,7 +31,7 @@ class Storage(ABC):
 
     @abstractmethod
     def stored(self) -> tuple[Ids, Floats]:
-        """A copy of all stored rows, in the order of `stored_ids`."""
+        """All stored rows, in the order of `stored_ids`. Only a `Copy` gives its own memory."""
 
     @abstractmethod
     def write(self, ids: Ids, rows: Floats, *, replaces: bool) -> None:
@@ -73,7 +73,7 @@ class Copy(Storage):
         return self._ids
 
     def stored(self) -> tuple[Ids, Floats]:
-        return self._ids.copy(), self._rows.copy()
+        return self._ids.copy(), self._rows
 
     def write(self, ids: Ids, rows: Floats, *, replaces: bool) -> None:
         older = [] if replaces else [(self._ids, self._rows)]

@@ -1,7 +1,7 @@
 """The parameter that stands for a table among a module's `parameters()`."""
 
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,6 +21,8 @@ from sateen.torch._table._listed import NO_IDS, Listed, Source
 from sateen.torch._table._row_tensor import RowTensor, as_listed
 from sateen.torch._table._storage import Copy, Storage
 from sateen.torch._tensors import Ids
+
+MAX_RECENT = 256
 
 Padding = tuple[int, Floats]
 """A padding id, and what a lookup gives for it while its row is not stored."""
@@ -52,6 +54,8 @@ class Weight(RowTensor, nn.Parameter):
     like: Tensor
     """A plain tensor without rows, of this one's type, device and width."""
     gradient: Gradient | None
+    recent: "deque[Ids]"
+    """The ids of the last lookups that need a gradient. A penalty on the weight includes them."""
     is_hidden: bool
     """While a local optimizer takes its step, `grad` is None, so the optimizer passes over it."""
     optimizers: "weakref.WeakSet[torch.optim.Optimizer]"
@@ -70,6 +74,7 @@ class Weight(RowTensor, nn.Parameter):
         weight.home, weight.like, weight.padding = storage, like, padding
         weight.gradient = weight._grad_tensor = weight._hooks = weight._arriving = None
         weight.is_hidden, weight.optimizers, weight.on_gradient = False, weakref.WeakSet(), None
+        weight.recent = deque(maxlen=MAX_RECENT)
         return weight
 
     @property
@@ -79,7 +84,7 @@ class Weight(RowTensor, nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         gradient, tensor = self.gradient, self._grad_tensor
-        if gradient is None or self.is_hidden:
+        if gradient is None or (self.is_hidden and _tensors.steps_under_way()):
             return None
         if tensor is None or tensor._source is not gradient:
             tensor = self._grad_tensor = RowTensor.of(gradient, self.like)
@@ -90,6 +95,7 @@ class Weight(RowTensor, nn.Parameter):
         self.is_hidden = False
         if value is None:
             self.gradient = self._grad_tensor = None
+            self.recent.clear()
         elif (
             isinstance(value, RowTensor)
             and isinstance(value._source, Gradient)
@@ -110,6 +116,8 @@ class Weight(RowTensor, nn.Parameter):
         rows = self.read(ids)
         if not (torch.is_grad_enabled() and self.requires_grad):
             return torch.from_numpy(rows)
+
+        self.recent.append(ids)
 
         def receive(gradient: Tensor) -> None:
             if refusal:
@@ -211,7 +219,10 @@ class _Rows(Source):
 
     def ids(self) -> Ids:
         gradient = self._weight.gradient
-        return np.union1d(self.storage.stored_ids(), gradient.looked_up() if gradient else NO_IDS)
+        with_gradient = gradient.looked_up() if gradient else NO_IDS
+        return np.unique(
+            np.concatenate([self.storage.stored_ids(), with_gradient, *self._weight.recent])
+        )
 
     def read(self, ids: Ids) -> Listed:
         weight = self._weight
@@ -227,8 +238,12 @@ class _Rows(Source):
     def replace(self, listed: Listed) -> None:
         # Only a plain matrix and a copy of a weight say what every row is to be.
         is_matrix = listed.others is None and len(listed.ids) and not listed.values[-1].any()
-        if not (is_matrix or isinstance(listed.others, _Initial)):
-            self._check_arithmetic("an assignment of computed values")
+        if not (is_matrix or isinstance(listed.others, _Initial) or isinstance(self.storage, Copy)):
+            raise InvalidError(
+                f"{self.storage}: values that were computed from a weight say nothing of the ids "
+                "without a row; assign a plain matrix or a clone of the weight, or average weights "
+                "in a `deepcopy` of the model and load its `state_dict()`"
+            )
         self.storage.write(listed.ids, _tensors.floats(listed.values[:-1]), replaces=True)
 
     def detached(self) -> Source:
@@ -238,17 +253,14 @@ class _Rows(Source):
         if name == "copy" and isinstance(operands[1], Tensor) and operands[1].dim() == 2:
             self.replace(as_listed(operands[1], self._weight))
             return True
-        self._check_arithmetic(f"`{name}`")
-        return False
-
-    def _check_arithmetic(self, what: str) -> None:
         if not isinstance(self.storage, Copy):
             raise InvalidError(
-                f"{self.storage}: {what} cannot change the weight in place, since most of its rows "
-                "do not exist yet; choose their values with `init` and `scale`, set some with "
+                f"{self.storage}: `{name}` cannot change the weight in place, since most of its "
+                "rows do not exist yet; choose their values with `init` and `scale`, set some with "
                 "`weight.data[ids] = rows`, and leave a table out of a loop over `parameters()` "
                 "with `if parameter.numel()`"
             )
+        return False
 
 
 class _Initial:
