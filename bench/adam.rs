@@ -10,8 +10,8 @@ use multiversion::target::selected_target;
 use sateen_model::{
     Kind, Layout, Parameter, Part, PushId, ShardId, Sharding, Stamp, Trainer, VersionId,
 };
-use sateen_params::{Budget, Lineup, Schema, Shard, Worker};
 use sateen_sandbox::{Plugin, Sandbox};
+use sateen_storage::{Budget, LoadedVersions, Schema, Shard, Worker};
 
 use crate::timing::{Spread, gradient, seconds};
 use crate::workloads::DENSE;
@@ -50,7 +50,7 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
     let keys: Vec<u64> = (0..parameter.slices()).collect();
     let schema = Arc::new(Schema {
         parameter,
-        lineup: Lineup::new(Layout::new(VersionId(0), optimizer.slots().to_vec(), None)),
+        lineup: LoadedVersions::new(Layout::new(VersionId(0), optimizer.slots().to_vec(), None)),
         seed: 0,
     });
     let mut worker = Worker::default();

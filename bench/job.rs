@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use sateen_spec::{Home, JobDir};
+use sateen_job_folder::{Home, JobDir};
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
+use sateen_journal::JournalReader;
+use sateen_model::placement::{Candidate, Request};
 use sateen_model::{ContainerId, Node, Resources, Setting};
-use sateen_sandbox::placement::{Candidate, Request};
 use sateen_sandbox::{Plugin, Sandbox, Settings};
-use sateen_spec::JournalReader;
 use serde_json::Value;
 
 use crate::job::{NAME, Running};

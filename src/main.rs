@@ -1,5 +1,15 @@
-//! The one binary that plays every role: command line, master, server, trainer and shim.
+//! One binary plays every role: the user's commands, and the processes that Sateen starts itself.
 
-fn main() -> std::process::ExitCode {
-    sateen_cli::main()
+mod roles;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    sateen_cli::allow_many_files();
+    match roles::Role::try_parse() {
+        Ok(role) => sateen_cli::conclude(role.play()),
+        Err(_) => sateen_cli::main(),
+    }
 }

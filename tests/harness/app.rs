@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
 use sateen_client::Job;
-use sateen_spec::JobDir;
+use sateen_job_folder::JobDir;
 use serde_json::Value;
 
 use super::process::{self, Signal};

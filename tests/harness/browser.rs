@@ -5,18 +5,29 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
+use fantoccini::elements::Element;
+use fantoccini::error::CmdError;
+use fantoccini::{Client, ClientBuilder, Locator};
+use hyper_util::client::legacy::connect::HttpConnector;
 use rustix::process::{Pid, Signal, getuid, kill_process_group};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::runtime::{Builder, Runtime};
 
 use super::http::request;
-use super::{eventually, until};
+use super::{PATIENCE, until};
 
 /// Elements are named by CSS selectors.
 pub(crate) struct Browser {
-    driver: Child,
+    client: Client,
+    runtime: Runtime,
+    driver: Driver,
+}
+
+/// It ends with all of its browser's processes when this is dropped.
+struct Driver {
+    process: Child,
     address: String,
-    session: String,
     _home: TempDir,
 }
 
@@ -32,7 +43,7 @@ impl Browser {
         };
         let address = format!("127.0.0.1:{}", (&mut output).lines().find_map(port).unwrap());
         thread::spawn(move || io::copy(&mut output, &mut io::sink()));
-        let mut browser = Self { driver, address, session: "/session".into(), _home: home };
+        let driver = Driver { process: driver, address, _home: home };
 
         let mut flags = vec![
             "--headless",
@@ -48,20 +59,29 @@ impl Browser {
         flags.extend(getuid().is_root().then_some("--no-sandbox"));
         let wanted =
             json!({"goog:chromeOptions": {"args": flags}, "goog:loggingPrefs": {"browser": "ALL"}});
-        let session = browser.call("", json!({"capabilities": {"alwaysMatch": wanted}}));
-        browser.session = format!("/session/{}", session["sessionId"].as_str().unwrap());
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let mut builder = ClientBuilder::new(HttpConnector::new());
+        let builder = builder.capabilities(wanted.as_object().unwrap().clone());
+        let client = runtime.block_on(builder.connect(&format!("http://{}", driver.address)));
+        let browser = Self { client: client.unwrap(), runtime, driver };
         browser.go_to(url);
         browser
     }
 
     #[track_caller]
+    fn run<T>(&self, command: impl Future<Output = Result<T, CmdError>>) -> T {
+        self.runtime.block_on(command).unwrap()
+    }
+
+    /// For Chromium's own commands, which are no part of WebDriver.
+    #[track_caller]
     fn call(&self, path: &str, body: Value) -> Value {
-        let line = format!("POST {}{path}", self.session);
-        request(&self.address, &line, &[], &body.to_string()).json(200)["value"].take()
+        let line = format!("POST /session/{}{path}", self.run(self.client.session_id()).unwrap());
+        request(&self.driver.address, &line, &[], &body.to_string()).json(200)["value"].take()
     }
 
     pub(crate) fn go_to(&self, url: &str) {
-        self.call("/url", json!({"url": url}));
+        self.run(self.client.goto(url));
     }
 
     pub(crate) fn set_width(&self, width: u32) {
@@ -74,11 +94,11 @@ impl Browser {
     }
 
     pub(crate) fn evaluate(&self, expression: &str) -> Value {
-        self.call("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
+        self.run(self.client.execute(&format!("return {expression}"), Vec::new()))
     }
 
     pub(crate) fn count(&self, selector: &str) -> u64 {
-        self.evaluate(&format!("document.querySelectorAll({selector:?}).length")).as_u64().unwrap()
+        self.run(self.client.find_all(Locator::Css(selector))).len() as u64
     }
 
     #[track_caller]
@@ -89,25 +109,21 @@ impl Browser {
         });
     }
 
-    /// Its path, once it is there.
     #[track_caller]
-    fn find(&self, selector: &str) -> String {
-        eventually(selector, || {
-            let found = self.call("/elements", json!({"using": "css selector", "value": selector}));
-            Some(format!("/element/{}", found[0].as_object()?.values().next()?.as_str()?))
-        })
+    fn find(&self, selector: &str) -> Element {
+        self.run(self.client.wait().at_most(PATIENCE).for_element(Locator::Css(selector)))
     }
 
     #[track_caller]
     pub(crate) fn click(&self, selector: &str) {
-        self.call(&format!("{}/click", self.find(selector)), json!({}));
+        self.run(self.find(selector).click());
     }
 
     #[track_caller]
     pub(crate) fn type_into(&self, selector: &str, text: &str) {
         let field = self.find(selector);
-        self.call(&format!("{field}/clear"), json!({}));
-        self.call(&format!("{field}/value"), json!({"text": text}));
+        self.run(field.clear());
+        self.run(field.send_keys(text));
     }
 
     /// Since the last call: exceptions, failed requests, and whatever the page's policy has blocked.
@@ -117,9 +133,9 @@ impl Browser {
     }
 }
 
-impl Drop for Browser {
+impl Drop for Driver {
     fn drop(&mut self) {
-        let _ = kill_process_group(Pid::from_child(&self.driver), Signal::KILL);
-        let _ = self.driver.wait();
+        let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);
+        let _ = self.process.wait();
     }
 }

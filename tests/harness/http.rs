@@ -1,17 +1,17 @@
 //! `sateen ui`, and requests that say exactly what a test wants.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader};
 use std::process::Child;
 
 use serde_json::Value;
+use ureq::Agent;
+use ureq::http::Request;
 
 use super::{PATIENCE, Site};
 
 #[derive(Debug)]
 pub(crate) struct Reply {
     pub(crate) status: u16,
-    /// In lower case.
     pub(crate) head: String,
     pub(crate) body: String,
 }
@@ -24,24 +24,17 @@ impl Reply {
     }
 }
 
-/// `line` is a method and a path. `Host` is added unless `headers` have it.
+/// `line` is a method and a path, and each of `headers` is a name and a value.
 pub(crate) fn request(address: &str, line: &str, headers: &[&str], body: &str) -> Reply {
-    let mut stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    let mut head = format!("{line} HTTP/1.1\r\nContent-Length: {}\r\n", body.len());
-    if !headers.iter().any(|it| it.starts_with("Host:")) {
-        head += &format!("Host: {address}\r\n");
-    }
-    head.extend(headers.iter().map(|it| format!("{it}\r\n")));
-    stream.write_all(format!("{head}\r\n{body}").as_bytes()).unwrap();
-
-    let mut stream = BufReader::new(stream);
-    let lines = (&mut stream).lines().map(|line| line.unwrap().to_lowercase());
-    let head = Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n");
-    let length = head.lines().find_map(|it| it.strip_prefix("content-length:")).unwrap();
-    let mut body = String::new();
-    stream.take(length.trim().parse().unwrap()).read_to_string(&mut body).unwrap();
-    Reply { status: head.split(' ').nth(1).unwrap().parse().unwrap(), head, body }
+    let config = Agent::config_builder().http_status_as_error(false).proxy(None);
+    let (method, path) = line.split_once(' ').unwrap();
+    let request = Request::builder().method(method).uri(format!("http://{address}{path}"));
+    let headers = headers.iter().map(|it| it.split_once(": ").unwrap());
+    let request = headers.fold(request, |all, (name, value)| all.header(name, value));
+    let agent = config.timeout_global(Some(PATIENCE)).build().new_agent();
+    let (head, mut body) = agent.run(request.body(body).unwrap()).unwrap().into_parts();
+    let (status, body) = (head.status.as_u16(), body.read_to_string().unwrap());
+    Reply { status, head: format!("{:?}", head.headers), body }
 }
 
 /// It is killed when this is dropped.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 
-use sateen_spec::Home;
+use sateen_job_folder::Home;
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Content, Element, Kind, Parameter, ParameterId, Reply, Request};
-use sateen_spec::choices;
+use sateen_model::{Content, Element, Kind, Parameter, ParameterId, Reply, Request, choices};
 
 use crate::{Dense, Error, Job, Result, Table};
 

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use sateen_model::{Parameter, Part, Precision, Purpose, Reply, Request};
 
-use crate::handle::Handle;
-use crate::opening::Access;
+use crate::handle::{Access, Handle};
 use crate::route::{cut_slices, slices};
 use crate::{Error, Gradient, Prefetch, Result};
 

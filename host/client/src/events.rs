@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use sateen_model::Levels;
-use sateen_wire::{Conditions, News, Notice, Seen};
+use sateen_model::{Conditions, Levels, News, Seen};
+use sateen_wire::Notice;
 
 use crate::Result;
 use crate::handle::Handle;
@@ -56,8 +56,15 @@ impl Events {
         let instances = handle.instances.load(Relaxed);
         let told = Conditions { instances, stopping: false, ..conditions.clone() };
         let handle = handle.clone();
-        let (last_message, message, news) = Default::default();
-        Ok(Self { handle, listener, told, latest: conditions, last_message, message, news })
+        Ok(Self {
+            handle,
+            listener,
+            told,
+            latest: conditions,
+            last_message: Default::default(),
+            message: Default::default(),
+            news: Default::default(),
+        })
     }
 
     /// This container's log levels, as of the last event.

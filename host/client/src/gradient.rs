@@ -1,11 +1,8 @@
 //! A gradient that is checked, but not yet sent.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use sateen_model::{Parameter, Part, Precision, Purpose};
-
-use crate::{Job, Result};
 
 /// From [`Table::gradient`](crate::Table::gradient) or [`Dense::gradient`](crate::Dense::gradient).
 /// With several of them, one that is bad can keep all from being pushed.
@@ -15,15 +12,4 @@ pub struct Gradient {
     pub(crate) transfer: Precision,
     pub(crate) purpose: Purpose,
     pub(crate) parts: Vec<Part>,
-}
-
-impl Job {
-    /// Pushes each in turn. After an error, `gradients` holds those that were not sent.
-    pub fn push_all(&self, gradients: &mut VecDeque<Gradient>) -> Result<()> {
-        while let Some(gradient) = gradients.front_mut() {
-            self.handle.push(gradient)?;
-            gradients.pop_front();
-        }
-        Ok(())
-    }
 }

@@ -5,19 +5,32 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use parking_lot::Mutex;
+use sateen_job_folder::JobDir;
 use sateen_model::{
     ContainerId, LaunchId, Mode, Parameter, ParameterId, Part, Precision, Purpose, Reply, Request,
     Sharding,
 };
-use sateen_spec::JobDir;
 use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
 
 use crate::network::Network;
-use crate::opening::Access;
 use crate::pushes::{Pushes, Reading};
 use crate::scatter::Cargo;
 use crate::session::Session;
 use crate::{Error, Gradient, Result};
+
+/// What a connection does about a name that no parameter has.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    /// It creates the parameter.
+    Trainer,
+    /// The trainers start only after its group, so it cannot wait for them. It creates a table by
+    /// storing rows.
+    Loader,
+    /// It waits for a trainer to create the parameter.
+    Reader,
+    /// It gets an error.
+    Outsider,
+}
 
 pub(crate) struct Handle {
     pub(crate) network: Network,

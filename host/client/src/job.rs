@@ -1,18 +1,21 @@
 //! A connection to a running job.
 
+use std::collections::VecDeque;
 use std::env;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use sateen_credentials::Secrets;
+use sateen_job_folder::Home;
 use sateen_model::{Init, Kind, Parameter, Request};
-use sateen_spec::{Home, Secrets, var};
+use sateen_spec::var;
 use sateen_wire::Notice;
 
 use crate::events::shorten;
 use crate::handle::Handle;
-use crate::{Dense, Error, Events, Pieces, Result, Table, TableOptions};
+use crate::{Dense, Error, Events, Gradient, Pieces, Result, Table, TableOptions};
 
 /// A running job, as one of its containers or an outside reader sees it.
 ///
@@ -189,6 +192,15 @@ impl Job {
             Parameter::new(name, optimizer, kind).map_err(Error::refused)?,
             initial,
         )
+    }
+
+    /// Pushes each in turn. After an error, `gradients` holds those that were not sent.
+    pub fn push_all(&self, gradients: &mut VecDeque<Gradient>) -> Result<()> {
+        while let Some(gradient) = gradients.front_mut() {
+            self.handle.push(gradient)?;
+            gradients.pop_front();
+        }
+        Ok(())
     }
 
     /// Ends this trainer's step, and returns when its pushes are applied.

@@ -1,29 +1,17 @@
 //! Reports metrics without letting training depend on the master, or wait for its disk.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sateen_model::Refusal;
 use sateen_wire::{CallError, MasterStub};
-use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use crate::session::Session;
+use crate::session::{Metrics, Session};
 use crate::{Error, Result};
 
 const REPORT_LIMIT: Duration = Duration::from_secs(2);
 /// A trainer that reports every step costs the master one write in this time.
 const STORE_EVERY: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
-pub(crate) struct Metrics {
-    /// Values that a new master might not have.
-    unstored: RefCell<BTreeMap<String, f64>>,
-    has_unstored: Notify,
-    /// Only the first report waits for a master that does not answer.
-    is_silent: Cell<bool>,
-}
 
 impl Metrics {
     /// Sends the values as they are now, so that a repeat never brings an old one back.

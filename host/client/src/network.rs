@@ -6,7 +6,7 @@ use std::thread;
 
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
-use sateen_spec::JobDir;
+use sateen_job_folder::JobDir;
 use sateen_wire::Welcome;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;

@@ -4,22 +4,8 @@ use std::sync::Arc;
 
 use sateen_model::{Parameter, Reply, Request};
 
-use crate::handle::Handle;
+use crate::handle::{Access, Handle};
 use crate::{Error, Result};
-
-/// What a connection does about a name that no parameter has.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Access {
-    /// It creates the parameter.
-    Trainer,
-    /// The trainers start only after its group, so it cannot wait for them. It creates a table by
-    /// storing rows.
-    Loader,
-    /// It waits for a trainer to create the parameter.
-    Reader,
-    /// It gets an error.
-    Outsider,
-}
 
 impl Handle {
     /// The generation that a parameter of this name has, or would get.

@@ -153,7 +153,7 @@ impl Pushes {
     }
 
     /// Waits for room, and numbers a push.
-    pub(crate) fn begin(self: &Arc<Self>, gradient: &mut Gradient) -> Result<Ticket> {
+    pub(crate) fn begin(self: &Arc<Self>, gradient: &mut Gradient) -> Result<PushInFlight> {
         let Gradient { parameter: of, transfer, purpose, parts } = gradient;
         let parameter = of.id();
         let bytes = parts.iter().map(|part| size_of_val(&part.values[..])).sum();
@@ -176,7 +176,7 @@ impl Pushes {
             self.ordered && purpose.edit().is_none() && of.storage().evict_after.is_some();
         let (parameter, transfer) = (of.clone(), *transfer);
         let push = Push { parameter, transfer, purpose, parts, stamp, needs_room, tells_time };
-        Ok(Ticket { pushes: self.clone(), push, outcome: None })
+        Ok(PushInFlight { pushes: self.clone(), push, outcome: None })
     }
 
     /// Waits until a read of `parameter` would see this trainer's own applied pushes, and in sync
@@ -330,19 +330,19 @@ impl Drop for Ending {
 }
 
 /// One push in flight. It counts as failed if it is dropped without an outcome.
-pub(crate) struct Ticket {
+pub(crate) struct PushInFlight {
     pushes: Arc<Pushes>,
     pub(crate) push: Push,
     outcome: Option<Result<()>>,
 }
 
-impl Ticket {
+impl PushInFlight {
     pub(crate) fn settle(mut self, outcome: Result<()>) {
         self.outcome = Some(outcome);
     }
 }
 
-impl Drop for Ticket {
+impl Drop for PushInFlight {
     fn drop(&mut self) {
         self.pushes.change(|state| {
             state.in_flight.remove(&self.push.stamp.id.sequence);

@@ -2,7 +2,8 @@
 
 use std::path::{self, Path, PathBuf};
 
-use sateen_wire::{Command, MasterStub};
+use sateen_model::Command;
+use sateen_wire::MasterStub;
 
 use crate::{Error, Job, Result};
 

@@ -3,7 +3,7 @@
 //! A server takes a message whole or not at all. So a push of several first has each reserve its
 //! memory, unless they have all just said that they have plenty.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -18,9 +18,6 @@ use crate::{Error, Result};
 
 /// For how long a server's word about its memory is relied on.
 const ALLOWANCE_LIMIT: Duration = Duration::from_secs(1);
-
-/// The bytes that each server takes in a push without a reservation, and when it said so.
-pub(crate) type Allowances = RefCell<BTreeMap<ServerId, (u64, Instant)>>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Cargo<'a> {

@@ -1,19 +1,31 @@
 //! The network thread's side: connections, time limits and retries.
 
-use std::cell::{OnceCell, RefCell};
-
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use sateen_model::{ContainerId, LaunchId, Parameter, Refusal, Reply, Request, ShardId};
-use sateen_spec::{Coordination, JobDir};
+use sateen_job_folder::JobDir;
+use sateen_model::{ContainerId, LaunchId, Parameter, Refusal, Reply, Request, ServerId, ShardId};
+use sateen_spec::Coordination;
 use sateen_wire::{Attempts, CallError, MasterStub, Router, Welcome};
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use crate::metrics::Metrics;
-use crate::scatter::Allowances;
 use crate::{Error, Result};
+
+/// The bytes that each server takes in a push without a reservation, and when it said so.
+pub(crate) type Allowances = RefCell<BTreeMap<ServerId, (u64, Instant)>>;
+
+#[derive(Default)]
+pub(crate) struct Metrics {
+    /// Values that a new master might not have.
+    pub(crate) unstored: RefCell<BTreeMap<String, f64>>,
+    pub(crate) has_unstored: Notify,
+    /// Only the first report waits for a master that does not answer.
+    pub(crate) is_silent: Cell<bool>,
+}
 
 pub(crate) struct Session {
     pub(crate) dir: JobDir,
@@ -37,8 +49,7 @@ impl Session {
     ) -> Result<(Self, Welcome)> {
         let (credentials, stored) =
             (dir.credentials().map_err(Error::io)?, dir.stored_job().map_err(Error::io)?);
-        let (master, owner, store, metrics, allowances) = Default::default();
-        let checkpoints = stored.job.checkpoints.dir.clone().unwrap_or_else(|| dir.checkpoints());
+        let checkpoints = dir.checkpoints_of(&stored.job);
         let (timeout, coordination) = (stored.job.timeout, stored.job.coordination);
         let router = Router::new(credentials, Refusal::Invalid(Error::no_servers().to_string()));
         let mut session = Self {
@@ -46,12 +57,12 @@ impl Session {
             timeout,
             checkpoints,
             coordination,
-            owner,
-            store,
-            metrics,
+            owner: Default::default(),
+            store: Default::default(),
+            metrics: Default::default(),
             router,
-            allowances,
-            master,
+            allowances: Default::default(),
+            master: Default::default(),
         };
         let welcome = session.ask_master(async |master| master.join(instance).await).await?;
         if let Some((group, instance)) = instance {

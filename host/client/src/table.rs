@@ -6,8 +6,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use sateen_model::{Distinct, Initial, Mode, Parameter, Part, Precision, Purpose};
 
-use crate::handle::Handle;
-use crate::opening::Access;
+use crate::handle::{Access, Handle};
 use crate::route::{Route, check_finite};
 use crate::{Error, Gradient, Prefetch, Result};
 

@@ -55,3 +55,28 @@ pub struct Node {
     pub millicpus: Option<u64>,
     pub memory: Option<u64>,
 }
+
+/// A node, with the capacity that others leave to the job.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    pub node: Node,
+    /// The groups that cannot run there, and why.
+    pub bars: BTreeMap<String, String>,
+}
+
+impl From<Node> for Offer {
+    fn from(node: Node) -> Self {
+        Self { node, bars: BTreeMap::new() }
+    }
+}
+
+/// A group, as handlers see it.
+#[derive(Clone, Debug)]
+pub struct GroupView {
+    pub name: String,
+    pub expected: u32,
+    pub actual: u32,
+    /// The size that it can be scaled up to.
+    pub most: u32,
+    pub takes_messages: bool,
+}

@@ -66,7 +66,6 @@ struct Unchecked {
     name: String,
     optimizer: String,
     kind: Kind,
-    #[serde(default)]
     storage: Storage,
     #[serde(default)]
     content: Content,

@@ -1,6 +1,6 @@
 //! Log levels, the store's paths and 16-bit values, on seeded input.
 
-use sateen_property::{Case, check};
+use sateen_cases::{Case, check};
 
 use crate::store::{check_path, split_path};
 use crate::{Level, Levels, Precision};

@@ -43,7 +43,6 @@ pub struct Position {
     /// The steps that each has ended, in their order. Outside sync mode they differ.
     pub trainers: Vec<u64>,
     /// By name. A piece that is not finished is among those to hand out again.
-    #[serde(default)]
     pub pieces: BTreeMap<String, Cursor>,
     /// The step at which the present data began: 0, or that of the last warm start.
     #[serde(default)]

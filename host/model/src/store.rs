@@ -2,6 +2,8 @@
 //!
 //! It is a tree of small entries, which ZooKeeper calls nodes. In Sateen a node is a machine.
 
+use serde::{Deserialize, Serialize};
+
 /// Of the data and paths of one commit. ZooKeeper takes a request of just under 1 MiB, and each
 /// operation also carries the tree's root and an ACL.
 pub const MAX_COMMIT_BYTES: usize = 900_000;
@@ -10,7 +12,7 @@ const MAX_PATH_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 255;
 
 /// What is known of an entry. Revisions are the store's own, and grow with every commit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stat {
     /// The revisions of its creation, and of the last changes to its data and to its children.
     pub created: u64,
@@ -23,14 +25,14 @@ pub struct Stat {
 }
 
 /// What a read is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Aspect {
     Data,
     Children,
 }
 
 /// An entry, with the aspect that was read. The other is empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Found {
     pub stat: Stat,
     pub data: Vec<u8>,
@@ -39,7 +41,7 @@ pub struct Found {
 }
 
 /// Differs after every change to one aspect of an entry, unless that leaves it missing again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark(pub u64);
 
 impl Mark {
@@ -55,7 +57,7 @@ impl Mark {
 }
 
 /// How an entry is created.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Creation {
     /// It stays until it is deleted.
     Persistent,
@@ -78,7 +80,7 @@ impl Creation {
 }
 
 /// One operation of a commit. With a `version`, it fails unless the entry has that one.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Op {
     Create { path: String, data: Vec<u8>, how: Creation },
     Set { path: String, data: Vec<u8>, version: Option<u32> },
@@ -116,7 +118,7 @@ impl Op {
 }
 
 /// Why an operation does not fit the tree as it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Conflict {
     #[error("it does not exist, or its parent does not")]
     Missing,
@@ -130,7 +132,7 @@ pub enum Conflict {
     EphemeralParent,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum StoreError {
     /// At the operation in this place. The commit changed nothing.
     #[error("operation {0} of a commit has failed: {1}")]

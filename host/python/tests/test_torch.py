@@ -4,6 +4,7 @@ import copy
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -284,6 +285,18 @@ class Served(nn.Module):
 
     def forward(self, users, tags):
         return self.top(self.users(users) + self.tags(input=tags))
+
+
+def test_a_released_export_fills_a_plain_model():
+    from safetensors.torch import load_file
+
+    path = Path(__file__).parents[3] / "tests/fixtures/released/export.safetensors"
+    stored, model = load_file(path), nn.ModuleDict({"users": nn.Embedding(1, 5)})
+    model.layer = nn.Parameter(torch.zeros(3, 5667))
+    load_export(model, path)
+    assert stored["users.ids"].shape == (137,)
+    assert torch.equal(model["users"](stored["users.ids"]), stored["users.weight"])
+    assert torch.equal(model.layer, stored["layer"])
 
 
 def test_an_export_serves_in_plain_pytorch_and_starts_another_table(job):

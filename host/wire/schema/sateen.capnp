@@ -105,113 +105,26 @@ interface Frozen {
   save @0 (folder :Data) -> Outcome(Bytes);
 }
 
-struct Welcome {
-  mode :union {
-    sync @0 :Void;
-    async @1 :Void;
-    bounded @2 :UInt64;
-  }
-  step @3 :UInt64;
-  instances @4 :UInt32;
-  trainer @5 :Trainer;  # Absent unless the caller is one.
-  map @6 :Data;         # Absent in a job without servers.
-  launch @7 :UInt64;
-}
-
-struct Metric {
-  name @0 :Text;
-  value @1 :Float64;
-}
-
-struct LaunchId {
-  group @0 :Text;
-  instance @1 :UInt32;
-  launch @2 :UInt64;
-}
-
 interface Master {
-  # The methods are described on the `MasterService` trait. Those that carry JSON are off the data
-  # path, and their types are in src/messages.rs.
+  # Its calls are off the data path. They are the `Call`s in src/master.rs, packed.
 
-  join @0 (group :Text, instance :UInt32) -> Outcome(Welcome);
-  shardMap @1 (after :UInt64) -> Outcome(Bytes);
-  report @2 (metrics :List(Metric), durably :Bool) -> Outcome(Nothing);
-  beat @3 (caller :LaunchId) -> Outcome(Nothing);
-  status @4 () -> Outcome(Words);
-  tell @5 (caller :LaunchId, json :Text) -> Outcome(Nothing);
-  listen @6 (caller :LaunchId, json :Text) -> Outcome(Words);
-  store @8 () -> Outcome(Hosted);
-  keepInstances @9 (caller :LaunchId, why :Text) -> Outcome(Count);
-  save @10 (caller :LaunchId, folder :Data, request :UInt64) -> Outcome(Words);  # An empty folder is the job's own.
+  ask @0 (call :Data) -> Outcome(Bytes);
+  store @1 () -> Outcome(Hosted);
 
-  # Needs the master's token.
-  command @7 (json :Text, request :UInt64) -> Outcome(Words);
+  # It needs the master's token.
+  command @2 (json :Text, request :UInt64) -> Outcome(Words);
 }
 
 struct Hosted { store @0 :Store; }
 
 interface Store {
-  # The embedded coordination store. The methods are described on the `StoreService` trait.
+  # The embedded coordination store. Its calls are the `Call`s in src/store.rs, packed.
 
-  open @0 () -> Reply(Count);
-  renew @1 (session :UInt64) -> Reply(Nothing);
-  close @2 (session :UInt64) -> Reply(Nothing);
-  read @3 (session :UInt64, path :Text, children :Bool, waits :Bool, seen :UInt64) -> Reply(Lookup);
-  commit @4 (session :UInt64, ops :List(Op)) -> Reply(Paths);
+  ask @0 (session :UInt64, call :Data) -> Outcome(Bytes);
 }
-
-struct Reply(T) {
-  union {
-    done @0 :T;
-    conflict :group {
-      op @1 :UInt32;
-      kind @2 :Conflict;
-    }
-    invalid @3 :Text;
-    failed @4 :Text;
-    lost @5 :Text;
-    expired @6 :Void;
-  }
-}
-
-enum Conflict {
-  missing @0;
-  exists @1;
-  version @2;
-  hasChildren @3;
-  ephemeralParent @4;
-}
-
-struct Lookup {
-  exists @0 :Bool;
-  created @1 :UInt64;
-  modified @2 :UInt64;
-  childrenChanged @3 :UInt64;
-  version @4 :UInt32;
-  session @5 :UInt64;  # 0 unless it is ephemeral.
-  data @6 :Data;
-  children @7 :List(Text);
-}
-
-struct Op {
-  path @0 :Text;
-  data @1 :Data;
-  version @2 :Int64;  # Negative for any.
-  union {
-    create :group {
-      ephemeral @3 :Bool;
-      sequential @4 :Bool;
-    }
-    set @5 :Void;
-    delete @6 :Void;
-    check @7 :Void;
-  }
-}
-
-struct Paths { paths @0 :List(Text); }
 
 interface Pod {
-  # The first process of a pod on Kubernetes. Its calls are in host/cluster/src/pod/calls.rs.
+  # The agent in a pod on Kubernetes. Its calls are in host/control/cluster/src/kubernetes/agent/calls.rs.
 
   ask @0 (json :Text, data :Data) -> Outcome(Bytes);
 }

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 
 use capnp::{Error, Result};
 use sateen_model::{
-    ContainerId, LaunchId, MAX_SHARDS, Mode, ParameterId, ParameterRef, Part, Precision, Purpose,
-    PushId, ShardId, Stamp, Trainer, TrainerId,
+    MAX_SHARDS, ParameterId, ParameterRef, Part, Precision, Purpose, PushId, ShardId, Stamp,
+    Trainer, TrainerId,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::sateen_capnp::{self, launch_id, parcel, stamp, trainer, welcome};
-use crate::{Parcel, Welcome};
+use crate::Parcel;
+use crate::sateen_capnp::{self, parcel, stamp, trainer};
 
 /// Empty parts take no room in a message, so its size does not bound their number.
 const MAX_PARTS: u32 = 2 * MAX_SHARDS;
@@ -43,17 +43,6 @@ pub(crate) fn json(value: &impl Serialize) -> Result<String> {
 pub(crate) fn read_json<T: DeserializeOwned>(text: capnp::text::Reader<'_>) -> Result<T> {
     // Serde's own message could quote a secret.
     serde_json::from_slice(text.as_bytes()).map_err(|_| Error::failed("the JSON is wrong".into()))
-}
-
-pub(crate) fn write_caller(mut to: launch_id::Builder<'_>, caller: &LaunchId) {
-    to.set_group(&caller.id.group);
-    to.set_instance(caller.id.instance);
-    to.set_launch(caller.launch);
-}
-
-pub(crate) fn read_caller(from: launch_id::Reader<'_>) -> Result<LaunchId> {
-    let id = ContainerId::new(from.get_group()?.to_str()?, from.get_instance());
-    Ok(LaunchId { id, launch: from.get_launch() })
 }
 
 pub(crate) fn write_trainer(mut to: trainer::Builder<'_>, trainer: Trainer) {
@@ -148,38 +137,5 @@ pub(crate) fn read_stamp(from: stamp::Reader<'_>) -> Result<Stamp> {
     Ok(Stamp { id, settled: from.get_settled(), step: from.get_step() })
 }
 
-pub(crate) fn write_welcome(mut to: welcome::Builder<'_>, welcome: &Welcome) -> Result<()> {
-    match welcome.mode {
-        Mode::Sync => to.reborrow().init_mode().set_sync(()),
-        Mode::Async => to.reborrow().init_mode().set_async(()),
-        Mode::Bounded { staleness } => to.reborrow().init_mode().set_bounded(staleness),
-    }
-    to.set_step(welcome.step);
-    to.set_launch(welcome.launch);
-    to.set_instances(welcome.instances);
-    if let Some(trainer) = welcome.trainer {
-        write_trainer(to.reborrow().init_trainer(), trainer);
-    }
-    if let Some(map) = &welcome.map {
-        to.set_map(&pack(map)?);
-    }
-    Ok(())
-}
-
-pub(crate) fn read_welcome(from: welcome::Reader<'_>) -> Result<Welcome> {
-    Ok(Welcome {
-        mode: match from.get_mode().which()? {
-            welcome::mode::Sync(()) => Mode::Sync,
-            welcome::mode::Async(()) => Mode::Async,
-            welcome::mode::Bounded(staleness) => Mode::Bounded { staleness },
-        },
-        step: from.get_step(),
-        instances: from.get_instances(),
-        launch: from.get_launch(),
-        trainer: from.has_trainer().then(|| from.get_trainer().map(read_trainer)).transpose()?,
-        map: from.has_map().then(|| unpack(from.get_map()?)).transpose()?,
-    })
-}
-
 #[cfg(test)]
-pub(crate) mod properties;
+mod properties;

@@ -7,7 +7,7 @@ use std::io;
 use std::time::Duration;
 
 use constant_time_eq::constant_time_eq_32;
-use sateen_spec::{Credentials, Token};
+use sateen_credentials::{Credentials, Token};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -97,7 +97,7 @@ pub(crate) async fn within_limit<T>(
 
 #[cfg(test)]
 mod properties {
-    use sateen_property::check;
+    use sateen_cases::check;
     use tokio::net::TcpListener;
 
     use super::*;

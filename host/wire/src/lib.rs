@@ -12,6 +12,7 @@ mod orders;
 mod outcome;
 mod pod;
 mod router;
+mod runtime;
 mod server;
 mod store;
 mod tls;
@@ -25,15 +26,14 @@ mod sateen_capnp {
 pub use awake::stay_awake;
 pub use handshake::{GREETING, Tunnel};
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};
-pub use messages::{
-    Change, Command, Conditions, Increments, News, Notice, Parcel, Seen, Swap, Welcome,
-};
+pub use messages::{Increments, Notice, Parcel, Welcome};
 pub use orders::{Comparison, Order, Updates};
 pub use outcome::CallError;
 pub use pod::{PodService, PodStub, serve_pod};
 pub use router::{Attempts, MESSAGE_BYTES, Router};
+pub use runtime::{StopSignals, block_on, off_thread};
 pub use server::{
     FrozenService, FrozenStub, HoldService, HoldStub, ServerService, ServerStub, serve_server,
 };
 pub use store::{StoreService, StoreStub};
-pub use transport::{Listener, MAX_MESSAGE_BYTES, block_on};
+pub use transport::{Listener, MAX_MESSAGE_BYTES};

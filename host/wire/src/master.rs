@@ -3,11 +3,13 @@
 mod serve;
 mod stub;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use sateen_model::{Epoch, LaunchId, Refusal, ShardMap};
+use sateen_model::{Command, Epoch, LaunchId, News, Refusal, Seen, ShardMap};
+use serde::{Deserialize, Serialize};
 
-use crate::{Command, News, Notice, Seen, StoreService, Welcome};
+use crate::{Notice, StoreService, Welcome};
 pub use serve::serve_master;
 pub use stub::MasterStub;
 
@@ -72,4 +74,18 @@ pub trait MasterService: 'static {
     /// Returns once the command has taken effect, with a line for the user. Sent again with the
     /// same random `request`, even to a later master, it is not carried out again.
     async fn command(&self, request: u64, command: Command) -> Result<String, Refusal>;
+}
+
+/// Each is a method of [`MasterService`], and is answered with what that method gives.
+#[derive(Serialize, Deserialize)]
+enum Call {
+    Join(Option<(String, u32)>),
+    ShardMap(Epoch),
+    Report(Vec<(String, f64)>, bool),
+    Beat(LaunchId),
+    Status,
+    Tell(LaunchId, Notice),
+    KeepInstances(LaunchId, String),
+    Save(LaunchId, Option<OsString>, u64),
+    Listen(LaunchId, Seen),
 }

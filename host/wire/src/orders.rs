@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sateen_model::{Position, ShardId, TrainerId};
-use sateen_spec::{ActivePlugin, Plan};
+use sateen_model::{ActivePlugin, OptimizerPlan, Position, ShardId, TrainerId};
 use serde::{Deserialize, Serialize};
 
 /// Each can be repeated. Its answer is the JSON of the type that it names, or else of nothing.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Loads the plan's optimizers, and drops all others. Its report tells how that went.
-    Follow(Plan),
+    Follow(OptimizerPlan),
     /// Keeps to so many bytes, which are its share of the memory where it runs.
     Limit(u64),
     /// Before its first map: gives `shards` what they begin with.

@@ -29,6 +29,12 @@ impl From<capnp::Error> for CallError {
     }
 }
 
+impl From<CallError> for sateen_model::Error {
+    fn from(error: CallError) -> Self {
+        Self::failed(error)
+    }
+}
+
 /// Sends `request`, and decodes its result with `read`.
 pub(crate) async fn call<P: Owned, T: Owned + Pipelined + Unpin + 'static, V>(
     request: Request<P, outcome::Owned<T>>,

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
+use sateen_credentials::Credentials;
 use sateen_model::Refusal;
-use sateen_spec::Credentials;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

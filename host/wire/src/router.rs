@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sateen_model::{Epoch, Refusal, Reply, Request, ServerId, ShardId, ShardMap};
-use sateen_spec::Credentials;
+use sateen_credentials::Credentials;
+use sateen_model::{Backoff, Epoch, Refusal, Reply, Request, ServerId, ShardId, ShardMap};
 use tokio::sync::{Mutex, Notify, Semaphore, watch};
 use tokio::time::timeout;
 
@@ -22,8 +22,7 @@ pub const MESSAGE_BYTES: usize = 512 << 10;
 const WINDOW_BYTES: usize = 4 * MESSAGE_BYTES;
 /// What a smaller message counts as. So 128 tables share a round trip, within a server's limit.
 const LEAST_MESSAGE_BYTES: usize = WINDOW_BYTES / 128;
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const BACKOFF: Backoff = Backoff::from_millis(2, 500);
 
 /// No wait here has a limit of its own. Each ends when the map is [abandoned](Self::abandon).
 pub struct Router {
@@ -43,7 +42,7 @@ struct Link {
 /// The state of one operation's retries.
 #[derive(Default)]
 pub struct Attempts {
-    pause: Duration,
+    pauses: u32,
     pub last_failure: Option<String>,
 }
 
@@ -61,8 +60,8 @@ impl Attempts {
 
     /// Longer each time.
     pub fn pause(&mut self) -> Duration {
-        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        self.pause
+        self.pauses = self.pauses.saturating_add(1);
+        BACKOFF.after(self.pauses - 1)
     }
 }
 

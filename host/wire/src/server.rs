@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use sateen_model::{
     Answer, Append, Appended, Closing, Epoch, Parameter, Position, Query, Refusal, Reply, Report,
-    Request, ServerId, ShardId, ShardMap, Stamp, Standing,
+    Request, ServerId, ServerState, ShardId, ShardMap, Stamp,
 };
 
 use crate::{Increments, Order, Parcel};
@@ -63,8 +63,8 @@ pub trait ServerService: 'static {
     async fn append(&self, route: [ServerId; 2], appends: Vec<Append>)
     -> Result<Appended, Refusal>;
 
-    /// Returns as soon as its standing is another than `seen`, and in a moment anyway.
-    async fn report(&self, master: Epoch, seen: Option<Standing>) -> Result<Report, Refusal>;
+    /// Returns as soon as its state is another than `seen`, and in a moment anyway.
+    async fn report(&self, master: Epoch, seen: Option<ServerState>) -> Result<Report, Refusal>;
 
     async fn order(&self, master: Epoch, order: Order) -> Result<serde_json::Value, Refusal>;
 

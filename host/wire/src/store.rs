@@ -1,17 +1,16 @@
 //! The embedded coordination store's interface, which a master hands out.
 
-mod codec;
-
 use std::rc::Rc;
 
-use capnp::capability::Request;
-use capnp::traits::{Owned, Pipelined};
 use sateen_model::store::{Aspect, Found, Mark, Op, StoreError};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::CallError;
-use crate::sateen_capnp::{reply, store};
+use crate::codec::{pack, unpack};
+use crate::outcome::{answer, call, data, unpacked};
+use crate::sateen_capnp::store;
 use crate::transport::{Connection, Served};
-use codec::{answer, read_found, read_op, read_reply, read_texts, write_found, write_op};
 
 type Result<T> = std::result::Result<T, StoreError>;
 
@@ -40,68 +39,40 @@ pub trait StoreService: 'static {
     async fn commit(&self, session: u64, ops: &[Op]) -> Result<Vec<String>>;
 }
 
-impl<S: StoreService> Served<S> {
-    async fn admit<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let admitted = self.load.admit(async { Ok(call.await) }).await;
-        admitted.map_err(|refusal| StoreError::Failed(refusal.to_string()))?
-    }
+/// Each is a method of [`StoreService`], and is answered with that method's result.
+#[derive(Serialize, Deserialize)]
+enum Call {
+    Open,
+    Renew,
+    Close,
+    Read(String, Aspect, Option<Mark>),
+    Commit(Vec<Op>),
 }
 
 impl<S: StoreService> store::Server for Served<S> {
-    async fn open(
+    async fn ask(
         self: Rc<Self>,
-        _: store::OpenParams,
-        results: store::OpenResults,
+        params: store::AskParams,
+        results: store::AskResults,
     ) -> capnp::Result<()> {
-        answer(results, self.admit(self.service.open()).await, |to, session| {
-            to.init_done().set_value(session);
-            Ok(())
-        })
-    }
-
-    async fn renew(
-        self: Rc<Self>,
-        params: store::RenewParams,
-        results: store::RenewResults,
-    ) -> capnp::Result<()> {
-        answer(results, self.service.renew(params.get()?.get_session()).await, |_, ()| Ok(()))
-    }
-
-    async fn close(
-        self: Rc<Self>,
-        params: store::CloseParams,
-        results: store::CloseResults,
-    ) -> capnp::Result<()> {
-        answer(results, self.service.close(params.get()?.get_session()).await, |_, ()| Ok(()))
-    }
-
-    async fn read(
-        self: Rc<Self>,
-        params: store::ReadParams,
-        results: store::ReadResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let aspect = if params.get_children() { Aspect::Children } else { Aspect::Data };
-        let seen = params.get_waits().then(|| Mark(params.get_seen()));
-        let read =
-            self.service.read(params.get_session(), params.get_path()?.to_str()?, aspect, seen);
-        answer(results, self.admit(read).await, |to, found| {
-            let Some(found) = found else { return Ok(()) };
-            self.load
-                .queued(found.data.len() + found.children.iter().map(String::len).sum::<usize>());
-            write_found(to.init_done(), &found)
-        })
-    }
-
-    async fn commit(
-        self: Rc<Self>,
-        params: store::CommitParams,
-        results: store::CommitResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let ops: Vec<Op> = params.get_ops()?.iter().map(read_op).collect::<capnp::Result<_>>()?;
-        let created = self.admit(self.service.commit(params.get_session(), &ops)).await;
-        answer(results, created, |to, paths| to.init_done().set_paths(&paths[..]))
+        let (params, store) = (params.get()?, &self.service);
+        let (session, call) = (params.get_session(), unpack(params.get_call()?)?);
+        // A busy caller must still be able to keep its session.
+        let is_urgent = matches!(call, Call::Renew | Call::Close);
+        let carry_out = async {
+            Ok(match call {
+                Call::Open => pack(&store.open().await),
+                Call::Renew => pack(&store.renew(session).await),
+                Call::Close => pack(&store.close(session).await),
+                Call::Read(path, aspect, seen) => {
+                    pack(&store.read(session, &path, aspect, seen).await)
+                        .inspect(|found| self.load.queued(found.len()))
+                }
+                Call::Commit(ops) => pack(&store.commit(session, &ops).await),
+            })
+        };
+        let outcome = if is_urgent { carry_out.await } else { self.load.admit(carry_out).await };
+        answer(results, outcome, |to, packed| data(to, packed?))
     }
 }
 
@@ -116,34 +87,32 @@ impl StoreStub {
     pub fn is_closed(&self) -> bool {
         self.connection.is_closed()
     }
-}
 
-async fn call<P: Owned, T: Owned + Pipelined + Unpin + 'static, V>(
-    request: Request<P, reply::Owned<T>>,
-    read: impl FnOnce(T::Reader<'_>) -> capnp::Result<V>,
-) -> Result<V>
-where
-    T::Pipeline: capnp::capability::FromTypelessPipeline,
-{
-    let answer = async { read_reply(request.send().promise.await?.get()?, read) };
-    answer.await.map_err(|error| StoreError::Lost(CallError::from(error).to_string()))?
+    async fn ask<T: DeserializeOwned>(&self, session: u64, asked: Call) -> Result<T> {
+        let mut request = self.client.ask_request();
+        request.get().set_session(session);
+        let answer = async {
+            request.get().set_call(&pack(&asked)?);
+            call(request, unpacked).await
+        };
+        answer.await.map_err(|error| match error {
+            CallError::Refused(refusal) => StoreError::Failed(refusal.to_string()),
+            CallError::Lost(why) => StoreError::Lost(why),
+        })?
+    }
 }
 
 impl StoreService for StoreStub {
     async fn open(&self) -> Result<u64> {
-        call(self.client.open_request(), |session| Ok(session.get_value())).await
+        self.ask(0, Call::Open).await
     }
 
     async fn renew(&self, session: u64) -> Result<()> {
-        let mut request = self.client.renew_request();
-        request.get().set_session(session);
-        call(request, |_| Ok(())).await
+        self.ask(session, Call::Renew).await
     }
 
     async fn close(&self, session: u64) -> Result<()> {
-        let mut request = self.client.close_request();
-        request.get().set_session(session);
-        call(request, |_| Ok(())).await
+        self.ask(session, Call::Close).await
     }
 
     async fn read(
@@ -153,21 +122,10 @@ impl StoreService for StoreStub {
         aspect: Aspect,
         seen: Option<Mark>,
     ) -> Result<Option<Found>> {
-        let mut request = self.client.read_request();
-        let mut params = request.get();
-        params.set_session(session);
-        params.set_path(path);
-        params.set_children(aspect == Aspect::Children);
-        params.set_waits(seen.is_some());
-        params.set_seen(seen.map_or(0, |mark| mark.0));
-        call(request, read_found).await
+        self.ask(session, Call::Read(path.into(), aspect, seen)).await
     }
 
     async fn commit(&self, session: u64, ops: &[Op]) -> Result<Vec<String>> {
-        let mut request = self.client.commit_request();
-        request.get().set_session(session);
-        let mut list = request.get().init_ops(ops.len() as u32);
-        ops.iter().zip(0..).for_each(|(op, place)| write_op(list.reborrow().get(place), op));
-        call(request, |created| read_texts(created.get_paths()?)).await
+        self.ask(session, Call::Commit(ops.to_vec())).await
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use sateen_spec::Certificates;
+use sateen_credentials::Certificates;
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};

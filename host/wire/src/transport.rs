@@ -11,13 +11,13 @@ use capnp::capability::{Client, FromClientHook};
 use capnp::message::ReaderOptions;
 use capnp_rpc::rpc_twoparty_capnp::Side;
 use capnp_rpc::{RpcSystem, twoparty};
-
+use sateen_credentials::{Credentials, Token};
 use sateen_model::Refusal;
-use sateen_spec::{Credentials, Token, var};
+use sateen_spec::var;
 use tokio::io::{BufReader, BufWriter};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, watch};
-use tokio::task::{AbortHandle, LocalSet, spawn_local};
+use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::compat::{TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt};
@@ -38,19 +38,6 @@ const MAX_CALLS: usize = 256;
 const MAX_UNSENT_BYTES: usize = 64 << 20;
 /// Small messages share a system call, and large ones bypass the buffer.
 const BUFFER_BYTES: usize = 8 << 10;
-
-/// Runs `future` on this thread, where it can use RPC.
-pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
-    keep_freed_memory();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    Ok(LocalSet::new().block_on(&runtime, future))
-}
-
-/// glibc hands the buffers of large messages back to the kernel, and faults each page in again for
-/// the next. But it keeps up to twice the largest block that it has seen freed, to a limit of 32 MiB.
-fn keep_freed_memory() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
-}
 
 /// A port on the loopback interface, or with TLS on every one.
 pub struct Listener {

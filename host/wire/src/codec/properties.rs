@@ -6,18 +6,20 @@ use std::time::Duration;
 use capnp::message::{Builder, ReaderOptions};
 use capnp::serialize::{read_message, write_message_to_words};
 use capnp::traits::Owned;
+use sateen_cases::{Case, check};
+use sateen_model::store::{Conflict, Creation, Found, Op, StoreError};
 use sateen_model::{
-    Action, Append, Closing, Cursor, Edit, Epoch, Holders, Init, Kind, Layout, Learner, Message,
-    Moment, Parameter, Pieces, Position, Progress, Reply, Request, ServerId, ShardMap, Slot,
-    SlotShape, Standing, Storage, Switch, Take, VersionId,
+    Action, Append, Change, Closing, Command, Conditions, ContainerId, Cursor, Edit, Epoch,
+    Holders, Init, Kind, LaunchId, Layout, Learner, Message, Mode, Moment, News, Parameter, Pieces,
+    Position, Progress, Reply, Request, ServerId, ServerState, ShardMap, Slot, SlotShape, Storage,
+    Switch, Take, VersionId,
 };
-use sateen_property::{Case, check};
 
 use super::*;
-use crate::{Change, Command, Conditions, MAX_MESSAGE_BYTES, News, Notice, Order};
+use crate::{MAX_MESSAGE_BYTES, Notice, Order, Welcome};
 
 /// Checks that `value` is read as it was written. Returns what is read after some damage.
-pub(crate) fn travels<T: Owned, V: Debug>(
+fn travels<T: Owned, V: Debug>(
     case: &mut Case,
     value: &V,
     write: impl FnOnce(T::Builder<'_>),
@@ -141,16 +143,11 @@ fn stamps_callers_and_welcomes_arrive_as_they_were_sent() {
         let stamp = Stamp { id: PushId { trainer: trainer(case), sequence }, settled, step };
         travels::<stamp::Owned, _>(case, &stamp, |to| write_stamp(to, stamp), read_stamp);
         let caller = LaunchId { id: ContainerId::new(&case.text(), case.u32(..)), launch };
-        travels::<launch_id::Owned, _>(case, &caller, |to| write_caller(to, &caller), read_caller);
+        packs(case, &caller);
         let mode = case.pick(&[Mode::Sync, Mode::Async, Mode::Bounded { staleness }]);
         let (instances, trainer, map) = (case.u32(..), case.maybe(trainer), case.maybe(map));
         let sent = Welcome { mode, step, instances, trainer, map, launch };
-        travels::<welcome::Owned, _>(
-            case,
-            &sent,
-            |to| write_welcome(to, &sent).unwrap(),
-            read_welcome,
-        );
+        packs(case, &sent);
     });
 }
 
@@ -208,7 +205,7 @@ fn what_servers_are_asked_and_answer_arrives_as_it_was_sent() {
         let slots = vec![Slot { name: case.text(), shape: SlotShape::Row, initial: case.f32() }];
         let candidate = Some(Ok((slots.clone(), Layout::new(VersionId(a), slots, None))));
         let faults = [(VersionId(b), case.text())].into();
-        packs(case, &Standing { candidate, faults, ..Standing::default() });
+        packs(case, &ServerState { candidate, faults, ..ServerState::default() });
 
         let start = position(case);
         packs(case, &start);
@@ -242,5 +239,18 @@ fn what_a_master_is_told_and_tells_arrives_as_it_was_sent() {
         let (levels, secrets) = ("warn,db=debug".parse().unwrap(), [(case.name(), number)].into());
         let conditions = Conditions { levels, secrets, ..Conditions::default() };
         packs(case, &News { conditions, message: Some((number, message)) });
+    });
+}
+
+#[test]
+fn what_the_store_is_asked_and_answers_arrives_as_it_was_sent() {
+    check(1000, |case| {
+        let (path, data, version) =
+            (case.text(), case.bytes(..20), case.maybe(|it| it.number() as u32));
+        let create = Op::create(&path, &data[..], Creation::EphemeralSequential);
+        packs(case, &[create, Op::set(&path, &data[..], version), Op::delete(&path, version)]);
+        let found = Found { data, children: case.list(..4, Case::text), ..Found::default() };
+        let conflict = StoreError::Conflict(case.usize(..128), Conflict::Version);
+        packs(case, &[Ok(None), Ok(Some(found)), Err(conflict), Err(StoreError::Lost(path))]);
     });
 }

@@ -2,10 +2,11 @@
 
 use std::rc::Rc;
 
-use sateen_model::{Epoch, Refusal};
+use sateen_model::Refusal;
 
-use crate::codec::{json, read_caller, read_json, read_path, write_welcome};
-use crate::outcome::{answer, nothing, number, packed, text};
+use super::Call;
+use crate::codec::{pack, read_json, unpack};
+use crate::outcome::{answer, data, text};
 use crate::sateen_capnp::master;
 use crate::transport::Served;
 use crate::{Listener, MasterService};
@@ -19,49 +20,33 @@ pub async fn serve_master<S: MasterService>(listener: Listener, connect: impl Fn
 }
 
 impl<S: MasterService> master::Server for Served<S> {
-    async fn join(
+    async fn ask(
         self: Rc<Self>,
-        params: master::JoinParams,
-        results: master::JoinResults,
+        params: master::AskParams,
+        results: master::AskResults,
     ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let group = params.get_group()?.to_str()?;
-        let call = self.service.join((!group.is_empty()).then_some((group, params.get_instance())));
-        answer(results, self.load.admit(call).await, |to, welcome| {
-            write_welcome(to.init_done(), &welcome)
-        })
-    }
-
-    async fn shard_map(
-        self: Rc<Self>,
-        params: master::ShardMapParams,
-        results: master::ShardMapResults,
-    ) -> capnp::Result<()> {
-        let call = self.service.shard_map(Epoch(params.get()?.get_after()));
-        answer(results, self.load.admit(call).await, packed)
-    }
-
-    async fn report(
-        self: Rc<Self>,
-        params: master::ReportParams,
-        results: master::ReportResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let metrics = params
-            .get_metrics()?
-            .iter()
-            .map(|metric| Ok((metric.get_name()?.to_string()?, metric.get_value())));
-        let call =
-            self.service.report(metrics.collect::<capnp::Result<_>>()?, params.get_durably());
-        answer(results, self.load.admit(call).await, nothing)
-    }
-
-    async fn beat(
-        self: Rc<Self>,
-        params: master::BeatParams,
-        results: master::BeatResults,
-    ) -> capnp::Result<()> {
-        answer(results, self.service.beat(read_caller(params.get()?.get_caller()?)?), nothing)
+        let (call, master) = (unpack(params.get()?.get_call()?)?, &self.service);
+        // A busy caller must still be able to show that it lives.
+        let is_urgent = matches!(call, Call::Beat(_));
+        let carry_out = async {
+            Ok(match call {
+                Call::Join(who) => pack(&master.join(who.as_ref().map(|it| (&*it.0, it.1))).await?),
+                Call::ShardMap(after) => pack(&master.shard_map(after).await?),
+                Call::Report(metrics, durably) => pack(&master.report(metrics, durably).await?),
+                Call::Beat(caller) => pack(&master.beat(caller)?),
+                Call::Status => pack(&master.status().await?),
+                Call::Tell(caller, notice) => pack(&master.tell(caller, notice).await?),
+                Call::KeepInstances(caller, why) => {
+                    pack(&master.keep_instances(caller, why).await?)
+                }
+                Call::Save(caller, to, id) => {
+                    pack(&master.save(caller, to.map(Into::into), id).await?)
+                }
+                Call::Listen(caller, seen) => pack(&master.listen(caller, seen).await?),
+            })
+        };
+        let outcome = if is_urgent { carry_out.await } else { self.load.admit(carry_out).await };
+        answer(results, outcome, |to, packed| data(to, packed?))
     }
 
     async fn store(
@@ -73,58 +58,6 @@ impl<S: MasterService> master::Server for Served<S> {
             to.init_done().set_store(capnp_rpc::new_client(self.beside(store)));
             Ok(())
         })
-    }
-
-    async fn status(
-        self: Rc<Self>,
-        _: master::StatusParams,
-        results: master::StatusResults,
-    ) -> capnp::Result<()> {
-        answer(results, self.load.admit(self.service.status()).await, text)
-    }
-
-    async fn tell(
-        self: Rc<Self>,
-        params: master::TellParams,
-        results: master::TellResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let (caller, notice) = (read_caller(params.get_caller()?)?, read_json(params.get_json()?)?);
-        answer(results, self.load.admit(self.service.tell(caller, notice)).await, nothing)
-    }
-
-    async fn keep_instances(
-        self: Rc<Self>,
-        params: master::KeepInstancesParams,
-        results: master::KeepInstancesResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let (caller, why) = (read_caller(params.get_caller()?)?, params.get_why()?.to_string()?);
-        let size = self.load.admit(self.service.keep_instances(caller, why)).await;
-        answer(results, size.map(u64::from), number)
-    }
-
-    async fn save(
-        self: Rc<Self>,
-        params: master::SaveParams,
-        results: master::SaveResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let folder = Some(params.get_folder()?).filter(|it| !it.is_empty()).map(read_path);
-        let call =
-            self.service.save(read_caller(params.get_caller()?)?, folder, params.get_request());
-        answer(results, self.load.admit(call).await, text)
-    }
-
-    async fn listen(
-        self: Rc<Self>,
-        params: master::ListenParams,
-        results: master::ListenResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let (caller, seen) = (read_caller(params.get_caller()?)?, read_json(params.get_json()?)?);
-        let news = self.load.admit(self.service.listen(caller, seen)).await;
-        answer(results, news, |to, news| text(to, json(&news)?))
     }
 
     async fn command(

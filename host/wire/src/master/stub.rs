@@ -1,20 +1,22 @@
 //! Calls a master. The methods are described on [`crate::MasterService`].
 
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use sateen_model::{Epoch, LaunchId, Refusal, ShardMap};
-use sateen_spec::{Credentials, JobDir};
+use sateen_credentials::Credentials;
+use sateen_job_folder::JobDir;
+use sateen_model::{Command, Epoch, LaunchId, News, Refusal, Seen, ShardMap};
+use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
-use crate::codec::{json, read_json, read_welcome, write_caller};
+use super::Call;
+use crate::codec::{json, pack};
 use crate::outcome::{call, unpacked};
 use crate::sateen_capnp::master;
 use crate::transport::{Connection, connect, connect_over};
-use crate::{CallError, Command, News, Notice, Seen, StoreStub, Tunnel, Welcome};
+use crate::{CallError, Notice, StoreStub, Tunnel, Welcome};
 
 type Result<T> = std::result::Result<T, CallError>;
 
@@ -93,37 +95,46 @@ impl MasterStub {
         unless_replaced(&self.job, &self.address, call).await
     }
 
-    pub async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome> {
-        let mut request = self.client.join_request();
-        if let Some((group, instance)) = instance {
-            request.get().set_group(group);
-            request.get().set_instance(instance);
-        }
-        self.await_answer(call(request, read_welcome)).await
-    }
-
-    pub async fn shard_map(&self, after: Epoch) -> Result<ShardMap> {
-        let mut request = self.client.shard_map_request();
-        request.get().set_after(after.0);
+    async fn ask<T: DeserializeOwned>(&self, asked: Call) -> Result<T> {
+        let mut request = self.client.ask_request();
+        request.get().set_call(&pack(&asked)?);
         self.await_answer(call(request, unpacked)).await
     }
 
+    pub async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome> {
+        self.ask(Call::Join(instance.map(|(group, id)| (group.into(), id)))).await
+    }
+
+    pub async fn shard_map(&self, after: Epoch) -> Result<ShardMap> {
+        self.ask(Call::ShardMap(after)).await
+    }
+
     pub async fn report(&self, metrics: &[(String, f64)], durably: bool) -> Result<()> {
-        let mut request = self.client.report_request();
-        request.get().set_durably(durably);
-        let mut list = request.get().init_metrics(metrics.len() as u32);
-        for ((name, value), place) in metrics.iter().zip(0..) {
-            let mut metric = list.reborrow().get(place);
-            metric.set_name(name);
-            metric.set_value(*value);
-        }
-        self.await_answer(call(request, |_| Ok(()))).await
+        self.ask(Call::Report(metrics.to_vec(), durably)).await
     }
 
     pub async fn beat(&self, caller: &LaunchId) -> Result<()> {
-        let mut request = self.client.beat_request();
-        write_caller(request.get().init_caller(), caller);
-        self.await_answer(call(request, |_| Ok(()))).await
+        self.ask(Call::Beat(caller.clone())).await
+    }
+
+    pub async fn status(&self) -> Result<String> {
+        self.ask(Call::Status).await
+    }
+
+    pub async fn tell(&self, caller: &LaunchId, notice: &Notice) -> Result<()> {
+        self.ask(Call::Tell(caller.clone(), notice.clone())).await
+    }
+
+    pub async fn keep_instances(&self, caller: &LaunchId, why: &str) -> Result<u32> {
+        self.ask(Call::KeepInstances(caller.clone(), why.into())).await
+    }
+
+    pub async fn save(&self, caller: &LaunchId, folder: Option<&Path>, id: u64) -> Result<String> {
+        self.ask(Call::Save(caller.clone(), folder.map(Into::into), id)).await
+    }
+
+    pub async fn listen(&self, caller: &LaunchId, seen: &Seen) -> Result<News> {
+        self.ask(Call::Listen(caller.clone(), seen.clone())).await
     }
 
     pub async fn store(&self) -> Result<StoreStub> {
@@ -132,42 +143,6 @@ impl MasterStub {
             client: self.await_answer(client).await?,
             connection: self.connection.clone(),
         })
-    }
-
-    pub async fn status(&self) -> Result<String> {
-        self.await_answer(call(self.client.status_request(), |json| {
-            Ok(json.get_value()?.to_string()?)
-        }))
-        .await
-    }
-
-    pub async fn tell(&self, caller: &LaunchId, notice: &Notice) -> Result<()> {
-        let mut request = self.client.tell_request();
-        write_caller(request.get().init_caller(), caller);
-        request.get().set_json(json(notice)?);
-        self.await_answer(call(request, |_| Ok(()))).await
-    }
-
-    pub async fn keep_instances(&self, caller: &LaunchId, why: &str) -> Result<u32> {
-        let mut request = self.client.keep_instances_request();
-        write_caller(request.get().init_caller(), caller);
-        request.get().set_why(why);
-        self.await_answer(call(request, |size| Ok(size.get_value() as u32))).await
-    }
-
-    pub async fn save(&self, caller: &LaunchId, folder: Option<&Path>, id: u64) -> Result<String> {
-        let mut request = self.client.save_request();
-        write_caller(request.get().init_caller(), caller);
-        request.get().set_folder(folder.map_or(&[][..], |it| it.as_os_str().as_bytes()));
-        request.get().set_request(id);
-        self.await_answer(call(request, |path| Ok(path.get_value()?.to_string()?))).await
-    }
-
-    pub async fn listen(&self, caller: &LaunchId, seen: &Seen) -> Result<News> {
-        let mut request = self.client.listen_request();
-        write_caller(request.get().init_caller(), caller);
-        request.get().set_json(json(seen)?);
-        self.await_answer(call(request, |news| read_json(news.get_value()?))).await
     }
 
     pub async fn command(&self, id: u64, command: &Command) -> Result<String> {

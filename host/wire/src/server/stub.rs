@@ -5,11 +5,11 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
+use sateen_credentials::Credentials;
 use sateen_model::{
     Answer, Append, Appended, Closing, Epoch, Parameter, Part, Position, Query, Reply, Report,
-    Request, ServerId, ShardId, ShardMap, Stamp, Standing,
+    Request, ServerId, ServerState, ShardId, ShardMap, Stamp,
 };
-use sateen_spec::Credentials;
 use serde::de::DeserializeOwned;
 
 use crate::codec::{json, pack, read_json, read_values, write_parcel, write_stamp};
@@ -105,7 +105,7 @@ impl ServerStub {
         call(request, unpacked).await
     }
 
-    pub async fn report(&self, master: Epoch, seen: Option<&Standing>) -> Result<Report> {
+    pub async fn report(&self, master: Epoch, seen: Option<&ServerState>) -> Result<Report> {
         let mut request = self.client.report_request();
         request.get().set_master(master.0);
         request.get().set_seen(&pack(&seen)?);

@@ -1,0 +1,89 @@
+//! Picks the engine that runs a job. No code outside this crate asks which one that is.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use sateen_job_folder::JobDir;
+use sateen_model::Error;
+use sateen_spec::{Job, VOLUME};
+
+use crate::kubernetes::site::KubernetesSite;
+use crate::kubernetes::site::launcher::KubernetesLauncher;
+use crate::kubernetes::{self, Kubernetes};
+use crate::local::site::LocalSite;
+use crate::site::Result;
+use crate::{Cluster, Launcher, Local, NewRun, Site};
+
+/// For a master that listens at `address`.
+pub async fn open_cluster(dir: &JobDir, job: &Job, address: &str) -> io::Result<Box<dyn Cluster>> {
+    Ok(match job.kubernetes {
+        Some(_) => Box::new(Kubernetes::open(dir, job, address).await?),
+        None => Box::new(Local::of(dir)?),
+    })
+}
+
+/// A job that has left its cluster is like any finished job.
+pub async fn open_site(dir: &JobDir) -> Result<Box<dyn Site>> {
+    // This waits out a `sateen run` that is setting the job up. Without the lock, the worst case is a
+    // starting job shown as one without a master.
+    if let Ok(lock) = File::open(dir.lock_file())
+        && !dir.deployment_file().exists()
+    {
+        let _ = lock.lock_shared();
+    }
+    Ok(match KubernetesSite::open(dir).await? {
+        Some(site) => Box::new(site),
+        None => Box::new(LocalSite::of(dir)?),
+    })
+}
+
+/// Takes the job's lock for a new run, unless the last one is still there.
+pub async fn lock_for_new_run(dir: &JobDir, warn: &dyn Fn(String)) -> Result<File> {
+    let running = |how: &str| {
+        let name = dir.name();
+        Err(Error::bad_input(format!(
+            "the job `{name}` is running{how}; end it with `sateen stop {name}`"
+        )))
+    };
+    if let Some(site) = KubernetesSite::open(dir).await?
+        && !site.goes_on().await?
+    {
+        site.collect(warn).await?;
+    }
+    if dir.deployment_file().exists() {
+        return running("");
+    }
+    let (lock, local) = (dir.lock()?, Local::of(dir)?);
+    match () {
+        () if dir.deployment_file().exists() || local.has_master() => running(""),
+        () if !local.running().is_empty() => running(" without supervision"),
+        () => Ok(lock),
+    }
+}
+
+/// Checks that the cluster will take the run. The last run's state stays as it is.
+pub async fn open_launcher(run: &NewRun<'_>) -> Result<Box<dyn Launcher>> {
+    Ok(match run.file.job.kubernetes {
+        Some(_) => Box::new(KubernetesLauncher::prepare(run).await?),
+        None => Box::new(LocalSite::prepare(run).await?),
+    })
+}
+
+/// Whether only the job's cluster has `path`, and not the user's machine.
+pub fn is_distant(job: &Job, path: &Path) -> bool {
+    job.kubernetes.is_some() && path.starts_with(VOLUME)
+}
+
+/// What the job's cluster allows, but can hardly be meant.
+pub fn warning(job: &Job) -> Option<String> {
+    let fragile =
+        "without `cluster.volume`, the job and its checkpoints are lost with the master's pod";
+    job.kubernetes.as_ref()?.volume.is_none().then(|| fragile.into())
+}
+
+/// What starting the job would create in its cluster.
+pub fn preview(job: &Job) -> Result<serde_json::Value> {
+    let only = r#"only a job with `cluster.kind = "kubernetes"` has manifests; `sateen check` validates any"#;
+    job.kubernetes.as_ref().map(|_| kubernetes::preview(job)).ok_or_else(|| Error::bad_input(only))
+}

@@ -1,0 +1,177 @@
+//! Kubernetes' nodes, as placement sees them.
+
+use std::collections::BTreeMap;
+
+use sateen_model::{Node, Resources};
+use serde_json::Value;
+
+use super::api::{items, text};
+
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+/// Comes before a taint's key, among a node's labels. No real label has two slashes, or this domain.
+const TAINT_PREFIX: &str = "taint.sateen/";
+
+/// The one node of a master that may not list them. The scheduler then chooses alone.
+pub(super) fn any() -> Node {
+    Node { name: "any".into(), rack: "any".into(), ..Node::default() }
+}
+
+/// Such as `250m` or `2Gi`. What is no quantity is 0.
+pub(super) fn quantity(value: &Value) -> f64 {
+    let Some(text) = value.as_str() else { return value.as_f64().unwrap_or(0.0) };
+    let number = text.trim_end_matches(|it: char| it.is_ascii_alphabetic());
+    let unit = &text[number.len()..];
+    let power = |units: &[&str]| units.iter().position(|it| *it == unit).map(|place| place as i32);
+    let decimal =
+        power(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]).map(|it| 1e3f64.powi(it - 3));
+    let binary = power(&["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]).map(|it| 1024f64.powi(it));
+    let quantity = number.parse().unwrap_or(0.0) * decimal.or(binary).unwrap_or(0.0);
+    if quantity.is_finite() { quantity } else { 0.0 }
+}
+
+pub(super) fn resources(list: &Value) -> Resources {
+    Resources {
+        millicpus: (quantity(&list["cpu"]) * 1e3).round() as u64,
+        memory: quantity(&list["memory"]).round() as u64,
+    }
+}
+
+pub(super) struct KubeNode {
+    name: String,
+    labels: BTreeMap<String, String>,
+    taints: Vec<Value>,
+    allocatable: Value,
+}
+
+impl From<Value> for KubeNode {
+    fn from(node: Value) -> Self {
+        Self {
+            name: text(&node["metadata"]["name"]).into(),
+            labels: serde_json::from_value(node["metadata"]["labels"].clone()).unwrap_or_default(),
+            taints: items(&node["spec"]["taints"]).cloned().collect(),
+            allocatable: node["status"]["allocatable"].clone(),
+        }
+    }
+}
+
+impl KubeNode {
+    /// `taken` is by node. Its zone is its rack.
+    pub(super) fn node(&self, taken: &BTreeMap<String, Resources>) -> Node {
+        let (all, taken) =
+            (resources(&self.allocatable), taken.get(&self.name).copied().unwrap_or_default());
+        let taint = |it: &Value| {
+            (
+                format!("{TAINT_PREFIX}{}", text(&it["key"])),
+                format!("{}:{}", text(&it["value"]), text(&it["effect"])),
+            )
+        };
+        Node {
+            name: self.name.clone(),
+            rack: self.labels.get(ZONE_LABEL).map_or("default", String::as_str).into(),
+            labels: self.labels.clone().into_iter().chain(self.taints.iter().map(taint)).collect(),
+            millicpus: Some(all.millicpus.saturating_sub(taken.millicpus)),
+            memory: Some(all.memory.saturating_sub(taken.memory)),
+        }
+    }
+
+    /// Why the scheduler would surely refuse a pod with this `spec`. It has the last word on the rest.
+    ///
+    /// A node that is cordoned or not ready has a taint for that.
+    pub(super) fn bars(&self, spec: &Value) -> Option<String> {
+        let is_tolerated =
+            |taint: &Value| items(&spec["tolerations"]).any(|it| tolerates(it, taint));
+        if let Some(taint) =
+            self.taints.iter().find(|it| it["effect"] != "PreferNoSchedule" && !is_tolerated(it))
+        {
+            return Some(format!(
+                "it has the taint {}, which the pod does not tolerate",
+                text(&taint["key"])
+            ));
+        }
+        let mut wanted = spec["nodeSelector"].as_object().into_iter().flatten();
+        if let Some((key, value)) =
+            wanted.find(|(key, it)| self.labels.get(*key).map(String::as_str) != it.as_str())
+        {
+            return Some(format!("it lacks the label {key}={}", text(value)));
+        }
+        // Those of a vendor, such as GPUs.
+        let limits =
+            items(&spec["containers"]).filter_map(|it| it["resources"]["limits"].as_object());
+        let mut extended = limits.flatten().filter(|(name, _)| name.contains('/'));
+        let (name, _) =
+            extended.find(|(name, asked)| quantity(asked) > quantity(&self.allocatable[name]))?;
+        Some(format!("it has too few of {name}"))
+    }
+}
+
+fn tolerates(toleration: &Value, taint: &Value) -> bool {
+    let agrees = |field: &str| ["", text(&taint[field])].contains(&text(&toleration[field]));
+    let is_equality = ["", "Equal"].contains(&text(&toleration["operator"]));
+    agrees("key")
+        && agrees("effect")
+        && (!is_equality || text(&toleration["value"]) == text(&taint["value"]))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn quantities_have_decimal_and_binary_units() {
+        let all = [
+            ("250m", 0.25),
+            ("2", 2.0),
+            ("1.5Gi", 1.5 * 1024f64.powi(3)),
+            ("3k", 3e3),
+            ("1e3", 1e3),
+            ("é", 0.0),
+            ("1x", 0.0),
+        ];
+        all.iter().for_each(|(text, value)| assert_eq!(quantity(&json!(text)), *value, "{text}"));
+    }
+
+    #[test]
+    fn any_text_is_a_finite_quantity_and_each_unit_has_its_size() {
+        sateen_cases::check(3000, |case| {
+            let (number, power) = (f64::from(case.u16(1..)) / 8.0, case.usize(..6));
+            let (unit, size) = match case.u8(..3) {
+                0 => (["k", "M", "G", "T", "P", "E"][power], 1e3f64.powi(power as i32 + 1)),
+                1 => (["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power], 1024f64.powi(power as i32 + 1)),
+                _ => case.pick(&[("n", 1e-9), ("u", 1e-6), ("m", 1e-3), ("", 1.0), ("e2", 1e2)]),
+            };
+            let text = format!("{number}{unit}");
+            assert!((quantity(&json!(text)) / (number * size) - 1.0).abs() < 1e-12, "{text}");
+            assert!(quantity(&json!(case.damage_text(&text))).is_finite());
+        });
+    }
+
+    #[test]
+    fn a_node_shows_its_zone_taints_and_room_and_bars_what_cannot_run_there() {
+        let machine = KubeNode::from(json!({
+            "metadata": {"name": "a", "labels": {ZONE_LABEL: "east", "disk": "ssd"}},
+            "spec": {"taints": [{"key": "gpu", "value": "yes", "effect": "NoSchedule"}, {"key": "old", "effect": "PreferNoSchedule"}]},
+            "status": {"allocatable": {"cpu": "4", "memory": "1Ki", "example.com/gpu": "1"}},
+        }));
+        let node =
+            machine.node(&[("a".into(), Resources { millicpus: 1500, memory: 2048 })].into());
+        assert_eq!((&*node.rack, node.millicpus, node.memory), ("east", Some(2500), Some(0)));
+        assert_eq!(node.labels["taint.sateen/gpu"], "yes:NoSchedule");
+
+        let bars = |toleration: Value, disk: &str, gpus: u32| {
+            let containers = json!([{"resources": {"limits": {"example.com/gpu": gpus}}}]);
+            machine.bars(&json!({"tolerations": [toleration], "nodeSelector": {"disk": disk}, "containers": containers}))
+        };
+        let (exact, all) = (json!({"key": "gpu", "value": "yes"}), json!({"operator": "Exists"}));
+        assert_eq!([bars(exact, "ssd", 1), bars(all.clone(), "ssd", 0)], [None, None]);
+        for wrong in [
+            json!({"key": "gpu", "value": "no"}),
+            json!({"operator": "Exists", "effect": "NoExecute"}),
+        ] {
+            assert!(bars(wrong, "ssd", 1).unwrap().contains("the taint gpu"));
+        }
+        assert_eq!(bars(all.clone(), "hdd", 1).unwrap(), "it lacks the label disk=hdd");
+        assert_eq!(bars(all, "ssd", 2).unwrap(), "it has too few of example.com/gpu");
+    }
+}

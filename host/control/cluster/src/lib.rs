@@ -1,0 +1,136 @@
+//! Where a job runs: on this machine, or on Kubernetes. A master sees either as a [`Cluster`], and the
+//! user's commands as a [`Launcher`] and then a [`Site`].
+
+mod engines;
+mod kubernetes;
+mod local;
+mod site;
+mod stage;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use sateen_model::{ContainerId, Exit, LaunchId, Node, Offer, Refusal, Signal};
+use sateen_spec::Rotation;
+use sateen_wire::CallError;
+use serde::{Deserialize, Serialize};
+
+pub use engines::{
+    is_distant, lock_for_new_run, open_cluster, open_launcher, open_site, preview, warning,
+};
+pub use kubernetes::agent::{POD_COMMAND, run_pod};
+pub use local::masters::MasterSlot;
+pub use local::{GIVES_WAY, Local, LogLine, Logs, SHIM_COMMAND, Stream, last_lines, run_shim};
+pub use site::{Launcher, NewRun, ResumeCheck, Site, ToMaster, absence};
+pub use stage::stage;
+
+/// Where containers run.
+///
+/// The methods that do nothing by default are for containers that do not share the master's files.
+#[async_trait(?Send)]
+pub trait Cluster {
+    /// The cluster's nodes, given those that the job file names.
+    fn nodes(&self, named: &[Node]) -> Vec<Offer>;
+
+    /// Runs a container, and returns once no process of it is left. It does not depend on the
+    /// caller's life.
+    ///
+    /// A launch happens once, whoever asks and however often, and never after a later one. So this
+    /// also adopts a container, whether it still runs or has ended.
+    async fn run(
+        &self,
+        which: &LaunchId,
+        node: &str,
+        launch: &Launch,
+        tell: &dyn Fn(Progress),
+    ) -> Exit;
+
+    /// Does nothing to a launch that has ended, or has had this signal.
+    fn signal(&self, which: &LaunchId, signal: Signal);
+
+    /// What each running container uses now, the master's included.
+    async fn usage(&self) -> BTreeMap<ContainerId, Usage>;
+
+    /// Holds containers to their memory, and tells when the nodes change, until the future is dropped.
+    async fn patrol(&self, tell: &dyn Fn(Vec<Offer>));
+
+    /// The node that the master runs on, unless that is the user's machine.
+    fn own_node(&self) -> Option<String> {
+        None
+    }
+
+    /// Refuses a folder of checkpoints that would be lost with the master.
+    fn check_lasting(&self, _folder: &Path) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// Keeps a secret for a master that has lost its files. `None` removes it.
+    async fn keep_secret(&self, _name: &str, _value: Option<&[u8]>) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Returns when the containers, or those of one group, have the job's secrets and plugins as they
+    /// are now.
+    async fn spread(&self, _group: Option<&str>) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Returns when a container has `folder`, with these of the files in it.
+    async fn lend(
+        &self,
+        _to: &LaunchId,
+        _folder: &Path,
+        _files: &[PathBuf],
+    ) -> Result<(), CallError> {
+        Ok(())
+    }
+
+    /// Ends a loan, and returns when `folder` has the files that the container has added.
+    async fn take_back(&self, _from: &LaunchId, _folder: &Path) -> Result<(), CallError> {
+        Ok(())
+    }
+}
+
+/// What becomes of a launch before its end. Each may be told again.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    /// Why it does not run yet. From now on a signal ends it all the same.
+    Held(String),
+    /// With its process id.
+    Started(u32),
+    /// Someone else has asked it to end, and will kill it after a while.
+    Evicted,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Launch {
+    pub command: Vec<String>,
+    pub folder: PathBuf,
+    /// Added to the launcher's own environment.
+    pub env: BTreeMap<String, String>,
+    /// Taken out of the launcher's own environment.
+    pub unset: Vec<String>,
+    /// Put at the front of the `PATH`.
+    pub bin: PathBuf,
+    /// Whether processes that have left its process group live on after it, as the containers that
+    /// a master launched must.
+    pub spare_daemons: bool,
+    /// For a master: it is started again when it fails, or calls [`Local::beat`] no more for this long.
+    pub revive: Option<Duration>,
+    /// In bytes, for all its processes together.
+    pub memory_limit: Option<u64>,
+    /// A folder that [`stage`] has filled, and where the container gets a fresh copy of it.
+    pub files: Option<(PathBuf, PathBuf)>,
+    pub logs: Rotation,
+    /// A file of texts that its log must not show.
+    pub hidden: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Usage {
+    pub memory_bytes: u64,
+    pub cpu_seconds: f64,
+}

@@ -1,0 +1,91 @@
+//! What a container's processes use, taken together.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+
+use procfs::process::Stat;
+use procfs::{ProcError, page_size, ticks_per_second};
+
+use super::process::{self, Process};
+use crate::Usage;
+
+/// The machine's processes at one moment, by their parents.
+pub(super) struct ProcessTree(BTreeMap<i32, Vec<Stat>>);
+
+impl ProcessTree {
+    pub(super) fn take() -> Self {
+        let mut children: BTreeMap<i32, Vec<_>> = BTreeMap::new();
+        process::all().for_each(|(_, stat)| children.entry(stat.ppid).or_default().push(stat));
+        Self(children)
+    }
+
+    /// All descendants of the shim above `first`. It adopts orphans, so none can leave.
+    fn container(&self, first: Process) -> Vec<&Stat> {
+        let children = |parent: i32| self.0.get(&parent).into_iter().flatten();
+        // Process 1 is the parent only if the shim is gone.
+        let shim = first.stat().map(|stat| stat.ppid).filter(|&parent| parent > 1);
+        let mut found: Vec<_> = shim.into_iter().flat_map(children).collect();
+        let mut visited = 0;
+        while let Some(next) = found.get(visited) {
+            found.extend(children(next.pid).filter(|child| Some(child.pid) != shim));
+            visited += 1;
+        }
+        found
+    }
+
+    pub(super) fn usage(&self, first: Process) -> Option<Usage> {
+        let processes = self.container(first);
+        let memory_bytes = (!processes.is_empty()).then(|| memory(&processes))?;
+        let ticks =
+            processes.iter().map(|it| it.utime + it.stime + (it.cutime + it.cstime) as u64).sum();
+        Some(Usage { memory_bytes, cpu_seconds: seconds(ticks) })
+    }
+
+    pub(super) fn alone(&self, process: Process) -> Option<Usage> {
+        let process = process.stat()?;
+        Some(Usage {
+            memory_bytes: memory(&[&process]),
+            cpu_seconds: seconds(process.utime + process.stime),
+        })
+    }
+
+    pub(super) fn exceeds(&self, first: Process, limit: u64) -> bool {
+        let processes = self.container(first);
+        // The first sum is too high, but far cheaper to get.
+        processes.iter().map(|stat| resident(stat)).sum::<u64>() > limit
+            && memory(&processes) > limit
+    }
+}
+
+fn resident(stat: &Stat) -> u64 {
+    stat.rss * page_size()
+}
+
+fn seconds(ticks: u64) -> f64 {
+    ticks as f64 / ticks_per_second() as f64
+}
+
+/// Pages of files do not count, since the kernel can take them back. Pages that forked workers share
+/// count once, which takes a walk through their page tables.
+fn memory(processes: &[&Stat]) -> u64 {
+    let measure = |stat: &Stat| {
+        let process = procfs::process::Process::new(stat.pid)?;
+        if processes.len() == 1 {
+            let status = process.status()?;
+            return Ok([status.rssanon, status.rssshmem].iter().flatten().sum::<u64>() * 1024);
+        }
+        let sums = process.smaps_rollup()?.memory_map_rollup;
+        let sums = sums
+            .iter()
+            .flat_map(|it| ["Pss_Anon", "Pss_Shmem"].map(|kind| it.extension.map.get(kind)));
+        Ok(sums.flatten().sum())
+    };
+    let or_estimate = |stat: &&Stat| match measure(stat) {
+        Ok(bytes) => bytes,
+        // It is another user's process, or its name is not UTF-8.
+        Err(ProcError::PermissionDenied(_)) => resident(stat),
+        Err(ProcError::Io(error, _)) if error.kind() == ErrorKind::InvalidData => resident(stat),
+        Err(_) => 0,
+    };
+    processes.iter().map(or_estimate).sum()
+}

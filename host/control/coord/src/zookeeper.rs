@@ -1,0 +1,165 @@
+//! A tree on a ZooKeeper ensemble.
+
+mod session;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::future::try_join_all;
+use sateen_credentials::Token;
+use sateen_model::store::StoreError;
+use sateen_spec::Ensemble;
+use sha2::{Digest, Sha256};
+use tokio::time::timeout;
+use zookeeper_client::{self as zk, Acl, Acls, AuthId, CreateMode, Permission};
+
+use crate::{Backend, RECIPES, Result, Session};
+use session::ZooKeeperSession;
+
+/// For planting or removing a tree, at which a user waits.
+const CHORE_LIMIT: Duration = Duration::from_secs(5);
+
+/// Only sessions that know its password can read or change it.
+///
+/// Its name and password follow from a token, so each run of a job has its own. ZooKeeper takes a
+/// password in the clear, so it is never the token itself.
+#[derive(Clone)]
+pub struct Tree {
+    ensemble: Ensemble,
+    name: String,
+    password: String,
+}
+
+fn derive(purpose: &str, token: &Token) -> String {
+    hex::encode(Sha256::new().chain_update(purpose).chain_update(token.bytes()).finalize())
+}
+
+impl Tree {
+    /// The one for all processes of a job.
+    pub fn shared(ensemble: &Ensemble, job: &str, token: &Token) -> Self {
+        let name = format!("{job}-{}", &derive("tree", token)[..12]);
+        Self { ensemble: ensemble.clone(), name, password: derive("password", token) }
+    }
+
+    /// The one beside a shared tree, for the job's masters alone.
+    pub fn for_masters(&self, master_token: &Token) -> Self {
+        let (name, password) = (format!("{}-master", self.name), derive("password", master_token));
+        Self { ensemble: self.ensemble.clone(), name, password }
+    }
+
+    pub fn root(&self) -> String {
+        format!("{}/{}", self.ensemble.chroot, self.name)
+    }
+
+    pub fn backend(&self, timeout: Duration) -> impl Backend + use<> {
+        ZooKeeper { tree: self.clone(), timeout }
+    }
+
+    async fn connect(
+        &self,
+        session_timeout: Duration,
+    ) -> std::result::Result<zk::Client, zk::Error> {
+        let credential = format!("sateen:{}", self.password);
+        let connector = zk::Client::connector().with_auth("digest", credential.as_bytes());
+        connector.with_session_timeout(session_timeout).connect(&self.ensemble.servers).await
+    }
+
+    fn explain(&self, error: &zk::Error) -> String {
+        let servers = &self.ensemble.servers;
+        match error {
+            zk::Error::Timeout | zk::Error::NoHosts | zk::Error::ConnectionLoss => {
+                format!("cannot reach ZooKeeper at {servers}")
+            }
+            _ => format!("ZooKeeper at {servers}: {}: {error}", self.root()),
+        }
+    }
+
+    /// Repeats `chore` where a connection is lost or another client gets in its way.
+    async fn chore(
+        &self,
+        chore: impl AsyncFn(&zk::Client) -> std::result::Result<(), zk::Error>,
+    ) -> Result<()> {
+        let work = async {
+            let client = self.connect(2 * CHORE_LIMIT).await?;
+            let done = loop {
+                match chore(&client).await {
+                    Err(zk::Error::ConnectionLoss | zk::Error::Custom(_) | zk::Error::NotEmpty) => {
+                    }
+                    done => break done,
+                }
+            };
+            session::close(client).await;
+            done
+        };
+        match timeout(CHORE_LIMIT, work).await {
+            Ok(done) => done.map_err(|error| StoreError::Failed(self.explain(&error))),
+            Err(_) => Err(StoreError::Failed(format!(
+                "{} within {CHORE_LIMIT:?}",
+                self.explain(&zk::Error::Timeout)
+            ))),
+        }
+    }
+
+    /// Creates it, and the chroot if that is missing.
+    pub async fn plant(&self) -> Result<()> {
+        // Others keep their jobs under the same chroot.
+        let shared = Permission::READ | Permission::CREATE | Permission::DELETE;
+        let shared = [Acl::new(shared, AuthId::anyone())];
+        let (chroot, root) = (&self.ensemble.chroot, self.root());
+        self.chore(async |client| {
+            if !chroot.is_empty() && client.check_stat(chroot).await?.is_none() {
+                client.mkdir(chroot, &CreateMode::Persistent.with_acls(Acls::new(&shared))).await?;
+            }
+            // With a child from the start, since the right to delete an empty root is the chroot's.
+            let own = CreateMode::Persistent.with_acls(Acls::creator_all());
+            let mut both = client.new_multi_writer();
+            both.add_create(&root, &[], &own)?;
+            both.add_create(&format!("{root}{RECIPES}"), &[], &own)?;
+            match both.commit().await.map_err(zk::Error::from) {
+                Ok(_) | Err(zk::Error::NodeExists) => Ok(()),
+                Err(error) => Err(error),
+            }
+        })
+        .await
+    }
+
+    /// Deletes it with all that it holds, if it is there.
+    pub async fn remove(&self) -> Result<()> {
+        self.chore(async |client| remove(client, self.root()).await).await
+    }
+}
+
+async fn remove(client: &zk::Client, path: String) -> std::result::Result<(), zk::Error> {
+    let removed = async {
+        let children = client.list_children(&path).await?;
+        try_join_all(
+            children.iter().map(|name| Box::pin(remove(client, format!("{path}/{name}")))),
+        )
+        .await?;
+        client.delete(&path, None).await
+    };
+    match removed.await {
+        Err(zk::Error::NoNode) => Ok(()),
+        removed => removed,
+    }
+}
+
+struct ZooKeeper {
+    tree: Tree,
+    timeout: Duration,
+}
+
+#[async_trait(?Send)]
+impl Backend for ZooKeeper {
+    async fn open(&self) -> Result<Box<dyn Session>> {
+        let client = self.tree.connect(self.timeout).await.map_err(|error| match error {
+            zk::Error::AuthFailed | zk::Error::BadArguments(_) => {
+                StoreError::Failed(self.tree.explain(&error))
+            }
+            _ => StoreError::Lost(self.tree.explain(&error)),
+        })?;
+        let root = self.tree.root();
+        let wrong = |_| StoreError::Failed(format!("ZooKeeper takes no path {root:?}"));
+        Ok(Box::new(ZooKeeperSession::new(client.chroot(&root).map_err(wrong)?)))
+    }
+}

@@ -1,0 +1,85 @@
+//! Gets the model onto the disk when an optimizer faults and no other can take over.
+//!
+//! In sync mode the faulty step is half applied, and undoing it would cost every step a copy of its
+//! rows. So the job goes back, trains up to that step again, and saves there before it goes on.
+
+use sateen_model::{Failure, Mode, Refusal};
+use sateen_planner::saves::Occasion;
+use sateen_planner::{Input, Setback};
+use sateen_status::Event;
+use sateen_wire::{CallError, ServerStub};
+use tokio::time::sleep;
+
+use super::Rewinds;
+use crate::holds::RETRY;
+
+impl Rewinds {
+    /// A server says that it can no longer train, as it does in every report from then on.
+    pub(crate) fn meet_failure(&self, Failure { reason, step }: &Failure) {
+        if self.core.stored.job.mode != Mode::Sync {
+            // Every row is whole, so the job can end in order and save.
+            self.core.observe(Input::Fail(reason.clone()));
+        } else if self.core.planner.borrow().is_serving() {
+            self.core.state.borrow_mut().fleet.abandon();
+            self.go_back(Setback { reason: reason.clone(), fault: Some(*step) });
+        }
+    }
+
+    /// A trainer waits for this, or it could come to the fault before the job is held there.
+    pub(crate) async fn await_replay_holds(&self) -> Result<(), Refusal> {
+        let is_held = || {
+            let run = &self.core.state.borrow().run;
+            run.rewinds.replay.due.is_empty() || self.held_after.get() == Some(run.rewinds.setbacks)
+        };
+        self.core.while_serving(|| is_held().then_some(())).await
+    }
+
+    /// Returns when the job ends.
+    pub(crate) async fn save_before_faults(&self) {
+        let due = || {
+            Some(self.core.state.borrow().run.rewinds.replay.due.clone())
+                .filter(|it| !it.is_empty())
+        };
+        while let Ok(steps) = self.core.while_serving(due).await {
+            if self.save_at(&steps).await.is_err() {
+                sleep(RETRY).await;
+            }
+        }
+    }
+
+    /// It fails when the roster moves, or the job goes back again.
+    async fn save_at(&self, steps: &[u64]) -> Result<(), CallError> {
+        let setbacks = || self.core.state.borrow().run.rewinds.setbacks;
+        let (before, mut appointments) = (setbacks(), Vec::new());
+        for &step in steps {
+            let hold = async |server: &ServerStub| server.hold(self.core.tenure.epoch, step).await;
+            // The save may wait for room for a whole time-out, and then needs its own.
+            appointments.push(
+                self.core.appoint(hold, self.core.stored.job.timeout.saturating_mul(2)).await?,
+            );
+        }
+        self.held_after.set(Some(before));
+        self.core.touch();
+        for (appointment, &step) in appointments.into_iter().zip(steps) {
+            // It lasts until the checkpoint is committed, since the fault would end the save.
+            let _held = appointment.reached().await?;
+            let has_gone_back = self.core.until(|_| Ok((setbacks() != before).then_some(())));
+            let saved = tokio::select! {
+                biased;
+                _ = has_gone_back => None,
+                saved = self.saves.save_patiently(Occasion::BreakOff) => Some(saved),
+            };
+            if !self.core.planner.borrow().is_ending() {
+                self.saves.last.take();
+            }
+            let saved = saved.filter(|_| setbacks() == before).ok_or(Refusal::StaleMap)?;
+            saved
+                .err()
+                .into_iter()
+                .for_each(|reason| self.core.record(Event::CheckpointFailed { reason }));
+            self.core.state.borrow_mut().run.rewinds.replay.arrive(step);
+        }
+        self.core.touch();
+        Ok(())
+    }
+}

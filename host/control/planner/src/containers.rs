@@ -1,0 +1,366 @@
+//! Decides which containers start and stop, where they run, and how the job ends.
+//!
+//! [`Planner::observe`] takes in what has happened, and [`Planner::plan`] compares the result with
+//! what is wanted. The modules below each hold one part of that.
+
+mod changes;
+mod ending;
+mod group;
+mod instance;
+mod mail;
+mod memory;
+mod nodes;
+mod placing;
+mod report;
+mod server_change;
+mod servers;
+mod stored;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use sateen_model::placement::{Ranking, Request};
+use sateen_model::{
+    Change, ContainerId, Exit, LaunchId, Message, Node, Offer, Refusal, Signal, unknown_group,
+};
+use sateen_spec::{Job, Readiness, SERVERS};
+use sateen_status::Event;
+use serde::{Deserialize, Serialize};
+
+use changes::Changes;
+use group::Group;
+use instance::{Instance, LiveLaunch};
+use mail::Mailbox;
+use nodes::Nodes;
+use placing::Policy;
+pub use servers::Shards;
+
+/// Time since the job began.
+pub type Time = Duration;
+
+/// Names a command until it is answered, which happens exactly once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ticket(pub u64);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Input {
+    /// The handlers are initialized, so containers may start.
+    Begin,
+    /// The answer to [`Action::Place`], or the policy's fault.
+    Ranked {
+        policy: String,
+        ranking: Result<Ranking, String>,
+    },
+    PolicySwapped {
+        policy: String,
+        plugin: String,
+    },
+    /// All that there are now.
+    Nodes(Vec<Offer>),
+    /// Why a launch does not run yet.
+    Held(ContainerId, String),
+    /// The cluster is about to take it away.
+    Evicted(ContainerId),
+    /// With its process id.
+    Launched(ContainerId, u32),
+    Reached(ContainerId, Readiness),
+    /// A server listens at this address.
+    Announced(ContainerId, String),
+    /// It can be asked to stop without a signal.
+    Listening(ContainerId),
+    GaveUp(ContainerId, String),
+    /// Its heartbeats have stopped.
+    Silent(ContainerId),
+    Exited(ContainerId, Exit),
+    /// The answer to [`Action::Confer`].
+    Conferred(u64),
+    /// The servers have filled their shards, and there is a map.
+    Assigned,
+    Shards(Shards),
+    /// A server is silent, and its backups have taken over all that it held.
+    Superseded(ContainerId),
+    /// The last copy of a shard is gone. Unless the job `rewinds` to a checkpoint, it fails.
+    Lost {
+        reason: String,
+        rewinds: bool,
+    },
+    /// The job goes back to what it began with, so all that has talked to the servers runs again.
+    BackAtStart,
+    Settled(ContainerId),
+    /// The cause of a failure that others may only show. The model is saved.
+    Fail(String),
+    /// The servers can no longer train, or be trusted to save.
+    Broken(String),
+    /// The last checkpoint is done.
+    Saved(Result<(), String>),
+    Stop {
+        force: bool,
+    },
+    Abort(String),
+    Change {
+        ticket: Ticket,
+        change: Change,
+        limit: Duration,
+    },
+    Send {
+        ticket: Ticket,
+        group: Option<String>,
+        message: Message,
+        limit: Duration,
+    },
+    Answered {
+        id: ContainerId,
+        message: Ticket,
+        outcome: Result<(), String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// A policy has one of these at a time.
+    Place {
+        policy: String,
+        request: Request,
+    },
+    /// A new master repeats it for each launch that is not known to have ended.
+    Launch {
+        which: LaunchId,
+        node: String,
+        instances: u32,
+    },
+    Signal(LaunchId, Signal),
+    /// Lets the handlers catch up with this many events, on which they may yet act.
+    Confer(u64),
+    /// Has the servers fill their shards, from a checkpoint if there is one.
+    Assign,
+    /// Asks a trainer to leave at the end of its step, or of its piece.
+    Dismiss(ContainerId),
+    /// Tells the roster of a trainer that has exited. Unless it `leaves`, no later step can close
+    /// without it, so a checkpoint holds only steps that all took part in.
+    Settle {
+        trainer: ContainerId,
+        leaves: bool,
+    },
+    Save {
+        completed: bool,
+    },
+    Answer(Ticket, Result<String, Refusal>),
+    Record(Event),
+}
+
+/// Of two endings, the later in this list wins, so that a report names the root cause: a trainer
+/// that fails because the servers did is only a symptom.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+enum Ending {
+    Completed,
+    Stopped,
+    Failed,
+    CannotTrain,
+    Broken,
+}
+
+/// Something that is asked of the executor once.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Task {
+    Due,
+    Begun,
+    Done,
+}
+
+impl Task {
+    /// True the first time, if the task is needed.
+    fn begin(&mut self) -> bool {
+        let due = *self == Self::Due;
+        if due {
+            *self = Self::Begun;
+        }
+        due
+    }
+}
+
+#[derive(Debug)]
+pub struct Planner {
+    /// The servers, if there are any, come first.
+    groups: Vec<Group>,
+    nodes: Nodes,
+    /// They come and go, so their order is stored.
+    are_nodes_fluid: bool,
+    policies: BTreeMap<String, Policy>,
+    changes: Changes,
+    mail: Mailbox,
+    launch_timeout: Duration,
+    heartbeat_timeout: Duration,
+    /// For the servers to get ready, and by when that is, if they have had to begin anew.
+    timeout: Duration,
+    start_limit: Option<Time>,
+    /// The job's shards, and the copies of each.
+    shard_count: u32,
+    replicas: u32,
+    shards: Option<Shards>,
+    begun: bool,
+    /// Everything that can run has been launched once.
+    running: bool,
+    /// All so far, which numbers them.
+    launches: u64,
+    /// The events so far, and how many of them the handlers were asked to catch up with, and have.
+    /// The pair is `None` in a job without handlers.
+    events: u64,
+    conference: Option<(u64, u64)>,
+    assign: Task,
+    save: Task,
+    ending: Option<(Ending, Option<String>)>,
+    force: bool,
+    now: Time,
+    actions: Vec<Action>,
+}
+
+impl Planner {
+    pub fn new(job: &Job, shard_count: u32, nodes: Vec<Node>) -> Self {
+        let with_servers = if job.servers.is_some() { Task::Due } else { Task::Done };
+        let policy = |(name, used): (&String, &sateen_spec::PluginUse)| {
+            (name.clone(), Policy::new(&used.plugin, nodes.len()))
+        };
+        Self {
+            groups: Group::all(job),
+            policies: job.placements.iter().map(policy).collect(),
+            nodes: Nodes::new(nodes),
+            are_nodes_fluid: !job.is_local(),
+            changes: Changes::default(),
+            mail: Mailbox::default(),
+            launch_timeout: job.launch_timeout,
+            heartbeat_timeout: job.coordination.heartbeat_timeout,
+            timeout: job.timeout,
+            start_limit: None,
+            shard_count,
+            replicas: job.servers.as_ref().map_or(0, |servers| servers.replicas),
+            shards: None,
+            begun: false,
+            running: false,
+            launches: 0,
+            events: 0,
+            conference: (!job.handlers.is_empty()).then_some((0, 0)),
+            assign: with_servers,
+            save: with_servers,
+            ending: None,
+            force: false,
+            now: Time::ZERO,
+            actions: Vec::new(),
+        }
+    }
+
+    pub fn observe(&mut self, input: Input, now: Time) {
+        self.now = now;
+        match input {
+            Input::Begin if self.begun || self.is_ending() => {}
+            Input::Begin => {
+                self.begun = true;
+                self.record(Event::JobStarted);
+            }
+            Input::Ranked { policy, ranking } => self.ranked(&policy, ranking),
+            Input::PolicySwapped { policy, plugin } => self.policy_swapped(&policy, plugin),
+            Input::Nodes(offers) => self.offered(offers),
+            Input::Held(id, why) => self.with_life(&id, |life| life.held = Some(why)),
+            Input::Evicted(id) => {
+                self.with_life(&id, |life| life.evicted = Some(now).filter(|_| id.group == SERVERS))
+            }
+            Input::Launched(id, pid) => self.launched(&id, pid),
+            Input::Reached(id, readiness) => self.reached(&id, readiness),
+            Input::Announced(id, address) => self.announced(&id, address),
+            // A server listens only for its log levels.
+            Input::Listening(id) => self.with_life(&id, |life| life.listens = id.group != SERVERS),
+            Input::GaveUp(id, reason) => self.with_life(&id, |life| life.give_up(reason, now)),
+            Input::Silent(id) => self.with_life(&id, |life| life.silent = true),
+            Input::Exited(id, exit) => self.exited(&id, &exit),
+            Input::Conferred(events) => {
+                self.conference.iter_mut().for_each(|(_, seen)| *seen = events.max(*seen))
+            }
+            Input::Assigned => self.assign = Task::Done,
+            Input::Shards(shards) => self.shards = Some(shards),
+            Input::Superseded(id) => self.with_life(&id, |life| life.superseded = true),
+            Input::Lost { reason, rewinds } => self.lost(reason, rewinds),
+            Input::BackAtStart => self.rewind_groups(|group| group.has_connected),
+            Input::Fail(reason) => self.end(Ending::CannotTrain, Some(reason)),
+            Input::Settled(id) => {
+                self.instance_mut(&id).into_iter().for_each(|it| it.settling = None)
+            }
+            Input::Broken(reason) => self.broken(reason),
+            Input::Saved(saved) => self.saved(saved),
+            Input::Stop { force } => self.stop(force),
+            Input::Abort(_) if self.is_ending() => {}
+            Input::Abort(reason) => self.end(Ending::Failed, Some(reason)),
+            Input::Change { ticket, change, limit } => self.queue_change(ticket, change, limit),
+            Input::Send { ticket, group, message, limit } => {
+                self.post(ticket, group.as_deref(), message, limit)
+            }
+            Input::Answered { id, message, outcome } => self.mail.answered(&id, message, outcome),
+        }
+    }
+
+    pub fn plan(&mut self, now: Time) -> Vec<Action> {
+        self.now = now;
+        if !self.is_ending() {
+            self.stop_drained();
+        }
+        self.advance_changes();
+        if self.begun && !self.is_ending() {
+            self.start_groups();
+            self.assign_if_due();
+        }
+        self.end_if_due();
+        if self.is_ending() {
+            self.wind_down();
+        } else if self.begun {
+            self.place();
+            self.notice_shortages();
+            self.running = self.running || self.has_started();
+        }
+        self.send_signals();
+        self.settle_mail();
+        std::mem::take(&mut self.actions)
+    }
+
+    /// When [`Self::plan`] must be called again, even if nothing has happened.
+    pub fn deadline(&self) -> Option<Time> {
+        let groups = self.groups.iter().flat_map(|group| group.deadlines(self.launch_timeout));
+        let start = (!self.is_ready()).then_some(self.start_limit.unwrap_or(self.timeout));
+        let all = groups.chain(start).chain(self.changes.deadlines()).chain(self.mail.deadlines());
+        // What was due and is still there waits for an input, not for time.
+        all.filter(|&deadline| deadline > self.now).min()
+    }
+
+    /// Whether the servers, if there are any, have their shards.
+    pub fn is_ready(&self) -> bool {
+        self.assign == Task::Done
+    }
+
+    fn record(&mut self, event: Event) {
+        self.events += 1;
+        self.actions.push(Action::Record(event));
+    }
+
+    /// A group's place in `groups`.
+    fn find(&self, name: &str) -> Result<usize, Refusal> {
+        let names = self.groups.iter().map(|group| group.spec.name.as_str());
+        names.clone().position(|known| known == name).ok_or_else(|| unknown_group(name, names))
+    }
+
+    fn group(&self, name: &str) -> Option<&Group> {
+        self.groups.iter().find(|group| group.spec.name == name)
+    }
+
+    fn instance(&self, id: &ContainerId) -> Option<&Instance> {
+        self.group(&id.group)?.instances.get(id.instance as usize)
+    }
+
+    fn instance_mut(&mut self, id: &ContainerId) -> Option<&mut Instance> {
+        let group = self.groups.iter_mut().find(|group| group.spec.name == id.group)?;
+        group.instances.get_mut(id.instance as usize)
+    }
+
+    fn with_life(&mut self, id: &ContainerId, change: impl FnOnce(&mut LiveLaunch)) {
+        self.instance_mut(id).and_then(Instance::life_mut).map(change);
+    }
+}
+
+#[cfg(test)]
+mod tests;

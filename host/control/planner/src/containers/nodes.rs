@@ -1,0 +1,168 @@
+//! The nodes, and what is taken on each.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use sateen_model::placement::Candidate;
+use sateen_model::{ContainerId, Node, Offer, Resources};
+use sateen_spec::Group;
+use sateen_status::NodeStatus;
+
+#[derive(Debug)]
+pub(super) struct Nodes {
+    all: Vec<BookedNode>,
+    /// How often room may have been freed: by a container that ended, or a change to the nodes.
+    pub(super) releases: u64,
+}
+
+#[derive(Debug)]
+struct BookedNode {
+    node: Arc<Node>,
+    /// The place of the first node of its rack.
+    rack: usize,
+    used: Resources,
+    occupants: Arc<Vec<ContainerId>>,
+    /// The groups that cannot run here, and why.
+    bars: BTreeMap<String, String>,
+    /// It keeps its place, by which instances know it.
+    is_gone: bool,
+}
+
+impl BookedNode {
+    fn new(node: Node) -> Self {
+        Self {
+            node: Arc::new(node),
+            rack: Default::default(),
+            used: Default::default(),
+            occupants: Default::default(),
+            bars: Default::default(),
+            is_gone: Default::default(),
+        }
+    }
+
+    /// What is free, of each kind that is too little.
+    fn lacks(&self, asks: Resources) -> (Option<u64>, Option<u64>) {
+        let lack = |total: Option<u64>, used, asked| {
+            Some(total?.saturating_sub(used)).filter(|&free| free < asked)
+        };
+        let cpus = lack(self.node.millicpus, self.used.millicpus, asks.millicpus);
+        (cpus, lack(self.node.memory, self.used.memory, asks.memory))
+    }
+}
+
+impl Nodes {
+    pub(super) fn new(nodes: Vec<Node>) -> Self {
+        let mut nodes = Self { all: nodes.into_iter().map(BookedNode::new).collect(), releases: 0 };
+        nodes.find_racks();
+        nodes
+    }
+
+    fn find_racks(&mut self) {
+        let mut racks = BTreeMap::new();
+        for (place, booked) in self.all.iter_mut().enumerate() {
+            booked.rack = *racks.entry(booked.node.rack.clone()).or_insert(place);
+        }
+    }
+
+    pub(super) fn update(&mut self, offers: Vec<Offer>) {
+        let places = BTreeMap::from_iter(self.names().into_iter().map(str::to_owned).zip(0..));
+        self.all.iter_mut().for_each(|booked| booked.is_gone = true);
+        for Offer { node, bars } in offers {
+            match places.get(&node.name).and_then(|&place: &usize| self.all.get_mut(place)) {
+                Some(booked) => {
+                    (booked.node, booked.bars, booked.is_gone) = (node.into(), bars, false)
+                }
+                None => self.all.push(BookedNode { bars, ..BookedNode::new(node) }),
+            }
+        }
+        self.find_racks();
+        self.releases += 1;
+    }
+
+    /// By place, with those that are gone.
+    pub(super) fn names(&self) -> Vec<&str> {
+        self.all.iter().map(|booked| booked.node.name.as_str()).collect()
+    }
+
+    pub(super) fn places(&self) -> impl Iterator<Item = usize> {
+        (0..self.all.len()).filter(|&node| !self.all[node].is_gone)
+    }
+
+    pub(super) fn name(&self, node: usize) -> &str {
+        &self.all[node].node.name
+    }
+
+    pub(super) fn memory(&self, node: usize) -> Option<u64> {
+        self.all.get(node)?.node.memory
+    }
+
+    pub(super) fn rack(&self, node: usize) -> usize {
+        self.all[node].rack
+    }
+
+    pub(super) fn fits(&self, node: usize, group: &Group) -> bool {
+        self.all.get(node).is_some_and(|it| {
+            !it.is_gone
+                && !it.bars.contains_key(&group.name)
+                && it.lacks(group.needs.resources) == (None, None)
+        })
+    }
+
+    /// `None` if it fits.
+    pub(super) fn why_not(&self, node: usize, group: &Group) -> Option<String> {
+        if let Some(bar) = self.all[node].bars.get(&group.name) {
+            return Some(bar.clone());
+        }
+        let asks = group.needs.resources;
+        let (cpus, memory) = self.all[node].lacks(asks);
+        let cpus = cpus.map(|free| {
+            format!("too few CPUs ({} free, {} needed)", free as f64 / 1e3, asks.cpus())
+        });
+        let memory = memory.map(|free| {
+            format!("too little memory ({} free, {} needed)", ByteSize(free), ByteSize(asks.memory))
+        });
+        cpus.into_iter().chain(memory).reduce(|cpus, memory| format!("{cpus} and {memory}"))
+    }
+
+    pub(super) fn candidate(&self, node: usize, node_peers: u32, rack_peers: u32) -> Candidate {
+        let BookedNode { node, used, occupants, .. } = &self.all[node];
+        Candidate {
+            node: node.clone(),
+            used: *used,
+            occupants: occupants.clone(),
+            node_peers,
+            rack_peers,
+        }
+    }
+
+    pub(super) fn take(&mut self, node: usize, id: &ContainerId, group: &Group) {
+        assert!(self.fits(node, group), "the host checks capacity, whatever a policy says");
+        let asks = group.needs.resources;
+        let BookedNode { used, occupants, .. } = &mut self.all[node];
+        used.millicpus += asks.millicpus;
+        used.memory += asks.memory;
+        Arc::make_mut(occupants).push(id.clone());
+    }
+
+    pub(super) fn release(&mut self, node: usize, id: &ContainerId, asks: Resources) {
+        let BookedNode { used, occupants, .. } = &mut self.all[node];
+        used.millicpus -= asks.millicpus;
+        used.memory -= asks.memory;
+        Arc::make_mut(occupants).retain(|other| other != id);
+        self.releases += 1;
+    }
+
+    pub(super) fn status(&self) -> Vec<NodeStatus> {
+        let status = |BookedNode { node, used, occupants, .. }: &BookedNode| NodeStatus {
+            name: node.name.clone(),
+            rack: node.rack.clone(),
+            containers: occupants.len(),
+            cpus: node.millicpus.map(|millicpus| millicpus as f64 / 1e3),
+            cpus_taken: used.cpus(),
+            memory_bytes: node.memory,
+            memory_taken_bytes: used.memory,
+        };
+        self.all.iter().filter(|it| !it.is_gone).map(status).collect()
+    }
+}

@@ -1,0 +1,80 @@
+//! Finds containers that have gone silent.
+//!
+//! A connection that closes is no failure: a script may run many programs that use the client. One
+//! that stays open without heartbeats belongs to a process that is paused.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sateen_model::LaunchId;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// The time-out is counted in this many ticks, so that a master that was paused or starved does not
+/// blame its containers for the silence.
+pub const TICKS: u32 = 8;
+
+/// One of this master's connections. `None` is one that its predecessor had.
+type Connection = Option<u64>;
+
+/// The ticks since each was heard. Only whose they are is stored.
+#[derive(Default)]
+pub struct Heartbeats(BTreeMap<(LaunchId, Connection), u32>);
+
+impl Heartbeats {
+    /// Returns whether the connection is new here.
+    pub fn hear(&mut self, who: &LaunchId, connection: u64) -> bool {
+        self.0.remove(&(who.clone(), None));
+        self.0.insert((who.clone(), Some(connection)), 0).is_none()
+    }
+
+    /// Returns whether it was heard before.
+    pub fn hang_up(&mut self, connection: u64) -> bool {
+        self.0.extract_if(.., |(_, own), _| *own == Some(connection)).count() > 0
+    }
+
+    /// Returns those that have been silent for the time-out, again and again until they have ended.
+    pub fn tick(&mut self, has_ended: impl Fn(&LaunchId) -> bool) -> Vec<LaunchId> {
+        self.0.retain(|(who, _), _| !has_ended(who));
+        self.0.values_mut().for_each(|ticks| *ticks = ticks.saturating_add(1));
+        self.0
+            .iter()
+            .filter(|&(_, &ticks)| ticks > TICKS)
+            .map(|((who, _), _)| who.clone())
+            .collect()
+    }
+}
+
+impl Serialize for Heartbeats {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        BTreeSet::from_iter(self.0.keys().map(|(who, _)| who)).serialize(to)
+    }
+}
+
+impl<'a> Deserialize<'a> for Heartbeats {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        Ok(Self(Vec::deserialize(from)?.into_iter().map(|who| ((who, None), 0)).collect()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn silence_counts_on_open_connections_and_on_those_of_the_last_master() {
+        let [paused, talking, gone] =
+            [1, 2, 3].map(|launch| LaunchId { launch, ..LaunchId::default() });
+        let mut first = Heartbeats::default();
+        [&paused, &talking, &gone].iter().for_each(|who| assert!(first.hear(who, who.launch)));
+        assert!(first.hang_up(3));
+        let second = serde_json::from_value(serde_json::to_value(&first).unwrap()).unwrap();
+        for mut master in [first, second] {
+            let mut tick = || {
+                master.hear(&talking, 2);
+                master.tick(|_| false)
+            };
+            assert!((0..TICKS).all(|_| tick().is_empty()));
+            assert_eq!(tick(), std::slice::from_ref(&paused));
+            assert_eq!(master.tick(|who| *who == paused), []);
+        }
+    }
+}

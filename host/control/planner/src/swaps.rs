@@ -1,0 +1,47 @@
+//! Decides the order of swaps, and what a new plugin takes over from the old one.
+
+use std::collections::BTreeMap;
+
+use sateen_model::{ActivePlugin, Plugins, Settings, Slot, Swap};
+use serde::{Deserialize, Serialize};
+
+use crate::Ticket;
+
+/// The swaps that are not answered yet.
+#[derive(Default, Serialize, Deserialize)]
+pub struct SwapQueue(pub BTreeMap<Ticket, Swap>);
+
+impl SwapQueue {
+    /// One use has three queues: of plain swaps, of those with a step, and of shadow runs. So none
+    /// waits for another that waits for training.
+    pub fn is_next(&self, ticket: Ticket, plugins: &Plugins) -> bool {
+        let queue = |it: &Swap| (plugins.called(&it.name), it.step.is_some(), it.shadow.is_some());
+        self.0.get(&ticket).is_none_or(|own| {
+            let mut earlier =
+                self.0.iter().filter(|&(&other, it)| (it.step, other) < (own.step, ticket));
+            earlier.all(|(_, other)| queue(other) != queue(own))
+        })
+    }
+}
+
+/// The values that a swap keeps unless it gives others. Only the same plugin keeps any, and a bundled
+/// one is known by its name, since a resumed job may run that of an earlier release.
+pub fn kept_params(running: ActivePlugin, digest: &str, bundled: Option<&str>) -> Settings {
+    let is_same = running.digest == digest || bundled == Some(&running.plugin);
+    if is_same { running.params } else { Settings::new() }
+}
+
+pub fn describe_slots([old, new]: &[Vec<Slot>; 2]) -> String {
+    let names = |of: &[Slot], other: &[Slot], shared: bool| {
+        let slots = of.iter().filter(|slot| other.iter().any(|it| it.is_like(slot)) == shared);
+        let names = Vec::from_iter(slots.map(|slot| slot.name.as_str())).join(", ");
+        if names.is_empty() { "none".into() } else { names }
+    };
+    let is_whole = new.iter().all(|slot| old.iter().any(|it| it.is_like(slot)));
+    let count = if is_whole { "goes on" } else { "starts again" };
+    let [kept, fresh, dropped] =
+        [names(new, old, true), names(new, old, false), names(old, new, false)];
+    format!(
+        "slots kept: {kept}\nslots fresh: {fresh}\nslots dropped after the probation: {dropped}\nupdate count: {count}"
+    )
+}

@@ -1,0 +1,75 @@
+//! The memory that this process can have, and what it has now.
+//!
+//! Shards count what they take, which lets a push be refused before it is applied. Nothing can count
+//! a plugin's own memory or the allocator's holes, so the process is measured too.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use sateen_machine::memory as machine;
+use sateen_model::Host;
+use sateen_spec::{Needs, Servers};
+use tokio::task::spawn_blocking;
+
+use crate::state::State;
+
+/// A measurement takes some microseconds.
+const MEASURE_EVERY: Duration = Duration::from_millis(10);
+/// Pages that are given back must be cleared when they are used again.
+const TRIM_EVERY: Duration = Duration::from_millis(500);
+/// What an idle server has stays out of the count, however little is reserved.
+const LEAST_OVERHEAD: u64 = 16 << 20;
+
+pub(crate) struct Memory {
+    pub(crate) host: Host,
+    /// The job's `servers.reserved_memory`, if it gives `servers.memory`.
+    reserved: Option<u64>,
+    measured: Cell<Instant>,
+    trimmed: Cell<Instant>,
+}
+
+impl Memory {
+    pub(crate) fn new(needs: &Needs) -> Self {
+        let (available, usable) = (machine::available_memory(), needs.usable_memory());
+        let reserved = usable.map(|_| needs.reserved_memory);
+        let overhead = reserved.unwrap_or(u64::MAX).min(Servers::overhead(available));
+        let host = Host {
+            machine: machine::identity(),
+            machine_bytes: machine::physical_memory(),
+            most_bytes: usable.unwrap_or(u64::MAX).min(available - overhead),
+        };
+        Self { host, reserved, measured: Instant::now().into(), trimmed: Instant::now().into() }
+    }
+}
+
+impl State {
+    /// Overhead may take half of the memory that is reserved for it, and counts against the limit
+    /// beyond that. The other half is for what comes between two measurements.
+    pub(crate) fn measure_memory(&self) {
+        let (Memory { reserved, measured, trimmed, .. }, budget) =
+            (&self.memory, self.shard_store().budget());
+        if measured.get().elapsed() >= MEASURE_EVERY
+            && let Some(resident) = machine::resident_memory()
+        {
+            // Without `servers.memory`, the master has left more than this beside the limit.
+            let overhead = reserved.map_or(LEAST_OVERHEAD + budget.limit() / 32, |it| it / 2);
+            let unseen = budget.measured(resident.saturating_sub(overhead.max(LEAST_OVERHEAD)));
+            measured.set(Instant::now());
+            if unseen > 0 && trimmed.get().elapsed() >= TRIM_EVERY {
+                trimmed.set(Instant::now());
+                spawn_blocking(trim);
+            }
+        }
+    }
+}
+
+/// Gives the allocator's free pages back to the kernel, which glibc does only at the end of a heap.
+/// Without it, a server that had handed over three quarters of 60 MiB in small blocks kept it all.
+#[allow(unsafe_code)]
+fn trim() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

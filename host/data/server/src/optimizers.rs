@@ -1,0 +1,151 @@
+//! Loads optimizer plugins, beside training.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use sateen_job_folder::JobDir;
+use sateen_model::{ActivePlugin, OptimizerPlan, Refusal, Version};
+use sateen_sandbox::{OptimizerPlugin, Plugin, Sandbox};
+use sateen_storage::{Loaded, LoadedVersions, Sampler};
+use sateen_wire::Comparison;
+use tokio::time::timeout;
+
+use crate::meter::{Meter, Metered};
+use crate::pool::on;
+use crate::shadow;
+use crate::state::State;
+use crate::tuning::Tunable;
+
+/// Behind training, but not starved by it.
+const NICENESS: i32 = 10;
+
+pub(crate) struct Optimizers {
+    loader: Arc<Loader>,
+    /// One thread, so that what one master has begun ends before its successor's work.
+    background: ThreadPool,
+    /// By the optimizer's name, for all its versions.
+    meters: RefCell<BTreeMap<String, Arc<Meter>>>,
+}
+
+struct Loader {
+    sandbox: Sandbox,
+    dir: JobDir,
+}
+
+impl Loader {
+    /// From the job's own copy.
+    fn load(&self, active: &ActivePlugin) -> anyhow::Result<OptimizerPlugin> {
+        let path = self.dir.plugin_file(&active.digest);
+        Ok(self.sandbox.load_optimizer(&Plugin::read_kept(
+            &active.plugin,
+            &path,
+            &active.digest,
+        )?)?)
+    }
+
+    fn instances(
+        &self,
+        active: &ActivePlugin,
+        count: usize,
+        is_candidate: bool,
+        meter: &Arc<Meter>,
+    ) -> anyhow::Result<Loaded> {
+        let plugin = Arc::new(self.load(active)?);
+        let settings = plugin.signature().complete(&active.params)?;
+        if is_candidate {
+            plugin.try_on_scratch(&active.params)?;
+        }
+        let (mut slots, mut instances) = (None, Vec::new());
+        for _ in 0..count {
+            let optimizer = plugin.configure(&active.params)?;
+            let is_alike =
+                slots.get_or_insert_with(|| optimizer.slots().to_vec()) == optimizer.slots();
+            anyhow::ensure!(is_alike, "its instances declare different slots");
+            let optimizer = Tunable::new(plugin.clone(), settings.clone(), optimizer);
+            instances.push(Box::new(Metered(optimizer, meter.clone())) as _);
+        }
+        Ok((slots.unwrap_or_default(), instances))
+    }
+}
+
+impl Optimizers {
+    pub(crate) fn new(dir: &JobDir, sateen: &Path) -> anyhow::Result<Self> {
+        let loader =
+            Loader { sandbox: Sandbox::new(sateen)?.with_cache(&dir.cache()), dir: dir.clone() };
+        let background = ThreadPoolBuilder::new()
+            .num_threads(1)
+            .thread_name(|_| "swaps".into())
+            // On Linux, this is the thread's own.
+            .start_handler(|_| _ = rustix::process::nice(NICENESS))
+            .build()?;
+        Ok(Self { loader: loader.into(), background, meters: RefCell::default() })
+    }
+
+    pub(crate) fn take_calls(&self) -> BTreeMap<String, (u64, Duration)> {
+        self.meters.borrow().iter().map(|(name, meter)| (name.clone(), meter.take())).collect()
+    }
+
+    fn meter(&self, name: &str) -> Arc<Meter> {
+        self.meters.borrow_mut().entry(name.into()).or_default().clone()
+    }
+
+    pub(crate) async fn follow(&self, state: &State, plan: OptimizerPlan) -> Result<(), Refusal> {
+        let (loader, shared) = (self.loader.clone(), state.pool.shared.clone());
+        let running = plan
+            .by_name
+            .iter()
+            .flat_map(|(name, versions)| versions.stack.iter().map(move |it| (name, it)));
+        let all = running.chain(plan.candidate.iter().map(|(name, it)| (name, it)));
+        let meters = BTreeMap::from_iter(all.map(|(name, it)| (it.id, self.meter(name))));
+        on(&self.background, move || {
+            let load = |version: &Version| {
+                let is_candidate =
+                    plan.candidate.as_ref().is_some_and(|(_, it)| it.id == version.id);
+                let loaded = loader.instances(
+                    &version.plugin,
+                    shared.workers.len(),
+                    is_candidate,
+                    &meters[&version.id],
+                );
+                loaded.map_err(|error| error.to_string())
+            };
+            let followed = shared.shard_store.follow(&plan, &shared.workers, load);
+            shared.news.notify_waiters();
+            followed.map_err(Refusal::Failed)
+        })
+        .await
+    }
+
+    /// Samples until `is_enough` returns, or for at most `limit`.
+    pub(crate) async fn shadow(
+        &self,
+        lineup: &LoadedVersions,
+        plugins: [ActivePlugin; 2],
+        is_enough: impl Future,
+        limit: Duration,
+    ) -> Result<Comparison, Refusal> {
+        struct Sampling<'a>(&'a LoadedVersions);
+        impl Drop for Sampling<'_> {
+            fn drop(&mut self) {
+                self.0.sample(None);
+            }
+        }
+        let (sampler, loader) = (Arc::new(Sampler::default()), self.loader.clone());
+        lineup.sample(Some(sampler.clone()));
+        let sampling = Sampling(lineup);
+        let _ = timeout(limit, is_enough).await;
+        drop(sampling);
+        on(&self.background, move || {
+            let [current, candidate] = plugins.map(|active| {
+                let load = || anyhow::Ok(loader.load(&active)?.configure(&active.params)?);
+                load().map_err(|error| Refusal::Failed(error.to_string()))
+            });
+            shadow::compare([current?, candidate?], sampler.take())
+        })
+        .await
+    }
+}

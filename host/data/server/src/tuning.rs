@@ -1,0 +1,127 @@
+//! Runs an optimizer with the values that trainers send with their steps.
+//!
+//! A plugin is configured once, so each tuning gets an instance of its own. That takes microseconds,
+//! since the code is compiled and linked already, and works for a plugin in any language.
+
+use std::sync::Arc;
+
+use sateen_model::{Batch, Optimizer, Settings, Tuning, Updated, suggest};
+use sateen_sandbox::{ConfigureError, OptimizerPlugin};
+
+/// The tuned instances that a thread keeps of one version. A model can have as many groups of
+/// parameters before each shard has to make their instances anew.
+const MAX_INSTANCES: usize = 64;
+
+/// One thread's instances of one version.
+pub(crate) struct Tunable {
+    plugin: Arc<OptimizerPlugin>,
+    settings: Settings,
+    own: sateen_sandbox::Optimizer,
+    tuned: Vec<Tuned>,
+    /// The latest step of any batch.
+    step: u64,
+    /// The result of an instance that has fewer slots than the version.
+    columns: Vec<Vec<f32>>,
+}
+
+struct Tuned {
+    tuning: Tuning,
+    instance: Instance,
+    used: u64,
+}
+
+/// With the batch's column for each of its own. The error says why the plugin refuses the values.
+type Instance = Result<(sateen_sandbox::Optimizer, Vec<usize>), String>;
+
+impl Tunable {
+    pub(crate) fn new(
+        plugin: Arc<OptimizerPlugin>,
+        settings: Settings,
+        own: sateen_sandbox::Optimizer,
+    ) -> Self {
+        Self { plugin, settings, own, tuned: Vec::new(), step: 0, columns: Vec::new() }
+    }
+
+    /// It leaves out what the plugin has no parameter for, as after a swap. The outer error is a fault.
+    fn configure(&self, tuning: &Tuning) -> Result<Instance, String> {
+        let mut settings = self.settings.clone();
+        for (name, own) in &mut settings {
+            tuning.get(name).and_then(|it| own.tuned(it)).into_iter().for_each(|it| *own = it);
+        }
+        match self.plugin.configure(&settings) {
+            Ok(instance) => Ok(self.with_columns(instance, tuning)),
+            Err(ConfigureError::Fault(fault)) => Err(fault.to_string()),
+            Err(refusal) => Ok(Err(refusal.to_string())),
+        }
+    }
+
+    fn with_columns(&self, instance: sateen_sandbox::Optimizer, tuning: &Tuning) -> Instance {
+        let mut columns = vec![0];
+        for slot in instance.slots() {
+            let place = self.own.slots().iter().position(|own| own.is_like(slot));
+            columns.push(1 + place.ok_or_else(|| {
+                let (names, slot) = (Vec::from_iter(tuning.keys().cloned()).join("`, `"), &slot.name);
+                format!(
+                    "with these values of `{names}` it needs the slot `{slot}`, which the servers do \
+                     not keep; give it such values in the job file too"
+                )
+            })?);
+        }
+        Ok((instance, columns))
+    }
+
+    fn place_of(&mut self, tuning: &Tuning) -> Result<usize, String> {
+        if let Some(place) = self.tuned.iter().position(|it| it.tuning == *tuning) {
+            self.tuned[place].used = self.step;
+            return Ok(place);
+        }
+        // A schedule has other values in each step, and never returns to the old ones.
+        self.tuned.retain(|it| it.used + 1 >= self.step);
+        self.tuned.truncate(MAX_INSTANCES - 1);
+        let instance = self.configure(tuning)?;
+        self.tuned.insert(0, Tuned { tuning: tuning.clone(), instance, used: self.step });
+        Ok(0)
+    }
+}
+
+impl Optimizer for Tunable {
+    fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String> {
+        self.step = self.step.max(batch.step);
+        let place = batch.tuning.map(|tuning| self.place_of(tuning)).transpose()?;
+        // A trainer has its values checked first. So they are refused here only if a swap has come
+        // between, and then the swap's values stand.
+        let Some(Ok((instance, places))) = place.map(|place| &mut self.tuned[place].instance)
+        else {
+            return Optimizer::update(&mut self.own, batch);
+        };
+        if places.iter().copied().eq(0..batch.columns.len()) {
+            return Optimizer::update(instance, batch);
+        }
+        let chosen = Vec::from_iter(places.iter().map(|&place| batch.columns[place].clone()));
+        let Updated { columns, left_out } =
+            Optimizer::update(instance, &Batch { columns: &chosen, ..*batch })?;
+        batch.columns.clone_into(&mut self.columns);
+        places.iter().zip(columns).for_each(|(&place, new)| self.columns[place].clone_from(new));
+        Ok(Updated { columns: &mut self.columns, left_out })
+    }
+
+    fn settings(&mut self, tuning: &Tuning) -> Result<Settings, String> {
+        for (name, numbers) in tuning {
+            let own = self.settings.get(name).ok_or_else(|| {
+                let hint = suggest(name, self.settings.keys().map(String::as_str));
+                format!("it has no parameter `{name}`; {hint}")
+            })?;
+            if own.tuned(numbers).is_none() {
+                return Err(format!(
+                    "`{name}` must be {}, and finite, not {numbers:?}",
+                    own.kind()
+                ));
+            }
+        }
+        if !tuning.is_empty() {
+            let place = self.place_of(tuning)?;
+            self.tuned[place].instance.as_ref().map_err(String::clone)?;
+        }
+        Ok(self.settings.clone())
+    }
+}

@@ -1,0 +1,283 @@
+//! One shard's share of one parameter, of either kind.
+
+mod footprint;
+mod frozen;
+mod increment;
+mod scan;
+mod slots;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use sateen_checkpoint::RowBatch;
+use sateen_model::{Layout, Refusal, Slot, SlotId, VersionId};
+use serde::{Deserialize, Serialize};
+
+use crate::budget::Reservation;
+use crate::change_buffer::ChangeBuffer;
+use crate::dense::Dense;
+use crate::index::{ABSENT, Row};
+use crate::shard::Change;
+use crate::table::Table;
+use crate::worker::{Attempt, Halt, Kernel, Update};
+use crate::{ApplyError, Schema};
+pub(crate) use footprint::ALLOCATION_BYTES;
+use frozen::Frozen;
+use increment::Increment;
+
+pub(crate) struct Block {
+    pub(crate) schema: Arc<Schema>,
+    pub(crate) values: Values,
+    /// What the columns after the weights hold. Each has values for every key.
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) ids: Vec<SlotId>,
+    pub(crate) counts: Counts,
+    /// While it is saved.
+    pub(crate) frozen: Option<Box<Frozen>>,
+    /// While the job saves increments.
+    increment: Option<Box<Increment>>,
+    /// Its bytes and those of its next step of growth, as the budget has them.
+    pub(crate) bytes: u64,
+    leap: u64,
+    /// The bytes of the log that staged pushes have claimed for their results.
+    pub(crate) logged: Option<Arc<AtomicUsize>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Counts {
+    /// The parameter's updates under all versions of its optimizer, as this shard knows them.
+    pub(crate) updates: u64,
+    /// Those before an update count began, by its origin.
+    uncounted: Vec<(VersionId, u64)>,
+    /// A checkpoint has given the parameter values.
+    pub(crate) is_restored: bool,
+}
+
+impl Counts {
+    /// The updates before the count of `layout` began, if it has.
+    fn before(&self, layout: &Layout) -> Option<u64> {
+        self.uncounted.iter().find(|(origin, _)| *origin == layout.origin).map(|it| it.1)
+    }
+}
+
+pub(crate) enum Values {
+    Table(Box<Table>),
+    Dense(Dense),
+}
+
+impl Block {
+    pub(crate) fn new(schema: &Arc<Schema>) -> Self {
+        let Schema { parameter, lineup, .. } = &**schema;
+        let table = parameter.is_table().then(|| Values::Table(Table::new(parameter).into()));
+        let values = table.unwrap_or_else(|| Values::Dense(Dense::default()));
+        let layout = lineup.top();
+        let counts = Counts { updates: 0, uncounted: vec![(layout.origin, 0)], is_restored: false };
+        let mut block = Self {
+            schema: schema.clone(),
+            values,
+            slots: Vec::with_capacity(layout.slots.len()),
+            ids: Vec::with_capacity(layout.ids.len()),
+            counts,
+            frozen: None,
+            increment: None,
+            bytes: 0,
+            leap: 0,
+            logged: None,
+        };
+        block.arrange(&layout.ids, &layout.slots);
+        block
+    }
+
+    /// The update count that the version of `layout` has for update number `updates`.
+    pub(crate) fn count(&mut self, layout: &Layout, updates: u64) -> u64 {
+        let uncounted = self.counts.before(layout).unwrap_or_else(|| {
+            let uncounted = self.counts.updates.saturating_sub(1);
+            self.counts.uncounted.push((layout.origin, uncounted));
+            uncounted
+        });
+        // In async mode, the rest of a push can come after a swap.
+        updates.saturating_sub(uncounted).max(1)
+    }
+
+    /// The update count that the version of `layout` has reached.
+    pub(crate) fn counted(&self, layout: &Layout) -> u64 {
+        self.counts.before(layout).map_or(0, |it| self.counts.updates.saturating_sub(it))
+    }
+
+    /// Has the update count of `layout` go on from `updates`.
+    pub(crate) fn set_counted(&mut self, layout: &Layout, updates: u64) {
+        self.count(layout, self.counts.updates);
+        self.counts.updates = self.counts.before(layout).unwrap_or(0).saturating_add(updates);
+    }
+
+    pub(crate) fn table(&self) -> Option<&Table> {
+        match &self.values {
+            Values::Table(table) => Some(table),
+            Values::Dense(_) => None,
+        }
+    }
+
+    /// The rows or slices that are stored.
+    pub(crate) fn keys(&self) -> usize {
+        match &self.values {
+            Values::Table(table) => table.index.len(),
+            Values::Dense(dense) => dense.slices().len(),
+        }
+    }
+
+    /// Each key's row or slice number, or [`ABSENT`]. A key keeps its place while it is stored.
+    pub(crate) fn places(&self, keys: &[u64]) -> Vec<Row> {
+        let mut places = Vec::new();
+        match &self.values {
+            Values::Table(table) => table.find(keys, 0, &mut places),
+            Values::Dense(dense) => places.extend(
+                keys.iter().map(|key| if dense.0.contains_key(key) { *key as Row } else { ABSENT }),
+            ),
+        }
+        places
+    }
+
+    /// Some keys with their places. A walk from 0 up meets each key that stays, at least once.
+    pub(crate) fn walk(&self, stage: usize) -> Option<Vec<(u64, Row)>> {
+        match &self.values {
+            Values::Table(table) => table.index.entries(stage),
+            Values::Dense(dense) => {
+                (stage == 0).then(|| dense.0.keys().map(|&key| (key, key as Row)).collect())
+            }
+        }
+    }
+
+    /// These `columns` of stored rows, or of one slice.
+    pub(crate) fn read(&self, entries: &[(u64, Row)], columns: &[usize]) -> RowBatch {
+        let (keys, rows): (Vec<_>, Vec<_>) = entries.iter().copied().unzip();
+        let read = |&column: &usize| match &self.values {
+            Values::Table(table) => {
+                let column = &table.columns[column];
+                rows.iter().for_each(|&row| column.prefetch(row));
+                let mut values = vec![0.0; rows.len() * column.width()];
+                column.gather(&rows, &mut values);
+                values
+            }
+            Values::Dense(dense) => dense.0[&keys[0]][column].clone(),
+        };
+        let usage = self.table().and_then(|table| table.usage.as_ref());
+        let steps = usage.iter().flat_map(|it| rows.iter().map(|&row| it.step_of(row))).collect();
+        RowBatch { columns: columns.iter().map(read).collect(), keys, steps }
+    }
+
+    /// Any row can be read and updated, but a slice only once it has initial values. A client
+    /// waits for those, so a copy that lacks them was superseded before they came.
+    pub(crate) fn check_present(&self, keys: &[u64]) -> Result<(), Refusal> {
+        match &self.values {
+            Values::Dense(dense) if !keys.iter().all(|key| dense.0.contains_key(key)) => {
+                Err(Refusal::StaleMap)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `to` has room for the values of `keys`.
+    pub(crate) fn pull(&self, keys: &[u64], to: &mut [f32]) {
+        match &self.values {
+            Values::Table(table) => table.pull(&self.schema, keys, to),
+            Values::Dense(dense) => dense.pull(keys, to),
+        }
+    }
+
+    /// If a version faults, the one before it applies the rest.
+    pub(crate) fn apply(
+        &mut self,
+        mut update: Update<'_>,
+        kernel: &mut Kernel,
+        memory: &mut Reservation,
+        changes_out: &mut ChangeBuffer,
+    ) -> Result<(), ApplyError> {
+        let Schema { parameter, lineup, .. } = update.schema;
+        self.preserve(update.keys, memory);
+        loop {
+            let (layout, sampler) = lineup.running();
+            self.arrange(&layout.ids, &layout.slots);
+            let count = self.count(&layout, update.updates);
+            let attempt = Attempt { update, layout: &layout, sampler: sampler.as_deref(), count };
+            let stored = &mut |keys: &[u64], columns: &[Vec<f32>], steps: &[u64]| {
+                let slots = (&layout.ids[..], &layout.slots[..]);
+                changes_out.add(|| Change::stored(parameter, slots, keys, columns, steps));
+            };
+            let applied = match &mut self.values {
+                Values::Dense(dense) => dense.apply(&attempt, kernel, stored),
+                Values::Table(table) => table.apply(&attempt, &self.slots, kernel, stored),
+            };
+            self.note_changed(update.keys);
+            self.recount(memory);
+            let Err(Halt { stored, fault }) = applied else { return Ok(()) };
+            if !lineup.fall_back(layout.version, &fault) {
+                return Err(ApplyError::Fault(fault));
+            }
+            kernel.has_fallen_back = true;
+            update.gradients = &update.gradients[parameter.values_of(&update.keys[..stored])..];
+            update.keys = &update.keys[stored..];
+        }
+    }
+
+    /// Sets the first columns of some rows, or of one slice. A new one begins any others afresh.
+    pub(crate) fn put(&mut self, records: RowBatch, memory: &mut Reservation) {
+        self.preserve(&records.keys, memory);
+        match &mut self.values {
+            Values::Table(table) => table.put(&records, &self.slots),
+            Values::Dense(dense) => dense.put(records.keys[0], records.columns, &self.slots),
+        }
+        self.note_changed(&records.keys);
+        self.recount(memory);
+    }
+
+    /// Stores weights without slots, as last used in `step`.
+    pub(crate) fn put_weights(
+        &mut self,
+        (keys, weights): (Vec<u64>, Vec<f32>),
+        step: u64,
+        memory: &mut Reservation,
+        changes_out: &mut ChangeBuffer,
+    ) {
+        if !keys.is_empty() {
+            let steps = self.table().map_or(Vec::new(), |table| table.steps_for(&keys, step));
+            let (parameter, columns) = (&self.schema.parameter, vec![weights]);
+            changes_out.add(|| Change::stored(parameter, (&[], &[]), &keys, &columns, &steps));
+            self.put(RowBatch { keys, columns, steps }, memory);
+        }
+    }
+
+    /// Drops those rows of `ids` that are stored.
+    pub(crate) fn remove(
+        &mut self,
+        ids: &[u64],
+        memory: &mut Reservation,
+        changes_out: &mut ChangeBuffer,
+    ) {
+        if ids.is_empty() {
+            return;
+        }
+        changes_out.add(|| Change::removed(&self.schema.parameter, ids));
+        self.preserve(ids, memory);
+        self.note_removed(ids, memory.budget());
+        if let Values::Table(table) = &mut self.values {
+            table.remove(ids);
+        }
+        self.recount(memory);
+    }
+
+    /// Drops the rows that are too old once `steps` are over, and the oldest beyond `max_rows`.
+    pub(crate) fn evict(
+        &mut self,
+        (steps, max_rows): (u64, u64),
+        memory: &mut Reservation,
+        changes_out: &mut ChangeBuffer,
+    ) {
+        let Values::Table(table) = &mut self.values else { return };
+        let Table { index, usage: Some(usage), .. } = &mut **table else { return };
+        let lifetime = self.schema.parameter.storage().evict_after;
+        let oldest = lifetime.map_or(0, |lifetime| steps.saturating_sub(lifetime));
+        let excess = (index.len() as u64).saturating_sub(max_rows) as usize;
+        let victims = usage.victims(oldest, excess, index);
+        self.remove(&victims, memory, changes_out);
+    }
+}

@@ -1,0 +1,279 @@
+//! Counts a server's memory, so that a push that cannot fit is refused before it is accepted.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use sateen_model::{Parameter, Refusal};
+
+/// This share of the limit is never granted for good, so that a full server can still stage pushes.
+const LENT_SHARE: u64 = 16;
+/// A save can always set this share of the limit aside. A server's reserved memory covers it.
+const SAVE_SHARE: u64 = 32;
+/// Well within the memory that a server reserves by default.
+const MAX_OVERDRAFT: u64 = 64 << 20;
+
+#[derive(Debug, Default)]
+pub struct Budget {
+    limit: AtomicU64,
+    used: AtomicU64,
+    /// The part of `used` that soon comes back, and the most that this has ever been.
+    lent: AtomicU64,
+    most_lent: AtomicU64,
+    /// The part of `used` that is granted to pushes which are not applied yet.
+    promised: AtomicU64,
+    /// The part of `used` that nothing has counted, but that the process was measured to have.
+    unseen: AtomicU64,
+    /// Old values that wait for a save. They are apart from `used`, so that a save delays pushes
+    /// and never has one refused.
+    aside: AtomicU64,
+    /// What all tables together would take beyond their rows' average cost, if each grew by a step.
+    leaps: AtomicU64,
+    /// The least room of any server that has copies of this one's shards.
+    backup_room: AtomicU64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Charge {
+    Kept,
+    Promised,
+    Lent,
+    Aside,
+}
+
+/// Bytes that go back to the budget when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Reservation {
+    budget: Arc<Budget>,
+    purpose: Charge,
+    bytes: u64,
+    leaps: u64,
+}
+
+/// The memory that the parts of one message may need. They share it until the last is applied.
+#[derive(Clone, Debug, Default)]
+pub struct Room {
+    pub(crate) _held: Arc<[Reservation]>,
+    pub(crate) _claims: Arc<[Claim]>,
+}
+
+impl From<Reservation> for Room {
+    fn from(held: Reservation) -> Self {
+        Self { _held: [held].into(), ..Self::default() }
+    }
+}
+
+/// Rows of a table or bytes of a log that a message counts on, until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Claim {
+    pub(crate) amount: usize,
+    all: Arc<AtomicUsize>,
+}
+
+impl Claim {
+    /// Of what is `free`, `all` is claimed. The caller holds its shard's lock.
+    pub(crate) fn up_to(amount: usize, free: usize, all: &Arc<AtomicUsize>) -> Self {
+        let amount = amount.min(free.saturating_sub(all.load(Relaxed)));
+        all.fetch_add(amount, Relaxed);
+        Self { amount, all: all.clone() }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.all.fetch_sub(self.amount, Relaxed);
+    }
+}
+
+impl Budget {
+    pub fn new(limit: u64) -> Arc<Self> {
+        Arc::new(Self { limit: limit.into(), backup_room: u64::MAX.into(), ..Self::default() })
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.limit.load(Relaxed)
+    }
+
+    /// A server that has more than its new limit keeps it, and grants nothing further.
+    pub fn set_limit(&self, limit: u64) {
+        self.limit.store(limit, Relaxed);
+    }
+
+    pub(crate) fn used(&self) -> u64 {
+        self.used.load(Relaxed) + self.aside.load(Relaxed)
+    }
+
+    /// Counts whatever part of `resident` is not counted yet, such as a plugin's own memory and the
+    /// allocator's holes, and returns it. One thread calls at a time.
+    pub fn measured(&self, resident: u64) -> u64 {
+        let before = self.unseen.load(Relaxed);
+        // What is only promised is not resident yet, and must not hide anything.
+        let counted = self.used().saturating_sub(before + self.promised.load(Relaxed));
+        let unseen = resident.saturating_sub(counted);
+        self.unseen.store(unseen, Relaxed);
+        self.used.fetch_add(unseen.wrapping_sub(before), Relaxed);
+        unseen
+    }
+
+    /// Whether what is kept has taken even the share that is meant for loans.
+    pub(crate) fn is_exceeded(&self) -> bool {
+        self.used.load(Relaxed).saturating_sub(self.lent.load(Relaxed)) > self.limit()
+    }
+
+    fn most_kept(&self) -> u64 {
+        self.limit() - self.limit() / LENT_SHARE
+    }
+
+    /// The bytes by which shards can still grow here, whichever server owns them.
+    pub fn room(&self) -> u64 {
+        let passing = self.lent.load(Relaxed) + self.promised.load(Relaxed);
+        self.most_kept().saturating_sub(self.used.load(Relaxed).saturating_sub(passing))
+    }
+
+    pub(crate) fn set_backup_room(&self, room: u64) {
+        self.backup_room.store(room, Relaxed);
+    }
+
+    /// What is left beyond a margin of a quarter, here and on the backups. While there is some,
+    /// estimates of need will do.
+    pub(crate) fn spare(&self) -> u64 {
+        let (limit, used) = (self.limit(), self.used.load(Relaxed));
+        let of_backups = self.backup_room.load(Relaxed).saturating_add(limit / LENT_SHARE);
+        let of_backups = of_backups.saturating_sub(self.promised.load(Relaxed));
+        let free = limit.saturating_sub(used).min(of_backups);
+        free.saturating_sub(limit / 4 + self.leaps.load(Relaxed))
+    }
+
+    /// Reserves bytes that `parameter` is going to keep.
+    pub(crate) fn grant(
+        self: &Arc<Self>,
+        bytes: u64,
+        parameter: &Parameter,
+    ) -> Result<Reservation, Refusal> {
+        let granted = self.take(bytes, self.most_kept(), Charge::Promised, parameter)?;
+        if bytes > 0 && self.promised.load(Relaxed) > self.backup_room.load(Relaxed) {
+            return Err(full(parameter, "the memory of a server that has backups of its shards"));
+        }
+        Ok(granted)
+    }
+
+    /// Reserves bytes that soon come back.
+    pub(crate) fn lend(
+        self: &Arc<Self>,
+        bytes: u64,
+        parameter: &Parameter,
+    ) -> Result<Reservation, Refusal> {
+        // The allocator keeps what earlier loans have freed, which is measured, and serves this one.
+        let reusable = self.unseen.load(Relaxed).min(self.most_lent.load(Relaxed));
+        // A server that is over its limit still has the share that is lent.
+        let kept = self.used.load(Relaxed).saturating_sub(self.lent.load(Relaxed));
+        let most = self.limit().saturating_add(reusable).max(kept + self.limit() / LENT_SHARE);
+        let loan = self.take(bytes, most, Charge::Lent, parameter)?;
+        self.most_lent.fetch_max(self.lent.load(Relaxed), Relaxed);
+        Ok(loan)
+    }
+
+    /// Reserves bytes for a checkpoint's rows, which may have been over the limit when it was saved.
+    pub(crate) fn overdraw(
+        self: &Arc<Self>,
+        bytes: u64,
+        parameter: &Parameter,
+    ) -> Result<Reservation, Refusal> {
+        // What is measured while a checkpoint is read is mostly the reader's, and goes with it.
+        let overdraft = MAX_OVERDRAFT.min(self.limit() / 2) + self.unseen.load(Relaxed);
+        let most = self.limit().saturating_add(overdraft);
+        self.take(bytes, most, Charge::Kept, parameter)
+    }
+
+    /// Counts old values that a save still needs.
+    pub(crate) fn set_aside(self: &Arc<Self>, bytes: u64) -> Reservation {
+        self.aside.fetch_add(bytes, Relaxed);
+        Reservation { budget: self.clone(), purpose: Charge::Aside, bytes, leaps: 0 }
+    }
+
+    /// Reserves bytes for an update that may set them aside. `None` means that the save must first
+    /// write some more.
+    pub(crate) fn try_set_aside(self: &Arc<Self>, bytes: u64) -> Option<Reservation> {
+        let free = self.most_kept().saturating_sub(self.used.load(Relaxed));
+        let reserved = self.set_aside(bytes);
+        (self.aside.load(Relaxed) <= self.limit() / SAVE_SHARE + free / 2).then_some(reserved)
+    }
+
+    fn take(
+        self: &Arc<Self>,
+        bytes: u64,
+        most: u64,
+        purpose: Charge,
+        parameter: &Parameter,
+    ) -> Result<Reservation, Refusal> {
+        let fits = |used: u64| used.checked_add(bytes).filter(|&total| total <= most || bytes == 0);
+        if self.used.fetch_update(Relaxed, Relaxed, fits).is_err() {
+            return Err(full(parameter, &format!("the server's {} MiB", self.limit() >> 20)));
+        }
+        self.part(purpose).into_iter().for_each(|part| _ = part.fetch_add(bytes, Relaxed));
+        Ok(Reservation { budget: self.clone(), purpose, bytes, leaps: 0 })
+    }
+
+    /// The counter that a reservation is in, beside `used` or in its place.
+    fn part(&self, purpose: Charge) -> Option<&AtomicU64> {
+        match purpose {
+            Charge::Kept => None,
+            Charge::Promised => Some(&self.promised),
+            Charge::Lent => Some(&self.lent),
+            Charge::Aside => Some(&self.aside),
+        }
+    }
+}
+
+fn full(parameter: &Parameter, memory: &str) -> Refusal {
+    Refusal::Full(format!(
+        "{parameter} does not fit in {memory}; add servers or raise `servers.memory`, which helps \
+         only where their nodes and machines have memory to spare"
+    ))
+}
+
+impl Reservation {
+    pub(crate) fn empty(budget: &Arc<Budget>) -> Self {
+        Self { budget: budget.clone(), purpose: Charge::Kept, bytes: 0, leaps: 0 }
+    }
+
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Bytes of the same budget for what another copy has accepted, and so cannot be refused.
+    pub(crate) fn regardless(&self, bytes: u64) -> Self {
+        let mut other = Self::empty(&self.budget);
+        other.resize(0, bytes);
+        other
+    }
+
+    /// Something in it had `old` bytes, and now has `new` ones. Another reservation, about to be
+    /// dropped, has usually made room for the difference.
+    pub(crate) fn resize(&mut self, old: u64, new: u64) {
+        self.budget.used.fetch_add(new.wrapping_sub(old), Relaxed);
+        self.bytes = self.bytes + new - old;
+    }
+
+    /// As [`Self::resize`], for the bytes that a table's next step of growth would take.
+    pub(crate) fn resize_leap(&mut self, old: u64, new: u64) {
+        self.budget.leaps.fetch_add(new.wrapping_sub(old), Relaxed);
+        self.leaps = self.leaps + new - old;
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if self.bytes == 0 {
+            return;
+        }
+        let used = Some(&self.budget.used).filter(|_| self.purpose != Charge::Aside);
+        for counter in self.budget.part(self.purpose).into_iter().chain(used) {
+            counter.fetch_sub(self.bytes, Relaxed);
+        }
+        self.budget.leaps.fetch_sub(self.leaps, Relaxed);
+    }
+}

@@ -1,0 +1,178 @@
+//! The weights of a table's rows, or one of its slots, in chunks that never move once full.
+
+use std::ops::Range;
+
+use sateen_model::{Precision, prefetch_far, with_width};
+
+use crate::chunk::{CHUNK_LINES, CacheLine, Chunk};
+use crate::index::{ABSENT, Row};
+
+const LINE_BYTES: usize = size_of::<CacheLine>();
+/// The processor fetches the rest of a longer row by itself.
+const PREFETCHED_LINES: usize = 4;
+
+pub(crate) struct Column {
+    width: usize,
+    precision: Precision,
+    row_bytes: usize,
+    /// A chunk holds `1 << shift` rows.
+    shift: u32,
+    chunks: Vec<Chunk>,
+}
+
+impl Column {
+    pub(crate) fn new(width: usize, precision: Precision) -> Self {
+        let row_bytes = width * precision.bytes();
+        let shift = (CHUNK_LINES * LINE_BYTES / row_bytes).max(1).ilog2();
+        Self { width, precision, row_bytes, shift, chunks: Vec::new() }
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.width
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.chunks.first().map_or(0, |chunk| self.chunks.len() * chunk.len() * LINE_BYTES)
+    }
+
+    /// The most bytes that its next step of growth takes.
+    pub(crate) fn leap(&self) -> usize {
+        self.chunks.first().map_or(0, |chunk| chunk.len() * LINE_BYTES)
+    }
+
+    /// The bytes that it takes to go from room for `from` rows to room for `to`. A first chunk that
+    /// is replaced gives nothing back, since the allocator may find no use for the hole.
+    pub(crate) fn growth(&self, from: usize, to: usize) -> usize {
+        let [old, new] = [from, to].map(|rows| self.chunk_lines(rows) * LINE_BYTES);
+        let chunks = |rows: usize| rows.div_ceil(1 << self.shift);
+        chunks(to) * new - if old == new { chunks(from) * old } else { 0 }
+    }
+
+    /// The length of each chunk while there are so many `rows`.
+    fn chunk_lines(&self, rows: usize) -> usize {
+        (rows.next_power_of_two().min(1 << self.shift) * self.row_bytes).div_ceil(LINE_BYTES)
+    }
+
+    /// The row's chunk, and its place there.
+    #[inline(always)]
+    fn place(&self, row: Row) -> (usize, usize) {
+        (row as usize >> self.shift, row as usize & ((1 << self.shift) - 1))
+    }
+
+    /// The chunk of a row as values of any type, and the row's place there.
+    #[inline(always)]
+    pub(crate) fn chunk<T: bytemuck::Pod>(&self, row: Row) -> (&[T], usize) {
+        let (chunk, place) = self.place(row);
+        (bytemuck::cast_slice(&self.chunks[chunk]), place)
+    }
+
+    #[inline(always)]
+    pub(crate) fn chunk_mut<T: bytemuck::Pod>(&mut self, row: Row) -> (&mut [T], usize) {
+        let (chunk, place) = self.place(row);
+        (bytemuck::cast_slice_mut(&mut self.chunks[chunk]), place)
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, row: Row) {
+        let (lines, place) = self.chunk::<CacheLine>(row);
+        let start = place * self.row_bytes;
+        prefetch_far(&lines[start / LINE_BYTES]);
+        if start % LINE_BYTES + self.row_bytes > LINE_BYTES {
+            let more = start / LINE_BYTES + 1..(start + self.row_bytes).div_ceil(LINE_BYTES);
+            lines[more].iter().take(PREFETCHED_LINES - 1).for_each(prefetch_far);
+        }
+    }
+
+    /// Copies the values of `rows` to their places in `to`. Those of absent ones stay as they are.
+    pub(crate) fn gather(&self, rows: &[Row], to: &mut [f32]) {
+        with_width(
+            self.width,
+            #[inline(always)]
+            |width| {
+                let present = rows.iter().zip(to.chunks_exact_mut(width));
+                for (&row, to) in present.filter(|(row, _)| **row != ABSENT) {
+                    if self.precision == Precision::Float32 {
+                        let (values, place) = self.chunk(row);
+                        to.copy_from_slice(&values[place * width..][..width]);
+                    } else {
+                        let (bytes, place) = self.chunk(row);
+                        self.precision.decode_into(&bytes[place * 2 * width..][..2 * width], to);
+                    }
+                }
+            },
+        );
+    }
+
+    /// Sets `rows`, for which it has room.
+    pub(crate) fn scatter(&mut self, rows: &[Row], values: &[f32]) {
+        let precision = self.precision;
+        with_width(
+            self.width,
+            #[inline(always)]
+            |width| {
+                for (&row, values) in rows.iter().zip(values.chunks_exact(width)) {
+                    if precision == Precision::Float32 {
+                        let (to, place) = self.chunk_mut(row);
+                        to[place * width..][..width].copy_from_slice(values);
+                    } else {
+                        let (to, place) = self.chunk_mut(row);
+                        precision.encode_into(values, &mut to[place * 2 * width..][..2 * width]);
+                    }
+                }
+            },
+        );
+    }
+
+    /// Gives each value of a slot's `rows` the same `value`.
+    pub(crate) fn fill(&mut self, rows: impl IntoIterator<Item = Row>, value: f32) {
+        let width = self.width;
+        for row in rows {
+            let (to, place) = self.chunk_mut(row);
+            to[place * width..][..width].fill(value);
+        }
+    }
+
+    /// Makes room for a slot's `rows`, and fills them.
+    pub(crate) fn extend(&mut self, rows: Range<usize>, value: f32) {
+        self.make_room(rows.end);
+        self.fill(rows.map(|row| row as Row), value);
+    }
+
+    /// Only the first chunk grows by steps, so that a small table stays small on every shard.
+    pub(crate) fn make_room(&mut self, rows: usize) {
+        let lines = self.chunk_lines(rows);
+        if let [first] = &mut self.chunks[..]
+            && first.len() < lines
+        {
+            let mut larger = Chunk::zeroed(lines);
+            larger[..first.len()].copy_from_slice(first);
+            *first = larger;
+        }
+        while self.chunks.len() << self.shift < rows {
+            self.chunks.push(Chunk::zeroed(lines));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_keep_their_values_as_the_column_grows() {
+        for precision in [Precision::Float32, Precision::Float16, Precision::Bfloat16] {
+            for (width, rows) in [(1, 40_000), (3, 20_000), (16, 3000), (20_000, 3)] {
+                let values = Vec::from_iter((0..rows * width).map(|place| (place % 251) as f32));
+                let mut column = Column::new(width, precision);
+                for (row, values) in values.chunks(width).enumerate() {
+                    column.make_room(row + 1);
+                    column.prefetch(row as Row);
+                    column.scatter(&[row as Row], values);
+                }
+                let mut read = vec![0.0; values.len()];
+                column.gather(&Vec::from_iter(0..rows as Row), &mut read);
+                assert_eq!(read, values);
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! An owner's copying of its shard to a learner.
+
+use sateen_model::{Epoch, Extent, ServerId};
+
+use super::Log;
+
+/// A learner is sent more of the shard once it is less than this behind.
+const LEARNER_APPETITE: u64 = 64 << 10;
+
+pub(super) struct LearnerCopy {
+    pub(super) learner: ServerId,
+    pub(super) since: Epoch,
+    /// Where its entries begin and end in the log, once they do.
+    pub(super) start: Option<u64>,
+    pub(super) end: Option<u64>,
+}
+
+impl Log {
+    /// Whether a learner is ready for more of the shard.
+    pub(crate) fn is_lesson_due(&self) -> bool {
+        self.awaited.is_empty()
+            && self.lesson.as_ref().is_some_and(|LearnerCopy { learner, end, .. }| {
+                let has = self.peers.get(learner).copied().flatten();
+                end.is_none() && has.is_none_or(|has| has.received + LEARNER_APPETITE > self.end)
+            })
+    }
+
+    /// Has the learner join the log. False if it has already.
+    pub(crate) fn begin_lesson(&mut self) -> bool {
+        let Some(lesson) = self.lesson.as_mut().filter(|it| it.start.is_none()) else {
+            return false;
+        };
+        lesson.start = Some(self.end);
+        self.peers.insert(lesson.learner, Some(Extent { whole: self.end, received: self.end }));
+        true
+    }
+
+    /// The whole shard is in the log. Updates wait for the learner from now on.
+    pub(crate) fn end_lesson(&mut self) {
+        self.lesson.iter_mut().for_each(|lesson| lesson.end = Some(self.end));
+    }
+
+    /// The epoch of an attempt whose learner could take over. All backups must have come as far,
+    /// since it could not give them what lies before its start.
+    pub(crate) fn taught(&self) -> Option<Epoch> {
+        let lesson = self.lesson.as_ref()?;
+        (self.shared(None) >= lesson.end?).then_some(lesson.since)
+    }
+}

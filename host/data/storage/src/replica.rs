@@ -1,0 +1,134 @@
+//! One server's copy of a shard or of the roster, with its log.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::{Mutex, MutexGuard};
+use sateen_model::{Append, Extent, Holders, Refusal, ServerId};
+
+use crate::change_buffer::ChangeBuffer;
+use crate::log::{Log, Receipt};
+use crate::schema::Schemas;
+
+/// What can be replicated. It writes each change to its change buffer.
+pub(crate) trait State: Send {
+    fn changes_out(&mut self) -> &mut ChangeBuffer;
+
+    /// Makes the changes that another copy wrote to its change buffer.
+    fn replay(&mut self, entry: &[u8], schemas: &Schemas) -> Result<(), Refusal>;
+
+    /// Writes all that an empty copy needs in order to follow later changes.
+    fn begin_copy(&mut self);
+
+    /// Writes some more of the contents, as they are now. False once there is no more.
+    fn copy_more(&mut self) -> bool;
+
+    /// Returns the old contents, to be dropped once no lock is held.
+    fn clear(&mut self) -> Box<dyn Send>;
+
+    fn bytes(&self) -> u64;
+}
+
+/// The log has a lock of its own, which is taken second and held briefly. So asking about it never
+/// waits for an optimizer.
+pub(crate) struct Replica<S: ?Sized> {
+    pub(crate) log: Mutex<Log>,
+    /// Of the state, as of its last change.
+    bytes: AtomicU64,
+    pub(crate) state: Mutex<S>,
+}
+
+impl<S> Replica<S> {
+    pub(crate) fn new(log: Log, state: S) -> Self {
+        Self { log: log.into(), bytes: 0.into(), state: state.into() }
+    }
+}
+
+impl<S: State + ?Sized> Replica<S> {
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
+    }
+
+    /// Refuses unless this copy is the one that serves.
+    pub(crate) fn serve<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, S>,
+    ) -> Result<MutexGuard<'a, S>, Refusal> {
+        let log = self.log.lock();
+        log.is_serving()?.then_some(()).ok_or(Refusal::StaleMap)?;
+        state.changes_out().is_kept = log.has_peers();
+        Ok(state)
+    }
+
+    /// What `work` changes is one entry of the log, even if it then fails.
+    pub(crate) fn write<T, E: From<Refusal>>(
+        &self,
+        work: impl FnOnce(&mut S) -> Result<T, E>,
+    ) -> Result<(T, Receipt), E> {
+        let state = &mut *self.serve(self.state.lock())?;
+        let outcome = work(state);
+        let receipt = self.commit(state, false).receipt();
+        outcome.map(|value| (value, receipt))
+    }
+
+    fn commit(&self, state: &mut S, is_for_learner: bool) -> MutexGuard<'_, Log> {
+        self.bytes.store(state.bytes(), Relaxed);
+        let (entry, mut log) = (state.changes_out().take(), self.log.lock());
+        if !entry.is_empty() || is_for_learner {
+            log.append(&entry, is_for_learner);
+        }
+        log
+    }
+
+    /// Changes the state apart from the log, which is right only before there is one.
+    pub(crate) fn replace<T>(&self, work: impl FnOnce(&mut S) -> T) -> T {
+        let state = &mut *self.state.lock();
+        let outcome = work(state);
+        self.bytes.store(state.bytes(), Relaxed);
+        outcome
+    }
+
+    pub(crate) fn follow(&self, own: ServerId, holders: &Holders) {
+        let mut state = self.state.lock();
+        let is_void = self.log.lock().follow(own, holders);
+        let _old = is_void.then(|| state.clear());
+        self.bytes.store(state.bytes(), Relaxed);
+        drop(state);
+    }
+
+    /// Puts more of the contents in the log, if a learner is ready for it.
+    pub(crate) fn teach(&self) {
+        let state = &mut *self.state.lock();
+        let is_first = match &mut *self.log.lock() {
+            log if log.is_lesson_due() => log.begin_lesson(),
+            _ => return,
+        };
+        state.changes_out().is_kept = true;
+        if is_first {
+            state.begin_copy();
+        }
+        let has_more = state.copy_more();
+        let mut log = self.commit(state, true);
+        if !has_more {
+            log.end_lesson();
+        }
+    }
+
+    pub(crate) fn receive(
+        &self,
+        from: ServerId,
+        append: &Append,
+        schemas: &Schemas,
+        skips_updates: bool,
+    ) -> Result<Extent, Refusal> {
+        let state = &mut *self.state.lock();
+        state.changes_out().is_kept = false;
+        let unread = {
+            let mut log = self.log.lock();
+            log.receive(from, append)?;
+            log.unread(skips_updates)
+        };
+        unread.iter().try_for_each(|entry| state.replay(entry, schemas))?;
+        self.bytes.store(state.bytes(), Relaxed);
+        Ok(self.log.lock().answer(from, append))
+    }
+}

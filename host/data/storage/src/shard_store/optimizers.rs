@@ -1,0 +1,110 @@
+//! Brings a server's optimizers in line with the master's plan.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sateen_model::{Layout, Optimizer, OptimizerPlan, Slot, Version, VersionId};
+
+use super::ShardStore;
+use crate::{LoadedVersions, Shard, Worker};
+
+#[derive(Clone, Default)]
+pub(super) struct Followed {
+    pub(super) revision: u64,
+    pub(super) candidate: Option<Result<(Vec<Slot>, Layout), String>>,
+}
+
+/// A version's slots, and an instance for each worker.
+pub type Loaded = (Vec<Slot>, Vec<Box<dyn Optimizer>>);
+
+impl ShardStore {
+    pub fn lineup(&self, optimizer: &str) -> Result<Arc<LoadedVersions>, String> {
+        self.schemas.lineup(optimizer)
+    }
+
+    /// Loads what `plan` has, and drops all else, unless it follows a later one. A candidate's
+    /// failure is part of the [state](Self::server_state), and no error. One thread calls at a time.
+    pub fn follow(
+        &self,
+        plan: &OptimizerPlan,
+        workers: &[Mutex<Worker>],
+        load: impl Fn(&Version) -> Result<Loaded, String>,
+    ) -> Result<(), String> {
+        if plan.revision <= self.followed.lock().revision {
+            return Ok(());
+        }
+        let add = |name: &str, version: &Version, after: Option<VersionId>| {
+            let lineup = self.lineup(name).ok();
+            let known = |id| lineup.as_ref()?.layout(id).ok();
+            if let Some(layout) = known(version.id) {
+                return Ok(layout);
+            }
+            let (slots, instances) = load(version)?;
+            let layout = match &version.layout {
+                Some(layout) if layout.slots == slots && layout.ids.len() == slots.len() => {
+                    layout.clone()
+                }
+                Some(_) => {
+                    return Err("it declares different slots on different servers".to_owned());
+                }
+                None => Layout::new(version.id, slots, after.and_then(known).as_deref()),
+            };
+            workers
+                .iter()
+                .zip(instances)
+                .for_each(|(worker, it)| worker.lock().add(version.id, it));
+            let mut lineups = self.schemas.lineups.write();
+            Ok(lineups
+                .entry(name.into())
+                .or_insert_with(|| LoadedVersions::new(layout.clone()))
+                .add(layout))
+        };
+        for (name, versions) in &plan.by_name {
+            versions.stack.iter().try_for_each(|version| add(name, version, None).map(drop))?;
+            let (lineup, stack) =
+                (self.lineup(name)?, Vec::from_iter(versions.stack.iter().map(|it| it.id)));
+            lineup.switch(versions.switch, &stack).map_err(|refusal| refusal.to_string())?;
+            stack.last().filter(|_| versions.passes).into_iter().for_each(|&it| lineup.pass(it));
+        }
+        let candidate = plan.candidate.as_ref().map(|(name, version)| {
+            let lineup = self.lineup(name)?;
+            let after =
+                plan.by_name.get(name).and_then(|versions| versions.stack.last()).map(|it| it.id);
+            let layout = add(name, version, after)?;
+            self.add_slots(&lineup, &layout)
+                .map(|()| (lineup.top().slots.clone(), Layout::clone(&layout)))
+        });
+        self.retain(&Vec::from_iter(plan.versions().map(|version| version.id)), workers);
+        *self.followed.lock() = Followed { revision: plan.revision, candidate };
+        Ok(())
+    }
+
+    /// A parameter or a shard that comes later gets them at its first update.
+    fn add_slots(&self, lineup: &Arc<LoadedVersions>, layout: &Layout) -> Result<(), String> {
+        let schemas = Vec::from_iter(self.schemas.all.read().values().cloned());
+        for schema in schemas.iter().filter(|schema| Arc::ptr_eq(&schema.lineup, lineup)) {
+            for shard in &self.shards {
+                Shard::add_slots(|| shard.state.lock(), schema, layout)
+                    .map_err(|it| it.to_string())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn retain(&self, versions: &[VersionId], workers: &[Mutex<Worker>]) {
+        let lineups = self.schemas.lineups.read().clone();
+        let kept = Vec::from_iter(lineups.values().flat_map(|lineup| lineup.retain(versions)));
+        let schemas = Vec::from_iter(self.schemas.all.read().values().cloned());
+        for shard in &self.shards {
+            // Whoever has the shard may still be running a version that was just forgotten.
+            if !shard.state.lock().blocks.is_empty() {
+                for schema in &schemas {
+                    let _dropped = shard.state.lock().retain_slots(schema, &kept);
+                }
+            }
+        }
+        for worker in workers {
+            let _dropped = worker.lock().retain(|it| kept.iter().any(|own| own.version == it));
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Follows the shard map, and exchanges logs with the other holders.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sateen_model::{Append, Epoch, Extent, Refusal, ServerId, ShardId, ShardMap};
+
+use super::ShardStore;
+use crate::log::LogRole;
+
+/// In one message to a peer.
+const BATCH_BYTES: usize = 2 << 20;
+
+#[derive(Default)]
+pub(super) struct Peers {
+    /// Held while one is installed.
+    map: Mutex<Option<Arc<ShardMap>>>,
+    ties: Mutex<Arc<PeerLinks>>,
+    /// For each peer, the shard with which its next batch begins, so that none is starved.
+    turns: Mutex<BTreeMap<ServerId, ShardId>>,
+    /// The bytes by which shards can grow on each peer, as it last said.
+    rooms: Mutex<BTreeMap<ServerId, u64>>,
+}
+
+/// What the installed map asks of this server.
+#[derive(Default)]
+struct PeerLinks {
+    epoch: Epoch,
+    /// By peer, the shards that one of the two owns and the other holds.
+    shared: BTreeMap<ServerId, Vec<ShardId>>,
+    /// Its own shards that have a learner.
+    taught: Vec<ShardId>,
+    /// The peers that have copies of its own shards.
+    backups: BTreeSet<ServerId>,
+    /// The copies that every shard has. Some have more while they move.
+    replicas: u64,
+}
+
+impl ShardStore {
+    fn ties(&self) -> Arc<PeerLinks> {
+        self.peers.ties.lock().clone()
+    }
+
+    /// Of the map that is installed; 0 for none.
+    pub fn epoch(&self) -> Epoch {
+        self.ties().epoch
+    }
+
+    /// Takes the roles that `map` gives, unless it has a later one, and drops all other shards.
+    pub fn install(&self, map: &Arc<ShardMap>) {
+        let installed = &mut *self.peers.map.lock();
+        if map.sharding() != self.sharding || map.epoch() <= self.epoch() {
+            return;
+        }
+        let replicas = map.holders().iter().map(|it| it.copies.len() as u64).min().unwrap_or(1);
+        let mut ties = PeerLinks { epoch: map.epoch(), replicas, ..PeerLinks::default() };
+        for (holders, shard) in map.holders().iter().zip((0..).map(ShardId)) {
+            if installed.as_ref().is_none_or(|old| old.holders()[shard.0 as usize] != *holders)
+                && let Ok(replica) = self.replica(shard)
+            {
+                replica.follow(self.id, holders);
+            }
+            let (owner, is_own) = (holders.owner(), holders.owner() == self.id);
+            let others = holders.all().skip(1).filter(|&other| is_own || other == self.id);
+            for peer in others.map(|other| if is_own { other } else { owner }) {
+                ties.shared.entry(peer).or_default().push(shard);
+                ties.backups.extend(is_own.then_some(peer));
+            }
+            ties.taught.extend((is_own && holders.learner.is_some()).then_some(shard));
+        }
+        (*installed, *self.peers.ties.lock()) = (Some(map.clone()), ties.into());
+        self.mind_rooms(&mut self.peers.rooms.lock());
+    }
+
+    pub(super) fn replicas(&self) -> u64 {
+        self.ties().replicas.max(1)
+    }
+
+    /// `peer` has said by how many bytes shards can still grow there. A backup must take whatever
+    /// its owner has, so the owner refuses in its place.
+    pub fn heard_of_room(&self, peer: ServerId, room: u64) {
+        let rooms = &mut *self.peers.rooms.lock();
+        rooms.insert(peer, room);
+        self.mind_rooms(rooms);
+    }
+
+    fn mind_rooms(&self, rooms: &mut BTreeMap<ServerId, u64>) {
+        let ties = self.ties();
+        rooms.retain(|peer, _| ties.backups.contains(peer));
+        self.budget.set_backup_room(rooms.values().copied().min().unwrap_or(u64::MAX));
+    }
+
+    pub fn peers(&self) -> BTreeSet<ServerId> {
+        self.ties().shared.keys().copied().collect()
+    }
+
+    /// The shards whose learner is ready for more. Call [`Self::teach`] for each.
+    pub fn due_lessons(&self) -> Vec<ShardId> {
+        let is_due = |id: &ShardId| self.replica(*id).is_ok_and(|it| it.log.lock().is_lesson_due());
+        self.ties().taught.iter().copied().filter(is_due).collect()
+    }
+
+    pub fn teach(&self, shard: ShardId) {
+        self.replica(shard).into_iter().for_each(|replica| replica.teach());
+    }
+
+    /// The shards whose learner has caught up, each with the epoch of that attempt.
+    pub fn taught(&self) -> Vec<(ShardId, Epoch)> {
+        let taught = |&id: &ShardId| Some((id, self.replica(id).ok()?.log.lock().taught()?));
+        self.ties().taught.iter().filter_map(taught).collect()
+    }
+
+    /// What `peer` lacks. It is the same again until the answer is [acknowledged](Self::acknowledged).
+    pub fn outgoing(&self, peer: ServerId) -> Vec<Append> {
+        let (ties, mut turns) = (self.ties(), self.peers.turns.lock());
+        turns.retain(|peer, _| ties.shared.contains_key(peer));
+        let Some(shards) = ties.shared.get(&peer) else { return Vec::new() };
+        let turn = turns.remove(&peer).unwrap_or_default();
+        let (later, first) = shards.split_at(shards.partition_point(|&shard| shard < turn));
+        let (mut appends, mut room) = (Vec::new(), BATCH_BYTES);
+        for &shard in first.iter().chain(later) {
+            if room == 0 {
+                turns.insert(peer, shard);
+                break;
+            }
+            let append = self.replica(shard).ok().and_then(|it| it.log.lock().outgoing(peer, room));
+            appends.extend(append.inspect(|append| room -= append.bytes.len()));
+        }
+        appends
+    }
+
+    /// Any refusal but [`Refusal::StaleMap`] leaves this copy unfit to take over.
+    pub fn receive(&self, from: ServerId, append: &Append) -> Result<Extent, Refusal> {
+        let replica = self.replica(append.shard)?;
+        let is_learner = || matches!(replica.log.lock().role, LogRole::Learner { .. });
+        let skips_updates = !self.safeguards.catch_up && is_learner();
+        if !self.safeguards.fencing && append.term < replica.log.lock().term() {
+            return Ok(Extent { whole: append.end, received: append.end });
+        }
+        replica.receive(from, append, &self.schemas, skips_updates)
+    }
+
+    /// `peer` has answered `append`.
+    pub fn acknowledged(&self, peer: ServerId, append: &Append, extent: Extent) {
+        if let Ok(replica) = self.replica(append.shard) {
+            replica.log.lock().acknowledged(peer, append.term, extent);
+        }
+    }
+}

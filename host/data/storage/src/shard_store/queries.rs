@@ -1,0 +1,65 @@
+//! Answers what clients ask about the stored keys and the optimizers.
+
+use sateen_model::{Answer, ParameterRef, Query, Refusal, ShardId, Tuning};
+
+use super::ShardStore;
+use crate::Worker;
+use crate::block::Block;
+use crate::index::ABSENT;
+use crate::shard::block;
+
+impl ShardStore {
+    pub fn answer(&self, query: &Query, worker: &mut Worker) -> Result<Answer, Refusal> {
+        match *query {
+            Query::Count(parameter, ref shards) => {
+                let count =
+                    |&shard: &ShardId| self.read(shard, parameter, 0, |it| it.keys() as u64);
+                shards.iter().map(count).sum::<Result<_, _>>().map(Answer::Count)
+            }
+            Query::Stored { parameter, step, ref keys } => {
+                let mut stored = Vec::new();
+                for (shard, keys) in keys {
+                    let places = self.read(*shard, parameter, step, |block| block.places(keys))?;
+                    let present = keys.iter().zip(places).filter(|(_, place)| *place != ABSENT);
+                    stored.extend(present.map(|(key, _)| key));
+                }
+                Ok(Answer::Keys(stored))
+            }
+            Query::Scan { parameter, step, shard, from, columns } => {
+                self.read(shard, parameter, step, |block| Answer::Page(block.page(from, columns)))
+            }
+            Query::Optimizer(ref name, ref tuning) => self.describe(name, tuning, worker),
+        }
+    }
+
+    fn read<T>(
+        &self,
+        shard: ShardId,
+        parameter: ParameterRef,
+        step: u64,
+        read: impl FnOnce(&mut Block) -> T,
+    ) -> Result<T, Refusal> {
+        let replica = self.shard(shard)?;
+        let mut shard = replica.serve(replica.state.lock())?;
+        shard.check_reached(step)?;
+        block(&mut shard.blocks, &*self.schema_of(parameter)?).map(read)
+    }
+
+    fn describe(
+        &self,
+        name: &str,
+        tuning: &Tuning,
+        worker: &mut Worker,
+    ) -> Result<Answer, Refusal> {
+        // First, so that the values are at least as new as this number.
+        let switch =
+            self.schemas.lineups.read().values().map(|it| it.switches()).max().unwrap_or(0);
+        let layout = self.lineup(name).map_err(Refusal::Invalid)?.top();
+        let settings = worker.settings(layout.version, tuning).ok_or(Refusal::StaleMap)?;
+        let settings =
+            settings.map_err(|why| Refusal::Invalid(format!("optimizer `{name}`: {why}")))?;
+        let settings =
+            serde_json::to_string(&settings).map_err(|it| Refusal::Failed(it.to_string()))?;
+        Ok(Answer::Optimizer { settings, slots: layout.slots.clone(), switch })
+    }
+}

@@ -1,0 +1,36 @@
+use sateen_model::{
+    ActivePlugin, Epoch, Holders, Kind, OptimizerPlan, ShardMap, Switch, VersionId,
+};
+
+use super::*;
+
+/// The owner of a job's one shard, as far as it has heard.
+fn owner() -> ShardStore {
+    let (id, sharding) = (ServerId(0), Sharding::new(1).unwrap());
+    let it = ShardStore::new(id, Mode::Sync, 0, sharding, u64::MAX);
+    let (plugin, digest, params, swapped) = Default::default();
+    let plan = OptimizerPlan::first(
+        &[("o".into(), ActivePlugin { plugin, digest, params, swapped })].into(),
+    );
+    it.follow(&plan, &[], |_| Ok(Default::default())).unwrap();
+    let holders = vec![Holders { copies: vec![id], term: Epoch(1), learner: None }; 2];
+    it.install(&ShardMap::new(Epoch(1), holders, [(id, "a".into())].into()).unwrap().into());
+    it
+}
+
+#[test]
+fn an_owner_that_has_missed_a_swap_sends_the_step_on_to_its_successor() {
+    let switch = Switch { number: 2, optimizer: "o".into(), stack: vec![VersionId(7)] };
+    let closing = Closing { switch: Some(switch), ..Closing::default() };
+    let closed = owner().close(ShardId(0), &closing, &mut Worker::default());
+    assert_eq!(closed, Err(Refusal::StaleMap.into()));
+}
+
+#[test]
+fn an_owner_that_has_missed_initial_values_sends_a_pull_on_to_its_successor() {
+    let (it, dense) = (owner(), Parameter::new("w", "o", Kind::Dense { shape: vec![1] }).unwrap());
+    it.declare(ShardId(0), &dense).unwrap();
+    let (schema, part) =
+        (it.schema(dense.id()).unwrap(), Part { keys: vec![0], ..Part::default() });
+    assert_eq!(it.pull(&schema, &part, 0), Err(Refusal::StaleMap));
+}

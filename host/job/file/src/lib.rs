@@ -1,0 +1,11 @@
+//! Reads a job file, and says what is wrong with it and where. docs/job-file.md explains each key.
+
+mod document;
+mod keys;
+mod section;
+
+pub use keys::JobFile;
+pub use section::parse_setting;
+
+#[cfg(test)]
+mod properties;

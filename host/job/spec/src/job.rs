@@ -1,0 +1,339 @@
+//! A job as its file describes it, with defaults filled in. docs/job-file.md explains each key.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sateen_model::{DEFAULT, Mode, Node, Resources, Role, Setting, TrainerId};
+use serde::{Deserialize, Serialize};
+
+use crate::{Checkpoints, Kubernetes};
+
+/// The group that the parameter servers form.
+pub const SERVERS: &str = "servers";
+/// Stands for the master where a group's name is expected, as in `sateen logs`.
+pub const MASTER: &str = "master";
+/// The subcommands under which the binary must run a server and a master.
+pub const SERVER_COMMAND: &str = "server";
+pub const MASTER_COMMAND: &str = "master";
+/// Of one group. Each trainer holds a connection to each server.
+pub const MAX_INSTANCES: u32 = 1024;
+/// Of all groups together. It keeps a job's status within one message.
+pub const MAX_CONTAINERS: u32 = 4096;
+/// Of any time that a user or a plugin names, so that no deadline overflows.
+pub const LONGEST_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Time enough to flush and close, yet short enough to wait out at a terminal.
+const STOP_GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub name: String,
+    /// The job file's folder: absolute, and where containers start.
+    pub folder: PathBuf,
+    pub mode: Mode,
+    pub seed: u64,
+    /// The limit of every wait for another process.
+    pub timeout: Duration,
+    pub optimizers: BTreeMap<String, PluginUse>,
+    /// `None` in a job without parameters.
+    pub servers: Option<Servers>,
+    /// In the order of the file.
+    pub groups: Vec<Group>,
+    pub checkpoints: Checkpoints,
+    /// For every container.
+    pub env: BTreeMap<String, String>,
+    pub secrets: BTreeMap<String, SecretSource>,
+    /// It has each that a group names.
+    pub placements: BTreeMap<String, PluginUse>,
+    pub handlers: BTreeMap<String, PluginUse>,
+    /// Empty if the file names none.
+    pub nodes: Vec<Node>,
+    /// How long a group may be short of instances before that is an event.
+    pub launch_timeout: Duration,
+    pub logs: Rotation,
+    pub coordination: Coordination,
+    /// `None` for a job on the user's machine.
+    pub kubernetes: Option<Kubernetes>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Coordination {
+    /// `None` for the store that the master hosts.
+    pub zookeeper: Option<Ensemble>,
+    pub standby_masters: u32,
+    /// After this much silence, a session's locks, leaderships and announcements pass to others.
+    pub session_timeout: Duration,
+    /// After this much silence, a process is killed.
+    pub heartbeat_timeout: Duration,
+}
+
+impl Default for Coordination {
+    /// A session outlasts a ZooKeeper election. A process gets longer, since killing it costs more.
+    fn default() -> Self {
+        Self {
+            zookeeper: None,
+            standby_masters: 0,
+            session_timeout: Duration::from_secs(10),
+            heartbeat_timeout: Duration::from_secs(20),
+        }
+    }
+}
+
+impl Coordination {
+    /// By when a master that has died or gone silent has a successor, if the store is there.
+    pub fn takeover_limit(&self) -> Duration {
+        self.heartbeat_timeout + self.session_timeout + Duration::from_secs(5)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ensemble {
+    /// Their addresses, with commas between them.
+    pub servers: String,
+    /// A path, or empty for ZooKeeper's own root.
+    pub chroot: String,
+}
+
+/// How much of a log is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rotation {
+    /// A file that has reached this size gets no more lines.
+    pub file_bytes: u64,
+    pub files: u32,
+}
+
+impl Default for Rotation {
+    fn default() -> Self {
+        Self { file_bytes: 16 << 20, files: 4 }
+    }
+}
+
+/// Where `sateen run` finds a secret's first value.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SecretSource {
+    Env(String),
+    /// Absolute.
+    File(PathBuf),
+}
+
+impl SecretSource {
+    pub fn variable(&self) -> Option<String> {
+        if let Self::Env(variable) = self { Some(variable.clone()) } else { None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PluginUse {
+    /// A bundled plugin's name, or the path of a component.
+    pub plugin: String,
+    pub params: BTreeMap<String, Setting>,
+    /// The only one that the component may have, as `sha256:` and its digits.
+    pub digest: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Servers {
+    pub instances: u32,
+    /// `None` leaves it to the checkpoint that the job resumes from, or to the default.
+    pub shards: Option<u32>,
+    pub needs: Needs,
+    /// The copies of each shard.
+    pub replicas: u32,
+    /// After this much silence, a server's backups take over.
+    pub failover_timeout: Duration,
+}
+
+/// What each container of a group asks of its node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Needs {
+    /// Zero stands for no request, and for memory also for no limit.
+    pub resources: Resources,
+    /// The bytes of that memory that the program should not plan with.
+    pub reserved_memory: u64,
+    /// One of the job's `placements`.
+    pub placement: String,
+}
+
+impl Default for Needs {
+    fn default() -> Self {
+        Self { resources: Resources::default(), reserved_memory: 0, placement: DEFAULT.into() }
+    }
+}
+
+impl Needs {
+    /// The bytes that the program can plan with, if it has a limit.
+    pub fn usable_memory(&self) -> Option<u64> {
+        let memory = self.resources.memory;
+        (memory > 0).then(|| memory - self.reserved_memory)
+    }
+}
+
+/// When an instance counts as ready. Each of these implies those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Readiness {
+    Started,
+    Connected,
+    Signalled,
+}
+
+/// What a group waits for in another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Condition {
+    Ready,
+    Completed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub name: String,
+    /// Never empty.
+    pub command: Vec<String>,
+    pub instances: u32,
+    pub trainer: bool,
+    pub service: bool,
+    pub env: BTreeMap<String, String>,
+    pub needs: Needs,
+    /// Absolute.
+    pub files: Vec<PathBuf>,
+    /// Other groups of the job, with no cycle among them.
+    pub after: BTreeMap<String, Condition>,
+    pub ready: Readiness,
+    /// For each instance, after failures.
+    pub max_restarts: u32,
+    /// An instance that has failed for good does not fail the job.
+    pub may_fail: bool,
+    /// From being asked to stop to being killed.
+    pub stop_grace: Duration,
+}
+
+impl Group {
+    /// With every default.
+    pub fn new(name: &str, command: Vec<String>) -> Self {
+        Self {
+            name: name.to_owned(),
+            command,
+            instances: 1,
+            trainer: false,
+            service: false,
+            env: BTreeMap::new(),
+            needs: Needs::default(),
+            files: Vec::new(),
+            after: BTreeMap::new(),
+            ready: Readiness::Started,
+            max_restarts: 3,
+            may_fail: false,
+            stop_grace: STOP_GRACE,
+        }
+    }
+}
+
+impl Default for Servers {
+    fn default() -> Self {
+        Self {
+            instances: 1,
+            shards: None,
+            needs: Needs::default(),
+            replicas: 1,
+            // Training waits this long for a server that has hung, and a mistake costs only a copy.
+            failover_timeout: Duration::from_secs(3),
+        }
+    }
+}
+
+impl Servers {
+    /// The part of a server's `memory` that is by default left to the binary, its plugins and the
+    /// messages on their way.
+    pub fn overhead(memory: u64) -> u64 {
+        ((128 << 20) + memory / 16).min(memory / 2)
+    }
+
+    /// Many more than most jobs have servers, yet few enough that a push of some thousand rows
+    /// still gives each optimizer call a worthwhile batch.
+    const DEFAULT_SHARDS: u32 = 64;
+
+    /// The number of shards in a job that starts from nothing.
+    pub fn fresh_shards(&self) -> u32 {
+        let for_many_servers = (self.instances * 4).next_power_of_two();
+        self.shards.unwrap_or(Self::DEFAULT_SHARDS.max(for_many_servers))
+    }
+}
+
+impl Job {
+    pub fn uses(&self) -> impl Iterator<Item = (Role, &str, &PluginUse)> {
+        let all = Role::ALL.into_iter().zip([&self.optimizers, &self.placements, &self.handlers]);
+        all.flat_map(|(role, all)| all.iter().map(move |(name, it)| (role, name.as_str(), it)))
+    }
+
+    /// Whether the job runs on the machine that started it, where its processes share files and memory.
+    pub fn is_local(&self) -> bool {
+        self.kubernetes.is_none()
+    }
+
+    pub fn group(&self, name: &str) -> Option<&Group> {
+        self.groups.iter().find(|group| group.name == name)
+    }
+
+    /// The servers, if there are any, and then the file's own groups.
+    pub fn all_groups(&self) -> impl Iterator<Item = Group> {
+        let servers = self.servers.iter().map(|servers| Group {
+            instances: servers.instances,
+            service: true,
+            needs: servers.needs.clone(),
+            ready: Readiness::Signalled,
+            // What a restart cannot make up for ends the job in another way.
+            max_restarts: u32::MAX,
+            ..Group::new(SERVERS, vec!["sateen".into(), SERVER_COMMAND.into()])
+        });
+        servers.chain(self.groups.iter().cloned())
+    }
+
+    /// The longest that any container is given to stop.
+    pub fn longest_grace(&self) -> Duration {
+        self.all_groups().map(|group| group.stop_grace).max().unwrap_or_default()
+    }
+
+    /// The default limit of a scaling or a restart of `groups`, whose containers must stop and get
+    /// ready. Servers must also copy their shards.
+    pub fn change_limit(&self, groups: &[&str]) -> Duration {
+        let copying = if groups.contains(&SERVERS) { self.timeout } else { Duration::ZERO };
+        self.longest_grace() + self.launch_timeout + copying
+    }
+
+    /// `None` unless `group` is a group of trainers.
+    pub fn trainer(&self, group: &str, instance: u32) -> Option<TrainerId> {
+        let place = self.trainer_groups().position(|trainers| trainers.name == group)?;
+        Some(TrainerId { group: place as u32, instance })
+    }
+
+    /// With `size` instances in each of their groups.
+    pub fn trainers(&self, size: impl Fn(&Group) -> u32) -> impl Iterator<Item = TrainerId> {
+        self.trainer_groups().zip(0..).flat_map(move |(trainers, group)| {
+            (0..size(trainers)).map(move |instance| TrainerId { group, instance })
+        })
+    }
+
+    /// Whether some trainers start only once this group has completed, or has signalled.
+    pub fn precedes_trainers(&self, name: &str) -> bool {
+        let (mut waiting, mut seen) = (Vec::from_iter(self.trainer_groups()), BTreeSet::new());
+        while let Some(group) = waiting.pop() {
+            for (earlier, condition) in &group.after {
+                let Some(earlier) = self.group(earlier) else { continue };
+                let decides =
+                    *condition == Condition::Completed || earlier.ready == Readiness::Signalled;
+                if earlier.name == name && decides {
+                    return true;
+                }
+                waiting.extend(seen.insert(&earlier.name).then_some(earlier));
+            }
+        }
+        false
+    }
+
+    fn trainer_groups(&self) -> impl Iterator<Item = &Group> {
+        self.groups.iter().filter(|group| group.trainer)
+    }
+}

@@ -1,0 +1,18 @@
+//! What a job is: its file's keys with their defaults, and what a run of it begins with. It does no I/O.
+
+mod checkpoints;
+mod job;
+mod kubernetes;
+mod names;
+mod run;
+pub mod var;
+
+pub use checkpoints::{Checkpoints, Period};
+pub use job::{
+    Condition, Coordination, Ensemble, Group, Job, LONGEST_TIME, MASTER, MASTER_COMMAND,
+    MAX_CONTAINERS, MAX_INSTANCES, Needs, PluginUse, Readiness, Rotation, SERVER_COMMAND, SERVERS,
+    SecretSource, Servers,
+};
+pub use kubernetes::{Kubernetes, VOLUME};
+pub use names::{NAME_RULE, is_name};
+pub use run::StoredJob;

@@ -1,0 +1,263 @@
+//! What `sateen status --json` prints, and a finished job's folder keeps.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use sateen_model::Plugins;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub name: String,
+    pub state: JobState,
+    /// `None` once the job has ended.
+    pub activity: Option<Activity>,
+    /// Why the job failed, or else what keeps its master from acting.
+    pub reason: Option<String>,
+    pub step: u64,
+    /// Whether a master, or a shim that will start one, lives.
+    pub supervised: bool,
+    pub master: MasterStatus,
+    /// `embedded`, or ZooKeeper's addresses and the root of the job's tree.
+    pub store: Option<String>,
+    pub groups: BTreeMap<String, GroupStatus>,
+    /// `None` while no server has any. A finished job has them as they were when it began to end.
+    pub shards: Option<ShardsStatus>,
+    pub nodes: Vec<NodeStatus>,
+    /// What is announced, by service.
+    pub services: BTreeMap<String, Vec<EndpointStatus>>,
+    #[serde(flatten)]
+    pub plugins: Plugins,
+    /// By each use's key in the job file, such as `optimizers.default`.
+    pub plugin_usage: BTreeMap<String, PluginUsage>,
+    /// Their names.
+    pub secrets: Vec<String>,
+    /// `None` stands for NaN or infinity, which JSON lacks.
+    pub metrics: BTreeMap<String, Option<f64>>,
+    /// The last one that this run saved.
+    pub checkpoint: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Activity {
+    Starting,
+    Ready,
+    ScalingOut,
+    ScalingIn,
+    Restarting,
+    RollingBack,
+    Recovering,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShardsStatus {
+    pub count: u32,
+    pub replicas: u32,
+    /// Of the map that says where they are.
+    pub epoch: u64,
+    /// The shards that have fewer than `replicas` copies.
+    pub short_of_copies: usize,
+    /// The copies that the moves under way have made, and have still to make.
+    pub copied: usize,
+    pub to_copy: usize,
+    /// By shard.
+    pub map: Vec<ShardStatus>,
+}
+
+/// The instances of `servers` that have a shard.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShardStatus {
+    /// The owner, and then its backups.
+    pub copies: Vec<u32>,
+    /// The one to which it is being copied.
+    pub moving_to: Option<u32>,
+}
+
+/// Of all the plugins that a use has had in this run. A master that dies takes its last seconds with it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct PluginUsage {
+    pub calls: u64,
+    pub seconds: f64,
+    pub faults: u64,
+}
+
+/// What one server has.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServerShards {
+    pub owned: u32,
+    /// Those that it owns included.
+    pub copies: u32,
+    /// Of its rows, slots and staged pushes, and the most that it takes.
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+    /// The share of their recent time that its threads were busy.
+    pub load: f64,
+}
+
+/// A local job's master runs on the machine that started it, and takes nothing of a node's capacity.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MasterStatus {
+    pub node: String,
+    pub pid: Option<u32>,
+    /// 1 for the job's first master.
+    pub epoch: u64,
+    /// The process ids of those that wait to take over.
+    pub standbys: Vec<u32>,
+    pub cpu_seconds: Option<f64>,
+    pub memory_bytes: Option<u64>,
+}
+
+impl Default for MasterStatus {
+    fn default() -> Self {
+        Self {
+            node: "local".into(),
+            pid: Default::default(),
+            epoch: Default::default(),
+            standbys: Default::default(),
+            cpu_seconds: Default::default(),
+            memory_bytes: Default::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EndpointStatus {
+    /// `None` for a program outside the job.
+    pub container: Option<String>,
+    pub address: String,
+}
+
+/// A capacity of `None` has no limit.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: String,
+    pub rack: String,
+    pub containers: usize,
+    pub cpus: Option<f64>,
+    pub cpus_taken: f64,
+    pub memory_bytes: Option<u64>,
+    pub memory_taken_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GroupStatus {
+    pub expected: u32,
+    pub log_levels: String,
+    pub instances: Vec<InstanceStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InstanceStatus {
+    pub id: u32,
+    pub state: InstanceState,
+    pub ready: bool,
+    pub node: Option<String>,
+    pub pid: Option<u32>,
+    pub restarts: u32,
+    /// What its group asks for.
+    pub cpus: Option<f64>,
+    pub memory_limit_bytes: Option<u64>,
+    /// What its processes use, while it runs.
+    pub cpu_seconds: Option<f64>,
+    pub memory_bytes: Option<u64>,
+    /// A server's.
+    pub shards: Option<ServerShards>,
+    pub pending: Option<PendingStatus>,
+    /// How its last launch ended, in words.
+    pub exit: Option<String>,
+}
+
+/// Why an instance does not run yet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PendingStatus {
+    pub reason: String,
+    /// By node, if no node takes it.
+    pub nodes: BTreeMap<String, String>,
+}
+
+impl PendingStatus {
+    pub fn because(reason: String) -> Self {
+        Self { reason, nodes: BTreeMap::new() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum JobState {
+    #[default]
+    Starting,
+    Running,
+    Completed,
+    Failed,
+    Stopped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum InstanceState {
+    Pending,
+    Running,
+    Completed,
+    Failed,
+    Stopped,
+}
+
+impl Status {
+    /// Takes out what only a master that lives can know.
+    pub fn lose_master(&mut self, supervised: bool, reason: String) {
+        self.master = MasterStatus { epoch: self.master.epoch, ..MasterStatus::default() };
+        (self.activity, self.shards, self.supervised, self.reason) =
+            (None, None, supervised, Some(reason));
+    }
+
+    /// Makes it the last.
+    pub fn give_up(&mut self, state: JobState, reason: Option<String>) {
+        (self.state, self.reason, self.supervised, self.activity, self.shards) =
+            (state, reason, false, None, None);
+        let instances = self.groups.values_mut().flat_map(|group| &mut group.instances);
+        for it in instances.filter(|it| !it.state.is_final()) {
+            (it.state, it.ready, it.pending, it.shards) =
+                (InstanceState::Stopped, false, None, None);
+        }
+    }
+}
+
+impl JobState {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Starting | Self::Running)
+    }
+}
+
+impl InstanceState {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+impl fmt::Display for Activity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Starting => "starting",
+            Self::Ready => "ready",
+            Self::ScalingOut => "scaling out",
+            Self::ScalingIn => "scaling in",
+            Self::Restarting => "restarting",
+            Self::RollingBack => "rolling back",
+            Self::Recovering => "recovering",
+        })
+    }
+}
+
+impl fmt::Display for JobState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl fmt::Display for InstanceState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}

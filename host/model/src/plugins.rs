@@ -1,0 +1,119 @@
+//! The plugins that a job runs.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Setting;
+
+/// The optimizer and the placement policy that are used where none is named.
+pub const DEFAULT: &str = "default";
+
+/// The kinds of plugin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Optimizer,
+    Placement,
+    Handler,
+}
+
+impl Role {
+    pub const ALL: [Self; 3] = [Self::Optimizer, Self::Placement, Self::Handler];
+
+    /// Also that of its WIT package.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Optimizer => "optimizer",
+            Self::Placement => "placement",
+            Self::Handler => "handler",
+        }
+    }
+
+    /// As a sentence calls one.
+    pub fn described(self) -> &'static str {
+        match self {
+            Self::Optimizer => "an optimizer",
+            Self::Placement => "a placement policy",
+            Self::Handler => "a handler",
+        }
+    }
+
+    /// Where a job file has the use `name`.
+    pub fn key(self, name: &str) -> String {
+        format!("{self}s.{name}")
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Each kind's, by the names that the job file gives their uses.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Plugins {
+    pub optimizers: BTreeMap<String, ActivePlugin>,
+    pub placements: BTreeMap<String, ActivePlugin>,
+    pub handlers: BTreeMap<String, ActivePlugin>,
+}
+
+impl Plugins {
+    pub fn of(&self, role: Role) -> &BTreeMap<String, ActivePlugin> {
+        match role {
+            Role::Optimizer => &self.optimizers,
+            Role::Placement => &self.placements,
+            Role::Handler => &self.handlers,
+        }
+    }
+
+    pub fn set(&mut self, role: Role, name: &str, plugin: ActivePlugin) {
+        let all = match role {
+            Role::Optimizer => &mut self.optimizers,
+            Role::Placement => &mut self.placements,
+            Role::Handler => &mut self.handlers,
+        };
+        all.insert(name.to_owned(), plugin);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Role, &str, &ActivePlugin)> {
+        let of = |role| self.of(role).iter().map(move |(name, it)| (role, name.as_str(), it));
+        Role::ALL.into_iter().flat_map(of)
+    }
+
+    /// The uses that a swap of `name` can mean, which is a use's name or its key. A job always has
+    /// a placement called `default`, so that name alone means it only if nothing else has it.
+    pub fn called(&self, name: &str) -> Vec<(Role, String)> {
+        let named = self.iter().filter(|(role, own, _)| *own == name || role.key(own) == name);
+        let mut named = Vec::from_iter(named.map(|(role, own, _)| (role, own.to_owned())));
+        if name == DEFAULT && named.len() > 1 {
+            named.retain(|(role, _)| *role != Role::Placement);
+        }
+        named
+    }
+}
+
+/// A plugin that was found and checked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ActivePlugin {
+    /// As the job file or the swap names it.
+    pub plugin: String,
+    /// `sha256:` and the digest of the component.
+    pub digest: String,
+    /// All of them, defaults included.
+    pub params: BTreeMap<String, Setting>,
+    /// It came by a swap, in this run or in one that this run resumes.
+    pub swapped: bool,
+}
+
+impl fmt::Display for ActivePlugin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let params = self.params.iter().map(|(name, value)| format!("{name}={value}"));
+        match Vec::from_iter(params).join(", ").as_str() {
+            "" => f.write_str(&self.plugin),
+            params => write!(f, "{} ({params})", self.plugin),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! `sateen plugin test`: runs a component in the real sandbox, with no job.
+
+mod handler;
+mod optimizer;
+mod placement;
+mod scenario;
+
+use std::path::Path;
+
+use sateen_model::Error;
+use sateen_sandbox::{Loaded, Settings};
+
+use scenario::Scenario;
+
+/// What was seen, or else what is wrong.
+type Outcome = Result<String, String>;
+
+pub struct Check {
+    pub name: String,
+    pub outcome: Outcome,
+}
+
+impl Check {
+    fn new(name: impl ToString, outcome: Outcome) -> Self {
+        Self { name: name.to_string(), outcome }
+    }
+}
+
+/// A policy or a handler runs on `scenario`, or on a small one that is built in.
+pub fn check(
+    plugin: &Loaded,
+    params: &Settings,
+    scenario: Option<&Path>,
+) -> Result<Vec<Check>, Error> {
+    let read = || {
+        scenario
+            .map_or_else(|| Scenario::parse(scenario::BUILT_IN), Scenario::read)
+            .map_err(Error::BadInput)
+    };
+    Ok(match plugin {
+        Loaded::Optimizer(_) if scenario.is_some() => {
+            return Err(Error::BadInput("a scenario is for a policy or a handler".into()));
+        }
+        Loaded::Optimizer(plugin) => optimizer::check(plugin, params),
+        Loaded::Placement(plugin) => twice(&read()?, |it| placement::check(plugin, params, it)),
+        Loaded::Handler(plugin) => twice(&read()?, |it| handler::check(plugin, params, it)),
+    })
+}
+
+/// Adds whether a second instance does the same, as one under a new master must.
+fn twice(scenario: &Scenario, run: impl Fn(&Scenario) -> Vec<Check>) -> Vec<Check> {
+    let mut checks = run(scenario);
+    if checks.iter().all(|check| check.outcome.is_ok()) {
+        let is_same =
+            run(scenario).iter().map(|it| &it.outcome).eq(checks.iter().map(|it| &it.outcome));
+        let outcome = is_same.then(|| "a second instance does the same".into());
+        checks.push(Check::new(
+            "determinism",
+            outcome.ok_or("a second instance does otherwise".into()),
+        ));
+    }
+    checks
+}

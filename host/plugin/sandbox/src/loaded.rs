@@ -1,0 +1,90 @@
+//! A compiled plugin of any kind.
+
+use sateen_model::{Role, Slot};
+use wasmtime::component::Component;
+
+use crate::linked::Linked;
+use crate::{
+    ConfigureError, HandlerPlugin, LoadError, OptimizerPlugin, PlacementPlugin, Plugin, Settings,
+    Signature,
+};
+
+/// Of each package in `wit/`. Any earlier 1.x loads too.
+const NEWEST_MINOR: u64 = 0;
+
+pub enum Loaded {
+    Optimizer(OptimizerPlugin),
+    Placement(PlacementPlugin),
+    Handler(HandlerPlugin),
+}
+
+impl Loaded {
+    pub(crate) fn new(
+        plugin: &Plugin,
+        component: &Component,
+        roles: &[Role],
+    ) -> Result<Self, LoadError> {
+        Ok(match role_of(component, roles).map_err(|reason| plugin.refuse(reason))? {
+            Role::Optimizer => Self::Optimizer(OptimizerPlugin(Linked::new(plugin, component)?)),
+            Role::Placement => Self::Placement(PlacementPlugin(Linked::new(plugin, component)?)),
+            Role::Handler => Self::Handler(HandlerPlugin(Linked::new(plugin, component)?)),
+        })
+    }
+
+    pub fn role(&self) -> Role {
+        match self {
+            Self::Optimizer(_) => Role::Optimizer,
+            Self::Placement(_) => Role::Placement,
+            Self::Handler(_) => Role::Handler,
+        }
+    }
+
+    pub fn signature(&self) -> &Signature {
+        match self {
+            Self::Optimizer(plugin) => &plugin.0.signature,
+            Self::Placement(plugin) => &plugin.0.signature,
+            Self::Handler(plugin) => &plugin.0.signature,
+        }
+    }
+
+    /// Whether the plugin accepts these values. Returns an optimizer's slots.
+    pub fn check(&self, given: &Settings) -> Result<Vec<Slot>, ConfigureError> {
+        match self {
+            Self::Optimizer(plugin) => plugin.configure(given).map(|it| it.slots().to_vec()),
+            Self::Placement(plugin) => plugin.configure(given).map(|_| Vec::new()),
+            Self::Handler(plugin) => plugin.configure(given).map(|_| Vec::new()),
+        }
+    }
+}
+
+/// The first of `wanted` that the component is.
+pub(crate) fn role_of(component: &Component, wanted: &[Role]) -> Result<Role, String> {
+    let kind = component.component_type();
+    let exports = Vec::from_iter(kind.exports(component.engine()).map(|(name, _)| name));
+    let version_of = |role: Role| {
+        let prefix = format!("sateen:{role}/{role}@");
+        Some((role, exports.iter().find_map(|name| name.strip_prefix(&prefix))?))
+    };
+    let is_supported = |version: &str| {
+        let minor =
+            version.strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse().ok());
+        minor.is_some_and(|minor| (0..=NEWEST_MINOR).contains(&minor))
+    };
+    match (wanted.iter().copied().find_map(version_of), Role::ALL.into_iter().find_map(version_of))
+    {
+        (Some((role, version)), _) if is_supported(version) => Ok(role),
+        (Some((role, version)), _) => Err(format!(
+            "it is built for version {version} of `sateen:{role}`, which is not supported; this \
+             Sateen has version 1.{NEWEST_MINOR}"
+        )),
+        (None, Some((role, _))) => {
+            let wanted = Vec::from_iter(wanted.iter().map(|role| role.described()));
+            Err(format!("it is {}, not {}", role.described(), wanted.join(" or ")))
+        }
+        (None, None) => {
+            let names = wanted.iter().map(|role| format!("`sateen:{role}/{role}@1.0.0`"));
+            let (names, shown) = (Vec::from_iter(names).join(" or "), exports.len().min(8));
+            Err(format!("it must export {names}, but it exports {:?}", &exports[..shown]))
+        }
+    }
+}

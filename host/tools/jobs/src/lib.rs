@@ -1,0 +1,12 @@
+//! The user's side of a job: checking it, starting it, reaching it and stopping it.
+
+mod handle;
+mod launch;
+mod prepare;
+mod resume;
+mod staging;
+mod stopping;
+
+pub use handle::JobHandle;
+pub use prepare::Prepared;
+pub use resume::Resume;

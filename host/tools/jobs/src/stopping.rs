@@ -1,0 +1,53 @@
+//! Stopping a job from outside, whatever is left of its masters.
+
+use std::time::Duration;
+
+use sateen_model::{Command, Error};
+use tokio::time::timeout;
+
+use crate::JobHandle;
+
+/// For a master to kill the job itself, which lets it tell the handlers and record the end.
+const FORCE_LIMIT: Duration = Duration::from_secs(10);
+const ASK_EVERY: Duration = Duration::from_secs(2);
+
+impl JobHandle {
+    /// Returns when no process of the job is left. With `force`, they are killed and nothing is saved.
+    pub async fn stop(&self, force: bool, warn: impl Fn(String)) -> Result<(), Error> {
+        if !force {
+            self.stop_in_order().await?;
+            self.rescue().await?;
+        } else if !matches!(timeout(FORCE_LIMIT, self.ask_to_stop(true)).await, Ok(Ok(()))) {
+            self.site.kill_masters().await;
+        }
+        self.site.clear(force, &warn).await
+    }
+
+    /// Returns when no master is left, and fails if for too long there is none that leads.
+    pub async fn stop_in_order(&self) -> Result<(), Error> {
+        self.ask_to_stop(false).await.map_err(|error| {
+            let name = self.dir.name();
+            Error::failed(format!(
+                "{error}; `sateen stop {name} --force` would kill the job, without a checkpoint"
+            ))
+        })
+    }
+
+    /// It asks again and again, which changes nothing and shows that a master is at work.
+    async fn ask_to_stop(&self, force: bool) -> Result<(), Error> {
+        while self.site.goes_on().await? {
+            match self.command(&Command::Stop { force }).await {
+                Err(error) if self.site.goes_on().await? && !self.dir.has_ended() => {
+                    return Err(error);
+                }
+                _ => drop(timeout(ASK_EVERY, self.site.ended()).await),
+            }
+        }
+        Ok(())
+    }
+
+    /// See [`Site::rescue`](sateen_cluster::Site::rescue).
+    pub async fn rescue(&self) -> Result<(), Error> {
+        self.site.rescue(Box::pin(self.stop_in_order())).await
+    }
+}

@@ -1,0 +1,44 @@
+//! The single-threaded runtime that every process runs on.
+
+use std::io;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::{LocalSet, spawn_blocking};
+
+/// Runs `future` on this thread, where it can use RPC.
+pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
+    keep_freed_memory();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    Ok(LocalSet::new().block_on(&runtime, future))
+}
+
+/// glibc hands the buffers of large messages back to the kernel, and faults each page in again for
+/// the next. But it keeps up to twice the largest block that it has seen freed, to a limit of 32 MiB.
+fn keep_freed_memory() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
+}
+
+/// A slow disk or plugin must not keep a process from answering.
+pub async fn off_thread<T: Send + 'static, E: ToString>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, String> {
+    let done = spawn_blocking(|| work().map_err(|error| error.to_string())).await;
+    done.map_err(|error| error.to_string())?
+}
+
+/// SIGINT and SIGTERM, which no longer end the process once they are caught.
+pub struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    pub fn catch() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The simulator's command line.
+
+use std::env;
+use std::process::ExitCode;
+
+use sateen_simulator::{run, run_all};
+use sateen_storage::Safeguards;
+
+const USAGE: &str = "usage: cargo simulate [--seeds N] [--first SEED] [--trace] \
+                     [--without duplicates|fencing|catch-up]
+
+  --seeds N      how many seeds to run (1000)
+  --first SEED   the first of them (0)
+  --trace        run only the first, and print what happens
+  --without X    switch a safeguard off, to see it missed";
+
+struct Options {
+    seeds: u64,
+    first: u64,
+    is_traced: bool,
+    safeguards: Safeguards,
+}
+
+fn parse(mut words: impl Iterator<Item = String>) -> Option<Options> {
+    let mut it = Options { seeds: 1000, first: 0, is_traced: false, safeguards: Safeguards::ALL };
+    while let Some(flag) = words.next() {
+        match flag.as_str() {
+            "--seeds" => it.seeds = words.next()?.parse().ok().filter(|&seeds| seeds > 0)?,
+            "--first" => it.first = words.next()?.parse().ok()?,
+            "--trace" => it.is_traced = true,
+            "--without" => match words.next()?.as_str() {
+                "duplicates" => it.safeguards.duplicates = false,
+                "fencing" => it.safeguards.fencing = false,
+                "catch-up" => it.safeguards.catch_up = false,
+                _ => return None,
+            },
+            _ => return None,
+        }
+    }
+    it.first.checked_add(it.seeds).map(|_| it)
+}
+
+fn main() -> ExitCode {
+    let Some(Options { seeds, first, is_traced, safeguards }) = parse(env::args().skip(1)) else {
+        eprintln!("{USAGE}");
+        return ExitCode::from(2);
+    };
+    let outcome = match is_traced {
+        true => run(first, safeguards, true),
+        false => run_all(first..first + seeds, safeguards),
+    };
+    match outcome {
+        Ok(tally) => {
+            println!("{tally}no violation");
+            ExitCode::SUCCESS
+        }
+        Err(violation) => {
+            println!("{violation}\nto watch it, add: --first {} --trace", violation.seed);
+            ExitCode::FAILURE
+        }
+    }
+}

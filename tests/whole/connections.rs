@@ -1,0 +1,84 @@
+//! What a job's ports do with callers that are wrong.
+
+use std::fs;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+
+use sateen_credentials::Token;
+use sateen_wire::{GREETING, MAX_MESSAGE_BYTES, ServerStub, block_on};
+
+use crate::data::parameters::scalars;
+use crate::data::protocol::{addresses, shard_map};
+use crate::harness::{PATIENCE, SGD, Site, assert_contains};
+
+/// Sends `bytes`, and waits for the other side to end the connection.
+#[track_caller]
+fn assert_hangs_up(address: &str, bytes: &[u8]) {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    // It may hang up before it has read all.
+    let _ = stream.write_all(bytes);
+    if let Err(error) = stream.read_to_end(&mut Vec::new()) {
+        assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+    }
+}
+
+/// A Cap'n Proto frame that claims one segment of `words` words.
+fn frame(words: usize, body: &[u8]) -> Vec<u8> {
+    [&0u32.to_le_bytes(), &(words as u32).to_le_bytes(), body].concat()
+}
+
+#[test]
+fn a_wrong_token_random_bytes_or_an_oversized_message_ends_that_connection_alone() {
+    let site = Site::new();
+    let job = site.start(1, 1, &[SGD]);
+    let trainer = job.trainer(0);
+    let table = scalars(&trainer);
+    table.push(&[1], &[1.0]).unwrap();
+
+    let (token, stranger) = (job.dir().token().unwrap(), Token::generate().unwrap());
+    let with = |token: &Token, rest: &[u8]| [&GREETING[..], token.bytes(), rest].concat();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut noise = |len: usize| (0..len).map(|_| random.u8(..)).collect::<Vec<_>>();
+    let (server, master) = (&addresses(&job).remove(0), job.dir().master_address());
+    for address in [server, &master.unwrap()] {
+        assert_hangs_up(address, &with(&stranger, &[]));
+        assert_hangs_up(address, b"GET / HTTP/1.1\r\n\r\n");
+        assert_hangs_up(address, &with(&token, &frame(MAX_MESSAGE_BYTES / 8 + 1, &[])));
+        assert_hangs_up(address, &with(&token, &frame(u32::MAX as usize, &[])));
+        for _ in 0..50 {
+            assert_hangs_up(address, &noise(4096));
+            assert_hangs_up(address, &with(&token, &noise(4096)));
+            assert_hangs_up(address, &with(&token, &frame(32, &noise(256))));
+        }
+    }
+    let refused = block_on(ServerStub::connect(
+        server,
+        &sateen_credentials::Credentials { token: stranger.clone(), certificates: None },
+    ))
+    .unwrap()
+    .err()
+    .unwrap();
+    assert_contains(refused, "the token is not this job's");
+
+    let _silent = TcpStream::connect(server).unwrap();
+    trainer.step().unwrap();
+    assert_eq!(scalars(&job.reader()).pull(&[1]).unwrap(), [-1.0]);
+    job.complete();
+    let log = site.sateen("logs job servers").succeeds();
+    assert_contains(&log, "refused a connection");
+    assert!(!log.contains("panicked"), "{log}");
+}
+
+#[test]
+fn listeners_are_on_loopback_and_only_the_owner_can_read_the_token() {
+    let site = Site::new();
+    let job = site.start(2, 1, &[SGD]);
+    let (map, master) = (shard_map(&job), job.dir().master_address().unwrap());
+    assert!(map.addresses().values().chain([&master]).all(|it| it.starts_with("127.0.0.1:")));
+    let file = job.dir().token_file();
+    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+    let shown = site.sateen("logs job").succeeds() + &job.status().to_string();
+    assert!(!shown.contains(&fs::read_to_string(file).unwrap()));
+}

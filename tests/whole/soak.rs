@@ -1,0 +1,180 @@
+//! A long run of scaling, swaps, kills and checkpoints, which must count exactly and leak nothing.
+//!
+//! The first server and the first trainer are never killed, and the master only in the first quarter, so
+//! that a leak in any of them has time to show. Those that are killed are new in each round, since an
+//! instance that dies again and again waits up to 30 s for its restart.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use sateen_client::{Init, Job};
+
+use crate::data::checkpoints::tensor;
+use crate::harness::http::Ui;
+use crate::harness::{App, REPLICATED, SGD, Site, process, until};
+use crate::plugin::optimizers::FAULTY;
+
+const ROWS: u64 = 200_000;
+const DIM: usize = 16;
+/// Each step counts in the next so many rows.
+const WINDOW: u64 = 2000;
+const DENSE_VALUES: usize = 20_000;
+const MIB: f64 = (1 << 20) as f64;
+
+/// It is the job's trainer, and does nothing outside one. The mean of all trainers' gradients is -1, unless
+/// one is lost or applied twice.
+#[test]
+#[ignore = "is started by the soak"]
+fn trainer() -> Result<(), sateen_client::Error> {
+    let Ok(job) = Job::connect() else { return Ok(()) };
+    let table = job.table("counts", DIM, "default", Init::Zeros)?;
+    let dense = job.dense("steps", &[DENSE_VALUES], &[0.0; DENSE_VALUES], "default")?;
+    while !job.is_leaving() {
+        let step = job.current_step()?;
+        let ids = Vec::from_iter((0..WINDOW).map(|it| (step * WINDOW + it) % ROWS));
+        let count = (step / (ROWS / WINDOW)) as f32;
+        if table.pull(&ids)?.iter().any(|&it| it != count) {
+            job.give_up(&format!("a row is not {count} in step {step}"))?;
+        }
+        table.push(&ids, &[-1.0; WINDOW as usize * DIM])?;
+        dense.push(&[-1.0; DENSE_VALUES])?;
+        job.step()?;
+        job.report(&[("count", count.into())])?;
+    }
+    Ok(())
+}
+
+fn disturb(site: &Site, job: &App<'_>, kills_master: bool) {
+    let rollbacks = || job.status()["plugin_usage"]["optimizers.default"]["faults"].as_u64();
+    let command = |line: &str| {
+        site.sateen(line).succeeds();
+        job.await_steps();
+    };
+    let kill = |container: &str| {
+        job.kill(container);
+        job.recovered();
+        job.await_steps();
+    };
+    command("scale job servers=4");
+    command("swap job default mine.wasm --param fault=none");
+    kill("servers/3");
+    command("scale job workers=3");
+    command("checkpoint save job checkpoints");
+    command("swap job default sgd --param lr=1");
+    kill("workers/2");
+    let before = rollbacks();
+    command("swap job default mine.wasm --param fault=trap --param at=2");
+    until("the rollback", || rollbacks() > before);
+    if kills_master {
+        job.replace_master();
+    }
+    command("scale job servers=3");
+    kill("servers/2");
+    command("scale job servers=2");
+    command("scale job workers=2");
+}
+
+fn bytes_in(path: &Path) -> u64 {
+    let own = path.symlink_metadata().map_or(0, |it| it.len());
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    own + entries.map(|it| bytes_in(&it.path())).sum::<u64>()
+}
+
+/// Each with the noise that is allowed it.
+fn measure(site: &Site, job: &App<'_>, ui: &Ui) -> BTreeMap<String, (f64, f64)> {
+    let mut all = BTreeMap::new();
+    let mut add = |name: &str, pids: &[u32]| {
+        let resident = |pid: &u32| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+            status.split("RssAnon:").nth(1)?.split_whitespace().next()?.parse::<f64>().ok()
+        };
+        let files = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd"))).flatten();
+        let (memory, many) =
+            (pids.iter().filter_map(resident).sum::<f64>() / 1024.0, pids.len() as f64);
+        all.insert(format!("memory of {name}, MiB"), (memory, 2.0 + memory / 10.0));
+        all.insert(format!("open files of {name}"), (files.count() as f64, 2.0 + many / 4.0));
+    };
+    add("the master", &[job.master_pid()]);
+    add("servers/0", &[job.pid("servers/0")]);
+    add("workers/0", &[job.pid("workers/0")]);
+    add("the dashboard", &[ui.process.id()]);
+    add("all", &process::under(site.home().path()));
+    // The events and the history grow until they rotate, at 64 MiB each.
+    all.insert("disk of the state, MiB".into(), (bytes_in(site.home().path()) as f64 / MIB, 2.0));
+    // One of 14 MiB may be under way.
+    let saved = bytes_in(&site.path("checkpoints")) as f64 / MIB;
+    all.insert("disk of the checkpoints, MiB".into(), (saved, 16.0));
+    all
+}
+
+#[test]
+#[ignore = "takes 20 minutes, or SOAK_MINUTES"]
+fn counts_stay_exact_and_nothing_grows() {
+    let minutes: f64 = env::var("SOAK_MINUTES").map_or(20.0, |it| it.parse().unwrap());
+    let (site, length) = (Site::new(), Duration::from_secs_f64(minutes * 60.0));
+    site.copy(FAULTY, "mine.wasm");
+    let job = site.app(&format!(
+        "{SGD}\n{REPLICATED}
+        servers.instances = 2
+        servers.memory = '256MiB'
+        checkpoint = {{ dir = 'checkpoints', every = '5s', keep = 2 }}
+        logs = {{ file_size = '1MiB', files = 2 }}
+        handlers.deadline = {{ plugin = 'abort-on-timeout', params = {{ after = '60s' }} }}
+        [groups.workers]
+        command = [{:?}, '--ignored', '--exact', 'whole::soak::trainer', '--nocapture']
+        instances = 2
+        trainer = true
+        memory = '128MiB'
+        max_restarts = 1000000",
+        env::current_exe().unwrap()
+    ));
+    let (ui, began, mut quarters) = (site.ui("job"), Instant::now(), [const { Vec::new() }; 4]);
+    job.await_steps();
+    while let quarter @ 0..4 = (4.0 * began.elapsed().div_duration_f64(length)) as usize {
+        disturb(&site, &job, quarter == 0);
+        let _ = (ui.metrics(), ui.get("/api/events?after=1000000000"), ui.get("/page/curves"));
+        quarters[quarter].push(measure(&site, &job, &ui));
+    }
+    assert_eq!(
+        [&job.instance("servers/0")["restarts"], &job.instance("workers/0")["restarts"]],
+        [0, 0]
+    );
+    site.sateen("stop job").succeeds();
+
+    let steps = site.json("checkpoint inspect checkpoints")["step"].as_u64().unwrap();
+    assert_eq!(steps, job.step());
+    site.sateen("checkpoint export checkpoints model").succeeds();
+    let model = fs::read(site.path("model")).unwrap();
+    assert!(tensor::<f32>(&model, "steps").2 == [steps as f32; DENSE_VALUES]);
+    let count = |row: u64| [(steps * WINDOW).saturating_sub(row).div_ceil(ROWS) as f32; DIM];
+    assert!(tensor::<f32>(&model, "counts.weight").2 == Vec::from_iter((0..ROWS).flat_map(count)));
+    assert!(job.events("job-rewound").is_empty() && job.events("checkpoint-failed").is_empty());
+    println!("{steps} steps, with every count exact");
+    for kind in [
+        "scale-finished",
+        "plugin-swapped",
+        "plugin-rolled-back",
+        "failover",
+        "master-changed",
+        "checkpoint-saved",
+    ] {
+        println!("{:>6} {kind}", job.events(kind).len());
+    }
+
+    assert!(quarters.iter().all(|it| !it.is_empty()), "a quarter had no round; raise SOAK_MINUTES");
+    println!("{:32}{:>32}", "", "median of each quarter");
+    let mut growing = Vec::new();
+    for name in quarters[1][0].keys() {
+        let medians = quarters.each_ref().map(|rounds| {
+            let mut all = Vec::from_iter(rounds.iter().map(|it| it[name]));
+            all.sort_by(|a, b| a.0.total_cmp(&b.0));
+            all[all.len() / 2]
+        });
+        println!("{name:32}{}", String::from_iter(medians.map(|it| format!("{:8.1}", it.0))));
+        let [_, (early, noise), _, (late, _)] = medians;
+        growing.extend((late > early + noise).then_some(name));
+    }
+    assert!(growing.is_empty(), "these grow: {growing:?}");
+}
