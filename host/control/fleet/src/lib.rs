@@ -2,8 +2,8 @@
 //! It opens no socket and reads no clock.
 //!
 //! [`Fleet::plan`] compares what the servers have reported with what is wanted, and changes the
-//! shard map and the plan of optimizers. The master stores the fleet, and only then shows both to
-//! every server, again and again until it has them. So a successor needs nothing but that record.
+//! shard map and the optimizer plan. The master stores the fleet, and only then sends both to each
+//! server, repeatedly until the server has them. So a successor needs only the stored fleet.
 
 mod limits;
 mod moves;
@@ -26,24 +26,24 @@ pub use reports::TICKS;
 pub use swaps::PROBATION_STEPS;
 use swaps::Swaps;
 
-/// The servers that run.
+/// The running servers, as the planner sees them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct View {
     pub servers: BTreeMap<ServerId, Server>,
-    /// No further one is expected. Until then, shards move only to make up for lost copies.
+    /// No further server is expected. Until then, shards move only to replace lost copies.
     pub is_complete: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Server {
     pub address: String,
-    /// Servers with the same one fail together.
+    /// The server's node. Servers on the same node fail together.
     pub node: usize,
-    /// It should hand over all that it holds.
+    /// Whether the server is being drained, and so should hand over all its shards.
     pub leaves: bool,
 }
 
-/// What the user should hear of.
+/// A result of planning that the master must act on, or report to the user.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     /// A server has died or gone silent, and backups have taken over this many shards from it.
@@ -54,7 +54,7 @@ pub enum Outcome {
     },
     /// Every shard has all its copies again.
     Whole,
-    /// The last copy of a shard has gone with these servers. There is no map until the next
+    /// The last copy of a shard was lost with these servers. There is no shard map until the next
     /// [`Fleet::begin`].
     Lost(BTreeSet<ServerId>),
     /// All servers run the optimizer that was [offered](Fleet::offer) with this ticket.
@@ -64,7 +64,7 @@ pub enum Outcome {
         step: u64,
         slots: [Vec<sateen_model::Slot>; 2],
     },
-    /// Without a reason, a rollback came first, and it can be offered again.
+    /// The swap failed for `reason`. With `None`, a rollback preempted it, and it can be retried.
     NotSwapped {
         ticket: u64,
         reason: Option<String>,
@@ -88,7 +88,7 @@ pub struct Fleet {
     /// While a checkpoint is saved, no shard is handed over and no optimizer changes.
     #[serde(skip)]
     pub is_saving: bool,
-    /// The memory that servers share, with each node before its machine. Set it before a plan.
+    /// The memory pools that servers share, each node's before its machine's. Set before each plan.
     #[serde(skip)]
     pub pools: Vec<Pool>,
 }
@@ -99,7 +99,7 @@ impl Fleet {
         Self { moves, swaps, reports: Reports::default(), is_saving: false, pools: Vec::new() }
     }
 
-    /// Call it on a fleet that another master has stored.
+    /// Resets a fleet that another master has stored, and withdraws any swap still being tried.
     pub fn take_over(&mut self) {
         (self.reports, self.is_saving) = Default::default();
         self.moves.forget();
@@ -124,7 +124,7 @@ impl Fleet {
         self.swaps.rewind(step);
     }
 
-    /// Gives up all that the servers hold. There is no map until the next [`Self::begin`].
+    /// Gives up all the servers' shards. There is no shard map until the next [`Self::begin`].
     pub fn abandon(&mut self) {
         self.moves.abandon();
     }
@@ -137,7 +137,7 @@ impl Fleet {
         self.reports.of(of)
     }
 
-    /// A server that is not heard for more than [`TICKS`] of these is silent. Returns whether one is.
+    /// Counts a tick. Returns whether any server is silent: unheard for more than [`TICKS`] ticks.
     pub fn tick(&mut self) -> bool {
         self.reports.tick()
     }
@@ -169,12 +169,12 @@ impl Fleet {
         self.moves.deadline()
     }
 
-    /// As of the last plan.
+    /// How far the shard map was from its target at the last plan.
     pub fn census(&self) -> &Census {
         &self.moves.census
     }
 
-    /// Whether all servers have the optimizers of the plan, and none is known to be at fault.
+    /// Whether all servers follow the optimizer plan, with no change under way and no known fault.
     pub fn is_steady(&self) -> bool {
         let servers = self.map().into_iter().flat_map(|map| map.addresses().keys());
         self.swaps.is_steady(&Vec::from_iter(servers.map(|&it| self.reports.of(it))))
@@ -186,12 +186,12 @@ impl Fleet {
         self.swaps.offer(ticket, name, plugin)
     }
 
-    /// Whether the swap with this ticket will have an outcome, whatever becomes of this master.
+    /// Whether the swap with this ticket is committed, so that it completes even under a successor.
     pub fn has_ticket(&self, ticket: u64) -> bool {
         self.swaps.has_ticket(ticket)
     }
 
-    /// What the roster must be asked for. Give its answer to [`Self::switched`].
+    /// The pending switch, whose step the roster must pick. Give that step to [`Self::switched`].
     pub fn switch(&self) -> Option<Switch> {
         self.swaps.switch()
     }

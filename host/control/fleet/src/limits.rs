@@ -1,7 +1,7 @@
 //! Divides the memory that servers share: that of a node, a cgroup or a machine.
 //!
-//! The shares are equal, except that no server is given less than it has, while the others can make
-//! up for that. So the limits never add up to more than there is, however servers come and go.
+//! Shares are equal, except that no server gets less than it already uses, as long as the others
+//! can make up the difference. So the limits never exceed the pool in sum, as servers come and go.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,16 +9,16 @@ use sateen_model::ServerId;
 
 use crate::reports::Reports;
 
-/// While shards move, a server may have this many times what it has, so that training goes on.
+/// While shards move, a server may use this multiple of its current memory, so training goes on.
 pub(crate) const HEADROOM: f64 = 1.25;
 
-/// A pool's overhead: so much for messages, so much for each process, and a share of the pool. A server
-/// that measures more than its part of the last two counts the rest against its limit.
+/// A pool's overhead: bytes for messages, bytes for each process, and a share of the pool. A server
+/// whose measured overhead exceeds its part of the last two counts the excess against its limit.
 const MESSAGE_BYTES: u64 = 32 << 20;
 const PROCESS_BYTES: u64 = 16 << 20;
 const OVERHEAD_SHARE: u64 = 16;
 
-/// Memory that some servers' processes must keep within, together.
+/// Memory that several servers share, and that their processes must keep within together.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
     pub bytes: u64,
@@ -32,7 +32,7 @@ impl Pool {
         self.bytes - (fixed + self.bytes / OVERHEAD_SHARE).min(self.bytes / 2)
     }
 
-    /// What the servers may have while shards move, which borrows half of their overhead.
+    /// The bytes that the servers may use while shards move, borrowing half of their overhead.
     pub(crate) fn usable_briefly(&self) -> u64 {
         self.usable().midpoint(self.bytes)
     }
@@ -41,12 +41,12 @@ impl Pool {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Limits {
     bytes: BTreeMap<ServerId, u64>,
-    /// Some server has more than an equal share, until it gives memory back.
+    /// Whether some server's limit is above an equal share, as it is until that one frees memory.
     pub is_uneven: bool,
 }
 
 impl Limits {
-    /// A server that shares no memory has only the limit that it knows itself.
+    /// A server's limit. One that is in no pool gets `u64::MAX`, so only its own limit applies.
     pub fn of(&self, server: ServerId) -> u64 {
         self.bytes.get(&server).map_or(u64::MAX, |bytes| *bytes)
     }
@@ -56,7 +56,7 @@ pub(crate) fn current(pools: &[Pool], reports: &Reports, is_moving: bool) -> Lim
     if !is_moving {
         return divide(pools, reports, false, |_, server| reports.used(server));
     }
-    // A server that takes shards has a little more than it has last reported, and may have had nothing.
+    // A server that takes shards uses a little more than it last reported, which may be nothing.
     let shard = reports.largest_shard();
     divide(pools, reports, true, |pool, server| {
         let to_begin_with = shard + pool.usable() / 4 / pool.servers.len() as u64;
@@ -75,7 +75,7 @@ pub(crate) fn eventual(
     divide(&pools, reports, false, |_, _| 0).bytes
 }
 
-/// A later pool can only lower what an earlier one has given.
+/// Divides each pool among its servers. A later pool can only lower a limit set by an earlier one.
 fn divide(
     pools: &[Pool],
     reports: &Reports,
@@ -110,7 +110,7 @@ fn divide(
     limits
 }
 
-/// The highest share at which all, each held within its `bounds`, fit in `usable`.
+/// The highest equal share at which the servers, each clamped to its `bounds`, fit in `usable`.
 fn level(bounds: &[(u64, u64)], usable: u64) -> u64 {
     let fits = |level: u64| {
         let shares = bounds.iter().map(|&(least, most)| u128::from(level.clamp(least, most)));

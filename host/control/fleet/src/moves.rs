@@ -1,4 +1,4 @@
-//! Changes the shard map, an epoch at a time, until it is the target.
+//! Changes the shard map, one epoch at a time, until it matches the target placement.
 //!
 //! A move adds a copy and then hands the shard over. The old copies stay as backups until all moves
 //! are done, so a new server that dies midway costs nothing, and going back copies nothing.
@@ -15,19 +15,19 @@ use crate::room::Headroom;
 use crate::target::{Target, target};
 use crate::{Outcome, Pool, View};
 
-/// A missing server has this long to come back before others take its copies, which would
-/// otherwise move twice.
+/// How long a missing server has to come back before its copies are rebuilt on others. Without the
+/// wait, they would move twice.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// How far the map is from what is wanted. No count includes the roster.
+/// How far the shard map is from its target. No count includes the roster.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Census {
-    /// The shards that have fewer copies than they should.
+    /// The number of under-replicated shards.
     pub short: usize,
-    /// The copies that are still to be made, of all that the target took.
+    /// The number of copies still to be made, and the number lacking when the target was chosen.
     pub to_copy: usize,
     pub copies_in_all: usize,
-    /// The map is the target for all the servers that are expected, and each has it.
+    /// Whether the map matches the target for all expected servers, and every server has that map.
     pub is_settled: bool,
     /// A server that has no memory for a shard that it should take.
     pub full: Option<ServerId>,
@@ -47,10 +47,10 @@ pub(crate) struct Moves {
     shards: usize,
     replicas: usize,
     pub(crate) map: Option<ShardMap>,
-    /// The last map's, even if that is lost.
+    /// The epoch of the last map, kept even when that map is lost.
     epoch: Epoch,
     short_since: Option<Duration>,
-    /// Since then no copy has been under way, and the next one has lacked the memory to begin.
+    /// Since when no copy has been under way, because the next one lacks the memory to begin.
     #[serde(skip)]
     starved_since: Option<Duration>,
     #[serde(skip)]
@@ -59,7 +59,7 @@ pub(crate) struct Moves {
     pub(crate) census: Census,
 }
 
-/// A target, with what it was made for.
+/// A target placement, with the inputs that it was computed from.
 #[derive(Clone, Debug)]
 struct CachedTarget {
     nodes: BTreeMap<ServerId, usize>,
@@ -95,7 +95,7 @@ impl Moves {
         Epoch(self.epoch.0 + 1)
     }
 
-    /// The roster goes where the first shard does.
+    /// The target placement of all shards and of the roster, which goes where the first shard does.
     fn target(
         &self,
         present: &[Vec<ServerId>],
@@ -182,7 +182,7 @@ impl Moves {
         );
     }
 
-    /// Takes out the servers that have died, and those that are silent where another copy is left.
+    /// Removes dead servers from all shards, and silent ones where another holder still answers.
     fn take_over(
         &self,
         all: &mut [Holders],
@@ -217,7 +217,7 @@ impl Moves {
         Ok(())
     }
 
-    /// `None` while it is better to wait for a server.
+    /// The target to move towards, or `None` while it is better to wait for a missing server.
     fn take_aim(
         &mut self,
         holders: &[Holders],
@@ -227,7 +227,7 @@ impl Moves {
         let balances = view.is_complete && staying.clone().all(|(&id, _)| !reports.is_silent(id));
         let usable = staying.filter(|(id, _)| !reports.is_silent(**id));
         let nodes = BTreeMap::from_iter(usable.map(|(&id, server)| (id, server.node)));
-        // Those that were added can be spared at once, whatever else is missing.
+        // Servers that were just added can be drained at once, even while another is missing.
         let can_spare = view.servers.values().any(|it| it.leaves)
             && holders.iter().all(|it| {
                 it.copies.iter().filter(|it| nodes.contains_key(it)).count() >= self.replicas
@@ -255,8 +255,8 @@ impl Moves {
         holders[..self.shards].iter().zip(target).map(lacks).sum()
     }
 
-    /// A server sends one shard and takes one at a time, and shards that are short come first.
-    /// Returns a server that has no room, and one that waits for old copies to give theirs back.
+    /// Starts copies, under-replicated shards first. A server sends one and receives one at a time.
+    /// Returns a server that has no room, and one that waits for old copies to free their memory.
     fn begin_copies(
         &self,
         all: &mut [Holders],
@@ -303,7 +303,7 @@ impl Moves {
         [full, starved]
     }
 
-    /// One shard an epoch, so that requests wait for no more than that.
+    /// Hands one shard to its target owner. With one an epoch, requests wait for only one handover.
     fn hand_over(&self, all: &mut [Holders], target: &Target) {
         let mut waiting = all.iter_mut().zip(target).filter(|(it, _)| it.learner.is_none());
         waiting.find_map(|(holders, wanted)| {
@@ -318,7 +318,7 @@ impl Moves {
         });
     }
 
-    /// Once nothing else is left to do, or can be done, or else as soon as may be if memory `is_tight`.
+    /// Drops surplus copies once all moves are done or stuck, or at once if memory `is_tight`.
     fn drop_surplus(&self, all: &mut [Holders], target: &Target, is_tight: bool) {
         let is_done = |holders: &Holders, wanted: &Vec<ServerId>| {
             wanted.first() == Some(&holders.owner())

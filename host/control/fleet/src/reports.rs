@@ -1,4 +1,4 @@
-//! What each server has last said, and how long ago.
+//! Each server's latest report, and its age in ticks.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use sateen_model::{Report, ServerId};
 
 use crate::View;
 
-/// Silence is counted in ticks, so that a master that was paused or starved blames nobody.
+/// The failover time-out in ticks. With ticks, a master that was paused or starved blames nobody.
 pub const TICKS: u32 = 8;
 
 #[derive(Clone, Debug, Default)]
@@ -35,7 +35,7 @@ impl Reports {
         self.of(server).map_or(0, |report| report.memory_used)
     }
 
-    /// In bytes.
+    /// The size of the largest reported shard, in bytes.
     pub(crate) fn largest_shard(&self) -> u64 {
         let reports = self.0.values().filter_map(|(report, _)| report.as_ref());
         reports.flat_map(|report| report.sizes.values().copied()).max().unwrap_or(0)

@@ -8,27 +8,27 @@ use crate::limits::{self, HEADROOM, Pool};
 use crate::reports::Reports;
 use crate::target::Target;
 
-/// Shards fill a server to this part of its limit at most.
+/// The largest fraction of a server's memory limit that shards may fill.
 const FILL: f64 = 0.9;
-/// Two copies of a shard need not take just the same memory.
+/// The margin on `precedent`, since two copies of a shard can differ a little in size.
 const TOLERANCE: f64 = 1.02;
 
 pub(crate) struct Headroom<'a> {
     reports: &'a Reports,
-    /// By shard.
+    /// The size of each shard, in bytes.
     sizes: Vec<u64>,
-    /// For each server that lacks some of its share: the bytes of that share.
+    /// For each server that lacks some of its target shards: the bytes of all its target shards.
     shares: BTreeMap<ServerId, u64>,
-    /// What the fullest of the others has. A server that replaces it must be allowed as much.
+    /// The memory use of the fullest server not in `shares`. Its replacement may use as much.
     precedent: u64,
     pools: &'a [Pool],
-    /// By pool: what it can lend to a copy beside the shards that it should have, and beside all that
-    /// it has or is being sent now.
+    /// By pool, the bytes left for an extra copy: `spare` beside the target's shards, and `free`
+    /// beside all that its servers use or are being sent.
     spare: Vec<u64>,
     free: Vec<u64>,
-    /// The places of the pools that each server is in.
+    /// For each server, the indexes of the pools that it is in.
     memberships: BTreeMap<ServerId, Vec<usize>>,
-    /// What the servers in pools may use once the shards have moved.
+    /// The memory limit of each pooled server once the shards have moved.
     limits: BTreeMap<ServerId, u64>,
 }
 
@@ -92,8 +92,8 @@ impl<'a> Headroom<'a> {
         })
     }
 
-    /// Takes the memory for a copy of `shard` from the pools of `server`. False if old copies must
-    /// first give theirs back.
+    /// Reserves memory for a copy of `shard` in the pools of `server`. False if old copies must be
+    /// dropped first.
     pub(crate) fn borrow(&mut self, server: ServerId, shard: usize) -> bool {
         let (pools, size) =
             (self.memberships.get(&server).into_iter().flatten(), self.sizes[shard]);
@@ -102,9 +102,9 @@ impl<'a> Headroom<'a> {
         fits
     }
 
-    /// A shard that `is_short` of copies is worth one even where the server's whole share is too much.
+    /// Whether `server` has room for `shard` and, unless that `is_short` of copies, all its share.
     pub(crate) fn takes(&self, server: ServerId, shard: usize, is_short: bool) -> bool {
-        // While a shard moves, it is there twice.
+        // A moving shard takes memory twice, as the old copy and the new one.
         let mut pools = self.memberships.get(&server).into_iter().flatten();
         if !is_short && pools.any(|&pool| self.sizes[shard] > self.spare[pool]) {
             return false;

@@ -12,21 +12,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::Outcome;
 
-/// Long enough for a plugin to meet real gradients, and short enough to keep two sets of slots.
+/// Probation is long enough to meet real gradients, and short enough to afford two sets of slots.
 pub const PROBATION_STEPS: u64 = 100;
-/// The versions that a job begins with have lower ids.
+/// The base of the ids of swapped-in versions. The versions that a job begins with have lower ids.
 const FIRST_SWAPPED: u64 = 1 << 32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Swaps {
     pub(crate) plan: OptimizerPlan,
-    /// With the optimizer that it is of.
+    /// The change under way: the optimizer's name, and the stage reached.
     change: Option<(String, Stage)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Stage {
-    /// The servers load the candidate, which has this ticket.
+    /// The servers load the candidate version, for the swap with this ticket.
     Trying(u64),
     /// The roster picks the step from which this stack runs.
     Switching {
@@ -34,16 +34,16 @@ enum Stage {
         stack: Vec<Version>,
         cause: Cause,
     },
-    /// Servers that no step has told of the switch make it, and all drop what they no longer need.
+    /// Servers that no step has told of the switch apply it, and all drop the unneeded versions.
     Spreading(Cause),
     Passing,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Cause {
-    /// With the slots before and after.
+    /// A swap, with its ticket and the slots before and after.
     Swap(u64, [Vec<Slot>; 2]),
-    /// With the plugin and its fault.
+    /// A rollback, with the plugin that faulted and its fault.
     Rollback(ActivePlugin, String),
 }
 
@@ -91,7 +91,7 @@ impl Swaps {
         }
     }
 
-    /// The job has gone back to `step`.
+    /// Notes that the job has rewound to `step`, so that no version begins later than that.
     pub(crate) fn rewind(&mut self, step: u64) {
         self.plan
             .by_name
@@ -134,7 +134,7 @@ impl Swaps {
         })
     }
 
-    /// `reports` has an entry for each server that holds a shard.
+    /// Advances the change under way. `reports` has an entry for each server that holds a shard.
     pub(crate) fn plan(&mut self, reports: &[Option<&Report>], outcomes: &mut Vec<Outcome>) {
         let has_plan = |it: &Option<&Report>| {
             it.is_some_and(|it| it.server_state.revision == self.plan.revision)
@@ -156,7 +156,7 @@ impl Swaps {
                 self.plan(reports, outcomes);
             }
             (change, Some((name, fault))) => {
-                // A candidate would build on slots that are about to go.
+                // A candidate would build on slots that the rollback is about to drop.
                 if let Some((_, Stage::Trying(ticket))) = change {
                     outcomes.push(Outcome::NotSwapped { ticket, reason: None });
                 }
@@ -203,7 +203,7 @@ impl Swaps {
         let mut stack = self.versions(name).stack.clone();
         stack.drain(1..(stack.len() - 1).max(1));
         stack.push(version.clone());
-        // Not a new revision: a server that has this one has worked out the same layout.
+        // No new revision is needed: each server at this revision has computed the same layout.
         let number = self.plan.revision;
         self.plan.candidate = Some((name.into(), version));
         self.change = Some((name.into(), Stage::Switching { number, stack, cause }));

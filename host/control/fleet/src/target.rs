@@ -1,5 +1,5 @@
-//! Where the copies of each shard should be: evenly spread, on different nodes, and as near as that
-//! allows to where they are.
+//! Computes where each shard's copies should be: evenly spread, on different nodes, and with as few
+//! moves as that allows.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,7 @@ struct Draft<'a> {
     held: BTreeMap<ServerId, BTreeSet<usize>>,
 }
 
-/// `nodes` has the servers that may be used. Without `balances`, no copy moves that need not.
+/// `nodes` maps the usable servers to their nodes. Without `balances`, only necessary moves happen.
 pub(crate) fn target(
     present: &[Vec<ServerId>],
     nodes: &BTreeMap<ServerId, usize>,
@@ -31,7 +31,7 @@ pub(crate) fn target(
     let wanted = replicas.min(nodes.len());
     let apart = if balances { BTreeSet::from_iter(nodes.values()).len().min(wanted) } else { 0 };
     for shard in 0..present.len() {
-        // Those that leave room for the nodes that it lacks.
+        // Drop copies until the shard has room for one on each further node that it needs.
         while draft.target[shard].len() + apart.saturating_sub(draft.spread(shard, None)) > wanted {
             draft.shed(shard);
         }
@@ -41,7 +41,7 @@ pub(crate) fn target(
             draft.fill(shard);
         }
     }
-    // One move can free a server that was stuck, and a second target must not differ from this one.
+    // Repeat, since a move can unblock a server, and recomputing must give this same target.
     while balances && draft.balance_copies() {}
     draft.choose_owners(balances);
     draft.target
@@ -58,13 +58,13 @@ impl Draft<'_> {
         self.held.entry(server).or_default().remove(&shard);
     }
 
-    /// The nodes that a shard is on, if `change` moves it from one server to another.
+    /// How many nodes a shard is on, after `change` has moved a copy from one server to another.
     fn spread(&self, shard: usize, change: Option<(ServerId, ServerId)>) -> usize {
         let moved = |&it: &ServerId| change.filter(|change| change.0 == it).map_or(it, |it| it.1);
         BTreeSet::from_iter(self.target[shard].iter().map(|it| self.nodes[&moved(it)])).len()
     }
 
-    /// The shard's copies on the node of `server`.
+    /// How many of the shard's copies are on the node of `server`.
     fn beside(&self, shard: usize, server: ServerId) -> usize {
         self.target[shard].iter().filter(|it| self.nodes[it] == self.nodes[&server]).count()
     }
@@ -77,7 +77,7 @@ impl Draft<'_> {
 
     fn fill(&mut self, shard: usize) {
         let others = self.held.iter().filter(|(_, held)| !held.contains(&shard));
-        // The last of these keeps one server from sharing all its shards with one other.
+        // The hash breaks ties, so that a server does not share all its shards with one other.
         let best = others.min_by_key(|&(&it, held)| {
             (self.beside(shard, it), held.len(), sateen_model::mix(it.0 ^ (shard as u64) << 32))
         });
@@ -106,7 +106,7 @@ impl Draft<'_> {
         }
     }
 
-    /// The shard that is best moved, if any can be without sharing a node more than it does.
+    /// The shard that is cheapest to move, among those that would not end up on fewer nodes.
     fn cheapest(&self, from: ServerId, to: ServerId) -> Option<usize> {
         let movable = self.held[&from].difference(&self.held[&to]).copied();
         let apart = |&it: &usize| {
@@ -118,7 +118,7 @@ impl Draft<'_> {
         movable.filter(apart).min_by_key(|&it| (!has(it, to), has(it, from), moved(it)))
     }
 
-    /// An owner stays that, unless it has two more shards than a backup has.
+    /// Keeps each shard's owner, unless that owns at least two shards more than a backup does.
     fn choose_owners(&mut self, balances: bool) {
         let mut owned = BTreeMap::from_iter(self.nodes.keys().map(|&server| (server, 0)));
         let count =

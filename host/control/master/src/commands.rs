@@ -13,7 +13,7 @@ use crate::saves::Saves;
 use crate::secrets::SecretChanges;
 use crate::swaps::Swaps;
 
-/// Of swaps, and of handlers' saves.
+/// The most swaps that may wait, and likewise the most saves for handlers.
 const MAX_WAITING: usize = 64;
 
 pub(crate) struct Commands {
@@ -25,7 +25,7 @@ pub(crate) struct Commands {
 }
 
 impl Commands {
-    /// Returns once the command has taken effect, which it goes on to do if the future is dropped.
+    /// Returns once the command has taken effect. The command goes on if the future is dropped.
     pub(crate) async fn command(
         self: &Rc<Self>,
         request: u64,
@@ -38,7 +38,7 @@ impl Commands {
         self.core.until(|_| answer().transpose()).await
     }
 
-    /// What a successor does not take up is done at once, or is safe to begin anew.
+    /// Starts a command. Any that a successor does not resume is immediate, or safe to begin anew.
     pub(crate) fn begin(self: &Rc<Self>, asker: Asker, command: Command) {
         let (ticket, this) = (self.core.state.borrow_mut().commands.open(asker), self.clone());
         match command {
@@ -130,7 +130,7 @@ impl Commands {
             self.change_secret(ticket, name.clone(), None);
         }
         for (&ticket, swap) in &commands.swaps.0 {
-            // One that has come as far as its switch is answered by that.
+            // A swap that has reached its switch is answered by the fleet's outcome.
             if !fleet.has_ticket(ticket.0) {
                 self.start_swap(ticket, swap.clone());
             }

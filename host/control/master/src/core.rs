@@ -29,24 +29,24 @@ pub(crate) struct Core {
     /// When this master began, by its own clock and by the job's.
     began: (Instant, Time),
 
-    // These two are stored, and all below is not.
+    // These two fields are stored, and those below are not.
     pub(crate) planner: RefCell<Planner>,
     pub(crate) state: RefCell<MasterState>,
 
-    /// There is something new to plan with, and then a new plan.
+    /// `changed` fires when there is something new to plan with, and `planned` after each plan.
     pub(crate) changed: Notify,
     pub(crate) planned: Notify,
     /// How many changes there have been, and how many of them are stored.
     pub(crate) changes: Cell<u64>,
     pub(crate) stored_changes: watch::Sender<u64>,
-    /// A successor goes on from the last status that was recorded.
+    /// Each plugin's calls and faults. A successor goes on from the last recorded status.
     pub(crate) plugin_usage: RefCell<BTreeMap<String, PluginUsage>>,
 
-    /// It has the last map that was stored.
+    /// Routes calls to the servers, by the last shard map that was stored.
     pub(crate) router: Router,
     /// Held while the servers' optimizers change, and while a checkpoint is saved.
     pub(crate) switching: Mutex<()>,
-    /// The highest that the servers have told, since the job last went back.
+    /// The highest step that the servers have reported since the job last rewound.
     pub(crate) step: Cell<u64>,
 }
 
@@ -115,14 +115,14 @@ impl Core {
         self.tenure.claim.fence().is_some()
     }
 
-    /// The planner or the stored state has changed, or may have.
+    /// Notes that the planner or the stored state may have changed, which triggers a plan.
     pub(crate) fn touch(&self) {
         self.changes.update(|changes| changes + 1);
         self.changed.notify_waiters();
     }
 
-    /// Returns when the state as it is now would outlive this master, and this master still leads.
-    /// Whatever is told to others or done to the world comes after it.
+    /// Returns once the current state is stored for a successor, and this master still leads. Every
+    /// answer and every outside effect must come after this.
     pub(crate) async fn durable(&self) {
         self.touch();
         let changes = self.changes.get();
@@ -142,7 +142,7 @@ impl Core {
         self.touch();
     }
 
-    /// It reaches the journal and the handlers once it is stored, with the change that it tells of.
+    /// Records an event. The journal and the handlers get it once it is stored with its change.
     pub(crate) fn record(&self, event: Event) {
         if let Event::PluginFault { role, name, .. } = &event {
             self.plugin_usage.borrow_mut().entry(role.key(name)).or_default().faults += 1;
@@ -171,12 +171,12 @@ impl Core {
         self.dir.checkpoints_of(&self.stored.job)
     }
 
-    /// A trainer's latest, or 0.
+    /// A trainer's latest incarnation, or 0.
     pub(crate) fn incarnation(&self, trainer: &ContainerId) -> u32 {
         self.state.borrow().incarnations.get(&trainer.to_string()).copied().unwrap_or(0)
     }
 
-    /// Makes a container's own words fit for a status: short, on one line, and without secrets.
+    /// Sanitizes a container's text for a status: short, on one line, and without secrets.
     pub(crate) fn fit_to_show(&self, text: &str) -> String {
         const MOST_CHARS: usize = 400;
         let mut bytes = text.as_bytes().to_vec();
@@ -205,7 +205,7 @@ impl Core {
         ending.await.unwrap_or_else(|refusal| refusal)
     }
 
-    /// Waits until any servers are ready, which the planner limits.
+    /// Waits until the servers, if there are any, are ready. The planner's time-out bounds this.
     pub(crate) async fn await_ready(&self) -> Result<(), Refusal> {
         self.until(|planner| match planner.is_ready() {
             ready if planner.is_broken() || (planner.is_ending() && !ready) => {

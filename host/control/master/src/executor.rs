@@ -1,4 +1,4 @@
-//! Asks the planner, has the outcome stored, and only then carries out its actions.
+//! Runs the planner, stores the resulting state, and only then carries out the planner's actions.
 //!
 //! So a successor knows of all that was done, and a master that was superseded does nothing new:
 //! the store refuses it.
@@ -33,7 +33,7 @@ use crate::tenure::Departure;
 
 /// The stored status is read only if no master answers, so a burst of changes can share one write.
 const STATUS_PAUSE: Duration = Duration::from_millis(250);
-/// How far back a new master reads the journal. It holds more events than a handler can be behind.
+/// How much of the journal a new master reads. That holds more events than a handler can lag by.
 const RECENT_EVENT_BYTES: u64 = 8 << 20;
 
 pub(crate) struct Executor {
@@ -41,19 +41,19 @@ pub(crate) struct Executor {
     core: Rc<Core>,
     journal: RefCell<JournalWriter>,
     groups: BTreeMap<String, Group>,
-    /// The actions that wait for the store.
+    /// The actions that wait until the state is stored.
     outbox: RefCell<Vec<Action>>,
-    /// There may be something to store, and there was.
+    /// `unstored` fires when there may be something to store, and `stored` after each commit.
     unstored: Notify,
     stored: Notify,
     /// Held while the status is written, so that an earlier one cannot replace the last.
     writing_status: Arc<Mutex<()>>,
-    /// For the job's last status.
+    /// The shards' status from before the job began to end, for the job's final status.
     last_shards: Cell<Option<ShardsStatus>>,
 }
 
 impl Executor {
-    /// It also returns the events at the journal's end, for the handlers to catch up with.
+    /// Starts planning. Also returns the journal's last events, for the handlers to catch up with.
     pub(crate) fn start(master: Rc<Master>) -> io::Result<(Rc<Self>, Vec<Recorded>)> {
         let (core, events) = (master.core.clone(), master.core.dir.events());
         let mut journal = JournalReader::recent(&events, RECENT_EVENT_BYTES)?;
@@ -71,12 +71,12 @@ impl Executor {
             master,
             core,
         });
-        // It goes on after the job's end, to answer late commands.
+        // Planning goes on after the job's end, to answer late commands.
         spawn_local(this.clone().reconcile());
         Ok((this, recent))
     }
 
-    /// Returns when the job's end is recorded. It needs [`Self::keep_storing`] beside it.
+    /// Returns when the job's end is recorded. [`Self::keep_storing`] must run beside it.
     pub(crate) async fn run(&self, recent: Vec<Recorded>) -> io::Result<()> {
         let core = &self.core;
         let (mut history, handlers) =
@@ -148,7 +148,7 @@ impl Executor {
     fn plan(self: &Rc<Self>) {
         let core = &self.core;
         let (mut actions, mut seen) = (Vec::new(), None);
-        // The fleet comes first, since the planner goes by its census, and again if the servers change.
+        // Plan the fleet first, as the planner uses its census, and repeat if the servers change.
         loop {
             let view = core.planner.borrow().view();
             if seen.replace(view.clone()).as_ref() == Some(&view) {
@@ -159,7 +159,7 @@ impl Executor {
         }
         for action in actions {
             match action {
-                // These reach nothing outside the master.
+                // These have no effect outside the master, so they need not be stored first.
                 Action::Record(_) | Action::Answer(..) | Action::Place { .. } => {
                     self.execute(action)
                 }
@@ -199,7 +199,7 @@ impl Executor {
         Ok(())
     }
 
-    /// The first `count` of the state's events are stored.
+    /// Publishes the first `count` of the state's events, which have been stored.
     fn publish_events(&self, count: usize) {
         let events = Vec::from_iter(self.core.state.borrow_mut().events.drain(..count));
         for recorded in events {
@@ -250,7 +250,7 @@ impl Executor {
         }
     }
 
-    /// What takes time goes on a task of its own, whose outcome the planner observes.
+    /// Carries out an action. A slow one gets its own task, whose outcome the planner observes.
     fn execute(self: &Rc<Self>, action: Action) {
         let (core, this) = (&self.core, self.clone());
         match action {
@@ -319,13 +319,13 @@ impl Executor {
         };
         let exit = core.cluster.run(which, node, &launch, &tell).await;
         if self.groups[&id.group].trainer {
-            // This may end the job, and the servers with it, so their step is read first.
+            // A trainer's exit may end the job and stop the servers, so read their step first.
             core.refresh_step().await;
         }
         exit
     }
 
-    /// It fails only when the roster is lost or broken, of which the planner learns otherwise.
+    /// Tells the roster. That fails only if it is lost or broken, which the planner learns anyway.
     async fn tell_roster(&self, container: &ContainerId, request: impl Fn(Trainer) -> Request) {
         let core = &self.core;
         let Some(id) = core.stored.job.trainer(&container.group, container.instance) else {

@@ -9,16 +9,15 @@ use tokio::time::sleep;
 
 use crate::core::Core;
 
-/// What the servers begin with.
 struct Origin {
     checkpoint: Option<Checkpoint>,
     start: Position,
-    /// An earlier run saved the checkpoint.
+    /// Whether an earlier run saved the checkpoint.
     is_resumed: bool,
 }
 
 impl Core {
-    /// The planner limits this, and ends the job if a server dies meanwhile.
+    /// Fills the servers. The planner times this out, and ends the job if a server dies meanwhile.
     pub(crate) async fn assign(&self) -> Result<(), String> {
         let origin = self.origin().await?;
         let _ = self.until(|it| Ok((it.is_ending() || !it.is_rewinding()).then_some(()))).await;

@@ -1,4 +1,4 @@
-//! Tells the fleet what the planner and the servers know, and acts on what comes of it.
+//! Feeds the fleet with what the planner and the servers know, and acts on the fleet's outcomes.
 
 use std::time::Duration;
 
@@ -10,11 +10,11 @@ use tokio::time::sleep;
 
 use crate::master::Master;
 
-/// A successor that finds the servers dead still knows about how far they had come.
+/// How often the step is stored, so that a successor that finds the servers dead knows it roughly.
 const STORE_STEP_EVERY: Duration = Duration::from_secs(2);
 
 impl Master {
-    /// Part of each plan.
+    /// Plans the fleet and gives the planner the result, as part of each plan.
     pub(crate) fn plan_fleet(&self, view: View) {
         self.core.share_memory(&view);
         if !self.core.planner.borrow().is_serving() {
@@ -37,7 +37,7 @@ impl Master {
         match outcome {
             Outcome::TakenOver { from, shards, is_silent } => {
                 let Some(container) = self.core.planner.borrow().server(from) else { return };
-                // While it has the last copy of any shard, it is worth waiting for.
+                // A silent server is worth waiting for while it has the last copy of any shard.
                 let is_needed = self
                     .core
                     .state

@@ -41,9 +41,9 @@ pub(crate) struct Handlers {
 }
 
 enum Item {
-    /// With its time and its number.
+    /// An event, with its time and its number.
     Event(handler::Event, Time, u64),
-    /// Dropped when all before it is handled.
+    /// A marker, which is dropped once all items before it are handled.
     Mark(#[expect(dead_code, reason = "dropping it is the signal")] oneshot::Sender<()>),
 }
 
@@ -58,8 +58,8 @@ impl Handlers {
         }
     }
 
-    /// Initializes the handlers, and then lets the job begin. They catch up with the `recent` events
-    /// that they have missed. Their task ends after [`Self::finish`].
+    /// Initializes the handlers, and then lets the job begin. They catch up with the `recent`
+    /// events that they have missed. Their task ends after [`Self::finish`].
     pub(crate) fn start(self: &Rc<Self>, recent: Vec<Recorded>) -> JoinHandle<()> {
         let (this, state) = (self.clone(), self.core.state.borrow());
         let names = Vec::from_iter(state.plugins.handlers.keys().cloned());
@@ -86,11 +86,11 @@ impl Handlers {
         enqueue(&self.queues.borrow(), recorded, self.core.now());
     }
 
-    /// Returns when the handlers have acted on every event so far, or have had their time for that.
+    /// Returns when the handlers have acted on every event so far, or after `CATCH_UP`.
     pub(crate) async fn catch_up(&self) {
         let mark = |queue: &Sender<Item>| {
             let (mark, reached) = oneshot::channel();
-            // A full queue drops it at once, and that handler is too far behind to wait for.
+            // A full queue drops the mark at once, and that handler is too far behind to wait for.
             let _ = queue.try_send(Item::Mark(mark));
             reached
         };
@@ -119,7 +119,7 @@ fn enqueue(queues: &[Sender<Item>], recorded: &Recorded, time: Time) {
     }
 }
 
-/// `None` for what handlers learn otherwise, and for faults, which could then cause each other.
+/// Converts an event. `None` for endings, told separately, and for faults, which could cascade.
 fn translate(recorded: &Recorded) -> Option<handler::Event> {
     let container = |id: &ContainerId, node: &str| Container {
         group: id.group.clone(),

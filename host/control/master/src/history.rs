@@ -13,10 +13,10 @@ use tokio::time::sleep;
 
 use crate::core::Core;
 
-/// Between two samples, in a job's first minutes and after its first hours.
+/// The pause between two samples, in a job's first minutes and after its first hours.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// Between those, a pause is this share of the job's age.
+/// Between those bounds, the pause is the job's age divided by this.
 const PAUSES_IN_AGE: u32 = 1000;
 
 pub(crate) struct History {

@@ -9,14 +9,14 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use crate::core::Core;
 
-/// Until the roster has another owner.
+/// The pause before a hold is tried again, while the roster gets another owner.
 pub(crate) const RETRY: Duration = Duration::from_millis(10);
 
-/// A hold on a step to come. It ends with its lease, or when this is dropped.
+/// A hold on a future step. It ends when its lease expires, or when this is dropped.
 pub(crate) struct Appointment(JoinHandle<Result<HoldStub, CallError>>);
 
 impl Appointment {
-    /// It fails when the roster moves.
+    /// Waits until training reaches the held step. Fails if the roster moves.
     pub(crate) async fn reached(mut self) -> Result<HoldStub, CallError> {
         (&mut self.0).await.map_err(|error| Refusal::Failed(error.to_string()))?
     }

@@ -1,8 +1,8 @@
 //! A job's application master.
 //!
 //! `sateen_planner` decides, and this crate carries out what it has decided. `Core` has what all
-//! parts share: the planner, and the state that is stored for the next master. Saves, swaps, rewinds
-//! and the other parts each own the rest of their state, and `Master` puts them together.
+//! parts share: the planner, and the state that is stored for the next master. Saves, swaps,
+//! rewinds and the other parts each own the rest of their state, and `Master` puts them together.
 
 mod commands;
 mod core;

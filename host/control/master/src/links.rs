@@ -1,5 +1,5 @@
-//! Keeps a connection to each server, which shows it the stored shard map, the plan of optimizers
-//! and its share of memory, and brings its reports.
+//! Keeps a connection to each server, to send it the stored shard map, the optimizer plan and its
+//! memory limit, and to receive its reports.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -25,7 +25,7 @@ pub(crate) struct Links {
     tasks: RefCell<BTreeMap<ServerId, JoinHandle<()>>>,
 }
 
-/// What the servers are shown, once the state that it was taken from is stored.
+/// What is sent to the servers, once the state that it was taken from is stored.
 pub(crate) struct Snapshot {
     view: View,
     map: Result<ShardMap, Refusal>,
@@ -75,7 +75,7 @@ impl Links {
         }
     }
 
-    /// A server that cannot be reached is silent, which the fleet notices by itself.
+    /// Keeps reconnecting to a server. An unreachable one is silent, which the fleet notices.
     async fn attend(self: Rc<Self>, id: ServerId, address: String) {
         let mut attempts = Attempts::default();
         loop {
@@ -146,7 +146,7 @@ impl Links {
             self.core.record(Event::UpdateLeftOut { reason: reason.clone() });
         }
         let container = self.core.planner.borrow().server(from);
-        // What a server says first can be older than this master.
+        // A server's first report records no event, since its news can predate this master.
         if let (Some(known), Some((_, reason)), Some(container)) =
             (known, &report.server_state.full, container)
             && known != report.server_state.full

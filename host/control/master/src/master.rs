@@ -1,4 +1,4 @@
-//! The parts of a master, put together. Each knows only those before it.
+//! The parts of a master, put together. Each part depends only on those that are built before it.
 
 use std::rc::Rc;
 use std::sync::Arc;

@@ -9,14 +9,14 @@ use sateen_model::ServerId;
 
 use crate::core::Core;
 
-/// A local job's containers are all in the master's cgroup.
+/// The memory available to a local job, whose containers are all in the master's cgroup.
 static LOCAL_BYTES: LazyLock<u64> = LazyLock::new(available_memory);
 
-/// In a cluster, a node counts as having this share of its machine free, at least.
+/// In a cluster, a node counts as having at least one part in this many of its machine free.
 const LEAST_SHARE: u64 = 8;
 
 impl Core {
-    /// Tells the fleet, which divides each pool among its servers.
+    /// Gives the fleet the memory pools, each of which it divides among that pool's servers.
     pub(crate) fn share_memory(&self, view: &View) {
         let Some(servers) = &self.stored.job.servers else { return };
         let (planner, fleet) = (self.planner.borrow(), &mut self.state.borrow_mut().fleet);
@@ -37,7 +37,7 @@ impl Core {
             let bytes = by_node.get(&node).cloned().unwrap_or_default().leave(size);
             Pool { bytes, servers }
         };
-        // Others' containers can request all of a node at any time, since these servers request nothing.
+        // These servers request no memory, so other containers can request all of a node's.
         let least = |servers: &[ServerId]| {
             let hosts = servers.iter().filter_map(|&id| fleet.report(id)?.host.as_ref());
             hosts.map(|it| it.machine_bytes / LEAST_SHARE).max().filter(|_| !is_local).unwrap_or(0)
@@ -52,7 +52,7 @@ impl Core {
                 pools.push(pool(size, nodes[0], servers));
             }
         } else if stated == 0 || planner.stated_memory() > *LOCAL_BYTES {
-            // Named nodes can add up to more than there is, and so can the default one in a cgroup.
+            // Named nodes can claim more memory than exists, as can the default node in a cgroup.
             let servers = view.servers.keys().copied().collect();
             pools.push(Pool { bytes: all.leave(*LOCAL_BYTES), servers });
         }

@@ -16,7 +16,7 @@ use crate::loader::Loader;
 pub(crate) struct Policies {
     core: Rc<Core>,
     loader: Loader,
-    /// Each is loaded for its first question, and taken out of here while it answers one.
+    /// The loaded policies. Each is loaded for its first call, and taken out while a call runs.
     loaded: RefCell<BTreeMap<String, (ActivePlugin, Policy)>>,
 }
 
@@ -25,7 +25,7 @@ impl Policies {
         Self { core, loader, loaded: RefCell::default() }
     }
 
-    /// The answer is that of the plugin which the policy has when it comes.
+    /// Has a policy rank the nodes. If its plugin is swapped meanwhile, the new one is asked.
     pub(crate) async fn rank(&self, name: &str, request: Request) -> Result<Ranking, String> {
         let active = || self.core.state.borrow().plugins.placements[name].clone();
         loop {

@@ -1,7 +1,7 @@
 //! A master's process: it wins the election, takes the job over, and leads until the job has ended
 //! or another master may have taken its place.
 //!
-//! It never steps down and carries on. It exits, and its shim starts a new one.
+//! A master never steps down and keeps running. It exits, and its shim starts a new one.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -27,9 +27,9 @@ use crate::master::Master;
 use crate::service::Service;
 use crate::tenure::{Departure, ELECTION, Tenure};
 
-/// Within the time-out, so that a few can be late.
+/// The number of heartbeats within one time-out, so that a few can be late.
 const BEATS: u32 = 4;
-/// For the last answers to reach their commands, before the master exits.
+/// How long the master waits before it exits, so that the last answers reach their commands.
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// Runs the job that is stored in `dir` to its end.
@@ -54,7 +54,7 @@ pub fn run(
                 reserve::keep(dir);
                 let mut own = LaunchId { id: id.clone(), launch: std::process::id().into() };
                 if !stored.job.is_local() {
-                    // A master that is moved can get the same process id again.
+                    // A master that moves to another pod can get the same process id again.
                     own.launch |= shim.launch << u32::BITS;
                     trees::plant_from_within(dir, &stored.job).await?;
                 }
@@ -80,7 +80,7 @@ pub fn run(
 async fn clear_away(dir: &JobDir, local: &Local, own: &ContainerId) {
     let others = local.known_of(MASTER).into_iter().filter(|id| id != own);
     others.for_each(|id| local.signal(&local.latest(&id), Signal::Kill));
-    // It tells clients that the job is over. An earlier master may have removed it.
+    // A missing address tells clients that the job is over. An earlier master may have removed it.
     let _ = fs::remove_file(dir.address_file());
     reserve::release(dir);
     if let Err(error) = trees::remove(dir).await {
@@ -92,7 +92,7 @@ struct Candidate<'a> {
     dir: &'a JobDir,
     stored: StoredJob,
     stores: Rc<MasterSessions>,
-    /// In the store, a master's launch is its process id.
+    /// This master's identity in the store, where its launch number is its process id.
     own: LaunchId,
     slot: MasterSlot,
 }
@@ -133,7 +133,7 @@ impl Candidate<'_> {
 
         let (address, commanders_gone) =
             (listener.address().to_owned(), listener.commanders_gone());
-        // Before any launch, since a container that finds no address takes the job for over.
+        // Write the address before any launch. A container that finds none takes the job as over.
         if core.leads() {
             write_address(dir, &address).await?;
         }
@@ -160,7 +160,7 @@ impl Candidate<'_> {
     }
 
     async fn be_elected(&self) -> Result<(Claim, StateLog), StoreError> {
-        // A shim starts a master only when the last has exited, so nobody need wait for its session.
+        // A shim starts a master only after the last has exited, so its session is not waited out.
         let is_dead = |other: &LaunchId| {
             let is_ours =
                 other.id == self.own.id || (self.slot.rescues && other.id.group == MASTER);
@@ -186,7 +186,7 @@ async fn write_address(dir: &JobDir, address: &str) -> io::Result<()> {
     off_thread(move || write_atomically(&file, address.as_bytes())).await.map_err(io::Error::other)
 }
 
-/// Writes it again if need be, since a master that was paused just before can still write its own.
+/// Keeps the address file current, since a paused earlier master can still overwrite it late.
 async fn keep_address(core: &Core, address: &str) -> io::Error {
     loop {
         if core.dir.master_address().as_deref() != Some(address)

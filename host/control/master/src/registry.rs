@@ -1,5 +1,5 @@
-//! The master's use of the shared tree: it finds the servers there, lists the services, and clears
-//! away what ended containers have left.
+//! The master's use of the coordination store's shared tree: it finds the servers there, lists the
+//! services, and removes the entries of containers that have ended.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -16,13 +16,13 @@ use tokio::time::sleep;
 
 use crate::core::Core;
 
-/// So that a burst of exits shares one look.
+/// The pause between sweeps, so that a burst of exits shares one sweep.
 const SWEEP_PAUSE: Duration = Duration::from_millis(20);
 
 pub(crate) struct Registry {
     core: Rc<Core>,
     services: RefCell<BTreeMap<String, Vec<Endpoint>>>,
-    /// A container has ended, and may have entries in the store.
+    /// Fires when a container has ended, and may have left entries in the store.
     pub(crate) has_leftovers: Notify,
 }
 
@@ -55,7 +55,7 @@ impl Registry {
         Ok(())
     }
 
-    /// Without this, others would wait a session's time-out for a dead container's locks.
+    /// Removes dead containers' entries, or others would wait a session time-out for their locks.
     async fn keep_sweeping(&self) -> Result<(), StoreError> {
         let store = &self.core.tenure.stores.shared;
         loop {
@@ -82,7 +82,7 @@ impl Registry {
         Ok(())
     }
 
-    /// As of the last refresh, and no more than keeps a status within one message.
+    /// The services as of the last refresh, capped so that a status fits in one message.
     pub(crate) fn services(&self) -> BTreeMap<String, Vec<EndpointStatus>> {
         let (services, planner) = (self.services.borrow(), self.core.planner.borrow());
         let all = services.iter().flat_map(|(name, all)| all.iter().map(move |it| (name, it)));

@@ -1,4 +1,4 @@
-//! Tells how a resumed job's trainers fit its checkpoint, and fails one that would be silently wrong.
+//! Reports how a resumed job's trainers fit its checkpoint, and fails a silently wrong resume.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use crate::core::Core;
 
-/// A parameter can be opened at any step, and nothing tells the master.
+/// The roster is polled, since a parameter can be opened at any step and nothing tells the master.
 const REVIEW_EVERY: Duration = Duration::from_millis(250);
 
 impl Core {
@@ -32,7 +32,7 @@ impl Core {
         }
     }
 
-    /// Asks the roster, and acts on what it has found.
+    /// Asks the roster for its review, and acts on the findings.
     pub(crate) async fn review(&self) -> Result<Review, Refusal> {
         let review = self.ask_for_review().await?;
         match &review.refusal {

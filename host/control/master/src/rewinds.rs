@@ -17,18 +17,18 @@ use sateen_wire::off_thread;
 use crate::core::Core;
 use crate::saves::Saves;
 
-/// Where a job can go back to.
+/// The checkpoint that a job can go back to.
 struct WayBack {
-    /// `None` for a start from nothing.
+    /// The checkpoint, or `None` for a start from nothing.
     checkpoint: Option<Checkpoint>,
-    /// What is wrong with each newer one.
+    /// Why each newer checkpoint was skipped.
     passed_over: Vec<String>,
 }
 
 pub(crate) struct Rewinds {
     core: Rc<Core>,
     saves: Rc<Saves>,
-    /// The number of the setback after which this master holds the job for the saves of a replay.
+    /// The number of the setback for whose replay this master has placed its holds.
     held_after: Cell<Option<u64>>,
 }
 
@@ -37,7 +37,7 @@ impl Rewinds {
         Self { core, saves, held_after: Cell::new(None) }
     }
 
-    /// The last copy of some shard has gone with `servers`.
+    /// Handles the loss of some shard's last copy, which was on `servers`.
     pub(crate) fn lose(&self, servers: &BTreeSet<ServerId>) {
         let fates =
             Vec::from_iter(servers.iter().filter_map(|&it| self.core.planner.borrow().fate(it)));
@@ -48,14 +48,14 @@ impl Rewinds {
         self.go_back(Setback { reason, fault: None });
     }
 
-    /// Has all servers and trainers launched anew. The checkpoint is chosen once the servers are
-    /// there, since that takes reading it.
+    /// Has all servers and trainers relaunched. The checkpoint is chosen only once the servers are
+    /// up, since choosing means reading it.
     fn go_back(&self, setback: Setback) {
         let rewinds = self.core.planner.borrow().may_rewind(setback.fault.is_some());
         let mut reason = setback.reason.clone();
         {
             let run = &mut self.core.state.borrow_mut().run;
-            // A successor needs it to tell how many steps are lost.
+            // A successor needs the step to tell how many steps are lost.
             run.step = self.core.step.get();
             match run.saves.last.as_ref().or(self.core.stored.resume.as_ref()) {
                 _ if rewinds => {
@@ -69,7 +69,7 @@ impl Rewinds {
         self.core.observe(Input::Lost { reason, rewinds });
     }
 
-    /// After a setback, decides where the job goes on from. An error is why it cannot.
+    /// After a setback, chooses the checkpoint to go on from. An error says why the job cannot.
     pub(crate) async fn choose_way_back(&self) -> Result<(), String> {
         let _alone = self.saves.committing.lock().await;
         let Some(setback) = self.core.state.borrow().run.rewinds.setback.clone() else {
@@ -87,7 +87,7 @@ impl Rewinds {
         {
             let run = &mut self.core.state.borrow_mut().run;
             if run.saves.last.is_some() {
-                // The last one may have been passed over.
+                // The last checkpoint may have been skipped as unreadable.
                 run.saves.last.clone_from(&checkpoint);
             }
             run.rewinds.go_back(&setback, &checkpoint, step)?;
@@ -103,12 +103,12 @@ impl Rewinds {
     }
 }
 
-/// The newest that is readable: of the run's `own`, the one that it resumed, and those before that.
+/// The newest readable checkpoint among the run's `own`, the resumed one, and those before that.
 fn way_back(stored: &StoredJob, own: Vec<PathBuf>) -> Result<WayBack, String> {
     let (mut tried, mut passed_over) = (BTreeSet::new(), Vec::new());
     let read = |path: &PathBuf| {
         let checkpoint = Checkpoint::open(path).map_err(|it| it.to_string())?;
-        // A checkpoint that was removed can have left its name to another run's.
+        // Another run may have reused the name of a checkpoint that was removed.
         let (run, lineage) = (stored.lineage.at(u64::MAX), &checkpoint.manifest().lineage);
         if !(run.continues(lineage) || *lineage == Default::default()) {
             return Err(format!("{}: another run has saved it", path.display()));
@@ -129,7 +129,7 @@ fn way_back(stored: &StoredJob, own: Vec<PathBuf>) -> Result<WayBack, String> {
     }
 }
 
-/// The checkpoints before the resumed one that are of the same data, under the same names.
+/// The checkpoints before the resumed one, from the same data and with the same parameter names.
 fn forerunners(stored: &StoredJob) -> Result<Vec<PathBuf>, CheckpointError> {
     let folder =
         stored.resume.as_ref().and_then(|it| it.parent()).filter(|_| stored.renamed.is_empty());

@@ -24,9 +24,9 @@ pub(crate) struct Saves {
     core: Rc<Core>,
     /// Held while checkpoints are verified, committed, removed, or chosen to go back to.
     pub(crate) committing: Mutex<()>,
-    /// Held until a periodic checkpoint is committed, so that the last one comes after it.
+    /// Held until a periodic checkpoint is committed, so that the job's last save comes after it.
     periodic: Mutex<()>,
-    /// When the latest attempt stopped waiting for others, and began its own work.
+    /// When the latest save attempt stopped waiting for other work, and began its own.
     began: Cell<Instant>,
     pub(crate) last: RefCell<LastSave>,
 }
@@ -56,8 +56,8 @@ impl Saves {
         Ok(path.unwrap_or_default().display().to_string())
     }
 
-    /// Adds a checkpoint to `folder`, and returns its path. There is none if it was not requested and
-    /// is of no use, or if the job has left the step that is `held`.
+    /// Adds a checkpoint to `folder`, and returns its path. Returns `None` if an unrequested save
+    /// is needless, or if the job has left the step that is `held`.
     pub(crate) async fn save(
         &self,
         folder: &Path,
@@ -74,7 +74,7 @@ impl Saves {
             }
         };
         loop {
-            // It outlasts the death of any server that the job does.
+            // The save is retried through any server's death that the job survives.
             let written = self.core.persist(self.core.stored.job.timeout, &attempt).await;
             let Some((pending, manifest)) = written.map_err(|it| it.to_string())? else {
                 return Ok(None);
@@ -86,12 +86,12 @@ impl Saves {
             if let Some(twin) = self.twin_of(&manifest, occasion).await {
                 return Ok(self.end_with(twin, occasion).await);
             }
-            // Nothing rests on a copy that goes elsewhere, unless it stands in for the last save.
+            // A requested save to another folder is not verified, unless it replaces the last save.
             let is_last = self.last.borrow().trouble().is_some();
             if occasion != Occasion::Request || folder == self.core.own_checkpoints() || is_last {
                 match self.verify(pending.as_checkpoint(&manifest)).await {
                     Ok(_) => {}
-                    // The damage may be in a file that it shares with the last. A whole save has none.
+                    // The damage may be in a file shared with the last checkpoint, so save in full.
                     Err(reason) if self.break_off_series() => {
                         self.core.record(Event::CheckpointFailed { reason });
                         continue;
@@ -120,13 +120,13 @@ impl Saves {
         }
     }
 
-    /// Whether what this run began with is still to be had without its servers.
+    /// Whether the model that this run began with can still be restored without its servers.
     async fn is_start_readable(&self) -> bool {
         let Some(resume) = self.core.stored.resume.clone() else { return true };
         off_thread(move || Checkpoint::open(&resume)?.verify_on_all_cores()).await.is_ok()
     }
 
-    /// The last checkpoint, if it holds just the same, is readable, and can stand for this one.
+    /// The last checkpoint, if it has the same contents, is readable, and can stand for this one.
     async fn twin_of(&self, manifest: &Manifest, occasion: Occasion) -> Option<Checkpoint> {
         if self.core.state.borrow().run.saves.last.is_none() && occasion == Occasion::Completion {
             return self.unchanged_start(manifest).await;
@@ -138,8 +138,8 @@ impl Saves {
         self.verify(last).await.ok()
     }
 
-    /// The resumed checkpoint, if the run has changed nothing and it is the job's own newest. A copy
-    /// of it would take the place of an older model.
+    /// The resumed checkpoint, if the run has changed nothing and it is the job's own newest. A
+    /// copy of it would take the place of an older model.
     async fn unchanged_start(&self, manifest: &Manifest) -> Option<Checkpoint> {
         let resumed =
             self.core.stored.resume.clone().filter(|_| self.core.stored.renamed.is_empty())?;
@@ -151,7 +151,7 @@ impl Saves {
         Some(newest)
     }
 
-    /// Lets an earlier checkpoint be the one that a run ends with.
+    /// Makes an identical earlier checkpoint the one that the run ends with.
     async fn end_with(&self, mut twin: Checkpoint, occasion: Occasion) -> Option<PathBuf> {
         (occasion != Occasion::Period).then_some(())?;
         let path = twin.path().to_owned();
@@ -173,7 +173,7 @@ impl Saves {
         off_thread(move || verify(&checkpoint).map(|()| checkpoint)).await
     }
 
-    /// Makes the next save a whole one. False if this one was.
+    /// Makes the next save a full one rather than an increment. False if this one was full.
     fn break_off_series(&self) -> bool {
         let last = self.core.state.borrow_mut().run.saves.last_own.take();
         last.is_some() && self.core.stored.job.checkpoints.increments > 0
@@ -197,7 +197,7 @@ impl Saves {
         Ok(saved)
     }
 
-    /// Removes what `checkpoint.keep` has no room for, now that `newest` is known to be readable.
+    /// Removes the checkpoints beyond `checkpoint.keep`, once `newest` is known to be readable.
     async fn remove_surplus(&self, newest: &Checkpoint, occasion: Occasion) {
         if occasion == Occasion::Request
             || newest.path().parent() != Some(&self.core.own_checkpoints())
@@ -205,7 +205,7 @@ impl Saves {
             return;
         }
         self.core.durable().await;
-        // Otherwise the servers may be reading one of them.
+        // Servers that are not ready may be filling their shards from one of the old checkpoints.
         if !self.core.planner.borrow().is_ready() {
             return;
         }

@@ -10,11 +10,11 @@ use tokio::time::{sleep, timeout};
 
 use crate::core::Core;
 
-/// `status` would rather show an old step than wait.
+/// How long to wait for the roster's step. `status` would rather show an old step than wait.
 const STEP_LIMIT: Duration = Duration::from_secs(1);
 
 impl Core {
-    /// Returns whether it is new. What servers say after a loss is of a history that was given up.
+    /// Notes a step, and returns whether it is new. Steps of a lost history are ignored.
     pub(crate) fn note_step(&self, step: u64) -> bool {
         self.planner.borrow().is_ready() && self.step.replace(self.step.get().max(step)) < step
     }
@@ -29,7 +29,7 @@ impl Core {
         }
     }
 
-    /// Waits until all servers have the optimizers that the stored state has. Returns their plan's revision.
+    /// Waits until all servers follow the stored optimizer plan. Returns that plan's revision.
     pub(crate) async fn steady(&self) -> Result<u64, Refusal> {
         self.while_serving(|| {
             let fleet = &self.state.borrow().fleet;
@@ -38,7 +38,7 @@ impl Core {
         .await
     }
 
-    /// Awaits `work`, for which a server reads `files` of `folder`, or adds some.
+    /// Lends `files` of `folder` to a server during `work`, and takes back any that it adds.
     pub(crate) async fn lending<T>(
         &self,
         server: ServerId,
@@ -53,7 +53,7 @@ impl Core {
         done.and_then(|done| returned.map(|()| done))
     }
 
-    /// Waits until the router has a map, which the planner limits.
+    /// Waits until the router has a shard map. The planner's time-out bounds this.
     pub(crate) async fn await_servers(&self) -> Result<(), Refusal> {
         if self.stored.job.servers.is_none() {
             return Err(Refusal::Invalid("this job has no servers".into()));
@@ -67,8 +67,8 @@ impl Core {
         }
     }
 
-    /// Asks `probe` after each plan in which the servers have their shards, until it has an answer
-    /// or they never will again.
+    /// Calls `probe` after each plan in which the servers have their shards, until it has an
+    /// answer. Fails once the servers will never serve again.
     pub(crate) async fn while_serving<T>(
         &self,
         probe: impl Fn() -> Option<T>,
@@ -80,8 +80,8 @@ impl Core {
         .await
     }
 
-    /// Has the owner of the roster answer `call`, whichever server that is by then. One that hangs is
-    /// replaced, or else ends the job, which limits this.
+    /// Makes `call` on the roster's owner, whichever server that is by then. A server that hangs is
+    /// replaced or ends the job, which bounds the wait.
     pub(crate) async fn on_roster<T>(
         &self,
         call: impl AsyncFn(&ServerStub) -> Result<T, CallError>,
@@ -124,7 +124,7 @@ impl Core {
         timeout(limit, persist).await.unwrap_or_else(late)
     }
 
-    /// One attempt on each server that owns shards, which `call` gets.
+    /// Makes `call` once on each server that owns shards, and passes it that server's shards.
     pub(crate) async fn on_each_owner<T>(
         &self,
         call: impl AsyncFn(&ServerStub, &[ShardId]) -> Result<T, CallError>,

@@ -14,7 +14,7 @@ use sateen_wire::{MasterService, Notice, Welcome, check_metrics};
 
 use crate::master::Master;
 
-/// One connection.
+/// The service for one connection.
 pub(crate) struct Service {
     pub(crate) master: Rc<Master>,
     pub(crate) connection: u64,
@@ -43,7 +43,7 @@ impl Service {
     async fn welcome(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal> {
         let (core, job) = (&self.master.core, &self.master.core.stored.job);
         let map = match instance {
-            // They cannot be ready before they have joined.
+            // A server must not wait for the servers to be ready, which needs it to join first.
             Some((SERVERS, _)) => None,
             _ => core.await_ready().await.map(|()| core.state.borrow().fleet.map().cloned())?,
         };
@@ -57,7 +57,7 @@ impl Service {
             let (trainer, step) = self.admit(&id, trainer).await?;
             (welcome.trainer, welcome.step) = (Some(trainer), step);
         }
-        // Only now, since this may dismiss the trainer, and its admission would undo that.
+        // This follows the admission, since it may dismiss the trainer, which admission would undo.
         core.observe(Input::Reached(id.clone(), Readiness::Connected));
         self.hear(&LaunchId { id, launch: welcome.launch });
         Ok(welcome)
@@ -73,7 +73,7 @@ impl Service {
         self.master.rewinds.await_replay_holds().await?;
         let trainer = Trainer { id, incarnation: core.incarnation(container) + 1 };
         core.state.borrow_mut().incarnations.insert(container.to_string(), trainer.incarnation);
-        // A successor must not hand it out again.
+        // Store the incarnation first, so that a successor cannot hand it out again.
         core.durable().await;
         let admitted = core.on_roster(async |server| server.ask(&Request::Admit(trainer)).await);
         Ok((trainer, admitted.await?.step()))

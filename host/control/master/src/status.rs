@@ -11,11 +11,11 @@ use tokio::time::timeout;
 use crate::master::Master;
 use crate::tenure::ELECTION;
 
-/// `status` would rather say that the store is silent than wait for it.
+/// How long to wait for the store. `status` would rather say that the store is silent than hang.
 const STORE_LIMIT: Duration = Duration::from_secs(3);
 
 impl Master {
-    /// Its state is never a final one, which comes only once the master has done all else.
+    /// The job's status. Its state is never final, as that comes only once all else is done.
     pub(crate) fn status(&self) -> Status {
         let state = self.core.state.borrow();
         let (pid, epoch) = (Some(std::process::id()), self.core.tenure.epoch.0);
@@ -63,9 +63,9 @@ impl Master {
         })
     }
 
-    /// The status, with what has to be asked for.
+    /// The status, with what must be queried: resource usage, the step, services and standbys.
     pub(crate) async fn measure(&self) -> Status {
-        // Taken first, so that whatever it shows is stored, and has begun when it is measured.
+        // Take the status first, so that all it shows is stored, and has begun when measured.
         let mut status = self.status();
         let from_store = async {
             let candidates = self.core.tenure.stores.own.candidates(ELECTION);

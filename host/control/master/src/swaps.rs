@@ -28,9 +28,9 @@ pub(crate) struct Swaps {
     sandbox: Arc<Sandbox>,
     /// Held while a plugin is compiled, which can take much memory.
     compiling: Mutex<()>,
-    /// The swaps that may have a plugin's file which the stored state does not name yet.
+    /// How many swaps may have written a plugin file that the stored state does not name yet.
     placing_files: Cell<usize>,
-    /// A swap that a rollback has come before.
+    /// A swap that a rollback has preempted, and that must be offered again.
     pub(crate) overtaken: Cell<Option<Ticket>>,
 }
 
@@ -45,7 +45,7 @@ impl Swaps {
         }
     }
 
-    /// Answers `ticket` in the same stored change that makes the swap.
+    /// Carries out a swap, and answers `ticket` in the same stored change that makes it.
     pub(crate) async fn swap(&self, ticket: Ticket, swap: &Swap) -> Result {
         let _held = match swap.step {
             Some(step) if step < self.core.stored.start.step => {
@@ -100,9 +100,9 @@ impl Swaps {
         Ok(())
     }
 
-    /// Returns when the job is at `step` or beyond. In sync mode it stays there while the hold lives.
+    /// Returns when the job is at `step` or beyond. In sync mode the hold then keeps it there.
     async fn hold_at(&self, step: u64) -> Result<Option<HoldStub>> {
-        // Training itself takes this time, so it has no limit but the job's end.
+        // The wait is for training itself, so it has no limit but the job's end.
         let reached = self.core.on_roster(async |server| {
             let hold = server.hold(self.core.tenure.epoch, step).await?;
             if hold.step() > step {
@@ -116,7 +116,7 @@ impl Swaps {
         }
     }
 
-    /// Compiles the plugin, and finds the name of the use that it is for.
+    /// Compiles the plugin, and finds the name under which the job uses it.
     async fn load(&self, swap: &Swap) -> Result<(String, Arc<Plugin>, Arc<Loaded>)> {
         let uses = self.core.stored.plugins.called(&swap.name);
         if uses.is_empty() {
@@ -163,7 +163,7 @@ impl Swaps {
         Ok(ActivePlugin { plugin: swap.plugin.clone(), digest, params, swapped: true })
     }
 
-    /// Records a swap, and returns what to tell of it.
+    /// Records a swap, and returns the line that tells the user of it.
     fn put_in_place(
         &self,
         role: Role,
@@ -181,7 +181,7 @@ impl Swaps {
         self.core.announce(Event::PluginSwapped { role, name, from, plugin, digest, params, step })
     }
 
-    /// A save may be copying those of the stored state as it was, and an open swap may have added one.
+    /// Removes unused plugin files, but not while a save may copy one or a swap may have added one.
     pub(crate) async fn remove_unused_files(&self) {
         let _alone = self.core.switching.lock().await;
         let in_use = || {
@@ -192,7 +192,7 @@ impl Swaps {
                 active.chain(state.fleet.optimizers().versions().map(|version| &version.plugin));
             Vec::from_iter(all.map(|it| self.core.dir.plugin_file(&it.digest)))
         };
-        // Those that a successor could still need, and those that have come meanwhile.
+        // Keep the files that a successor could still need, and those that came into use meanwhile.
         let mut used = in_use();
         self.core.durable().await;
         used.extend(in_use());
@@ -200,7 +200,7 @@ impl Swaps {
             return;
         }
         let files = fs::read_dir(self.core.dir.plugins()).into_iter().flatten().flatten();
-        // What stays goes with the next swap, or the next run.
+        // A file that cannot be removed goes with the next swap, or the next run.
         files
             .map(|file| file.path())
             .filter(|it| !used.contains(it))
@@ -208,7 +208,7 @@ impl Swaps {
     }
 }
 
-/// Nothing comes of the call.
+/// Makes one trial call of a plugin, and discards the result.
 fn try_out(
     loaded: &Loaded,
     params: &Settings,

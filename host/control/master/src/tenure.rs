@@ -1,4 +1,4 @@
-//! A master's time as the one that leads, and how that ends.
+//! A master's time as the leader, and the ways in which it ends.
 
 use std::io;
 use std::rc::Rc;
@@ -10,7 +10,7 @@ use sateen_model::{ContainerId, Epoch};
 
 pub(crate) const ELECTION: &str = "master";
 
-/// What makes a master the one that leads.
+/// A master's proof of leadership: its identity, epoch, election claim and store sessions.
 pub(crate) struct Tenure {
     pub(crate) id: ContainerId,
     pub(crate) epoch: Epoch,

@@ -41,7 +41,7 @@ impl Core {
         }
     }
 
-    /// Of the servers that have reported, by instance.
+    /// The shard counts, memory and load of each server that has reported, by instance.
     pub(crate) fn server_shards(&self) -> BTreeMap<u32, ServerShards> {
         let (planner, fleet) = (self.planner.borrow(), &self.state.borrow().fleet);
         let mut counts = BTreeMap::<_, (u32, u32)>::new();

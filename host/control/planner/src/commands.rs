@@ -1,4 +1,4 @@
-//! The commands that are under way, and the answers to the latest.
+//! The commands that are under way, and the answers to the most recent ones.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -9,31 +9,31 @@ use serde_json::Result;
 use crate::Ticket;
 use crate::swaps::SwapQueue;
 
-/// More than can be given in one plan, so that each caller finds its own.
+/// More answers are kept than one plan can give, so that each caller finds its own.
 const KEPT_ANSWERS: usize = 512;
 
 pub type Answer = std::result::Result<String, Refusal>;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Asker {
-    /// With the number that it gave its request.
+    /// A user, with the number that the user gave the request.
     User(u64),
     Handler(String),
 }
 
-/// A user who has lost the master sends a command again, and gets the answer to the first.
+/// Dedups commands: a user who resends one after losing the master gets the original's answer.
 #[derive(Default, Serialize, Deserialize)]
 pub struct CommandLog {
     tickets: u64,
     open: BTreeMap<Ticket, Asker>,
-    /// The newest first. Each is a record of its own, so that it is written only once.
+    /// Answers by request, newest first. Each is its own record, so that it is written only once.
     #[serde(default, skip_serializing)]
     answered: VecDeque<(u64, Answer)>,
-    /// All so far, which numbers those records.
+    /// The count of all answers so far, which numbers their records.
     answers: i64,
-    /// The open ones that remove a secret. Begun anew, they could find it gone.
+    /// The open commands that remove a secret. If begun anew, they could find the secret gone.
     pub removals: BTreeMap<Ticket, String>,
-    /// The open swaps, and handlers' saves, which nobody would ask for again.
+    /// The open swaps and handlers' saves. They are stored because nobody would resend them.
     pub swaps: SwapQueue,
     pub saves: BTreeSet<Ticket>,
 }
@@ -83,7 +83,7 @@ impl CommandLog {
         self.answered.iter().find(|(own, _)| *own == request).map(|(_, answer)| answer.clone())
     }
 
-    /// Forgets those that died with their master. Sent again, they begin anew.
+    /// Forgets the commands that died with the last master. If resent, they begin anew.
     pub fn keep_open(&mut self, goes_on: impl Fn(Ticket) -> bool) {
         let own =
             BTreeSet::from_iter(self.removals.keys().chain(self.swaps.0.keys()).chain(&self.saves));

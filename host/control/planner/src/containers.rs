@@ -38,7 +38,7 @@ pub use servers::Shards;
 /// Time since the job began.
 pub type Time = Duration;
 
-/// Names a command until it is answered, which happens exactly once.
+/// Identifies a command until it is answered, which happens exactly once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ticket(pub u64);
 
@@ -55,26 +55,26 @@ pub enum Input {
         policy: String,
         plugin: String,
     },
-    /// All that there are now.
+    /// The cluster's full current list of nodes.
     Nodes(Vec<Offer>),
-    /// Why a launch does not run yet.
+    /// The cluster's reason why a launched container does not run yet.
     Held(ContainerId, String),
-    /// The cluster is about to take it away.
+    /// The cluster is about to evict the container.
     Evicted(ContainerId),
-    /// With its process id.
+    /// The container has started, with this process id.
     Launched(ContainerId, u32),
     Reached(ContainerId, Readiness),
     /// A server listens at this address.
     Announced(ContainerId, String),
-    /// It can be asked to stop without a signal.
+    /// The container listens to the master, so it can be asked to stop without a signal.
     Listening(ContainerId),
     GaveUp(ContainerId, String),
-    /// Its heartbeats have stopped.
+    /// The container's heartbeats have stopped.
     Silent(ContainerId),
     Exited(ContainerId, Exit),
     /// The answer to [`Action::Confer`].
     Conferred(u64),
-    /// The servers have filled their shards, and there is a map.
+    /// The servers have filled their shards, and there is a shard map.
     Assigned,
     Shards(Shards),
     /// A server is silent, and its backups have taken over all that it held.
@@ -84,14 +84,14 @@ pub enum Input {
         reason: String,
         rewinds: bool,
     },
-    /// The job goes back to what it began with, so all that has talked to the servers runs again.
+    /// The job rewinds to its start, so every group that has connected to the servers runs again.
     BackAtStart,
     Settled(ContainerId),
-    /// The cause of a failure that others may only show. The model is saved.
+    /// Fails the job with a root cause, which outranks containers' failures. The model is saved.
     Fail(String),
     /// The servers can no longer train, or be trusted to save.
     Broken(String),
-    /// The last checkpoint is done.
+    /// The outcome of saving the job's last checkpoint.
     Saved(Result<(), String>),
     Stop {
         force: bool,
@@ -117,19 +117,19 @@ pub enum Input {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    /// A policy has one of these at a time.
+    /// Asks a placement policy to rank nodes. A policy has one such request at a time.
     Place {
         policy: String,
         request: Request,
     },
-    /// A new master repeats it for each launch that is not known to have ended.
+    /// Starts a container. A new master repeats this for each launch not known to have ended.
     Launch {
         which: LaunchId,
         node: String,
         instances: u32,
     },
     Signal(LaunchId, Signal),
-    /// Lets the handlers catch up with this many events, on which they may yet act.
+    /// Waits for the handlers to catch up with this many events, since they may still act on them.
     Confer(u64),
     /// Has the servers fill their shards, from a checkpoint if there is one.
     Assign,
@@ -168,7 +168,7 @@ enum Task {
 }
 
 impl Task {
-    /// True the first time, if the task is needed.
+    /// Marks a due task as begun. True only the first time, and only if the task is needed.
     fn begin(&mut self) -> bool {
         let due = *self == Self::Due;
         if due {
@@ -180,30 +180,30 @@ impl Task {
 
 #[derive(Debug)]
 pub struct Planner {
-    /// The servers, if there are any, come first.
+    /// All groups. The servers, if there are any, come first.
     groups: Vec<Group>,
     nodes: Nodes,
-    /// They come and go, so their order is stored.
+    /// Whether nodes come and go, as in a cluster. If so, their order is stored.
     are_nodes_fluid: bool,
     policies: BTreeMap<String, Policy>,
     changes: Changes,
     mail: Mailbox,
     launch_timeout: Duration,
     heartbeat_timeout: Duration,
-    /// For the servers to get ready, and by when that is, if they have had to begin anew.
+    /// How long the servers may take to get ready, and their deadline if they were relaunched.
     timeout: Duration,
     start_limit: Option<Time>,
-    /// The job's shards, and the copies of each.
+    /// The number of shards, and of copies of each.
     shard_count: u32,
     replicas: u32,
     shards: Option<Shards>,
     begun: bool,
-    /// Everything that can run has been launched once.
+    /// Whether everything that can run has been launched once.
     running: bool,
-    /// All so far, which numbers them.
+    /// The count of all launches so far, which numbers them.
     launches: u64,
-    /// The events so far, and how many of them the handlers were asked to catch up with, and have.
-    /// The pair is `None` in a job without handlers.
+    /// The count of events so far. `conference` has how many the handlers were asked to catch up
+    /// with and how many they have seen, or is `None` in a job without handlers.
     events: u64,
     conference: Option<(u64, u64)>,
     assign: Task,
@@ -324,7 +324,7 @@ impl Planner {
         let groups = self.groups.iter().flat_map(|group| group.deadlines(self.launch_timeout));
         let start = (!self.is_ready()).then_some(self.start_limit.unwrap_or(self.timeout));
         let all = groups.chain(start).chain(self.changes.deadlines()).chain(self.mail.deadlines());
-        // What was due and is still there waits for an input, not for time.
+        // Whatever is past its deadline and still pending waits for an input, not for time.
         all.filter(|&deadline| deadline > self.now).min()
     }
 
@@ -338,7 +338,7 @@ impl Planner {
         self.actions.push(Action::Record(event));
     }
 
-    /// A group's place in `groups`.
+    /// A group's index in `groups`.
     fn find(&self, name: &str) -> Result<usize, Refusal> {
         let names = self.groups.iter().map(|group| group.spec.name.as_str());
         names.clone().position(|known| known == name).ok_or_else(|| unknown_group(name, names))

@@ -1,20 +1,20 @@
-//! What is stored of a handler, and decides which events it is still to be told of.
+//! The stored state of an event handler, which decides which events it has yet to be told of.
 
 use sateen_model::ActivePlugin;
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
 
-/// What a handler has come to.
+/// A handler's progress and its own saved state.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct HandlerState {
     pub stage: HandlerStage,
     #[serde(with = "hex")]
     pub state: Vec<u8>,
     pub timer: Option<Time>,
-    /// The number of the last event that it was given.
+    /// The number of the last event that the handler was given.
     pub seen: u64,
-    /// The one that this is of. `None` stands for the job's first.
+    /// The plugin that this state belongs to. `None` stands for the one that the job began with.
     pub plugin: Option<ActivePlugin>,
 }
 
@@ -28,7 +28,7 @@ pub enum HandlerStage {
 }
 
 impl HandlerState {
-    /// Moves on to `stage`. False if an earlier master has, so that its event comes once in a job.
+    /// Moves on to `stage`. False if an earlier master did, so each stage's event comes only once.
     pub fn reach(&mut self, stage: HandlerStage) -> bool {
         let is_new = self.stage < stage;
         self.stage = self.stage.max(stage);

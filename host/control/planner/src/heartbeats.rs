@@ -12,26 +12,26 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// blame its containers for the silence.
 pub const TICKS: u32 = 8;
 
-/// One of this master's connections. `None` is one that its predecessor had.
+/// The number of one of this master's connections. `None` stands for one of its predecessor's.
 type Connection = Option<u64>;
 
-/// The ticks since each was heard. Only whose they are is stored.
+/// The ticks since each connection's last heartbeat. Only the launches are stored.
 #[derive(Default)]
 pub struct Heartbeats(BTreeMap<(LaunchId, Connection), u32>);
 
 impl Heartbeats {
-    /// Returns whether the connection is new here.
+    /// Records a heartbeat. Returns whether the connection is new to this master.
     pub fn hear(&mut self, who: &LaunchId, connection: u64) -> bool {
         self.0.remove(&(who.clone(), None));
         self.0.insert((who.clone(), Some(connection)), 0).is_none()
     }
 
-    /// Returns whether it was heard before.
+    /// Forgets a closed connection. Returns whether it had sent a heartbeat.
     pub fn hang_up(&mut self, connection: u64) -> bool {
         self.0.extract_if(.., |(_, own), _| *own == Some(connection)).count() > 0
     }
 
-    /// Returns those that have been silent for the time-out, again and again until they have ended.
+    /// Counts a tick. Returns the launches silent for the time-out, on every tick until they end.
     pub fn tick(&mut self, has_ended: impl Fn(&LaunchId) -> bool) -> Vec<LaunchId> {
         self.0.retain(|(who, _), _| !has_ended(who));
         self.0.values_mut().for_each(|ticks| *ticks = ticks.saturating_add(1));

@@ -1,8 +1,8 @@
-//! Decides when a job's last save, which has failed, is tried again, and what a user who stops it hears.
+//! Decides when a job's failed last save is retried, and what a user who stops the job is told.
 
 use sateen_model::Refusal;
 
-/// A new master forgets this, and tries anew.
+/// The retry state of the last save. It is not stored, so a new master starts afresh.
 #[derive(Default)]
 pub struct LastSave {
     /// Why the last attempt has failed, and what to do about it.
@@ -26,7 +26,7 @@ impl LastSave {
         self.trouble.clone()
     }
 
-    /// Fails once for each attempt that has failed since it was last called, and else asks for one.
+    /// Handles a stop: reports a failed attempt that a stop awaited, once, or else asks for one.
     pub fn hear_stop(&mut self) -> Result<(), Refusal> {
         let has_failed = self.stop == Stop::HasFailed;
         self.stop = if has_failed { Stop::Unasked } else { Stop::AwaitsAttempt };
@@ -42,7 +42,7 @@ impl LastSave {
         self.is_saved_on_request || self.stop == Stop::AwaitsAttempt
     }
 
-    /// Returns whether this was the first failure.
+    /// Records a failed attempt. Returns whether it was the first failure.
     pub fn fail(&mut self, trouble: String) -> bool {
         if self.stop == Stop::AwaitsAttempt {
             self.stop = Stop::HasFailed;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 const MAX_SET: usize = 256;
 const MAX_LOGGER_BYTES: usize = 128;
 
-/// By group and logger, where none stands for all.
+/// The levels by group and logger, where `None` stands for all groups or all loggers.
 #[derive(Default, Serialize, Deserialize)]
 pub struct LogLevels(
     #[serde(with = "crate::pairs")] BTreeMap<(Option<String>, Option<String>), Level>,
@@ -43,7 +43,7 @@ impl LogLevels {
 
     pub fn of(&self, group: &str) -> Levels {
         let mut levels = Levels::default();
-        // The job's own sort first, so a group's win.
+        // Job-wide levels sort first, so a group's own levels override them.
         let set = self.0.iter().filter(|((own, _), _)| own.as_ref().is_none_or(|own| own == group));
         for ((_, logger), &level) in set {
             match logger {

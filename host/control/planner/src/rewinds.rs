@@ -1,10 +1,10 @@
-//! Decides whether a job that has lost its shards goes back to a checkpoint, and how far it trains again.
+//! Decides whether a job that has lost its shards rewinds to a checkpoint, and how far it replays.
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// To one checkpoint. What kills a server each time, such as a model that outgrows it, will again.
+/// The most rewinds to one checkpoint, since a cause such as a model that outgrows a server recurs.
 const MAX_REWINDS: u32 = 3;
 
 /// Why the servers' shards were given up.
@@ -20,7 +20,7 @@ pub struct Setback {
 pub struct RewindLog {
     /// How often the servers' shards were given up.
     pub setbacks: u64,
-    /// The last of those times, until it is decided where the job goes back to.
+    /// The latest setback, until it is decided which checkpoint the job goes back to.
     pub setback: Option<Setback>,
     /// The checkpoint that the job last went back to, and how often it has. `None` there stands for
     /// a start from nothing.
@@ -56,17 +56,17 @@ impl RewindLog {
     }
 }
 
-/// Training once more up to a fault.
+/// A replay: training again from a checkpoint up to the step of an optimizer's fault.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Replay {
     /// The steps at which to save, in order.
     pub due: Vec<u64>,
-    /// The last of those that it has come to. A fault ends the job until it has a later checkpoint.
+    /// The last `due` step reached. Until there is a later checkpoint, another fault ends the job.
     arrived_at: Option<u64>,
 }
 
 impl Replay {
-    /// The job has come to `step`, which was the first that is due.
+    /// Notes that the job has reached `step`, the first of the `due` steps.
     pub fn arrive(&mut self, step: u64) {
         self.due.drain(..1.min(self.due.len()));
         self.arrived_at = Some(step);
@@ -78,7 +78,7 @@ impl Replay {
         if self.arrived_at.is_some_and(|step| from <= step) || fault <= from {
             return false;
         }
-        // A fault that has come sooner than the last may do so again.
+        // This fault came sooner than the last, and the next may too, so also save halfway.
         let halfway = (!self.due.is_empty()).then(|| from + (fault - from).div_ceil(2));
         self.due = halfway.filter(|&it| it < fault).into_iter().chain([fault]).collect();
         true

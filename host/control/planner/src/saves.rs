@@ -31,7 +31,7 @@ pub fn has_trained(run: &StoredJob, position: &Position, updates: u64) -> bool {
 pub fn is_unchanged(run: &StoredJob, review: &Review) -> bool {
     match run.job.mode {
         Mode::Sync => (review.step, review.amendments) == (run.start.step, run.start.amendments),
-        // Pushes are applied before their step ends, but not worth keeping if it was refused.
+        // Pushes apply before their step ends, but are not worth saving if that step was refused.
         _ => review.refusal.is_some() && !run.start.is_before(review.step, &review.trainers),
     }
 }
@@ -51,7 +51,7 @@ pub struct SaveLog {
     pub last_own: Option<PathBuf>,
     #[serde(default, rename = "saves")]
     pub count: u64,
-    /// The latest that the run has not removed, oldest first.
+    /// The latest checkpoints that the run has not removed, oldest first.
     #[serde(default, rename = "saved")]
     pub kept: Vec<PathBuf>,
 }
@@ -68,7 +68,7 @@ impl SaveLog {
         self.kept.iter().chain(&self.last_own).chain(&self.last).rev().cloned().collect()
     }
 
-    /// The checkpoint that makes a save on this `occasion` needless, if it holds the same.
+    /// The checkpoint that makes a save on this `occasion` needless, if it has the same contents.
     pub fn possible_twin(&self, occasion: Occasion) -> Option<PathBuf> {
         self.last.clone().filter(|_| self.last == self.last_own && occasion != Occasion::Request)
     }

@@ -18,14 +18,14 @@ use crate::rewinds::RewindLog;
 use crate::saves::SaveLog;
 use crate::{HandlerState, Time};
 
-/// Each field is a record, so that a change to one stores no other.
+/// The master's stored state. Each field is its own record, so a change to one rewrites no other.
 pub struct MasterState {
     pub run: RunState,
     pub plugins: Plugins,
     pub fleet: Fleet,
     pub levels: LogLevels,
     pub metrics: BTreeMap<String, Option<f64>>,
-    /// Each trainer's latest, by its container.
+    /// Each trainer's latest incarnation, by its container.
     pub incarnations: BTreeMap<String, u32>,
     pub heartbeats: Heartbeats,
     pub commands: CommandLog,
@@ -37,9 +37,9 @@ pub struct MasterState {
 /// How far this run has come.
 #[derive(Default, Serialize, Deserialize)]
 pub struct RunState {
-    /// When the job began, since 1970.
+    /// When the job began, as Unix time.
     pub began: Duration,
-    /// Of the last change. A successor's time is never earlier, whatever its clock says.
+    /// The time of the last change. A successor's time is never earlier, whatever its clock says.
     pub time: Time,
     pub events: u64,
     #[serde(flatten)]
@@ -49,9 +49,9 @@ pub struct RunState {
     /// The new and the unused parameters of the last `parameters-changed` event.
     #[serde(default)]
     pub changed_parameters: [Vec<String>; 2],
-    /// Behind the servers' own by some seconds, until the job ends.
+    /// The job's step. It lags the servers' own by some seconds, until the job ends.
     pub step: u64,
-    /// The job's end is among the events.
+    /// Whether the event for the job's end has been recorded.
     pub concluded: bool,
 }
 

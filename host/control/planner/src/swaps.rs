@@ -12,8 +12,8 @@ use crate::Ticket;
 pub struct SwapQueue(pub BTreeMap<Ticket, Swap>);
 
 impl SwapQueue {
-    /// One use has three queues: of plain swaps, of those with a step, and of shadow runs. So none
-    /// waits for another that waits for training.
+    /// Whether it is this swap's turn. Each plugin use has three queues: plain swaps, swaps at a
+    /// step, and shadow runs. So no swap is stuck behind another kind that waits for training.
     pub fn is_next(&self, ticket: Ticket, plugins: &Plugins) -> bool {
         let queue = |it: &Swap| (plugins.called(&it.name), it.step.is_some(), it.shadow.is_some());
         self.0.get(&ticket).is_none_or(|own| {
@@ -24,8 +24,8 @@ impl SwapQueue {
     }
 }
 
-/// The values that a swap keeps unless it gives others. Only the same plugin keeps any, and a bundled
-/// one is known by its name, since a resumed job may run that of an earlier release.
+/// The parameters that a swap keeps unless it overrides them: none, unless the plugin is the same.
+/// A bundled plugin is matched by name, since a resumed job may run an earlier release's build.
 pub fn kept_params(running: ActivePlugin, digest: &str, bundled: Option<&str>) -> Settings {
     let is_same = running.digest == digest || bundled == Some(&running.plugin);
     if is_same { running.params } else { Settings::new() }

@@ -14,23 +14,23 @@ use tokio::time::sleep;
 use super::{CATCH_UP, Handlers, Item};
 use crate::core::Core;
 
-/// It keeps a handler from spinning.
+/// The shortest timer that a handler can set, which keeps it from spinning.
 const SOONEST_TIMER: Duration = Duration::from_millis(10);
-/// For the instances to acknowledge a handler's message.
+/// How long the instances have to acknowledge a handler's message.
 const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
 
 pub(super) struct Runner<'a> {
     core: &'a Core,
     all: &'a Handlers,
     name: &'a str,
-    /// It is taken out while it runs.
+    /// The loaded plugin, which is taken out while a call runs.
     handler: Option<Handler>,
-    /// The stored state gets it when a call is over.
+    /// A working copy of the handler's state, copied into the stored state after each call.
     saved: HandlerState,
 }
 
 impl<'a> Runner<'a> {
-    /// `None` if it cannot be loaded.
+    /// Loads and initializes a handler. `None` if it cannot be loaded.
     pub(super) async fn initialize(all: &'a Handlers, name: &'a str) -> Option<Self> {
         let core = &all.core;
         let saved = core.state.borrow().handlers.get(name).cloned().unwrap_or_default();
@@ -54,7 +54,7 @@ impl<'a> Runner<'a> {
         self.core.record(Event::PluginFault { role, name, plugin, reason });
     }
 
-    /// Returns the plugin that it has loaded, which is the stored state's.
+    /// Loads the plugin that the stored state names, again if a swap intervenes, and returns it.
     async fn load(&mut self) -> Result<ActivePlugin, String> {
         loop {
             let (loader, active) = (self.all.loader.clone(), self.active());
@@ -118,7 +118,7 @@ impl<'a> Runner<'a> {
         let _ = self.reach(HandlerStage::Destroyed, handler::Event::Destroy).await;
     }
 
-    /// Tells it of an event that comes once in a job, unless an earlier master has.
+    /// Gives the handler an event that comes once in a job, unless an earlier master has.
     async fn reach(&mut self, stage: HandlerStage, event: handler::Event) -> Result<(), String> {
         if !self.saved.reach(stage) {
             return Ok(());
@@ -137,7 +137,7 @@ impl<'a> Runner<'a> {
         };
         let (acts, spent, handler, state) = off_thread(call).await?;
         core.count_calls(Role::Handler, self.name, 1, spent);
-        // Nothing is awaited from here on, so it is all stored together.
+        // Nothing is awaited from here on, so the state and the actions are stored together.
         (self.handler, self.saved.state) = (Some(handler), state);
         let outcome = acts.map_err(|fault| fault.to_string()).map(|acts| {
             if !core.planner.borrow().is_ending() {

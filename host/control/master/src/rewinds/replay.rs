@@ -1,4 +1,4 @@
-//! Gets the model onto the disk when an optimizer faults and no other can take over.
+//! Saves the model when an optimizer faults and there is no version to fall back to.
 //!
 //! In sync mode the faulty step is half applied, and undoing it would cost every step a copy of its
 //! rows. So the job goes back, trains up to that step again, and saves there before it goes on.
@@ -14,10 +14,10 @@ use super::Rewinds;
 use crate::holds::RETRY;
 
 impl Rewinds {
-    /// A server says that it can no longer train, as it does in every report from then on.
+    /// Handles a server's report that it can no longer train, which each later report repeats.
     pub(crate) fn meet_failure(&self, Failure { reason, step }: &Failure) {
         if self.core.stored.job.mode != Mode::Sync {
-            // Every row is whole, so the job can end in order and save.
+            // Outside sync mode no row is half updated, so the job can end in order and save.
             self.core.observe(Input::Fail(reason.clone()));
         } else if self.core.planner.borrow().is_serving() {
             self.core.state.borrow_mut().fleet.abandon();
@@ -25,7 +25,7 @@ impl Rewinds {
         }
     }
 
-    /// A trainer waits for this, or it could come to the fault before the job is held there.
+    /// Waits until the replay's holds are placed, so that no trainer reaches the fault first.
     pub(crate) async fn await_replay_holds(&self) -> Result<(), Refusal> {
         let is_held = || {
             let run = &self.core.state.borrow().run;
@@ -34,7 +34,7 @@ impl Rewinds {
         self.core.while_serving(|| is_held().then_some(())).await
     }
 
-    /// Returns when the job ends.
+    /// Saves at the due steps of each replay. Returns when the job ends.
     pub(crate) async fn save_before_faults(&self) {
         let due = || {
             Some(self.core.state.borrow().run.rewinds.replay.due.clone())
@@ -47,13 +47,13 @@ impl Rewinds {
         }
     }
 
-    /// It fails when the roster moves, or the job goes back again.
+    /// Holds the job at each of `steps` and saves. Fails if the roster moves or on another rewind.
     async fn save_at(&self, steps: &[u64]) -> Result<(), CallError> {
         let setbacks = || self.core.state.borrow().run.rewinds.setbacks;
         let (before, mut appointments) = (setbacks(), Vec::new());
         for &step in steps {
             let hold = async |server: &ServerStub| server.hold(self.core.tenure.epoch, step).await;
-            // The save may wait for room for a whole time-out, and then needs its own.
+            // The lease is two time-outs: one to wait for disk space, and one for the save itself.
             appointments.push(
                 self.core.appoint(hold, self.core.stored.job.timeout.saturating_mul(2)).await?,
             );
@@ -61,7 +61,7 @@ impl Rewinds {
         self.held_after.set(Some(before));
         self.core.touch();
         for (appointment, &step) in appointments.into_iter().zip(steps) {
-            // It lasts until the checkpoint is committed, since the fault would end the save.
+            // The hold lasts until the checkpoint is committed, or the fault would end the save.
             let _held = appointment.reached().await?;
             let has_gone_back = self.core.until(|_| Ok((setbacks() != before).then_some(())));
             let saved = tokio::select! {

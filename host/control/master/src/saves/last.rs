@@ -1,4 +1,4 @@
-//! The save with which a job ends. While it fails, the servers stay, since they alone have the model.
+//! A job's final save. While it fails, the servers stay up, since they alone have the model.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Saves;
 
-/// Between two attempts, in case someone makes room and says nothing.
+/// The pause between two attempts, in case someone frees disk space without telling the master.
 const RETRY: Duration = Duration::from_secs(10);
 /// The pause is at least this many times as long as the attempt, which fills the disk each time.
 const RETRY_FACTOR: u32 = 10;

@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use super::Saves;
 use crate::holds::{Appointment, RETRY};
 
-/// Training waits at a step that is due no longer than this. Then that checkpoint is left out.
+/// The longest that training waits at a step whose save is due. Then that checkpoint is skipped.
 const LEASE: Duration = Duration::from_secs(1);
 impl Saves {
     pub(crate) async fn save_periodically(&self) {
@@ -21,12 +21,12 @@ impl Saves {
         // A job that is ending can still go back to a checkpoint, and train on.
         let goes_on = || self.core.until(|planner| Ok((!planner.is_ending()).then_some(())));
         while goes_on().await.is_ok() && self.core.await_servers().await.is_ok() {
-            // It has gone back to a checkpoint, so that one is the last, and no later step is due.
+            // The job has rewound, so its checkpoint counts as the last, and no later step is due.
             if self.core.step.get() < last {
                 (next, last) = (None, self.core.step.get());
             }
             let due = async {
-                // A save keeps shards from being handed over, so it leaves them half of the time.
+                // A save blocks handovers, so first give them as long as the last save took.
                 let is_settled =
                     || self.core.state.borrow().fleet.census().is_settled.then_some(());
                 let _ = timeout(took, self.core.while_serving(is_settled)).await;
@@ -53,12 +53,12 @@ impl Saves {
             };
             last = held.as_ref().map_or(last, HoldStub::step);
             let _before_last = self.periodic.lock().await;
-            // While saves are quick, none is left out, however fast the steps are.
+            // While saves are quick, hold the next step ahead, so that fast steps skip no save.
             if let (Period::Steps(every), true) = (period, took < LEASE) {
                 next = self.appoint_multiple(every, last).await.ok();
             }
             match self.save(&self.core.own_checkpoints(), Occasion::Period, held).await {
-                // A wait for a recovery, or a time-out, must not put the next save off for hours.
+                // Time only the save's own work, or a recovery could put the next off for hours.
                 Ok(_) => took = self.began.get().elapsed(),
                 Err(_) if self.core.planner.borrow().is_ending() => {}
                 Err(reason) => self.core.record(Event::CheckpointFailed { reason }),
@@ -66,7 +66,7 @@ impl Saves {
         }
     }
 
-    /// Holds the job at the first multiple of `every` that it has not passed, and that is not `last`.
+    /// Holds the job at the first multiple of `every` that it has not passed, other than `last`.
     async fn appoint_multiple(&self, every: u64, last: u64) -> Result<Appointment, CallError> {
         let place = async |server: &ServerStub| {
             let mut now = self.core.step.get();

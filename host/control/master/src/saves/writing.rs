@@ -1,7 +1,7 @@
 //! One attempt at having the servers write a checkpoint.
 //!
-//! The job is held at one step only until the owners have frozen their shards. They write them while
-//! training goes on.
+//! The job is held at one step only until the owners have frozen their shards. They write them
+//! while training goes on.
 
 use std::path::Path;
 use std::time::Duration;
@@ -15,13 +15,13 @@ use tokio::sync::MutexGuard;
 
 use crate::core::Core;
 
-/// A master that hangs in the middle of a save keeps training waiting no longer than this.
+/// The longest that training waits for a master that hangs in the middle of a save.
 const LEASE: Duration = Duration::from_secs(10);
 
 /// A checkpoint that lacks only its commit.
 pub(super) type Written = (Pending, Manifest);
 
-/// While it lives, no shard is handed over and no optimizer changes.
+/// A save in progress. While it lives, no shard is handed over and no optimizer changes.
 pub(super) struct Saving<'a> {
     core: &'a Core,
     _alone: MutexGuard<'a, ()>,
@@ -34,18 +34,18 @@ impl Drop for Saving<'_> {
     }
 }
 
-/// Each step is one attempt. After an error that calls for another, all begins anew.
+/// Each method tries once. After an error that can be retried, the whole save begins anew.
 impl<'a> Saving<'a> {
     pub(super) async fn begin(core: &'a Core) -> Result<Self, Refusal> {
         let saving = Self { _alone: core.switching.lock().await, core };
         core.steady().await?;
         core.state.borrow_mut().fleet.is_saving = true;
-        // The router then has the map in which the owners stay.
+        // Once this is stored, the router has a map whose owners stay until the save ends.
         core.durable().await;
         Ok(saving)
     }
 
-    /// It fails as stale if the job has gone back from the step that is `held`, or in sync mode on.
+    /// Fails as stale if the job has rewound from the `held` step, or in sync mode has passed it.
     pub(super) async fn save(
         self,
         folder: &Path,
@@ -74,7 +74,7 @@ impl<'a> Saving<'a> {
         self.write(folder, position, frozen).await
     }
 
-    /// The job must be held at `step`.
+    /// Has each owner freeze its shards. The job must be held at `step`.
     async fn freeze(
         &self,
         step: u64,
@@ -90,7 +90,7 @@ impl<'a> Saving<'a> {
         let series = is_of_series.then_some(Increments { last, most: increments });
         let frozen = core.on_each_owner(async |server, shards| {
             let frozen = server.freeze(epoch, step, shards, series.as_ref()).await?;
-            // A resume has no optimizer to fall back to, so it must not get one that has faulted.
+            // A resumed job has no fallback optimizer, so a faulted one must not be saved.
             let faults = server.report(epoch, None).await?.server_state.faults;
             match plan.by_name.values().any(|versions| faults.contains_key(&versions.running().id))
             {
@@ -126,7 +126,7 @@ impl<'a> Saving<'a> {
             core.router.call(owner, save).await
         };
         let mut contents = Contents::default();
-        // All of them end before the folder is removed, even if one fails.
+        // Await all owners even if one fails, so that none still writes as the folder is removed.
         for share in join_all(frozen.into_iter().map(save)).await {
             let share = serde_json::from_slice(&share?);
             contents.merge(share.map_err(|error| Refusal::Failed(error.to_string()))?);
@@ -134,7 +134,7 @@ impl<'a> Saving<'a> {
         let declared = job.uses().map(|(role, name, it)| (role.key(name), it.clone())).collect();
         let manifest = Manifest {
             job: job.name.clone(),
-            // These two are set as it is committed.
+            // These two fields are set when the checkpoint is committed.
             lineage: Lineage::default(),
             is_periodic: false,
             position,

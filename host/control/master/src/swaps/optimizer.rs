@@ -14,7 +14,7 @@ impl Swaps {
         self.core.state.borrow().fleet.optimizers().by_name[optimizer].running().plugin.clone()
     }
 
-    /// The fleet's outcome answers `ticket`, unless this fails.
+    /// Offers the plugin to the fleet, whose outcome answers `ticket`, unless this call fails.
     pub(crate) async fn swap_optimizer(
         &self,
         ticket: Ticket,
@@ -24,7 +24,7 @@ impl Swaps {
         let _alone = self.core.switching.lock().await;
         let is_answered = || !self.core.state.borrow().commands.swaps.0.contains_key(&ticket);
         while !is_answered() {
-            // Its parameters go on from those of the plugin that runs.
+            // Check the plugin anew each time, since it inherits the running plugin's parameters.
             let (revision, plugin) = (self.core.steady().await?, plugin().await?);
             if self.core.steady().await? == revision
                 && self.core.state.borrow_mut().fleet.offer(ticket.0, name, plugin)

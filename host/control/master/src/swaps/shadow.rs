@@ -8,7 +8,7 @@ use sateen_wire::{Comparison, Order, Updates};
 
 use super::Swaps;
 
-/// The answer is stored, so it must stay short.
+/// The most parameters that the answer lists. The answer is stored, so it must stay short.
 const LISTED_PARAMETERS: usize = 20;
 
 impl Swaps {
@@ -61,7 +61,7 @@ fn merge(of_servers: impl Iterator<Item = Comparison>) -> Comparison {
     all
 }
 
-/// Whole lines.
+/// Describes a comparison, in lines that each end with a newline.
 fn describe(Comparison { batches, seconds, parameters, .. }: &Comparison) -> String {
     let values: u64 = parameters.values().map(|updates| updates.values).sum();
     if values == 0 {

@@ -14,7 +14,7 @@ use super::server_change::ServerChange;
 use super::{Action, Planner, Ticket, Time};
 
 const MAX_QUEUED: usize = 64;
-/// Of a change that no command waits for.
+/// The ticket of a change that no command waits for.
 pub(super) const UNASKED: Ticket = Ticket(u64::MAX);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -25,12 +25,12 @@ pub(super) struct Changes {
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Stage {
-    /// New instances must get ready, or else are taken away again.
+    /// A scale-out. The new instances must get ready, or else are removed again.
     Growing {
         group: usize,
         from: u32,
     },
-    /// The instances beyond the group's size must end. Killing them bounds that.
+    /// A scale-in. The instances beyond the group's size must end, and are killed if they do not.
     Shrinking {
         group: usize,
         from: u32,
@@ -39,13 +39,13 @@ enum Stage {
     Restarting {
         awaited: Vec<Awaited>,
         skipped: usize,
-        /// Until the servers among them are done.
+        /// The restart of the servers among the awaited instances, until it is done.
         shift: Option<ServerChange>,
     },
     Shifting(ServerChange),
 }
 
-/// An instance that must get ready in a launch after this one.
+/// An instance that must get ready in a launch later than `launch`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Awaited {
     group: usize,
@@ -58,7 +58,7 @@ impl Changes {
         self.active.is_none() && self.queued.is_empty()
     }
 
-    /// Whether this instance is being added, so that its failure only rolls that back.
+    /// Whether a scale-out is adding this instance, so that its failure only rolls that back.
     pub(super) fn is_adding(&self, place: usize, instance: u32) -> bool {
         matches!(self.active, Some((.., Stage::Growing { group, from })) if group == place && instance >= from)
     }
@@ -102,7 +102,7 @@ impl Changes {
 
 impl Planner {
     pub(super) fn queue_change(&mut self, ticket: Ticket, change: Change, limit: Duration) {
-        // Instances are checked when its turn comes, since an earlier change may add them.
+        // Instances are checked only when the change begins, since an earlier change may add them.
         let checked = match self.changes.queued.len() {
             MAX_QUEUED.. => {
                 Err(Refusal::Failed(format!("{MAX_QUEUED} changes are waiting already")))
@@ -124,12 +124,12 @@ impl Planner {
         most.min(MAX_INSTANCES).min(MAX_CONTAINERS.saturating_sub(all - group.size))
     }
 
-    /// Keeps the caller's group from being scaled below its size, which the first caller fixes.
+    /// Fixes the minimum size of the caller's group at its size on the first call, and returns it.
     pub fn keep_instances(&mut self, caller: &LaunchId, why: String) -> Result<u32, Refusal> {
         self.is_stopping(caller)?;
         let place = self.find(&caller.id.group)?;
         let size = match self.changes.active {
-            // The new instances may yet be taken away again.
+            // The new instances do not count, since the scale-out may still be rolled back.
             Some((.., Stage::Growing { group, from })) if group == place && from > 0 => from,
             _ => self.groups[place].size,
         };
@@ -187,7 +187,7 @@ impl Planner {
         }
     }
 
-    /// Servers that the cluster is about to take away are restarted, ahead of any queued change.
+    /// Restarts the servers that the cluster is about to evict, ahead of any queued change.
     fn relieve_evicted(&mut self) -> Option<Stage> {
         let evicted =
             self.take_evicted().into_iter().map(|(id, _)| (SERVERS.into(), Some(id as u32)));
@@ -196,7 +196,7 @@ impl Planner {
 
     pub(super) fn drop_changes(&mut self) {
         if let Some(restart) = self.changes.shift().filter(|shift| shift.from == shift.to) {
-            // Without its spare.
+            // Drop the restart's spare server.
             self.groups[Self::SERVERS].size = restart.to;
         }
         let Changes { queued, active } = std::mem::take(&mut self.changes);
@@ -295,7 +295,7 @@ impl Planner {
     }
 
     /// Asks the trainers that are scaled away to leave, and tells the roster when each has ended.
-    /// Returns whether it knows of all.
+    /// Returns whether the roster has been told of them all.
     fn see_off(&mut self, group: usize) -> bool {
         let (is_ready, group) = (self.is_ready(), &mut self.groups[group]);
         for place in group.size as usize..group.instances.len() {
@@ -317,9 +317,9 @@ impl Planner {
         group.instances[group.size as usize..].iter().all(|it| it.has_left && it.settling.is_none())
     }
 
-    /// The answer, once there is one.
+    /// Advances the active change. Returns its answer once it has finished or failed.
     fn advance(&mut self, stage: &mut Stage, deadline: Time) -> Option<Result<String, String>> {
-        // Other groups' instances are not worth waiting for while the only copy of a shard is at stake.
+        // Stop waiting for other groups while an eviction threatens the only copy of a shard.
         let late = self.now >= deadline || (self.replicas == 1 && self.evicted().is_some());
         match *stage {
             Stage::Shifting(ref mut shift) => Some(match self.advance_shift(shift, deadline)? {
@@ -331,7 +331,7 @@ impl Planner {
                     (self.groups[group].size, self.is_held_back(&self.groups[group]));
                 let new =
                     (from..size).map(|id| Awaited { group, instance: id as usize, launch: 0 });
-                // A group that is held back has nothing to show yet.
+                // A held-back group starts no instances yet, so none is awaited.
                 let Err(why) = self.await_ready(new.filter(|_| !held_back), late)? else {
                     return Some(Ok(self.scaled(group, from)));
                 };
@@ -398,7 +398,7 @@ impl Planner {
         format!("{} was not ready in time{why}", group.id(instance))
     }
 
-    /// `None` while it is worth waiting.
+    /// Whether all `awaited` instances got ready, or `None` while it is still worth waiting.
     fn await_ready(
         &self,
         awaited: impl Iterator<Item = Awaited>,

@@ -24,14 +24,14 @@ impl Planner {
 
     pub(super) fn stop(&mut self, force: bool) {
         self.force |= force;
-        // A job that has completed stays so, unless it loses its checkpoint now.
+        // A job that has completed stays completed, unless a forced stop costs it its checkpoint.
         if self.ending.is_none() || (force && self.save != Task::Done) {
             self.end(Ending::Stopped, None);
         }
     }
 
     pub(super) fn broken(&mut self, reason: String) {
-        // Once they are told to stop, the servers are expected to go silent.
+        // Servers that were told to stop are expected to go silent, so that is no failure.
         let mut servers = self.group(SERVERS).into_iter().flat_map(|servers| &servers.instances);
         if servers.any(|it| it.life().is_some_and(|life| life.stopping.is_none())) {
             self.end(Ending::Broken, Some(reason));
@@ -39,7 +39,7 @@ impl Planner {
     }
 
     pub(super) fn saved(&mut self, saved: Result<(), String>) {
-        // The job has gone back to a checkpoint meanwhile.
+        // The outcome is stale if the job has gone back to a checkpoint meanwhile.
         if self.save != Task::Begun {
             return;
         }
@@ -68,7 +68,7 @@ impl Planner {
         }
     }
 
-    /// The last container's exit may be what makes a handler abort the job, or go on with it.
+    /// Completes the job once the handlers catch up. The last exit may make one abort or extend it.
     fn complete(&mut self) {
         match &mut self.conference {
             Some((asked, seen)) if *seen < self.events => {
@@ -107,8 +107,8 @@ impl Planner {
         self.save == Task::Begun && self.is_serving()
     }
 
-    /// Whether a job that has lost its shards trains again. One that was about to save as completed
-    /// does, and so does one whose trainers have failed by the `fault` of an optimizer.
+    /// Whether a job that has lost its shards may rewind and train again. An ending job may if it
+    /// was about to save as completed, or if an optimizer's `fault` has failed its trainers.
     pub fn may_rewind(&self, fault: bool) -> bool {
         match self.ending {
             None | Some((Ending::Completed, _)) => true,

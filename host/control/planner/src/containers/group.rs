@@ -1,4 +1,4 @@
-//! Groups: when they start, what becomes of their containers, and when they are short.
+//! Groups: when they start, what becomes of their containers, and when they lack instances.
 
 use std::time::Duration;
 
@@ -12,18 +12,18 @@ use super::{Action, Ending, Planner, Time};
 #[derive(Debug)]
 pub(super) struct Group {
     pub(super) spec: spec::Group,
-    /// Above that of every group that it waits for. The servers have 0.
+    /// The depth in the start order, above that of every group that it waits for. Servers have 0.
     pub(super) depth: usize,
     pub(super) size: u32,
-    /// By id. Those from `size` on are being scaled away.
+    /// The instances, by id. Those from `size` on are being scaled away.
     pub(super) instances: Vec<Instance>,
-    /// What it waits for has happened. A restart does not wait again.
+    /// Whether the group's start conditions have been met. A restart does not wait for them again.
     pub(super) started: bool,
-    /// Its current shortage has been reported.
+    /// Whether the group's current shortage has been reported.
     pub(super) timed_out: bool,
-    /// An instance has used the client, and so may have stored rows or hold a table.
+    /// Whether an instance has used the client, and so may have stored rows or hold a table.
     pub(super) has_connected: bool,
-    /// The size below which its instances cannot do their work, and why.
+    /// The size below which the group's instances cannot do their work, and why.
     pub(super) least_size: Option<(u32, String)>,
 }
 
@@ -40,7 +40,7 @@ impl Group {
             spec,
         };
         let mut groups: Vec<Self> = job.all_groups().map(new).collect();
-        // No chain of groups is longer than their number.
+        // One pass for each group is enough, since no chain of dependencies is longer.
         for place in (0..groups.len()).cycle().take(groups.len().pow(2)) {
             let after = &groups[place].spec.after;
             let earlier = groups.iter().filter(|other| after.contains_key(&other.spec.name));
@@ -66,7 +66,7 @@ impl Group {
         self.instances.iter().any(|instance| instance.life().is_some())
     }
 
-    /// One that has finished still counts.
+    /// The number of instances that are ready or have finished.
     pub(super) fn actual(&self) -> u32 {
         self.members().iter().filter(|it| it.is_ready() || it.is_done()).count() as u32
     }
@@ -111,7 +111,7 @@ impl Planner {
 
     pub(super) fn start_groups(&mut self) {
         let now = self.now;
-        // Again after each, because a group of no instances is at once ready for the next.
+        // Search again after each start, since an empty group is ready at once and unblocks others.
         while let Some(place) =
             self.groups.iter().position(|group| !group.started && self.awaited_by(group).is_none())
         {
@@ -132,7 +132,7 @@ impl Planner {
         }
     }
 
-    /// Whether something has run, and all that has not is held back by its order or its placement.
+    /// Whether some container has run, and the rest wait on the start order or found no node.
     pub(super) fn has_started(&self) -> bool {
         let instances = self.groups.iter().filter(|it| it.started).flat_map(Group::members);
         let has_run = |it: &Instance| it.state() != InstanceState::Pending || it.last.is_some();
@@ -146,7 +146,7 @@ impl Planner {
     pub(super) fn launched(&mut self, id: &ContainerId, pid: u32) {
         let Some(instance) = self.instance_mut(id) else { return };
         let restarts = instance.restarts;
-        // A container that is adopted may be known to run already.
+        // A container that a new master adopts may be known to run already.
         let Some(life) = instance.life_mut().filter(|life| life.pid.is_none()) else { return };
         life.pid = Some(pid);
         let node = life.node;
@@ -165,7 +165,7 @@ impl Planner {
         let was_ready = instance.is_ready();
         let Some(life) = instance.life_mut() else { return };
         life.reached = life.reached.max(Some(readiness));
-        // A quick container can be heard from before its launch is.
+        // A quick container can report in before the news of its launch arrives.
         if !was_ready && life.pid.is_some() && life.reached >= Some(needed) {
             (instance.ready_launch, instance.requested) = (instance.launch, None);
             if needed != Readiness::Started {
@@ -225,7 +225,7 @@ impl Planner {
         }
         instance.last = Some(Ended { node: life.node, pid: life.pid, how: how.clone() });
 
-        // While a job is being stopped, its groups lose each other, and that is no further failure.
+        // While a job stops, its groups lose each other, so exits then are no further failure.
         let excused = spec.may_fail || self.changes.is_adding(place, id.instance);
         let fatal = wanted && instance.state() == InstanceState::Failed && !excused;
         let reason = match instance.failures {

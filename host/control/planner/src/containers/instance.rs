@@ -1,4 +1,4 @@
-//! One instance, through all its launches.
+//! The state of one instance of a group, through all its launches.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,36 +9,36 @@ use serde::{Deserialize, Serialize};
 
 use super::Time;
 
-/// The first restart is at once, and these are the pauses before the others.
+/// The pauses before restarts in a crash loop. The first restart has none.
 const BACKOFF: Backoff = Backoff::from_millis(250, 30_000);
-/// A failure after this long is no part of a crash loop.
+/// A failure after running this long is not part of a crash loop.
 const STEADY: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Instance {
     pub(super) phase: Phase,
-    /// Since when it should be ready, and is not.
+    /// Since when the instance has been wanted but not ready.
     pub(super) requested: Option<Time>,
     /// The number of its latest launch, and of the latest that got ready. 0 for none.
     pub(super) launch: u64,
     pub(super) ready_launch: u64,
     pub(super) restarts: u32,
-    /// Its node refused its latest launch, so the next is no restart.
+    /// Whether its node refused its latest launch, so that the next does not count as a restart.
     pub(super) was_refused: bool,
-    /// Those that count against `max_restarts`.
+    /// The failures that count against `max_restarts`.
     pub(super) failures: u32,
-    /// Those in the current crash loop.
+    /// The failures in the current crash loop.
     streak: u32,
-    /// The servers are being told of this trainer's exit, and of whether it leaves.
+    /// Set while the roster is being told of this trainer's exit, to whether the trainer leaves.
     pub(super) settling: Option<bool>,
-    /// It was scaled away, and the servers are told that too.
+    /// Whether this trainer was scaled away, and the roster is told that it has left.
     pub(super) has_left: bool,
     pub(super) last: Option<Ended>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Phase {
-    /// For its group to start, or for this time after a failure.
+    /// Waits for its group to start, or until this time after a failure.
     Waiting(Time),
     Unplaced(Search),
     Alive(LiveLaunch),
@@ -51,11 +51,10 @@ impl Default for Phase {
     }
 }
 
-/// The search for a node.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Search {
     pub(super) since: Time,
-    /// It is tried again at this time, or when the count of released containers is another.
+    /// The search is retried at this time, or when `Nodes::releases` differs from `releases`.
     #[serde(skip)]
     pub(super) retry: Option<Time>,
     #[serde(skip)]
@@ -69,32 +68,32 @@ pub(super) struct Search {
 pub(super) struct LiveLaunch {
     pub(super) node: usize,
     pub(super) since: Time,
-    /// `None` until it runs.
+    /// The process id, or `None` until the container runs.
     pub(super) pid: Option<u32>,
-    /// Until then, the cluster's reason. A new master is told again.
+    /// The cluster's reason why the container does not run yet. A new master is told again.
     #[serde(skip)]
     pub(super) held: Option<String>,
-    /// A server that should hand over its shards, before the cluster kills it, and when that is next tried.
+    /// For a server that the cluster is evicting: when to next try handing over its shards.
     #[serde(skip)]
     pub(super) evicted: Option<Time>,
     pub(super) reached: Option<sateen_spec::Readiness>,
     pub(super) listens: bool,
     pub(super) gave_up: Option<String>,
     pub(super) silent: bool,
-    /// A server's, once it has announced itself.
+    /// A server's address, once it has announced itself.
     pub(super) address: Option<String>,
-    /// A server that is to be restarted, once it has handed over its shards.
+    /// Whether this server is to be restarted, once it has handed over its shards.
     pub(super) leaves: bool,
-    /// A server that is killed, since others have its shards.
+    /// Whether this server is being killed because others have taken over its shards.
     pub(super) superseded: bool,
-    /// It is killed, since the job goes back to a checkpoint.
+    /// Whether the container is being killed because the job goes back to a checkpoint.
     pub(super) rewinds: bool,
-    /// A trainer that is asked to leave. A new master asks again.
+    /// Whether this trainer has been asked to leave. A new master asks again.
     #[serde(skip)]
     pub(super) dismissed: bool,
-    /// Since when it should stop.
+    /// When the container was first told to stop.
     pub(super) stopping: Option<Time>,
-    /// A new master sends it again, in case its predecessor only meant to.
+    /// The last signal sent. A new master resends it, in case its predecessor never did.
     #[serde(skip)]
     signalled: Option<Signal>,
 }
@@ -135,7 +134,7 @@ impl Instance {
         (self.phase, self.requested) = (Phase::Done(state), None);
     }
 
-    /// Stops it for good, unless it has finished.
+    /// Stops the instance for good, unless it has finished.
     pub(super) fn retire(&mut self, now: Time) {
         match &mut self.phase {
             Phase::Alive(life) => life.stop(now),
@@ -144,7 +143,7 @@ impl Instance {
         }
     }
 
-    /// Launches it again as soon as it has stopped, with a clean record.
+    /// Relaunches the instance as soon as it has stopped, and resets its failure counts.
     pub(super) fn restart(&mut self, now: Time) {
         (self.failures, self.streak) = (0, 0);
         match &mut self.phase {
@@ -154,7 +153,7 @@ impl Instance {
         }
     }
 
-    /// Kills it. If it is `wanted`, it is then launched again, even if it had finished.
+    /// Kills the instance. If it is `wanted`, it is then relaunched, even if it had finished.
     pub(super) fn rewind(&mut self, wanted: bool, now: Time) {
         (self.settling, self.requested) = (None, None);
         match self.life_mut() {
@@ -195,7 +194,7 @@ impl LiveLaunch {
         self.stopping.get_or_insert(now);
     }
 
-    /// It is about to exit by itself, and gets the time for that which a listener gets.
+    /// The container is about to exit by itself, so it gets a listener's time before any signal.
     pub(super) fn give_up(&mut self, reason: String, now: Time) {
         (self.gave_up, self.listens) = (Some(reason), true);
         self.stop(now);

@@ -1,4 +1,4 @@
-//! Messages to containers. Each instance gets one at most once, and its sender learns the outcome.
+//! Messages to containers. Each reaches an instance at most once; its sender learns the outcome.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::{Action, Planner, Ticket, Time};
 
 const MAX_UNANSWERED: usize = 256;
-/// Of the instances that did not handle a message.
+/// The most instances that an answer lists as not having handled a message.
 const LISTED_FAILURES: usize = 8;
 
-/// A message has its ticket's number.
+/// The open messages. A message's number is that of its ticket.
 #[derive(Debug, Default)]
 pub(super) struct Mailbox(pub(super) BTreeMap<Ticket, OpenMessage>);
 
@@ -21,7 +21,7 @@ pub(super) struct OpenMessage {
     message: Message,
     deadline: Time,
     recipients: usize,
-    /// Those that have not answered, each with the launch and the listener that took it, if any.
+    /// The recipients yet to answer, each with the launch and listener that fetched it, if any.
     #[serde(with = "crate::pairs")]
     open: BTreeMap<ContainerId, Option<(u64, u64)>>,
     failures: Vec<String>,
@@ -90,7 +90,7 @@ impl Planner {
         }
     }
 
-    /// A listener's next message, which from now on no other gets.
+    /// A listener's next message. From then on, no other listener of that instance gets it.
     pub fn fetch(&mut self, caller: &LaunchId, seen: &Seen) -> Option<(u64, Message)> {
         let own = (caller.launch, seen.listener);
         let mut later = self.mail.0.iter_mut().filter(|(number, _)| number.0 > seen.message);
@@ -117,7 +117,7 @@ impl Planner {
         self.mail.0 = letters;
     }
 
-    /// Why an instance will not answer. One that restarts before it has taken the message still can.
+    /// Why an instance will not answer. One that restarts before fetching the message still can.
     fn failure(&self, id: &ContainerId, taken_by: Option<u64>, late: bool) -> Option<&'static str> {
         let Some(instance) = self.instance(id).filter(|it| !it.is_done()) else {
             return Some("ended without acknowledging it");

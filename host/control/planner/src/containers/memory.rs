@@ -5,19 +5,19 @@ use std::collections::BTreeMap;
 use super::Planner;
 use super::group::Group;
 
-/// What is left to the master, and to each container whose group gives no `memory`.
+/// The memory set aside for the master, and for each container whose group gives no `memory`.
 const MASTER_BYTES: u64 = 64 << 20;
 const UNSTATED_BYTES: u64 = 256 << 20;
-/// This share is left to the kernel, its cache of files, and whatever else runs there.
+/// One part in this many is left to the kernel, its page cache, and whatever else runs there.
 const SPARED_SHARE: u64 = 8;
-/// Servers get a sixteenth, up to this much, even where the others' `memory` adds up to everything.
-/// Those are limits, which a job need not reach, and without any room it could not take a step.
+/// Servers get a sixteenth of the memory, up to this much, even if the others' `memory` claims it
+/// all. Those are limits that may go unused, and without any room a job could not take a step.
 const LEAST_BYTES: u64 = 256 << 20;
 
 /// The containers that run beside servers, on a node or a machine.
 #[derive(Clone, Default)]
 pub struct Neighbours {
-    /// The sum of their `memory`, and what is left to those that give none.
+    /// The sum of the containers' `memory`, and the memory set aside for those that give none.
     stated: u64,
     unstated: u64,
     /// The `memory` and the size of each group that has not started yet.
@@ -27,8 +27,8 @@ pub struct Neighbours {
 impl Neighbours {
     /// The part of `size` that is left for servers.
     pub fn leave(&self, size: u64) -> u64 {
-        // Servers cannot give memory back for a group that starts later, as one that evaluates does.
-        // Such a group usually takes the place of those that run now.
+        // Servers cannot give memory back for a group that starts later, such as an evaluator. Such
+        // a group usually replaces those that run now, so the largest need counts.
         let later = self.waiting.iter().filter(|(memory, _)| *memory <= size);
         let later = later.map(|(memory, count)| memory.saturating_mul(*count));
         let free = size.saturating_sub(later.fold(self.stated, u64::max));
@@ -43,7 +43,7 @@ impl Neighbours {
 }
 
 impl Planner {
-    /// The bytes of a node, if it has a size.
+    /// A node's memory in bytes, if it has a size.
     pub fn node_memory(&self, node: usize) -> Option<u64> {
         self.nodes.memory(node)
     }
@@ -57,7 +57,7 @@ impl Planner {
         self.groups.iter().map(stated).fold(0, u64::saturating_add)
     }
 
-    /// Those of the whole job with its master, and those on each node.
+    /// The servers' neighbours in the whole job, with the master, and those on each node.
     pub fn neighbours(&self) -> (Neighbours, BTreeMap<usize, Neighbours>) {
         let mut all = Neighbours { unstated: MASTER_BYTES, ..Neighbours::default() };
         let mut by_node = BTreeMap::<usize, Neighbours>::new();
@@ -65,7 +65,7 @@ impl Planner {
             let memory = group.spec.needs.resources.memory;
             all.waiting.extend((!group.started).then_some((memory, group.size.into())));
             for instance in group.instances.iter().filter(|it| !it.is_done()) {
-                // One that is between two launches will most likely come back where it was.
+                // An instance between two launches will most likely come back on the same node.
                 let last = instance.last.as_ref().map(|last| last.node);
                 let node = instance.life().map(|life| life.node).or(last);
                 node.into_iter().for_each(|node| by_node.entry(node).or_default().add(memory));

@@ -1,4 +1,4 @@
-//! The nodes, and what is taken on each.
+//! The nodes, and the CPUs and memory that are booked on each.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,13 +19,13 @@ pub(super) struct Nodes {
 #[derive(Debug)]
 struct BookedNode {
     node: Arc<Node>,
-    /// The place of the first node of its rack.
+    /// The node's rack, as the index of the first node in that rack.
     rack: usize,
     used: Resources,
     occupants: Arc<Vec<ContainerId>>,
     /// The groups that cannot run here, and why.
     bars: BTreeMap<String, String>,
-    /// It keeps its place, by which instances know it.
+    /// Whether the node has left the cluster. It keeps its index, by which instances refer to it.
     is_gone: bool,
 }
 
@@ -41,7 +41,7 @@ impl BookedNode {
         }
     }
 
-    /// What is free, of each kind that is too little.
+    /// The free millicpus and the free memory, each only if it is less than `asks`.
     fn lacks(&self, asks: Resources) -> (Option<u64>, Option<u64>) {
         let lack = |total: Option<u64>, used, asked| {
             Some(total?.saturating_sub(used)).filter(|&free| free < asked)
@@ -80,7 +80,7 @@ impl Nodes {
         self.releases += 1;
     }
 
-    /// By place, with those that are gone.
+    /// The nodes' names by index, including nodes that are gone.
     pub(super) fn names(&self) -> Vec<&str> {
         self.all.iter().map(|booked| booked.node.name.as_str()).collect()
     }
@@ -109,7 +109,7 @@ impl Nodes {
         })
     }
 
-    /// `None` if it fits.
+    /// Why a container of `group` does not fit on `node`, or `None` if it does.
     pub(super) fn why_not(&self, node: usize, group: &Group) -> Option<String> {
         if let Some(bar) = self.all[node].bars.get(&group.name) {
             return Some(bar.clone());

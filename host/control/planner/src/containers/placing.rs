@@ -18,14 +18,14 @@ use super::{Action, Planner, Time};
 const SOONEST_RETRY: Duration = Duration::from_millis(10);
 const LATEST_RETRY: Duration = Duration::from_secs(5);
 const AFTER_FAULTS: Backoff = Backoff::from_millis(500, 30_000);
-/// For one pending container.
+/// The most nodes, and the most distinct reasons, that are listed for one pending container.
 const LISTED_NODES: usize = 64;
 const LISTED_REASONS: usize = 3;
 
 #[derive(Debug)]
 pub(super) struct Policy {
     plugin: String,
-    /// Its containers, by node and by rack.
+    /// How many of this policy's containers are on each node, and in each rack.
     on_node: Vec<u32>,
     in_rack: Vec<u32>,
     asked: Option<PlacementCall>,
@@ -35,7 +35,7 @@ pub(super) struct Policy {
 struct PlacementCall {
     group: usize,
     instance: usize,
-    /// Tells this search from a later one for the same instance.
+    /// When the search began, which tells it from a later one for the same instance.
     since: Time,
     nodes: Vec<usize>,
     releases: u64,
@@ -189,7 +189,7 @@ impl Planner {
 
     pub(super) fn offered(&mut self, offers: Vec<Offer>) {
         self.nodes.update(offers);
-        // Racks may have changed too.
+        // Count each policy's containers again, since racks may have changed too.
         let none = vec![0; self.nodes.names().len()];
         self.policies
             .values_mut()
@@ -200,7 +200,7 @@ impl Planner {
         }
     }
 
-    /// What the last plugin has refused goes to the new one at once.
+    /// Notes a policy's new plugin, and at once retries the containers that the old one refused.
     pub(super) fn policy_swapped(&mut self, name: &str, plugin: String) {
         self.policies.get_mut(name).into_iter().for_each(|policy| policy.plugin = plugin.clone());
         let groups = self.groups.iter_mut().filter(|group| group.spec.needs.placement == name);
@@ -211,7 +211,7 @@ impl Planner {
         }
     }
 
-    /// Whether a container is pending for a fault of this policy. Further ones are no new event.
+    /// Whether a container is pending on a fault of this policy. Further faults record no event.
     fn is_faulting(&self, policy: &str) -> bool {
         let groups = self.groups.iter().filter(|group| group.spec.needs.placement == policy);
         let mut instances = groups.flat_map(|group| &group.instances);
@@ -250,7 +250,7 @@ impl Planner {
         self.occupy(group, instance, node);
     }
 
-    /// Books the room of an instance's current launch, and has that carried out.
+    /// Books the node's resources for an instance's current launch, and orders that launch.
     pub(super) fn occupy(&mut self, place: usize, instance: usize, node: usize) {
         self.count_peer(place, node, 1);
         let group = &self.groups[place];

@@ -10,11 +10,11 @@ use super::group::Group;
 use super::instance::{Instance, Phase};
 use super::{Planner, Shards};
 
-/// Pending containers whose reasons are given node by node. It keeps a status within one message.
+/// The most pending containers with reasons given by node, so that a status fits in one message.
 const DETAILED: usize = 64;
 
 impl Planner {
-    /// Before the job's end; see [`Self::outcome`].
+    /// The job's state before it has ended; see [`Self::outcome`].
     pub fn state(&self) -> JobState {
         if self.running { JobState::Running } else { JobState::Starting }
     }
@@ -31,7 +31,7 @@ impl Planner {
         }
     }
 
-    /// What can be said of a job without asking its servers or its store.
+    /// The part of a job's status that is known without asking its servers or its store.
     pub fn status(&self, run: &StoredJob) -> Status {
         Status {
             name: run.job.name.clone(),

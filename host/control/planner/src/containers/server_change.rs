@@ -1,7 +1,7 @@
-//! Scaling and restarting servers. This says which should leave, and the fleet moves their shards.
+//! Scales and restarts servers. This picks the servers to leave, and the fleet moves their shards.
 //!
-//! A restart adds a spare server, and then empties each into the one that has just come. So no
-//! server holds more than before, and no shard has fewer copies.
+//! A restart adds a spare server, and then drains each server into the one that has just started.
+//! So no server holds more than before, and no shard has fewer copies.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::instance::{Instance, Phase, Search};
 use super::{Planner, Time};
 
-/// An evicted server is offered a handover this often, for as long as it lives.
+/// How often the handover of an evicted server's shards is tried, for as long as it lives.
 const EVICTION_RETRY: Duration = Duration::from_secs(2);
-/// It waits no longer for a spare, if the others can take its shards.
+/// How long an evicted server waits for a spare, if the other servers can take its shards.
 const SPARE_LIMIT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,9 +25,9 @@ pub(super) struct ServerChange {
     /// The instances that are still to be replaced, each with its launch.
     restarts: VecDeque<(usize, u64)>,
 
-    /// Why it must be rolled back.
+    /// Why the change must be rolled back.
     pub(super) trouble: Option<String>,
-    /// It is being rolled back, and is answered by then.
+    /// Set while the change is being rolled back, to the deadline for its answer.
     pub(super) retreat: Option<Time>,
 }
 
@@ -41,7 +41,7 @@ impl Planner {
         Err(Refusal::Invalid(format!("`{SERVERS}` cannot be scaled to {size}: {why}")))
     }
 
-    /// A change waits for a recovery, unless that is stuck, since the change may be the cure.
+    /// Whether a change may begin. It waits for a recovery, but not a stuck one, which it may cure.
     pub(super) fn may_shift(&self) -> bool {
         self.are_servers_settled() || (self.is_ready() && self.obstacle().is_some())
     }
@@ -56,7 +56,7 @@ impl Planner {
         ServerChange { from, to, restarts, trouble: None, retreat: None }
     }
 
-    /// Those beyond `size` run on until they are drained.
+    /// Sets the number of servers. Those beyond `size` run on until they are drained.
     fn resize_servers(&mut self, size: u32) {
         let group = &mut self.groups[Self::SERVERS];
         group.size = size;
@@ -89,7 +89,7 @@ impl Planner {
         Some(self.why_late(group, place))
     }
 
-    /// The outcome, once there is one. An error has been rolled back.
+    /// Advances a server change, and returns its outcome once over. On error, it was rolled back.
     pub(super) fn advance_shift(
         &mut self,
         shift: &mut ServerChange,
@@ -103,7 +103,7 @@ impl Planner {
             self.replace_next(shift);
             let is_settled = self.shards().is_some_and(|it| it.census.is_settled);
             if is_settled && shift.restarts.is_empty() && shift.trouble.is_none() {
-                // Only the exits of those that have left are still to come.
+                // Only the exits of the drained servers are still to come.
                 return (self.are_servers_settled() || self.now >= deadline).then_some(Ok(()));
             }
             let grace = self.groups[Self::SERVERS].spec.stop_grace;
@@ -124,7 +124,7 @@ impl Planner {
         is_over.then(|| Err(shift.trouble.take().unwrap_or_default()))
     }
 
-    /// Those whose turn it is, each as an instance and its launch.
+    /// The evicted servers that are due for a handover, each as its instance and its launch.
     pub(super) fn take_evicted(&mut self) -> Vec<(usize, u64)> {
         if !self.is_ready() || self.group(SERVERS).is_none() {
             return Vec::new();
@@ -152,7 +152,7 @@ impl Planner {
         if shift.restarts.is_empty() || shift.trouble.is_some() {
             return;
         }
-        // A node that is drained loses all its servers at once, and each has the same grace.
+        // A drained node evicts all its servers at once, each with the same grace period.
         let mut evicted = self.take_evicted();
         evicted.retain(|it| it.0 < shift.to as usize && !shift.restarts.contains(it));
         shift.restarts.extend(evicted);
@@ -167,7 +167,7 @@ impl Planner {
         shift.restarts.make_contiguous().sort_by_key(urgency);
         let next = shift.restarts.front().and_then(|&(id, _)| instances[id].life_mut());
         next.into_iter().for_each(|life| life.leaves = true);
-        // Where no node has room for a spare, the others make room.
+        // If no node has room for a spare, drop it, and the other servers take the shards.
         let is_refused = |it: &Instance| match it.requested {
             Some(since) if is_urgent && now >= since + SPARE_LIMIT => true,
             _ => matches!(it.phase, Phase::Unplaced(Search { why: Some(_), .. })),

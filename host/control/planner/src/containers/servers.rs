@@ -12,7 +12,7 @@ use super::group::Group;
 use super::instance::{Instance, LiveLaunch};
 use super::{Action, Ending, Planner, Task};
 
-/// What the fleet has made of a view.
+/// The fleet's result for one view of the servers: its census, and the servers that hold shards.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shards {
     pub view: View,
@@ -21,7 +21,7 @@ pub struct Shards {
 }
 
 impl Planner {
-    /// The servers' place in `groups`.
+    /// The index of the servers' group in `groups`.
     pub(super) const SERVERS: usize = 0;
 
     fn servers(&self) -> impl Iterator<Item = (ContainerId, &Instance)> {
@@ -47,12 +47,12 @@ impl Planner {
         }
     }
 
-    /// Whether the servers have their shards, and these still matter.
+    /// Whether the servers have their shards, and the job still needs them to train or to save.
     pub fn is_serving(&self) -> bool {
         self.is_ready() && self.save != Task::Done && !self.force && !self.is_broken()
     }
 
-    /// `None` until the fleet has seen the servers as they are now.
+    /// The fleet's last result, or `None` until the fleet has seen the servers as they are now.
     pub(super) fn shards(&self) -> Option<&Shards> {
         self.shards.as_ref().filter(|it| self.is_ready() && it.view == self.view())
     }
@@ -67,13 +67,13 @@ impl Planner {
         self.servers().find(|(_, instance)| instance.launch == id.0).map(|(id, _)| id)
     }
 
-    /// Such as "servers/1 was killed".
+    /// How a server ended, such as "servers/1 was killed".
     pub fn fate(&self, id: ServerId) -> Option<String> {
         let id = self.server(id)?;
         Some(format!("{id} {}", self.instance(&id)?.last.as_ref()?.how))
     }
 
-    /// Those that a new roster begins with.
+    /// The trainers that a new roster begins with.
     pub fn trainers(&self, job: &Job) -> Vec<TrainerId> {
         job.trainers(|group| self.size(&group.name).unwrap_or(0)).collect()
     }
@@ -90,7 +90,7 @@ impl Planner {
         }
     }
 
-    /// Whether a container still lives that is killed for the job to go back.
+    /// Whether any container that is being killed for a rewind still lives.
     pub fn is_rewinding(&self) -> bool {
         let mut lives = self.groups.iter().flat_map(|it| &it.instances).filter_map(Instance::life);
         lives.any(|life| life.rewinds)

@@ -1,4 +1,4 @@
-//! What a planner leaves to its successor. The types that it names are part of the stored format.
+//! Stores and restores the planner. The types that this file names are part of the stored format.
 //!
 //! A successor cannot know which of the last actions were carried out. So it repeats all that may
 //! be unfinished, and the executor makes each of them safe to repeat.
@@ -28,7 +28,7 @@ struct Progress {
 #[derive(Serialize, Deserialize)]
 struct GroupProgress {
     size: u32,
-    /// Those that are being scaled away included.
+    /// The number of instances, including those that are being scaled away.
     instances: usize,
     started: bool,
     timed_out: bool,
@@ -39,7 +39,7 @@ struct GroupProgress {
 }
 
 impl Planner {
-    /// Only right after a plan, whose actions are not among these records.
+    /// Stores the planner's state. Call it only right after a plan, since actions are not stored.
     pub fn store(&self, records: &mut Records) -> Result<()> {
         assert!(self.actions.is_empty());
         let progress = Progress {
@@ -76,7 +76,7 @@ impl Planner {
     }
 
     pub fn restore(job: &Job, shards: u32, nodes: Vec<Node>, records: &Records) -> Result<Self> {
-        // These take whatever runs on them, until the cluster tells how they are now.
+        // Restored nodes have no capacity limits until the cluster reports their current state.
         let known = records.get::<Option<Vec<String>>>("nodes")?;
         let known = known
             .map(|names| names.into_iter().map(|name| Node { name, ..Node::default() }).collect());
@@ -127,7 +127,7 @@ impl Planner {
         Ok(())
     }
 
-    /// Whether it will answer this command.
+    /// Whether the planner will answer the command with this ticket.
     pub fn has_ticket(&self, ticket: Ticket) -> bool {
         self.changes.has(ticket) || self.mail.0.contains_key(&ticket)
     }
