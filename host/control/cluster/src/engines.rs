@@ -15,7 +15,7 @@ use crate::local::site::LocalSite;
 use crate::site::Result;
 use crate::{Cluster, Launcher, Local, NewRun, Site};
 
-/// For a master that listens at `address`.
+/// Opens the job's cluster for a master that listens at `address`.
 pub async fn open_cluster(dir: &JobDir, job: &Job, address: &str) -> io::Result<Box<dyn Cluster>> {
     Ok(match job.kubernetes {
         Some(_) => Box::new(Kubernetes::open(dir, job, address).await?),
@@ -23,10 +23,10 @@ pub async fn open_cluster(dir: &JobDir, job: &Job, address: &str) -> io::Result<
     })
 }
 
-/// A job that has left its cluster is like any finished job.
+/// Opens the job where it runs. One that has left Kubernetes is opened as a finished local job.
 pub async fn open_site(dir: &JobDir) -> Result<Box<dyn Site>> {
-    // This waits out a `sateen run` that is setting the job up. Without the lock, the worst case is a
-    // starting job shown as one without a master.
+    // Waits for any `sateen run` that is setting the job up. If locking fails, the worst case is
+    // that a starting job is shown without a master.
     if let Ok(lock) = File::open(dir.lock_file())
         && !dir.deployment_file().exists()
     {
@@ -38,7 +38,7 @@ pub async fn open_site(dir: &JobDir) -> Result<Box<dyn Site>> {
     })
 }
 
-/// Takes the job's lock for a new run, unless the last one is still there.
+/// Takes the job's lock for a new run. Fails if the previous run is still going.
 pub async fn lock_for_new_run(dir: &JobDir, warn: &dyn Fn(String)) -> Result<File> {
     let running = |how: &str| {
         let name = dir.name();
@@ -62,7 +62,7 @@ pub async fn lock_for_new_run(dir: &JobDir, warn: &dyn Fn(String)) -> Result<Fil
     }
 }
 
-/// Checks that the cluster will take the run. The last run's state stays as it is.
+/// Checks that the cluster will accept the run, without touching the previous run's state.
 pub async fn open_launcher(run: &NewRun<'_>) -> Result<Box<dyn Launcher>> {
     Ok(match run.file.job.kubernetes {
         Some(_) => Box::new(KubernetesLauncher::prepare(run).await?),
@@ -75,14 +75,14 @@ pub fn is_distant(job: &Job, path: &Path) -> bool {
     job.kubernetes.is_some() && path.starts_with(VOLUME)
 }
 
-/// What the job's cluster allows, but can hardly be meant.
+/// A warning about cluster settings that are allowed, but probably a mistake.
 pub fn warning(job: &Job) -> Option<String> {
     let fragile =
         "without `cluster.volume`, the job and its checkpoints are lost with the master's pod";
     job.kubernetes.as_ref()?.volume.is_none().then(|| fragile.into())
 }
 
-/// What starting the job would create in its cluster.
+/// The manifests that starting the job would create in its cluster.
 pub fn preview(job: &Job) -> Result<serde_json::Value> {
     let only = r#"only a job with `cluster.kind = "kubernetes"` has manifests; `sateen check` validates any"#;
     job.kubernetes.as_ref().map(|_| kubernetes::preview(job)).ok_or_else(|| Error::bad_input(only))

@@ -1,5 +1,5 @@
-//! Containers as pods. The master creates one for each launch, watches it through the API server, and
-//! talks to its first process, the [`agent`].
+//! Containers as pods. The master creates a pod for each launch, watches it through the API server,
+//! and talks to its first process, the [`agent`].
 
 pub(crate) mod agent;
 mod api;
@@ -45,16 +45,16 @@ pub(crate) use manifests::preview;
 use nodes::KubeNode;
 use pods::Pod;
 
-/// For the first list of the pods and of the nodes.
+/// The time limit for the first listing of the pods and nodes.
 const LIST_LIMIT: Duration = Duration::from_secs(30);
-/// `status` would rather leave a figure out than wait for it.
+/// The time limit for a pod's usage: `status` would rather leave a figure out than wait for it.
 const USAGE_LIMIT: Duration = Duration::from_secs(2);
-/// For each container to have a new plugin or secret.
+/// The time limit for every container to receive a new plugin or secret.
 const SPREAD_LIMIT: Duration = Duration::from_secs(60);
-/// So that a burst of changes to pods shares one look at the nodes.
+/// A debounce, so that a burst of changes to pods recomputes the nodes' offers only once.
 const OFFER_PAUSE: Duration = Duration::from_millis(200);
-/// After a group's last refusal by the scheduler, it is offered none of the nodes that have refused it for
-/// this long. So it tries each in turn, however many there are.
+/// For this long after the scheduler last refused a group, the group is offered no node that has
+/// refused it. So it tries each node in turn, however many there are.
 const BARRED_FOR: Duration = Duration::from_secs(30);
 
 pub(crate) struct Kubernetes {
@@ -63,18 +63,18 @@ pub(crate) struct Kubernetes {
     job: Job,
     deployment: Deployment,
     credentials: Credentials,
-    /// The master's own address, and its shim.
+    /// The master's own address. `local` reaches the master's own shim.
     address: String,
     local: Local,
-    /// All of the namespace, since they all take room.
+    /// All pods of the namespace, since they all use the nodes' resources.
     pods: Rc<Cache<Pod>>,
     machines: Rc<Cache<KubeNode>>,
-    /// By node and group: what the scheduler has said, and when.
+    /// The scheduler's reason for a refusal, and its time, by node and group.
     refusals: RefCell<BTreeMap<(String, String), (String, Instant)>>,
     launches: RefCell<BTreeMap<LaunchId, Rc<Channel>>>,
     /// Counts the changes to secrets and plugins.
     revision: watch::Sender<u64>,
-    /// A container has caught up with those, or has ended.
+    /// Notified when a container has caught up with `revision`, or has ended.
     caught_up: Notify,
 }
 
@@ -83,14 +83,14 @@ pub(crate) struct Kubernetes {
 struct Channel {
     signal: watch::Sender<Option<Signal>>,
     link: RefCell<Option<AgentLink>>,
-    /// The folder that it was last lent.
+    /// The folder that was last lent to the container.
     loan: RefCell<Option<PathBuf>>,
-    /// The revision that it has. `None` while it cannot have been started.
+    /// The revision of secrets and plugins that the pod has. `None` until the pod is seen running.
     revision: std::cell::Cell<Option<u64>>,
 }
 
 impl Kubernetes {
-    /// For a master in its pod, which listens at `address`.
+    /// Opens the cluster from the pod of a master that listens at `address`.
     pub(crate) async fn open(dir: &JobDir, job: &Job, address: &str) -> io::Result<Self> {
         let deployment: Deployment = read_versioned(&dir.deployment_file())?;
         let api = Api::in_cluster(&deployment.namespace).map_err(io::Error::other)?;
@@ -135,7 +135,7 @@ impl Kubernetes {
         self.launches.borrow_mut().entry(which.clone()).or_default().clone()
     }
 
-    /// `None` if the container sees the master's own `folder`.
+    /// The link to a launch's agent, or `None` if its container shares `folder` with the master.
     fn link_for(&self, which: &LaunchId, folder: &Path) -> Result<Option<AgentLink>, CallError> {
         let is_on_volume = folder.starts_with(VOLUME) && !folder.starts_with(layout::STATE);
         if self.deployment.shares_volume && is_on_volume {
@@ -213,7 +213,7 @@ impl Cluster for Kubernetes {
         all
     }
 
-    /// Memory is the kubelet's matter.
+    /// Watches only the nodes, since the kubelet enforces memory limits.
     async fn patrol(&self, tell: &dyn Fn(Vec<Offer>)) {
         launch::delete_leftovers(self);
         let mut told = Vec::new();
@@ -281,7 +281,7 @@ impl Cluster for Kubernetes {
 
     async fn lend(&self, to: &LaunchId, folder: &Path, files: &[PathBuf]) -> Result<(), CallError> {
         let Some(link) = self.link_for(to, folder)? else { return Ok(()) };
-        // A loan that was broken off has left its files. A server has one at a time.
+        // An interrupted loan leaves its files behind. A server has only one loan at a time.
         let earlier =
             self.launches.borrow().get(to).and_then(|it| it.loan.replace(Some(folder.into())));
         if let Some(earlier) = earlier {

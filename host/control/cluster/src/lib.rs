@@ -1,5 +1,5 @@
-//! Where a job runs: on this machine, or on Kubernetes. A master sees either as a [`Cluster`], and the
-//! user's commands as a [`Launcher`] and then a [`Site`].
+//! Where a job runs: on this machine, or on Kubernetes. A master sees either as a [`Cluster`], and
+//! the user's commands see it as a [`Launcher`] and then a [`Site`].
 
 mod engines;
 mod kubernetes;
@@ -29,14 +29,13 @@ pub use stage::stage;
 
 /// Where containers run.
 ///
-/// The methods that do nothing by default are for containers that do not share the master's files.
+/// The methods that do nothing by default are for containers that cannot see the master's files.
 #[async_trait(?Send)]
 pub trait Cluster {
     /// The cluster's nodes, given those that the job file names.
     fn nodes(&self, named: &[Node]) -> Vec<Offer>;
 
-    /// Runs a container, and returns once no process of it is left. It does not depend on the
-    /// caller's life.
+    /// Runs a container, and returns once none of its processes is left. It outlives the caller.
     ///
     /// A launch happens once, whoever asks and however often, and never after a later one. So this
     /// also adopts a container, whether it still runs or has ended.
@@ -48,13 +47,13 @@ pub trait Cluster {
         tell: &dyn Fn(Progress),
     ) -> Exit;
 
-    /// Does nothing to a launch that has ended, or has had this signal.
+    /// Signals a launch. Does nothing if the launch has ended, or has already had this signal.
     fn signal(&self, which: &LaunchId, signal: Signal);
 
     /// What each running container uses now, the master's included.
     async fn usage(&self) -> BTreeMap<ContainerId, Usage>;
 
-    /// Holds containers to their memory, and tells when the nodes change, until the future is dropped.
+    /// Enforces memory limits, and calls `tell` when the nodes change, until the future is dropped.
     async fn patrol(&self, tell: &dyn Fn(Vec<Offer>));
 
     /// The node that the master runs on, unless that is the user's machine.
@@ -67,18 +66,17 @@ pub trait Cluster {
         Ok(())
     }
 
-    /// Keeps a secret for a master that has lost its files. `None` removes it.
+    /// Backs a secret up, for a later master that has lost its files. `None` removes the secret.
     async fn keep_secret(&self, _name: &str, _value: Option<&[u8]>) -> io::Result<()> {
         Ok(())
     }
 
-    /// Returns when the containers, or those of one group, have the job's secrets and plugins as they
-    /// are now.
+    /// Returns once all containers, or those of one group, have the current secrets and plugins.
     async fn spread(&self, _group: Option<&str>) -> io::Result<()> {
         Ok(())
     }
 
-    /// Returns when a container has `folder`, with these of the files in it.
+    /// Makes the master's `folder` available to a container, with the given `files` in it.
     async fn lend(
         &self,
         _to: &LaunchId,
@@ -94,14 +92,14 @@ pub trait Cluster {
     }
 }
 
-/// What becomes of a launch before its end. Each may be told again.
+/// What happens to a launch before its end. Each may be reported more than once.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Progress {
-    /// Why it does not run yet. From now on a signal ends it all the same.
+    /// The container does not run yet, for this reason. From here on, a signal still ends it.
     Held(String),
-    /// With its process id.
+    /// The container runs, with this process id.
     Started(u32),
-    /// Someone else has asked it to end, and will kill it after a while.
+    /// Someone else has asked the container to end, and will kill it after a while.
     Evicted,
 }
 
@@ -109,23 +107,23 @@ pub enum Progress {
 pub struct Launch {
     pub command: Vec<String>,
     pub folder: PathBuf,
-    /// Added to the launcher's own environment.
+    /// Variables to add to the launcher's own environment.
     pub env: BTreeMap<String, String>,
-    /// Taken out of the launcher's own environment.
+    /// Variables to remove from the launcher's own environment.
     pub unset: Vec<String>,
-    /// Put at the front of the `PATH`.
+    /// A folder to put at the front of the `PATH`.
     pub bin: PathBuf,
-    /// Whether processes that have left its process group live on after it, as the containers that
-    /// a master launched must.
+    /// Whether processes that have left the container's process group outlive the container, as
+    /// those that a master launched must.
     pub spare_daemons: bool,
-    /// For a master: it is started again when it fails, or calls [`Local::beat`] no more for this long.
+    /// A master is restarted when it fails, or has not called [`Local::beat`] for this long.
     pub revive: Option<Duration>,
-    /// In bytes, for all its processes together.
+    /// The limit in bytes, for all of the container's processes together.
     pub memory_limit: Option<u64>,
     /// A folder that [`stage`] has filled, and where the container gets a fresh copy of it.
     pub files: Option<(PathBuf, PathBuf)>,
     pub logs: Rotation,
-    /// A file of texts that its log must not show.
+    /// A file of secret values to redact from the container's log.
     pub hidden: PathBuf,
 }
 

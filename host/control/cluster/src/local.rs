@@ -45,12 +45,12 @@ pub use shim::{SHIM_COMMAND, run_shim};
 use usage::ProcessTree;
 
 const NODE: &str = "local";
-/// The least time between two looks at containers' memory.
+/// The least time between two checks of the containers' memory.
 const PATROL: Duration = Duration::from_millis(100);
-/// With many processes a look is slow, and the pause after it is this many times as long, up to a
-/// second.
+/// With many processes a check is slow, so the pause after it is this many times its duration, up
+/// to a second.
 const PATROL_REST: u32 = 20;
-/// Nothing tells when a process without a shim ends.
+/// The interval for polling a process without a shim, since nothing reports its end.
 const ORPHAN_POLL: Duration = Duration::from_millis(20);
 /// A process that SIGKILL has not ended by then is stuck in the kernel, or is another user's.
 const ORPHAN_LIMIT: Duration = Duration::from_secs(10);
@@ -60,9 +60,9 @@ pub struct Local {
     root: PathBuf,
     /// This binary, which runs the shims.
     sateen: PathBuf,
-    /// Those that this process launched, and so has to reap.
+    /// The shims that this process launched, and so has to reap.
     shims: RefCell<BTreeMap<LaunchId, Child>>,
-    /// The first process and the memory limit of each of those that has one.
+    /// The first process and the memory limit of each launch that has a limit.
     limits: RefCell<BTreeMap<LaunchId, (Process, u64)>>,
     limited: Notify,
 }
@@ -78,7 +78,7 @@ impl Local {
 
     fn order(&self, which: &LaunchId, order: Order) {
         if let Some(mut control) = self.files(&which.id).open_control(which.launch) {
-            // It fails only if the shim has just ended.
+            // The write fails only if the shim has just ended.
             let _ = control.write_all(&[order as u8]);
             if order != Order::Beat {
                 self.wake_shim(&which.id);
@@ -86,7 +86,7 @@ impl Local {
         }
     }
 
-    /// A shim that was paused would neither pass an order on nor tell of its container's end.
+    /// Sends SIGCONT to a shim, which while paused would neither relay orders nor report an exit.
     pub fn wake_shim(&self, id: &ContainerId) {
         let state = self.files(id).state();
         if let Some(shim) = state.shim.filter(|_| state.boot == process::boot()) {
@@ -94,12 +94,12 @@ impl Local {
         }
     }
 
-    /// A master's sign of life, for its shim.
+    /// Sends a master's heartbeat to its shim.
     pub fn beat(&self, which: &LaunchId) {
         self.order(which, Order::Beat);
     }
 
-    /// Its number is 0 if there was none.
+    /// The container's latest launch, whose number is 0 if there was none.
     pub fn latest(&self, id: &ContainerId) -> LaunchId {
         LaunchId { id: id.clone(), launch: self.files(id).state().launch }
     }
@@ -115,7 +115,7 @@ impl Local {
         files.open_control(state.launch).is_some() || state.process().is_some()
     }
 
-    /// Returns when neither does. Unlike [`Self::wait`], it kills nothing.
+    /// Returns once [`Self::is_alive`] is false. Unlike [`Self::wait`], it kills nothing.
     pub async fn outlive(&self, id: &ContainerId) {
         if let Some(control) = self.files(id).open_control(self.latest(id).launch) {
             closed(control).await;
@@ -137,12 +137,12 @@ impl Local {
         files::list(&self.root).into_iter().filter(runs).map(|id| self.latest(&id)).collect()
     }
 
-    /// `None` until the container has ended, and if its shim was killed.
+    /// The container's exit. `None` until it has ended, and also if its shim was killed.
     pub fn exit(&self, id: &ContainerId) -> Option<Exit> {
         self.files(id).state().exit
     }
 
-    /// The first half of [`Cluster::run`]. Returns the process id.
+    /// The first half of [`Cluster::run`]: starts the container, and returns its process id.
     pub async fn launch(&self, which: &LaunchId, launch: &Launch) -> io::Result<u32> {
         let files = self.files(&which.id);
         let first = || Some(files.state()).filter(|it| it.launch == which.launch)?.process;
@@ -162,7 +162,7 @@ impl Local {
         Ok(first.pid)
     }
 
-    /// The second half.
+    /// The second half of [`Cluster::run`]: waits for the exit, and kills any orphaned processes.
     pub async fn wait(&self, which: &LaunchId) -> Exit {
         let files = self.files(&which.id);
         if let Some(control) = files.open_control(which.launch) {
@@ -177,7 +177,7 @@ impl Local {
         if state.launch != which.launch {
             return Exit::Lost;
         }
-        // Again and again, since they can fork meanwhile.
+        // Kills in a loop, since the orphans can fork meanwhile.
         while let orphans @ [_, ..] = &state.orphans()[..]
             && since.elapsed() < ORPHAN_LIMIT
         {
@@ -202,7 +202,7 @@ impl Local {
             .stderr(Stdio::null())
             .spawn()
             .map_err(at_path(&self.sateen))?;
-        // A shim that has died meanwhile shows in its files.
+        // Errors are ignored, since the container's files show whether the shim has died.
         if let Some(mut input) = shim.stdin.take() {
             let _ = input.write_all(&orders).await;
         }
@@ -217,7 +217,7 @@ impl Local {
 
 #[async_trait(?Send)]
 impl Cluster for Local {
-    /// Named nodes are shares of this machine. Without any, it is one that never lacks CPUs.
+    /// Named nodes are shares of this machine. By default it is one node with unlimited CPUs.
     fn nodes(&self, named: &[Node]) -> Vec<Offer> {
         let memory = Some(sateen_machine::memory::physical_memory());
         let whole = Node { name: NODE.into(), rack: NODE.into(), memory, ..Node::default() };

@@ -15,12 +15,12 @@ use sateen_status::Status;
 use sateen_wire::{CallError, MasterStub};
 
 pub(crate) type Result<T = ()> = std::result::Result<T, Error>;
-/// Has the master that leads carry out a command, and gives its answer.
+/// Sends a command to the leading master, and returns its answer.
 pub type ToMaster<'a> = dyn Fn(Command) -> LocalBoxFuture<'a, Result<String>> + 'a;
-/// Checks a job against a folder of checkpoints. It gives the run that resumes, and notes for the user.
+/// Checks a job against a checkpoint folder. Returns the job to resume, and notes for the user.
 pub type ResumeCheck<'a> = dyn Fn(&Path) -> Result<(StoredJob, Vec<String>)> + 'a;
 
-/// A job, running or finished, from outside.
+/// A running or finished job, as the user's commands see it.
 #[async_trait(?Send)]
 pub trait Site {
     /// Whether the job has a master, or will have one again.
@@ -29,36 +29,36 @@ pub trait Site {
     /// Returns when no master is left.
     async fn ended(&self) -> Result;
 
-    /// Connects to the master that leads, and waits while there is hope of one.
+    /// Connects to the leading master, and keeps waiting while one may still appear.
     async fn connect(&self) -> std::result::Result<MasterStub, CallError>;
 
-    /// The master's answer, or else the last status that was recorded, brought up to date.
+    /// The master's live status, or else the last recorded status, brought up to date.
     async fn status(&self) -> Result<Status>;
 
-    /// Brings the events, the history and the logs that are `wanted` to the user's folder of the job.
+    /// Copies the events, the history and the `wanted` logs to the job's folder on this machine.
     /// Returns whether more may come.
     async fn refresh(&self, _wanted: &dyn for<'a> Fn(&'a ContainerId) -> bool) -> Result<bool> {
         self.goes_on().await
     }
 
-    /// Passes a command on, and carries the files that it names.
+    /// Passes a command to the master, and transfers the files that it names.
     async fn command<'a>(&self, command: Command, to_master: &ToMaster<'a>) -> Result<String>;
 
-    /// Where all masters have died, starts one and has it `stop` the job in order, so that the model is
-    /// saved. It fails if servers are left with the model.
+    /// If all masters have died, starts one and has it `stop` the job in order, so that the model
+    /// is saved. Fails if servers are left running with the unsaved model.
     async fn rescue(&self, _stop: LocalBoxFuture<'_, Result>) -> Result {
         Ok(())
     }
 
-    /// For masters that do not stop by force when they are asked to.
+    /// Kills the masters, when they do not obey a request to stop by force.
     async fn kill_masters(&self) {}
 
-    /// Takes what a job that has ended has left in its cluster.
+    /// Copies what an ended job has left in its cluster, and removes the job from there.
     async fn collect(&self, _warn: &dyn Fn(String)) -> Result {
         Ok(())
     }
 
-    /// Ends and removes whatever no master did. With `force`, nothing gets time to stop.
+    /// Ends and removes whatever the masters left behind. With `force`, there is no grace period.
     async fn clear(&self, force: bool, warn: &dyn Fn(String)) -> Result;
 }
 
@@ -69,25 +69,25 @@ pub struct NewRun<'a> {
     pub dir: &'a JobDir,
     /// A folder with the groups' files, which the launcher takes.
     pub incoming: &'a Path,
-    /// That of all processes, and the master's.
+    /// The token that all of the job's processes share, and the master's own token.
     pub tokens: &'a [Token; 2],
     pub secrets: &'a [(String, Vec<u8>)],
-    /// A checkpoint that only the cluster has, and so could not be checked yet.
+    /// A checkpoint that only the cluster has, and the check to run once it can be read.
     pub distant_resume: Option<(&'a Path, &'a ResumeCheck<'a>)>,
     pub warn: &'a dyn Fn(String),
 }
 
-/// Starts a run that its cluster is known to take.
+/// Starts a run that has passed its cluster's checks.
 #[async_trait(?Send)]
 pub trait Launcher {
-    /// Adds to the run's new folder, and returns the nodes that are known so far.
+    /// Adds the engine's own files to the run's new folder, and returns the nodes known so far.
     fn furnish(&self, run: &NewRun<'_>) -> io::Result<Vec<Node>>;
 
-    /// Returns once the master answers. The job's `lock` is dropped as soon as others can reach the job.
+    /// Returns once the master answers. Drops the job's `lock` as soon as others can reach the job.
     async fn start(self: Box<Self>, run: &NewRun<'_>, lock: File) -> Result<Box<dyn Site>>;
 }
 
-/// What to say of a job that goes on, where no master answers.
+/// The message for a job that is still going, but has no master that answers.
 pub fn absence(dir: &JobDir) -> String {
     match dir.stored_job().ok().and_then(|stored| stored.job.coordination.zookeeper) {
         Some(ensemble) => {

@@ -12,14 +12,14 @@ use flate2::read::MultiGzDecoder;
 use sateen_machine::{at_path, remove_folder};
 use tar::EntryType;
 
-/// For what one item of `files` unpacks to.
+/// The limits on what one item of `files` unpacks to.
 const MAX_BYTES: u64 = 16 << 30;
 const MAX_ENTRIES: u64 = 500_000;
 const MAX_LINK_BYTES: u64 = 4096;
-/// Before a tar entry's content. They are read into memory, and compress to almost nothing.
+/// The limit on a tar entry's headers, which are read into memory, and compress to almost nothing.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
-/// Puts a file or a folder in `folder`, or unpacks an archive there. It replaces nothing.
+/// Copies a file or a folder into `folder`, or unpacks an archive there. Overwrites nothing.
 pub fn stage(source: &Path, folder: &Path) -> io::Result<()> {
     let mut target = Target { root: folder, bytes: MAX_BYTES, entries: MAX_ENTRIES };
     let mut stage = || {
@@ -45,8 +45,8 @@ pub fn stage(source: &Path, folder: &Path) -> io::Result<()> {
     stage().map_err(at_path(source))
 }
 
-/// Writes an archive from which [`stage`] restores `names` of `folder`, without the paths that are
-/// `left_out`. It fails once they hold more than `most` bytes.
+/// Writes an archive from which [`stage`] restores the `names` in `folder`, without the paths that
+/// are `left_out`. Fails if the files hold more than `most` bytes.
 pub(crate) fn pack(
     folder: &Path,
     names: &[PathBuf],
@@ -86,7 +86,7 @@ pub(crate) fn pack(
     builder.finish().map_err(at_path(archive))
 }
 
-/// Makes `own` a copy of `staged`, which need not exist, whatever an earlier launch left there.
+/// Replaces whatever an earlier launch left in `own` with a copy of `staged`, which need not exist.
 pub(crate) fn copy_afresh(staged: &Path, own: &Path) -> io::Result<()> {
     let copy_all = || {
         remove_folder(own)?;
@@ -115,7 +115,7 @@ fn copy(source: &Path, name: &Path, target: &mut Target<'_>) -> io::Result<()> {
     }
 }
 
-/// A tar archive, with the bytes that the header which is being read can still have.
+/// A tar archive's reader, and how many more bytes the header that is being read may have.
 struct Rationed<'a, R>(R, &'a Cell<Option<u64>>);
 
 impl<R: Read> Read for Rationed<'_, R> {
@@ -156,7 +156,7 @@ fn untar(archive: impl Read, target: &mut Target<'_>) -> io::Result<()> {
         };
         target.add(&name, entry)?;
     }
-    // A checksum comes after the last entry.
+    // Reads on to the end, since a checksum comes after the last entry.
     io::copy(&mut archive.into_inner().take(MAX_BYTES), &mut io::sink()).map(drop)
 }
 
@@ -180,14 +180,14 @@ fn unzip(archive: BufReader<File>, target: &mut Target<'_>) -> io::Result<()> {
 
 enum Entry<R> {
     Folder,
-    /// With its mode, and the size that it claims.
+    /// A file's content, its mode, and the size that it claims.
     File(R, u32, u64),
     Symlink(PathBuf),
     HardLink(PathBuf),
     Special,
 }
 
-/// A folder that nothing can be written outside of, and the room that is left in it.
+/// A destination folder, outside which nothing can be written, and its remaining quota.
 struct Target<'a> {
     root: &'a Path,
     bytes: u64,
@@ -195,8 +195,8 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// The path of `name`, with the folders above it made. A link can point anywhere, so no path
-    /// may lead through one.
+    /// Returns the path of `name`, and creates its parent folders. A link can point anywhere, so no
+    /// path may lead through one.
     fn resolve(&self, name: &Path) -> io::Result<PathBuf> {
         let mut path = self.root.to_owned();
         for part in name.components().filter(|part| *part != Component::CurDir) {

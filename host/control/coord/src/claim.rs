@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use crate::Result;
 use crate::lease::Term;
 
-/// A holder whose session is in doubt is told of no renewal, so it looks this often.
+/// The interval for polling a session that is in doubt, since nothing tells a holder of a renewal.
 const DOUBT_POLL: Duration = Duration::from_millis(50);
 
 /// Proof of one tenure of a lock or a leadership.
@@ -22,13 +22,13 @@ pub struct Fence {
 }
 
 impl Fence {
-    /// Higher than that of every earlier holder. Pass it to whatever the holder writes to, which
-    /// should refuse a number below the highest that it has seen.
+    /// The fencing token, which is higher than every earlier holder's. Pass it to whatever the
+    /// holder writes to, which should refuse a number below the highest that it has seen.
     pub fn number(&self) -> u64 {
         self.number
     }
 
-    /// Makes a commit to the store fail once this tenure is over.
+    /// An operation that makes a commit to the store fail once this tenure is over.
     pub fn check(&self) -> Op {
         Op::check(&self.path, None)
     }
@@ -39,7 +39,7 @@ pub(crate) enum Rank {
     Entering,
     Behind,
     First(Fence, Term),
-    /// A lock that was lost, or a client that has failed.
+    /// The lock was lost, or the client has failed.
     Over(StoreError),
 }
 
@@ -48,12 +48,12 @@ pub(crate) enum Rank {
 pub struct Claim {
     pub(crate) rank: watch::Receiver<Rank>,
     pub(crate) wanted: watch::Sender<()>,
-    /// Whether it has given out a fence. It is used only under the lock of `rank`.
+    /// Whether this claim has given out a fence. Used only under the lock of `rank`.
     pub(crate) has_held: Arc<AtomicBool>,
 }
 
 impl Claim {
-    /// `None` unless it is certain that nobody else holds.
+    /// The fence, if it is certain that nobody else holds the lock or the leadership.
     pub fn fence(&self) -> Option<Fence> {
         match &*self.rank.borrow() {
             Rank::First(fence, term) if term.is_running() => Some(self.hold(fence)),
@@ -66,7 +66,7 @@ impl Claim {
         fence.clone()
     }
 
-    /// Returns once it is known where in the queue it stands.
+    /// Returns once this claim's position in the queue is known.
     pub async fn entered(&self) -> Result<()> {
         let mut rank = self.rank.clone();
         match rank.wait_for(|it| !matches!(it, Rank::Entering)).await.as_deref() {
@@ -76,7 +76,7 @@ impl Claim {
         }
     }
 
-    /// Returns once it holds.
+    /// Returns once this claim holds the lock or the leadership.
     pub async fn won(&self) -> Result<Fence> {
         let mut rank = self.rank.clone();
         loop {
@@ -98,7 +98,7 @@ impl Claim {
         drop(self.rank.clone().wait_for(is_over).await);
     }
 
-    /// Returns once the next in the queue can go on.
+    /// Leaves the queue, and returns once the next claim in it can go on.
     pub async fn leave(self) {
         let Self { mut rank, wanted, .. } = self;
         drop(wanted);

@@ -18,23 +18,23 @@ use crate::claim::Claim;
 use crate::lease::{Lease, PAUSE, is_known};
 use crate::{Backend, Result, Seen};
 
-/// Announcements, candidacies and locks of one client. Each keeps a call waiting.
+/// The most announcements, candidacies and locks of one client. Each keeps one call waiting.
 const MAX_HELD: usize = 128;
 
-/// Reads wait for the store to be reached, and are repeated until they are answered. The caller
-/// limits that.
+/// A client of the store. Reads wait for the store to be reached, and are retried until they are
+/// answered, so the caller must set a time limit.
 pub struct Client {
     pub(crate) owner: LaunchId,
     /// The locks that each thread holds or waits for.
     pub(crate) locks: RefCell<HashMap<(String, ThreadId), Weak<Claim>>>,
     pub(crate) room: Arc<Semaphore>,
-    /// `None` between sessions. An error is final.
+    /// The current session's lease, or `None` between sessions. An error is final.
     current: watch::Sender<Option<Result<Rc<Lease>>>>,
     trouble: RefCell<Option<String>>,
 }
 
 impl Client {
-    /// Opens its first session in the background. The entries of its recipes name `owner`.
+    /// Starts a client, whose session opens in the background. Its recipes' entries name `owner`.
     pub fn start(backend: impl Backend, owner: LaunchId) -> Rc<Self> {
         let room = Arc::new(Semaphore::new(MAX_HELD));
         let client = Rc::new(Self {
@@ -79,12 +79,12 @@ impl Client {
         }
     }
 
-    /// Why there is no session, if there was an attempt.
+    /// Why the last attempt to open a session failed, if there is no session.
     pub fn trouble(&self) -> Option<String> {
         self.trouble.borrow().clone()
     }
 
-    /// Gives up all that it holds, and fails every call from now on with `why`.
+    /// Releases all that the client holds, and fails every later call with `why`.
     pub async fn close(&self, why: &str) {
         let closed = Some(Err(StoreError::Failed(why.into())));
         if let Some(Ok(lease)) = self.current.send_replace(closed) {
@@ -113,7 +113,7 @@ impl Client {
         })
     }
 
-    /// With `seen`, it first waits for a change since then.
+    /// Reads an entry. With `seen`, first waits until the entry has changed since that read.
     pub async fn read(
         &self,
         path: &str,
@@ -142,12 +142,12 @@ impl Client {
         Ok(self.look(path, Aspect::Data, None).await?.value)
     }
 
-    /// A missing entry has none.
+    /// The names of an entry's children. A missing entry has none.
     pub async fn children(&self, path: &str) -> Result<Vec<String>> {
         Ok(self.look(path, Aspect::Children, None).await?.into_children())
     }
 
-    /// Carries out all of `ops` or none, and returns the paths that it created. It is sent once.
+    /// Carries out all of `ops` or none, and returns the paths that it created. Never retries.
     pub async fn commit(&self, ops: &[Op]) -> Result<Vec<String>> {
         check_commit(ops)?;
         if ops.is_empty() {
@@ -155,7 +155,7 @@ impl Client {
         }
         loop {
             let lease = self.lease().await?;
-            // After a pause, it is better to learn of an expiry before the outcome is in doubt.
+            // After a pause, renews first, so that an expiry does not leave the commit in doubt.
             if lease.term.is_running() || lease.renew().await.is_ok() {
                 return lease.commit(ops).await;
             }
@@ -163,7 +163,7 @@ impl Client {
         }
     }
 
-    /// Deletes an entry of a recipe, and then its folder, unless others are in that.
+    /// Deletes a recipe's entry, and then its folder, unless that has other entries.
     pub async fn discard(&self, path: &str) -> Result<()> {
         for path in [path].into_iter().chain(split_path(path).map(|(folder, _)| folder)) {
             while !is_known(self.commit(&[Op::delete(path, None)]).await)? {}

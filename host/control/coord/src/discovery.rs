@@ -18,12 +18,12 @@ const READS_AT_ONCE: usize = 32;
 pub struct Endpoint {
     pub owner: LaunchId,
     pub address: String,
-    /// Of its entry, whose address never changes.
+    /// The name of the announcement's entry, whose address never changes.
     name: String,
 }
 
 impl Client {
-    /// Returns once others can discover it.
+    /// Announces `address` under `service`, and returns once others can discover it.
     pub async fn announce(self: &Rc<Self>, service: &str, address: &str) -> Result<Presence> {
         if !(1..=MAX_ADDRESS_BYTES).contains(&address.len()) || address.contains(char::is_control) {
             return Err(StoreError::Invalid(format!(
@@ -38,7 +38,7 @@ impl Client {
         self.children(SERVICES).await
     }
 
-    /// Sorted by their owners. With `seen`, it waits until they are others than those.
+    /// A service's endpoints, sorted by owner. With `seen`, waits until they differ from it.
     pub async fn discover(
         &self,
         service: &str,
@@ -54,7 +54,7 @@ impl Client {
         }
     }
 
-    /// As [`Self::discover`] without the wait. It reads no address that is `known`.
+    /// As [`Self::discover`], without waiting. Addresses that are `known` are not read again.
     pub async fn endpoints(&self, service: &str, known: &[Endpoint]) -> Result<Vec<Endpoint>> {
         Ok(self.list(service, known, None).await?.value)
     }

@@ -1,7 +1,7 @@
-//! Elections and locks. Both are a queue of ephemeral, sequential entries, whose first one holds.
+//! Elections and locks. Each is a queue of ephemeral, sequential entries, and the first one wins.
 //!
-//! Each in the queue watches only the one before it, so a release wakes one process. A holder's fencing
-//! number is the revision that created its entry, which is above that of every earlier holder.
+//! Each waiter watches only the entry before its own, so a release wakes one process. A holder's
+//! fencing number is the revision that created its entry, which is above every earlier holder's.
 
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,13 +25,13 @@ pub struct Leader {
 }
 
 impl Client {
-    /// Stands for election. After losing its place, it joins the end of the queue again.
+    /// Stands for election. A candidate that loses its place rejoins at the end of the queue.
     pub fn campaign(self: &Rc<Self>, election: &str) -> Result<Claim> {
         self.enter(folder(ELECTIONS, election)?, true)
     }
 
-    /// Joins the queue for a lock, or shares the place that `thread` has there. Once a lock that was
-    /// held is lost, it stays so for all who share it.
+    /// Joins the queue for a lock, or shares the claim that `thread` has on it already. Once a held
+    /// lock is lost, it stays lost for all who share the claim.
     pub fn lock(self: &Rc<Self>, name: &str, thread: ThreadId) -> Result<Arc<Claim>> {
         let (key, mut locks) = ((folder(LOCKS, name)?, thread), self.locks.borrow_mut());
         locks.retain(|_, claim| claim.strong_count() > 0);
@@ -43,13 +43,13 @@ impl Client {
         Ok(claim)
     }
 
-    /// The leader first, and then its successors.
+    /// An election's candidates: the leader first, and then its successors in order.
     pub async fn candidates(&self, election: &str) -> Result<Vec<LaunchId>> {
         let queue = in_order(self.children(&folder(ELECTIONS, election)?).await?);
         Ok(queue.iter().filter_map(|name| owner_of(name)).collect())
     }
 
-    /// With `seen`, it waits until the leader is another.
+    /// An election's leader. With `seen`, waits until the leader has changed.
     pub async fn leader(
         &self,
         election: &str,
@@ -86,7 +86,7 @@ impl Client {
                 error = place.keep(&client, again) => drop(place.rank.send_replace(Rank::Over(error))),
                 _ = is_wanted.changed() => {}
             }
-            // It fails only if the client is closed, which ends the entry too.
+            // This fails only if the client is closed, which removes the entry too.
             let _ = place.vacate(&client).await;
             drop(room);
         });
@@ -101,7 +101,7 @@ fn in_order(mut names: Vec<String>) -> Vec<String> {
 
 struct Place {
     folder: String,
-    /// Its entry's name, without the sequence number.
+    /// The name of this place's entry, without the sequence number.
     prefix: String,
     rank: watch::Sender<Rank>,
     has_held: Arc<AtomicBool>,
@@ -135,7 +135,7 @@ impl Place {
         }
     }
 
-    /// Returns when it has been first, and its entry is gone.
+    /// Waits in the queue, and returns once this place has been first and its entry is gone.
     async fn stand(&self, lease: &Lease) -> Result<()> {
         loop {
             let queue =

@@ -1,4 +1,4 @@
-//! The store that a master hosts, and the sessions of those who use it.
+//! The embedded store, which a master hosts, and its clients' sessions.
 
 mod disk;
 mod host;
@@ -18,14 +18,14 @@ use tokio::time::sleep;
 use crate::{Backend, Result, Session};
 pub use host::{Attachment, Host};
 
-/// A way to a host.
+/// A way to reach a [`Host`]: within this process, or over RPC.
 trait Route: 'static {
     type Service: StoreService;
 
     /// Waits for a connection that is not known to be broken.
     async fn connection(&self) -> Result<Rc<Self::Service>>;
 
-    /// A call on it was lost.
+    /// Drops a connection on which a call was lost.
     async fn forget(&self, _: &Rc<Self::Service>) {}
 }
 
@@ -37,7 +37,7 @@ impl Route for Rc<Attachment> {
     }
 }
 
-/// Follows the store from one master to the next.
+/// The route over RPC, which follows the store from one master to the next.
 struct Remote {
     dir: JobDir,
     stub: Mutex<Option<Rc<StoreStub>>>,
@@ -70,13 +70,13 @@ pub(crate) fn remote(dir: JobDir, timeout: Duration) -> impl Backend {
 }
 
 impl Host {
-    /// For the process that hosts it.
+    /// The backend for the process that hosts the store.
     pub fn backend(self: &Rc<Self>) -> impl Backend + use<> {
         Embedded { route: Rc::new(Rc::new(self.attach())), timeout: self.timeout, id: 0 }
     }
 }
 
-/// As a backend, its `id` is 0.
+/// Both the backend and a session of the embedded store. As the backend, its `id` is 0.
 struct Embedded<R> {
     route: Rc<R>,
     timeout: Duration,

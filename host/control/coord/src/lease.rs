@@ -1,4 +1,4 @@
-//! One session with the store, and until when it cannot have expired.
+//! The lease on one session with the store: the time until which the session cannot have expired.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Result, Session};
 
-/// Within one time-out, so that a few can be late.
+/// The number of renewals within one time-out, so that a few can be late.
 const RENEWALS: u32 = 4;
-/// Before a call that was lost is made again.
+/// The pause before a lost call is retried.
 pub(crate) const PAUSE: Duration = Duration::from_millis(50);
 
 /// A value, and the state of the store that it was read in.
@@ -21,7 +21,7 @@ pub struct Seen<T> {
     pub(crate) mark: Mark,
 }
 
-/// Whether a commit's outcome is known, for a caller whom a conflict does not concern.
+/// Whether a commit's outcome is known. A conflict counts as known, and is not an error here.
 pub(crate) fn is_known(outcome: Result<Vec<String>>) -> Result<bool> {
     match outcome {
         Ok(_) | Err(StoreError::Conflict(..)) => Ok(true),
@@ -36,7 +36,7 @@ impl Seen<Option<Found>> {
     }
 }
 
-/// Until when a session cannot have expired. Any thread can read it.
+/// The time until which a session cannot have expired. Any thread can read it.
 #[derive(Clone, Debug)]
 pub(crate) struct Term(Arc<Mutex<Instant>>);
 
@@ -50,7 +50,7 @@ impl Term {
     }
 }
 
-/// One session. Once that has ended, all its calls are [`StoreError::Expired`].
+/// One session and its term. Once it has ended, all calls fail with [`StoreError::Expired`].
 pub(crate) struct Lease {
     pub(crate) session: Box<dyn Session>,
     pub(crate) term: Term,
@@ -63,8 +63,8 @@ impl Lease {
         Self { session, term, ended: watch::Sender::new(false) }
     }
 
-    /// Less than the time-out, because a ZooKeeper follower that is cut off may not have told its
-    /// leader of the last renewal.
+    /// The end of a term, which is shorter than the time-out, because a partitioned ZooKeeper
+    /// follower may not have told its leader of the last renewal.
     fn term_from(asked: Instant, session: &dyn Session) -> Instant {
         asked + session.timeout() * 2 / 3
     }
@@ -141,8 +141,8 @@ impl Lease {
         self.call(self.session.commit(ops)).await
     }
 
-    /// Tries to create an entry, or else the first of its folders that is missing. Only a read can
-    /// tell whether it is there now, which covers a lost answer too.
+    /// Tries to create an entry, or else the first of its parent folders that is missing. The
+    /// caller must read to learn whether the entry exists, which covers a lost answer too.
     pub(crate) async fn try_create(&self, path: &str, data: &[u8], how: Creation) -> Result<()> {
         let (mut path, mut data, mut how) = (path, data, how);
         loop {

@@ -1,4 +1,4 @@
-//! Where the recipes keep their entries. Each entry's name tells the launch that made it.
+//! Where the recipes keep their entries. An entry's name identifies the launch that made it.
 
 use sateen_model::store::StoreError;
 use sateen_model::{ContainerId, LaunchId};
@@ -6,7 +6,7 @@ use sateen_spec::{NAME_RULE, is_name};
 
 use crate::Result;
 
-/// Everything of the recipes is below this.
+/// The root of all the recipes' entries.
 pub const RECIPES: &str = "/sateen";
 pub(crate) const LIVE: &str = "/sateen/live";
 pub(crate) const SERVICES: &str = "/sateen/services";
@@ -22,7 +22,7 @@ pub(crate) fn folder(kind: &str, name: &str) -> Result<String> {
     Err(StoreError::Invalid(format!("{shown:?} is not a name of {NAME_RULE}")))
 }
 
-/// `GROUP@INSTANCE@LAUNCH@TAG`. By the random tag, a creator finds an entry whose answer was lost.
+/// `GROUP@INSTANCE@LAUNCH@TAG`. The random tag lets a creator find its entry if the answer is lost.
 pub(crate) fn fresh_name(LaunchId { id, launch }: &LaunchId) -> String {
     format!("{}@{}@{launch}@{:016x}", id.group, id.instance, fastrand::u64(..))
 }

@@ -12,7 +12,7 @@ use crate::lease::{Lease, is_known};
 use crate::names::{ELECTIONS, LIVE, LOCKS, SERVICES, fresh_name, owner_of};
 use crate::{Client, Result};
 
-/// Dropping it removes the entry, in the background. Any thread can hold it.
+/// A handle whose drop removes the entry, in the background. Any thread can hold it.
 pub struct Presence(watch::Receiver<Option<Result<()>>>, watch::Sender<()>);
 
 impl Presence {
@@ -22,7 +22,7 @@ impl Presence {
         first.unwrap_or(Err(StoreError::Expired)).map(|()| self)
     }
 
-    /// Returns once the entry is gone.
+    /// Removes the entry, and returns once it is gone.
     pub async fn withdraw(self) {
         let Self(mut made, wanted) = self;
         drop(wanted);
@@ -31,7 +31,7 @@ impl Presence {
 }
 
 impl Client {
-    /// Keeps an entry that shows that this client's owner lives.
+    /// Keeps an entry which shows that this client's owner is alive.
     pub fn stay_live(self: &Rc<Self>) -> Result<Presence> {
         self.keep(LIVE, Vec::new())
     }
@@ -54,7 +54,7 @@ impl Client {
                 Err(error) = keep => drop(made.send_replace(Some(Err(error)))),
                 _ = is_wanted.changed() => {}
             }
-            // It fails only if the client is closed, which ends the entry too.
+            // This fails only if the client is closed, which removes the entry too.
             let _ = client.discard(&path).await;
             drop(room);
         });
@@ -93,8 +93,8 @@ pub struct Owned {
 }
 
 impl Client {
-    /// Every live entry, announcement, candidacy and lock. One who knows that its owner has ended
-    /// can [`discard`](Self::discard) it, which spares the others the wait for an expiry.
+    /// Every liveness entry, announcement, candidacy and lock. A caller who knows that an owner has
+    /// ended can [`discard`](Self::discard) its entry, so that others need not wait for the expiry.
     pub async fn owned(&self) -> Result<Vec<Owned>> {
         let mut folders = vec![LIVE.to_owned()];
         for kind in [SERVICES, ELECTIONS, LOCKS] {

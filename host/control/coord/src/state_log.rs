@@ -12,24 +12,24 @@ use serde::{Deserialize, Serialize};
 use crate::lease::is_known;
 use crate::{Client, Fence, Result};
 
-/// Of the head, the pages and the records in them.
+/// The format version of the head, the pages and the records in them.
 const FORMAT: u64 = 1;
-/// The pages are its children.
+/// The path of the head entry. The pages are its children.
 const HEAD: &str = "/state";
 const PAGE_BYTES: usize = 512 << 10;
-/// After this many changes, the next holds all records and the earlier ones are deleted.
+/// After this many changes, the next is a snapshot of all records, and earlier ones are deleted.
 const MAX_CHANGES: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Head {
     format: u64,
     epoch: Epoch,
-    /// Oldest first, the names of each one's pages.
+    /// The names of each change's pages, oldest change first.
     changes: Vec<Vec<String>>,
 }
 
 impl Head {
-    /// A new leader's, given the last one's.
+    /// A new leader's head, given the JSON of the previous leader's.
     fn after(json: Option<&[u8]>) -> Result<Self> {
         let last = json.map(read_head).transpose()?.unwrap_or_default();
         let epoch = last.epoch.0.checked_add(1).ok_or_else(|| damaged("its epoch is too high"))?;
@@ -37,7 +37,7 @@ impl Head {
     }
 }
 
-/// After any error it must be dropped. A conflict means that its leader was superseded.
+/// A leader's log. Drop it after any error. A conflict means that the leader was superseded.
 pub struct StateLog {
     client: Rc<Client>,
     fence: Fence,
@@ -74,7 +74,7 @@ impl StateLog {
         Ok(log)
     }
 
-    /// 1 for the first leader.
+    /// This leader's epoch, which is 1 for the first leader.
     pub fn epoch(&self) -> Epoch {
         self.head.epoch
     }
@@ -91,7 +91,7 @@ impl StateLog {
         records.since(&self.records).is_empty()
     }
 
-    /// Even where nothing has changed, success shows that this leader still leads.
+    /// Stores `records`. Even if nothing has changed, success shows that this leader still leads.
     pub async fn replace(&mut self, records: Records) -> Result<()> {
         if self.holds(&records) {
             while !is_known_to_pass(self.client.commit(&[self.fence.check()]).await)? {}
@@ -104,7 +104,7 @@ impl StateLog {
         };
         let (mut names, mut ops) = (Vec::new(), Vec::new());
         for page in json.map_err(damaged)?.chunks(PAGE_BYTES) {
-            // The last page goes with the head, which is all that most changes take.
+            // The last page is committed with the head, so most changes take one commit.
             if !ops.is_empty() {
                 self.write(std::mem::take(&mut ops)).await?;
             }
@@ -123,19 +123,19 @@ impl StateLog {
             Some(self.version),
         ));
         self.write(ops).await?;
-        // ZooKeeper's versions end at 31 bits, which is years of changes.
+        // ZooKeeper's versions have 31 bits, which last for years of changes.
         (self.version, self.records) = (self.version + 1, records);
         if afresh { self.delete_unlisted().await } else { Ok(()) }
     }
 
-    /// Commits `ops` exactly once. What the last of them writes shows whether a lost attempt did.
+    /// Commits `ops` exactly once. After a lost answer, it checks for the last operation's data.
     async fn write(&self, mut ops: Vec<Op>) -> Result<()> {
         ops.insert(0, self.fence.check());
         while !is_known_to_pass(self.client.commit(&ops).await)? {
             if let Some(Op::Create { path, data, .. } | Op::Set { path, data, .. }) = ops.last()
                 && self.client.get(path).await?.is_some_and(|found| found.data == *data)
             {
-                // A successor may have written the very same head, but then the fence is gone.
+                // A successor may have written the very same head, but then this fence fails.
                 while !is_known_to_pass(self.client.commit(&ops[..1]).await)? {}
                 break;
             }
@@ -149,14 +149,14 @@ impl StateLog {
         for pages in pages.chunks(MAX_CHANGES * 3 / 2) {
             let deletes = pages.iter().map(|page| Op::delete(format!("{HEAD}/{page}"), None));
             let ops = Vec::from_iter([self.fence.check()].into_iter().chain(deletes));
-            // What this misses goes the next time.
+            // Any pages that this misses are deleted the next time.
             is_known(self.client.commit(&ops).await)?;
         }
         Ok(())
     }
 }
 
-/// As [`is_known`], where a conflict is an error.
+/// As [`is_known`], except that a conflict is an error.
 fn is_known_to_pass(outcome: Result<Vec<String>>) -> Result<bool> {
     if let Err(conflict @ StoreError::Conflict(..)) = outcome {
         Err(conflict)

@@ -1,4 +1,4 @@
-//! A job's two trees in the coordination store, from their planting to their removal.
+//! A job's two trees in the coordination store, from their creation to their removal.
 
 use std::rc::Rc;
 use std::{fs, io};
@@ -12,14 +12,14 @@ use sateen_spec::{Coordination, Ensemble, Job};
 
 use crate::{Client, Host, Tree};
 
-/// The shared tree's, and the masters' own.
+/// The files of the shared tree and of the masters' own tree.
 const FILES: [&str; 2] = ["shared.redb", "master.redb"];
 
-/// A master's sessions.
+/// A master's clients of the two trees.
 pub struct MasterSessions {
     pub shared: Rc<Client>,
     pub own: Rc<Client>,
-    /// Empty with ZooKeeper. The shared tree's comes first.
+    /// The hosts of the embedded trees, with the shared tree's first. Empty with ZooKeeper.
     pub hosts: Vec<Rc<Host>>,
 }
 
@@ -57,7 +57,7 @@ impl MasterSessions {
     }
 }
 
-/// Done before anything else of a run, so that an ensemble which cannot be reached costs nothing.
+/// Creates both trees. A run does this first, so that an unreachable ensemble changes nothing.
 pub async fn plant_in_zookeeper(
     ensemble: &Ensemble,
     job: &str,
@@ -67,16 +67,16 @@ pub async fn plant_in_zookeeper(
     tokio::try_join!(shared.plant(), own.plant()).map(drop).map_err(io::Error::other)
 }
 
-/// With ZooKeeper the folder is empty, and shows that there are trees to remove.
+/// Creates the store's folder. With ZooKeeper it is empty, and shows there are trees to remove.
 pub fn plant_in_folder(dir: &JobDir, config: &Coordination) -> io::Result<()> {
     fs::create_dir(dir.store()).map_err(at_path(&dir.store()))?;
     let mut files = FILES.iter().filter(|_| config.zookeeper.is_none());
     files.try_for_each(|file| Host::plant(&dir.store().join(file)))
 }
 
-/// For a master on another machine, since the user's machine reaches neither its disk nor its ZooKeeper.
+/// Creates the trees from a remote master, since the user cannot reach its disk or its ZooKeeper.
 pub async fn plant_from_within(dir: &JobDir, job: &Job) -> io::Result<()> {
-    // A master makes the journal after the trees, and before it stores anything.
+    // A master creates the event journal after the trees, and before it stores anything.
     if dir.events().exists() || dir.master_address().is_some() {
         return Ok(());
     }
@@ -86,13 +86,13 @@ pub async fn plant_from_within(dir: &JobDir, job: &Job) -> io::Result<()> {
     remove_folder(&dir.store()).and_then(|()| plant_in_folder(dir, &job.coordination))
 }
 
-/// Where a job's shared tree is, for a user.
+/// Describes where a job's shared tree is, for the user.
 pub fn describe(dir: &JobDir, config: &Coordination) -> io::Result<String> {
     let Some(ensemble) = &config.zookeeper else { return Ok("embedded".into()) };
     Ok(format!("{}{}", ensemble.servers, trees_of(ensemble, dir)?[0].root()))
 }
 
-/// Once the job has ended. It does nothing the second time.
+/// Removes the trees of a job that has ended. A second call does nothing.
 pub async fn remove(dir: &JobDir) -> io::Result<()> {
     if !dir.store().exists() {
         return Ok(());

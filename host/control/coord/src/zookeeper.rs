@@ -16,13 +16,13 @@ use zookeeper_client::{self as zk, Acl, Acls, AuthId, CreateMode, Permission};
 use crate::{Backend, RECIPES, Result, Session};
 use session::ZooKeeperSession;
 
-/// For planting or removing a tree, at which a user waits.
+/// The time limit for creating or removing a tree, which a user is waiting for.
 const CHORE_LIMIT: Duration = Duration::from_secs(5);
 
-/// Only sessions that know its password can read or change it.
+/// A job's subtree in ZooKeeper. Only sessions that know its password can read or change it.
 ///
-/// Its name and password follow from a token, so each run of a job has its own. ZooKeeper takes a
-/// password in the clear, so it is never the token itself.
+/// Its name and password are derived from a token, so each run of a job has its own. ZooKeeper
+/// takes a password in the clear, so the password is never the token itself.
 #[derive(Clone)]
 pub struct Tree {
     ensemble: Ensemble,
@@ -35,13 +35,13 @@ fn derive(purpose: &str, token: &Token) -> String {
 }
 
 impl Tree {
-    /// The one for all processes of a job.
+    /// The tree that all processes of a job share.
     pub fn shared(ensemble: &Ensemble, job: &str, token: &Token) -> Self {
         let name = format!("{job}-{}", &derive("tree", token)[..12]);
         Self { ensemble: ensemble.clone(), name, password: derive("password", token) }
     }
 
-    /// The one beside a shared tree, for the job's masters alone.
+    /// The sibling of a shared tree, which only the job's masters can use.
     pub fn for_masters(&self, master_token: &Token) -> Self {
         let (name, password) = (format!("{}-master", self.name), derive("password", master_token));
         Self { ensemble: self.ensemble.clone(), name, password }
@@ -74,7 +74,7 @@ impl Tree {
         }
     }
 
-    /// Repeats `chore` where a connection is lost or another client gets in its way.
+    /// Runs `chore`, and retries if the connection is lost or another client gets in its way.
     async fn chore(
         &self,
         chore: impl AsyncFn(&zk::Client) -> std::result::Result<(), zk::Error>,
@@ -100,9 +100,9 @@ impl Tree {
         }
     }
 
-    /// Creates it, and the chroot if that is missing.
+    /// Creates the tree, and the chroot if that is missing.
     pub async fn plant(&self) -> Result<()> {
-        // Others keep their jobs under the same chroot.
+        // Other users keep their jobs under the same chroot.
         let shared = Permission::READ | Permission::CREATE | Permission::DELETE;
         let shared = [Acl::new(shared, AuthId::anyone())];
         let (chroot, root) = (&self.ensemble.chroot, self.root());
@@ -110,7 +110,7 @@ impl Tree {
             if !chroot.is_empty() && client.check_stat(chroot).await?.is_none() {
                 client.mkdir(chroot, &CreateMode::Persistent.with_acls(Acls::new(&shared))).await?;
             }
-            // With a child from the start, since the right to delete an empty root is the chroot's.
+            // The root gets a child at once, since the chroot's ACL lets anyone delete it if empty.
             let own = CreateMode::Persistent.with_acls(Acls::creator_all());
             let mut both = client.new_multi_writer();
             both.add_create(&root, &[], &own)?;
@@ -123,7 +123,7 @@ impl Tree {
         .await
     }
 
-    /// Deletes it with all that it holds, if it is there.
+    /// Deletes the tree with all its entries, if it exists.
     pub async fn remove(&self) -> Result<()> {
         self.chore(async |client| remove(client, self.root()).await).await
     }

@@ -138,7 +138,7 @@ pub(crate) struct ResumeArguments {
 }
 
 impl ResumeArguments {
-    /// `None` for a start from nothing.
+    /// `None` for a fresh start, without a checkpoint.
     pub(crate) fn into_resume(self) -> Option<Resume> {
         let is_warm_start = self.warm_start.is_some();
         let from = self.resume.or(self.warm_start)?;

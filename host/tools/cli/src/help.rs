@@ -1,4 +1,4 @@
-//! What helps to type a command: an example of each, and shells' completions.
+//! Help for typing commands: an example of each, and shell completions.
 
 use std::io::{self, Write};
 
@@ -9,7 +9,7 @@ use crate::Result;
 use crate::arguments::Arguments;
 use crate::output::unless_closed;
 
-/// Each is shown in the help of its command, and of the command above that.
+/// Each example is shown in the help of its command, and of that command's parent.
 const EXAMPLES: &str = "\
 sateen init my-job
 sateen check job.toml
@@ -60,7 +60,7 @@ fn with_examples(above: &str, command: Command) -> Command {
 }
 
 pub(crate) fn completions(shell: Shell) -> Result {
-    // The generator would offer the hidden ones too.
+    // The generator would offer hidden subcommands too.
     let (all, mut script) = (Arguments::command(), Vec::new());
     let shown = all.get_subcommands().filter(|it| !it.is_hide_set()).cloned();
     let mut command = Command::new("sateen").version(env!("CARGO_PKG_VERSION")).subcommands(shown);

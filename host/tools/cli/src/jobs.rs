@@ -17,7 +17,7 @@ use crate::Result;
 use crate::output::{json_line, log_line, plain, say, say_json, table, unless_closed, warn};
 use crate::status::{headline, results};
 
-/// Logs are plain files, which tell nobody when they grow.
+/// Logs are polled, since plain files give no notice when they grow.
 pub(crate) const LOG_POLL: Duration = Duration::from_millis(100);
 
 pub(crate) async fn list(json: bool) -> Result {
@@ -64,7 +64,7 @@ pub(crate) async fn logs(
     print(&handle, &wanted, follow, write_new).await
 }
 
-/// Only masters and servers are known to begin their lines with one.
+/// A log line's level. Only masters and servers are known to begin their lines with one.
 fn level(id: &ContainerId, text: &str) -> Option<Level> {
     let word =
         text.split_whitespace().next().filter(|_| [MASTER, SERVERS].contains(&&*id.group))?;
@@ -83,7 +83,7 @@ pub(crate) async fn events(job: &str, follow: bool, json: bool) -> Result {
     print(&handle, &|_| false, follow, write_new).await
 }
 
-/// Prints what there is, and with `follow`, what comes until the job ends.
+/// Prints what has been recorded, and with `follow`, keeps printing until the job ends.
 async fn print(
     handle: &JobHandle,
     logs: &dyn Fn(&ContainerId) -> bool,
@@ -92,7 +92,7 @@ async fn print(
 ) -> Result {
     let mut out = BufWriter::new(io::stdout());
     loop {
-        // Asked first, so that the last round reads the last line.
+        // Checked before reading, so that the last round reads the last line.
         let more = handle.site.refresh(logs).await? && follow;
         match write_new(&mut out).and_then(|()| out.flush()) {
             Ok(()) if more => sleep(LOG_POLL).await,

@@ -204,7 +204,7 @@ fn send(words: &[String], name: String, limit: Duration) -> Result<Command> {
     Ok(Command::Send { group, message, limit })
 }
 
-/// A value is never an argument, which any user of the machine could read.
+/// Reads a secret's value. It is never an argument, which any user of the machine could read.
 fn secret(file: Option<PathBuf>) -> io::Result<Vec<u8>> {
     match file {
         Some(file) => Secrets::read_file(&file),

@@ -1,5 +1,5 @@
-//! Printing. It never panics when the reader has gone, as `head` does, and passes on nothing that a
-//! terminal would act on.
+//! Printing. It never panics when the reader closes the pipe, as `head` does, and it passes no
+//! control characters on to the terminal.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -43,13 +43,13 @@ pub(crate) fn complain(error: impl Display) {
     labelled("error", AnsiColor::Red, error);
 }
 
-/// The stream drops the colour unless it is a terminal's, and heeds NO_COLOR.
+/// Prints to standard error, in colour only on a terminal and without NO_COLOR.
 fn labelled(label: &str, colour: AnsiColor, text: impl Display) {
     let style = Style::new().bold().fg_color(Some(colour.into()));
     let _ = writeln!(anstream::stderr(), "{style}{label}:{style:#} {}", plain(text));
 }
 
-/// On a terminal, a bar that is drawn over itself and goes with this value. Elsewhere, a line for each change.
+/// A progress bar, redrawn in place and erased on drop. Without a terminal, a line for each change.
 #[derive(Default)]
 pub(crate) struct Bar {
     shown: String,
@@ -57,7 +57,7 @@ pub(crate) struct Bar {
 
 impl Bar {
     const WIDTH: usize = 20;
-    /// It also keeps a long line from wrapping, until [`Self::END`].
+    /// Clears the line, and turns line wrapping off until [`Self::END`].
     const BEGIN: &str = "\r\x1b[K\x1b[?7l";
     const END: &str = "\x1b[?7h";
 
@@ -84,7 +84,7 @@ impl Drop for Bar {
     }
 }
 
-/// A line of a log, after `prefix`. What a program has drawn over itself becomes several lines.
+/// Writes a log line after `prefix`. Text that was redrawn with `\r` becomes several lines.
 pub(crate) fn log_line(out: &mut dyn Write, prefix: impl Display, text: &str) -> io::Result<()> {
     let mut parts = text.trim_start_matches('\r').split('\r');
     parts.try_for_each(|part| out.write_all(format!("{prefix} | {}\n", printable(part)).as_bytes()))
@@ -119,18 +119,18 @@ pub(crate) fn bytes(count: u64) -> String {
     bytesize::ByteSize(count).to_string()
 }
 
-/// A line for each.
+/// One line for each plugin.
 pub(crate) fn plugins(all: &Plugins) -> impl Iterator<Item = String> {
     all.iter().map(|(role, name, active)| format!("{role} {name}: {active}"))
 }
 
-/// Such as "auc: 0.9200", where `between` is ": ".
+/// Each metric as text, such as "auc: 0.9200" where `between` is ": ".
 pub(crate) fn metrics(status: &Status, between: &str) -> Vec<String> {
     let all = status.metrics.iter();
     all.map(|(name, value)| format!("{}{between}{}", printable(name), metric(*value))).collect()
 }
 
-/// Four decimals, unless they would hide the value.
+/// Formats a metric with four decimals, unless they would hide the value.
 fn metric(value: Option<f64>) -> String {
     match value {
         None => "not finite".into(),

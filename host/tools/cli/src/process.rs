@@ -9,7 +9,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{fmt, reload};
 
-/// A master has a few files open for each container, and a reader of logs one.
+/// The limit on open files. A master needs a few for each container, and a log reader one.
 const OPEN_FILES: u64 = 65_536;
 
 pub fn allow_many_files() {
@@ -21,13 +21,13 @@ pub fn allow_many_files() {
     }
 }
 
-/// Logs to a shim, which adds the time. Returns what changes the levels.
+/// Logs to standard error, where a shim adds the time. Returns a function that changes the levels.
 pub fn start_logging() -> impl Fn(&Levels) + Send {
     let first = env::var(var::LOG).ok().and_then(|text| text.parse().ok()).unwrap_or_default();
     let (filter, handle) = reload::Layer::new(targets(&first));
     let lines = fmt::layer().with_writer(io::stderr).without_time().with_target(false);
     tracing_subscriber::registry().with(filter).with(lines).init();
-    // It fails only if the subscriber is gone, and this one is global.
+    // Reloading fails only if the subscriber is gone, and this one is global.
     move |levels| drop(handle.reload(targets(levels)))
 }
 
@@ -41,7 +41,7 @@ fn targets(levels: &Levels) -> Targets {
         Level::Trace => LevelFilter::TRACE,
     };
     let loggers = levels.loggers.iter().map(|(logger, &level)| (logger, filter(level)));
-    // It tells of every attempt to connect, and Sateen of what comes of them.
+    // The ZooKeeper client logs every attempt to connect, and Sateen already logs the outcome.
     let zookeeper = filter(if levels.default > Level::Info { Level::Info } else { Level::Error });
     let targets = Targets::new().with_target("zookeeper_client", zookeeper);
     targets.with_default(filter(levels.default)).with_targets(loggers)

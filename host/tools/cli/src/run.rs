@@ -66,7 +66,7 @@ pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Resume>
         None => prepared.earlier_checkpoint(&home).into_iter().for_each(note),
     }
     on_this_thread(async {
-        // Before anything starts, so that no Ctrl-C can leave a job behind.
+        // Caught before anything starts, so that no Ctrl-C can leave a job behind.
         let mut signals = StopSignals::catch()?;
         // A master on another machine can take minutes to start.
         let is_slow = !prepared.stored().job.is_local();
@@ -155,7 +155,7 @@ async fn show_progress(handle: &JobHandle, news: &mut News) {
     }
 }
 
-/// What the groups write, and what goes wrong with them.
+/// Readers of what the user's groups write, and of the events that report trouble.
 struct News {
     logs: Logs,
     events: JournalReader,
@@ -164,13 +164,13 @@ struct News {
 impl News {
     /// Returns whether there was anything new.
     async fn show(&mut self, handle: &JobHandle) -> bool {
-        // What cannot be copied now comes with a later call.
+        // Whatever this fails to copy comes with a later call.
         let _ = handle.site.refresh(&is_users).await;
-        // Read first and shown last, so that a container's last words come before its failure.
+        // Events are read first and shown last, so a container's last words precede its failure.
         let events = iter::from_fn(|| self.events.read()).map(|recorded: Recorded| recorded.event);
         let trouble = Vec::from_iter(events.filter(Event::is_trouble));
         let mut any = !trouble.is_empty();
-        // A closed terminal is no reason to leave the job alone.
+        // Errors are ignored, since a closed terminal is no reason to stop attending to the job.
         let _ = self.logs.read_new(|id, line| {
             any = true;
             output::log_line(&mut io::stderr(), id, &line.text)

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use crate::Result;
 use crate::output::{self, json_line, plain, say, say_json, table, unless_closed};
 
-/// Use of memory and processors tells nobody when it changes.
+/// The interval of `--watch`, which polls, since memory and CPU use change without notice.
 const REFRESH: Duration = Duration::from_millis(500);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 

@@ -78,7 +78,7 @@ enum ModelArgument {
 }
 
 fn encoding(name: &str) -> std::result::Result<&'static Encoding, &'static str> {
-    // Python writes `latin-1`.
+    // Python spells it `latin-1`, which is a known label only without the hyphen.
     let find = |name: &str| Encoding::for_label_no_replacement(name.as_bytes());
     find(name)
         .or_else(|| find(&name.replace('-', "")))

@@ -10,9 +10,9 @@ use sateen_spec::MASTER;
 use sateen_wire::CallError;
 use tokio::time::{sleep, timeout};
 
-/// For what a master answers without waiting on anything but a server's step and the store.
+/// The time limit for an answer that waits on nothing but a server's step and the store.
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
-/// Between two attempts to reach a master.
+/// The pause between two attempts to reach a master.
 const RETRY: Duration = Duration::from_millis(10);
 
 pub struct JobHandle {
@@ -30,7 +30,7 @@ impl JobHandle {
         Ok(Self { site: open_site(&dir).await?, dir })
     }
 
-    /// Returns once the command has taken effect, with a line for the user. It outlasts its master.
+    /// Returns once the command has taken effect, with a line for the user. Survives a failover.
     pub async fn command(&self, command: &Command) -> Result<String, Error> {
         self.site
             .command(command.clone(), &|it| Box::pin(async move { self.tell_master(&it).await }))
@@ -65,9 +65,9 @@ impl JobHandle {
         let limit = (takeover + ANSWER_LIMIT).saturating_add(match command {
             // The servers may first have to start, and an earlier save to end.
             Command::Save(_) => job.timeout * 3,
-            // The same, and then compiling, and the servers' two phases.
+            // As for a save, plus the time for compiling and for the servers' two phases.
             Command::Swap(swap) => job.timeout * 5 + swap.shadow.unwrap_or_default(),
-            // Containers that it takes away again have their grace after its limit.
+            // Containers that a failed change removes again get their grace period after the limit.
             Command::Change { limit, change } => limit
                 .unwrap_or_else(|| job.change_limit(&change.groups()))
                 .saturating_add(job.longest_grace()),
@@ -76,7 +76,7 @@ impl JobHandle {
         });
         let request = fastrand::u64(..);
         let late = |_| CallError::Lost(format!("{} within {takeover:?}", absence(&self.dir)));
-        // One master after another, until one answers.
+        // Tries one master after another, until one answers.
         let ask = async {
             loop {
                 let master = timeout(takeover, self.site.connect()).await.map_err(late)??;

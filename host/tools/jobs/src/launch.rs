@@ -29,7 +29,7 @@ impl Prepared {
         }
         let is_here = |folder: &&PathBuf| !sateen_cluster::is_distant(job, folder);
         if let Some(folder) = job.checkpoints.dir.as_ref().filter(is_here) {
-            // Better to learn now than after the training.
+            // Tests the folder before the training, rather than failing after it.
             Pending::begin(folder).map_err(|error| {
                 let message = format!("checkpoints cannot be saved there: {error}");
                 Error::bad_input(Problems::from(self.file.problem(&["checkpoint", "dir"], message)))
@@ -45,7 +45,7 @@ impl Prepared {
             .create(dir.root())
             .map_err(at_path(dir.root()))?;
         let lock = sateen_cluster::lock_for_new_run(&dir, &warn).await?;
-        // Beside the last run's state, which a bad archive must not cost.
+        // Gathered beside the last run's state, so that a bad archive does not destroy that state.
         let incoming = dir.root().join("incoming");
         remove_folder(&incoming).and_then(|()| fs::create_dir(&incoming))?;
         if let Err(problems) = staging::gather_files(&self.file, &incoming) {
@@ -67,13 +67,13 @@ impl Prepared {
         let launcher = sateen_cluster::open_launcher(&run)
             .await
             .inspect_err(|_| _ = remove_folder(&incoming))?;
-        // There is something only if the last run had no orderly end, and it is no reason to fail.
+        // Old trees remain only if the last run did not end in order, and are no reason to fail.
         trees::remove(&dir).await.unwrap_or_else(|error| warn(error.to_string()));
         self.store(&run, &*launcher)?;
         Ok(JobHandle { site: launcher.start(&run, lock).await?, dir: dir.clone() })
     }
 
-    /// `copy` has the manifests and plugins of the checkpoints that the cluster has.
+    /// Checks a resume against `copy`, which has the cluster's checkpoints' manifests and plugins.
     fn check_distant_resume(
         &self,
         copy: &Path,
@@ -82,7 +82,7 @@ impl Prepared {
         let checkpoint = Checkpoint::open_for(copy, dir.name()).map_err(Error::bad_input)?;
         let prepared =
             Self::of(self.file.clone(), Some(&checkpoint).zip(self.distant_resume.as_ref()))?;
-        // The checkpoint may have brought others.
+        // The checkpoint may have brought other plugins.
         prepared.store_plugins(dir)?;
         Ok((prepared.stored, prepared.notes))
     }
@@ -93,11 +93,11 @@ impl Prepared {
             .try_for_each(|it| write_atomically(&dir.plugin_file(&it.digest()), it.bytes()))
     }
 
-    /// Replaces the last run's state. The job's own file comes last, as it marks a job's existence.
+    /// Replaces the last run's state. The job file is written last, as it marks that a job exists.
     fn store(&self, run: &NewRun<'_>, launcher: &dyn Launcher) -> io::Result<()> {
         let (dir, [token, master_token]) = (run.dir, run.tokens);
         if dir.run().exists() {
-            // Set aside first, so that what cannot be removed of it does not block this run.
+            // Renamed first, so that files which cannot be removed do not block this run.
             let old = tempfile::Builder::new().prefix("old-").tempdir_in(dir.root())?.keep();
             fs::rename(dir.run(), &old).map_err(at_path(&old))?;
             let _ = remove_folder(&old);

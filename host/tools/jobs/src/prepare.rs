@@ -16,22 +16,21 @@ use sateen_text::{Problem, Problems};
 
 use crate::{Resume, staging};
 
-/// A job that is known to be able to start.
+/// A job that has passed its checks, and is ready to start.
 pub struct Prepared {
     pub(crate) file: JobFile,
     pub(crate) stored: StoredJob,
     pub(crate) plugins: Vec<Plugin>,
-    /// By optimizer.
+    /// The slots of each optimizer, by the optimizer's name.
     pub(crate) slots: BTreeMap<String, Vec<Slot>>,
-    /// A checkpoint that only the cluster has, which can be looked at once the job is there.
+    /// A checkpoint that only the cluster has, so it is checked once the master's pod runs.
     pub(crate) distant_resume: Option<Resume>,
     /// What the user should know about a resume.
     pub notes: Vec<String>,
 }
 
 impl Prepared {
-    /// Reads a job file, and compiles and configures its plugins, for a start from nothing or from
-    /// the checkpoint `resume`.
+    /// Reads a job file, and compiles and configures its plugins, for a fresh start or a `resume`.
     pub fn check(
         path: &Path,
         overrides: &[String],
@@ -51,7 +50,7 @@ impl Prepared {
         Ok(prepared)
     }
 
-    /// Of the checkpoint, it reads only the manifest and the plugins.
+    /// Prepares a loaded job file. Of a checkpoint, it reads only the manifest and the plugins.
     pub(crate) fn of(file: JobFile, resume: Option<(&Checkpoint, &Resume)>) -> Result<Self, Error> {
         let checkpoint = resume.map(|(checkpoint, _)| checkpoint);
         let job = file.job.clone();
@@ -92,7 +91,7 @@ impl Prepared {
         Ok(prepared)
     }
 
-    /// What is allowed, but can hardly be meant.
+    /// Warnings about settings that are allowed, but probably a mistake.
     pub fn warnings(&self) -> Vec<String> {
         let job = &self.stored.job;
         let is_too_large = |Group { needs: Needs { resources: asks, .. }, .. }: &Group| {
@@ -111,7 +110,7 @@ impl Prepared {
         pending.chain(sateen_cluster::warning(job)).collect()
     }
 
-    /// Tries out the groups' files, as starting the job would.
+    /// Stages the groups' files in a temporary folder, to find the errors that a start would.
     pub fn check_files(&self) -> Result<(), Error> {
         staging::gather_files(&self.file, tempfile::tempdir()?.path()).map_err(Error::bad_input)
     }
@@ -155,8 +154,8 @@ impl Prepared {
         Ok(())
     }
 
-    /// The plugin, its values, and whether it came by a swap. While the job file says what it did
-    /// when the checkpoint was saved, a swap since then stands.
+    /// Returns the plugin, its values, and whether it came by a swap. A resume keeps a swapped
+    /// plugin, unless its entry in the job file has changed since the checkpoint was saved.
     fn choose(
         &mut self,
         entry: PluginEntry<'_>,
@@ -199,7 +198,7 @@ struct PluginEntry<'a> {
 }
 
 impl PluginEntry<'_> {
-    /// A problem with one of its keys.
+    /// A problem with one of this entry's keys.
     fn at(self, file: &JobFile, key: &[&str], message: impl ToString) -> Problem {
         file.problem(&[&[&format!("{}s", self.role), self.name], key].concat(), message.to_string())
     }

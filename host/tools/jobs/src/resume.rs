@@ -1,4 +1,4 @@
-//! What a job goes on from: `--resume` and `--warm-start`, with `--rename` and `--drop`.
+//! What a job resumes from: `--resume` and `--warm-start`, with `--rename` and `--drop`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,14 +10,14 @@ use sateen_model::choices;
 pub struct Resume {
     /// A checkpoint, or a folder of them.
     pub from: PathBuf,
-    /// The data is new, so every position in it begins anew.
+    /// Whether the data is new, so that every position in the data is reset.
     pub is_warm_start: bool,
     /// Old and new names. In these and in `drops`, a closing `*` stands for the rest of a name.
     pub renames: Vec<(String, String)>,
     pub drops: Vec<String>,
 }
 
-/// What a closing `*` of `pattern` stands for in `name`, if that matches.
+/// The part of `name` that a closing `*` in `pattern` stands for, if the pattern matches.
 fn rest_of<'a>(name: &'a str, pattern: &str) -> Option<&'a str> {
     match pattern.strip_suffix('*') {
         Some(start) => name.strip_prefix(start),
@@ -26,8 +26,8 @@ fn rest_of<'a>(name: &'a str, pattern: &str) -> Option<&'a str> {
 }
 
 impl Resume {
-    /// The stored parameters that get another name, or with `None` are left out. Of several options
-    /// that match a name, the one that spells out most of it decides.
+    /// Maps each renamed parameter to its new name, and each dropped one to `None`. If several
+    /// options match a name, the most specific one wins.
     pub(crate) fn renamed(
         &self,
         manifest: &Manifest,

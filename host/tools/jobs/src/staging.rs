@@ -10,7 +10,7 @@ use sateen_job_folder::JobDir;
 use sateen_spec::SecretSource;
 use sateen_text::Problems;
 
-/// Fills `staging` with the groups' files as they are now, so that every launch gets the same.
+/// Snapshots the groups' files into `staging`, so that every launch gets the same files.
 pub(crate) fn gather_files(file: &JobFile, staging: &Path) -> Result<(), Problems> {
     for group in &file.job.groups {
         let folder = staging.join(JobDir::GROUP_FILES).join(&group.name);
@@ -25,7 +25,7 @@ pub(crate) fn gather_files(file: &JobFile, staging: &Path) -> Result<(), Problem
     Ok(())
 }
 
-/// The first value of each secret.
+/// Reads the initial value of each secret.
 pub(crate) fn read_secrets(file: &JobFile) -> Result<Vec<(String, Vec<u8>)>, Problems> {
     let (names, mut secrets) = (Vec::from_iter(file.job.secrets.keys().cloned()), Vec::new());
     for (name, source) in &file.job.secrets {

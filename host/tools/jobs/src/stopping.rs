@@ -7,12 +7,12 @@ use tokio::time::timeout;
 
 use crate::JobHandle;
 
-/// For a master to kill the job itself, which lets it tell the handlers and record the end.
+/// The time limit for a master to kill the job itself, so it can tell handlers and record the end.
 const FORCE_LIMIT: Duration = Duration::from_secs(10);
 const ASK_EVERY: Duration = Duration::from_secs(2);
 
 impl JobHandle {
-    /// Returns when no process of the job is left. With `force`, they are killed and nothing is saved.
+    /// Returns when no process of the job is left. `force` kills them, and saves nothing.
     pub async fn stop(&self, force: bool, warn: impl Fn(String)) -> Result<(), Error> {
         if !force {
             self.stop_in_order().await?;
@@ -23,7 +23,7 @@ impl JobHandle {
         self.site.clear(force, &warn).await
     }
 
-    /// Returns when no master is left, and fails if for too long there is none that leads.
+    /// Stops the job in order, and returns once no master is left. Fails if none leads in time.
     pub async fn stop_in_order(&self) -> Result<(), Error> {
         self.ask_to_stop(false).await.map_err(|error| {
             let name = self.dir.name();
@@ -33,7 +33,7 @@ impl JobHandle {
         })
     }
 
-    /// It asks again and again, which changes nothing and shows that a master is at work.
+    /// Repeats the request to stop, which is harmless and shows that a master is still at work.
     async fn ask_to_stop(&self, force: bool) -> Result<(), Error> {
         while self.site.goes_on().await? {
             match self.command(&Command::Stop { force }).await {

@@ -1,7 +1,7 @@
-//! Who may ask.
+//! Access control: the token, and where a request comes from.
 //!
-//! No cookie is used, so a browser never adds the token by itself. The checks of where a request comes
-//! from hold even against a page that has learned it.
+//! No cookie is used, so a browser never adds the token by itself. The checks of a request's host
+//! and origin hold even against a page that has learned the token.
 
 use std::net::IpAddr;
 
@@ -14,7 +14,7 @@ use crate::answer::{Refused, Result};
 
 pub(crate) struct Access {
     pub(crate) token: String,
-    /// It listens on loopback.
+    /// Whether the dashboard listens on loopback.
     pub(crate) is_local: bool,
 }
 
@@ -39,7 +39,7 @@ impl Access {
         }
         let forbidden = |why: &str| Err(Refused(StatusCode::FORBIDDEN, why.into()));
         let host = header(request, "host");
-        // A page can have its own name resolved to this machine, and is then of the same origin.
+        // DNS rebinding: a page can resolve its own name to this machine, and so be same-origin.
         if self.is_local && host.is_some_and(|host| !is_loopback(host)) {
             return forbidden(
                 "on loopback, the host must be called `localhost`, or by its address",

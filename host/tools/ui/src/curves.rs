@@ -6,10 +6,10 @@ use sateen_status::Sample;
 use serde_json::{Value, json};
 
 const MAX_POINTS: usize = 2000;
-/// The newest keep all their detail.
+/// The number of newest points, which are never thinned.
 const RECENT_POINTS: usize = 500;
 
-/// Columns of one length. NaN stands where a metric was not reported, or not finite.
+/// Columns of equal length. NaN marks a metric that was not reported, or was not finite.
 #[derive(Default)]
 pub(crate) struct Curves {
     times: Vec<f64>,
@@ -25,7 +25,7 @@ impl Curves {
         for (name, values) in &mut self.metrics {
             values.push(metrics.remove(name).flatten().unwrap_or(f64::NAN));
         }
-        // A clock can be set back, and a master can move to another machine.
+        // Keeps times increasing, though a clock can be set back or a master can change machines.
         self.times.push(self.times.last().map_or(time, |last| time.max(last + 0.001)));
         self.steps.push(step);
         if self.times.len() > MAX_POINTS {
@@ -33,10 +33,10 @@ impl Curves {
         }
     }
 
-    /// Leaves the older points about evenly spread in time. A value that goes fills a gap in the next point.
+    /// Thins older points to an even spread in time. A dropped value fills a gap in the next point.
     fn thin(&mut self) {
         let older = self.times.len() - RECENT_POINTS;
-        // A power of two, so that each thinning has the borders of the last, or half of them.
+        // The bucket width is a power of two, so each thinning keeps all or half of the borders.
         let stretch =
             ((self.times[older] - self.times[0]) / (MAX_POINTS / 2) as f64).log2().ceil().exp2();
         let stretch_of = |at: usize| ((self.times[at] - self.times[0]) / stretch) as u64;

@@ -1,7 +1,7 @@
 //! The dashboard, the HTTP routes and the Prometheus metrics of one job.
 //!
-//! It is a client of the job, as any command is. So a master never parses HTTP, and the page outlasts
-//! a master and the job itself.
+//! The dashboard is a client of the job, as any command is. So a master never parses HTTP, and the
+//! page outlasts a master and the job itself.
 
 mod access;
 mod answer;
@@ -33,14 +33,14 @@ use access::Access;
 use routes::Routes;
 use watch::Watch;
 
-/// Further ones wait until one has closed.
+/// Further connections wait until one has closed.
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HEAD_BYTES: usize = 64 << 10;
-/// For a request's head, and again for its body. An idle connection is closed after it too.
+/// The time limit for a request's head, for its body, and for an idle connection.
 const REQUEST_LIMIT: Duration = Duration::from_secs(10);
-/// It ends a connection whose peer has stopped reading. A command that it cuts off goes on.
+/// A connection's lifetime, in case its peer stops reading. A command that is cut off still runs.
 const CONNECTION_LIMIT: Duration = Duration::from_secs(3600);
-/// After a connection could not be taken, as when no more files can be opened.
+/// The pause after a failed `accept`, as when no more files can be opened.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Dashboard {
@@ -58,7 +58,7 @@ impl Dashboard {
         Ok(Self { listener, routes: Rc::new(Routes { access, watch }) })
     }
 
-    /// With the token.
+    /// The page's URL, with the token.
     pub fn url(&self) -> io::Result<String> {
         Ok(format!("http://{}/?token={}", self.listener.local_addr()?, self.routes.access.token))
     }
@@ -79,7 +79,7 @@ impl Dashboard {
                     .header_read_timeout(REQUEST_LIMIT)
                     .max_buf_size(MAX_HEAD_BYTES)
                     .serve_connection(TokioIo::new(stream), service_fn(answer));
-                // Whatever has ended it, only its peer could be told.
+                // Errors are dropped, since only the connection's peer could be told of them.
                 drop((timeout(CONNECTION_LIMIT, connection).await, place));
             });
         }

@@ -1,7 +1,7 @@
 //! A status in Prometheus's text format.
 //!
-//! Whatever a user names is a label's value, and never part of a metric's name. The job's label is
-//! `sateen_job`, because Prometheus sets `job` and `instance` itself.
+//! A name that a user chose is always a label's value, never part of a metric's name. The job's
+//! label is `sateen_job`, because Prometheus sets `job` and `instance` itself.
 
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{TEXT_FORMAT, TextEncoder};
@@ -11,7 +11,7 @@ use sateen_status::{InstanceState, JobState, Status};
 
 pub(crate) const CONTENT_TYPE: &str = TEXT_FORMAT;
 
-/// Each is called `sateen_NAME`, and is a counter if that ends with `_total`.
+/// Each metric's name and help. It is exported as `sateen_NAME`, and `_total` marks a counter.
 const HELP: &[(&str, &str)] = &[
     ("job_state", "1 for the state that the job is in."),
     ("step", "The step of training. It falls when the job goes back to a checkpoint."),
@@ -58,13 +58,13 @@ impl<'a> Families<'a> {
         Self { job, all: HELP.iter().map(family).collect() }
     }
 
-    /// What is not known is left out.
+    /// Adds a sample to the metric `name`, unless the value is unknown.
     fn add(&mut self, name: &str, labels: Labels<'_>, value: impl Into<Option<f64>>) {
         let Some(value) = value.into() else { return };
         let pair = |(key, value): &(&str, &str)| {
             let mut pair = LabelPair::default();
             pair.set_name((*key).into());
-            // With each backslash doubled first, two names never become one.
+            // Backslashes are doubled before escaping, so that two names never become the same.
             pair.set_value(printable(&value.replace('\\', r"\\")).into());
             pair
         };

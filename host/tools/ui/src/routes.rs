@@ -1,4 +1,4 @@
-//! What each request does.
+//! The HTTP routes.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -22,7 +22,7 @@ use crate::watch::Watch;
 use crate::{REQUEST_LIMIT, assets, metrics};
 
 const MAX_BODY_BYTES: usize = 1 << 20;
-/// Of a log's end.
+/// How much of a log's end is served.
 const LOG_BYTES: u64 = 64 << 10;
 const SHADOW_TIME: Duration = Duration::from_secs(10);
 
@@ -86,7 +86,7 @@ impl Routes {
                 command(Command::Swap(Swap { name, plugin, folder, params, step: None, shadow }))
                     .await
             }
-            // These are the page's own, and change with it.
+            // The `/page` routes are private to the page, and change with it.
             ("GET", "/page/curves") => {
                 json(&run.curves(&query(head, "metric").unwrap_or_default()).await?)
             }

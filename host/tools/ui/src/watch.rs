@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use crate::curves::Curves;
 
-/// The newest are served. `sateen events` has more.
+/// Only this many of the newest events are served. `sateen events` has more.
 const MAX_EVENTS: usize = 10_000;
 
 pub(crate) struct Watch {
@@ -25,7 +25,7 @@ pub(crate) struct Watch {
 
 pub(crate) struct Run {
     pub(crate) handle: JobHandle,
-    /// It tells one run from the next.
+    /// The modification time of the stored job file, which tells one run from the next.
     began: Option<SystemTime>,
     events: RefCell<(JournalReader, VecDeque<Described>)>,
     history: RefCell<(JournalReader, Curves)>,
@@ -50,7 +50,7 @@ impl Watch {
         Ok(Self { dir, run })
     }
 
-    /// The latest.
+    /// The job's latest run.
     pub(crate) async fn run(&self) -> Result<Rc<Run>, Error> {
         if self.run.borrow().began != began(&self.dir) {
             let next = Run::open(&self.dir).await?;

@@ -1,8 +1,8 @@
-//! The agent, which is the first process of every pod. It gives one container what it would have on the user's machine: the
-//! job's folder, and a shim.
+//! The agent, which is the first process of every pod. It gives one container what it would have on
+//! the user's machine: the job's folder, and a shim.
 //!
-//! The master drives those of its containers, and the user's commands drive that of the master. So no
-//! two machines need share a file.
+//! The master calls its containers' agents, and the user's commands call the master's agent. So no
+//! two machines need to share a file.
 
 mod calls;
 mod files;
@@ -34,18 +34,18 @@ pub(crate) use calls::{Call, Output};
 pub(crate) use link::AgentLink;
 use service::{Agent, Connection};
 
-/// The subcommand under which the binary must call [`run_pod`], with the job's name and the container.
+/// The subcommand that must call [`run_pod`]. Its arguments are the job's name and the container.
 pub const POD_COMMAND: &str = "pod";
 pub(crate) const PORT: u16 = 7400;
 
-/// For the master to fetch the last lines of a pod that is being deleted.
+/// How long a deleted pod lingers, so that the master can fetch its last log lines.
 const LAST_CALL: Duration = Duration::from_secs(2);
-/// Between two looks for the job, while a command is still sending it.
+/// The time between checks for the job file, while `sateen run` is still sending the job.
 const JOB_POLL: Duration = Duration::from_millis(20);
-/// After the shim has given up on a master.
+/// The pause before another master is started, after the shim has given up on one.
 const MASTER_PAUSE: Duration = Duration::from_secs(10);
 
-/// Returns when the pod should end.
+/// Runs the agent, and returns when the pod should end.
 pub fn run_pod(dir: &JobDir, id: ContainerId) -> io::Result<()> {
     let is_master = id.group == MASTER;
     let _alone = furnish(dir, is_master)?;
@@ -63,7 +63,7 @@ pub fn run_pod(dir: &JobDir, id: ContainerId) -> io::Result<()> {
                 Err(error) = keep_master(&agent) => return Err(error),
                 _ = terminate.recv() => {}
             }
-            // SIGTERM would have it stop the job, which should go on under the next pod.
+            // SIGTERM would make the master stop the job, which should go on in the next pod.
             let last = agent.local.latest(&agent.id);
             agent.local.signal(&last, Signal::Kill);
             agent.local.wait(&last).await;
@@ -77,7 +77,7 @@ pub fn run_pod(dir: &JobDir, id: ContainerId) -> io::Result<()> {
     })?
 }
 
-/// Makes the job's folder. What is secret stays off the volume, and is only linked to.
+/// Sets up and locks the job's folder. Secrets stay off the volume, and are only linked to.
 fn furnish(dir: &JobDir, is_master: bool) -> io::Result<File> {
     for folder in [dir.bin(), dir.plugins()] {
         fs::create_dir_all(&folder).map_err(at_path(&folder))?;
@@ -93,11 +93,11 @@ fn furnish(dir: &JobDir, is_master: bool) -> io::Result<File> {
         (dir.master_token_file(), Path::new(layout::MASTER_TOKEN).join(layout::TOKEN)),
         (dir.staging(), layout::MEMORY.into()),
     ] {
-        // Usually there is none. If one stays, making it fails and says why.
+        // Usually there is no old link. If one cannot be removed, `symlink` fails and says why.
         let _ = fs::remove_file(&link);
         symlink(target, &link).map_err(at_path(&link))?;
     }
-    // They are there already if only this process is new, and then they are the newer.
+    // If only this process has restarted, the folder has secrets already, newer than those mounted.
     if !dir.secrets().hidden_file().exists() {
         dir.secrets().create()?;
         for file in fs::read_dir(layout::SECRETS).into_iter().flatten().flatten() {
@@ -107,7 +107,7 @@ fn furnish(dir: &JobDir, is_master: bool) -> io::Result<File> {
         }
     }
     if is_master {
-        // What earlier runs have left on the volume, if they were deleted from outside.
+        // Removes what earlier runs left on the volume, if they were deleted from outside Sateen.
         let runs = fs::read_dir(dir.home().join("..")).into_iter().flatten().flatten();
         runs.filter(|it| Some(&*it.file_name()) != dir.home().file_name())
             .for_each(|it| _ = remove_folder(&it.path()));
@@ -115,13 +115,13 @@ fn furnish(dir: &JobDir, is_master: bool) -> io::Result<File> {
     Ok(lock)
 }
 
-/// Starts a master once the job is there, and again until one has ended it.
+/// Starts a master once the job has arrived, and restarts it until a master has ended the job.
 async fn keep_master(agent: &Agent) -> io::Result<()> {
     while !agent.dir.job_file().exists() {
         sleep(JOB_POLL).await;
     }
     let launch = master_launch(&agent.dir, &agent.dir.stored_job()?.job, MasterSlot::default());
-    // Handlers can name its plugins.
+    // The job's own folder is unpacked, since handlers can name plugins in it.
     files::unpack(&layout::folder_archive(&agent.dir), Path::new(layout::FOLDER)).await?;
     loop {
         let next = agent.local.latest(&agent.id).launch + 1;

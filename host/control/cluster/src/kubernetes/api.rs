@@ -1,4 +1,4 @@
-//! The API server. Objects are plain JSON here, since a template can put anything in them.
+//! A client of the API server. Objects are plain JSON, since a template can put anything in them.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -22,11 +22,11 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 const CALL_LIMIT: Duration = Duration::from_secs(30);
-/// For a call whose connection breaks, as one that was kept open can at any moment.
+/// The most attempts at a call whose connection breaks, as a pooled one can at any moment.
 const ATTEMPTS: u32 = 3;
 const PAGE: u32 = 500;
 
-/// Its text says what to do, where that is known.
+/// A failed call. The message says what to do, where that is known.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub(crate) struct Error {
@@ -49,7 +49,7 @@ impl Error {
         Self { code: None, message: message.to_string() }
     }
 
-    /// It is the user's to mend.
+    /// An error that the user has to fix.
     pub(super) fn refusal(message: String) -> Self {
         Self { code: Some(Self::BAD_REQUEST), message }
     }
@@ -110,15 +110,15 @@ impl Kind {
 #[derive(Clone)]
 pub(super) struct Api {
     client: Client,
-    /// The API server closes a connection on which it could not forward a port, without saying so. No
-    /// other call should find that one among those that are kept open.
+    /// A separate pool for port forwarding. The API server silently closes a connection on which it
+    /// could not forward a port, and no other call should then reuse that connection.
     tunnels: Client,
     pub(super) server: String,
     pub(super) namespace: String,
 }
 
 impl Api {
-    /// Finds the cluster as kubectl does. It also returns the context that it took, if any.
+    /// Finds the cluster as kubectl does. Also returns the kubeconfig context that it used, if any.
     pub(super) async fn find(
         context: Option<&str>,
         namespace: Option<&str>,
@@ -202,7 +202,7 @@ impl Api {
                     self.server
                 ),
             }),
-            // Such as two pods that take of one quota at once, which is worth another try.
+            // A conflict, as when two pods draw on one quota at once, is worth another try.
             Ok(Err(kube::Error::Api(status)))
                 if status.code == Error::EXISTS && !status.is_already_exists() =>
             {
@@ -218,7 +218,7 @@ impl Api {
 
     async fn send(&self, kind: Kind, build: impl FnOnce(Request) -> Built) -> Result<Value> {
         let request = build(Request::new(self.of(kind).resource_url())).map_err(Error::other)?;
-        // An object that is created twice would seem to be another's. All else can be repeated.
+        // A repeated create would report a name clash. All other calls are safe to repeat.
         let creates = request.method() == http::Method::POST && kind != Kind::REVIEW;
         let attempts = if creates { 1 } else { ATTEMPTS };
         self.limited(attempts, async || self.client.request(request.clone()).await).await
@@ -244,7 +244,7 @@ impl Api {
         self.send(kind, |it| it.create(&PostParams::default(), object.to_string().into())).await
     }
 
-    /// Fails as creating it would, and also for a field that the API server does not know.
+    /// Creates `object` as a dry run, which also fails on a field unknown to the API server.
     pub(super) async fn try_out(&self, kind: Kind, object: &Value) -> Result {
         let build = |request: Request| {
             let params = PostParams { dry_run: true, ..PostParams::default() };
@@ -263,14 +263,14 @@ impl Api {
             .map(drop)
     }
 
-    /// What is gone already counts as deleted. A pod gets the `grace` in seconds, and with 0 is
-    /// forgotten before it has ended.
+    /// Deletes an object, which may be gone already. `grace` is a pod's grace period in seconds.
+    /// With 0, the API server forgets the pod before it has ended.
     pub(super) async fn delete(&self, kind: Kind, name: &str, grace: Option<u32>) -> Result {
         let params = DeleteParams { grace_period_seconds: grace, ..DeleteParams::background() };
         found(self.send(kind, |it| it.delete(name, &params)).await).map(drop)
     }
 
-    /// `verb` can be followed by a part of the object, as in `get portforward`.
+    /// Whether the user has a permission. `verb` can include a subresource: `get portforward`.
     pub(super) async fn may(&self, verb: &str, kind: Kind) -> Result<bool> {
         let (verb, part) = verb.split_once(' ').unwrap_or((verb, ""));
         let review = Kind::REVIEW.object(json!({"spec": {"resourceAttributes": {
@@ -287,14 +287,14 @@ impl Api {
         let stream = forwarder
             .take_stream(port)
             .ok_or_else(|| Error::other("the port was not forwarded"))?;
-        // It fails once nothing could hear of a failure.
+        // The forwarder fails if its error receiver is dropped, so that is kept until it ends.
         let failure = forwarder.take_error(port);
         tokio::spawn(async move { drop((forwarder.join().await, failure)) });
         Ok(stream)
     }
 
-    /// Keeps `cache` current for ever. After an error it waits and goes on, and when its watch has
-    /// expired it lists anew.
+    /// Keeps `cache` current for ever. Backs off after an error, and relists when the watch
+    /// expires.
     pub(super) async fn watch<T: From<Value>>(self, kind: Kind, cache: Rc<Cache<T>>) {
         let mut events = pin!(watcher(self.of(kind), watcher::Config::default()).default_backoff());
         let read = |object: DynamicObject| {
@@ -337,7 +337,7 @@ fn with_causes(error: &dyn std::error::Error) -> String {
     )
 }
 
-/// What a watch has seen, by name. It can be behind.
+/// The objects that a watch has seen, by name. They can lag behind the API server.
 pub(super) struct Cache<T> {
     objects: RefCell<BTreeMap<String, Rc<T>>>,
     is_listed: Cell<bool>,
@@ -376,12 +376,12 @@ impl<T> Cache<T> {
     }
 }
 
-/// The items of what may be a list.
+/// The items of a JSON array, or none if the value is not an array.
 pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
     list.as_array().into_iter().flatten()
 }
 
-/// Empty for what is no string.
+/// The text of a JSON string, or "" if the value is not a string.
 pub(super) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

@@ -5,8 +5,8 @@ use std::io;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use sateen_credentials::Certificates;
 
-/// The authority's key is dropped here, so nobody can ever make a second certificate. Neither expires,
-/// since nothing trusts them once their job has ended.
+/// The authority's key is dropped here, so nobody can ever sign a second certificate. Neither
+/// certificate expires, since nothing trusts them once their job has ended.
 pub(crate) fn make_certificates() -> io::Result<Certificates> {
     let make = || {
         let (authority_key, key) = (KeyPair::generate()?, KeyPair::generate()?);

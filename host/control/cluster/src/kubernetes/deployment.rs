@@ -11,30 +11,30 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::kubernetes::layout;
 
-/// With two of them, a pod's name still fits the 63 bytes of a host's.
+/// Short enough that a pod's name, which has two slugs, fits the 63 bytes of a host name.
 const MAX_SLUG_BYTES: usize = 20;
 
-/// It is stored in the job's folder, with the user and with the master.
+/// One run on Kubernetes. Both the user's and the master's copy of the job's folder store it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Deployment {
     pub(super) job: String,
-    /// `None` if it was started from within the cluster.
+    /// The kubeconfig context. `None` if the job was started from within the cluster.
     pub(super) context: Option<String>,
     /// The API server's URL. Two kubeconfigs can have one name for different clusters.
     pub(super) server: String,
     pub(crate) namespace: String,
-    /// Random, so that nothing of an earlier run is taken for this one's.
+    /// The run's random id, so that no object of an earlier run is mistaken for this run's.
     pub(super) run: String,
     /// The StatefulSet's uid, once there is one.
     pub(super) owner: Option<String>,
     /// Whether every pod mounts the volume, and not the master's alone.
     pub(super) shares_volume: bool,
     pub(crate) sees_nodes: bool,
-    /// By node: what pods of other namespaces had asked for when the job began. The master may not look.
+    /// The requests of other namespaces' pods at the start, by node. The master may not list them.
     pub(super) taken_elsewhere: BTreeMap<String, Resources>,
 }
 
-/// A name as Kubernetes allows it. Names that differ still do.
+/// Turns `name` into one that Kubernetes allows. Different names give different slugs.
 pub(super) fn slug(name: &str) -> String {
     let plain = |it: char| if it.is_ascii_alphanumeric() { it.to_ascii_lowercase() } else { '-' };
     let slug = String::from_iter(name.chars().map(plain));
@@ -50,12 +50,12 @@ impl Deployment {
         Self { job: job.into(), context, namespace: namespace.into(), run, ..Self::default() }
     }
 
-    /// Of the StatefulSet, the account, its role, and the Secret that every pod has.
+    /// The name of the StatefulSet, the service account, its role, and the Secret of every pod.
     pub(crate) fn name(&self) -> String {
         format!("sateen-{}", slug(&self.job))
     }
 
-    /// Of the objects that are in no namespace.
+    /// The name of the cluster-scoped objects.
     pub(super) fn global_name(&self) -> String {
         format!("{}.{}", self.name(), self.namespace)
     }
@@ -72,7 +72,7 @@ impl Deployment {
         format!("{}-0", self.name())
     }
 
-    /// A launch has one name, so the API server refuses a second pod for it.
+    /// A launch's pod name. It is fixed, so the API server refuses a second pod for the launch.
     pub(super) fn pod(&self, LaunchId { id, launch }: &LaunchId) -> String {
         format!("{}{launch}", self.pod_prefix(id))
     }
@@ -81,12 +81,12 @@ impl Deployment {
         format!("{}-{}-{}-{}", slug(&self.job), slug(&id.group), id.instance, self.run)
     }
 
-    /// `SATEEN_HOME`, in each of its pods. Two namespaces can have claims to one volume.
+    /// `SATEEN_HOME` in the job's pods. It names the namespace, since two can claim one volume.
     pub(crate) fn home(&self) -> PathBuf {
         Path::new(layout::STATE).join(&self.namespace).join(slug(&self.job)).join(&self.run)
     }
 
-    /// The job's folder there.
+    /// The job's folder in its pods.
     pub(crate) fn dir(&self) -> io::Result<JobDir> {
         Ok(Home::at(&self.home())?.dir_for(&self.job))
     }

@@ -25,19 +25,19 @@ use super::{Channel, Kubernetes};
 use crate::local::log_of;
 use crate::{Exit, Launch, LogLine, Progress, Signal};
 
-/// After a call to the API server has failed.
+/// The pause after a failed call to the API server.
 const API_PAUSE: Duration = Duration::from_secs(2);
-/// For the agent to kill its container. After that the node is taken for lost.
+/// The time limit for the agent to kill its container. After that, the node is considered lost.
 const KILL_LIMIT: Duration = Duration::from_secs(3);
-/// For the API server to confirm what the agent has said, and the other way round.
+/// How long to wait for the API server to confirm what the agent has said, or the reverse.
 const HEARSAY_LIMIT: Duration = Duration::from_millis(500);
-/// It holds a log's last line.
+/// Enough of a log's end to hold its last line.
 const TAIL_BYTES: u64 = 128 << 10;
 
 const RECORD: &str = "pod.json";
 
-/// Of a container's latest launch. It is written once the pod exists and before anything runs in it, so
-/// that no successor takes a pod that was deleted meanwhile for one that is yet to be created.
+/// The record of a container's latest launch. It is written once the pod exists and before anything
+/// runs in it, so that no later master mistakes a deleted pod for one that is yet to be created.
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
     launch: u64,
@@ -47,14 +47,14 @@ struct Record {
 pub(super) struct PodLaunch<'a> {
     cluster: &'a Kubernetes,
     which: &'a LaunchId,
-    /// `None` leaves it to the scheduler.
+    /// The node to pin the pod to. `None` leaves the choice to the scheduler.
     node: Option<&'a str>,
     launch: &'a Launch,
     tell: &'a dyn Fn(Progress),
     name: String,
     channel: Rc<Channel>,
     log: PathBuf,
-    /// The time of the last line that is in it.
+    /// The time of the last line in `log`.
     logged: RefCell<String>,
     address: watch::Sender<Option<IpAddr>>,
     removal: watch::Sender<Option<String>>,
@@ -94,7 +94,7 @@ impl<'a> PodLaunch<'a> {
         self.log.with_file_name(RECORD)
     }
 
-    /// It waits for the disk on another thread. Records keep their order even if one is not awaited.
+    /// Writes the record on a blocking thread. Writes keep their order even if one is not awaited.
     async fn record(&self, exit: Option<Exit>) -> io::Result<()> {
         self.log.parent().map_or(Ok(()), fs::create_dir_all).map_err(at_path(&self.log))?;
         let (file, record) = (self.record_file(), Record { launch: self.which.launch, exit });
@@ -124,7 +124,7 @@ impl<'a> PodLaunch<'a> {
         exit
     }
 
-    /// Returns when a signal cannot be left to the agent.
+    /// Returns after a kill order: at once before the start, or else after the agent's time limit.
     async fn killed(&self) {
         let mut signal = self.channel.signal.subscribe();
         drop(signal.wait_for(|&it| it == Some(Signal::Kill)).await);
@@ -152,7 +152,7 @@ impl<'a> PodLaunch<'a> {
             exit = &mut attend => return exit,
             exit = self.watch() => exit,
         };
-        // A pod that was deleted by force runs on for a moment.
+        // A pod that was deleted by force keeps running for a moment.
         self.channel.signal.send_replace(Some(Signal::Kill));
         let is_linked = self.channel.link.borrow().is_some();
         if is_linked {
@@ -169,7 +169,7 @@ impl<'a> PodLaunch<'a> {
                 Err(error) if error.is(Error::INVALID) || error.is(Error::BAD_REQUEST) => {
                     return Err(error.to_string());
                 }
-                // Such as a quota that is used up. One that exists is from an earlier attempt.
+                // Retries on errors such as an exceeded quota. An existing pod is ours.
                 Err(error) if !error.is(Error::EXISTS) => {
                     self.hold(format!("its pod cannot be created: {error}"))
                 }
@@ -195,8 +195,8 @@ pub(super) fn delete_leftovers(cluster: &Kubernetes) {
     }
 }
 
-/// It tries for as long as the master lives, since the pod holds its room. A node that is lost would never
-/// confirm the end of a pod that `is_silent`.
+/// Deletes a pod, retrying for as long as the master lives, since the pod holds its resources. A
+/// pod that `is_silent` is deleted by force, since a lost node would never confirm its end.
 async fn delete(api: Api, name: String, is_silent: bool) {
     while let Err(error) = api.delete(Kind::POD, &name, Some(u32::from(!is_silent))).await {
         tracing::debug!("cannot delete the pod {name}: {error}");

@@ -20,13 +20,13 @@ pub(super) const RUN_LABEL: &str = "sateen/run";
 pub(super) const GROUP_LABEL: &str = "sateen/group";
 const INSTANCE_LABEL: &str = "sateen/instance";
 
-/// For a server to hand its shards over, when its pod is deleted.
+/// The time that a server has to hand its shards over, when its pod is deleted.
 const SERVER_GRACE_SECONDS: u64 = 120;
-/// What the master does with pods.
+/// The RBAC verbs that the master needs on pods.
 pub(super) const POD_VERBS: [&str; 5] = ["create", "delete", "get", "list", "watch"];
 pub(super) const NODE_VERBS: [&str; 2] = ["list", "watch"];
 
-/// The contents of the job's Secrets: the one of every pod, the master's own, and the user's.
+/// The data of the job's Secrets: every pod's credentials, the master's token, and the user's.
 pub(super) struct SecretData([BTreeMap<String, Vec<u8>>; 3]);
 
 impl SecretData {
@@ -45,8 +45,8 @@ impl SecretData {
     }
 }
 
-/// What `sateen run` and then the master would create, as a list for kubectl. It needs no cluster, and its
-/// Secrets are empty.
+/// The objects that `sateen run` and then the master would create, as a list for kubectl. This
+/// needs no cluster, and the Secrets are empty.
 pub(crate) fn preview(job: &Job) -> Value {
     let namespace = job.kubernetes.as_ref().and_then(|it| it.namespace.as_deref());
     let deployment = Deployment {
@@ -81,7 +81,7 @@ impl Manifests<'_> {
         json!({"app.kubernetes.io/managed-by": "sateen", JOB_LABEL: slug(&self.job.name), RUN_LABEL: self.deployment.run})
     }
 
-    /// Once there is a StatefulSet, that owns it.
+    /// Adds the name, labels and namespace, and the StatefulSet as the owner once it exists.
     fn object(&self, kind: Kind, name: &str, fields: Value) -> (Kind, Value) {
         let mut object = kind.object(fields);
         merge(&mut object, &json!({"metadata": {"name": name, "labels": self.labels()}}));
@@ -118,7 +118,7 @@ impl Manifests<'_> {
         self.object(Kind::STATEFUL_SET, &name, json!({"spec": spec}))
     }
 
-    /// What the master's pod needs before it can start.
+    /// The objects that the master's pod needs before it can start.
     pub(super) fn parts(
         &self,
         SecretData([shared, master, secrets]): &SecretData,
@@ -143,7 +143,7 @@ impl Manifests<'_> {
         ]
     }
 
-    /// A pod of each group.
+    /// A sample pod of each group.
     pub(super) fn samples(&self) -> impl Iterator<Item = (String, Value)> {
         self.job.all_groups().map(|group| {
             let pod = self.pod(&LaunchId { id: ContainerId::new(&group.name, 0), launch: 0 }, None);
@@ -151,7 +151,7 @@ impl Manifests<'_> {
         })
     }
 
-    /// As the StatefulSet would create it, but without its account, which need not exist yet.
+    /// The master's pod as the StatefulSet would create it, less its account, which may not exist.
     pub(super) fn master_sample(&self) -> Value {
         self.object(
             Kind::POD,
@@ -165,13 +165,13 @@ impl Manifests<'_> {
         self.complete(&ContainerId::new(MASTER, 0), "Always")
     }
 
-    /// The scheduler still checks `node`, against taints and all else.
+    /// A launch's pod, pinned to `node` by affinity, so that the scheduler still checks the node.
     pub(super) fn pod(&self, which: &LaunchId, node: Option<&str>) -> Value {
         let mut pod = self.complete(&which.id, "Never");
         if let Some(node) = node {
             const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
             let pin = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
-            // Terms are alternatives, so each of the user's gets it.
+            // Selector terms are ORed, so the pin is added to each of the user's terms.
             let terms = pod
                 .pointer_mut(&format!("/spec/affinity/nodeAffinity/{REQUIRED}/nodeSelectorTerms"));
             match terms.and_then(Value::as_array_mut).filter(|terms| !terms.is_empty()) {
@@ -185,7 +185,7 @@ impl Manifests<'_> {
         self.object(Kind::POD, &self.deployment.pod(which), pod).1
     }
 
-    /// A group's defaults, with the user's templates over them.
+    /// A group's default pod, with the user's templates merged over it.
     pub(super) fn template(&self, name: &str) -> Value {
         let Some(config) = &self.job.kubernetes else { return json!({}) };
         let group = self.job.all_groups().find(|it| it.name == name);
@@ -224,7 +224,7 @@ impl Manifests<'_> {
         pod
     }
 
-    /// Adds what no template can change.
+    /// A container's pod: its group's template, and the settings that no template can change.
     fn complete(&self, id: &ContainerId, restart_policy: &str) -> Value {
         let (deployment, is_master) = (self.deployment, id.group == MASTER);
         let claim = self.job.kubernetes.as_ref().and_then(|it| it.volume.as_ref());

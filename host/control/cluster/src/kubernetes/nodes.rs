@@ -8,15 +8,15 @@ use serde_json::Value;
 use super::api::{items, text};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
-/// Comes before a taint's key, among a node's labels. No real label has two slashes, or this domain.
+/// The prefix under which a taint appears among a node's labels. No real label has this domain.
 const TAINT_PREFIX: &str = "taint.sateen/";
 
-/// The one node of a master that may not list them. The scheduler then chooses alone.
+/// The placeholder node of a master that may not list nodes. The scheduler then places pods alone.
 pub(super) fn any() -> Node {
     Node { name: "any".into(), rack: "any".into(), ..Node::default() }
 }
 
-/// Such as `250m` or `2Gi`. What is no quantity is 0.
+/// Parses a Kubernetes quantity, such as `250m` or `2Gi`. Anything else is 0.
 pub(super) fn quantity(value: &Value) -> f64 {
     let Some(text) = value.as_str() else { return value.as_f64().unwrap_or(0.0) };
     let number = text.trim_end_matches(|it: char| it.is_ascii_alphabetic());
@@ -55,7 +55,7 @@ impl From<Value> for KubeNode {
 }
 
 impl KubeNode {
-    /// `taken` is by node. Its zone is its rack.
+    /// This node, less the resources that `taken` lists under its name. Its zone is its rack.
     pub(super) fn node(&self, taken: &BTreeMap<String, Resources>) -> Node {
         let (all, taken) =
             (resources(&self.allocatable), taken.get(&self.name).copied().unwrap_or_default());
@@ -74,7 +74,7 @@ impl KubeNode {
         }
     }
 
-    /// Why the scheduler would surely refuse a pod with this `spec`. It has the last word on the rest.
+    /// Why the scheduler would surely refuse a pod with this `spec`. It may still refuse others.
     ///
     /// A node that is cordoned or not ready has a taint for that.
     pub(super) fn bars(&self, spec: &Value) -> Option<String> {
@@ -94,7 +94,7 @@ impl KubeNode {
         {
             return Some(format!("it lacks the label {key}={}", text(value)));
         }
-        // Those of a vendor, such as GPUs.
+        // Extended resources, such as GPUs.
         let limits =
             items(&spec["containers"]).filter_map(|it| it["resources"]["limits"].as_object());
         let mut extended = limits.flatten().filter(|(name, _)| name.contains('/'));

@@ -1,4 +1,4 @@
-//! A job as the user's commands reach it: through the API server alone.
+//! Creates, inspects and deletes a job's objects for the user's commands, through the API server.
 
 use std::time::Duration;
 
@@ -16,9 +16,9 @@ use super::{Deployment, preflight};
 use crate::kubernetes::agent::{AgentLink, PORT};
 
 const POLL: Duration = Duration::from_millis(200);
-/// After this, a pod's node is taken for lost, and the pod is deleted by force.
+/// After this long, a terminating pod's node is considered lost, and the pod is deleted by force.
 const LEAVE_LIMIT: Duration = Duration::from_secs(30);
-/// For the garbage collector, which can be far behind.
+/// The time limit for Kubernetes' garbage collector, which can be far behind.
 const COLLECTION_LIMIT: Duration = Duration::from_secs(60);
 
 pub(crate) struct JobObjects {
@@ -29,16 +29,16 @@ pub(crate) struct JobObjects {
 /// What the API server says of the master's pod.
 pub(crate) enum MasterPod {
     Running,
-    /// With the reason.
+    /// The pod is not running yet, for this reason.
     Coming(String),
-    /// It will not come unless someone mends this.
+    /// The pod will not start unless someone fixes this problem.
     Stuck(String),
     /// The whole job has been deleted.
     Gone,
 }
 
 impl JobObjects {
-    /// Finds the cluster, and checks that it will take the job. It changes nothing.
+    /// Finds the cluster, and checks that it will accept the job. Changes nothing.
     pub(crate) async fn survey(job: &Job) -> Result<Self> {
         let config = job.kubernetes.clone().unwrap_or_default();
         let (api, context) =
@@ -49,14 +49,14 @@ impl JobObjects {
         Ok(Self { api, deployment })
     }
 
-    /// It keeps to the context that the job was started in, whichever is current.
+    /// Connects with the kubeconfig context that the job was started in, not the current one.
     pub(crate) async fn open(deployment: Deployment) -> Result<Self> {
         let (api, _) =
             Api::find(deployment.context.as_deref(), Some(&deployment.namespace)).await?;
         Ok(Self { api, deployment })
     }
 
-    /// Creates the job's objects. The StatefulSet owns all in the namespace, and any ClusterRole owns that.
+    /// Creates the job's objects. Any ClusterRole owns the StatefulSet, which owns the rest.
     pub(crate) async fn create(
         &mut self,
         job: &Job,
@@ -65,12 +65,12 @@ impl JobObjects {
         secrets: &[(String, Vec<u8>)],
     ) -> Result {
         let (api, manifests) = (&self.api, Manifests { job, deployment: &self.deployment });
-        // It has no pod until the pod's needs are there, or its controller would back off.
+        // No replicas until the pod's prerequisites exist, or the controller would back off.
         let (kind, mut stateful_set) = manifests.stateful_set(0);
         if self.deployment.sees_nodes {
             let (name, (kind, role)) = (self.deployment.global_name(), manifests.cluster_role());
             let (binding_kind, mut binding) = manifests.cluster_role_binding();
-            // They stay when only a job's StatefulSet is deleted, and would take a running job with them.
+            // A ClusterRole can outlive its job, but deleting one in use would delete that job too.
             preflight::check_name(api, &self.deployment).await?;
             api.delete(kind, &name, None).await?;
             let owner =
@@ -88,7 +88,7 @@ impl JobObjects {
             .await
     }
 
-    /// Waits for the last run's object of that name to be collected.
+    /// Creates `object`, waiting for the garbage collector to remove the last run's of that name.
     async fn create_anew(&self, kind: Kind, object: &serde_json::Value) -> Result {
         let began = Instant::now();
         loop {
@@ -130,7 +130,7 @@ impl JobObjects {
         })
     }
 
-    /// To a port of the master's pod.
+    /// Opens a tunnel to a port of the master's pod.
     pub(crate) async fn tunnel(
         &self,
         port: u16,
@@ -141,7 +141,7 @@ impl JobObjects {
             .map_err(|it| CallError::Lost(it.to_string()))
     }
 
-    /// To the agent of the master's pod.
+    /// Connects to the agent of the master's pod.
     pub(crate) async fn link(
         &self,
         credentials: &Credentials,
@@ -152,7 +152,7 @@ impl JobObjects {
     /// Deletes the job, and returns when none of its pods is left.
     pub(crate) async fn remove(&self) -> Result {
         let (api, deployment) = (&self.api, &self.deployment);
-        // Otherwise the name may be a later run's.
+        // A StatefulSet of this name may belong to a later run.
         let is_ours = self.exists(Kind::STATEFUL_SET, &deployment.name()).await?.is_some();
         if is_ours {
             api.delete(Kind::STATEFUL_SET, &deployment.name(), None).await?;
@@ -171,7 +171,7 @@ impl JobObjects {
                     text(&first["metadata"]["name"])
                 )));
             }
-            // The garbage collector would give each its whole grace.
+            // The garbage collector would give each pod its whole grace period.
             let grace = u32::from(waited < LEAVE_LIMIT);
             let is_due = |it: &&serde_json::Value| {
                 it["metadata"]["deletionGracePeriodSeconds"]

@@ -17,28 +17,28 @@ use crate::Exit;
 
 const IMAGE_TROUBLES: [&str; 4] =
     ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
-/// Of Kubernetes' own words.
+/// The most characters that are quoted from a Kubernetes message.
 const MAX_CHARS: usize = 400;
 pub(super) const DELETED: &str = "was deleted by someone else";
 
 pub(super) struct Pod {
-    /// Empty for a pod that is not a container of some job.
+    /// The id of the pod's run. Empty for a master, and for a pod that is not Sateen's.
     run: String,
     node: String,
     requests: Resources,
     pub(super) stage: Stage,
-    /// How it is being removed, if it is.
+    /// How the pod is being removed, if it is.
     pub(super) removal: Option<String>,
-    /// What it is given to end, once it is deleted.
+    /// The pod's grace period, once it has been deleted.
     pub(super) grace: Option<Duration>,
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Stage {
-    /// With the scheduler's reason.
+    /// The scheduler refuses the pod, for this reason.
     Unschedulable(String),
     Starting(String),
-    /// It will not start unless someone mends this.
+    /// The pod will not start unless someone fixes this problem.
     Stuck(String),
     Running(IpAddr),
     Ended(Exit),
@@ -74,7 +74,7 @@ fn sum(a: Resources, b: Resources) -> Resources {
     }
 }
 
-/// `taken` is by node.
+/// Adds the resource requests of the live `pods` to `taken`, by node.
 pub(super) fn add_requests<'a>(
     taken: &mut BTreeMap<String, Resources>,
     pods: impl Iterator<Item = &'a Pod>,
@@ -138,11 +138,11 @@ fn stage(pod: &Value, removal: Option<&str>) -> Stage {
         return Stage::Running(address);
     }
     match condition(pod, "PodScheduled", "False") {
-        // With a nominated node, others are making room for it.
+        // With a nominated node, other pods are being preempted to make room for this one.
         Some(refusal)
             if refusal["reason"] == "Unschedulable" && status["nominatedNodeName"].is_null() =>
         {
-            // What follows is about preemption.
+            // The rest of the message, after its first sentence, is about preemption.
             Stage::Unschedulable(words(refusal).split(". ").next().unwrap_or_default().into())
         }
         _ => waiting(status),
@@ -194,7 +194,7 @@ mod tests {
 
     use super::*;
 
-    /// The testbed's kubelets never come under pressure, and its control groups kill one process at a time.
+    /// The testbed's kubelets never come under pressure, and its cgroups kill single processes.
     #[test]
     fn what_a_kubelet_does_to_a_pod_has_its_own_reason() {
         let stage = |status: Value| {

@@ -9,7 +9,7 @@ use super::api::{Api, Error, Kind, Result, items};
 use super::manifests::{Manifests, NODE_VERBS, POD_VERBS};
 use super::pods::{self, Pod};
 
-/// Beside those of the master, which a user can only grant who has them.
+/// The user needs these permissions, and also the master's, since one can grant only what one has.
 const RIGHTS: [(&str, Kind); 11] = [
     ("create", Kind::STATEFUL_SET),
     ("get", Kind::STATEFUL_SET),
@@ -24,14 +24,14 @@ const RIGHTS: [(&str, Kind); 11] = [
     ("get portforward", Kind::POD),
     ("create portforward", Kind::POD),
 ];
-/// Without these the job still runs, and the scheduler places its pods alone.
+/// Without these permissions the job still runs, and the scheduler places its pods alone.
 const RIGHTS_FOR_NODES: [(&str, Kind); 3] = [
     ("create", Kind::CLUSTER_ROLE),
     ("delete", Kind::CLUSTER_ROLE),
     ("create", Kind::CLUSTER_ROLE_BINDING),
 ];
 
-/// Fills in what `deployment` says of the cluster.
+/// Checks that the cluster will accept the job, and records what it allows in `deployment`.
 pub(super) async fn survey(api: &Api, job: &Job, deployment: &mut Deployment) -> Result {
     let namespace = &api.namespace;
     let absent = || {
@@ -83,7 +83,7 @@ pub(super) async fn survey(api: &Api, job: &Job, deployment: &mut Deployment) ->
     Ok(())
 }
 
-/// Each as in "create pods".
+/// The `rights` that the user lacks, each written like "create pods".
 async fn lacking(api: &Api, rights: impl Iterator<Item = (&str, Kind)>) -> Result<Vec<String>> {
     let ask = async |(verb, kind): (&str, Kind)| {
         let right = match verb.split_once(' ') {
@@ -97,7 +97,7 @@ async fn lacking(api: &Api, rights: impl Iterator<Item = (&str, Kind)>) -> Resul
 
 async fn try_out(api: &Api, group: &str, pod: &Value) -> Result {
     match api.try_out(Kind::POD, pod).await {
-        // There may be room by the time that the group starts.
+        // The quota may have room by the time that the group starts.
         Err(error) if group != MASTER && error.message.contains("exceeded quota") => Ok(()),
         Err(error) if error.is_refusal() => Err(Error::refusal(format!(
             "the cluster refuses the pods of `{group}`: {error}; `cluster.pod` and `cluster.pods.{group}` can change them"

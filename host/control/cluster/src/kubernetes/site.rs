@@ -1,7 +1,7 @@
 //! A job on Kubernetes, as the commands see it from outside.
 //!
-//! Its folder is with its master. The one on the user's machine has the credentials, and copies of what
-//! commands have read. Once the job has ended, it gets all the rest, and the cluster keeps nothing.
+//! The job's folder is in the master's pod. The user's copy has the credentials, and whatever
+//! commands have read. Once the job has ended, it gets the rest, and the cluster keeps nothing.
 
 mod collection;
 pub(crate) mod launcher;
@@ -28,11 +28,11 @@ use super::{api, layout};
 use crate::{Site, ToMaster};
 use collection::remove_older;
 
-/// Nothing tells a command when the master's pod comes, or the job ends.
+/// The polling interval. Nothing tells a command when the master's pod starts or the job ends.
 const POLL: Duration = Duration::from_millis(250);
-/// A pod that does not answer by then is looked up.
+/// The time limit for the master's pod to answer. After that, the API server is asked about it.
 const LOOK_LIMIT: Duration = Duration::from_secs(10);
-/// For the API server to come back, or the master's pod.
+/// How long to wait for the API server or the master's pod to come back.
 const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
 
 pub(crate) struct KubernetesSite {
@@ -49,9 +49,9 @@ enum RemoteState {
     Away(String),
     /// The master has recorded the job's end.
     Ended(AgentLink),
-    /// No master can go on with it. With the reason.
+    /// No master can continue the job, for this reason.
     Lost(&'static str),
-    /// The user's folder has all that there is.
+    /// Everything that the job left has been copied to the user's folder.
     Collected,
 }
 
@@ -108,7 +108,7 @@ impl KubernetesSite {
         timeout(LOOK_LIMIT, look).await.unwrap_or(Err(late)).inspect_err(|_| drop(self.link.take()))
     }
 
-    /// Locked by `sateen run` until the master's pod has the job.
+    /// The file that `sateen run` locks until the master's pod has the job.
     fn start_lock(dir: &JobDir) -> PathBuf {
         dir.run().join("starting")
     }
@@ -142,11 +142,11 @@ impl KubernetesSite {
                 MasterPod::Gone => RemoteState::Lost("it was deleted from the cluster"),
             },
         };
-        // Another command may be what has deleted it.
+        // Another command may have collected and deleted the job meanwhile.
         Ok(if is_collected() { RemoteState::Collected } else { state })
     }
 
-    /// Asks until `probe` has an answer. It outlasts trouble with the API server, once that has answered.
+    /// Polls until `probe` has an answer. After one successful poll, it rides out API outages.
     async fn until<T>(
         &self,
         probe: impl AsyncFn(RemoteState) -> Result<Option<T>, Error>,
@@ -167,7 +167,7 @@ impl KubernetesSite {
         }
     }
 
-    /// Does `work`, and again while it is the connection that fails.
+    /// Runs `work` on the master's agent, and retries while the connection fails.
     async fn with_link<T>(
         &self,
         work: impl AsyncFn(&AgentLink) -> Result<T, CallError>,
@@ -196,7 +196,7 @@ impl KubernetesSite {
         MasterStub::over(self.objects.tunnel(port).await.ok()?, &self.dir).await.ok()
     }
 
-    /// The last that a master recorded, or else that a command saw.
+    /// The last status that a master recorded, or without a `link`, the last that a command saw.
     async fn recorded_status(&self, link: Option<&AgentLink>) -> Result<Status, Error> {
         let copy = tempfile::tempdir_in(self.dir.root())?;
         let copy = copy.path().join("status");
@@ -207,7 +207,7 @@ impl KubernetesSite {
         Ok(read_versioned(&copy)?)
     }
 
-    /// The job's own folder of them, on the volume.
+    /// The job's checkpoint folder on the volume.
     fn checkpoints(&self) -> Result<PathBuf, Error> {
         let own = self.dir.stored_job()?.job.checkpoints.dir.filter(|it| it.starts_with(VOLUME));
         Ok(own.unwrap_or_else(|| layout::checkpoints(self.dir.name())))
@@ -254,7 +254,7 @@ impl Site for KubernetesSite {
             let ask = async { self.tunnel_to_master(reported).await?.status().await.ok() };
             if let Ok(Some(json)) = timeout(LOOK_LIMIT, ask).await {
                 let status = serde_json::from_str(&json).map_err(Error::failed)?;
-                // Without it, a later command only has an older one to show.
+                // If this fails, a later command merely has an older status to show.
                 let _ = self.remember(&status).await;
                 return Ok(status);
             }
@@ -288,7 +288,7 @@ impl Site for KubernetesSite {
                     }
                 };
                 let copy = self.copy_checkpoint(&saved, pending).await?;
-                // The last stays, since the job may have to go back to it. What else does goes with the next.
+                // The newest stays, as the job may go back to it. The next save removes leftovers.
                 let _ =
                     self.with_link(async |link| remove_older(link, &copies, &saved).await).await;
                 Ok(copy.display().to_string())
@@ -316,7 +316,7 @@ impl Site for KubernetesSite {
                 self.with_link(async |link| link.send(&own, &theirs).await).await?;
                 let answer = to_master(Command::Swap(sent)).await;
                 if let Ok((link, _)) = self.look().await {
-                    // What stays goes with the job.
+                    // If this fails, the folder is removed with the job.
                     let _ = link.remove(&folder).await;
                 }
                 answer
@@ -334,7 +334,7 @@ impl Site for KubernetesSite {
     }
 }
 
-/// Or a cluster that was torn down would hold the job's name for ever.
+/// Extends an error with how to forget the job, or a torn-down cluster would hold its name.
 fn way_out(dir: &JobDir) -> impl Fn(api::Error) -> Error {
     move |error| {
         let file = dir.deployment_file();
@@ -345,7 +345,7 @@ fn way_out(dir: &JobDir) -> impl Fn(api::Error) -> Error {
     }
 }
 
-/// Brings the last status that a master recorded up to date.
+/// Updates the last recorded status for a job whose master does not answer.
 fn without_master(status: &mut Status, state: &RemoteState) {
     let reason = match state {
         RemoteState::Away(why) => format!("the master is away: {why}"),

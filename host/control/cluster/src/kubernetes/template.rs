@@ -1,17 +1,17 @@
-//! Lays pod templates over each other.
+//! Merges pod templates.
 
 use serde_json::Value;
 
-/// The container that runs the job's program. One without a name is that one.
+/// The name of the container that runs the job's program. It is the default for one without a name.
 pub(super) const MAIN: &str = "main";
 
-/// What tells the items of a list apart. A volume can be mounted twice.
+/// The merge key of a list's item. The mount path comes first, since a volume can be mounted twice.
 fn identity(item: &Value) -> Option<&Value> {
     item.get("mountPath").or(item.get("name"))
 }
 
-/// Tables are merged by key, and lists by their items' names. Other items are added, and all else is
-/// replaced.
+/// Merges objects by key, and lists by their items' names. Items without a match are appended, and
+/// all other values are replaced.
 pub(super) fn merge(below: &mut Value, above: &Value) {
     match (below, above) {
         (Value::Object(below), Value::Object(above)) => {
@@ -34,7 +34,7 @@ pub(super) fn merge(below: &mut Value, above: &Value) {
     }
 }
 
-/// As [`merge`], for a user's template.
+/// Merges a user's template into `pod`, taking a container without a name for [`MAIN`].
 pub(super) fn lay_over(pod: &mut Value, template: &Value) {
     let mut template = template.clone();
     let containers = template.pointer_mut("/spec/containers").and_then(Value::as_array_mut);

@@ -15,13 +15,13 @@ use crate::Exit;
 
 pub(super) struct Files(pub(super) PathBuf);
 
-/// Of the latest launch. Only its shim writes it.
+/// The state of a container's latest launch. Only its shim writes it.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct State {
     pub(super) launch: u64,
-    /// Process ids and their start times begin anew when the machine does.
+    /// The machine's boot id, since process ids and start times begin anew after a reboot.
     pub(super) boot: String,
-    /// What its processes have as [`var::LAUNCH`](sateen_spec::var::LAUNCH).
+    /// The value of [`var::LAUNCH`](sateen_spec::var::LAUNCH) in the launch's processes.
     pub(super) mark: String,
     pub(super) shim: Option<Process>,
     pub(super) process: Option<Process>,
@@ -34,7 +34,7 @@ impl State {
         self.process.filter(|first| self.boot == process::boot() && first.is_alive())
     }
 
-    /// Its processes, for a launch whose shim was killed. A shim that ends in order leaves none.
+    /// The processes that are left if the shim was killed. A shim that exits cleanly leaves none.
     pub(super) fn orphans(&self) -> Vec<Process> {
         match self.exit.is_none() && self.boot == process::boot() {
             true => process::of_launch(self.process(), &self.mark),
@@ -64,22 +64,22 @@ impl Files {
         write_versioned(&self.0.join("state.json"), state)
     }
 
-    /// Held by a shim until its container runs or has failed to, so that two cannot both start it.
+    /// Held by a shim until its container runs or has failed to, so that only one shim starts it.
     pub(super) fn lock(&self) -> io::Result<File> {
         let path = self.0.join("lock");
         let lock = File::create(&path).map_err(at_path(&path))?;
         lock.lock().map(|()| lock).map_err(at_path(&path))
     }
 
-    /// Each launch has its own pipe, so that an order cannot reach a later one.
+    /// The control pipe. Each launch has its own, so that an order cannot reach a later launch.
     fn control(&self, launch: u64) -> PathBuf {
         self.0.join(format!("control-{launch}"))
     }
 
-    /// The shim's end of the pipe. It is open for writing too, so that it never reads an end.
+    /// Creates the pipe, and returns the shim's end. That is writable too, so it never reads EOF.
     pub(super) fn create_control(&self, launch: u64, previous: u64) -> io::Result<File> {
         let path = self.control(launch);
-        // Often there is none. If this launch's stays, making it fails and says why.
+        // Often there is no old pipe. If this launch's remains, `mkfifoat` fails and says why.
         let _ = (fs::remove_file(self.control(previous)), fs::remove_file(&path));
         let create = || {
             mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)?;
@@ -88,7 +88,7 @@ impl Files {
         create().map_err(at_path(&path))
     }
 
-    /// `None` unless a shim holds the other end.
+    /// Opens the control pipe for writing. `None` unless a shim holds the other end.
     pub(super) fn open_control(&self, launch: u64) -> Option<File> {
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         open(self.control(launch), flags, Mode::empty()).ok().map(File::from)

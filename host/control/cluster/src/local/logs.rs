@@ -19,9 +19,9 @@ use super::files::{self, Files};
 
 /// A longer line is stored as several.
 const MAX_LINE_BYTES: u64 = 16 << 10;
-/// Between two looks at signals, however fast a container writes.
+/// The most lines between two checks for signals, however fast a container writes.
 const LINES_A_TURN: u64 = 64;
-/// Of the line that a failure is explained with.
+/// The most characters of the last line, which is quoted to explain a failure.
 const LAST_WORDS_CHARS: usize = 400;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ pub struct LogLine {
     pub text: String,
 }
 
-/// A journal of [`LogLine`]s. Its folder is the container's.
+/// The path of a container's log, a journal of [`LogLine`]s in the container's folder.
 pub(crate) fn log_of(root: &Path, id: &ContainerId) -> PathBuf {
     Files::of(root, id).log()
 }
@@ -47,7 +47,7 @@ pub(crate) fn log_of(root: &Path, id: &ContainerId) -> PathBuf {
 /// The end of a container's log, from about `bytes` of its files.
 pub fn last_lines(dir: &JobDir, id: &ContainerId, bytes: u64) -> io::Result<Vec<LogLine>> {
     let mut log = JournalReader::recent(&log_of(&dir.containers(), id), bytes)?;
-    // Or a container that never stops writing would keep the caller here.
+    // Without a cutoff, a container that never stops writing would keep the caller here.
     let began = timestamp();
     Ok(std::iter::from_fn(|| log.read()).take_while(|it: &LogLine| it.time <= began).collect())
 }
@@ -89,7 +89,7 @@ impl Recorder {
         self.write(&mut text.into_bytes(), Stream::Stderr, false);
     }
 
-    /// Writes `bytes` as a line. Of one that goes on, it leaves what may be a secret's beginning.
+    /// Writes `bytes` as a line. If the line `goes_on`, holds back what may be a secret's start.
     fn write(&self, bytes: &mut Vec<u8>, stream: Stream, goes_on: bool) -> Option<String> {
         let (journal, hidden) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let shown = Some(hidden.take(bytes, goes_on)).filter(|shown| !shown.is_empty())?;
@@ -133,7 +133,7 @@ impl Logs {
         while let Some(Reverse((line, place))) = heads.pop() {
             let (id, source) = &mut sources[place];
             show(id, &line)?;
-            // Or a container that never stops writing would keep the caller here.
+            // Without a cutoff, a container that never stops writing would keep the caller here.
             if line.time <= began {
                 heads.extend(source.read::<LogLine>().map(|line| Reverse((line, place))));
             }

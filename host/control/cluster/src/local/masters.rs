@@ -9,20 +9,20 @@ use sateen_spec::{Job, MASTER, MASTER_COMMAND, SecretSource, var};
 
 use crate::{Launch, Local};
 
-/// A standby takes over from a silent master, which is left this many time-outs to wake and exit.
+/// With a standby to take over, a silent master is given this many time-outs to wake and exit.
 const SPARED_TIMEOUTS: u32 = 10;
 
 /// Which of a job's masters a process is.
 #[derive(Clone, Copy, Default)]
 pub struct MasterSlot {
-    /// From 0. A standby has its own, and keeps it when it takes over.
+    /// The instance number, from 0. A standby has its own, and keeps it when it takes over.
     pub number: u32,
-    /// It was started only to stop a job whose masters are all dead.
+    /// Whether this master was started only to stop a job whose masters are all dead.
     pub rescues: bool,
 }
 
 impl Local {
-    /// Whether a master lives on this machine, or a shim that will start one.
+    /// Whether a master is alive on this machine, or a shim that will start one.
     pub(crate) fn has_master(&self) -> bool {
         self.known_of(MASTER).iter().any(|id| self.is_alive(id))
     }
@@ -35,7 +35,7 @@ impl Local {
     }
 }
 
-/// A master runs under a shim like any container, which keeps its log.
+/// How to launch a master. It runs under a shim like any container, and the shim keeps its log.
 pub(crate) fn master_launch(dir: &JobDir, job: &Job, slot: MasterSlot) -> Launch {
     let config = &job.coordination;
     let mut command = Vec::from(
@@ -51,7 +51,7 @@ pub(crate) fn master_launch(dir: &JobDir, job: &Job, slot: MasterSlot) -> Launch
                 .map(|(name, value)| (name.into(), value.into())),
         ),
         bin: dir.bin(),
-        // So that a secret reaches containers one way only, which can renew it.
+        // Containers must not inherit secrets through the environment, which cannot be renewed.
         unset: job.secrets.values().filter_map(SecretSource::variable).collect(),
         spare_daemons: true,
         revive: (!slot.rescues).then(|| config.heartbeat_timeout * spared),

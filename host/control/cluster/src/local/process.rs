@@ -13,7 +13,7 @@ use crate::Signal;
 
 const ZOMBIE: char = 'Z';
 
-/// With its start time, a process id names one process for good.
+/// A process id with its start time, which together stay unique when the id is reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Process {
     pub(super) pid: u32,
@@ -25,7 +25,7 @@ fn stat_of(pid: u32) -> Option<Stat> {
 }
 
 impl Process {
-    /// For this process, or a child that has not been reaped.
+    /// `pid` must be this process, or a child that has not been reaped.
     pub(super) fn of(pid: u32) -> Self {
         Self { pid, started: stat_of(pid).map_or(0, |stat| stat.starttime) }
     }
@@ -38,11 +38,11 @@ impl Process {
         self.stat().is_some()
     }
 
-    /// Signals this very process, though another may take its id at any moment.
+    /// Signals exactly this process, even though its id may be reused at any moment.
     pub(super) fn signal(&self, signal: process::Signal) {
         let pid = Pid::from_raw(self.pid as i32);
-        // The descriptor is of the process that had the id when it was opened, which is this one if
-        // this one has it still.
+        // A pidfd refers to the process that had the id when it was opened. That was this process,
+        // if this process still has the id afterwards.
         if let Some(Ok(held)) = pid.map(|pid| process::pidfd_open(pid, PidfdFlags::empty()))
             && self.is_alive()
         {
@@ -51,8 +51,8 @@ impl Process {
         }
     }
 
-    /// Signals the process group that this process leads. Only its parent knows that the id is
-    /// still that group's.
+    /// Signals the process group that this process leads. Only its parent may call this, since
+    /// nobody else knows that the id is still that group's.
     pub(super) fn signal_group(&self, signal: Signal) {
         let signals = match signal {
             // A paused process acts on SIGTERM only once it runs again.
@@ -72,7 +72,7 @@ pub(super) fn all() -> impl Iterator<Item = (procfs::process::Process, Stat)> {
     all.filter_map(|process| process.stat().ok().map(|stat| (process, stat)))
 }
 
-/// What tells this run of the machine from every other.
+/// The boot id, which changes each time the machine starts.
 pub(super) fn boot() -> &'static str {
     static BOOT: OnceLock<String> = OnceLock::new();
     BOOT.get_or_init(sateen_machine::memory::identity).trim()

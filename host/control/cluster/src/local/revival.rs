@@ -1,4 +1,4 @@
-//! When a master's shim starts it again.
+//! Decides whether, and after what pause, a shim restarts its master.
 
 use std::time::Duration;
 
@@ -8,12 +8,12 @@ use crate::Exit;
 
 /// The exit status of a master that has lost its leadership, which is no failure of its own.
 pub const GIVES_WAY: i32 = 75;
-/// So that a master which cannot run costs no processor.
+/// The least time between two starts, so that a master that cannot run does not spin the CPU.
 const SHORTEST_LIFE: Duration = Duration::from_millis(100);
 const BACKOFF: Backoff = Backoff::from_millis(100, 5000);
-/// A failure after this long is no part of a crash loop.
+/// A failure after running for this long is not part of a crash loop.
 const STEADY: Duration = Duration::from_secs(60);
-/// In one crash loop. They take about half a minute.
+/// The most failures in one crash loop. They take about half a minute.
 const MAX_FAILURES: u32 = 12;
 
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub(super) struct Revival {
 }
 
 impl Revival {
-    /// The pause before the next start, if there is one.
+    /// The pause before the next start, or `None` if the master is not to be restarted.
     pub(super) fn after(&mut self, exit: &Exit, life: Duration) -> Option<Duration> {
         if life >= STEADY {
             self.failures = 0;
@@ -30,7 +30,7 @@ impl Revival {
         let rest = SHORTEST_LIFE.saturating_sub(life);
         match exit {
             _ if exit.is_success() => None,
-            // What others do to it says nothing about whether it can run.
+            // Losing the lead or being killed says nothing about whether the master can run.
             Exit::Status { code: GIVES_WAY, .. } => Some(rest),
             Exit::Signal(signal) if *signal == rustix::process::Signal::KILL.as_raw() => Some(rest),
             _ => {

@@ -30,11 +30,11 @@ use crate::{Exit, Launch, Signal};
 /// The subcommand under which the binary must call [`run_shim`], with the container's folder.
 pub const SHIM_COMMAND: &str = "shim";
 
-/// For output that is still in the pipes when the container has ended.
+/// The time limit for reading output that is still in the pipes when the container has ended.
 const DRAIN_LIMIT: Duration = Duration::from_secs(2);
-/// Room on the disk for the record of an exit.
+/// The disk space that is reserved for recording the exit.
 const SPARE_BYTES: usize = 8 << 10;
-/// Silence is counted in this many ticks, so that a pause of the whole machine is not the master's.
+/// Silence is counted in this many ticks, so a pause of the machine is not blamed on the master.
 const TICKS: u32 = 8;
 
 /// A byte on the control pipe.
@@ -44,14 +44,14 @@ pub(super) enum Order {
     Terminate = b't',
     Kill = b'k',
     KillForMemory = b'm',
-    /// A master's sign of life.
+    /// A master's heartbeat.
     Beat = b'b',
 }
 
-/// Standard input has the launch's number and its [`Launch`], as JSON. A byte on standard output
-/// says that the container runs.
+/// Runs a shim. Standard input has the launch's number and its [`Launch`], as JSON. A byte on
+/// standard output says that the container runs.
 pub fn run_shim(folder: &Path) -> io::Result<()> {
-    // Leaves the launcher's terminal, whose Ctrl-C is for the launcher to turn into an orderly stop.
+    // Leaves the launcher's terminal, since the launcher turns Ctrl-C into an orderly stop.
     setsid()?;
     let (number, launch): (u64, Launch) = serde_json::from_reader(io::stdin().lock())?;
     let files = Files(folder.to_owned());
@@ -64,7 +64,7 @@ pub fn run_shim(folder: &Path) -> io::Result<()> {
     let shim = Some(Process::of(std::process::id()));
     let mut state = State { launch: number, boot: boot().into(), mark, shim, ..State::default() };
     files.set_state(&state)?;
-    // On a full disk the exit could not be recorded, and a container that had completed would run again.
+    // If a full disk kept the exit from being recorded, a completed container would run again.
     let spare = folder.join("spare");
     let _ = fs::write(&spare, [1; SPARE_BYTES]);
 
@@ -76,7 +76,7 @@ pub fn run_shim(folder: &Path) -> io::Result<()> {
     });
     state.exit = Some(exit.unwrap_or_else(|error| Exit::NotStarted(error.to_string())));
     let _ = fs::remove_file(spare);
-    // Before the pipe closes, which tells others to read it.
+    // Stored before the pipe closes, since that tells others to read the state.
     files.set_state(&state)
 }
 
@@ -86,7 +86,7 @@ struct Shim<'a> {
     log: Arc<Recorder>,
     orders: Orders,
     child_ended: unix::Signal,
-    /// A master that was ended on request stays dead.
+    /// False once the container was ordered to end, so that such a master is not restarted.
     is_wanted: bool,
 }
 
@@ -131,7 +131,7 @@ impl<'a> Shim<'a> {
         loop {
             let began = Instant::now();
             let exit = match self.run_once(state, lock).await {
-                // What keeps a later master from starting, such as a full disk, may pass.
+                // A failed restart is retried, since its cause, such as a full disk, may pass.
                 Err(error) if lock.is_none() => Exit::NotStarted(error.to_string()),
                 outcome => outcome?,
             };
@@ -140,7 +140,7 @@ impl<'a> Shim<'a> {
                 return Ok(exit);
             };
             self.log.note(match exit {
-                // Its last words are the line before.
+                // The master's last words are already the previous line of the log.
                 Exit::Status { code, .. } => {
                     format!("the master exited with status {code}; starting another")
                 }
@@ -189,7 +189,7 @@ impl<'a> Shim<'a> {
         })
     }
 
-    /// Passes orders on until `first` has ended. Returns how, and any memory limit that it passed.
+    /// Relays orders until `first` ends. Returns its status, and any memory limit that it exceeded.
     async fn watch(&mut self, first: Process) -> (WaitStatus, Option<u64>) {
         let (mut exceeded, mut terminated, mut silent_ticks) = (None, false, 0);
         let limit = self.launch.revive.unwrap_or_default();
@@ -208,8 +208,8 @@ impl<'a> Shim<'a> {
                 }
                 order = self.orders.next() => match order {
                     Order::Beat => silent_ticks = 0,
-                    // A new master cannot know what its predecessor has sent, and many programs
-                    // take a second signal for an order to drop everything.
+                    // A new master may repeat its predecessor's SIGTERM, and many programs take a
+                    // second signal as an order to abort.
                     Order::Terminate if std::mem::replace(&mut terminated, true) => {}
                     Order::Terminate => {
                         self.is_wanted = false;
@@ -254,9 +254,9 @@ fn reap(first: u32) -> Option<WaitStatus> {
     ended.filter(|(pid, _)| pid.as_raw_pid() as u32 == first).map(|(_, status)| status).last()
 }
 
-/// A process that outlives its parent becomes this one's child, whichever group it has moved to.
+/// Kills all that the container left. Orphans become this process's children, whatever their group.
 fn kill_descendants() {
-    // Asking first saves reading all of /proc for the usual container, which leaves nothing.
+    // Checking for children first saves reading all of /proc for a container that leaves none.
     while process::wait(WaitOptions::NOHANG).is_ok() {
         let killed =
             |pid: &process::Pid| process::kill_process(*pid, process::Signal::KILL).is_ok();

@@ -19,11 +19,11 @@ use tokio::time::{sleep, timeout};
 use crate::site::Result;
 use crate::{Cluster, Launcher, Local, MasterSlot, NewRun, Site, ToMaster, absence};
 
-/// A master listens within milliseconds, unless the machine is starved.
+/// The time limit for a master to listen. That takes milliseconds, unless the machine is starved.
 const LISTEN_LIMIT: Duration = Duration::from_secs(60);
-/// For a status, which waits on nothing but a server's step and the store.
+/// The time limit for a status, which waits on nothing but a server's step and the store.
 const STATUS_LIMIT: Duration = Duration::from_secs(5);
-/// Between two attempts to reach a master.
+/// The pause between two attempts to reach a master.
 const RETRY: Duration = Duration::from_millis(10);
 
 pub(crate) struct LocalSite {
@@ -147,7 +147,7 @@ impl Site for LocalSite {
     }
 
     async fn clear(&self, force: bool, warn: &dyn Fn(String)) -> Result {
-        // Keeps a new run of the job out. One that has begun already is not ours to end.
+        // The lock keeps a new run out. A run that has already begun must be left alone.
         let lock = self
             .dir
             .lock()
@@ -164,7 +164,7 @@ impl Site for LocalSite {
         {
             self.end_all(&left, Signal::Kill).await;
         }
-        // Usually these are gone already. The first tells clients that the job is over.
+        // Usually both are gone already. A missing address tells clients that the job is over.
         let _ = (fs::remove_file(self.dir.address_file()), self.dir.remove_staging());
         reserve::release(&self.dir);
         trees::remove(&self.dir).await.unwrap_or_else(|error| warn(error.to_string()));

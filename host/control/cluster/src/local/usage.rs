@@ -9,7 +9,7 @@ use procfs::{ProcError, page_size, ticks_per_second};
 use super::process::{self, Process};
 use crate::Usage;
 
-/// The machine's processes at one moment, by their parents.
+/// A snapshot of the machine's processes, by parent id.
 pub(super) struct ProcessTree(BTreeMap<i32, Vec<Stat>>);
 
 impl ProcessTree {
@@ -19,7 +19,7 @@ impl ProcessTree {
         Self(children)
     }
 
-    /// All descendants of the shim above `first`. It adopts orphans, so none can leave.
+    /// All descendants of the shim that is `first`'s parent. It adopts orphans, so none can escape.
     fn container(&self, first: Process) -> Vec<&Stat> {
         let children = |parent: i32| self.0.get(&parent).into_iter().flatten();
         // Process 1 is the parent only if the shim is gone.
@@ -51,7 +51,7 @@ impl ProcessTree {
 
     pub(super) fn exceeds(&self, first: Process, limit: u64) -> bool {
         let processes = self.container(first);
-        // The first sum is too high, but far cheaper to get.
+        // The sum of resident sizes is an overestimate, but far cheaper to get.
         processes.iter().map(|stat| resident(stat)).sum::<u64>() > limit
             && memory(&processes) > limit
     }
@@ -65,8 +65,8 @@ fn seconds(ticks: u64) -> f64 {
     ticks as f64 / ticks_per_second() as f64
 }
 
-/// Pages of files do not count, since the kernel can take them back. Pages that forked workers share
-/// count once, which takes a walk through their page tables.
+/// The memory that `processes` use. File-backed pages do not count, since the kernel can reclaim
+/// them. Pages that forked workers share count once, which takes a walk through their page tables.
 fn memory(processes: &[&Stat]) -> u64 {
     let measure = |stat: &Stat| {
         let process = procfs::process::Process::new(stat.pid)?;
@@ -82,7 +82,7 @@ fn memory(processes: &[&Stat]) -> u64 {
     };
     let or_estimate = |stat: &&Stat| match measure(stat) {
         Ok(bytes) => bytes,
-        // It is another user's process, or its name is not UTF-8.
+        // The process is another user's, or its name is not UTF-8.
         Err(ProcError::PermissionDenied(_)) => resident(stat),
         Err(ProcError::Io(error, _)) if error.kind() == ErrorKind::InvalidData => resident(stat),
         Err(_) => 0,

@@ -10,10 +10,10 @@ use sateen_model::store::Stat;
 use super::tree::{Entry, Tree};
 
 const FORMAT: u64 = 1;
-/// The tree is in memory already, so the file is only written.
+/// The cache is small: the tree is in memory already, so the file is only written to.
 const CACHE_BYTES: usize = 1 << 20;
 
-/// `format` and `revision`.
+/// The table with the keys `format` and `revision`.
 const NUMBERS: TableDefinition<&str, u64> = TableDefinition::new("numbers");
 const SESSIONS: TableDefinition<u64, ()> = TableDefinition::new("sessions");
 const ENTRIES: TableDefinition<&str, Row<'_>> = TableDefinition::new("entries");
@@ -21,7 +21,7 @@ const ENTRIES: TableDefinition<&str, Row<'_>> = TableDefinition::new("entries");
 /// Created, modified, children changed, version, session, births and data.
 type Row<'a> = (u64, u64, u64, u32, Option<u64>, u64, &'a [u8]);
 
-/// What has changed since the last write. `None` and `false` stand for gone.
+/// The changes since the last write. `None` marks a deleted entry, and `false` an ended session.
 #[derive(Default)]
 pub(super) struct Changes {
     pub(super) revision: u64,
@@ -44,7 +44,7 @@ impl Disk {
         Self { database, path: path.to_owned() }.write(&Changes::default())
     }
 
-    /// Keeps other processes out of the file, and returns what it holds.
+    /// Opens and locks the file, and returns the tree and the sessions that it holds.
     pub(super) fn open(path: &Path) -> io::Result<(Self, Tree, BTreeSet<u64>)> {
         let load = || -> Result<_, Box<dyn std::error::Error>> {
             let database = Database::builder().set_cache_size(CACHE_BYTES).open(path)?;
@@ -70,7 +70,7 @@ impl Disk {
         load().map_err(|error| explain(path, error))
     }
 
-    /// Returns once they would outlast the machine's crash.
+    /// Returns once the changes would survive a crash of the machine.
     pub(super) fn write(&self, changes: &Changes) -> io::Result<()> {
         let write = || -> Result<(), redb::Error> {
             let tables = self.database.begin_write()?;

@@ -1,5 +1,5 @@
-//! Serves one tree. A commit changes memory at once, and commits share writes to the disk. No
-//! answer leaves before all that it could show is written.
+//! Serves one tree. A commit changes memory at once, and reaches the disk by group commit. No
+//! answer is sent before every change that it could reveal is on disk.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
@@ -22,7 +22,7 @@ use crate::Result;
 /// A time-out is counted in this many ticks, so that a host that was paused or starved does not
 /// blame its clients for the silence.
 const TICKS: u32 = 8;
-/// Twice what a listener has connections.
+/// Twice the most connections that a listener accepts.
 const MAX_SESSIONS: usize = 16_384;
 
 pub struct Host {
@@ -31,7 +31,7 @@ pub struct Host {
     tree: RefCell<Tree>,
     sessions: RefCell<BTreeMap<u64, Life>>,
     attachments: Cell<u64>,
-    /// By path, for reads that wait.
+    /// The watches that waiting reads subscribe to, by path.
     watches: RefCell<HashMap<String, watch::Sender<()>>>,
     unwritten: RefCell<Changes>,
     has_unwritten: Notify,
@@ -42,17 +42,17 @@ pub struct Host {
 #[derive(Default)]
 struct Life {
     silent_ticks: u32,
-    /// The newest that has used it. What an older one still delivers was given up as lost.
+    /// The newest connection to use the session. The client has given up older ones' calls as lost.
     attachment: u64,
 }
 
 impl Host {
-    /// Makes the file of an empty tree. Opening does not, so that a lost tree is never taken for one.
+    /// Creates an empty tree's file. `open` does not, so a lost tree never passes for an empty one.
     pub fn plant(path: &Path) -> io::Result<()> {
         Disk::create(path)
     }
 
-    /// Sessions that the file holds get a whole `timeout` to come back.
+    /// Opens a tree's file. The sessions in it get a whole `timeout` to reconnect.
     pub fn open(path: &Path, timeout: Duration) -> io::Result<Rc<Self>> {
         let (disk, tree, sessions) = Disk::open(path)?;
         Ok(Rc::new(Self {
@@ -68,7 +68,7 @@ impl Host {
         }))
     }
 
-    /// Nothing is answered unless this runs. It returns only if the file cannot be written.
+    /// Writes changes and expires sessions; calls depend on it. Returns only if a write fails.
     pub async fn run(&self) -> io::Error {
         tokio::select! {
             error = self.keep_writing() => error,
@@ -76,7 +76,7 @@ impl Host {
         }
     }
 
-    /// For one connection.
+    /// Returns the handle for one new connection.
     pub fn attach(self: &Rc<Self>) -> Attachment {
         self.attachments.update(|number| number + 1);
         Attachment { host: self.clone(), number: self.attachments.get() }
@@ -116,7 +116,7 @@ impl Host {
         self.publish(touched);
     }
 
-    /// Has the tree's new revision written, and wakes the reads that wait for it.
+    /// Queues the tree's new revision for writing, and wakes the reads that wait for a change.
     fn publish(&self, touched: Touched) {
         let (tree, mut unwritten) = (self.tree.borrow(), self.unwritten.borrow_mut());
         unwritten.revision = tree.revision;
@@ -142,7 +142,7 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// Any call is a sign of life.
+    /// Renews the session, as every call does.
     fn touch(&self, session: u64) -> Result<()> {
         let mut sessions = self.host.sessions.borrow_mut();
         let life = sessions.get_mut(&session).ok_or(StoreError::Expired)?;

@@ -1,4 +1,4 @@
-//! The entries and ZooKeeper's rules for them. It does no I/O and reads no clock.
+//! The store's entries, and ZooKeeper's rules for them. This does no I/O and reads no clock.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -7,17 +7,17 @@ use sateen_model::store::{Aspect, Conflict, Found, Op, Stat, StoreError, split_p
 
 use crate::Result;
 
-/// The tree is held in the master's memory.
+/// The size limit of a tree, which is held in the master's memory.
 const MAX_BYTES: usize = 256 << 20;
-/// What an entry counts as, beside its path and data.
+/// The overhead that an entry is charged, besides its path and data.
 const ENTRY_BYTES: usize = 256;
-/// So that their names fit one message.
+/// The most children of one entry, so that their names fit one message.
 const MAX_CHILDREN: usize = 16_384;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Entry {
     pub(super) stat: Stat,
-    /// How many children it has ever been given, which numbers the sequential ones.
+    /// How many children the entry has ever had. This numbers its sequential children.
     pub(super) births: u64,
     pub(super) data: Arc<[u8]>,
 }
@@ -26,13 +26,13 @@ pub(super) struct Entry {
 pub(super) struct Tree {
     pub(super) revision: u64,
     entries: HashMap<String, Entry>,
-    // These follow from the entries.
+    // The remaining fields are derived from `entries`.
     children: HashMap<String, BTreeSet<String>>,
     ephemeral: BTreeSet<(u64, String)>,
     bytes: usize,
 }
 
-/// What each path that a commit has touched held before it.
+/// The paths that a commit has touched, each with the entry that it held before.
 pub(super) type Touched = BTreeMap<String, Option<Entry>>;
 
 impl Tree {
@@ -59,7 +59,7 @@ impl Tree {
         Some(Found { stat: *stat, data, children })
     }
 
-    /// Returns the paths that it has created. After an error, nothing has changed.
+    /// Applies `ops`, and returns the created and the touched paths. An error changes nothing.
     pub(super) fn commit(&mut self, session: u64, ops: &[Op]) -> Result<(Vec<String>, Touched)> {
         let (mut created, mut touched, bytes) = (Vec::new(), Touched::new(), self.bytes);
         self.revision += 1;
@@ -106,7 +106,7 @@ impl Tree {
         fits.then(|| entry.clone()).ok_or(Conflict::Version)
     }
 
-    /// Where several conflicts apply, it names the one that ZooKeeper does.
+    /// Applies one operation. Of several conflicts, it reports the one that ZooKeeper would.
     fn apply(
         &mut self,
         session: u64,
@@ -169,7 +169,7 @@ impl Tree {
         Ok(matches!(op, Op::Create { .. }).then_some(path))
     }
 
-    /// Returns what was there.
+    /// Sets or removes the entry at `path`, and returns the previous one.
     fn put(&mut self, path: &str, entry: Option<Entry>) -> Option<Entry> {
         let size = |entry: &Entry| ENTRY_BYTES + path.len() + entry.data.len();
         let before = self.entries.remove(path);

@@ -10,11 +10,11 @@ use zookeeper_client::{self as zk, Acls, CreateMode, MultiWriteError, MultiWrite
 
 use crate::{Result, Session};
 
-/// A session that is not closed by then expires instead.
+/// The time limit for closing a session. One that is not closed by then expires instead.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) struct ZooKeeperSession {
-    /// `None` once it is closed.
+    /// `None` once the session is closed.
     client: RefCell<Option<zk::Client>>,
     id: u64,
     timeout: Duration,
@@ -31,7 +31,7 @@ impl ZooKeeperSession {
     }
 }
 
-/// The crate closes a session when its last handle is dropped, on a task that needs its turn.
+/// Drops `client`, and waits for the ZooKeeper crate's background task to close the session.
 pub(super) async fn close(client: zk::Client) {
     let mut state = client.state_watcher();
     drop(client);
@@ -53,7 +53,7 @@ impl Session for ZooKeeperSession {
         self.timeout
     }
 
-    /// The crate's own pings keep the session, but do not tell when they were answered.
+    /// The ZooKeeper client's own pings keep the session alive, but do not report their answers.
     async fn renew(&self) -> Result<()> {
         self.client()?.sync("/").await.map_err(translate)
     }
@@ -126,7 +126,7 @@ async fn read(
     path: &str,
     aspect: Aspect,
 ) -> std::result::Result<Option<Found>, zk::Error> {
-    // A follower can lag. It answers in order, so the read need not wait for the sync's answer.
+    // A follower can lag, so sync first. It answers in order, so the read can be pipelined.
     let synced = client.sync(path);
     let found = match aspect {
         Aspect::Data => client.get_data(path).await.map(|(data, stat)| (stat, data, Vec::new())),
@@ -184,7 +184,7 @@ fn translate(error: zk::Error) -> StoreError {
         NoAuth | AuthFailed | InvalidAcl | QuotaExceeded | Unimplemented | MarshallingError => {
             StoreError::Failed(format!("ZooKeeper refuses it: {error}"))
         }
-        // What is not known to be a refusal may have happened.
+        // After any error that is not known to be a refusal, the call may have taken effect.
         _ => StoreError::Lost(error.to_string()),
     }
 }

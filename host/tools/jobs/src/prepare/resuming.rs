@@ -1,4 +1,4 @@
-//! Fits a job to the checkpoint that it goes on from.
+//! Fits a job to the checkpoint that it resumes from.
 
 use std::collections::BTreeMap;
 use std::path;
@@ -12,7 +12,7 @@ use super::Prepared;
 use crate::Resume;
 
 impl Prepared {
-    /// What to tell a user who starts from nothing, where the job has saved before.
+    /// A hint for a user who starts afresh, if the job has saved a checkpoint before.
     pub fn earlier_checkpoint(&self, home: &Home) -> Option<String> {
         let job = &self.stored.job;
         let folder = home.dir_for(&job.name).checkpoints_of(job);

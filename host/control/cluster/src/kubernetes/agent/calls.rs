@@ -1,4 +1,4 @@
-//! What a agent can be asked. Each call can be repeated.
+//! The calls that an agent answers. Each is safe to repeat.
 
 use std::path::PathBuf;
 
@@ -7,41 +7,41 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Exit, Launch, LogLine, Signal, Usage};
 
-/// Of a file or of log lines, in one message.
+/// The most bytes of a file or of log lines in one message.
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
 
-/// An answer is the JSON of the type that the call names, or else of nothing.
+/// A call's answer is the JSON of the type that its comment names, or else `null`.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Call {
-    /// An [`AgentStatus`].
+    /// Returns an [`AgentStatus`].
     Look,
-    /// With data. The file appears with its last chunk.
+    /// Writes the call's data as one chunk. The file appears once its last chunk is written.
     Write {
         path: PathBuf,
         offset: u64,
         is_last: bool,
     },
-    /// The answer is the bytes themselves, and is empty at the file's end.
+    /// Returns a chunk as raw bytes, which is empty at the end of the file.
     Read {
         path: PathBuf,
         offset: u64,
     },
-    /// The files below a folder, by their paths from there, with their sizes.
+    /// Returns the relative path and the size of each file below a folder.
     List(PathBuf),
-    /// These two take a folder.
+    /// `Create` and `Remove` act on a folder.
     Create(PathBuf),
     Remove(PathBuf),
-    /// With the value as data.
+    /// Sets the named secret to the call's data.
     Secret(String),
-    /// Removes all other secrets, and all other plugins.
+    /// Removes every secret and plugin that is not listed.
     Retain {
         secrets: Vec<String>,
         plugins: Vec<PathBuf>,
     },
-    /// The process id, or else an [`Exit`].
+    /// Starts the container. Returns its process id, or an [`Exit`] if it did not start.
     Launch(LaunchId, Box<Launch>),
     Signal(Signal),
-    /// [`Output`], within a few seconds. It has no line that this connection has had, or that is older.
+    /// Long-polls for [`Output`]: log lines later than `after` that this connection has not had.
     Follow {
         after: String,
         knows_of_eviction: bool,
@@ -52,18 +52,18 @@ pub(crate) enum Call {
 pub(crate) struct AgentStatus {
     /// Whether the job's files have all arrived.
     pub(crate) has_job: bool,
-    /// The master's.
+    /// The master's address.
     pub(crate) address: Option<String>,
     pub(crate) usage: Option<Usage>,
-    /// Of the container's last launch that has ended.
+    /// The exit of the container's most recent launch that has ended.
     pub(crate) exit: Option<Exit>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Output {
     pub(crate) lines: Vec<LogLine>,
-    /// The pod was told to end before the container had.
+    /// Whether the pod was told to terminate while the container had not yet ended.
     pub(crate) is_evicted: bool,
-    /// It comes after the last line.
+    /// The container's exit, which is sent only after its last log line.
     pub(crate) exit: Option<Exit>,
 }

@@ -12,10 +12,10 @@ use tokio::task::spawn_blocking;
 use super::calls::CHUNK_BYTES;
 use crate::stage;
 
-/// It keeps a list within one message.
+/// The most files in a listing, so that the listing fits one message.
 const MAX_LISTED: usize = 65_536;
 
-/// A slow disk must not keep a process from answering.
+/// Runs `work` on a blocking thread, so that a slow disk does not keep the process from answering.
 pub(super) async fn at<T: Send + 'static>(
     path: &Path,
     work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
@@ -38,7 +38,7 @@ pub(super) async fn read(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
     .await
 }
 
-/// Readers see the file once it is whole and durable.
+/// Writes one chunk. Readers see the file only once it is whole and durable.
 pub(super) async fn write(
     path: &Path,
     offset: u64,
@@ -56,7 +56,7 @@ pub(super) async fn write(
     .await
 }
 
-/// It follows no link. A folder that is missing is empty.
+/// Lists the files below `folder` with their sizes, following no link. A missing folder is empty.
 pub(super) async fn list(folder: &Path) -> io::Result<BTreeMap<PathBuf, u64>> {
     at(folder, |folder| {
         let (mut files, mut open) = (BTreeMap::new(), vec![PathBuf::new()]);
@@ -83,7 +83,7 @@ pub(super) async fn list(folder: &Path) -> io::Result<BTreeMap<PathBuf, u64>> {
     .await
 }
 
-/// Makes `folder` what `archive` holds, or empty if there is none.
+/// Replaces the contents of `folder` with those of `archive`, or with nothing if that is missing.
 pub(super) async fn unpack(archive: &Path, folder: &Path) -> io::Result<()> {
     let archive = archive.to_owned();
     at(folder, move |folder| {

@@ -1,4 +1,4 @@
-//! The calling side of a connection to a agent.
+//! The calling side of a connection to an agent.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -17,10 +17,10 @@ use super::files;
 
 type Result<T = ()> = std::result::Result<T, CallError>;
 
-/// For one call. What takes longer goes on, and the call is repeated.
+/// The time limit for one call. Slower work goes on in the agent, and the call is repeated.
 const CALL_LIMIT: Duration = Duration::from_secs(60);
 
-/// A failure of either side's disk is a refusal.
+/// A connection to an agent. A disk error on either side is reported as a refusal.
 #[derive(Clone)]
 pub(crate) struct AgentLink(pub(crate) PodStub);
 
@@ -46,7 +46,7 @@ impl AgentLink {
         self.ask(&Call::Look, &[]).await
     }
 
-    /// The files below `folder`, by their paths from there, with their sizes.
+    /// The relative path and the size of each file below `folder`.
     pub(crate) async fn list(&self, folder: &Path) -> Result<BTreeMap<PathBuf, u64>> {
         let mut listed: BTreeMap<PathBuf, u64> = self.ask(&Call::List(folder.into()), &[]).await?;
         listed.retain(|path, _| files::leads_down(path));
@@ -57,7 +57,7 @@ impl AgentLink {
         self.ask(&Call::Remove(folder.into()), &[]).await
     }
 
-    /// For a file that fits a message.
+    /// Writes a file that is small enough for one message.
     pub(crate) async fn write(&self, path: &Path, content: &[u8]) -> Result {
         self.ask(&Call::Write { path: path.into(), offset: 0, is_last: true }, content).await
     }
@@ -93,8 +93,8 @@ impl AgentLink {
         Ok(())
     }
 
-    /// Brings the copies of files that only grow up to date, and removes those that the pod has removed.
-    /// `wanted` gets their paths from the two folders.
+    /// Updates the local copies of append-only files, and removes those that the pod has removed.
+    /// `wanted` selects files by their relative paths.
     pub(crate) async fn mirror(
         &self,
         theirs: &Path,
@@ -123,7 +123,7 @@ impl AgentLink {
                     {
                         Ok(chunk) if !chunk.is_empty() => chunk,
                         Err(lost @ CallError::Lost(_)) => return Err(lost),
-                        // It has been removed since it was listed.
+                        // The file has been removed since it was listed.
                         _ => break,
                     };
                 append(&chunk)?;

@@ -1,4 +1,4 @@
-//! Answers the calls to a agent.
+//! Answers the calls to an agent.
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, Write};
@@ -24,13 +24,13 @@ use super::{files, layout};
 use crate::local::log_of;
 use crate::{Cluster, Exit, Launch, Local, LogLine, Signal};
 
-/// A log is a plain file, which tells nobody when it grows.
+/// The log is polled, since a plain file gives no notice when it grows.
 const LOG_POLL: Duration = Duration::from_millis(100);
-/// An answer without news still shows that the link works.
+/// The longest that `Follow` waits. An answer without news still shows that the link works.
 const FOLLOW_LIMIT: Duration = Duration::from_secs(5);
-/// What a line's time and stream add to it, at most.
+/// The most bytes that a log line's time and stream add to its text.
 const LINE_BYTES: usize = 80;
-/// Where versions 1 and 2 of control groups count their kills.
+/// The files in which cgroups v1 and v2 count their OOM kills.
 const MEMORY_EVENTS: [&str; 2] =
     ["/sys/fs/cgroup/memory/memory.oom_control", "/sys/fs/cgroup/memory.events"];
 
@@ -40,7 +40,7 @@ pub(super) struct Agent {
     pub(super) local: Local,
     is_launched: Cell<bool>,
     is_evicted: Cell<bool>,
-    /// The process id, or else why there is none.
+    /// The container's process id, or why it did not start.
     start: watch::Sender<Option<Result<u32, Exit>>>,
     pub(super) exit: watch::Sender<Option<Exit>>,
 }
@@ -58,7 +58,7 @@ impl Agent {
         })
     }
 
-    /// Repeats the container's output, for Kubernetes' own logs.
+    /// Copies the container's output to standard output, for Kubernetes' own logs.
     pub(super) async fn echo(self: Rc<Self>) {
         let Ok(mut log) = JournalReader::recent(&log_of(&self.dir.containers(), &self.id), 0)
         else {
@@ -66,14 +66,14 @@ impl Agent {
         };
         loop {
             for LogLine { text, .. } in take_chunk(iter::from_fn(|| log.read())) {
-                // Nobody may be reading it.
+                // Standard output may have no reader.
                 let _ = writeln!(io::stdout(), "{text}");
             }
             sleep(LOG_POLL).await;
         }
     }
 
-    /// Returns when the container has ended, and whether it was running.
+    /// Handles an eviction. Returns once the container has ended, with whether it was running.
     pub(super) async fn evict(&self) -> bool {
         if self.exit.borrow().is_some() {
             return false;
@@ -83,7 +83,7 @@ impl Agent {
             self.start.send_replace(Some(Err(Exit::Lost)));
             return false;
         }
-        // The master stops a server, once others have its shards.
+        // A server is stopped by the master instead, once other servers have its shards.
         if self.id.group != SERVERS && self.started().await.is_ok() {
             self.local.signal(&self.local.latest(&self.id), Signal::Terminate);
         }
@@ -144,7 +144,7 @@ fn take_chunk(mut lines: impl Iterator<Item = LogLine>) -> Vec<LogLine> {
     iter::from_fn(next).collect()
 }
 
-/// Nothing else of a pod is the job's.
+/// Refuses a path outside the volume and the scratch folder. Nothing else in a pod is the job's.
 fn allowed(path: &Path) -> io::Result<&Path> {
     let is_below = |root: &&str| path.strip_prefix(root).is_ok_and(files::leads_down);
     match [VOLUME, layout::SCRATCH].iter().any(is_below) {
@@ -172,7 +172,7 @@ impl Connection {
     async fn follow(&self, after: &str, knows_of_eviction: bool) -> Output {
         let (agent, began) = (&self.agent, Instant::now());
         loop {
-            // Taken first, so that no line comes after it.
+            // The exit is read before the log, so that no line can come after it.
             let mut exits = agent.exit.subscribe();
             let (exit, is_evicted) = (exits.borrow().clone(), agent.is_evicted.get());
             let all = iter::from_fn(|| self.log.borrow_mut().read::<LogLine>());
@@ -191,7 +191,7 @@ impl Connection {
             Call::Look => {
                 let (usage, exit) =
                     (local.usage().await.remove(id), self.agent.exit.borrow().clone());
-                // A job that is taken for lost is deleted, so a volume's error must not pass for that.
+                // A job that seems lost is deleted, so an I/O error must not read as "no job".
                 let has_job = dir.job_file().try_exists().map_err(at_path(&dir.job_file()))?;
                 json(AgentStatus { has_job, address: dir.master_address(), usage, exit })
             }

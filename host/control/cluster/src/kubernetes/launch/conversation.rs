@@ -1,4 +1,4 @@
-//! The master's talk with a pod's first process: files, the launch, signals and the log.
+//! The master's calls to a pod's agent: files, the launch, signals and the log.
 
 use std::convert::Infallible;
 use std::fs;
@@ -17,12 +17,12 @@ use crate::kubernetes::agent::{AgentLink, Call, Output, PORT};
 use crate::kubernetes::layout;
 use crate::{Exit, Progress, Signal};
 
-/// After the agent did not answer.
+/// The pause before reconnecting to an agent that did not answer.
 const LINK_PAUSE: Duration = Duration::from_millis(200);
 
 impl PodLaunch<'_> {
-    /// Returns when the agent says that the container has ended. In a pod that `is_adopted` it
-    /// may be running, whatever the pod refuses.
+    /// Talks to the agent until it says that the container has ended. If the pod `is_adopted` from
+    /// an earlier master, its container may be running, so a refusal is not a failed start.
     pub(super) async fn attend(&self, is_adopted: bool) -> Exit {
         let (mut address, mut removal) = (self.address.subscribe(), self.removal.subscribe());
         let exit = loop {
@@ -32,7 +32,7 @@ impl PodLaunch<'_> {
             };
             let outcome = match PodStub::connect(&address, &self.cluster.credentials).await {
                 Ok(stub) => self.converse(&AgentLink(stub)).await,
-                // A refusal comes from whoever has the address of a pod that is gone.
+                // A refusal here comes from another pod, which has reused a deleted pod's address.
                 Err(error) => Err(CallError::Lost(error.to_string())),
             };
             self.channel.link.take();
@@ -48,7 +48,7 @@ impl PodLaunch<'_> {
         if !self.is_evicted.get() && exit != Exit::Lost {
             return exit;
         }
-        // Whatever its status, it has not finished its work.
+        // An evicted or lost container has not finished its work, whatever its exit status.
         drop(timeout(HEARSAY_LIMIT, removal.wait_for(Option::is_some)).await);
         let evicted = self.is_evicted.get().then(|| "was evicted by its node".into());
         removal.borrow().clone().or(evicted).map_or(exit, Exit::Removed)
@@ -87,7 +87,7 @@ impl PodLaunch<'_> {
         }
     }
 
-    /// Gives the pod the job's secrets as they are now, and a server's the plugins.
+    /// Sends the pod the job's current secrets, and also the plugins if it is a server's pod.
     async fn furnish(&self, link: &AgentLink) -> Result<(), CallError> {
         let (dir, revision) = (&self.cluster.dir, *self.cluster.revision.borrow());
         let secrets = dir.secrets().names();
@@ -112,7 +112,7 @@ impl PodLaunch<'_> {
                 .filter(|it| !present.contains_key(*it))
                 .map(|it| dir.plugins().join(it))
             {
-                // One that is no longer used can go at any time.
+                // A plugin that is no longer used can be deleted at any time.
                 link.send(&file, &file)
                     .await
                     .or_else(|error| if file.exists() { Err(error) } else { Ok(()) })?;

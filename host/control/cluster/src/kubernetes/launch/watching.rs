@@ -10,9 +10,9 @@ use crate::Exit;
 use crate::kubernetes::api::Kind;
 use crate::kubernetes::pods::{DELETED, Pod, Stage};
 
-/// A volume that is being bound, or a pod that is just leaving, makes the scheduler refuse for a moment.
+/// How long a pod may be unschedulable. A binding volume or a terminating pod causes that briefly.
 const SCHEDULING_LIMIT: Duration = Duration::from_secs(5);
-/// A deleted pod that outlasts its grace by this is on a node that is lost.
+/// A deleted pod that outlasts its grace period by this long is on a lost node.
 const OVERDUE: Duration = Duration::from_secs(15);
 
 impl PodLaunch<'_> {
@@ -22,7 +22,7 @@ impl PodLaunch<'_> {
         let (mut refused_since, mut deleted_since) = (None, None);
         loop {
             let changed = pods.changed.notified();
-            // The watch may not have seen it yet, so only the API server can say that it is gone.
+            // The watch may not have seen the pod yet, so only the API server can say it is gone.
             let pod = match pods.get(&self.name) {
                 Some(pod) => Ok(Some(pod)),
                 None => self

@@ -21,7 +21,7 @@ use crate::kubernetes::agent::AgentLink;
 
 const LOCK_POLL: Duration = Duration::from_millis(20);
 
-/// It does not block, since another task of this thread may be the holder.
+/// Locks a file without blocking, since another task of this thread may hold the lock.
 async fn lock(path: &Path) -> io::Result<File> {
     let file = File::create(path).map_err(at_path(path))?;
     loop {
@@ -32,7 +32,7 @@ async fn lock(path: &Path) -> io::Result<File> {
     }
 }
 
-/// Checkpoints' names sort by their age.
+/// Removes the checkpoints in `folder` that are older than `newest`. Their names sort by age.
 pub(super) async fn remove_older(
     link: &AgentLink,
     folder: &Path,
@@ -53,13 +53,13 @@ impl KubernetesSite {
         lock(&self.dir.root().join("copying")).await
     }
 
-    /// Keeps a status for when the master's pod is away. The job's end is left to [`Self::collect_and_remove`].
+    /// Caches a status for when the master is away. [`Self::collect_and_remove`] stores the last.
     pub(super) async fn remember(&self, status: &Status) -> io::Result<()> {
         let _alone = self.lock_copies().await?;
         if status.state.is_final() || self.dir.has_ended() {
             return Ok(());
         }
-        // Without a volume, it would go with the pod.
+        // Without a volume, the checkpoint would be lost with the pod.
         let has_volume =
             self.dir.stored_job()?.job.kubernetes.is_some_and(|it| it.volume.is_some());
         let checkpoint = status.checkpoint.clone().filter(|_| has_volume);
@@ -72,7 +72,7 @@ impl KubernetesSite {
         wanted: &dyn Fn(&ContainerId) -> bool,
     ) -> Result<(), CallError> {
         let _alone = self.lock_copies().await.map_err(|it| Refusal::Failed(it.to_string()))?;
-        // The copies are then the only ones, and must not follow their originals' removal.
+        // After the job's end the copies are the only ones, so no removal may be mirrored.
         if self.dir.has_ended() {
             return Ok(());
         }
@@ -91,7 +91,7 @@ impl KubernetesSite {
         link.mirror(&self.theirs.run(), &self.dir.run(), is_wanted).await
     }
 
-    /// The copy is verified before it gets its name, which this returns.
+    /// Copies a checkpoint from the master's pod, verifies it, and then names it. Returns its path.
     pub(super) async fn copy_checkpoint(
         &self,
         theirs: &Path,
@@ -115,8 +115,8 @@ impl KubernetesSite {
         off_thread(commit).await.map_err(failed)
     }
 
-    /// Takes what a job has left, and removes it from the cluster. By `force` it need not have ended, and what
-    /// cannot be copied is given up.
+    /// Copies what a job has left, and removes the job from the cluster. With `force`, the job need
+    /// not have ended, and whatever cannot be copied is given up.
     pub(super) async fn collect_and_remove(
         &self,
         force: bool,
@@ -153,14 +153,14 @@ impl KubernetesSite {
             let _after_all_copies = self.lock_copies().await?;
             self.dir.set_status(&status)?;
             if let RemoteState::Ended(link) = &state {
-                // The job's next run would remove it too.
+                // If this fails, the job's next run removes the folder.
                 let _ = link.remove(&self.theirs.run()).await;
             }
         }
         self.remove().await
     }
 
-    /// It does nothing to a later run.
+    /// Removes this run from the cluster, and leaves any later run alone.
     pub(super) async fn remove(&self) -> Result<(), Error> {
         let file = self.dir.deployment_file();
         let stored = read_versioned::<Deployment>(&file);

@@ -23,21 +23,21 @@ use crate::kubernetes::objects::{JobObjects, MasterPod};
 use crate::stage::pack;
 use crate::{Launcher, Logs, NewRun, Site};
 
-/// Of a job's folder that is sent because nothing else was said, and of what is named.
+/// The size limits of the job's folder: by default, and when `cluster.upload` names its files.
 const MAX_UNASKED_BYTES: u64 = 256 << 20;
 const MAX_NAMED_BYTES: u64 = 16 << 30;
-/// For the master's pod, whose node may first have to be started and to pull a large image.
+/// The time limit for the master's pod, whose node may first have to boot and pull a large image.
 const POD_LIMIT: Duration = Duration::from_secs(600);
-/// After this, the user is told what it waits for.
+/// After this long, the user is told what the command is waiting for.
 const QUIET: Duration = Duration::from_secs(15);
-/// For the master to answer in it.
+/// The time limit for the master to listen, once its pod has the job.
 const MASTER_LIMIT: Duration = Duration::from_secs(60);
 
-/// A job that the cluster is known to take.
+/// The launcher of a job that has passed the cluster's preflight checks.
 pub(crate) struct KubernetesLauncher(JobObjects);
 
 impl KubernetesLauncher {
-    /// It turns the files that are gathered in `incoming` into archives, and changes nothing else.
+    /// Runs the preflight checks, and packs the files in `incoming`. Changes nothing else.
     pub(crate) async fn prepare(run: &NewRun<'_>) -> Result<Self, Error> {
         let NewRun { stored: StoredJob { job, .. }, dir, incoming, warn, .. } = run;
         let objects = JobObjects::survey(job).await.map_err(|error| match error.is_refusal() {
@@ -68,7 +68,7 @@ impl Launcher for KubernetesLauncher {
         fs::rename(run.incoming, run.dir.archives()).map(|()| Vec::new())
     }
 
-    /// A job whose master does not come to answer is removed again.
+    /// If the master never answers, the job is removed from the cluster again.
     async fn start(
         mut self: Box<Self>,
         run: &NewRun<'_>,
@@ -80,7 +80,7 @@ impl Launcher for KubernetesLauncher {
         let path = KubernetesSite::start_lock(dir);
         let starting = File::create(&path).and_then(|it| it.lock().map(|()| it));
         let starting = starting.map_err(sateen_machine::at_path(&path))?;
-        // Before anything is created, so that `sateen stop` finds it whatever becomes of this command.
+        // Written first, so that `sateen stop` finds the job even if this command dies.
         write_versioned(&dir.deployment_file(), &self.0.deployment)?;
         let created = self.0.create(&stored.job, tokens, &certificates, secrets).await;
         let site = KubernetesSite::new(self.0, dir)?;
@@ -107,7 +107,7 @@ impl Launcher for KubernetesLauncher {
     }
 }
 
-/// Secrets reach containers another way, and checkpoints are of no use to them.
+/// Packs the job's folder without secrets, which go separately, or checkpoints, which are unused.
 fn pack_folder(NewRun { stored, dir, .. }: &NewRun<'_>, archive: &Path) -> io::Result<()> {
     let (StoredJob { job, resume, .. }, everything) = (stored, [PathBuf::new()]);
     let named = job.kubernetes.as_ref().and_then(|it| it.upload.as_deref());
