@@ -1,4 +1,4 @@
-//! A digest of a model that does not depend on its shards, or on the order of their rows.
+//! Verifies a checkpoint, and computes a digest that does not depend on sharding or row order.
 
 use std::collections::BTreeMap;
 use std::{panic, thread};
@@ -16,7 +16,7 @@ impl Checkpoint {
         self.verify_share(0, 1)
     }
 
-    /// Reads every file on all cores, for when nothing trains and something waits for the answer.
+    /// As [`Self::verify`], on all cores, for when nothing trains and something awaits the answer.
     pub fn verify_on_all_cores(&self) -> Result<()> {
         let shares = thread::available_parallelism().map_or(1, usize::from);
         thread::scope(|scope| {
@@ -26,7 +26,7 @@ impl Checkpoint {
         })
     }
 
-    /// The `nth` of so many `shares` of what [`Self::verify`] does.
+    /// Does share `nth` of [`Self::verify`], whose work is split into `shares` parts.
     fn verify_share(&self, nth: usize, shares: usize) -> Result<()> {
         if nth == 0 {
             self.verify_plugins()?;

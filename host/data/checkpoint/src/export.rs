@@ -1,4 +1,4 @@
-//! Writes a checkpoint's weights as a safetensors file, in memory that does not grow with the model.
+//! Exports a checkpoint's weights as a safetensors file, in bounded memory.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
@@ -16,22 +16,22 @@ use serde::Serialize;
 use crate::sorter::Sorter;
 use crate::{Checkpoint, CheckpointError, MANIFEST, RowBatch};
 
-/// A model of up to 2 GiB is sorted in one merge, and each further one takes 64 times as much.
+/// The bytes sorted in memory at a time. One merge sorts 2 GiB, each further one 64 times more.
 const BATCH_BYTES: usize = 32 << 20;
 const FAN_IN: usize = 64;
-/// A tensor's bytes are written once there are so many.
+/// A tensor's bytes are buffered up to this size before they are written.
 const WRITE_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ExportError {
-    /// The checkpoint is damaged, or has no export.
+    /// The checkpoint is damaged, or cannot be exported.
     #[error(transparent)]
     Read(CheckpointError),
     #[error(transparent)]
     Write(CheckpointError),
 }
 
-/// What a parameter becomes: its weights, and before them a table's ids.
+/// The tensors that a parameter is exported as: a table's ids, if any, and then the weights.
 fn tensors_of(parameter: &Parameter, rows: usize) -> Vec<(String, Dtype, Vec<usize>)> {
     let name = parameter.name();
     match parameter.kind() {
@@ -56,8 +56,8 @@ fn tensors_of(parameter: &Parameter, rows: usize) -> Vec<(String, Dtype, Vec<usi
 }
 
 impl Checkpoint {
-    /// Verifies the checkpoint, and replaces `file` whole, or leaves it as it was. The weights are
-    /// sorted in its folder, since the one for temporary files is often held in memory.
+    /// Verifies the checkpoint, and replaces `file` atomically with its export. The weights are
+    /// sorted in the folder of `file`, since the temporary folder is often held in memory.
     pub fn export(&self, file: &Path) -> Result<(), ExportError> {
         let failed = |error: io::Error| ExportError::Write(CheckpointError::new(file, error));
         if file.exists() && (!file.is_file() || is_of_checkpoint(file)) {
@@ -104,7 +104,7 @@ impl Checkpoint {
         replace_with(file, write).map_err(failed)
     }
 
-    /// The step, and what gives each table's initial values unless they are zeros.
+    /// The file's metadata: the step, and each table's initializer unless that is zeros.
     fn metadata(&self) -> serde_json::Result<BTreeMap<String, String>> {
         let mut about =
             BTreeMap::from([("step".to_owned(), self.manifest.position.step.to_string())]);
@@ -118,14 +118,14 @@ impl Checkpoint {
     }
 }
 
-/// Returns where in the file each parameter's tensors lie. Their order and the padding are those
-/// of the library's own writer, which needs each tensor in memory.
+/// Writes the header, and returns where each parameter's tensors lie in the file. Order and padding
+/// match the `safetensors` crate's writer, which needs each tensor in memory.
 fn write_header(
     to: &mut File,
     tensors: &[Vec<(String, Dtype, Vec<usize>)>],
     about: BTreeMap<String, String>,
 ) -> io::Result<Vec<Vec<Range<u64>>>> {
-    /// The library would write the metadata in an order that differs from run to run.
+    /// The `safetensors` crate would write the metadata in an order that differs from run to run.
     #[derive(Serialize)]
     struct Header {
         #[serde(rename = "__metadata__")]
@@ -154,11 +154,11 @@ fn write_header(
 }
 
 fn write_tensors(to: &File, places: &[Vec<Range<u64>>], sorter: Sorter) -> io::Result<()> {
-    /// What is left in the file for each of one parameter's tensors, and the bytes that go there next.
+    /// For each tensor of one parameter, its unwritten range of the file and its buffered bytes.
     type Unwritten = Vec<(Range<u64>, Vec<u8>)>;
     let flush = |tensors: &mut Unwritten| {
         for (left, bytes) in tensors {
-            // A buffer's bytes are padded to a whole number of values.
+            // A tensor of narrower elements is stored padded to a whole number of `f32` values.
             bytes.truncate((left.end - left.start) as usize);
             to.write_all_at(bytes, left.start)?;
             left.start += bytes.len() as u64;

@@ -13,11 +13,11 @@ use tempfile::TempDir;
 use crate::{Checkpoint, CheckpointError, MANIFEST, Manifest, Result};
 
 const PARTIAL: &str = ".partial-";
-/// Given first to what is removed, so that the next save can finish that.
+/// The prefix that a checkpoint gets before its removal, so that the next save can finish that.
 const DISCARDED: &str = ".discarded-";
 /// A partial checkpoint that has had no lock for this long has no writer.
 const UNLOCKED_LIMIT: Duration = Duration::from_secs(60);
-/// Locked while a partial checkpoint's writer lives.
+/// The file that is locked while a partial checkpoint's writer lives.
 const LOCK: &str = "lock";
 
 /// A checkpoint that is being written, under a name that no reader chooses. Dropping it removes it.
@@ -50,7 +50,7 @@ impl Pending {
                 };
             }
             let partial = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(folder)?;
-            // It gets its name only once it is locked, or another writer could take it for dead.
+            // Lock the file before naming it, or another writer could take this one for dead.
             let lock = tempfile::NamedTempFile::new_in(partial.path())?;
             lock.as_file().lock()?;
             let _lock = lock.persist(partial.path().join(LOCK))?;
@@ -88,7 +88,7 @@ impl Pending {
 }
 
 impl Drop for Pending {
-    /// By a new name, since servers may still be adding files. A committed one is gone already.
+    /// Renames before removing, as servers may still add files. After a commit, nothing is left.
     fn drop(&mut self) {
         let _ = discard(self.partial.path());
     }
@@ -117,12 +117,12 @@ pub(crate) fn newest(path: &Path) -> Result<PathBuf> {
         .ok_or_else(|| CheckpointError::new(path, "there is no complete checkpoint in this folder"))
 }
 
-/// True also for one that has lost its manifest, so that the error names that file.
+/// Whether `path` is a checkpoint, even one without a manifest, so that the error names that file.
 pub(crate) fn is_checkpoint(path: &Path) -> bool {
     path.join(MANIFEST).is_file() || path.join("shard-0000").is_file()
 }
 
-/// Oldest first.
+/// The checkpoints in `folder` with their numbers, oldest first.
 pub(crate) fn numbered(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let mut all = Vec::new();
     for entry in fs::read_dir(folder)? {

@@ -1,6 +1,6 @@
-//! Checkpoints: a manifest, and a file for each shard and plugin. docs/checkpoints.md gives the format.
+//! Checkpoints: a manifest, and a file for each shard and plugin. See docs/checkpoints.md.
 //!
-//! Nothing here knows how a server holds its rows, so masters and commands can read checkpoints too.
+//! Nothing here knows how a server holds its rows, so masters and commands can use this crate too.
 
 mod digest;
 mod export;
@@ -25,7 +25,7 @@ pub use manifest::{Contents, FORMAT, MANIFEST, Manifest, SavedFile, SavedParamet
 pub use read::Item;
 pub use rows::{RowBatch, column_widths, run_keys};
 
-/// Always names the file or folder at fault.
+/// An error that names the file or folder at fault.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {reason}", path.display())]
 pub struct CheckpointError {
@@ -57,7 +57,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// `path` is one checkpoint, or a folder of them, which means its newest.
+    /// Opens the checkpoint at `path`, or the newest one if `path` is a folder of checkpoints.
     pub fn open(path: &Path) -> Result<Self> {
         let path = folder::newest(path)?;
         Ok(Self { manifest: Manifest::read(&path)?, path })
@@ -67,7 +67,7 @@ impl Checkpoint {
         &self.path
     }
 
-    /// Those that it takes to restore `shards`.
+    /// The files that are needed to restore `shards`.
     pub fn files_of(&self, shards: &[ShardId]) -> Vec<PathBuf> {
         let chain = |&shard: &ShardId| {
             (0..self.manifest.contents.chain(shard).len())

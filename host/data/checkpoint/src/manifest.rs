@@ -1,4 +1,4 @@
-//! The file that describes a checkpoint, and vouches for its other files.
+//! The manifest: the file that describes a checkpoint, and has its other files' checksums.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{CheckpointError, Result};
 
-/// The only format that a release has written. A later one must leave this one readable.
+/// The format version, the only one released. Code for a later format must still read this one.
 pub const FORMAT: u32 = 2;
 
 pub const MANIFEST: &str = "manifest";
@@ -24,28 +24,28 @@ pub struct Manifest {
     pub job: String,
     #[serde(default)]
     pub lineage: Lineage,
-    /// It was saved because its time had come, and so goes before any other.
+    /// Whether the checkpoint was saved on schedule. Such a one is removed before any other.
     #[serde(default)]
     pub is_periodic: bool,
-    /// Its `trainers` is empty in sync mode, where the step says it all.
+    /// The job's position. Its `trainers` is empty in sync mode, where all are at the same step.
     #[serde(flatten)]
     pub position: Position,
     pub seed: u64,
-    /// Those that ran.
+    /// The plugins that were running.
     #[serde(flatten)]
     pub plugins: Plugins,
-    /// What the job file named, by keys such as `optimizers.default`. The checkpoint holds the
-    /// plugin that ran for each.
+    /// The plugins that the job file named, by keys such as `optimizers.default`. The checkpoint
+    /// holds the plugin that was running for each key.
     pub declared: BTreeMap<String, PluginUse>,
     pub contents: Contents,
 }
 
-/// What some shards saved. Those of all shards, merged, go into the manifest.
+/// What some shards saved. The contents of all shards are merged into the manifest.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Contents {
     pub parameters: BTreeMap<String, SavedParameter>,
     pub files: BTreeMap<ShardId, SavedFile>,
-    /// What has changed after each shard's file, oldest first.
+    /// The increments that follow each shard's whole file, oldest first.
     pub increments: BTreeMap<ShardId, Vec<SavedFile>>,
 }
 
@@ -53,7 +53,7 @@ pub struct Contents {
 pub struct SavedParameter {
     pub parameter: Parameter,
     pub slots: Vec<Slot>,
-    /// Rows or slices.
+    /// The number of rows or slices.
     pub keys: u64,
     /// The highest update count of any shard.
     pub updates: u64,
@@ -102,7 +102,7 @@ impl Contents {
 }
 
 impl Manifest {
-    /// Whether it holds nothing that a new job lacks.
+    /// Whether the checkpoint holds nothing that a new job lacks.
     pub fn is_blank(&self) -> bool {
         (self.position.step, self.position.amendments) == (0, 0)
             && self.parameters().all(|saved| saved.keys == 0)
@@ -117,14 +117,14 @@ impl Manifest {
         state(self) == state(other)
     }
 
-    /// As [`Self::holds_the_same`], without the files, in which a resume can reorder the rows.
+    /// As [`Self::holds_the_same`], but ignores the shard files, whose rows a resume can reorder.
     pub fn says_the_same(&self, other: &Self) -> bool {
         let parameters = self.contents.parameters.clone();
         let contents = Contents { parameters, ..other.contents.clone() };
         Self { contents, ..self.clone() }.holds_the_same(other)
     }
 
-    /// Sorted by name.
+    /// The parameters that were saved whole, sorted by name.
     pub fn parameters(&self) -> impl Iterator<Item = &SavedParameter> {
         self.contents.parameters.values().filter(|saved| saved.is_whole())
     }
@@ -134,7 +134,7 @@ impl Manifest {
         self.parameters().filter(|saved| saved.parameter.is_of_model())
     }
 
-    /// It grows with every update.
+    /// The sum of all parameters' update counts, which grows as the model is trained.
     pub fn updates(&self) -> u64 {
         self.parameters().fold(0, |sum, saved| sum.saturating_add(saved.updates))
     }
@@ -143,19 +143,19 @@ impl Manifest {
         self.contents.files.len() as u32
     }
 
-    /// Of all shards' files.
+    /// The total size of all shards' files.
     pub fn bytes(&self) -> u64 {
         let Contents { files, increments, .. } = &self.contents;
         let all = files.values().chain(increments.values().flatten());
         all.fold(0, |sum, file| sum.saturating_add(file.bytes))
     }
 
-    /// The most that any shard has.
+    /// The most increments that any shard has.
     pub fn increments(&self) -> usize {
         self.contents.increments.values().map(Vec::len).max().unwrap_or(0)
     }
 
-    /// `None` unless there is a file for each shard.
+    /// The job's sharding, or `None` if a shard has no file.
     pub(crate) fn sharding(&self) -> Option<Sharding> {
         Sharding::new(self.shards())
             .filter(|all| all.shards().eq(self.contents.files.keys().copied()))
@@ -170,7 +170,7 @@ impl Manifest {
             let body = serde_json::to_string_pretty(self)? + "\n";
             let text = format!("{MAGIC} {FORMAT} {}\n{body}", checksum(xxh3_128(body.as_bytes())));
             check_size(text.len() as u64)?;
-            // It can replace a manifest, which a crash must not leave half written.
+            // This may replace a manifest, which a crash must not leave half written.
             let fresh = path.with_extension("new");
             let mut file = File::create(&fresh)?;
             file.write_all(text.as_bytes())?;
@@ -209,7 +209,7 @@ impl Manifest {
     }
 }
 
-/// A save fails too, so that it never takes the place of one that can be read.
+/// Limits saves as well as reads, so that an unreadable checkpoint never replaces a readable one.
 fn check_size(bytes: u64) -> io::Result<()> {
     let too_large = || format!("a manifest can have at most {} MiB", MAX_BYTES >> 20);
     if bytes <= MAX_BYTES { Ok(()) } else { Err(io::Error::other(too_large())) }

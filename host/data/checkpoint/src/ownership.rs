@@ -1,7 +1,7 @@
-//! Which checkpoints of a folder are whose.
+//! Which job and run each checkpoint in a folder belongs to, and which ones a run may remove.
 //!
-//! A checkpoint belongs to the job that it names. A run goes back to, or removes, only those of its
-//! job that are on its own [way](Lineage::continues).
+//! A checkpoint belongs to the job that it names. A run goes back to, or removes, only those
+//! checkpoints of its job that are in its own [lineage](Lineage::continues).
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,15 +13,15 @@ use crate::folder::{discard, is_checkpoint, numbered};
 use crate::{Checkpoint, CheckpointError, Result};
 
 impl Checkpoint {
-    /// The one that `job` goes on from. `path` is that checkpoint, or a folder. A folder means the
-    /// job's own newest, or else the newest of the only job that has any there.
+    /// Opens the checkpoint that `job` resumes. `path` is that checkpoint, or a folder. A folder
+    /// means the job's own newest, or else the newest of the only job that has any there.
     pub fn open_for(path: &Path, job: &str) -> Result<Self> {
         if is_checkpoint(path) {
             return Self::open(path);
         }
         let mut newest = BTreeMap::new();
         for (_, path) in numbered(path).map_err(CheckpointError::io(path))?.iter().rev() {
-            // One that cannot be read may be the job's own, and is never passed over unasked.
+            // An unreadable checkpoint may be the job's own, so it is never skipped silently.
             let checkpoint = Self::open(path)?;
             if checkpoint.manifest.job == job {
                 return Ok(checkpoint);
@@ -39,8 +39,8 @@ impl Checkpoint {
         ))
     }
 
-    /// Those in `folder` that a run of `job` with this lineage continues, newest first. One whose
-    /// manifest cannot be read is nobody's.
+    /// The checkpoints in `folder` that a run of `job` with this lineage continues, newest first. A
+    /// checkpoint whose manifest cannot be read belongs to no run.
     pub fn continued_in(folder: &Path, job: &str, lineage: &Lineage) -> Result<Vec<Self>> {
         let all = numbered(folder).map_err(CheckpointError::io(folder))?;
         let readable = all.iter().rev().filter_map(|(_, path)| Self::open(path).ok());
@@ -48,8 +48,8 @@ impl Checkpoint {
         Ok(readable.filter(is_own).collect())
     }
 
-    /// Removes those of its forerunners that `policy` has no room for. Call it only on a checkpoint
-    /// that has been verified.
+    /// Removes the earlier checkpoints of this one's lineage that `policy` does not keep. Call it
+    /// only on a checkpoint that has been verified.
     pub fn remove_surplus(&self, policy: &Checkpoints, has_completed: bool) -> Result<()> {
         let folder = self.path.parent().unwrap_or(&self.path);
         let mut own = Self::continued_in(folder, &self.manifest.job, &self.manifest.lineage)?;

@@ -1,8 +1,8 @@
-//! Reads a shard's files as one.
+//! Reads a shard's whole file and its increments, as if they were one file.
 //!
-//! It begins with the newest, and leaves out what a newer one has changed or removed. So a reader
-//! never holds a row that it has to drop again. Where the newer files name too many ids to remember,
-//! it reads all files several times, each time for another share of the ids.
+//! The reader begins with the newest file, and skips what a newer one has changed or removed. So
+//! its caller never holds a row that it has to drop again. If the increments name too many ids to
+//! remember, all files are read several times, each time for another share of the ids.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
@@ -18,7 +18,7 @@ use crate::shard_file::{END, Hashed, MAGIC, REMOVED, RUN, UPDATES, path_of};
 use crate::{Checkpoint, CheckpointError, Result, SavedParameter};
 use crate::{RowBatch, column_widths, run_keys};
 
-/// The ids that a reader remembers at a time, in about 40 MiB.
+/// The most ids that a reader remembers at a time, which take about 40 MiB.
 const IDS_A_PASS: u64 = 1_500_000;
 
 /// Something that a shard has of a parameter.
@@ -36,11 +36,11 @@ enum Entry {
     Removed(Vec<u64>),
 }
 
-/// By id: a parameter, and its candidates if the id is theirs.
+/// The saved parameters by id. Under the id of a table's candidates, that hidden table comes too.
 type Known<'a> = BTreeMap<ParameterId, (&'a SavedParameter, Option<Parameter>)>;
 
 impl Checkpoint {
-    /// What it visits is well-formed, but only a return of `Ok` shows it unaltered.
+    /// Visits a shard's items. Each is well-formed, but only `Ok` shows that the checksums match.
     pub fn read_shard(
         &self,
         shard: ShardId,
@@ -83,7 +83,7 @@ impl Checkpoint {
         }
         let (passes, mut counted) = (ids.div_ceil(ids_a_pass).max(1), BTreeSet::new());
         for pass in 0..passes {
-            // It is hashed twice, so that a restored index fills evenly in each pass.
+            // The key is hashed twice, so that a restored index fills evenly in each pass.
             let is_due = |key: &u64| passes == 1 || mix(mix(*key)) % passes == pass;
             let mut newer = BTreeMap::<_, HashSet<u64>>::new();
             for place in (0..chain.len()).rev() {

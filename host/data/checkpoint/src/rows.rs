@@ -4,14 +4,14 @@ use std::iter;
 
 use sateen_model::{Parameter, Slot};
 
-/// Weights in a full run of rows. It is part of the checkpoint format, and bounds a reader's memory.
+/// The most weights in a run of rows. It is part of the format, and bounds a reader's memory.
 const RUN_VALUES: usize = 16_384;
 
 pub fn run_keys(parameter: &Parameter) -> usize {
     if parameter.is_table() { (RUN_VALUES / parameter.width()).max(1) } else { 1 }
 }
 
-/// Some rows, or one slice, apart from their block.
+/// A copy of some rows of a table, or of one slice of a dense tensor.
 #[derive(Default)]
 pub struct RowBatch {
     pub keys: Vec<u64>,

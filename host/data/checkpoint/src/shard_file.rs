@@ -1,4 +1,4 @@
-//! What the writer and the reader of a shard's file share.
+//! The format of a shard's file, as its writer and its reader share it.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
@@ -13,13 +13,13 @@ use crate::manifest::{SavedFile, checksum};
 
 pub(crate) const PREFIX: &str = "shard-";
 pub const MAGIC: u64 = u64::from_le_bytes(*b"SATEENSH");
-/// What an entry holds.
+/// The tags that say what an entry holds.
 pub const END: u64 = 0;
 pub const UPDATES: u64 = 1;
 pub const RUN: u64 = 2;
 pub const REMOVED: u64 = 3;
 
-/// `place` is in the shard's chain of files: 0 for the whole one, and then each increment.
+/// The path of a shard's file. `place` is 0 for the whole file, and from 1 for its increments.
 pub fn path_of(folder: &Path, shard: ShardId, place: usize) -> PathBuf {
     match place {
         0 => folder.join(format!("{PREFIX}{:04}", shard.0)),

@@ -1,4 +1,4 @@
-//! Sorts the weights of a model of any size in bounded memory, through files that have no name.
+//! An external merge sort of a model's weights, in bounded memory, through unnamed temporary files.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 
 use bytemuck::{Pod, Zeroable};
 
-/// Each file that is read or written has such a buffer.
+/// The buffer size of each file that is read or written.
 const BUFFER_BYTES: usize = 128 << 10;
 
-/// What precedes a row's or a slice's weights. Its order is theirs.
+/// The header before a row's or a slice's weights, which is also their sort key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Head {
@@ -22,10 +22,10 @@ pub(crate) struct Head {
 
 pub(crate) struct Sorter {
     folder: PathBuf,
-    /// A batch of so many bytes is sorted in memory, and so many files are merged into one.
+    /// The bytes that are sorted in memory at a time, and the number of files merged into one.
     batch_bytes: usize,
     fan_in: usize,
-    /// Each with the place of its weights.
+    /// The headers of the current batch, each with its offset in `weights`.
     heads: Vec<(Head, usize)>,
     weights: Vec<u8>,
     /// Sorted files, by how often their contents have been merged.

@@ -12,15 +12,15 @@ use tokio::time::sleep;
 
 use crate::state::State;
 
-/// A pull up to this size takes less time than handing it to another thread.
+/// A pull of up to this many values takes less time than handing it to another thread.
 const SMALL_PULL_VALUES: usize = 1024;
-/// Looking up this many takes longer than waking a thread.
+/// The keys of a pull for each helper thread. Looking them up takes longer than waking a thread.
 const KEYS_A_HELPER: usize = 8192;
-/// So that the answer fits a message.
+/// The most values in one pull, so that the answer fits in a message.
 const MAX_PULL_VALUES: usize = MAX_MESSAGE_BYTES / 2 / size_of::<f32>();
-/// A push follows its reservation at once, unless its trainer has died.
+/// A reservation expires after this time. A push follows it at once, unless its trainer has died.
 const RESERVATION_LIMIT: Duration = Duration::from_secs(10);
-/// Between two events for refusals.
+/// The least time between two events about refusals for lack of memory.
 const TELL_EVERY: Duration = Duration::from_secs(60);
 
 /// What the master is told of refusals for lack of memory.
@@ -31,7 +31,7 @@ pub(crate) struct Shortage {
 }
 
 impl State {
-    /// Waits until the parcel's shards are served.
+    /// The schema of the parcel's parameter, once this server serves the parcel's shards.
     async fn schema_of(&self, parcel: &Parcel) -> Result<Arc<Schema>, Refusal> {
         self.serving(parcel.parts.iter().map(|part| part.shard)).await?;
         self.shard_store().schema_of(parcel.parameter)

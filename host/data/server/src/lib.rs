@@ -1,5 +1,5 @@
-//! The parameter-server process: one thread speaks RPC and keeps the roster, and a pool works on the
-//! shards. What to do is decided in `sateen_storage`; this carries the messages, and does the waiting.
+//! The parameter-server process: one thread speaks RPC and keeps the roster, and a pool works on
+//! the shards. `sateen_storage` makes the decisions; this crate carries messages and waits.
 
 mod bulk;
 mod memory;
@@ -28,8 +28,8 @@ use tokio::sync::oneshot;
 
 use service::Service;
 
-/// Serves until SIGINT or SIGTERM. `sateen` is this binary. `announce` gets the server's address, and
-/// a thread of its own; it returns only if it fails.
+/// Serves until SIGINT or SIGTERM. `sateen` is the path of this binary. `announce` runs on its own
+/// thread with the server's address, and returns only if it fails.
 pub fn run(
     dir: &JobDir,
     id: ServerId,
@@ -38,7 +38,7 @@ pub fn run(
 ) -> Result<()> {
     sateen_wire::block_on(async {
         let mut signals = StopSignals::catch()?;
-        // So that a limit on the size of files fails a save, and does not kill the server.
+        // Catch SIGXFSZ, so that a limit on file size fails a save and does not kill the server.
         let _too_large = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
         tokio::select! {
             served = serve(dir, id, sateen, announce) => served?,

@@ -1,7 +1,7 @@
 //! The memory that this process can have, and what it has now.
 //!
-//! Shards count what they take, which lets a push be refused before it is applied. Nothing can count
-//! a plugin's own memory or the allocator's holes, so the process is measured too.
+//! Shards count what they take, which lets a push be refused before it is applied. Nothing can
+//! count a plugin's own memory or the allocator's fragmentation, so the process is measured too.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -13,11 +13,11 @@ use tokio::task::spawn_blocking;
 
 use crate::state::State;
 
-/// A measurement takes some microseconds.
+/// The least time between two measurements, each of which takes some microseconds.
 const MEASURE_EVERY: Duration = Duration::from_millis(10);
-/// Pages that are given back must be cleared when they are used again.
+/// The least time between two trims, since the kernel must zero returned pages before their reuse.
 const TRIM_EVERY: Duration = Duration::from_millis(500);
-/// What an idle server has stays out of the count, however little is reserved.
+/// An idle server's memory, which never counts against the limit, however little is reserved.
 const LEAST_OVERHEAD: u64 = 16 << 20;
 
 pub(crate) struct Memory {
@@ -43,8 +43,8 @@ impl Memory {
 }
 
 impl State {
-    /// Overhead may take half of the memory that is reserved for it, and counts against the limit
-    /// beyond that. The other half is for what comes between two measurements.
+    /// Charges uncounted resident memory to the budget. Overhead is free up to half of the reserved
+    /// memory; the other half is for growth between two measurements.
     pub(crate) fn measure_memory(&self) {
         let (Memory { reserved, measured, trimmed, .. }, budget) =
             (&self.memory, self.shard_store().budget());
@@ -64,7 +64,7 @@ impl State {
 }
 
 /// Gives the allocator's free pages back to the kernel, which glibc does only at the end of a heap.
-/// Without it, a server that had handed over three quarters of 60 MiB in small blocks kept it all.
+/// Without it, a server that hands over three quarters of 60 MiB in small blocks keeps all 60.
 #[allow(unsafe_code)]
 fn trim() {
     #[cfg(target_env = "gnu")]

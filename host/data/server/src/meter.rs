@@ -13,7 +13,7 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
-    /// What has come together since the last call.
+    /// The number of optimizer calls and their total time, since they were last taken.
     pub(crate) fn take(&self) -> (u64, Duration) {
         (self.calls.swap(0, Relaxed), Duration::from_nanos(self.nanos.swap(0, Relaxed)))
     }

@@ -1,4 +1,4 @@
-//! Loads optimizer plugins, beside training.
+//! Loads optimizer plugins, and runs shadow comparisons, in the background while training goes on.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -20,14 +20,14 @@ use crate::shadow;
 use crate::state::State;
 use crate::tuning::Tunable;
 
-/// Behind training, but not starved by it.
+/// The background thread's priority: below training, but not starved by it.
 const NICENESS: i32 = 10;
 
 pub(crate) struct Optimizers {
     loader: Arc<Loader>,
-    /// One thread, so that what one master has begun ends before its successor's work.
+    /// A single thread, so that work for one master ends before work for its successor begins.
     background: ThreadPool,
-    /// By the optimizer's name, for all its versions.
+    /// One meter for all versions of each optimizer, by its name.
     meters: RefCell<BTreeMap<String, Arc<Meter>>>,
 }
 
@@ -37,7 +37,7 @@ struct Loader {
 }
 
 impl Loader {
-    /// From the job's own copy.
+    /// Loads a plugin from the copy in the job's folder.
     fn load(&self, active: &ActivePlugin) -> anyhow::Result<OptimizerPlugin> {
         let path = self.dir.plugin_file(&active.digest);
         Ok(self.sandbox.load_optimizer(&Plugin::read_kept(
@@ -79,7 +79,7 @@ impl Optimizers {
         let background = ThreadPoolBuilder::new()
             .num_threads(1)
             .thread_name(|_| "swaps".into())
-            // On Linux, this is the thread's own.
+            // On Linux, `nice` affects only the calling thread.
             .start_handler(|_| _ = rustix::process::nice(NICENESS))
             .build()?;
         Ok(Self { loader: loader.into(), background, meters: RefCell::default() })
@@ -120,7 +120,7 @@ impl Optimizers {
         .await
     }
 
-    /// Samples until `is_enough` returns, or for at most `limit`.
+    /// Samples batches until `is_enough` or `limit`, and then compares the two plugins on them.
     pub(crate) async fn shadow(
         &self,
         lineup: &LoadedVersions,

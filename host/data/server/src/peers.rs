@@ -14,8 +14,8 @@ use tokio::time::timeout;
 use crate::pool::Shared;
 use crate::state::State;
 
-/// A peer is asked for its room this often, even with nothing to send. Otherwise an owner that
-/// refuses pushes for its sake would never hear that it has room again.
+/// A peer is asked for its free memory this often, even with nothing to send. Otherwise an owner
+/// that refuses pushes for a full backup would never hear that the backup has room again.
 const ASK_EVERY: Duration = Duration::from_millis(500);
 
 impl State {
@@ -44,7 +44,7 @@ impl State {
         }
     }
 
-    /// Returns once `map`, or a later one, is installed.
+    /// Waits until `map` or a later one is installed, and returns this server's map if it is later.
     pub(crate) async fn exchange(&self, map: ShardMap) -> Result<Option<Arc<ShardMap>>, Refusal> {
         if map.sharding() != self.shard_store().sharding() {
             return Err(Refusal::Invalid("the shard map has another number of shards".into()));
@@ -55,7 +55,7 @@ impl State {
         Ok(self.router.map().ok().filter(|own| own.epoch() > epoch))
     }
 
-    /// Feeds the learners as fast as they take it in.
+    /// Copies shards to their learners, as fast as the learners take them in.
     pub(crate) async fn teach(&self) -> Result<(), Refusal> {
         loop {
             let acknowledged = self.acknowledged.notified();
@@ -73,7 +73,7 @@ impl State {
         }
     }
 
-    /// One message at a time, so that all that is written meanwhile shares the next.
+    /// Sends logs to `peer`, one message at a time, so that all writes meanwhile share the next.
     async fn send_to(self: Rc<Self>, peer: ServerId) {
         let (shard_store, shared, mut attempts) =
             (self.shard_store(), &self.pool.shared, Attempts::default());
@@ -111,7 +111,7 @@ impl State {
         }
     }
 
-    /// Run it on a task of its own, so that no waiter depends on the sender staying.
+    /// Replays `appends`. Spawn it as a task, so that waiters wake even if the sender disconnects.
     pub(crate) async fn receive(
         self: Rc<Self>,
         from: ServerId,
@@ -127,7 +127,7 @@ impl State {
                         append.shard
                     ))),
                 });
-            // An owner is sent something only as it takes over.
+            // An owner receives appends only while it takes over.
             Ok((extents?, appends.iter().any(|it| shared.shard_store.is_serving(it.shard).is_ok())))
         };
         let (extents, has_taken_over) = self.pool.run(receive).await?;

@@ -14,10 +14,10 @@ use sateen_model::{Mode, Part, Refusal};
 use sateen_storage::{ApplyError, Schema, Shard, ShardStore, Worker};
 use tokio::sync::{Notify, oneshot};
 
-/// Between two events for updates that were left out.
+/// The least time between two events about updates that overflowed and were left out.
 const TELL_OVERFLOW_EVERY: Duration = Duration::from_secs(60);
 
-/// Work goes on to its end even if the future that waits for it is dropped.
+/// The threads for shards. A job runs to its end even if the future that awaits it is dropped.
 pub(crate) struct Pool {
     threads: ThreadPool,
     pub(crate) shared: Arc<Shared>,
@@ -25,19 +25,19 @@ pub(crate) struct Pool {
 
 pub(crate) struct Shared {
     pub(crate) shard_store: ShardStore,
-    /// One for each thread of the pool, so only a swap contends for these locks.
+    /// One worker for each thread of the pool, so only a swap contends for these locks.
     pub(crate) workers: Vec<Mutex<Worker>>,
     /// The first fault from which no optimizer could take over.
     pub(crate) failure: OnceLock<String>,
-    /// The last update that the master is told was left out, with a rising number, and when that was.
+    /// The last overflow reported to the master, with a rising number, and the time of that report.
     pub(crate) overflow: Mutex<Option<((u64, String), Instant)>>,
-    /// The server's state may have changed.
+    /// Notified when the state that the server reports may have changed.
     pub(crate) news: Notify,
-    /// A log has grown, or may have.
+    /// Notified when a log may have grown.
     pub(crate) written: Notify,
-    /// Spent on shards, by all threads.
+    /// The time that all threads have spent on shards since the last report.
     pub(crate) busy_nanos: AtomicU64,
-    /// Those that were handed to the pool, and have not ended.
+    /// The number of jobs that were handed to the pool and have not ended.
     jobs: AtomicU64,
 }
 
@@ -138,13 +138,13 @@ impl Pool {
         on(&self.threads, move || (work(&shared), shared.jobs.fetch_sub(1, Relaxed)).0).await
     }
 
-    /// Then no optimizer holds a shard, or will before this thread hands out more work.
+    /// Whether no job runs. Then no optimizer locks a shard until this thread hands out more work.
     pub(crate) fn is_idle(&self) -> bool {
         self.shared.jobs.load(Relaxed) == 0
     }
 
-    /// Works on `items` at once, with up to so many of the pool's threads as `helpers`. That saves
-    /// waiting for a thread to wake, twice. It blocks the caller, so the work must wait for nothing.
+    /// Works on `items` in the calling thread, with up to `helpers` of the pool's threads. That
+    /// saves two waits for a thread to wake. It blocks the caller, so `work` must not wait.
     pub(crate) fn lead<I: Send>(
         &self,
         items: Vec<I>,

@@ -16,21 +16,21 @@ use tokio::time::sleep;
 
 use crate::state::State;
 
-/// A master asks at once for the step that it holds. One that has not by now is paused.
+/// A hold that is unclaimed for this long is released. A master claims it at once unless paused.
 const CLAIM_LIMIT: Duration = Duration::from_secs(2);
 
-/// An update that waits for a save looks this often whether it can go on.
+/// An update that waits for a save checks this often whether it can go on.
 const LOOK_EVERY: Duration = Duration::from_millis(2);
-/// A save that writes nothing for this long while an update waits is given up, since its disk or its
-/// master may hang.
+/// A save that writes nothing for this long while an update waits is given up, since its disk or
+/// its master may hang.
 const STALL_LIMIT: Duration = Duration::from_secs(30);
 
-/// Threads that write a save. A second one works while the first waits for the disk.
+/// The number of threads that write a save. One works while the other waits for the disk.
 const WRITERS: usize = 2;
-/// The files that each has open.
+/// The most shard files that each writer has open.
 const SHARDS_AT_ONCE: usize = 64;
 
-/// In sync mode, keeps the job at one step until it is dropped.
+/// In sync mode, keeps the job at one step until this guard is dropped.
 pub(crate) struct Hold {
     state: Rc<State>,
     id: HoldId,
@@ -91,7 +91,7 @@ impl State {
 /// An update's wait for a save, on a server that has no room for the values that it would replace.
 #[derive(Default)]
 pub(crate) struct Patience {
-    /// How far the save had come when it was last seen to get on, and when that was.
+    /// The save's progress when it was last seen to advance, and the time of that.
     seen: Option<(u64, Instant)>,
 }
 
@@ -136,7 +136,7 @@ impl Drop for Hold {
     }
 }
 
-/// Some shards as they were at one moment, until it is dropped.
+/// A snapshot of some shards, which is released when this guard is dropped.
 pub(crate) struct Frozen {
     state: Rc<State>,
     save: u64,

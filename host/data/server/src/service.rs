@@ -27,7 +27,7 @@ use crate::pool::Pool;
 use crate::save::{Frozen, Hold};
 use crate::state::State;
 
-/// A report is a sign of life too, and has the job's step.
+/// The longest wait for a report, which is also a heartbeat and carries the job's step.
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 /// The load is a mean over about this time.
 const LOAD_SECONDS: f64 = 2.0;
@@ -37,9 +37,9 @@ pub(crate) struct Service {
     optimizers: Optimizers,
     /// Why this server cannot run the job's optimizers.
     unfit: SetOnce<String>,
-    /// The highest that any master has presented.
+    /// The highest epoch that any master has presented.
     master: Cell<Epoch>,
-    /// As of the last report.
+    /// The time of the last report, and the load at that time.
     load: Cell<(Instant, f64)>,
 }
 
@@ -61,7 +61,7 @@ impl Service {
         })
     }
 
-    /// Does what no call asks for. It returns only if the server is of no more use.
+    /// Runs the background tasks. Returns only if the server is of no more use.
     pub(crate) async fn run(&self) -> anyhow::Error {
         let (state, shared) = (&self.state, &self.state.pool.shared);
         let train = async {
@@ -87,7 +87,7 @@ impl Service {
             return Err(Refusal::Fenced(format!("master {master} was superseded by {latest}")));
         }
         if self.master.replace(master) < master {
-            // A master that is paused keeps its connection, and would keep training paused too.
+            // A paused master keeps its connection, so its holds would keep training paused too.
             self.state.shard_store().release(None);
             self.state.roster_changed();
         }

@@ -9,10 +9,10 @@ use sateen_sandbox::{Fault, Optimizer};
 use sateen_storage::{Sample, Samples};
 use sateen_wire::{Comparison, Updates};
 
-/// What a slow candidate has not come to by then is left out.
+/// The time limit of a comparison. Batches that a slow candidate has not reached are left out.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
-/// Both start each batch from the real weights. The candidate keeps its own slots between batches.
+/// Both optimizers start each batch from the real weights. The candidate keeps its own slots.
 pub(crate) fn compare(
     [mut current, mut candidate]: [Optimizer; 2],
     all: Vec<Samples>,
@@ -78,7 +78,7 @@ pub(crate) fn compare(
     Ok(comparison)
 }
 
-/// It counts CPU time, since training has the first claim on the processors.
+/// Runs a batch and adds its time to `seconds`. That is CPU time, since training has priority.
 fn timed<'a>(
     optimizer: &'a mut Optimizer,
     batch: &Batch<'_>,

@@ -12,25 +12,25 @@ use crate::bulk::Shortage;
 use crate::memory::Memory;
 use crate::pool::Pool;
 
-/// Each wait here is bounded by its caller's own time limit.
+/// The RPC thread's state. Its waits have no timeout, since each caller has its own.
 pub(crate) struct State {
     pub(crate) pool: Pool,
     pub(crate) router: Router,
-    /// A map was installed, or a peer has answered.
+    /// Notified when a map is installed, or a peer has answered an append.
     pub(crate) acknowledged: Notify,
-    /// Any change to the roster.
+    /// Notified on any change to the roster.
     pub(crate) changed: Notify,
-    /// Only a change of its mark, which is the last one here. Were trainers woken by each other's
-    /// requests, a step would cost the square of their number.
+    /// Notified when the roster's [mark](ShardStore::mark), last seen as `mark`, changes. If all
+    /// requests woke the trainers, a step's cost would be quadratic in their number.
     pub(crate) marked: Notify,
     mark: Cell<(u64, u64)>,
-    /// This thread's own, which has no optimizer.
+    /// The RPC thread's own worker, which has no optimizer.
     pub(crate) worker: RefCell<Worker>,
     pub(crate) shortage: RefCell<Shortage>,
     /// The latest sync step that this server has begun to apply, or has had others apply.
     pub(crate) closing_step: Cell<u64>,
     pub(crate) memory: Memory,
-    /// The saves that have frozen shards here.
+    /// The number of saves that have frozen shards here.
     pub(crate) saves: Cell<usize>,
     /// The last number given to a hold, a save or a shortage.
     number: Cell<u64>,
@@ -66,7 +66,7 @@ impl State {
         self.number.get()
     }
 
-    /// Wakes those whom a change to the roster concerns.
+    /// Wakes the tasks that a change to the roster concerns.
     pub(crate) fn roster_changed(&self) {
         let mark = self.shard_store().mark();
         if self.mark.replace(mark) != mark {
@@ -83,7 +83,7 @@ impl State {
         all.into_iter().for_each(Notify::notify_waiters);
     }
 
-    /// Returns once `holds`, which is asked again after each acknowledgement.
+    /// Waits until `holds` returns true, and checks again after each acknowledgement.
     pub(crate) async fn until(
         &self,
         holds: impl Fn() -> Result<bool, Refusal>,
@@ -109,7 +109,7 @@ impl State {
         Ok(())
     }
 
-    /// Waits until every copy has what `receipts` stand for.
+    /// Waits until every replica has the log up to each of `receipts`.
     pub(crate) async fn safe(
         &self,
         receipts: impl IntoIterator<Item = Receipt>,

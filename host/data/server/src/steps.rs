@@ -1,4 +1,4 @@
-//! Answers for the roster, and has every shard apply each step that it closes.
+//! Answers requests to the roster, and has every shard apply each step that the roster closes.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::save::Patience;
 use crate::state::State;
 
 impl State {
-    /// Asks `probe` now and after each of `wakes`, until it has an answer that is safe to give.
+    /// Calls `probe` now and on each of `wakes`, and returns its answer once that is replicated.
     pub(crate) async fn on_roster<T>(
         &self,
         wakes: &Notify,
@@ -66,7 +66,7 @@ impl State {
         }
     }
 
-    /// A step does not depend on any trainer staying. It returns only when one cannot be applied.
+    /// Has the shards apply each closed step, even if its trainers die. Returns only on a failure.
     pub(crate) async fn drive_steps(&self) -> Refusal {
         let shard_store = self.shard_store();
         loop {

@@ -1,15 +1,15 @@
 //! Runs an optimizer with the values that trainers send with their steps.
 //!
-//! A plugin is configured once, so each tuning gets an instance of its own. That takes microseconds,
-//! since the code is compiled and linked already, and works for a plugin in any language.
+//! A plugin is configured once, so each tuning gets an instance of its own. That takes
+//! microseconds, since the code is compiled and linked already, and works in any plugin language.
 
 use std::sync::Arc;
 
 use sateen_model::{Batch, Optimizer, Settings, Tuning, Updated, suggest};
 use sateen_sandbox::{ConfigureError, OptimizerPlugin};
 
-/// The tuned instances that a thread keeps of one version. A model can have as many groups of
-/// parameters before each shard has to make their instances anew.
+/// The most tuned instances that a thread keeps of one version. If a model has more parameter
+/// groups than this, their instances are made anew for each shard.
 const MAX_INSTANCES: usize = 64;
 
 /// One thread's instances of one version.
@@ -30,7 +30,7 @@ struct Tuned {
     used: u64,
 }
 
-/// With the batch's column for each of its own. The error says why the plugin refuses the values.
+/// An instance, with the batch's column for each of its own, or why the plugin refuses the values.
 type Instance = Result<(sateen_sandbox::Optimizer, Vec<usize>), String>;
 
 impl Tunable {
@@ -42,7 +42,7 @@ impl Tunable {
         Self { plugin, settings, own, tuned: Vec::new(), step: 0, columns: Vec::new() }
     }
 
-    /// It leaves out what the plugin has no parameter for, as after a swap. The outer error is a fault.
+    /// Makes an instance, ignoring unknown names, as after a swap. The outer error is a fault.
     fn configure(&self, tuning: &Tuning) -> Result<Instance, String> {
         let mut settings = self.settings.clone();
         for (name, own) in &mut settings {
@@ -75,7 +75,7 @@ impl Tunable {
             self.tuned[place].used = self.step;
             return Ok(place);
         }
-        // A schedule has other values in each step, and never returns to the old ones.
+        // Drop old instances: a schedule has new values in each step, and never reuses old ones.
         self.tuned.retain(|it| it.used + 1 >= self.step);
         self.tuned.truncate(MAX_INSTANCES - 1);
         let instance = self.configure(tuning)?;
@@ -88,8 +88,8 @@ impl Optimizer for Tunable {
     fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String> {
         self.step = self.step.max(batch.step);
         let place = batch.tuning.map(|tuning| self.place_of(tuning)).transpose()?;
-        // A trainer has its values checked first. So they are refused here only if a swap has come
-        // between, and then the swap's values stand.
+        // A trainer's values are checked first. So they are refused here only after a swap, and
+        // then the swap's values apply.
         let Some(Ok((instance, places))) = place.map(|place| &mut self.tuned[place].instance)
         else {
             return Optimizer::update(&mut self.own, batch);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sateen_model::{MAX_PUSHES_IN_FLIGHT, PushId, Refusal, TrainerId};
 use serde::{Deserialize, Serialize};
 
-/// Enough for a push of 16 GiB to one shard.
+/// The most parts of one push to one shard, which is enough for 16 GiB.
 const MAX_PARTS: usize = 65_536;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub(crate) struct Entry {
 }
 
 impl AppliedPushes {
-    /// The push's entry, or `None` if this part of it is applied already.
+    /// Returns the push's entry, or `None` if this part is a duplicate.
     pub(crate) fn open(
         &mut self,
         id: PushId,

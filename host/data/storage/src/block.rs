@@ -1,4 +1,4 @@
-//! One shard's share of one parameter, of either kind.
+//! A block: one shard's share of one parameter, which is a table or a dense tensor.
 
 mod footprint;
 mod frozen;
@@ -28,15 +28,15 @@ use increment::Increment;
 pub(crate) struct Block {
     pub(crate) schema: Arc<Schema>,
     pub(crate) values: Values,
-    /// What the columns after the weights hold. Each has values for every key.
+    /// The optimizer slots, which are the columns after the weights. Each has values for every key.
     pub(crate) slots: Vec<Slot>,
     pub(crate) ids: Vec<SlotId>,
     pub(crate) counts: Counts,
-    /// While it is saved.
+    /// The block's copy-on-write snapshot, while it is being saved.
     pub(crate) frozen: Option<Box<Frozen>>,
-    /// While the job saves increments.
+    /// The changes since the last checkpoint, if the job saves increments.
     increment: Option<Box<Increment>>,
-    /// Its bytes and those of its next step of growth, as the budget has them.
+    /// The block's size and that of its next step of growth, as charged to the budget.
     pub(crate) bytes: u64,
     leap: u64,
     /// The bytes of the log that staged pushes have claimed for their results.
@@ -47,14 +47,14 @@ pub(crate) struct Block {
 pub(crate) struct Counts {
     /// The parameter's updates under all versions of its optimizer, as this shard knows them.
     pub(crate) updates: u64,
-    /// Those before an update count began, by its origin.
+    /// For each [`Layout::origin`], the number of updates before its own count began.
     uncounted: Vec<(VersionId, u64)>,
-    /// A checkpoint has given the parameter values.
+    /// Whether the parameter got values from a checkpoint.
     pub(crate) is_restored: bool,
 }
 
 impl Counts {
-    /// The updates before the count of `layout` began, if it has.
+    /// The number of updates before the update count of `layout` began, if it has begun.
     fn before(&self, layout: &Layout) -> Option<u64> {
         self.uncounted.iter().find(|(origin, _)| *origin == layout.origin).map(|it| it.1)
     }
@@ -104,7 +104,7 @@ impl Block {
         self.counts.before(layout).map_or(0, |it| self.counts.updates.saturating_sub(it))
     }
 
-    /// Has the update count of `layout` go on from `updates`.
+    /// Sets the update count of `layout` to `updates`.
     pub(crate) fn set_counted(&mut self, layout: &Layout, updates: u64) {
         self.count(layout, self.counts.updates);
         self.counts.updates = self.counts.before(layout).unwrap_or(0).saturating_add(updates);
@@ -117,7 +117,7 @@ impl Block {
         }
     }
 
-    /// The rows or slices that are stored.
+    /// The number of stored rows or slices.
     pub(crate) fn keys(&self) -> usize {
         match &self.values {
             Values::Table(table) => table.index.len(),
@@ -137,7 +137,7 @@ impl Block {
         places
     }
 
-    /// Some keys with their places. A walk from 0 up meets each key that stays, at least once.
+    /// One stage of a walk, as keys and places. Stages from 0 up visit every key that stays.
     pub(crate) fn walk(&self, stage: usize) -> Option<Vec<(u64, Row)>> {
         match &self.values {
             Values::Table(table) => table.index.entries(stage),
@@ -147,7 +147,7 @@ impl Block {
         }
     }
 
-    /// These `columns` of stored rows, or of one slice.
+    /// Reads `columns` of some stored rows, or of one slice.
     pub(crate) fn read(&self, entries: &[(u64, Row)], columns: &[usize]) -> RowBatch {
         let (keys, rows): (Vec<_>, Vec<_>) = entries.iter().copied().unzip();
         let read = |&column: &usize| match &self.values {
@@ -165,8 +165,8 @@ impl Block {
         RowBatch { columns: columns.iter().map(read).collect(), keys, steps }
     }
 
-    /// Any row can be read and updated, but a slice only once it has initial values. A client
-    /// waits for those, so a copy that lacks them was superseded before they came.
+    /// Refuses a slice that has no initial values; any row is usable. A client waits for initial
+    /// values, so a replica that lacks them was superseded before they came.
     pub(crate) fn check_present(&self, keys: &[u64]) -> Result<(), Refusal> {
         match &self.values {
             Values::Dense(dense) if !keys.iter().all(|key| dense.0.contains_key(key)) => {
@@ -176,7 +176,7 @@ impl Block {
         }
     }
 
-    /// `to` has room for the values of `keys`.
+    /// Copies the weights of `keys` into `to`, which must have room for them.
     pub(crate) fn pull(&self, keys: &[u64], to: &mut [f32]) {
         match &self.values {
             Values::Table(table) => table.pull(&self.schema, keys, to),
@@ -184,7 +184,7 @@ impl Block {
         }
     }
 
-    /// If a version faults, the one before it applies the rest.
+    /// Applies an update. If an optimizer version faults, the version before it applies the rest.
     pub(crate) fn apply(
         &mut self,
         mut update: Update<'_>,
@@ -219,7 +219,7 @@ impl Block {
         }
     }
 
-    /// Sets the first columns of some rows, or of one slice. A new one begins any others afresh.
+    /// Sets the first columns of rows or of one slice. A new key's other slots get initial values.
     pub(crate) fn put(&mut self, records: RowBatch, memory: &mut Reservation) {
         self.preserve(&records.keys, memory);
         match &mut self.values {
@@ -246,7 +246,7 @@ impl Block {
         }
     }
 
-    /// Drops those rows of `ids` that are stored.
+    /// Removes the rows of `ids`, skipping ids that have none.
     pub(crate) fn remove(
         &mut self,
         ids: &[u64],

@@ -5,30 +5,30 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use sateen_model::{Parameter, Refusal};
 
-/// This share of the limit is never granted for good, so that a full server can still stage pushes.
+/// One part in this many of the limit is only ever lent, so a full server can still stage pushes.
 const LENT_SHARE: u64 = 16;
-/// A save can always set this share of the limit aside. A server's reserved memory covers it.
+/// A save can always set aside one part in this many of the limit. Reserved memory covers that.
 const SAVE_SHARE: u64 = 32;
-/// Well within the memory that a server reserves by default.
+/// The most by which a restore may exceed the limit: well within the default reserved memory.
 const MAX_OVERDRAFT: u64 = 64 << 20;
 
 #[derive(Debug, Default)]
 pub struct Budget {
     limit: AtomicU64,
     used: AtomicU64,
-    /// The part of `used` that soon comes back, and the most that this has ever been.
+    /// The part of `used` that is lent for a short time, and its peak.
     lent: AtomicU64,
     most_lent: AtomicU64,
     /// The part of `used` that is granted to pushes which are not applied yet.
     promised: AtomicU64,
-    /// The part of `used` that nothing has counted, but that the process was measured to have.
+    /// The part of `used` that no reservation covers, found by measuring resident memory.
     unseen: AtomicU64,
-    /// Old values that wait for a save. They are apart from `used`, so that a save delays pushes
-    /// and never has one refused.
+    /// The bytes of old values set aside for a save. They are not part of `used`, so that a save
+    /// can delay a push but never gets one refused.
     aside: AtomicU64,
-    /// What all tables together would take beyond their rows' average cost, if each grew by a step.
+    /// The bytes that all tables would take beyond their rows' average cost, if each grew one step.
     leaps: AtomicU64,
-    /// The least room of any server that has copies of this one's shards.
+    /// The least [room](Self::room) of any server that has replicas of this server's shards.
     backup_room: AtomicU64,
 }
 
@@ -49,7 +49,7 @@ pub(crate) struct Reservation {
     leaps: u64,
 }
 
-/// The memory that the parts of one message may need. They share it until the last is applied.
+/// The memory reserved for one message. Its parts share it until the last of them is applied.
 #[derive(Clone, Debug, Default)]
 pub struct Room {
     pub(crate) _held: Arc<[Reservation]>,
@@ -70,7 +70,7 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    /// Of what is `free`, `all` is claimed. The caller holds its shard's lock.
+    /// Claims up to `amount` of `free`, less earlier claims in `all`. Hold the shard's lock.
     pub(crate) fn up_to(amount: usize, free: usize, all: &Arc<AtomicUsize>) -> Self {
         let amount = amount.min(free.saturating_sub(all.load(Relaxed)));
         all.fetch_add(amount, Relaxed);
@@ -93,7 +93,7 @@ impl Budget {
         self.limit.load(Relaxed)
     }
 
-    /// A server that has more than its new limit keeps it, and grants nothing further.
+    /// Sets the limit. A server that is over it keeps its memory, and grants no more.
     pub fn set_limit(&self, limit: u64) {
         self.limit.store(limit, Relaxed);
     }
@@ -102,11 +102,11 @@ impl Budget {
         self.used.load(Relaxed) + self.aside.load(Relaxed)
     }
 
-    /// Counts whatever part of `resident` is not counted yet, such as a plugin's own memory and the
-    /// allocator's holes, and returns it. One thread calls at a time.
+    /// Charges and returns the part of `resident` that is not counted yet, such as a plugin's own
+    /// memory and the allocator's fragmentation. Only one thread may call at a time.
     pub fn measured(&self, resident: u64) -> u64 {
         let before = self.unseen.load(Relaxed);
-        // What is only promised is not resident yet, and must not hide anything.
+        // Promised bytes are not resident yet, and must not mask uncounted memory.
         let counted = self.used().saturating_sub(before + self.promised.load(Relaxed));
         let unseen = resident.saturating_sub(counted);
         self.unseen.store(unseen, Relaxed);
@@ -114,7 +114,7 @@ impl Budget {
         unseen
     }
 
-    /// Whether what is kept has taken even the share that is meant for loans.
+    /// Whether long-lived memory exceeds the whole limit, including the share meant for loans.
     pub(crate) fn is_exceeded(&self) -> bool {
         self.used.load(Relaxed).saturating_sub(self.lent.load(Relaxed)) > self.limit()
     }
@@ -133,8 +133,8 @@ impl Budget {
         self.backup_room.store(room, Relaxed);
     }
 
-    /// What is left beyond a margin of a quarter, here and on the backups. While there is some,
-    /// estimates of need will do.
+    /// The bytes that are free here and on the backups, less a margin of a quarter of the limit.
+    /// While some are left, an estimate of what a push needs is good enough.
     pub(crate) fn spare(&self) -> u64 {
         let (limit, used) = (self.limit(), self.used.load(Relaxed));
         let of_backups = self.backup_room.load(Relaxed).saturating_add(limit / LENT_SHARE);
@@ -156,15 +156,15 @@ impl Budget {
         Ok(granted)
     }
 
-    /// Reserves bytes that soon come back.
+    /// Reserves bytes for a short time, as for a staged push.
     pub(crate) fn lend(
         self: &Arc<Self>,
         bytes: u64,
         parameter: &Parameter,
     ) -> Result<Reservation, Refusal> {
-        // The allocator keeps what earlier loans have freed, which is measured, and serves this one.
+        // Memory freed by earlier loans counts as `unseen`, but the allocator reuses it here.
         let reusable = self.unseen.load(Relaxed).min(self.most_lent.load(Relaxed));
-        // A server that is over its limit still has the share that is lent.
+        // Even a server that is over its limit can lend the share that is meant for loans.
         let kept = self.used.load(Relaxed).saturating_sub(self.lent.load(Relaxed));
         let most = self.limit().saturating_add(reusable).max(kept + self.limit() / LENT_SHARE);
         let loan = self.take(bytes, most, Charge::Lent, parameter)?;
@@ -172,13 +172,13 @@ impl Budget {
         Ok(loan)
     }
 
-    /// Reserves bytes for a checkpoint's rows, which may have been over the limit when it was saved.
+    /// Reserves bytes for restored rows, which may have been over the limit when they were saved.
     pub(crate) fn overdraw(
         self: &Arc<Self>,
         bytes: u64,
         parameter: &Parameter,
     ) -> Result<Reservation, Refusal> {
-        // What is measured while a checkpoint is read is mostly the reader's, and goes with it.
+        // During a restore, `unseen` is mostly the reader's memory, which is freed afterwards.
         let overdraft = MAX_OVERDRAFT.min(self.limit() / 2) + self.unseen.load(Relaxed);
         let most = self.limit().saturating_add(overdraft);
         self.take(bytes, most, Charge::Kept, parameter)
@@ -190,8 +190,8 @@ impl Budget {
         Reservation { budget: self.clone(), purpose: Charge::Aside, bytes, leaps: 0 }
     }
 
-    /// Reserves bytes for an update that may set them aside. `None` means that the save must first
-    /// write some more.
+    /// Reserves bytes for the old values that an update may set aside. `None` means that the save
+    /// must first write more.
     pub(crate) fn try_set_aside(self: &Arc<Self>, bytes: u64) -> Option<Reservation> {
         let free = self.most_kept().saturating_sub(self.used.load(Relaxed));
         let reserved = self.set_aside(bytes);
@@ -213,7 +213,7 @@ impl Budget {
         Ok(Reservation { budget: self.clone(), purpose, bytes, leaps: 0 })
     }
 
-    /// The counter that a reservation is in, beside `used` or in its place.
+    /// The counter for `purpose`. `aside` counts instead of `used`, and the others as part of it.
     fn part(&self, purpose: Charge) -> Option<&AtomicU64> {
         match purpose {
             Charge::Kept => None,
@@ -244,15 +244,15 @@ impl Reservation {
         self.bytes
     }
 
-    /// Bytes of the same budget for what another copy has accepted, and so cannot be refused.
+    /// Reserves `bytes` past any limit, for data that another replica has already accepted.
     pub(crate) fn regardless(&self, bytes: u64) -> Self {
         let mut other = Self::empty(&self.budget);
         other.resize(0, bytes);
         other
     }
 
-    /// Something in it had `old` bytes, and now has `new` ones. Another reservation, about to be
-    /// dropped, has usually made room for the difference.
+    /// Records that something in this reservation went from `old` to `new` bytes. Another
+    /// reservation, about to be dropped, has usually made room for the difference.
     pub(crate) fn resize(&mut self, old: u64, new: u64) {
         self.budget.used.fetch_add(new.wrapping_sub(old), Relaxed);
         self.bytes = self.bytes + new - old;

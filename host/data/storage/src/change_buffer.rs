@@ -1,4 +1,4 @@
-//! The changes that one piece of work has made, as the bytes that other copies replay.
+//! Buffers the changes of one operation, encoded as the log entry that other replicas replay.
 
 use bytemuck::Pod;
 use sateen_model::Refusal;
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 #[derive(Default)]
 pub(crate) struct ChangeBuffer {
-    /// Without another copy, nothing is written down.
+    /// Whether changes are recorded. They are not while there is no other replica.
     pub(crate) is_kept: bool,
     bytes: Vec<u8>,
 }
@@ -27,7 +27,7 @@ impl ChangeBuffer {
     }
 }
 
-/// Those of one entry, in their order.
+/// Decodes the changes of one log entry, in order.
 pub(crate) fn changes<'a, T: Deserialize<'a>>(
     mut entry: &'a [u8],
 ) -> impl Iterator<Item = Result<T, Refusal>> {
@@ -46,7 +46,7 @@ pub(crate) fn damaged() -> Refusal {
     Refusal::Invalid("a change from another server is damaged".into())
 }
 
-/// Keys or values, which are encoded with one copy.
+/// Keys or values as raw bytes, so that encoding them is a single copy.
 #[derive(Deserialize)]
 pub(crate) struct Bulk<'a>(&'a [u8]);
 

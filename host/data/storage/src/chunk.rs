@@ -1,8 +1,7 @@
 //! The memory that tables are made of.
 //!
-//! A lookup in a large table misses the processor's cache of addresses as well as that of data. So
-//! chunks are cut from huge pages, which the allocator does not ask for. docs/performance.md has the
-//! gain.
+//! A lookup in a large table misses the TLB as well as the data cache. So chunks are cut from huge
+//! pages, which the allocator does not ask for. docs/performance.md gives the gain.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -12,10 +11,10 @@ use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 use rustix::mm::{Advice, madvise};
 
-/// 64 KiB.
+/// The cache lines of a full chunk: 64 KiB.
 pub(crate) const CHUNK_LINES: usize = 1024;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-/// Only what is used of a region takes memory.
+/// The pool grows by regions of this size. Only the pages in use take memory.
 const REGION_BYTES: usize = 64 << 20;
 
 /// A cache line, so that a row of 16 values costs one miss and not two.
@@ -29,9 +28,9 @@ pub(crate) enum Chunk {
 }
 
 struct Pool {
-    /// The rest of the latest region.
+    /// The unused rest of the latest region.
     fresh: &'static mut [CacheLine],
-    /// By length.
+    /// The freed chunks, by length.
     free: BTreeMap<usize, Vec<&'static mut [CacheLine]>>,
 }
 
@@ -60,7 +59,7 @@ fn whole_pages(bytes: &mut [u8], page: usize) -> &mut [u8] {
     &mut bytes[start..][..len]
 }
 
-/// A kernel that does not take the advice only costs speed or memory.
+/// Calls `madvise`. If the kernel refuses, that costs only speed or memory.
 #[allow(unsafe_code)]
 fn advise(pages: &mut [u8], advice: Advice) {
     // SAFETY: these are whole pages of private memory that nothing else refers to. The one advice

@@ -8,7 +8,7 @@ use crate::chunk::{CHUNK_LINES, CacheLine, Chunk};
 use crate::index::{ABSENT, Row};
 
 const LINE_BYTES: usize = size_of::<CacheLine>();
-/// The processor fetches the rest of a longer row by itself.
+/// The most cache lines of a row to prefetch. The processor fetches the rest by itself.
 const PREFETCHED_LINES: usize = 4;
 
 pub(crate) struct Column {
@@ -35,20 +35,20 @@ impl Column {
         self.chunks.first().map_or(0, |chunk| self.chunks.len() * chunk.len() * LINE_BYTES)
     }
 
-    /// The most bytes that its next step of growth takes.
+    /// The most bytes that the column's next step of growth takes.
     pub(crate) fn leap(&self) -> usize {
         self.chunks.first().map_or(0, |chunk| chunk.len() * LINE_BYTES)
     }
 
-    /// The bytes that it takes to go from room for `from` rows to room for `to`. A first chunk that
-    /// is replaced gives nothing back, since the allocator may find no use for the hole.
+    /// The bytes needed to grow the capacity from `from` rows to `to`. Replacing the first chunk
+    /// counts as freeing nothing, since the allocator may find no use for the hole.
     pub(crate) fn growth(&self, from: usize, to: usize) -> usize {
         let [old, new] = [from, to].map(|rows| self.chunk_lines(rows) * LINE_BYTES);
         let chunks = |rows: usize| rows.div_ceil(1 << self.shift);
         chunks(to) * new - if old == new { chunks(from) * old } else { 0 }
     }
 
-    /// The length of each chunk while there are so many `rows`.
+    /// The cache lines of each chunk, in a column of `rows` rows.
     fn chunk_lines(&self, rows: usize) -> usize {
         (rows.next_power_of_two().min(1 << self.shift) * self.row_bytes).div_ceil(LINE_BYTES)
     }
@@ -83,7 +83,7 @@ impl Column {
         }
     }
 
-    /// Copies the values of `rows` to their places in `to`. Those of absent ones stay as they are.
+    /// Copies the values of `rows` into `to`, and leaves the places of absent rows untouched.
     pub(crate) fn gather(&self, rows: &[Row], to: &mut [f32]) {
         with_width(
             self.width,
@@ -103,7 +103,7 @@ impl Column {
         );
     }
 
-    /// Sets `rows`, for which it has room.
+    /// Writes `values` to `rows`, for which the column must have room.
     pub(crate) fn scatter(&mut self, rows: &[Row], values: &[f32]) {
         let precision = self.precision;
         with_width(

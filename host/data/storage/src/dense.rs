@@ -8,10 +8,10 @@ use sateen_model::{SLICE_VALUES, Slot};
 use crate::block::ALLOCATION_BYTES;
 use crate::worker::{Attempt, Halt, Kernel, Stored};
 
-/// The first node of the tree of slices, which has room for eleven.
+/// The size of the first node of the B-tree of slices, which holds eleven.
 const NODE_BYTES: usize = 384;
 
-/// Each slice's columns, by its number.
+/// Each slice's columns, by slice number.
 #[derive(Default)]
 pub(crate) struct Dense(pub(crate) BTreeMap<u64, Vec<Vec<f32>>>);
 
@@ -20,7 +20,7 @@ impl Dense {
         self.0.iter().map(|(key, columns)| (*key, columns.as_slice()))
     }
 
-    /// Sets the first `columns` of a slice. A new one begins any other of `slots` afresh.
+    /// Sets the first `columns` of a slice. A new slice's other `slots` get initial values.
     pub(crate) fn put(&mut self, key: u64, columns: Vec<Vec<f32>>, slots: &[Slot]) {
         let (len, used) = (columns[0].len(), columns.len());
         let stored = self.0.entry(key).or_insert_with(|| {
@@ -30,7 +30,7 @@ impl Dense {
         stored.splice(..used, columns);
     }
 
-    /// Copies the weights of `keys`, all of which are held.
+    /// Copies the weights of `keys`, which must all be stored.
     pub(crate) fn pull(&self, keys: &[u64], mut to: &mut [f32]) {
         for weights in keys.iter().map(|key| &self.0[key][0]) {
             let slice;
@@ -39,19 +39,19 @@ impl Dense {
         }
     }
 
-    /// The values in each column. Only the last slice can have another length than the rest.
+    /// The number of values in each column. Only the last slice can be shorter than the rest.
     pub(crate) fn len(&self) -> usize {
         let last = self.0.last_key_value();
         last.map_or(0, |(_, columns)| (self.0.len() - 1) * SLICE_VALUES + columns[0].len())
     }
 
-    /// The bytes of so many `columns`, with their bookkeeping.
+    /// The bytes that the slices take with `columns` columns, including bookkeeping.
     pub(crate) fn bytes(&self, columns: usize) -> usize {
         let lists = self.0.len() * (1 + columns) * (size_of::<Vec<f32>>() + ALLOCATION_BYTES);
         self.len() * columns * size_of::<f32>() + lists + self.0.len().min(1) * NODE_BYTES
     }
 
-    /// Each slice, all of which are held, is one batch.
+    /// Runs the optimizer with each slice as one batch. All the slices must be stored.
     pub(crate) fn apply(
         &mut self,
         attempt: &Attempt<'_>,

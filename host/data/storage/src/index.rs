@@ -1,8 +1,8 @@
-//! Finds a row by its id, with one cache miss that can be started ahead.
+//! A hash index from id to row. A lookup costs one cache miss, which can be prefetched.
 //!
-//! It is extendible hashing. The hash's low bits choose a segment, and a full segment is split in
-//! two, so growing never takes longer than one segment's entries do. In a segment, an id is in its
-//! home bucket, or in the next that had room.
+//! The index uses extendible hashing. The hash's low bits choose a segment, and a full segment is
+//! split in two, so growing never rehashes more than one segment. Within a segment, an id is in its
+//! home bucket, or in the next one that had room.
 
 use std::mem;
 
@@ -18,9 +18,9 @@ pub(crate) const ABSENT: Row = Row::MAX;
 pub(crate) const MAX_ROWS: usize = Row::MAX as usize - 1;
 
 const PLACES: usize = 5;
-/// A segment grows when its buckets hold this many on average.
+/// A segment grows when its buckets hold this many entries on average.
 const MOST_TAKEN: usize = 4;
-/// Enough for [`MAX_ROWS`]. Ids that were chosen to collide make a segment larger instead.
+/// Hash bits enough for [`MAX_ROWS`]. Beyond them, ids chosen to collide enlarge their segment.
 const MAX_DEPTH: u32 = 20;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -28,14 +28,14 @@ const MAX_DEPTH: u32 = 20;
 struct Bucket {
     ids: [u64; PLACES],
     rows: [Row; PLACES],
-    /// The first so many places are taken.
+    /// The number of entries, which take the first places.
     len: u16,
-    /// The entries that found it full and went on. At its largest value, it stays.
+    /// The number of entries that overflowed past this bucket. It sticks at `u16::MAX`.
     passed: u16,
 }
 
 impl Bucket {
-    /// It compares all places, since a branch for each would be mispredicted once a lookup.
+    /// Compares `id` with all places, since a branch for each would be mispredicted once a lookup.
     #[inline(always)]
     fn place_of(&self, id: u64) -> Option<usize> {
         let equal =
@@ -45,10 +45,10 @@ impl Bucket {
 }
 
 struct Segment {
-    /// A power of two of buckets.
+    /// The buckets, one per cache line. Their number is a power of two.
     lines: Chunk,
     len: usize,
-    /// The low bits that its entries' hashes share.
+    /// The number of low bits that the hashes of this segment's entries share.
     depth: u32,
 }
 
@@ -153,7 +153,7 @@ impl Index {
         self.buckets * size_of::<Bucket>() + size_of_val(&self.directory[..])
     }
 
-    /// The bytes that the new `ids` add, if they come after so many `others` of any hashes.
+    /// The bytes by which the new `ids` grow the index, after `others` more ids with any hashes.
     pub(crate) fn growth(&self, ids: &[u64], others: usize) -> usize {
         let mut numbers = Vec::from_iter(ids.iter().map(|&id| self.segment_of(mix(id))));
         numbers.sort_unstable();
@@ -162,7 +162,7 @@ impl Index {
             let before = segment.len + (others >> segment.depth);
             let [old, new] = [before, before + same.len()]
                 .map(|len| len.div_ceil(MOST_TAKEN).next_power_of_two().max(segment.lines.len()));
-            // A full segment is split where it is, and a smaller one is replaced.
+            // A full-size segment is split in place, and a smaller one is replaced.
             new - if old == new || old >= CHUNK_LINES { old } else { 0 }
         };
         numbers.chunk_by(|a, b| a == b).map(growth).sum::<usize>() * size_of::<Bucket>()
@@ -173,10 +173,10 @@ impl Index {
         self.directory[hash as usize & (self.directory.len() - 1)] as usize
     }
 
-    /// Sets the row of each of `ids`, and shows it to `found` if there is one.
+    /// Looks up `ids` into `rows`, and calls `found` with each row that exists.
     #[inline(always)]
     pub(crate) fn find(&self, ids: &[u64], rows: &mut Vec<Row>, found: impl Fn(Row)) {
-        /// Lookups whose buckets are asked for together.
+        /// The number of lookups whose buckets are prefetched together.
         const GROUP: usize = 256;
 
         rows.clear();
@@ -189,7 +189,7 @@ impl Index {
                 *probe = Probe { buckets: segment.buckets(), at: segment.home(hash) as u32, nth };
                 prefetch_far(&probe.buckets[probe.at as usize]);
             }
-            // Up to one id in six is not in its home bucket. Following it at once would wait for memory.
+            // Up to one id in six is not in its home bucket. Probing on at once would stall.
             let (mut left, mut round) = (ids.len(), 0);
             while left > 0 {
                 round += 1;
@@ -210,7 +210,7 @@ impl Index {
         }
     }
 
-    /// `id` is not in it.
+    /// Adds `id`, which must not be in the index.
     pub(crate) fn insert(&mut self, id: u64, row: Row) {
         let hash = mix(id);
         loop {
@@ -230,7 +230,7 @@ impl Index {
         self.segments[number].remove(id, hash).inspect(|_| self.len -= 1)
     }
 
-    /// `hash` is one that belongs to the segment.
+    /// Doubles or splits segment `number`. `hash` is any hash that belongs to that segment.
     #[cold]
     fn grow(&mut self, number: usize, hash: u64) {
         let segment = &mut self.segments[number];
@@ -263,9 +263,9 @@ impl Index {
         self.segments.get(segment).map(Segment::entries)
     }
 
-    /// About `most` entries whose rank is `from` or higher, in that order, and the rank at which the
-    /// rest begins. An id's rank is its hash read backwards, so a segment holds one range of ranks
-    /// however the index has grown.
+    /// About `most` entries of rank `from` or higher, in order of rank, and the rank at which the
+    /// rest begins. An id's rank is its hash with the bits reversed, so a segment holds one range
+    /// of ranks however the index has grown.
     pub(crate) fn page(&self, mut from: u64, most: usize) -> (Vec<(u64, Row)>, Option<u64>) {
         let (rank, mut page) = (|entry: &(u64, Row)| mix(entry.0).reverse_bits(), Vec::new());
         while page.len() < most {

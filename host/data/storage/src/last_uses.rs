@@ -1,7 +1,7 @@
-//! When each row was last updated, and which go first.
+//! The step in which each row was last updated, and the order of eviction.
 //!
-//! The order of going is by step and then by the id's hash. So it depends on nothing but the rows,
-//! and is the same on every copy of a shard and after a restore.
+//! Rows are evicted by step and then by the id's hash. So the order depends only on the rows, and
+//! is the same on every replica of a shard and after a restore.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -14,24 +14,24 @@ use crate::index::{ABSENT, Index, Row};
 /// The rows that were updated in one step.
 #[derive(Default)]
 struct Cohort {
-    /// It may list some that have left for a later step, but is tidied before those are half.
+    /// The rows' ids. Some may be stale, but the list is tidied before half of them are.
     ids: Vec<u64>,
     live: usize,
-    /// Then the next to go is the last.
+    /// Whether `ids` is sorted, with the next id to evict at the end.
     is_sorted: bool,
 }
 
 /// A cohort's cost beyond its ids.
 const COHORT_BYTES: usize = 96;
-/// The lists come to hold a row about this often, as it is updated. No update of a stored row is
-/// refused, so that much is counted as soon as the row is.
+/// About how many list entries a row comes to take as it is updated. An update of a stored row is
+/// never refused, so that memory is counted as soon as the row is stored.
 const LISTINGS: usize = 2;
 
 pub(crate) struct LastUses {
-    /// A `u64` for each row.
+    /// The step of each row's last update, as a `u64`.
     pub(crate) steps: Column,
     cohorts: BTreeMap<u64, Cohort>,
-    /// The room of all lists of ids.
+    /// The total capacity of the cohorts' lists of ids.
     listed: usize,
 }
 
@@ -114,8 +114,8 @@ impl LastUses {
         }
     }
 
-    /// The ids that were last updated before `step`, or else the first `excess` to go. The caller
-    /// removes them next.
+    /// The ids to evict: all that were last updated before `step`, and at least the oldest
+    /// `excess`. The caller must remove them next.
     pub(crate) fn victims(&mut self, step: u64, excess: usize, index: &Index) -> Vec<u64> {
         let (mut victims, mut rows) = (Vec::new(), Vec::new());
         for (&used, cohort) in &mut self.cohorts {
@@ -136,7 +136,7 @@ impl LastUses {
 }
 
 impl Cohort {
-    /// An id that has left and come back within the step was listed twice.
+    /// Sorts for eviction, and dedups: an id that left and came back in one step is listed twice.
     fn sort(&mut self) {
         if !std::mem::replace(&mut self.is_sorted, true) {
             self.ids.sort_by_key(|&id| Reverse(mix(id)));

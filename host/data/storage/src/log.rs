@@ -3,7 +3,7 @@
 //! The owner appends each change to a log of bytes, and acknowledges it once every backup has it.
 //! A learner joins that log at its end, and the shard's contents follow as further entries.
 //!
-//! A holder refuses all of another term than its own. In a new term, each backup first gives the
+//! A holder refuses appends of any term but its own. In a new term, each backup first gives the
 //! owner whatever it has beyond the owner's log, and the owner serves only once it has heard from
 //! all. So every holder has a prefix of one log, and a handover is no different from a failover.
 
@@ -17,16 +17,16 @@ use sateen_model::{Append, Epoch, Extent, Holders, Refusal, ServerId, ShardId, S
 use crate::budget::{Budget, Reservation};
 use learner::LearnerCopy;
 
-/// An entry's length, and whether it is only for a learner.
+/// The size of an entry's header: its length, and whether it is only for a learner.
 const HEAD_BYTES: usize = 9;
 /// A learner that is still being sent the shard holds up updates only once it is this far behind.
 const LEARNER_SLACK: u64 = 16 << 20;
-/// A log that has been longer gives its memory back. All logs together keep no more than a share of
-/// the server's limit.
+/// A log shrinks back to this capacity after a burst. All logs together keep at most one part in
+/// `KEPT_SHARE` of the server's memory limit.
 const KEPT_CAPACITY: u64 = 1 << 20;
 const KEPT_SHARE: u64 = 64;
 
-/// Stands for all that a shard's owner had done when it was issued.
+/// A position in a shard's log. It covers all that the owner had done when it was issued.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Receipt {
     pub shard: ShardId,
@@ -39,7 +39,7 @@ pub(crate) enum LogRole {
     #[default]
     None,
     Owner,
-    /// With the attempt in which it has learned the shard, if it has.
+    /// A backup. If it began as a learner, it has the epoch of that attempt.
     Backup(Option<Epoch>),
     Learner {
         since: Epoch,
@@ -52,17 +52,17 @@ pub(crate) struct Log {
     shard: ShardId,
     term: Epoch,
     pub(crate) role: LogRole,
-    /// From `base` on. They are whole entries up to `end`, and then the start of another.
+    /// The log from offset `base` on: whole entries up to `end`, and then any partial entry.
     bytes: Vec<u8>,
     base: u64,
     end: u64,
-    /// Those that this one sends to, with what each is known to have. An owner has its backups and
-    /// its learner here, and a backup has a new owner until that is level with it.
+    /// The peers that this holder sends to, and how much of the log each has. An owner sends to its
+    /// backups and its learner. A backup sends to a new owner until that has caught up.
     peers: BTreeMap<ServerId, Option<Extent>>,
     /// The backups that a new owner has not heard from.
     awaited: BTreeSet<ServerId>,
     lesson: Option<LearnerCopy>,
-    /// The capacity of `bytes`, and the number of the job's shards.
+    /// The reservation for the capacity of `bytes`, and the number of the job's shards.
     memory: Option<(Reservation, u64)>,
 }
 
@@ -146,7 +146,7 @@ impl Log {
         self.term
     }
 
-    /// False while a new owner waits for its backups.
+    /// Whether this owner serves: not while it waits for its backups. Other holders refuse.
     pub(crate) fn is_serving(&self) -> Result<bool, Refusal> {
         (self.role == LogRole::Owner).then_some(self.awaited.is_empty()).ok_or(Refusal::StaleMap)
     }
@@ -159,7 +159,7 @@ impl Log {
         Receipt { shard: self.shard, term: self.term, end: self.end }
     }
 
-    /// Whether every holder that may take over has what `receipt` stands for.
+    /// Whether every holder that may take over has the log up to `receipt`.
     pub(crate) fn is_safe(&self, receipt: &Receipt) -> Result<bool, Refusal> {
         if self.role != LogRole::Owner || self.term != receipt.term {
             return Err(Refusal::StaleMap);
@@ -191,7 +191,7 @@ impl Log {
         self.base + self.bytes.len() as u64
     }
 
-    /// How far all peers have the log, leaving out `apart`.
+    /// The offset up to which all peers but `apart` have the log.
     fn shared(&self, apart: Option<ServerId>) -> u64 {
         if !self.awaited.is_empty() || self.role != LogRole::Owner {
             return self.base;
@@ -213,7 +213,7 @@ impl Log {
         }
     }
 
-    /// What `peer` lacks, up to `limit` bytes.
+    /// The next append for `peer`: at most `limit` bytes of the log that it lacks.
     pub(crate) fn outgoing(&self, peer: ServerId, limit: usize) -> Option<Append> {
         let has = self.peers.get(&peer).filter(|_| self.awaited.is_empty())?;
         if has.is_some_and(|has| has.received >= self.end) {
@@ -233,7 +233,7 @@ impl Log {
         })
     }
 
-    /// `peer` has answered an append of `term`.
+    /// Records the answer of `peer` to an append of `term`.
     pub(crate) fn acknowledged(&mut self, peer: ServerId, term: Epoch, extent: Extent) {
         if term == self.term && self.peers.contains_key(&peer) {
             self.note(peer, extent);
@@ -260,11 +260,11 @@ impl Log {
                 }
             }
             (LogRole::Learner { has_begun: true, .. }, None) => {}
-            // It was dropped, has missed updates, and must first learn that it is a learner again.
+            // This backup was dropped and missed updates. It needs the map that makes it a learner.
             (LogRole::Backup(learned), Some((attempt, _))) if *learned != Some(attempt) => {
                 return Err(Refusal::StaleMap);
             }
-            // The owner sends nothing until it is level.
+            // The owner sends nothing until it has caught up, so the backup stops sending to it.
             (LogRole::Backup(_), _) => self.peers.clear(),
             (LogRole::Owner, _) if self.awaited.contains(&from) => {}
             (LogRole::Owner, _) => return Ok(()),
@@ -294,7 +294,7 @@ impl Log {
         entries
     }
 
-    /// The answer to an append, whose entries are replayed.
+    /// The answer to `append`. Call it once the append's entries are replayed.
     pub(crate) fn answer(&mut self, from: ServerId, append: &Append) -> Extent {
         if self.role != LogRole::Owner {
             self.trim(append.shared);

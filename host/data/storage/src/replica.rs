@@ -9,30 +9,30 @@ use crate::change_buffer::ChangeBuffer;
 use crate::log::{Log, Receipt};
 use crate::schema::Schemas;
 
-/// What can be replicated. It writes each change to its change buffer.
+/// State that can be replicated: a shard or the roster. It writes each change to its buffer.
 pub(crate) trait State: Send {
     fn changes_out(&mut self) -> &mut ChangeBuffer;
 
-    /// Makes the changes that another copy wrote to its change buffer.
+    /// Applies the changes that another copy wrote to its change buffer.
     fn replay(&mut self, entry: &[u8], schemas: &Schemas) -> Result<(), Refusal>;
 
     /// Writes all that an empty copy needs in order to follow later changes.
     fn begin_copy(&mut self);
 
-    /// Writes some more of the contents, as they are now. False once there is no more.
+    /// Writes the next piece of the current contents. Returns false once there is no more.
     fn copy_more(&mut self) -> bool;
 
-    /// Returns the old contents, to be dropped once no lock is held.
+    /// Empties the state. Returns the old contents, to be dropped once no lock is held.
     fn clear(&mut self) -> Box<dyn Send>;
 
     fn bytes(&self) -> u64;
 }
 
-/// The log has a lock of its own, which is taken second and held briefly. So asking about it never
-/// waits for an optimizer.
+/// A state and its log. The log has its own lock, which is taken second and held briefly, so a
+/// query of the log never waits for an optimizer.
 pub(crate) struct Replica<S: ?Sized> {
     pub(crate) log: Mutex<Log>,
-    /// Of the state, as of its last change.
+    /// The size of the state, as of its last change.
     bytes: AtomicU64,
     pub(crate) state: Mutex<S>,
 }
@@ -59,7 +59,7 @@ impl<S: State + ?Sized> Replica<S> {
         Ok(state)
     }
 
-    /// What `work` changes is one entry of the log, even if it then fails.
+    /// Runs `work`, and logs its changes as one entry, even if it fails.
     pub(crate) fn write<T, E: From<Refusal>>(
         &self,
         work: impl FnOnce(&mut S) -> Result<T, E>,
@@ -79,7 +79,7 @@ impl<S: State + ?Sized> Replica<S> {
         log
     }
 
-    /// Changes the state apart from the log, which is right only before there is one.
+    /// Changes the state without logging, which is right only before replication begins.
     pub(crate) fn replace<T>(&self, work: impl FnOnce(&mut S) -> T) -> T {
         let state = &mut *self.state.lock();
         let outcome = work(state);

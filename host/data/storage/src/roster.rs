@@ -1,7 +1,7 @@
-//! The one place that decides about steps: who takes part, when one closes and under which
-//! optimizer, and who has which piece. It also knows the parameters' names, and the trainers' notes.
+//! The roster, which alone decides who takes part in a step, when it closes and under which
+//! optimizer, and who has which piece. It also keeps the parameters' names and the trainers' notes.
 //!
-//! Its backups are sent the requests that changed it, and come to the same state.
+//! The roster's backups replay the requests that changed it, and so reach the same state.
 
 mod barrier;
 mod catalog;
@@ -28,9 +28,9 @@ use queue::Queue;
 pub(crate) struct Roster {
     shared: Shared,
     changes_out: ChangeBuffer,
-    /// No step beyond the least of these closes. They are this copy's own.
+    /// The steps at which the job is held. It stops at the lowest. Holds are not replicated.
     holds: BTreeMap<HoldId, u64>,
-    /// Counts what can end a wait, apart from a new step and from one trainer's end of a step.
+    /// Counts the events that can end a wait, other than a new step or one trainer's end of a step.
     membership_changes: u64,
     /// Why this copy has refused a step. After a failover, the trainers get the same answer anew.
     refusal: Option<String>,
@@ -43,14 +43,14 @@ struct Shared {
     queues: BTreeMap<String, Queue>,
     /// The dense tensors that are known to have values.
     initialized: BTreeSet<ParameterId>,
-    /// The latest, with its first step.
+    /// The latest switch of optimizer versions, with its first step.
     switch: Option<(Switch, u64)>,
     catalog: Catalog,
     first_step: u64,
     notes: BTreeMap<String, String>,
-    /// A note has changed after pieces were asked for.
+    /// Whether a note has changed after pieces were asked for.
     has_noted_pieces: bool,
-    /// Some trainer has ended a step in which it pushed.
+    /// Whether any trainer has ended a step in which it pushed.
     has_pushed: bool,
 }
 
@@ -69,7 +69,7 @@ pub struct HoldId(pub u64);
 type Handled = Result<(bool, Option<Reply>), Refusal>;
 
 impl Roster {
-    /// `start.trainers` counts only if it has an entry for each of `trainers`.
+    /// A roster at `start`. It uses `start.trainers` only if that has an entry for each trainer.
     pub(crate) fn new(mode: Mode, trainers: &[TrainerId], start: &Position) -> Self {
         let is_known = mode != Mode::Sync && start.trainers.len() == trainers.len();
         let ended = |place: usize| if is_known { start.trainers[place] } else { start.step };
@@ -100,7 +100,7 @@ impl Roster {
         }
     }
 
-    /// For shards that begin with these parameters. If the job `is_resumed`, an earlier run made them.
+    /// Lists the parameters that the shards begin with. If `is_resumed`, an earlier run made them.
     pub(crate) fn with_stored(mut self, stored: Vec<Parameter>, is_resumed: bool) -> Self {
         self.shared.catalog = self.shared.catalog.with_stored(stored, is_resumed);
         self
@@ -110,7 +110,7 @@ impl Roster {
         self.shared.barrier.step()
     }
 
-    /// While this stays the same, so does the answer to any request but [`Request::AwaitTurn`].
+    /// A change marker. While it stays the same, so do all answers but to [`Request::AwaitTurn`].
     pub(crate) fn mark(&self) -> (u64, u64) {
         (self.step(), self.membership_changes)
     }
@@ -119,7 +119,7 @@ impl Roster {
         self.shared.barrier.closing.as_ref()
     }
 
-    /// `None` means to ask again after a change.
+    /// Answers a request. `None` means to ask again after the roster has changed.
     pub(crate) fn ask(&mut self, request: &Request) -> Result<Option<Reply>, Refusal> {
         let (has_changed, reply) = self.handle(request)?;
         if has_changed {
@@ -129,7 +129,7 @@ impl Roster {
         Ok(reply)
     }
 
-    /// Every copy of every shard has the closing with this key.
+    /// Records that every replica of every shard has applied the closing with this key.
     pub(crate) fn applied(&mut self, key: (u64, Option<u64>)) {
         if self.note_applied(key) {
             self.note(Change::Applied(key));
@@ -167,14 +167,14 @@ impl Roster {
         barrier.close_amendment() || barrier.close(switch.as_ref().map(|(switch, _)| switch))
     }
 
-    /// Keeps the job, in sync mode, from passing `step`, or else the first step that it has not
-    /// passed. That includes one which all have ended, so the last checkpoint has the last step.
+    /// In sync mode, holds the job at `step`, or at the open step if that is later, and returns
+    /// which. A step that all trainers have ended closes first, so the last checkpoint includes it.
     pub(crate) fn hold(&mut self, hold: HoldId, step: u64) -> u64 {
         self.close_if_due();
         *self.holds.entry(hold).or_insert(step.max(self.shared.barrier.open_step()))
     }
 
-    /// Where the job stands, once it has come to the hold.
+    /// The job's position, once it has reached `hold`.
     pub(crate) fn reached(&self, hold: HoldId) -> Result<Option<Position>, Refusal> {
         let Shared { barrier, queues, first_step, notes, catalog, .. } = &self.shared;
         let position = || Position {
@@ -190,7 +190,7 @@ impl Roster {
         Ok((barrier.step() >= step && !barrier.is_amending()).then(position))
     }
 
-    /// `None` releases all.
+    /// Releases `hold`, or all holds if it is `None`.
     pub(crate) fn release(&mut self, hold: Option<HoldId>) {
         self.holds.retain(|own, _| hold.is_some_and(|hold| hold != *own));
         self.membership_changes += 1;
@@ -288,7 +288,7 @@ impl Roster {
                 (false, (barrier.step() >= *step && !barrier.is_amending()) || barrier.is_over())
             }
             Request::Dismiss(trainer) => match barrier.current(*trainer) {
-                // One that has never connected has no step to end.
+                // A trainer that has never connected has no step to end.
                 Ok(member) if !member.has_left() && trainer.incarnation > 0 => {
                     let is_new = !std::mem::replace(&mut member.is_dismissed, true);
                     self.membership_changes += u64::from(is_new);
@@ -310,7 +310,7 @@ impl Roster {
         Ok((has_changed, is_due.then(|| Reply::Step(self.step()))))
     }
 
-    /// A step that the trainer has ended still counts. One that it has only begun does not.
+    /// Sets a trainer's `part` and takes back its pieces. Only steps that it has ended still count.
     fn set_aside(&mut self, id: TrainerId, part: Participation) {
         let Shared { barrier, queues, .. } = &mut self.shared;
         let member = barrier.member(id);
@@ -333,7 +333,7 @@ impl Roster {
         Ok((is_new, Some(Reply::Step(self.shared.barrier.current(trainer)?.progress.ended))))
     }
 
-    /// Steps wait for one that will be back, which keeps a run repeatable. With pieces none is.
+    /// Steps wait for a trainer that will restart, to keep runs repeatable, unless it takes pieces.
     fn exit(&mut self, trainer: Trainer, leaves: bool) {
         let member = self.shared.barrier.member(trainer.id);
         if trainer.incarnation >= member.incarnation {

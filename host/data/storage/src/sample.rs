@@ -7,27 +7,27 @@ use parking_lot::Mutex;
 use sateen_model::{Batch, Layout, Parameter, ParameterId, ShardId};
 
 const MAX_BYTES: usize = 32 << 20;
-/// So that one large parameter leaves room for the others.
+/// A cap for each parameter, so that a large one leaves room for the others.
 const MAX_BYTES_OF_A_PARAMETER: usize = MAX_BYTES / 4;
 /// A batch's cost beyond its keys and values.
 const OVERHEAD_BYTES: usize = 512;
 
-/// It follows one shard for each parameter, so that the same rows come again.
+/// Collects batches from one shard for each parameter, so that the same rows recur.
 #[derive(Debug, Default)]
 pub struct Sampler(Mutex<(BTreeMap<ParameterId, Samples>, usize)>);
 
 #[derive(Debug)]
 pub struct Samples {
     pub parameter: Parameter,
-    /// In the order in which they were applied.
+    /// The batches, in the order in which they were applied.
     pub batches: Vec<Sample>,
-    /// The version that ran.
+    /// The layout of the optimizer version that ran.
     pub layout: Arc<Layout>,
     shard: ShardId,
     bytes: usize,
 }
 
-/// The input of one call.
+/// The input of one call of the optimizer.
 #[derive(Debug)]
 pub struct Sample {
     pub keys: Vec<u64>,

@@ -20,18 +20,18 @@ pub struct Schema {
 }
 
 impl Schema {
-    /// What the weights of a row that is not stored come from.
+    /// The generator of initial weights, for rows that are not stored.
     pub(crate) fn initial(&self) -> Initial {
         Initial::of(&self.parameter, self.seed)
     }
 
-    /// What decides how each of these rows is rounded in one update.
+    /// The noise for the stochastic rounding of each of these rows, in the update `moment`.
     pub(crate) fn noise(&self, ids: &[u64], moment: u64) -> Vec<u64> {
         let update = mix(mix(self.seed ^ !self.parameter.id().0).wrapping_add(moment));
         ids.iter().map(|&id| mix(update ^ mix(id))).collect()
     }
 
-    /// That of the table in which this one counts sightings. It has no optimizer and no slots.
+    /// The schema of the hidden table of admission candidates. It has no optimizer and no slots.
     pub(crate) fn candidates(&self) -> Option<Arc<Self>> {
         let parameter = self.parameter.candidates()?;
         Some(Arc::new(Self { parameter, lineup: without_optimizer(), seed: self.seed }))
@@ -48,7 +48,7 @@ impl Schema {
 
     /// The most memory that a new row takes on average.
     pub(crate) fn row_bytes(&self) -> u64 {
-        /// Its share of an index that has just grown, and of the record of last uses.
+        /// A row's share of an index that has just grown, and of the record of last uses.
         const INDEX_BYTES: usize = 32;
         const USAGE_BYTES: usize = 24;
 
@@ -71,10 +71,10 @@ pub(crate) fn dropped(parameter: &Parameter) -> Refusal {
 #[derive(Default)]
 pub(crate) struct Schemas {
     pub(crate) seed: u64,
-    /// By their names in the job file.
+    /// Each optimizer's loaded versions, by its name in the job file.
     pub(crate) lineups: RwLock<BTreeMap<String, Arc<LoadedVersions>>>,
     pub(crate) all: RwLock<BTreeMap<ParameterId, Arc<Schema>>>,
-    /// The last of each name that was dropped.
+    /// The last parameter of each name that was dropped.
     pub(crate) dropped: RwLock<BTreeMap<ParameterId, Parameter>>,
 }
 
@@ -96,7 +96,7 @@ impl Schemas {
         })
     }
 
-    /// A schema that is not among [`Self::all`].
+    /// Makes a schema without adding it to [`Self::all`].
     pub(crate) fn make(&self, parameter: &Parameter) -> Result<Schema, Refusal> {
         let lineup = match parameter.is_trained() {
             true => self.lineup(parameter.optimizer()).map_err(|why| parameter.invalid(why))?,
@@ -116,7 +116,7 @@ impl Schemas {
     /// Adds a parameter, or checks it against the one of that name.
     pub(crate) fn declare(&self, parameter: &Parameter) -> Result<Arc<Schema>, Refusal> {
         let new = Arc::new(self.make(parameter)?);
-        // A copy that is behind the others on this server still replays its changes.
+        // A replica that lags behind this server's others must still replay a dropped parameter.
         if self.is_outdated(parameter) {
             return Ok(new);
         }

@@ -32,28 +32,28 @@ const STAGED_OVERHEAD_BYTES: usize = 256;
 pub struct Shard {
     pub(crate) id: ShardId,
     pub(crate) sharding: Sharding,
-    /// In sync mode, the steps that are applied.
+    /// In sync mode, the number of applied steps.
     pub(crate) step: u64,
-    /// Otherwise, the fastest trainer's step, by which rows age.
+    /// Outside sync mode, the fastest trainer's step, by which rows age.
     pub(crate) latest: u64,
     /// The number of the last amendment that is applied.
     pub(crate) amendments: u64,
     pub(crate) blocks: BTreeMap<ParameterId, Block>,
     pub(crate) memory: Reservation,
     pub(crate) ledger: AppliedPushes,
-    /// Those of the next step. The order of the keys is the order of summing.
+    /// The staged parts of the next step. They are summed in the order of their keys.
     staged: BTreeMap<StagedKey, Staged>,
     changes_out: ChangeBuffer,
     copying: Copying,
     pub(crate) saving: Saving,
 }
 
-/// With the part's index.
+/// A staged part's parameter, its push, and its index in the push.
 type StagedKey = (ParameterId, PushId, u32);
 
 struct Staged {
     part: Part,
-    /// `None` for a gradient.
+    /// The edit that the part makes, or `None` for a gradient.
     edit: Option<Edit>,
     _room: Room,
 }
@@ -119,7 +119,7 @@ impl Shard {
         Ok(())
     }
 
-    /// Makes room for a parameter. Returns its rows or slices that are stored.
+    /// Adds a block for a parameter that has none. Returns the number of its stored rows or slices.
     pub fn declare(&mut self, schema: &Arc<Schema>) -> usize {
         let id = schema.parameter.id();
         if !self.blocks.contains_key(&id) {
@@ -133,7 +133,7 @@ impl Shard {
         self.blocks[&id].keys()
     }
 
-    /// `to` has room for the values of `keys`.
+    /// Copies the weights of `keys` into `to`, which must have room for them.
     pub fn pull(&mut self, schema: &Schema, keys: &[u64], to: &mut [f32]) -> Result<(), Refusal> {
         let block = block(&mut self.blocks, schema)?;
         block.check_present(keys).map(|()| block.pull(keys, to))
@@ -163,7 +163,7 @@ impl Shard {
         Ok(())
     }
 
-    /// Applies a part now, unless it was applied before. An empty one only tells the time.
+    /// Applies a part on arrival, unless it is a duplicate. An empty part only advances the step.
     pub fn apply(
         &mut self,
         schema: &Schema,
@@ -190,7 +190,7 @@ impl Shard {
             entry.parts.push(part.index);
             self.changes_out.add(|| Change::Recorded { stamp, part: part.index, updates });
             let (shard, keys, gradients) = (self.id, &part.keys, &part.values);
-            // A step can have many updates of a row here.
+            // Outside sync mode, a row can be updated many times in one step.
             let (moment, used) = (step ^ mix(updates), self.latest);
             let update =
                 Update { schema, shard, keys, gradients, step, used, moment, updates, tuning };
@@ -234,7 +234,7 @@ impl Shard {
         }
     }
 
-    /// About the most bytes that a save under way needs set aside, if this step closes now.
+    /// Estimates the most bytes that closing this step sets aside for a save under way.
     pub(crate) fn bytes_to_close(&self) -> u64 {
         if !self.saving.is_under_way() {
             return 0;
@@ -259,13 +259,13 @@ impl Shard {
         blocks.map(|block| block.bytes_to_preserve(part.keys.len(), step)).sum()
     }
 
-    /// Only a copy that was superseded can be behind a trainer.
+    /// Refuses a step that this shard has not reached. Only a superseded replica lags a trainer.
     pub(crate) fn check_reached(&self, step: u64) -> Result<(), Refusal> {
         if step <= self.step { Ok(()) } else { Err(Refusal::StaleMap) }
     }
 
-    /// Keeps a part, and the memory that applying it needs, until its step closes. One that comes
-    /// again, or after its step, is ignored.
+    /// Keeps a part, and the memory that applying it needs, until its step closes. A part that is a
+    /// duplicate, or comes after its step, is ignored.
     pub(crate) fn stage(
         &mut self,
         schema: &Schema,
@@ -288,7 +288,7 @@ impl Shard {
     }
 
     /// Applies the edits and the mean gradient that the closing trainers staged in this step, and
-    /// drops all else. It does nothing if it has that step.
+    /// drops all other staged parts. It does nothing if the step is applied already.
     pub(crate) fn close(
         &mut self,
         closing: &Closing,
@@ -312,8 +312,8 @@ impl Shard {
             let Some(block) = self.blocks.get_mut(parameter) else { continue };
             let schema = &*block.schema.clone();
             block.counts.updates += 1;
-            // A count begins in the same step on every shard, with or without a gradient there, and
-            // also for a version that has been swapped over before it ever ran.
+            // An update count begins in the same step on every shard, with or without a gradient
+            // there, and also for a version that was replaced before it ever ran.
             schema.lineup.each(|layout| _ = block.count(layout, block.counts.updates));
             self.changes_out.add(|| Change::counted(block));
             let Some(staged) = counted.remove(parameter) else { continue };
@@ -349,7 +349,7 @@ impl Shard {
 }
 
 fn check_count(block: &Block, keys: &[u64]) -> Result<(), Refusal> {
-    // Half, because staged parts may add rows too.
+    // The limit is half of `MAX_ROWS`, because staged parts may add rows too.
     if block.keys() + keys.len() <= MAX_ROWS / 2 {
         return Ok(());
     }

@@ -1,7 +1,7 @@
 //! All that one server holds, and every decision about it. Any thread may call.
 //!
-//! Nothing here waits. A change returns a [`Receipt`], and whoever asked for it is answered once
-//! that [is safe](ShardStore::is_safe). The caller carries [appends](ShardStore::outgoing) to the peers.
+//! Nothing here waits. A change returns a [`Receipt`], and its request is answered once the receipt
+//! [is safe](ShardStore::is_safe). The caller sends [appends](ShardStore::outgoing) to the peers.
 
 mod optimizers;
 mod peers;
@@ -29,10 +29,10 @@ use peers::Peers;
 use rooms::Rooms;
 pub use saving::Origin;
 
-/// All are on in a server. The simulator turns each off in turn, to show that it would notice.
+/// Safety checks, all on in a server. The simulator turns each off, to show that it would notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Safeguards {
-    /// A shard ignores a push that it has had.
+    /// A shard ignores a duplicate push.
     pub duplicates: bool,
     /// A holder refuses an owner that was superseded.
     pub fencing: bool,
@@ -51,18 +51,18 @@ pub struct ShardStore {
     budget: Arc<Budget>,
     safeguards: Safeguards,
     schemas: Schemas,
-    /// One for each of the job's shards. Those that this server does not hold are empty.
+    /// A replica for each of the job's shards. Those that this server does not hold are empty.
     shards: Vec<Replica<Shard>>,
     roster: Replica<Roster>,
     peers: Peers,
     rooms: Mutex<Rooms>,
     followed: Mutex<Followed>,
-    /// The turns that shards have had at being written, in all saves.
+    /// The number of turns that shards have had at being written, in all saves.
     save_turns: AtomicU64,
 }
 
 impl ShardStore {
-    /// It holds nothing until it [follows](Self::follow) a plan and [installs](Self::install) a map.
+    /// Empty until it [follows](Self::follow) a plan and [installs](Self::install) a map.
     pub fn new(id: ServerId, mode: Mode, seed: u64, sharding: Sharding, memory: u64) -> Self {
         let budget = Budget::new(memory);
         let roster = Roster::new(mode, &[], &Position::default());
@@ -111,7 +111,7 @@ impl ShardStore {
         self.schemas.get(id)
     }
 
-    /// As [`Self::schema`], but not of a later parameter that has taken the name.
+    /// As [`Self::schema`], but refuses if a later parameter has taken the name.
     pub fn schema_of(&self, named: ParameterRef) -> Result<Arc<Schema>, Refusal> {
         let schema = self.schemas.get(named.id)?;
         let is_later = schema.parameter.generation() > named.generation;
@@ -123,7 +123,7 @@ impl ShardStore {
         self.shards.get(id.0 as usize).ok_or_else(unknown)
     }
 
-    /// A shard's, or the roster's.
+    /// This server's replica of a shard, or of the roster.
     fn replica(&self, id: ShardId) -> Result<&Replica<dyn State>, Refusal> {
         if id == self.sharding.roster() { Ok(&self.roster) } else { Ok(self.shard(id)?) }
     }
@@ -133,13 +133,13 @@ impl ShardStore {
         self.replica(shard)?.log.lock().is_serving()
     }
 
-    /// Whether what `receipt` stands for would outlive this server. It refuses once this server
+    /// Whether the changes up to `receipt` would outlive this server. It refuses once this server
     /// cannot tell any more, and the request must then go to the new owner.
     pub fn is_safe(&self, receipt: &Receipt) -> Result<bool, Refusal> {
         self.replica(receipt.shard)?.log.lock().is_safe(receipt)
     }
 
-    /// Adds a parameter to a shard, or checks it. Returns its rows or slices that are stored there.
+    /// Adds a parameter to a shard, or checks it. Returns the number of its keys stored there.
     pub fn declare(
         &self,
         shard: ShardId,
@@ -151,19 +151,19 @@ impl ShardStore {
         })
     }
 
-    /// `part` has passed [`Shard::check_values`].
+    /// Stores initial values. `part` must have passed [`Shard::check_values`].
     pub fn initialize(&self, schema: &Schema, part: &Part) -> Result<Receipt, Refusal> {
         self.shard(part.shard)?.write(|shard| shard.initialize(schema, part)).map(|it| it.1)
     }
 
-    /// `step` is the one that a sync trainer is in.
+    /// Reads the weights of a part. In sync mode, `step` is the step that the trainer is in.
     pub fn pull(&self, schema: &Schema, part: &Part, step: u64) -> Result<Vec<f32>, Refusal> {
         Shard::check_keys(self.sharding, schema, part)?;
         let mut values = vec![0.0; schema.parameter.values_of(&part.keys)];
         self.pull_into(schema, part, step, &mut values).map(|()| values)
     }
 
-    /// `part` has passed [`Shard::check_keys`], and `to` has room for its values.
+    /// Reads a part that has passed [`Shard::check_keys`] into `to`, which must have room for it.
     pub fn pull_into(
         &self,
         schema: &Schema,
@@ -207,8 +207,8 @@ impl ShardStore {
         }
     }
 
-    /// Stages a part in sync mode, and applies it otherwise. It has passed
-    /// [`Self::check_push`], and is one of those that `room` was [made](Self::make_room) for.
+    /// Stages a part in sync mode, and applies it otherwise. The part must have passed
+    /// [`Self::check_push`], and be among those that `room` was [made](Self::make_room) for.
     pub fn push(
         &self,
         schema: &Schema,
@@ -263,7 +263,7 @@ impl ShardStore {
             }
             if let Some(switch) = &closing.switch {
                 let lineup = self.schemas.lineup(&switch.optimizer).map_err(Refusal::Invalid)?;
-                // Every holder has loaded it. So this one was superseded, and has not heard yet.
+                // Every holder has loaded the version, so failure means this one was superseded.
                 lineup.switch(switch.number, &switch.stack).map_err(|_| Refusal::StaleMap)?;
             }
             shard.close(closing, worker)
@@ -271,17 +271,17 @@ impl ShardStore {
         closed.map(|it| it.1)
     }
 
-    /// `None` means to ask again once the roster has changed.
+    /// Asks the roster. `None` means to ask again once the roster has changed.
     pub fn ask(&self, request: &Request) -> Result<(Option<Reply>, Receipt), Refusal> {
         self.roster.write(|roster| roster.ask(request))
     }
 
-    /// While this stays the same, so does the answer to any request but [`Request::AwaitTurn`].
+    /// The roster's change marker. Until it changes, only [`Request::AwaitTurn`] gets a new answer.
     pub fn mark(&self) -> (u64, u64) {
         self.roster.state.lock().mark()
     }
 
-    /// Grows with each change to the roster.
+    /// The number of changes that this server has made to the roster.
     pub fn changes(&self) -> u64 {
         self.roster.state.lock().changes
     }
@@ -307,7 +307,7 @@ impl ShardStore {
     pub fn server_state(&self) -> ServerState {
         let (epoch, taught) = (self.epoch(), self.taught());
         let Followed { revision, candidate } = self.followed.lock().clone();
-        // After the revision, so that they hold any fault which kept a version from passing.
+        // Read the faults after the revision, so they include any that kept a version on probation.
         let faults = self.schemas.lineups.read().values().flat_map(|it| it.faults()).collect();
         ServerState { epoch, taught, revision, candidate, faults, ..ServerState::default() }
     }
@@ -317,7 +317,7 @@ impl ShardStore {
         self.roster.serve(self.roster.state.lock()).ok().map(|roster| roster.step())
     }
 
-    /// With nothing that takes a clock to measure.
+    /// The server's report, without the figures that need a clock.
     pub fn report(&self) -> Report {
         let owned =
             self.sharding.shards().zip(&self.shards).filter(|(id, _)| self.is_serving(*id).is_ok());

@@ -17,20 +17,20 @@ use crate::worker::{Attempt, Halt, Kernel, Stored, Update};
 
 /// Values in one optimizer call: enough to hide its fixed cost, few enough to stay in the cache.
 const BATCH_VALUES: usize = SLICE_VALUES;
-/// Saves keep a few bits for each row, which come to less than this share of the index.
+/// Saves keep a few bits for each row, which are less than one part in this many of the index.
 const BITS_SHARE: usize = 32;
 
 pub(crate) struct Table {
     pub(crate) index: Index,
     /// The weights, then each of the block's slots.
     pub(crate) columns: Vec<Column>,
-    /// The rows that the columns have values for, and those of them that no id has.
+    /// The number of rows in the columns, and the free rows among them, which no id has.
     pub(crate) places: usize,
     pub(crate) free: Vec<Row>,
-    /// How many of the free ones are promised to pushes, and how many rows beyond `places`.
+    /// How many free rows are promised to pushes, and how many new rows beyond `places`.
     claimed: Arc<AtomicUsize>,
     coming: Arc<AtomicUsize>,
-    /// Only if rows are evicted.
+    /// Each row's last use, if the table evicts rows.
     pub(crate) usage: Option<LastUses>,
 }
 
@@ -51,7 +51,7 @@ impl Table {
         columns + usage + index + free + Self::bookkeeping(self.columns.len())
     }
 
-    /// The bytes that a table of so many `columns` takes, whatever rows it has.
+    /// The fixed bytes of a table with `columns` columns, whatever rows it has.
     pub(crate) fn bookkeeping(columns: usize) -> usize {
         size_of::<Self>()
             + 8 * ALLOCATION_BYTES
@@ -77,7 +77,7 @@ impl Table {
         columns + usage + self.index.growth(ids, others)
     }
 
-    /// Looks up `ids`, and starts loading the first so many `columns` of their rows.
+    /// Looks up `ids`, and prefetches the first `columns` columns of their rows.
     pub(crate) fn find(&self, ids: &[u64], columns: usize, rows: &mut Vec<Row>) {
         match &self.columns[..columns] {
             [] => self.index.find(ids, rows, drop),
@@ -105,9 +105,9 @@ impl Table {
         }
     }
 
-    /// A new row is stored only with the optimizer's checked result for it.
+    /// Runs the optimizer in batches. A new row is stored only with its checked result.
     ///
-    /// `slots` are all of the block's, of which the attempt's come first.
+    /// `slots` are all of the block's slots, and those of the attempt's version come first.
     pub(crate) fn apply(
         &mut self,
         attempt: &Attempt<'_>,
@@ -150,12 +150,12 @@ impl Table {
         Ok(())
     }
 
-    /// What to note as the last use of `ids`.
+    /// The steps to record as the last use of `ids`. Empty unless the table evicts.
     pub(crate) fn steps_for(&self, ids: &[u64], step: u64) -> Vec<u64> {
         self.usage.as_ref().map_or(Vec::new(), |_| vec![step; ids.len()])
     }
 
-    /// Sets the first `columns` of `ids`, which are at `rows`. New rows begin any others afresh.
+    /// Sets the first `columns` of `ids`, at `rows`. A new row's other slots get initial values.
     fn store(
         &mut self,
         (ids, rows): (&[u64], &mut [Row]),
@@ -196,15 +196,15 @@ impl Table {
         }
     }
 
-    /// Sets the first columns of distinct rows that it may or may not hold. `slots` are all of the
-    /// block's.
+    /// Sets the first columns of distinct rows, and adds any row that is missing. `slots` are all
+    /// of the block's slots.
     pub(crate) fn put(&mut self, RowBatch { keys, columns, steps }: &RowBatch, slots: &[Slot]) {
         let mut rows = Vec::new();
         self.find(keys, columns.len(), &mut rows);
         self.store((keys, &mut rows), columns, steps, slots);
     }
 
-    /// Their rows go to the next new ids.
+    /// Removes `ids`, and frees their rows for the next new ids.
     pub(crate) fn remove(&mut self, ids: &[u64]) {
         let kept = self.free.len();
         self.free.extend(ids.iter().filter_map(|&id| self.index.remove(id)));
@@ -215,7 +215,7 @@ impl Table {
     }
 }
 
-/// The values of those of `entries` that have no row.
+/// The entries that have no row, each with its share of `values`.
 fn absent<'a>(
     entries: impl Iterator<Item = (&'a u64, &'a Row)>,
     values: &mut [f32],

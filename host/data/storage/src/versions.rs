@@ -8,15 +8,15 @@ use sateen_model::{Layout, Refusal, SlotId, VersionId};
 
 use crate::Sampler;
 
-/// All threads share it. A thread asks only while it holds a shard, so that a version's slots can
-/// be dropped shard by shard once it is no longer known.
+/// The loaded versions of one optimizer, shared by all threads. A thread asks only while it holds a
+/// shard's lock, so that a forgotten version's slots can be dropped shard by shard.
 #[derive(Debug)]
 pub struct LoadedVersions(Mutex<State>);
 
 #[derive(Debug)]
 struct State {
     known: BTreeMap<VersionId, Arc<Layout>>,
-    /// The last one runs. Each before it takes over if the next has faulted here. Never empty.
+    /// The last version runs, and each earlier one takes over if the next faults here. Never empty.
     stack: Vec<Arc<Layout>>,
     /// The number of the switch that made the stack.
     switch: u64,
@@ -43,7 +43,7 @@ impl LoadedVersions {
         self.0.lock().layout(version)
     }
 
-    /// The version that the master knows to run.
+    /// The version that the master believes is running, even if it has faulted here.
     pub fn top(&self) -> Arc<Layout> {
         let stack = &self.0.lock().stack;
         stack[stack.len() - 1].clone()
@@ -59,7 +59,7 @@ impl LoadedVersions {
         self.0.lock().known.values().any(|layout| layout.ids.contains(id))
     }
 
-    /// The values that all known versions together keep beside a row of `width` weights.
+    /// The number of slot values that all known versions together keep for a row of `width`.
     pub(crate) fn slot_values(&self, width: usize) -> usize {
         let known = &self.0.lock().known;
         let slots = known.values().flat_map(|layout| layout.ids.iter().zip(&layout.slots));
@@ -95,7 +95,7 @@ impl LoadedVersions {
         self.0.lock().known.entry(layout.version).or_insert(layout.into()).clone()
     }
 
-    /// Does nothing if this switch, or a later one, was made.
+    /// Makes `stack` the running versions, unless switch `number` or a later one was made.
     pub(crate) fn switch(&self, number: u64, stack: &[VersionId]) -> Result<(), Refusal> {
         let state = &mut *self.0.lock();
         if number <= state.switch {
@@ -109,7 +109,7 @@ impl LoadedVersions {
         Ok(())
     }
 
-    /// Ends the probation of `version`, unless it has faulted. No other takes over from then on.
+    /// Ends the probation of `version` by dropping its fallbacks, unless it has faulted.
     pub(crate) fn pass(&self, version: VersionId) {
         let State { stack, faults, .. } = &mut *self.0.lock();
         if stack[stack.len() - 1].version == version && !faults.contains_key(&version) {
@@ -125,7 +125,7 @@ impl LoadedVersions {
         known.values().cloned().collect()
     }
 
-    /// From now on, batches are offered to `sampler`.
+    /// Sets the sampler to which batches are offered, or stops sampling.
     pub fn sample(&self, sampler: Option<Arc<Sampler>>) {
         self.0.lock().sampler = sampler;
     }

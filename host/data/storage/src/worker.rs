@@ -1,4 +1,4 @@
-//! What a thread brings to a shard: optimizers, and buffers that it reuses.
+//! One thread's optimizer instances, and the buffers that it reuses for updates.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub struct Worker {
     pub(crate) sums: Vec<f32>,
 }
 
-/// The share of a worker that applies gradients.
+/// The part of a worker that applies gradients.
 #[derive(Default)]
 pub(crate) struct Kernel {
     pub(crate) optimizers: Optimizers,
@@ -42,12 +42,12 @@ pub(crate) struct Kernel {
 #[derive(Default)]
 pub(crate) struct Optimizers {
     by_version: BTreeMap<VersionId, Box<dyn Optimizer>>,
-    /// The first update that was left out since anyone asked, in words.
+    /// A message about the first update that overflowed since [`Worker::take_overflow`].
     pub(crate) overflow: Option<String>,
 }
 
 impl Worker {
-    /// Tells of an update that was left out since the last call, because it overflowed.
+    /// Takes the message about an update that overflowed and was left out since the last call.
     pub fn take_overflow(&mut self) -> Option<String> {
         self.kernel.optimizers.overflow.take()
     }
@@ -65,7 +65,7 @@ impl Worker {
         Some(self.kernel.optimizers.by_version.get_mut(&version)?.settings(tuning))
     }
 
-    /// Returns the others, for the caller to drop once it has let go of this worker.
+    /// Removes and returns unwanted versions' instances. Drop them after unlocking this worker.
     pub(crate) fn retain(&mut self, wanted: impl Fn(VersionId) -> bool) -> Vec<Box<dyn Optimizer>> {
         let others =
             self.kernel.optimizers.by_version.extract_if(.., |&version, _| !wanted(version));
@@ -83,15 +83,15 @@ impl Worker {
 pub(crate) struct Update<'a> {
     pub(crate) schema: &'a Schema,
     pub(crate) shard: ShardId,
-    /// Distinct.
+    /// The keys, without duplicates.
     pub(crate) keys: &'a [u64],
     pub(crate) gradients: &'a [f32],
     pub(crate) step: u64,
     /// The step to note as the rows' last use.
     pub(crate) used: u64,
-    /// Tells this update from the row's others, for the noise of rounding.
+    /// A number that tells this update from the row's others, and seeds stochastic rounding.
     pub(crate) moment: u64,
-    /// Under all versions, this one included.
+    /// The parameter's number of updates under all versions, including this update.
     pub(crate) updates: u64,
     pub(crate) tuning: Option<&'a Tuning>,
 }
@@ -105,12 +105,12 @@ pub(crate) struct Attempt<'a> {
     pub(crate) count: u64,
 }
 
-/// Is shown the keys, the new columns and any steps of last use of each batch, once they are stored.
+/// A callback that gets each stored batch: its keys, its new columns and any steps of last use.
 pub(crate) type Stored<'a> = dyn FnMut(&[u64], &[Vec<f32>], &[u64]) + 'a;
 
 /// An attempt that has faulted.
 pub(crate) struct Halt {
-    /// The keys before the batch at fault, whose results are stored.
+    /// The number of keys before the faulty batch. Their results are stored.
     pub(crate) stored: usize,
     pub(crate) fault: String,
 }

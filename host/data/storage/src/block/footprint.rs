@@ -12,12 +12,12 @@ use crate::Schema;
 use crate::budget::Reservation;
 use crate::table::Table;
 
-/// About what a small allocation takes beyond its contents, or at least.
+/// The approximate overhead of a small allocation, and also its minimum size.
 pub(crate) const ALLOCATION_BYTES: usize = 32;
-/// A block's place in its shard's tree, whose nodes are two thirds full, and its update counts. What
-/// a save adds is counted from the start, so that a full server can begin one.
+/// A block's entry in its shard's B-tree, whose nodes are two thirds full, and its update counts. A
+/// save's snapshot is counted from the start, so that a full server can begin a save.
 const BLOCK_BYTES: usize = size_of::<Block>() * 3 / 2 + size_of::<Frozen>() + 3 * ALLOCATION_BYTES;
-/// A slot's description, with its name.
+/// The size of a slot's description, including its name.
 const SLOT_BYTES: usize = size_of::<Slot>() + size_of::<SlotId>() + 2 * ALLOCATION_BYTES;
 
 impl Block {
@@ -28,7 +28,7 @@ impl Block {
         (BLOCK_BYTES + slots * SLOT_BYTES + table) as u64
     }
 
-    /// Gives all its bytes back to `memory`.
+    /// Drops the block, and returns all its bytes to `memory`.
     pub(crate) fn discard(self, memory: &mut Reservation) {
         memory.resize(self.bytes, 0);
         memory.resize_leap(self.leap, 0);

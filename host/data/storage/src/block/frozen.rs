@@ -1,8 +1,8 @@
-//! Lets a block be read as it was at one moment, while updates go on.
+//! A copy-on-write snapshot of a block, which a save reads while updates go on.
 //!
-//! A key's old values are set aside just before its first change, unless the reader has had them.
-//! The reader takes those first, so a save costs only the memory of what changes between two reads.
-//! Where that is more than a server has, updates wait for the reader.
+//! A key's old values are set aside just before its first change, unless the save has read them.
+//! The save writes those copies first, so it costs only the memory of what changes between two
+//! reads. If the server lacks that memory, updates wait for the save.
 
 use std::sync::Arc;
 
@@ -20,19 +20,19 @@ pub(crate) struct Frozen {
     pub(crate) layout: Arc<Layout>,
     pub(crate) updates: u64,
     pub(crate) keys: usize,
-    /// Since the checkpoint that this one adds to.
+    /// The ids removed since the checkpoint to which this increment adds.
     pub(crate) removed: Vec<u64>,
     /// The places that are neither read nor set aside, and their number.
     unread: FixedBitSet,
     left: usize,
     aside: Vec<(RowBatch, Reservation)>,
-    /// The next stage of the reader's walk, and what is left of the last.
+    /// The next stage of the save's walk, and the entries that are left of the previous stage.
     stage: usize,
     met: Vec<(u64, Row)>,
 }
 
 impl Frozen {
-    /// True once for each place that is to be saved.
+    /// Marks `place` as read. Returns true only once for each place that is to be saved.
     fn claim(&mut self, place: Row) -> bool {
         let is_unread = self.unread.contains(place as usize);
         if is_unread {
@@ -49,8 +49,8 @@ impl Frozen {
 }
 
 impl Block {
-    /// If it `is_tracked`, the next save can be an increment to this one, which itself has only what
-    /// has changed unless it `is_whole`.
+    /// Takes a snapshot for a save. With `is_tracked`, the next save can be an increment to this
+    /// one, and this one holds only the changed keys unless `is_whole` is set.
     pub(crate) fn freeze(&mut self, is_tracked: bool, is_whole: bool, memory: &mut Reservation) {
         let layout = self.schema.lineup.top();
         self.arrange(&layout.ids, &layout.slots);
@@ -84,15 +84,15 @@ impl Block {
         }
     }
 
-    /// Where the weights and the slots of `layout` are now.
+    /// The current columns of the weights and of the slots of `layout`. `None` if a slot is gone.
     fn columns_of(&self, layout: &Layout) -> Option<Vec<usize>> {
         let slots =
             layout.ids.iter().map(|id| Some(1 + self.ids.iter().position(|own| own == id)?));
         [Some(0)].into_iter().chain(slots).collect()
     }
 
-    /// About the most bytes that are set aside if so many `keys` are updated, and rows are then
-    /// evicted as they are once `steps` are over.
+    /// Estimates the most bytes that are set aside by an update of `keys` keys, and by the eviction
+    /// that follows once `steps` steps are over.
     pub(crate) fn bytes_to_preserve(&self, keys: usize, steps: u64) -> u64 {
         let Some(frozen) = &self.frozen else { return 0 };
         let parameter = &self.schema.parameter;
@@ -106,7 +106,7 @@ impl Block {
         ((keys + evicted).min(frozen.left) * bytes) as u64
     }
 
-    /// Call it before `keys` change or go. If the saved slots are gone, so is the save.
+    /// Sets `keys` aside before they change or go. The save fails if its slots are gone.
     pub(super) fn preserve(&mut self, keys: &[u64], memory: &Reservation) {
         let Some(mut frozen) = self.frozen.take_if(|it| it.left > 0) else { return };
         let Some(columns) = self.columns_of(&frozen.layout) else { return };
@@ -126,8 +126,8 @@ impl Block {
         Ok(std::mem::take(&mut self.frozen.as_mut().ok_or(RELEASED)?.aside))
     }
 
-    /// The next run of keys that have not changed since they were frozen, which may be empty. After
-    /// `None`, nothing more is set aside.
+    /// The next run of keys that have not changed since the snapshot. A run may be empty. Once this
+    /// returns `None`, nothing more is set aside.
     pub(crate) fn next_run(&mut self) -> Result<Option<RowBatch>, &'static str> {
         let mut frozen = self.frozen.take().ok_or(RELEASED)?;
         let columns = self.columns_of(&frozen.layout).ok_or(RELEASED)?;

@@ -7,35 +7,35 @@ use super::{ALLOCATION_BYTES, Block};
 use crate::Budget;
 use crate::index::ABSENT;
 
-/// More removals than this and the block's rows cost more to list than the block to save whole.
+/// Once removals outnumber a block's rows by this many, it is cheaper to save the block whole.
 const SPARE_REMOVALS: usize = 1024;
 
 pub(super) struct Increment {
-    /// By place.
+    /// The places of the changed keys.
     pub(super) changed: FixedBitSet,
-    /// Some may have come back since, and are then among the changed.
+    /// The removed ids. Any that has been stored again since is in `changed` too.
     pub(super) removed: Vec<u64>,
-    /// As they were saved.
+    /// The block's slots and update count at the last save.
     slots: Vec<SlotId>,
     updates: u64,
 }
 
 impl Increment {
-    /// Without `changed`, which a table counts with its index.
+    /// The increment's memory without `changed`, which a table counts with its index.
     pub(super) fn bytes(&self) -> usize {
         size_of::<Self>() + 2 * ALLOCATION_BYTES + self.removed.capacity() * size_of::<u64>()
     }
 }
 
 impl Block {
-    /// Begins a new increment, and returns the last.
+    /// Begins a new increment, and returns the previous one.
     pub(super) fn next_increment(&mut self) -> Option<Box<Increment>> {
         let (slots, updates) = (self.schema.lineup.top().ids.clone(), self.counts.updates);
         let (changed, removed) = Default::default();
         self.increment.replace(Increment { changed, removed, slots, updates }.into())
     }
 
-    /// Whether anything has changed. `None` if only saving all of it would do.
+    /// Whether the block has changed since its last save. `None` if it must be saved whole.
     pub(crate) fn has_changed(&self) -> Option<bool> {
         let Increment { changed, removed, slots, updates } = self.increment.as_deref()?;
         let is_same = changed.is_clear() && removed.is_empty() && *updates == self.counts.updates;
@@ -51,7 +51,7 @@ impl Block {
         self.increment = Some(increment);
     }
 
-    /// Call it before `ids` go. A block that cannot afford to list them is next saved whole.
+    /// Call it before `ids` are removed. If listing them costs too much, the next save is whole.
     pub(super) fn note_removed(&mut self, ids: &[u64], budget: &Budget) {
         let Some(mut increment) = self.increment.take() else { return };
         let Increment { changed, removed, .. } = &mut *increment;

@@ -1,4 +1,4 @@
-//! Reads a block page by page, with no memory of the reader.
+//! Scans a block page by page, without keeping any state for the reader.
 
 use sateen_checkpoint::column_widths;
 use sateen_model::{Columns, Page};

@@ -15,13 +15,13 @@ use crate::{Schema, Shard};
 
 /// The values of one slot, apart from its block.
 enum SlotValues {
-    /// With the rows that it has.
+    /// A table's column, and its number of rows.
     Table(Column, usize),
     Dense(BTreeMap<u64, Vec<f32>>),
 }
 
 impl Block {
-    /// Those of a table, or the values of a dense tensor.
+    /// The number of a table's rows, or of a dense tensor's values.
     fn rows(&self) -> usize {
         match &self.values {
             Values::Table(table) => table.places,
@@ -33,7 +33,7 @@ impl Block {
         (self.rows() * slot.width(parameter.width()) * size_of::<f32>()) as u64
     }
 
-    /// Returns what makes a slot's initial values for the keys that are stored now.
+    /// Returns a closure that builds a slot's initial values for the keys that are stored.
     fn plan(&self, parameter: &Parameter, slot: &Slot) -> impl FnOnce() -> SlotValues + use<> {
         let (rows, width, initial) = (self.rows(), slot.width(parameter.width()), slot.initial);
         let slices = match &self.values {
@@ -54,11 +54,11 @@ impl Block {
         }
     }
 
-    /// Fills in the keys that came after `loose` was planned.
+    /// Adds `loose` as a slot, with initial values for the keys added since [`Self::plan`].
     fn attach(&mut self, id: SlotId, slot: &Slot, loose: SlotValues) {
         match (&mut self.values, loose) {
             (Values::Table(table), SlotValues::Table(mut column, rows)) => {
-                // It has more if the shard has gone and is coming back.
+                // The column has more rows than the table if the shard left and is coming back.
                 column.extend(rows..table.places, slot.initial);
                 table.columns.reserve_exact(1);
                 table.columns.push(column);
@@ -88,7 +88,7 @@ impl Block {
         }
     }
 
-    /// Puts these slots first, in their order. It adds any that it lacks.
+    /// Moves `slots` to the front, in their order, and adds any that the block lacks.
     pub(crate) fn arrange(&mut self, ids: &[SlotId], slots: &[Slot]) {
         for (place, (&id, slot)) in ids.iter().zip(slots).enumerate() {
             let found = self.ids[place..].iter().position(|&own| own == id).map(|it| place + it);

@@ -4,13 +4,13 @@ use sateen_model::{Epoch, Extent, ServerId};
 
 use super::Log;
 
-/// A learner is sent more of the shard once it is less than this behind.
+/// A learner is sent more of the shard once it is fewer than this many bytes behind.
 const LEARNER_APPETITE: u64 = 64 << 10;
 
 pub(super) struct LearnerCopy {
     pub(super) learner: ServerId,
     pub(super) since: Epoch,
-    /// Where its entries begin and end in the log, once they do.
+    /// The log offsets at which the copy begins and ends, once they are known.
     pub(super) start: Option<u64>,
     pub(super) end: Option<u64>,
 }
@@ -25,7 +25,7 @@ impl Log {
             })
     }
 
-    /// Has the learner join the log. False if it has already.
+    /// Adds the learner to the log's peers. Returns false if it has joined already.
     pub(crate) fn begin_lesson(&mut self) -> bool {
         let Some(lesson) = self.lesson.as_mut().filter(|it| it.start.is_none()) else {
             return false;
@@ -35,13 +35,13 @@ impl Log {
         true
     }
 
-    /// The whole shard is in the log. Updates wait for the learner from now on.
+    /// Records that the whole shard is in the log. From then on, updates wait for the learner.
     pub(crate) fn end_lesson(&mut self) {
         self.lesson.iter_mut().for_each(|lesson| lesson.end = Some(self.end));
     }
 
-    /// The epoch of an attempt whose learner could take over. All backups must have come as far,
-    /// since it could not give them what lies before its start.
+    /// The epoch of the learner's attempt, once the learner could take over. All backups must have
+    /// come as far, since the learner could not give them the log before its own start.
     pub(crate) fn taught(&self) -> Option<Epoch> {
         let lesson = self.lesson.as_ref()?;
         (self.shared(None) >= lesson.end?).then_some(lesson.since)

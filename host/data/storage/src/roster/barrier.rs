@@ -1,5 +1,5 @@
-//! Who takes part in a step, and when it closes. It counts trainers, never messages, so any message
-//! can come twice.
+//! The step barrier: who takes part in a step, and when it closes. It counts trainers, never
+//! messages, so any message can come twice.
 
 use std::collections::BTreeMap;
 
@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 pub(super) struct Barrier {
     mode: Mode,
     members: BTreeMap<TrainerId, Member>,
-    /// In sync mode, the steps that are applied. Otherwise, the step that the job began with.
+    /// In sync mode, the number of applied steps. Otherwise, the step that the job began with.
     applied: u64,
-    /// The amendments that are applied.
+    /// The number of applied amendments.
     pub(super) amendments: u64,
     /// The next step or amendment, while the shards apply it.
     pub(super) closing: Option<Closing>,
@@ -24,17 +24,17 @@ pub(super) struct Barrier {
 pub(super) struct Member {
     pub(super) part: Participation,
     pub(super) progress: Progress,
-    /// The incarnation that made that progress, and the latest.
+    /// The incarnation that reported `progress`, and the latest incarnation.
     progressed: u32,
     pub(super) incarnation: u32,
     pub(super) has_exited: bool,
-    /// It leaves at the end of its step, or of its piece if it takes those.
+    /// Whether the trainer is to leave at the end of its step, or of its piece if it takes pieces.
     pub(super) is_dismissed: bool,
-    /// It has asked to end its step, and waits to learn whether the model fits the checkpoint.
+    /// Whether the trainer's end of a step waits for the check that the model fits the checkpoint.
     pub(super) is_held_up: bool,
-    /// Of its last request for a piece; 0 for none.
+    /// The number of the trainer's last request for a piece; 0 for none.
     pub(super) turn: u64,
-    /// What it waits to have applied, and the turn of the last that was.
+    /// The trainer's pending share of an amendment, and the turn of its last applied share.
     pub(super) amending: Option<Amend>,
     pub(super) amended: u64,
 }
@@ -43,11 +43,11 @@ pub(super) struct Member {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) enum Participation {
     Active,
-    /// It waits for a piece, or to be restarted after it took some.
+    /// The trainer waits for a piece, or for a restart after it has taken pieces.
     Idle,
-    /// By its own word, which binds its later incarnations.
+    /// The trainer has said that it is done, which holds for its later incarnations too.
     Finished,
-    /// Its instance may come anew.
+    /// The trainer has left or is unknown. The same instance may join again.
     #[default]
     Gone,
 }
@@ -109,18 +109,18 @@ impl Barrier {
         slowest.or_else(|| self.members.values().map(ended).max()).unwrap_or(self.applied)
     }
 
-    /// Whether every trainer has ended this many steps, or would if it were not held up.
+    /// Whether every active trainer has ended `ended` steps, or would have if it were not held up.
     pub(super) fn have_all_come_to(&self, ended: u64) -> bool {
         let mut active = self.members.values().filter(|it| it.part == Participation::Active);
         active.all(|it| it.is_held_up || it.progress.ended >= ended)
     }
 
-    /// A trainer that the roster has not heard of is gone.
+    /// The member `id`. An unknown trainer is added as [`Participation::Gone`].
     pub(super) fn member(&mut self, id: TrainerId) -> &mut Member {
         self.members.entry(id).or_default()
     }
 
-    /// Refuses any but the latest incarnation, while that lives.
+    /// The trainer's member. Refuses an incarnation that has exited or is not the latest.
     pub(super) fn current(
         &mut self,
         Trainer { id, incarnation }: Trainer,
@@ -133,7 +133,7 @@ impl Barrier {
         Ok(member)
     }
 
-    /// Makes steps wait for a member that they did not wait for, from the open one on.
+    /// Makes a member active, so that steps wait for it from the open step on.
     pub(super) fn activate(&mut self, id: TrainerId) {
         let (step, member) = (self.open_step(), self.member(id));
         if member.part != Participation::Active && member.progress.ended < step {
@@ -142,7 +142,7 @@ impl Barrier {
         member.part = Participation::Active;
     }
 
-    /// False if the trainer had ended that step already.
+    /// Records the trainer's end of a step. Returns false if it had ended that step already.
     pub(super) fn end(&mut self, trainer: Trainer, progress: &Progress) -> Result<bool, Refusal> {
         let (open, id) = ((self.mode == Mode::Sync).then(|| self.open_step()), trainer.id);
         let member = self.current(trainer)?;
@@ -165,7 +165,7 @@ impl Barrier {
         Ok(true)
     }
 
-    /// Returns whether that is news, and whether the share is applied.
+    /// Records a share of an amendment. Returns whether it is new, and whether it is applied.
     pub(super) fn amend(&mut self, share: &Amend) -> Result<(bool, bool), Refusal> {
         let member = self.current(share.trainer)?;
         if share.turn <= member.amended {
@@ -186,8 +186,8 @@ impl Barrier {
         }
     }
 
-    /// Whether `by` may give a dense tensor its first values: only when each trainer before it has
-    /// gone past the current step, or aside, without doing so. A reader comes after all trainers.
+    /// Whether `by` may initialize a dense tensor: only once each trainer before it has passed the
+    /// current step, or is inactive, without doing so. A reader (`None`) comes after all trainers.
     pub(super) fn may_initialize(&self, by: Option<TrainerId>) -> bool {
         let step = by.and_then(|id| self.members.get(&id)).map(|member| member.progress.ended);
         let mut earlier = self.members.iter().take_while(|(id, _)| by.is_none_or(|by| **id < by));
@@ -220,7 +220,7 @@ impl Barrier {
         true
     }
 
-    /// Closes an amendment, if some member waits for one. In sync mode, no other may be reading.
+    /// Closes an amendment if any is pending. In sync mode, no other trainer may still be reading.
     pub(super) fn close_amendment(&mut self) -> bool {
         let is_reading = |it: &Member| {
             it.part == Participation::Active
@@ -244,12 +244,12 @@ impl Barrier {
         true
     }
 
-    /// A later parameter of the same name must not count an update for these.
+    /// Forgets pushes to `dropped`, so that a later parameter of that name counts no update.
     pub(super) fn forget_pushes(&mut self, dropped: sateen_model::ParameterId) {
         self.members.values_mut().for_each(|it| it.progress.pushed.retain(|&id| id != dropped));
     }
 
-    /// Returns the closing with this key, unless it is over already.
+    /// Marks the closing with this key as applied and returns it, unless that is done already.
     pub(super) fn applied(&mut self, key: (u64, Option<u64>)) -> Option<Closing> {
         let closing = self.closing.take_if(|closing| closing.key() == key)?;
         match &closing.amendment {

@@ -11,7 +11,7 @@ const LISTED: usize = 12;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Catalog {
     all: BTreeMap<String, Parameter>,
-    /// Only then are the two sets below kept.
+    /// Whether the job resumed a checkpoint. Only then are `new` and `unused` kept.
     is_resumed: bool,
     pub(super) new: BTreeSet<String>,
     pub(super) unused: BTreeSet<String>,
@@ -20,7 +20,7 @@ pub(super) struct Catalog {
 }
 
 impl Catalog {
-    /// `stored` are in the shards already. If the job `is_resumed`, an earlier run made them.
+    /// Lists `stored`, which the shards already have. If `is_resumed`, an earlier run made them.
     pub(super) fn with_stored(self, stored: Vec<Parameter>, is_resumed: bool) -> Self {
         let all = BTreeMap::from_iter(stored.into_iter().map(|it| (it.name().to_owned(), it)));
         let unused = all.values().filter(|it| is_resumed && it.is_of_model());
@@ -28,7 +28,7 @@ impl Catalog {
         Self { all, is_resumed, unused, ..self }
     }
 
-    /// Returns whether that is news.
+    /// Records that `parameter` was opened. Returns whether the catalog changed.
     pub(super) fn open(&mut self, parameter: &Parameter) -> bool {
         let name = parameter.name();
         if parameter.generation() < self.generation(name) {
@@ -42,7 +42,7 @@ impl Catalog {
         true
     }
 
-    /// False if it has gone before.
+    /// Records that `parameter` was dropped in `step`. Returns false if it is gone already.
     pub(super) fn remove(&mut self, parameter: &Parameter, step: u64) -> bool {
         let name = parameter.name();
         if self.get(name) != Some(parameter) {
@@ -60,7 +60,7 @@ impl Catalog {
         self.get(name).map(Parameter::generation).or(next).unwrap_or(0)
     }
 
-    /// As [`sateen_model::Request::JustDropped`] says.
+    /// The answer to [`sateen_model::Request::JustDropped`].
     pub(super) fn just_dropped(&self, name: &str, step: u64) -> u64 {
         let dropped = self.dropped.get(name).filter(|it| it.step == step);
         dropped.map_or(0, |it| it.generation.saturating_add(1))
@@ -74,7 +74,7 @@ impl Catalog {
         self.all.get(name)
     }
 
-    /// What a reader is told of a name that no parameter has.
+    /// The error message for a reader that asks for an unknown parameter.
     pub(super) fn unknown(&self, name: &str) -> String {
         let mut others =
             Vec::from_iter(self.all.values().filter(|it| it.is_of_model()).map(Parameter::name));
@@ -86,8 +86,8 @@ impl Catalog {
         format!("the job has no parameter `{name}`, and a reader creates none; {known}")
     }
 
-    /// Tells of the new parameters that have the shape of an unused one. Such a one has most likely
-    /// been renamed, and would silently begin afresh.
+    /// A message about the new parameters that have the shape of an unused one. Such a parameter
+    /// has most likely been renamed, and would silently start from its initial values.
     pub(super) fn likely_renames(&self) -> Option<String> {
         if self.new.is_empty() || self.unused.is_empty() {
             return None;

@@ -1,18 +1,18 @@
-//! One set of pieces: which are left, and who has the others.
+//! The work queue of one set of pieces: which are left, and which trainers have the others.
 
 use std::collections::BTreeMap;
 
 use sateen_model::{Cursor, TrainerId};
 use serde::{Deserialize, Serialize};
 
-/// A piece is finished once it is in none of these.
+/// A piece is finished once it is in none of `cursor`, `held` and `finishing`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Queue {
     pub(super) cursor: Cursor,
     held: BTreeMap<TrainerId, u64>,
-    /// Those that a trainer has moved on from, with the step that holds their last push.
+    /// The pieces that a trainer has moved on from, each with the step of its last push.
     finishing: BTreeMap<u64, (TrainerId, u64)>,
-    /// What has happened since the servers got their shards.
+    /// Whether a piece was asked for, and whether one was handed out, since the shards were filled.
     pub(super) was_asked: bool,
     pub(super) has_handed_out: bool,
 }
@@ -27,13 +27,13 @@ impl Queue {
         self.held.get(&trainer).copied()
     }
 
-    /// The trainer's piece is finished now, or else once step `pushed_in` is applied.
+    /// Finishes the trainer's piece: at once, or else when step `pushed_in` is applied.
     pub(super) fn move_on(&mut self, trainer: TrainerId, pushed_in: Option<u64>) {
         let piece = self.held.remove(&trainer).zip(pushed_in);
         self.finishing.extend(piece.map(|(piece, step)| (piece, (trainer, step))));
     }
 
-    /// The lowest that is left of the first `count`.
+    /// Gives the trainer the lowest piece that is left, if its number is below `count`.
     pub(super) fn hand_out(&mut self, trainer: TrainerId, count: u64) -> Option<u64> {
         self.was_asked |= count > 0;
         let Cursor { next, again, .. } = &mut self.cursor;
@@ -60,7 +60,7 @@ impl Queue {
         self.cursor.again.extend(dropped.map(|(piece, _)| piece).chain(self.held.remove(&trainer)));
     }
 
-    /// As it would be if every trainer died now.
+    /// The cursor for a checkpoint, with all unfinished pieces put back as if every trainer died.
     pub(super) fn saved(&self) -> Cursor {
         let mut cursor = self.cursor.clone();
         cursor.again.extend(self.held.values().chain(self.finishing.keys()));

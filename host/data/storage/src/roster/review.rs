@@ -1,12 +1,12 @@
-//! Keeps a resumed job from training on a model that its trainers do not fit.
+//! Keeps a resumed job from training if its trainers' model does not fit the checkpoint.
 
 use sateen_model::{Refusal, Review, Trainer};
 
 use super::{Handled, Roster, Shared};
 
 impl Roster {
-    /// `None` lets a trainer end its step. While a parameter seems to be renamed, it waits until
-    /// every trainer has come as far, since another one may yet open the old name.
+    /// Returns `None` if the trainer may end its step. While a parameter seems to be renamed, the
+    /// trainer waits until all have come as far, since another may yet open the old name.
     pub(super) fn check_model(&mut self, trainer: Trainer, ended: u64) -> Option<Handled> {
         let Shared { barrier, catalog, .. } = &mut self.shared;
         let suspicion = catalog.likely_renames()?;

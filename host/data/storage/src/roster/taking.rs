@@ -8,7 +8,7 @@ use super::barrier::Participation;
 use super::queue::Queue;
 use super::{Handled, Roster, Shared};
 
-/// Sets of pieces in one job. A program may name one for each epoch.
+/// The most sets of pieces in one job. A program may name one for each epoch.
 const MAX_QUEUES: usize = 4096;
 
 impl Roster {
@@ -21,7 +21,7 @@ impl Roster {
         let (before, step) = ((member.part, member.turn), member.progress.ended);
         match member.part {
             Participation::Gone => return Ok((false, Some(Reply::Dismissed(step)))),
-            // One that is restarted after it has finished comes this way again.
+            // A trainer that is restarted after it has finished asks again.
             Participation::Finished => {
                 return Ok((false, Some(Reply::Piece { number: None, step })));
             }

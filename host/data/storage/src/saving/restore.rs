@@ -11,7 +11,7 @@ use crate::schema::Schemas;
 use crate::shard::block;
 
 impl Shard {
-    /// Fills an empty shard.
+    /// Fills an empty shard from `checkpoint`.
     pub(crate) fn restore(
         &mut self,
         checkpoint: &Checkpoint,
@@ -21,7 +21,7 @@ impl Shard {
         let refused = |refusal: Refusal| CheckpointError::new(checkpoint.path(), refusal);
         let set_updates = |block: &mut Block, saved: &SavedParameter, own: u64| {
             block.counts.is_restored = saved.keys > 0;
-            // An update count starts with its slots. In sync mode all shards must share one.
+            // A fresh slot restarts the update count. In sync mode all shards must share one count.
             block.counts.updates = match saved.fresh(&block.slots).next() {
                 Some(_) => 0,
                 None if mode == Mode::Sync => saved.updates,

@@ -1,7 +1,7 @@
 //! Decides whether a shard is saved whole, or as an increment to the job's last checkpoint.
 //!
-//! Each shard decides alone. One that has moved, or whose last save was lost, does not know the last
-//! checkpoint's files as its own, and is saved whole.
+//! Each shard decides alone. A shard that has moved, or whose last save was lost, does not
+//! recognize the last checkpoint's files as its own, and is saved whole.
 
 use std::path::{Path, PathBuf};
 
@@ -10,14 +10,14 @@ use sateen_checkpoint::{Checkpoint, SavedFile};
 
 use crate::Shard;
 
-/// The checkpoints in a job's own folder, which can add to each other.
+/// The checkpoints in a job's own folder, each of which can be an increment to the one before.
 pub struct Series {
     last: Option<Checkpoint>,
     increments: usize,
 }
 
 impl Series {
-    /// A shard's whole file is followed by at most so many `increments`.
+    /// Continues from the checkpoint `last`. At most `increments` files follow a whole file.
     pub fn new(last: Option<&Path>, increments: u32) -> Self {
         let last = last.and_then(|path| Checkpoint::open(path).ok());
         Self { last, increments: increments as usize }
@@ -48,12 +48,12 @@ pub(super) struct Freeze {
     pub(super) is_of_series: bool,
     /// The files that this save adds to, and their folder.
     pub(super) base: Option<(PathBuf, Vec<SavedFile>)>,
-    /// Those files are all that it needs.
+    /// Whether the shard is unchanged, so that the files of `base` are all that the save needs.
     pub(super) is_unchanged: bool,
 }
 
 impl Shard {
-    /// Until it is saved or thawed, it keeps what it holds now for the save of this number.
+    /// Takes a snapshot for save number `save`, which lasts until the shard is saved or thawed.
     pub(crate) fn freeze(&mut self, save: u64, series: Option<&Series>) {
         let has_changed =
             self.blocks.values().try_fold(false, |any, it| Some(it.has_changed()? | any));

@@ -18,18 +18,18 @@ use sateen_model::ShardId;
 use crate::block::Block;
 use crate::{Schema, Shard};
 
-/// Runs that one shard writes before the next has its turn.
+/// The number of runs of keys that one shard writes before the next has its turn.
 const RUNS_A_TURN: usize = 4;
 
-/// The shards take turns, so that none keeps rows set aside for long. Each is locked only while a
-/// run is copied. `turns` counts those, and the files that are begun and ended.
+/// Writes `shards` in turns, so that none keeps rows set aside for long. A shard is locked only
+/// while a run is copied. `turns` counts the turns, and each file that is begun or ended.
 pub(crate) fn write_shards(
     shards: &[&Mutex<Shard>],
     save: u64,
     folder: &Path,
     turns: &AtomicU64,
 ) -> Result<Contents> {
-    // One for all shards, since it describes each parameter.
+    // All shards share one `Contents`, since it describes every parameter.
     let mut contents = Contents::default();
     let writers = shards.iter().map(|shard| {
         turns.fetch_add(1, Relaxed);
@@ -55,9 +55,9 @@ struct Writer<'a> {
     id: ShardId,
     save: u64,
     path: PathBuf,
-    /// The files before this one.
+    /// The shard's earlier files, to which this one is an increment.
     chain: Vec<SavedFile>,
-    /// `None` if those are enough.
+    /// The file being written. `None` if the shard is unchanged since `chain`.
     file: Option<Hashed<BufWriter<File>>>,
     /// The parameters that have keys left. The last is being written.
     unwritten: Vec<Arc<Schema>>,
@@ -175,7 +175,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// So that each checkpoint has all its files, and any other can be removed.
+/// Links or copies a file, so that each checkpoint is complete and any other can be removed.
 fn share(from: &Path, to: &Path) -> io::Result<()> {
     let copy = |_| fs::copy(from, to).and_then(|_| File::open(to)?.sync_all());
     fs::hard_link(from, to).or_else(copy).map_err(|error| {

@@ -1,4 +1,4 @@
-//! Decides which ids get a row, and tells the memory that this takes.
+//! Decides which ids get a row, and works out the memory that an update needs.
 //!
 //! Sightings are counted exactly, in a second table with a cap on its rows. So no id is admitted
 //! early, as it would be by a sketch, and the counts are copied and saved as any rows are.
@@ -13,8 +13,8 @@ use crate::index::ABSENT;
 use crate::worker::Update;
 
 impl Shard {
-    /// Counts the update's ids that have no row. Returns the keys and gradients to apply, unless the
-    /// table admits all.
+    /// Counts a sighting of each id that has no row. Returns the keys and gradients to apply, or
+    /// `None` if the table admits every id.
     pub(super) fn admit(&mut self, update: &Update<'_>) -> Option<(Vec<u64>, Vec<f32>)> {
         let Update { schema: Schema { parameter, .. }, keys, gradients, used, .. } = *update;
         let (id, needed) = (parameter.candidates_id()?, parameter.storage().admit_after as f32);
@@ -43,16 +43,16 @@ impl Shard {
         Some(applied)
     }
 
-    /// The bytes of the step's results for `keys`, which wait in the log until the backups have them.
-    /// Each key has one result, however many trainers push to it, so all claims together stay within
-    /// the block's size and one part's.
+    /// Claims memory for the step's results for `keys`, which stay in the log until the backups
+    /// have them. Each key has one result, however many trainers push to it, so all claims together
+    /// stay within the size of the block plus that of one part.
     pub(crate) fn claim_log(&mut self, schema: &Schema, keys: &[u64]) -> Option<Claim> {
         let (block, bytes) = (self.blocks.get_mut(&schema.parameter.id())?, schema.bytes_of(keys));
         let most = block.bytes + if schema.parameter.is_table() { bytes } else { 0 };
         Some(Claim::up_to(bytes as usize, most as usize, block.logged.get_or_insert_default()))
     }
 
-    /// The memory that an update of `keys` adds. The rows that it counts on are put in `claims`.
+    /// The memory that an update of `keys` adds. Its claims on rows are added to `claims`.
     pub(crate) fn growth(
         &self,
         Schema { parameter, .. }: &Schema,
@@ -88,7 +88,7 @@ fn unknown(block: &Block, keys: &[u64]) -> (Vec<u32>, Vec<u64>) {
     (places, unknown)
 }
 
-/// This one included.
+/// How often each of `ids` has been seen, including this time.
 fn sightings(candidates: &Block, ids: &[u64]) -> Vec<f32> {
     let mut counts = vec![0.0; ids.len()];
     candidates.pull(ids, &mut counts);

@@ -1,7 +1,7 @@
-//! How one copy of a shard follows another.
+//! The changes that a shard writes to its log, and how another replica replays them.
 //!
-//! It is sent results, and runs no optimizer. It is also sent staged pushes, which it applies only
-//! if it takes over: their trainer may have died after it ended its step.
+//! A backup is sent results, and runs no optimizer. It is also sent staged pushes, which it applies
+//! only if it takes over: their trainer may have died after it ended its step.
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, VecDeque};
@@ -20,7 +20,7 @@ use crate::index::ABSENT;
 use crate::replica::State;
 use crate::schema::Schemas;
 
-/// Copied to a learner at a time. Updates to the shard wait for as long as that takes.
+/// The bytes copied to a learner at a time. Updates to the shard wait while they are read.
 const COPY_BYTES: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -50,11 +50,11 @@ pub(crate) enum Change<'a> {
         keys: Bulk<'a>,
         values: Bulk<'a>,
     },
-    /// It has applied this many steps, and dropped what was staged.
+    /// The shard has applied this many steps, and dropped what was staged.
     Stepped(u64),
     /// Outside sync mode, a trainer has reached this step.
     Told(u64),
-    /// The changes before this one have the results of its edits.
+    /// An amendment is applied. The results of its edits are in the changes before this one.
     Amended(Cow<'a, Amendment>),
 }
 
@@ -95,11 +95,11 @@ impl<'a> Change<'a> {
     }
 }
 
-/// What a learner still lacks. Keys that come later reach it as any change does.
+/// The progress of a copy to a learner. Keys that are added later reach it as ordinary changes.
 #[derive(Default)]
 pub(super) struct Copying {
     parameters: VecDeque<ParameterId>,
-    /// The next stage of the walk through the first of them, and the keys that are left of the last.
+    /// The next stage of the walk through the first parameter, and the last stage's unsent keys.
     stage: usize,
     met: Vec<u64>,
 }
@@ -113,8 +113,8 @@ impl Shard {
                 if ids.len() != slots.len() || ids.len() + 1 != columns.len() {
                     return Err(damaged());
                 }
-                // The owner may still have a version that is gone here, or a candidate that has not
-                // come yet. Neither's slots will be read, and nothing would drop them again.
+                // The owner may still have a version that is gone here, or a candidate that is not
+                // loaded yet. Their slots would never be read or dropped, so leave them out.
                 while let Some(place) = ids.iter().position(|id| !block.schema.lineup.has_slot(id))
                 {
                     ids.to_mut().remove(place);
@@ -142,7 +142,7 @@ impl Shard {
                 self.blocks.get_mut(&parameter).ok_or_else(damaged)?.counts = counts.into_owned();
             }
             Change::Recorded { stamp, part, updates } => {
-                // As an owner, it may have met a later incarnation in a push that it then refused.
+                // While it was owner, this replica may have refused a later incarnation's push.
                 if let Ok(Some(entry)) = self.ledger.open(stamp.id, stamp.settled, part) {
                     entry.updates = Some(updates);
                     entry.parts.push(part);
@@ -213,7 +213,7 @@ impl State for Shard {
     fn copy_more(&mut self) -> bool {
         let Copying { parameters, stage, met } = &mut self.copying;
         while let Some(id) = parameters.front() {
-            // It may have been dropped since.
+            // The parameter may have been dropped since the copy began.
             let Some(block) = self.blocks.get(id) else {
                 (*stage, *met, _) = (0, Vec::new(), parameters.pop_front());
                 continue;
@@ -232,7 +232,7 @@ impl State for Shard {
             }
             let parameter = &block.schema.parameter;
             let keys = met.split_off(met.len().saturating_sub(run_keys(parameter)));
-            // Some may have been evicted since they were met.
+            // Some keys may have been evicted since the walk listed them.
             let entries = keys.iter().copied().zip(block.places(&keys));
             let entries = Vec::from_iter(entries.filter(|&(_, place)| place != ABSENT));
             if entries.is_empty() {

@@ -1,4 +1,4 @@
-//! Assigns, deletes and drops, for a step, for an amendment or on arrival.
+//! Applies edits to a shard and drops parameters: in a step, in an amendment or on arrival.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
@@ -13,7 +13,7 @@ use crate::index::ABSENT;
 use crate::schema::Schemas;
 
 impl Shard {
-    /// Applies a part now, unless it was applied before.
+    /// Applies a part of an edit on arrival, unless it is a duplicate.
     pub(crate) fn edit_once(
         &mut self,
         schema: &Schema,
@@ -55,7 +55,7 @@ impl Shard {
         }
     }
 
-    /// It does nothing if it has that amendment.
+    /// Applies an amendment, unless the shard has applied it already.
     pub(crate) fn amend(&mut self, amendment: &Amendment, schemas: &Schemas) {
         if amendment.number > self.amendments {
             let edits = self.take_edits(Moment::Amendment, |id| amendment.includes(id));
@@ -66,7 +66,7 @@ impl Shard {
         }
     }
 
-    /// What every copy does, once it has the results of the amendment's edits.
+    /// Ends an amendment. Every replica does this once it has the results of the amendment's edits.
     pub(super) fn end_amendment(&mut self, amendment: &Amendment, schemas: &Schemas) {
         // An amendment that was refused, or whose trainer died, may have left edits too.
         self.take_edits(Moment::Amendment, |id| amendment.supersedes(id));
@@ -87,12 +87,12 @@ impl Shard {
         self.saving.break_off_series();
     }
 
-    /// A row that it stores counts as last used in `step`.
+    /// Applies one part of an edit. A row that it stores counts as last used in `step`.
     fn edit(&mut self, id: ParameterId, action: &Action, part: &Part, step: u64) {
         let Self { blocks, memory, changes_out, .. } = self;
         let Some(schema) = blocks.get(&id).map(|block| block.schema.clone()) else { return };
         let (parameter, layout) = (&schema.parameter, schema.lineup.top());
-        // The id has a row now, or should leave no trace.
+        // An edited id stops being a candidate: it gets a row, or must leave no trace.
         if let Some(candidates) = parameter.candidates_id().and_then(|id| blocks.get_mut(&id)) {
             candidates.remove(&part.keys, memory, changes_out);
         }

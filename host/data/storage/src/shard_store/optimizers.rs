@@ -22,8 +22,8 @@ impl ShardStore {
         self.schemas.lineup(optimizer)
     }
 
-    /// Loads what `plan` has, and drops all else, unless it follows a later one. A candidate's
-    /// failure is part of the [state](Self::server_state), and no error. One thread calls at a time.
+    /// Loads the versions of `plan` and drops all others, unless the plan is old. A candidate's
+    /// failure goes into [`Self::server_state`], and is no error. One thread calls at a time.
     pub fn follow(
         &self,
         plan: &OptimizerPlan,
@@ -79,7 +79,7 @@ impl ShardStore {
         Ok(())
     }
 
-    /// A parameter or a shard that comes later gets them at its first update.
+    /// Adds the slots of `layout` everywhere. Later parameters and shards get them at first update.
     fn add_slots(&self, lineup: &Arc<LoadedVersions>, layout: &Layout) -> Result<(), String> {
         let schemas = Vec::from_iter(self.schemas.all.read().values().cloned());
         for schema in schemas.iter().filter(|schema| Arc::ptr_eq(&schema.lineup, lineup)) {
@@ -96,7 +96,7 @@ impl ShardStore {
         let kept = Vec::from_iter(lineups.values().flat_map(|lineup| lineup.retain(versions)));
         let schemas = Vec::from_iter(self.schemas.all.read().values().cloned());
         for shard in &self.shards {
-            // Whoever has the shard may still be running a version that was just forgotten.
+            // Wait for the lock, whose holder may still be running a version that was just dropped.
             if !shard.state.lock().blocks.is_empty() {
                 for schema in &schemas {
                     let _dropped = shard.state.lock().retain_slots(schema, &kept);

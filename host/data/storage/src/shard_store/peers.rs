@@ -9,12 +9,12 @@ use sateen_model::{Append, Epoch, Extent, Refusal, ServerId, ShardId, ShardMap};
 use super::ShardStore;
 use crate::log::LogRole;
 
-/// In one message to a peer.
+/// The most bytes of logs in one message to a peer.
 const BATCH_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
 pub(super) struct Peers {
-    /// Held while one is installed.
+    /// The installed shard map. The lock is held while a new map is installed.
     map: Mutex<Option<Arc<ShardMap>>>,
     ties: Mutex<Arc<PeerLinks>>,
     /// For each peer, the shard with which its next batch begins, so that none is starved.
@@ -29,11 +29,11 @@ struct PeerLinks {
     epoch: Epoch,
     /// By peer, the shards that one of the two owns and the other holds.
     shared: BTreeMap<ServerId, Vec<ShardId>>,
-    /// Its own shards that have a learner.
+    /// This server's own shards that have a learner.
     taught: Vec<ShardId>,
-    /// The peers that have copies of its own shards.
+    /// The peers that have replicas of this server's own shards.
     backups: BTreeSet<ServerId>,
-    /// The copies that every shard has. Some have more while they move.
+    /// The number of replicas that every shard has. Some have more while they move.
     replicas: u64,
 }
 
@@ -42,12 +42,12 @@ impl ShardStore {
         self.peers.ties.lock().clone()
     }
 
-    /// Of the map that is installed; 0 for none.
+    /// The epoch of the installed map; 0 for none.
     pub fn epoch(&self) -> Epoch {
         self.ties().epoch
     }
 
-    /// Takes the roles that `map` gives, unless it has a later one, and drops all other shards.
+    /// Takes the roles that `map` gives and drops all other shards, unless `map` is not newer.
     pub fn install(&self, map: &Arc<ShardMap>) {
         let installed = &mut *self.peers.map.lock();
         if map.sharding() != self.sharding || map.epoch() <= self.epoch() {
@@ -77,8 +77,8 @@ impl ShardStore {
         self.ties().replicas.max(1)
     }
 
-    /// `peer` has said by how many bytes shards can still grow there. A backup must take whatever
-    /// its owner has, so the owner refuses in its place.
+    /// Records by how many bytes shards can still grow on `peer`. A backup must accept whatever its
+    /// owner has, so the owner refuses pushes in its place.
     pub fn heard_of_room(&self, peer: ServerId, room: u64) {
         let rooms = &mut *self.peers.rooms.lock();
         rooms.insert(peer, room);
@@ -111,7 +111,7 @@ impl ShardStore {
         self.ties().taught.iter().filter_map(taught).collect()
     }
 
-    /// What `peer` lacks. It is the same again until the answer is [acknowledged](Self::acknowledged).
+    /// The appends that `peer` lacks. They repeat until [acknowledged](Self::acknowledged).
     pub fn outgoing(&self, peer: ServerId) -> Vec<Append> {
         let (ties, mut turns) = (self.ties(), self.peers.turns.lock());
         turns.retain(|peer, _| ties.shared.contains_key(peer));
@@ -141,7 +141,7 @@ impl ShardStore {
         replica.receive(from, append, &self.schemas, skips_updates)
     }
 
-    /// `peer` has answered `append`.
+    /// Records the answer of `peer` to `append`.
     pub fn acknowledged(&self, peer: ServerId, append: &Append, extent: Extent) {
         if let Ok(replica) = self.replica(append.shard) {
             replica.log.lock().acknowledged(peer, append.term, extent);

@@ -51,7 +51,7 @@ impl ShardStore {
         tuning: &Tuning,
         worker: &mut Worker,
     ) -> Result<Answer, Refusal> {
-        // First, so that the values are at least as new as this number.
+        // Read the switch number first, so that the settings are at least as new as it is.
         let switch =
             self.schemas.lineups.read().values().map(|it| it.switches()).max().unwrap_or(0);
         let layout = self.lineup(name).map_err(Refusal::Invalid)?.top();

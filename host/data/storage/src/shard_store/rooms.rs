@@ -1,5 +1,5 @@
-//! Finds the memory for a push before any of it is used, so that one which does not fit changes
-//! nothing.
+//! Reserves the memory for a push before any of it is applied, so that a push that does not fit
+//! changes nothing.
 
 use std::collections::BTreeMap;
 
@@ -10,15 +10,15 @@ use crate::block::Block;
 use crate::shard::staged_bytes;
 use crate::{Room, Schema};
 
-/// A push of less than this share of the spare memory needs no reservation. Its rows take some times
-/// its size, and many trainers push at once.
+/// A push smaller than one part in this many of the spare memory needs no reservation. The margin
+/// is wide because its rows take several times its size, and many trainers push at once.
 const UNASKED_SHARE: u64 = 256;
 
-/// Those that are reserved for messages to come, by their first parts.
+/// The memory reserved for messages that are yet to come, by each message's first part.
 pub(super) type Rooms = BTreeMap<(PushId, ShardId, u32), Room>;
 
 impl ShardStore {
-    /// For all parts of one message, or for none. They have passed [`crate::Shard::check_keys`].
+    /// Reserves memory for a whole message, or nothing. Call [`crate::Shard::check_keys`] first.
     pub fn make_room(
         &self,
         schema: &Schema,
@@ -84,7 +84,7 @@ impl ShardStore {
             .map(Room::from)
     }
 
-    /// Keeps room until the message with these parts comes, or its push is [given up](Self::give_up).
+    /// Reserves memory until these parts come, or their push is [given up](Self::give_up).
     pub fn reserve(
         &self,
         schema: &Schema,
@@ -101,7 +101,7 @@ impl ShardStore {
         self.rooms.lock().extract_if(all, |_, _| true).for_each(drop);
     }
 
-    /// The bytes of gradients up to which a push of several messages need not reserve first.
+    /// The bytes of gradients up to which a push of several messages needs no reservation first.
     pub fn unasked_bytes(&self) -> u64 {
         self.budget.spare() / UNASKED_SHARE
     }

@@ -17,12 +17,12 @@ use crate::{HoldId, Receipt, Room, Schema, Shard};
 #[derive(Clone, Copy)]
 pub struct Origin<'a> {
     pub checkpoint: &'a Checkpoint,
-    /// An earlier run saved it, so the trainers may have another model by now.
+    /// Whether an earlier run saved the checkpoint, so that the trainers' model may differ.
     pub is_resumed: bool,
 }
 
 impl ShardStore {
-    /// Gives a shard, or the roster, what it holds in the job's first map.
+    /// Gives a shard, or the roster, its first contents, before any map is installed.
     pub fn fill(
         &self,
         id: ShardId,
@@ -48,23 +48,23 @@ impl ShardStore {
         filled.map_err(|error| Refusal::Failed(error.to_string()))
     }
 
-    /// In sync mode, no step from the returned one on closes while this server owns the roster,
-    /// until the hold is released. That is `step`, unless the job has passed it.
+    /// In sync mode, holds the job at the returned step until the hold is released or the roster
+    /// moves to another server. The returned step is `step`, unless the job has passed it.
     pub fn hold(&self, hold: HoldId, step: u64) -> Result<u64, Refusal> {
         self.roster.write(|roster| Ok(roster.hold(hold, step))).map(|it| it.0)
     }
 
-    /// Where the job stands, once it has come to the hold.
+    /// The job's position, once it has reached `hold`.
     pub fn reached(&self, hold: HoldId) -> Result<(Option<Position>, Receipt), Refusal> {
         self.roster.write(|roster| roster.reached(hold))
     }
 
-    /// `None` releases all.
+    /// Releases `hold`, or all holds if it is `None`.
     pub fn release(&self, hold: Option<HoldId>) {
         self.roster.state.lock().release(hold);
     }
 
-    /// Keeps what a shard holds now for the save of this number. In sync mode that must be `step`.
+    /// Takes a snapshot of a shard for save number `save`. In sync mode it must be at `step`.
     pub fn freeze(
         &self,
         id: ShardId,
@@ -96,7 +96,7 @@ impl ShardStore {
         let Ok(shard) = self.shard(id).map(|it| it.state.lock()) else {
             return Some(Room::default());
         };
-        // A save needs its parameters until it ends.
+        // A parameter cannot be dropped while a save still needs it.
         let drops = closing.amendment.as_ref().is_some_and(|it| it.dropped().next().is_some());
         if drops && shard.saving.is_under_way() {
             return None;
@@ -105,7 +105,7 @@ impl ShardStore {
         self.budget.try_set_aside(bytes).map(Room::from)
     }
 
-    /// As [`Self::room_to_close`], for the parts of a message from `step` that are applied on arrival.
+    /// As [`Self::room_to_close`], for parts from `step` that are applied on arrival.
     pub fn room_to_apply(&self, schema: &Schema, parts: &[Part], step: u64) -> Option<Room> {
         let bytes = |part: &Part| {
             let shard = self.shard(part.shard).ok()?.state.lock();
@@ -114,12 +114,12 @@ impl ShardStore {
         self.budget.try_set_aside(parts.iter().filter_map(bytes).sum()).map(Room::from)
     }
 
-    /// It grows for as long as a save gets on.
+    /// A counter that grows for as long as a save makes progress.
     pub fn save_progress(&self) -> u64 {
         self.save_turns.load(Relaxed)
     }
 
-    /// Has any save that is under way fail, so that no update need wait for it.
+    /// Makes any save that is under way fail, so that no update has to wait for it.
     pub fn abandon_saves(&self) {
         self.shards.iter().for_each(|shard| shard.state.lock().abandon_save());
     }
