@@ -1,4 +1,4 @@
-//! Replaces files whole, so that neither a reader nor a crash finds a part of one, and removes folders.
+//! Replaces files atomically, so that no reader or crash sees part of one, and removes folders.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -12,8 +12,8 @@ pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// `fill` gets a private file, which is on the disk before it has the name. It waits for the disk
-/// twice, so a thread that answers calls must leave it to another.
+/// Replaces `path` with a private temporary file that `fill` writes, synced before the rename. This
+/// blocks on two syncs, so a thread that answers calls must leave it to another thread.
 pub fn replace_with(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(folder_of(path))?;
     fill(file.as_file_mut())?;
@@ -38,8 +38,8 @@ pub fn at_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
-/// Readers see the old content or the new, never a part, and so it is after a crash. Only the owner
-/// can read the file. It waits for the disk.
+/// Replaces a file so that readers see the old content or the new, never a part, even after a
+/// crash. Only the owner can read the file. The call blocks until the disk has it.
 pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
     replace_with(path, |file| file.write_all(content)).map_err(at_path(path))
 }

@@ -1,4 +1,4 @@
-//! What every process needs of its machine: files that survive a crash, and the memory that it may use.
+//! What every process needs of its machine: files that survive a crash, and its memory limit.
 
 mod files;
 pub mod memory;

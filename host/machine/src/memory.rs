@@ -6,12 +6,12 @@ use std::path::Path;
 use procfs::process::{MountInfo, MountInfos, StatM};
 use procfs::{FromRead, ProcessCGroup, ProcessCGroups};
 
-/// It is the same for all processes of one kernel, in whichever container they are.
+/// The kernel's boot id, which is the same for all its processes, in whichever container they are.
 pub fn identity() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
-/// In bytes.
+/// The machine's RAM, in bytes.
 pub fn physical_memory() -> u64 {
     let machine = rustix::system::sysinfo();
     (machine.totalram as u64).saturating_mul(machine.mem_unit.into())
@@ -24,13 +24,13 @@ pub fn available_memory() -> u64 {
     cgroup_limit(&groups, &mounts).unwrap_or(u64::MAX).min(physical_memory())
 }
 
-/// The bytes that this process has, without the pages of files, which the kernel can take back.
+/// This process's resident bytes, without file-backed pages, which the kernel can reclaim.
 pub fn resident_memory() -> Option<u64> {
     let pages = StatM::from_file("/proc/self/statm").ok()?;
     Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
 }
 
-/// The least limit of a process's cgroups and their ancestors, in either version.
+/// The lowest memory limit of a process's cgroups and their ancestors, in cgroup v1 or v2.
 fn cgroup_limit(groups: &[ProcessCGroup], mounts: &[MountInfo]) -> Option<u64> {
     let limit = |mount: &MountInfo| {
         let group = groups.iter().find(|group| match mount.fs_type.as_str() {
@@ -48,7 +48,7 @@ fn cgroup_limit(groups: &[ProcessCGroup], mounts: &[MountInfo]) -> Option<u64> {
     mounts.iter().filter_map(limit).min()
 }
 
-/// Version 2 has a number or `max`. Version 1 also tells of the ancestors that a container cannot see.
+/// One cgroup's limit. v2 has a number or `max`; v1 also covers ancestors hidden from a container.
 fn own_limit(group: &Path) -> Option<u64> {
     let read = |name| fs::read_to_string(group.join(name)).unwrap_or_default();
     let files = ["memory.max", "memory.limit_in_bytes"].map(read);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Each pause is twice as long as the last, up to a limit.
+/// Exponential backoff: each pause is twice as long as the last, up to a limit.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     next: Duration,
@@ -19,7 +19,7 @@ impl Backoff {
         std::mem::replace(&mut self.next, following)
     }
 
-    /// The pause that follows so many `earlier` ones, for a caller that stores its own count.
+    /// The pause after `earlier` previous pauses, for a caller that stores its own count.
     pub fn after(self, earlier: u32) -> Duration {
         self.next.saturating_mul(2u32.saturating_pow(earlier)).min(self.longest)
     }

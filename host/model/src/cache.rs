@@ -1,4 +1,4 @@
-//! Hints to the processor's cache, and to the compiler.
+//! CPU cache prefetches, and helpers that let the compiler optimize loops over rows.
 
 /// Starts loading `value`. Reads of a large model are bound by memory latency, and this lets those
 /// of a batch overlap.
@@ -10,7 +10,7 @@ pub fn prefetch<T>(value: &T) {
     let _ = value;
 }
 
-/// As [`prefetch`], but only into the second cache, which can wait for more loads at a time.
+/// As [`prefetch`], but only into the L2 cache, which allows more outstanding loads.
 #[inline(always)]
 pub fn prefetch_far<T>(value: &T) {
     #[cfg(target_arch = "x86_64")]
@@ -19,8 +19,8 @@ pub fn prefetch_far<T>(value: &T) {
     let _ = value;
 }
 
-/// Calls `work` with `width`, as a constant if it is a usual one. A short row is then copied by a few
-/// instructions, where a call of `memcpy` would cost more than the copy.
+/// Calls `work` with `width`, as a constant if it is a common width. A short row is then copied by
+/// a few instructions, where a call of `memcpy` would cost more than the copy.
 #[inline(always)]
 pub fn with_width<T>(width: usize, work: impl FnOnce(usize) -> T) -> T {
     match width {
@@ -33,8 +33,8 @@ pub fn with_width<T>(width: usize, work: impl FnOnce(usize) -> T) -> T {
     }
 }
 
-/// Adds `values` to `sums`. It loads several before it stores any, or the compiler would go one by
-/// one, for fear that the two overlap.
+/// Adds `values` to `sums`. It loads several values before it stores any. Otherwise the compiler
+/// would not vectorize the loop, in case the two slices overlap.
 #[inline(always)]
 pub fn add_row(sums: &mut [f32], values: &[f32]) {
     let ((sums, last_sums), (values, last_values)) =

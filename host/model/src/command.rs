@@ -14,9 +14,9 @@ pub enum Command {
     Stop {
         force: bool,
     },
-    /// Adds a checkpoint to this folder. The answer is its path.
+    /// Saves a checkpoint into this folder. The answer is the checkpoint's path.
     Save(PathBuf),
-    /// Without a `limit`, it has the job's default one.
+    /// Scales or restarts containers. Without a `limit`, the job's default time limit applies.
     Change {
         change: Change,
         limit: Option<Duration>,
@@ -26,13 +26,13 @@ pub enum Command {
         message: Message,
         limit: Duration,
     },
-    /// No level takes back what was set.
+    /// Sets a log level. A `level` of `None` resets it.
     LogLevel {
         group: Option<String>,
         logger: Option<String>,
         level: Option<Level>,
     },
-    /// No value removes it.
+    /// Sets a secret. A `value` of `None` removes it.
     Secret {
         name: String,
         value: Option<Vec<u8>>,
@@ -42,21 +42,21 @@ pub enum Command {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Swap {
-    /// A use's name, or its key in the job file.
+    /// The plugin use to replace: its name, or its key in the job file.
     pub name: String,
-    /// A bundled plugin's name, or a path from `folder`.
+    /// A bundled plugin's name, or a path relative to `folder`.
     pub plugin: String,
     pub folder: PathBuf,
-    /// Each value as it was typed.
+    /// The plugin's parameters, with each value as the user typed it.
     pub params: Vec<(String, String)>,
     /// The step with which the plugin should begin.
     pub step: Option<u64>,
-    /// It is only tried on the gradients of at most this time.
+    /// Swaps nothing, but compares the plugin on gradients sampled for at most this long.
     pub shadow: Option<Duration>,
 }
 
 impl Command {
-    /// The groups that it names.
+    /// The groups that the command names.
     pub fn groups(&self) -> Vec<&str> {
         match self {
             Self::Change { change, .. } => change.groups(),
@@ -68,14 +68,14 @@ impl Command {
     }
 }
 
-/// These run one at a time.
+/// A change to a job's containers. Changes run one at a time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     Scale {
         group: String,
         instances: u32,
     },
-    /// Each is a whole group, or one of its instances.
+    /// Restarts each listed instance, or the whole group where no instance is given.
     Restart(Vec<(String, Option<u32>)>),
 }
 

@@ -24,15 +24,15 @@ impl fmt::Display for ContainerId {
     }
 }
 
-/// One launch of a container, so that what a launch does late is not taken for its successor's.
+/// One launch of a container, so that its late actions are not taken for its successor's.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct LaunchId {
     pub id: ContainerId,
-    /// A later launch of the container has a higher one.
+    /// The launch's number, which is higher for each later launch of the container.
     pub launch: u64,
 }
 
-/// Whole numbers, so that ten requests for a tenth of a CPU fit one CPU exactly.
+/// CPU and memory, as integers so that ten requests for a tenth of a CPU fit one CPU exactly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
     pub millicpus: u64,
@@ -51,16 +51,16 @@ pub struct Node {
     pub name: String,
     pub rack: String,
     pub labels: BTreeMap<String, String>,
-    /// `None` where there is no limit.
+    /// The node's CPU and memory capacity. `None` means no limit.
     pub millicpus: Option<u64>,
     pub memory: Option<u64>,
 }
 
-/// A node, with the capacity that others leave to the job.
+/// A node, with the capacity that other workloads leave to the job.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Offer {
     pub node: Node,
-    /// The groups that cannot run there, and why.
+    /// The groups that cannot run on the node, each with the reason.
     pub bars: BTreeMap<String, String>,
 }
 
@@ -76,7 +76,7 @@ pub struct GroupView {
     pub name: String,
     pub expected: u32,
     pub actual: u32,
-    /// The size that it can be scaled up to.
+    /// The largest size to which the group can be scaled.
     pub most: u32,
     pub takes_messages: bool,
 }

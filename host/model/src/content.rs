@@ -8,7 +8,7 @@ pub enum Content {
     /// Finite numbers, which an optimizer trains.
     #[default]
     Weights,
-    /// A dense tensor that trainers assign. Its bytes fill the values, four to each.
+    /// A dense tensor that trainers assign. Its bytes are packed four to each `f32` value.
     Buffer(Element),
     /// The bytes that trainers keep for their own restarts. They are no part of the model.
     TrainerStates,
@@ -46,7 +46,7 @@ impl Element {
         }
     }
 
-    /// As NumPy and PyTorch call it.
+    /// The type's name in NumPy and PyTorch.
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }

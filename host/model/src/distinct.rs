@@ -4,13 +4,13 @@ use std::hint::select_unpredictable;
 
 use crate::mix;
 
-/// Numbers keys in the order of their first appearance. Reusing one saves its allocations.
+/// Numbers keys in the order of their first appearance. Reusing a `Distinct` saves allocations.
 #[derive(Debug, Default)]
 pub struct Distinct {
-    /// Open addressing, at most a quarter full: a key's number plus one, or zero.
+    /// An open-addressing table, at most a quarter full. A cell is a key's number plus one, or 0.
     cells: Vec<u32>,
-    /// By cell value. The first is the key that is looked for, so an empty cell ends a search as a
-    /// match does, and whether a key is new costs no branch.
+    /// The keys, indexed by cell value. Entry 0 is a sentinel, the key being looked up, so an empty
+    /// cell ends a probe as a match does, and whether a key is new costs no branch.
     keys: Vec<u64>,
     len: usize,
 }
@@ -25,7 +25,7 @@ impl Distinct {
         self.len = 0;
     }
 
-    /// Shows the number of each of `keys` to `numbered`.
+    /// Adds `keys`, and calls `numbered` with the number of each.
     #[inline]
     pub fn extend(&mut self, keys: &[u64], mut numbered: impl FnMut(u32)) {
         let (cells, known, mut len) = (&mut self.cells[..], &mut self.keys[..], self.len);
@@ -45,7 +45,7 @@ impl Distinct {
         self.len = len;
     }
 
-    /// The first of `keys` that comes a second time. It forgets all earlier ones.
+    /// The first duplicate in `keys`. The keys of earlier calls are forgotten.
     pub fn repeated(&mut self, keys: &[u64]) -> Option<u64> {
         self.reset(keys.len());
         self.extend(keys, drop);
@@ -53,7 +53,7 @@ impl Distinct {
         keys.get(if self.len == keys.len() { self.len } else { first.count() }).copied()
     }
 
-    /// By number.
+    /// The distinct keys, indexed by their numbers.
     pub fn keys(&self) -> &[u64] {
         self.keys.get(1..=self.len).unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! Changes to parameters that no optimizer makes.
+//! Edits: changes to parameters that bypass the optimizer.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use crate::{Parameter, PushId, Trainer, Tuning};
 /// What the parts of a push are for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Purpose {
-    /// In sync mode the tuning is empty, since the step's end names it.
+    /// Gradients. In sync mode the tuning is empty, since it is sent with the end of the step.
     Gradient(Tuning),
     Edit(Edit),
 }
@@ -28,7 +28,7 @@ impl Purpose {
         }
     }
 
-    /// Whether a part has values for its keys.
+    /// Whether the push's parts carry values for their keys.
     pub fn has_values(&self) -> bool {
         self.edit().is_none_or(|edit| matches!(edit.action, Action::Assign | Action::SetSlot(_)))
     }
@@ -42,10 +42,10 @@ pub struct Edit {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Action {
-    /// Sets weights. A key that is stored keeps its slots.
+    /// Sets weights. A key that is already stored keeps its optimizer slots.
     Assign,
     Delete,
-    /// Sets the slot of this name. A slot with one value for a row takes the row's first.
+    /// Sets the optimizer slot of this name. A per-row slot takes the first value of each row.
     SetSlot(String),
     /// Sets the parameter's update count. The part has no keys.
     SetUpdates(u64),
@@ -64,14 +64,14 @@ pub enum Moment {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Amend {
     pub trainer: Trainer,
-    /// Counts this incarnation's requests, from 1.
+    /// The request's number among this incarnation's amendment requests, from 1.
     pub turn: u64,
-    /// The sequence numbers of its edits. So a late copy of an earlier edit does not count again.
+    /// The sequence numbers of the share's edits, so a late duplicate of an earlier one is ignored.
     pub pushes: Range<u64>,
     pub dropped: Option<Parameter>,
 }
 
-/// Edits that all shards apply between two steps. As a step does, it counts everywhere or nowhere.
+/// Edits that are applied between two steps. Like a step, they count on every shard or on none.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Amendment {
     /// Counts the model's amendments, from 1.
@@ -84,7 +84,7 @@ impl Amendment {
         self.shares.iter().any(|it| it.trainer == id.trainer && it.pushes.contains(&id.sequence))
     }
 
-    /// Whether this push is from one of its trainers, or from an earlier incarnation of one.
+    /// Whether this push is from a trainer with a share, or from an earlier incarnation of one.
     pub fn supersedes(&self, id: PushId) -> bool {
         let is_of = |it: &Amend| it.trainer.id == id.trainer.id && id.trainer <= it.trainer;
         self.shares.iter().any(is_of)
@@ -96,6 +96,6 @@ impl Amendment {
 }
 
 impl Action {
-    /// The highest count that [`Self::SetUpdates`] can set, which leaves room to count on.
+    /// The highest count that [`Self::SetUpdates`] can set, which leaves room for more updates.
     pub const MAX_UPDATES: u64 = 1 << 53;
 }

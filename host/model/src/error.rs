@@ -4,7 +4,7 @@ use crate::Refusal;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Nothing was changed.
+    /// The input was wrong, and nothing was changed.
     #[error("{0}")]
     BadInput(String),
     #[error("{0}")]

@@ -11,13 +11,13 @@ pub enum Signal {
     Kill,
 }
 
-/// How a container ended. Its text follows the container's name in a sentence.
+/// How a container ended. It is displayed as a phrase that follows the container's name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Exit {
     Status {
         code: i32,
-        /// Its last line on standard error.
+        /// The container's last line on standard error.
         last_words: Option<String>,
     },
     Signal(i32),
@@ -25,11 +25,11 @@ pub enum Exit {
         limit: u64,
     },
     NotStarted(String),
-    /// Whatever watched over it was killed.
+    /// The container's supervisor, such as its shim, was killed.
     Lost,
-    /// By the cluster or one of its users, as in "was evicted".
+    /// The cluster or one of its users removed the container. The text says how: "was evicted".
     Removed(String),
-    /// It never ran, since its node refused it for this reason. Another node may take it.
+    /// The container never ran: its node refused it for this reason. Another node may take it.
     Unscheduled(String),
 }
 

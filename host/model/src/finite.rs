@@ -1,10 +1,10 @@
 //! Checks that keep NaN and infinity out of a model, at the speed of a copy.
 //!
-//! Each is compiled for several instruction sets, and picks the widest that the processor has.
+//! Each check is compiled for several SIMD instruction sets, and uses the widest available.
 
 use multiversion::multiversion;
 
-/// Without its sign, a float is NaN or infinite exactly when its bits are at least these.
+/// Without its sign, a float is NaN or infinite exactly when its bits are at least this value.
 const INFINITY: u32 = f32::INFINITY.to_bits();
 const NO_SIGN: u32 = u32::MAX >> 1;
 

@@ -25,11 +25,11 @@ id! {
     ShardId(u32)
 }
 id! {
-    /// One launch of a server, by its number. A server that is restarted is another, and is empty.
+    /// One launch of a server, by its number. A restarted server has a new id, and starts empty.
     ServerId(u64)
 }
 id! {
-    /// Grows whenever what it stamps, a shard map or a master, is superseded.
+    /// The version of a shard map, or the generation of a master. A successor's is higher.
     Epoch(u64)
 }
 id! {
@@ -37,7 +37,7 @@ id! {
     ParameterId(u64)
 }
 id! {
-    /// One plugin with one set of values, as one of a job's optimizers.
+    /// One version of a job's optimizer: a plugin with one set of parameter values.
     VersionId(u64)
 }
 
@@ -52,7 +52,7 @@ impl ParameterId {
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 pub struct TrainerId {
-    /// The group's place among the job file's trainer groups.
+    /// The group's index among the job file's trainer groups.
     pub group: u32,
     pub instance: u32,
 }
@@ -67,7 +67,7 @@ impl fmt::Display for TrainerId {
     }
 }
 
-/// One life of a trainer.
+/// One incarnation of a trainer.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]

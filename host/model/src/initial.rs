@@ -1,4 +1,4 @@
-//! The values of a row that is not stored.
+//! The initial values of a row that is not stored yet.
 
 use std::f32::consts::TAU;
 
@@ -9,11 +9,11 @@ use crate::{Init, Kind, Parameter, Precision, mix};
 /// All that decides a table's initial values. An export records it for each table.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Initial {
-    /// How they are distributed.
+    /// The distribution of the values.
     pub init: Init,
     /// A hash of the job's seed and the table's name.
     pub key: u64,
-    /// They are rounded as stored weights are.
+    /// The table's precision, to which the values are rounded as stored weights are.
     pub dtype: Precision,
 }
 
@@ -32,7 +32,7 @@ impl Initial {
         const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
 
         let mut state = mix(self.key.wrapping_add(mix(id)));
-        // Strictly between 0 and 1, and exact in f32.
+        // A uniform random number, strictly between 0 and 1 and exact in f32.
         let mut unit = || {
             state = state.wrapping_add(GOLDEN_GAMMA);
             ((mix(state) >> 41) as f32 + 0.5) / (1 << 23) as f32

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// The least severe kind of line that is wanted. `Error` is the lowest, and `Trace` the highest.
+/// The least severe kind of line that is logged. `Error` sorts lowest, and `Trace` highest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
@@ -43,9 +43,9 @@ impl fmt::Display for Level {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Levels {
-    /// For any logger that has none of its own.
+    /// The level of any logger that has none of its own.
     pub default: Level,
-    /// By the program's own names for its loggers.
+    /// The levels of single loggers, by the program's own names for them.
     pub loggers: BTreeMap<String, Level>,
 }
 

@@ -1,4 +1,4 @@
-//! The words that every other crate shares: containers, parameters, pushes and the shard map.
+//! The types that the other crates share: containers, parameters, pushes and the shard map.
 //!
 //! Everything here is plain data and arithmetic. Where a row or a slice lives is decided by
 //! [`Sharding`], and checkpoints rely on those functions never changing.
@@ -81,7 +81,7 @@ pub use text::{printable, printable_json};
 pub use tuning::{Tuning, Tunings};
 pub use versions::{OptimizerPlan, OptimizerVersions, Version};
 
-// Values cross the wire, the sandbox and checkpoint files as the bytes that they are in memory.
+// Values cross the wire, the sandbox and checkpoint files in their in-memory byte order.
 #[cfg(target_endian = "big")]
 compile_error!("Sateen runs on little-endian machines only");
 

@@ -1,27 +1,27 @@
-//! Which checkpoints a run may call its own.
+//! A checkpoint's ancestry, which decides the checkpoints that a run may remove or go back to.
 
 use serde::{Deserialize, Serialize};
 
-/// A lineage forgets the runs before these, whose checkpoints are then never removed.
+/// The most runs in a lineage. Older ones are forgotten, so their checkpoints are never removed.
 const MAX_RUNS: usize = 1024;
 
 /// The history that has led to a checkpoint: each run, oldest first, up to the save from which the
 /// next one went on. It is part of the checkpoint format.
 ///
-/// It is empty for a checkpoint that does not say which run saved it. Nothing continues such a one.
+/// It is empty for a checkpoint that does not say which run saved it, and no run continues that.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Lineage(Vec<Save>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Save {
-    /// Random.
+    /// The run's random id.
     run: u64,
     /// Counts that run's saves, from 1.
     number: u64,
 }
 
 impl Lineage {
-    /// That of a new run, which goes on from here and has not saved yet.
+    /// The lineage of a new run, which resumes from this one and has not saved yet.
     #[must_use]
     pub fn continued_by(&self, run: u64) -> Self {
         let earlier = &self.0[self.0.len().saturating_sub(MAX_RUNS - 1)..];
@@ -33,7 +33,7 @@ impl Lineage {
         self.0.last().map(|last| last.run)
     }
 
-    /// That of the last run's save with this number.
+    /// The lineage of the last run's save with this number.
     #[must_use]
     pub fn at(&self, number: u64) -> Self {
         let mut saves = self.0.clone();
@@ -41,8 +41,8 @@ impl Lineage {
         Self(saves)
     }
 
-    /// Whether `other` is this save, or one on the way to it. What a run saved after the checkpoint
-    /// that was resumed is not.
+    /// Whether `other` is this save or one of its ancestors. A save that an earlier run made after
+    /// the resumed checkpoint is no ancestor.
     pub fn continues(&self, other: &Self) -> bool {
         let has =
             |save: &Save| self.0.iter().any(|it| it.run == save.run && it.number >= save.number);

@@ -9,9 +9,9 @@ use crate::{Epoch, ServerId, ShardId, Sharding};
 /// The servers of one shard.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holders {
-    /// The owner, which serves it, and then its backups. Each has all that was acknowledged.
+    /// The owner, which serves the shard, and then its backups. Each has every acknowledged change.
     pub copies: Vec<ServerId>,
-    /// Of the map in which the owner became that.
+    /// The epoch of the map in which the owner took over.
     pub term: Epoch,
     pub learner: Option<Learner>,
 }
@@ -20,7 +20,7 @@ pub struct Holders {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Learner {
     pub server: ServerId,
-    /// Of the map in which it began, which tells one attempt from the next.
+    /// The epoch of the map in which the copying began, which tells one attempt from the next.
     pub since: Epoch,
 }
 
@@ -29,7 +29,7 @@ impl Holders {
         self.copies[0]
     }
 
-    /// The copies, and then any learner.
+    /// The owner, the backups, and then any learner.
     pub fn all(&self) -> impl Iterator<Item = ServerId> {
         self.copies.iter().copied().chain(self.learner.map(|learner| learner.server))
     }
@@ -37,8 +37,8 @@ impl Holders {
 
 /// The holders of every shard, and their addresses.
 ///
-/// A master stores a map before it shows it. So an epoch names one map, and whoever has a later
-/// one may pass it on.
+/// A master stores a map before it publishes it. So an epoch names one map, and any process that
+/// has a later map may pass it on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Unchecked")]
 pub struct ShardMap {
@@ -65,9 +65,9 @@ impl TryFrom<Unchecked> for ShardMap {
 }
 
 impl ShardMap {
-    /// `holders` are by shard, and end with the roster's. Addresses of other servers are left out.
+    /// `holders` are indexed by shard, and end with the roster's. Unused addresses are left out.
     ///
-    /// `None` unless each has an owner, and distinct holders that have addresses.
+    /// `None` unless every shard has an owner, and distinct holders that all have addresses.
     pub fn new(
         epoch: Epoch,
         holders: Vec<Holders>,
@@ -95,7 +95,7 @@ impl ShardMap {
         self.sharding
     }
 
-    /// By shard, and last the roster's.
+    /// The holders of each shard, indexed by shard, and last those of the roster.
     pub fn holders(&self) -> &[Holders] {
         &self.holders
     }
@@ -115,7 +115,7 @@ impl ShardMap {
         owned
     }
 
-    /// Of exactly the servers that hold something.
+    /// The addresses of exactly the servers that hold a shard or the roster.
     pub fn addresses(&self) -> &BTreeMap<ServerId, String> {
         &self.addresses
     }

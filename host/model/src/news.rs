@@ -6,18 +6,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Levels, Message};
 
-/// What a listener has seen. It gets [`News`] once that is out of date.
+/// What a listener has seen so far. The master answers with [`News`] once this is out of date.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Seen {
-    /// Random. Of a container's listeners, only one gets each message.
+    /// The listener's random id. Of a container's listeners, only one gets each message.
     pub listener: u64,
-    /// The number of its last message.
+    /// The number of the last message that the listener has received.
     pub message: u64,
-    /// `None` asks for them at once.
+    /// The last conditions that it has received. `None` asks for the current ones at once.
     pub conditions: Option<Conditions>,
 }
 
-/// What can change around a container while it runs.
+/// The parts of a container's environment that can change while it runs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Conditions {
     pub instances: u32,
@@ -30,6 +30,6 @@ pub struct Conditions {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct News {
     pub conditions: Conditions,
-    /// The next one, with its number.
+    /// The listener's next message, with its number.
     pub message: Option<(u64, Message)>,
 }

@@ -1,19 +1,19 @@
-//! Texts that trainers keep with a model.
+//! Notes: named texts that trainers keep with a model.
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::Refusal;
 
-/// Of all notes of a job, with their names. They travel in one message.
+/// The size limit of all of a job's notes with their names, since they travel in one message.
 const MAX_BYTES: usize = 4 << 20;
 
-/// Replaces a note, unless it has changed since its writer read it.
+/// A compare-and-swap of a note: it is replaced unless it has changed since its writer read it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NoteChange {
     pub name: String,
     pub text: String,
-    /// The hash of the text that was read, since both texts might not fit one message.
+    /// The hash of the text that was read, since the old and new texts might not fit one message.
     seen: Option<u128>,
 }
 

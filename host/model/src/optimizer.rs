@@ -20,12 +20,12 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// Whether one optimizer can go on from the values that another has left in `other`.
+    /// Whether this slot can carry over the values that another optimizer has left in `other`.
     pub fn is_like(&self, other: &Self) -> bool {
         self.name == other.name && self.shape == other.shape
     }
 
-    /// This slot's values for a row of `width` weights.
+    /// The number of this slot's values for a row of `width` weights.
     pub fn width(&self, width: usize) -> usize {
         match self.shape {
             SlotShape::Element => width,
@@ -34,10 +34,10 @@ impl Slot {
     }
 }
 
-/// Names a slot's values for as long as swaps carry them over: where it began, and its place there.
+/// A slot's identity across swaps: the version that introduced it, and its index in that version.
 pub type SlotId = (VersionId, usize);
 
-/// What one version of an optimizer stores.
+/// The slots that one version of an optimizer stores.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     pub version: VersionId,
@@ -48,7 +48,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// It goes on from the slots of `after` that are like its own.
+    /// The layout of `version`, which carries over each slot of `after` that is like its own.
     pub fn new(version: VersionId, slots: Vec<Slot>, after: Option<&Self>) -> Self {
         let carried = |slot: &Slot| {
             let after = after?;
@@ -72,26 +72,26 @@ pub struct Batch<'a> {
     pub step: u64,
     /// The parameter's update count, this update included.
     pub updates: u64,
-    /// Values that stand in for the optimizer's own in this batch.
+    /// Values that override the optimizer's configured parameters for this batch.
     pub tuning: Option<&'a Tuning>,
 }
 
 /// One thread's instance of one version of an optimizer.
 pub trait Optimizer: Send {
-    /// The error tells what the optimizer did wrong.
+    /// Computes the batch's new weights and slots. An error says what the optimizer did wrong.
     fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String>;
 
-    /// Returns its own values, or else why it cannot run with `tuning`.
+    /// Returns the optimizer's configured values, or else why it cannot run with `tuning`.
     fn settings(&mut self, _tuning: &Tuning) -> Result<Settings, String> {
         Ok(Settings::new())
     }
 }
 
-/// What an optimizer has made of a batch.
+/// An optimizer's result for a batch.
 #[derive(Debug)]
 pub struct Updated<'a> {
-    /// They are finite, have the lengths of the batch's columns, and may be swapped for others.
+    /// The new weights and slots: finite, and as long as the batch's. The caller may swap them out.
     pub columns: &'a mut [Vec<f32>],
-    /// The rows that are as they were, because their values were too large to compute with.
+    /// The number of rows left unchanged, because their values were too large to compute with.
     pub left_out: usize,
 }

@@ -11,11 +11,11 @@ use crate::{Content, Element, ParameterId, Refusal, Storage, mix};
 /// too small to be worth a message, unless the whole tensor is.
 pub const SLICE_VALUES: usize = 8192;
 
-/// Tables and dense tensors in one job. It keeps a checkpoint's description within one message.
+/// The most tables and dense tensors in a job, so that a checkpoint's description fits a message.
 pub const MAX_PARAMETERS: usize = 4096;
 
 const MAX_NAME_BYTES: usize = 256;
-/// A row must fit one part of a push.
+/// The widest row, since a row must fit one part of a push.
 const MAX_DIM: u32 = 65_536;
 const MAX_DENSE_VALUES: u64 = 1 << 32;
 const MAX_RANK: usize = 16;
@@ -55,7 +55,7 @@ pub struct Parameter {
     kind: Kind,
     storage: Storage,
     content: Content,
-    /// It is higher for a parameter that takes the name of one that was dropped.
+    /// Rises when a new parameter takes the name of one that was dropped.
     generation: u64,
     #[serde(skip)]
     id: ParameterId,
@@ -83,7 +83,7 @@ impl TryFrom<Unchecked> for Parameter {
     }
 }
 
-/// How a message names a parameter, apart from any that had its name before or has it later.
+/// How a message names a parameter, and tells it from earlier or later ones of the same name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ParameterRef {
     pub id: ParameterId,
@@ -103,7 +103,7 @@ impl Parameter {
 
     pub fn new(name: &str, optimizer: &str, kind: Kind) -> Result<Self, Refusal> {
         Self::check_name(name)?;
-        // A message that is too large ends its connection, and would be sent again until the time-out.
+        // An oversized message ends its connection, and would be resent until the time-out.
         if optimizer.len() > MAX_NAME_BYTES {
             return Err(Refusal::Invalid(format!(
                 "parameter `{name}`: an optimizer's name takes at most {MAX_NAME_BYTES} bytes"
@@ -158,7 +158,7 @@ impl Parameter {
             .holding(self.content)
     }
 
-    /// A table's width alone, or a dense tensor's sides. The flag is true for a table.
+    /// Whether this is a table, and then a table's row width or a dense tensor's dimensions.
     pub fn shape(&self) -> (bool, Vec<u64>) {
         match &self.kind {
             Kind::Table { dim, .. } => (true, vec![u64::from(*dim)]),
@@ -174,12 +174,12 @@ impl Parameter {
         self.content
     }
 
-    /// Whether it has an optimizer, and only finite values.
+    /// Whether the parameter has an optimizer, and only finite values.
     pub fn is_trained(&self) -> bool {
         self.content == Content::Weights
     }
 
-    /// Whether users see it, in an export or a list of parameters.
+    /// Whether users see the parameter, in an export or a list of parameters.
     pub fn is_of_model(&self) -> bool {
         self.content != Content::TrainerStates
     }
@@ -200,7 +200,7 @@ impl Parameter {
         ParameterRef { id: self.id(), generation: self.generation }
     }
 
-    /// All that its creators must agree on, in words.
+    /// Describes in words all that the trainers which create this parameter must agree on.
     pub fn describe(&self) -> String {
         match (self.content, &self.kind) {
             (Content::Buffer(element), Kind::Dense { shape }) => {
@@ -210,7 +210,7 @@ impl Parameter {
         }
     }
 
-    /// The hidden table in which this one counts the sightings of ids that it has not admitted.
+    /// The hidden table in which this table counts the sightings of ids that it has not admitted.
     pub fn candidates(&self) -> Option<Self> {
         let Storage { max_candidates, evict_after, .. } = self.storage;
         let storage = Storage { max_rows: Some(max_candidates), evict_after, ..Storage::default() };
@@ -242,7 +242,7 @@ impl Parameter {
         matches!(self.kind, Kind::Table { .. })
     }
 
-    /// Values in a row. Each value of a dense tensor is a row of its own.
+    /// The number of values in a row. Each value of a dense tensor is a row of its own.
     pub fn width(&self) -> usize {
         match self.kind {
             Kind::Table { dim, .. } => dim as usize,
@@ -250,7 +250,7 @@ impl Parameter {
         }
     }
 
-    /// All values of a dense tensor; 0 for a table.
+    /// The number of `f32` values in a dense tensor; 0 for a table.
     pub fn dense_len(&self) -> usize {
         match &self.kind {
             Kind::Table { .. } => 0,
@@ -261,7 +261,7 @@ impl Parameter {
         }
     }
 
-    /// The slices of a dense tensor; 0 for a table.
+    /// The number of slices in a dense tensor; 0 for a table.
     pub fn slices(&self) -> u64 {
         if self.is_table() { 0 } else { (self.dense_len() / SLICE_VALUES).max(1) as u64 }
     }
@@ -272,7 +272,7 @@ impl Parameter {
         start..if key + 1 == self.slices() { self.dense_len() } else { start + SLICE_VALUES }
     }
 
-    /// The values that `keys` stand for.
+    /// The number of values that `keys` have in all.
     pub fn values_of(&self, keys: &[u64]) -> usize {
         match self.kind {
             Kind::Table { dim, .. } => keys.len() * dim as usize,
@@ -280,7 +280,7 @@ impl Parameter {
         }
     }
 
-    /// Those of a row, or of the last slice.
+    /// The number of values in a row, or in the last slice, which is the longest.
     pub fn most_values_of_a_key(&self) -> usize {
         self.values_of(&[self.slices().saturating_sub(1)])
     }

@@ -1,4 +1,4 @@
-//! Ranges of records that are handed out on demand.
+//! Pieces: ranges of data records that are handed out to trainers on demand.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -9,18 +9,18 @@ use crate::Refusal;
 
 const MAX_NAME_BYTES: usize = 256;
 
-/// Some passes over `size` records. Pieces are numbered from 0, through all epochs.
+/// `epochs` passes over `size` records. Pieces are numbered from 0, through all epochs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pieces {
     pub name: String,
     pub size: u64,
-    /// The records in each piece but an epoch's last.
+    /// The number of records in each piece but an epoch's last.
     pub piece: u64,
     pub epochs: u64,
 }
 
 impl Pieces {
-    /// Those of all epochs.
+    /// The number of pieces in all epochs.
     pub fn count(&self) -> Result<u64, Refusal> {
         let invalid = |why: &str| Refusal::Invalid(format!("pieces `{}`: {why}", self.name));
         if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) {
@@ -48,8 +48,8 @@ impl Pieces {
 pub struct Cursor {
     pub size: u64,
     pub piece: u64,
-    /// The first that was never handed out.
+    /// The first piece that was never handed out.
     pub next: u64,
-    /// Earlier ones, to hand out again.
+    /// Earlier pieces that must be handed out again.
     pub again: BTreeSet<u64>,
 }

@@ -19,7 +19,7 @@ pub struct Candidate {
     pub node: Arc<Node>,
     pub used: Resources,
     pub occupants: Arc<Vec<ContainerId>>,
-    /// The containers that this policy has on the node, and in its rack.
+    /// The numbers of containers that this policy has on the node, and in the node's rack.
     pub node_peers: u32,
     pub rack_peers: u32,
 }
@@ -32,7 +32,7 @@ pub struct Ranking {
 }
 
 impl Ranking {
-    /// Where in `verdicts` the highest score is. Of equal ones the first wins.
+    /// The index in `verdicts` of the highest score. Of equal scores the first wins.
     pub fn best(&self) -> Option<usize> {
         let verdicts = self.verdicts.iter().enumerate();
         let scores = verdicts.filter_map(|(at, verdict)| Some((at, *verdict.as_ref().ok()?)));

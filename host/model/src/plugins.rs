@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Setting;
 
-/// The optimizer and the placement policy that are used where none is named.
+/// The name of the optimizer, and of the placement policy, that is used where none is named.
 pub const DEFAULT: &str = "default";
 
 /// The kinds of plugin.
@@ -22,7 +22,7 @@ pub enum Role {
 impl Role {
     pub const ALL: [Self; 3] = [Self::Optimizer, Self::Placement, Self::Handler];
 
-    /// Also that of its WIT package.
+    /// The role's name, which is also the name of its WIT package.
     pub fn name(self) -> &'static str {
         match self {
             Self::Optimizer => "optimizer",
@@ -31,7 +31,7 @@ impl Role {
         }
     }
 
-    /// As a sentence calls one.
+    /// The role with its article, for use in a message.
     pub fn described(self) -> &'static str {
         match self {
             Self::Optimizer => "an optimizer",
@@ -40,7 +40,7 @@ impl Role {
         }
     }
 
-    /// Where a job file has the use `name`.
+    /// The job file's key for the plugin use `name`, such as `optimizers.default`.
     pub fn key(self, name: &str) -> String {
         format!("{self}s.{name}")
     }
@@ -52,7 +52,7 @@ impl fmt::Display for Role {
     }
 }
 
-/// Each kind's, by the names that the job file gives their uses.
+/// A job's plugins of each kind, by the names that the job file gives their uses.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plugins {
     pub optimizers: BTreeMap<String, ActivePlugin>,
@@ -83,8 +83,8 @@ impl Plugins {
         Role::ALL.into_iter().flat_map(of)
     }
 
-    /// The uses that a swap of `name` can mean, which is a use's name or its key. A job always has
-    /// a placement called `default`, so that name alone means it only if nothing else has it.
+    /// The plugin uses that `name`, a use's name or its key, can mean in a swap. A job always has a
+    /// placement called `default`, so that name means the placement only if no other has it.
     pub fn called(&self, name: &str) -> Vec<(Role, String)> {
         let named = self.iter().filter(|(role, own, _)| *own == name || role.key(own) == name);
         let mut named = Vec::from_iter(named.map(|(role, own, _)| (role, own.to_owned())));
@@ -98,13 +98,13 @@ impl Plugins {
 /// A plugin that was found and checked.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ActivePlugin {
-    /// As the job file or the swap names it.
+    /// The plugin's name or path, as the job file or the swap gives it.
     pub plugin: String,
     /// `sha256:` and the digest of the component.
     pub digest: String,
-    /// All of them, defaults included.
+    /// The values of all its parameters, defaults included.
     pub params: BTreeMap<String, Setting>,
-    /// It came by a swap, in this run or in one that this run resumes.
+    /// Whether the plugin came by a swap, in this run or in one that this run resumes.
     pub swapped: bool,
 }
 

@@ -1,4 +1,4 @@
-//! The 16-bit forms in which rows can be stored or sent.
+//! The floating-point formats in which rows can be stored or sent.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -15,7 +15,7 @@ const SIGN: u32 = 1 << 31;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
-    /// All of them.
+    /// Full single precision.
     #[default]
     Float32,
     /// 11 significant bits, up to 65,504.
@@ -39,7 +39,7 @@ impl Precision {
         }
     }
 
-    /// Rounds finite `values` to the nearest finite ones. `to` is aligned, and has their size.
+    /// Rounds finite `values` to the nearest finite ones. `to` is aligned and fits them exactly.
     #[inline]
     pub fn encode_into(self, values: &[f32], to: &mut [u8]) {
         let infinity = match self {
@@ -58,7 +58,7 @@ impl Precision {
         }
     }
 
-    /// `bytes` are aligned, and have the size of `to`'s values.
+    /// Widens `bytes` to `f32`. They must be aligned, and hold as many values as `to`.
     #[inline]
     pub fn decode_into(self, bytes: &[u8], to: &mut [f32]) {
         match self {
@@ -68,7 +68,7 @@ impl Precision {
         }
     }
 
-    /// As [`Self::encode_into`]. The result is in pairs of bytes, which keeps it aligned.
+    /// As [`Self::encode_into`]. The result is a slice of `u16`, which keeps it aligned.
     pub fn encode(self, values: &[f32]) -> Cow<'_, [u16]> {
         if self == Self::Float32 || values.is_empty() {
             return bytemuck::cast_slice(values).into();
@@ -91,7 +91,7 @@ impl Precision {
         }
     }
 
-    /// To the nearest.
+    /// Rounds each value to the nearest one that this precision can hold.
     pub fn round(self, values: &mut [f32]) {
         if self != Self::Float32 && !values.is_empty() {
             let halves = self.encode(values).into_owned();
@@ -99,8 +99,8 @@ impl Precision {
         }
     }
 
-    /// Rounds each value of each row up or down, the more likely the nearer, so that small updates
-    /// add up as they would in `f32`. A row's `noise` decides, and is part of the checkpoint format.
+    /// Stochastic rounding: the nearer neighbour is the likelier, so small updates add up as they
+    /// would in `f32`. A row's `noise` seeds the choice, which is part of the checkpoint format.
     pub fn round_randomly(self, rows: &mut [f32], width: usize, noise: &[u64]) {
         match self {
             Self::Float32 => {}
@@ -129,7 +129,7 @@ fn round_randomly(
             let random = (noise as u32).wrapping_add((place as u32).wrapping_mul(0x9e37_79b9));
             let random = (random ^ (random >> 16) ^ (noise >> 32) as u32).wrapping_mul(0x21f0_aaad);
             let random = (random ^ (random >> 15)).wrapping_mul(0x735a_2d97) >> 16;
-            // Below the least normal number, values are as far apart as just above it.
+            // Subnormal numbers are as far apart as those just above the least normal number.
             let lift = if value.abs() < least_normal { least_normal } else { 0.0 };
             let lifted = (value.abs().min(largest) + lift).to_bits();
             let rounded = f32::from_bits((lifted + (random & dropped)) & !dropped) - lift;

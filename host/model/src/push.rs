@@ -1,4 +1,4 @@
-//! How a pull or a push is cut up and named.
+//! How a pull or a push is split into parts, and how a push is identified.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,10 +7,10 @@ use crate::{ShardId, Trainer};
 /// The most values in a [`Part`] (256 KiB), so that large transfers overlap with arithmetic.
 pub const MAX_PART_VALUES: usize = 65_536;
 
-/// Pushes that a trainer may have unacknowledged. It bounds each shard's record of them.
+/// The most unacknowledged pushes of one trainer. It bounds each shard's dedup record.
 pub const MAX_PUSHES_IN_FLIGHT: usize = 256;
 
-/// Names a push, however often it is sent.
+/// Identifies a push, however often it is resent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PushId {
     pub trainer: Trainer,
@@ -28,7 +28,7 @@ pub struct Stamp {
     pub step: u64,
 }
 
-/// Distinct keys of one parameter on one shard: what is sent, retried and recorded as a whole.
+/// Distinct keys of one parameter on one shard: the unit of sending, retrying and dedup.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Part {
     pub shard: ShardId,

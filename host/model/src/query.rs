@@ -4,12 +4,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ParameterRef, ShardId, Slot, Tuning};
 
-/// Each changes nothing. `step` is that of a sync trainer, as in a pull.
+/// A read-only request. `step` is a sync trainer's step, as in a pull.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Query {
-    /// The answer is [`Answer::Count`], with the rows or slices that these shards store.
+    /// The answer is [`Answer::Count`], the number of rows or slices that these shards store.
     Count(ParameterRef, Vec<ShardId>),
-    /// The answer is [`Answer::Keys`], with those of the keys that are stored.
+    /// The answer is [`Answer::Keys`], with those of `keys` that are stored.
     Stored { parameter: ParameterRef, step: u64, keys: Vec<(ShardId, Vec<u64>)> },
     /// The answer is a [`Page`]. A shard's first page is `from` 0.
     Scan { parameter: ParameterRef, step: u64, shard: ShardId, from: u64, columns: Columns },
@@ -31,20 +31,20 @@ pub enum Answer {
     Keys(Vec<u64>),
     Page(Page),
     Optimizer {
-        /// The plugin's own values as JSON, since a [`crate::Setting`] needs a format that tells
-        /// its type.
+        /// The plugin's configured values as JSON, since a [`crate::Setting`] needs a
+        /// self-describing format.
         settings: String,
         slots: Vec<Slot>,
-        /// The number of the last switch that the server has made, of any optimizer.
+        /// The number of the last version switch that the server has made, of any optimizer.
         switch: u64,
     },
 }
 
-/// Some keys of one shard. Their order depends on the keys alone, so any copy can give the next page.
+/// One page of a shard's keys. Their order depends only on the keys, so any copy can give the next.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Page {
     pub keys: Vec<u64>,
-    /// The weights, or each of `slots`.
+    /// One column with the weights, or a column for each of `slots`.
     pub columns: Vec<Vec<f32>>,
     pub slots: Vec<Slot>,
     /// The shard's update count.

@@ -27,7 +27,7 @@ impl Records {
             .map_err(|error| serde::de::Error::custom(format!("record `{name}`: {error}")))
     }
 
-    /// Those whose names begin with `prefix`, by the rest of their names.
+    /// The records whose names begin with `prefix`, keyed by the rest of their names.
     pub fn all<K: std::str::FromStr + Ord, T: DeserializeOwned>(
         &self,
         prefix: &str,
@@ -37,7 +37,7 @@ impl Records {
         named.map(|(key, name)| Ok((key, self.get(name)?))).collect()
     }
 
-    /// What turns `old` into these. A record that is gone has no value.
+    /// The changes that turn `old` into these records. A removed record has no value.
     pub fn since<'a>(&'a self, old: &'a Self) -> BTreeMap<&'a String, Option<&'a RawValue>> {
         let gone = old.0.keys().filter(|name| !self.0.contains_key(*name));
         let all = self.0.iter().map(|(name, value)| (name, Some(&**value)));
@@ -46,7 +46,7 @@ impl Records {
         gone.map(|name| (name, None)).chain(new).collect()
     }
 
-    /// Makes a change that [`Self::since`] has described.
+    /// Applies the JSON of a result of [`Self::since`].
     pub fn change(&mut self, json: &[u8]) -> Result<()> {
         let change: BTreeMap<String, Option<Box<RawValue>>> = serde_json::from_slice(json)?;
         for (name, value) in change {

@@ -16,7 +16,7 @@ pub enum Refusal {
     /// The server lacks the memory.
     #[error("{0}")]
     Full(String),
-    /// The request was right, but could not be carried out.
+    /// The request was valid, but could not be carried out.
     #[error("{0}")]
     Failed(String),
 }

@@ -1,4 +1,4 @@
-//! What a server tells its peers and its master about itself.
+//! What a server sends to its peers to replicate logs, and what it reports to its master.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,11 +15,11 @@ pub struct Append {
     /// Where `bytes` begin in the log, and where the sender's log ends.
     pub at: u64,
     pub end: u64,
-    /// Every other holder has the log up to here.
+    /// The watermark up to which every other holder has the log.
     pub shared: u64,
-    /// For a learner: the epoch of its attempt, and where its log begins.
+    /// For a learner: the epoch of its copy attempt, and the offset at which its log begins.
     pub start: Option<(Epoch, u64)>,
-    /// They travel beside the rest.
+    /// The log's bytes, which are sent beside the serialized fields.
     #[serde(skip)]
     pub bytes: Vec<u8>,
 }
@@ -27,7 +27,7 @@ pub struct Append {
 /// How much of a log a holder has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Extent {
-    /// The end of its last whole entry.
+    /// The end of the holder's last complete entry.
     pub whole: u64,
     pub received: u64,
 }
@@ -35,38 +35,38 @@ pub struct Extent {
 /// The answer to a message of [`Append`]s.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Appended {
-    /// One for each append, which is `None` if that was stale.
+    /// The receiver's extent for each append, or `None` if that append was stale.
     pub extents: Vec<Option<Extent>>,
     /// The bytes by which shards can still grow on the server that answers.
     pub room: u64,
 }
 
-/// What a server has found out about the memory where it runs.
+/// What a server has found out about the memory of its machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Host {
-    /// Servers that have the same one run on one kernel, whatever their nodes are called.
+    /// The machine's id. Servers with the same id share a kernel, whatever their nodes are called.
     pub machine: String,
     pub machine_bytes: u64,
-    /// The highest limit that this server could have, were it alone there.
+    /// The highest memory limit that this server could have, if it were alone on the machine.
     pub most_bytes: u64,
 }
 
-/// What the master acts on, and so hears of at once.
+/// The part of a server's report that the master acts on, and so is told of at once.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ServerState {
-    /// Of its shard map.
+    /// The epoch of the server's shard map.
     pub epoch: Epoch,
-    /// Its shards whose learner has caught up, each with the epoch of that attempt.
+    /// The server's shards whose learner has caught up, each with the epoch of that copy attempt.
     pub taught: Vec<(ShardId, Epoch)>,
-    /// Of the plan of optimizers that it follows, and what came of that plan's candidate: the
-    /// slots of the version before it, and its own layout.
+    /// The revision of the optimizer plan that the server follows, and the result of loading that
+    /// plan's candidate: the slots of the version before it, and the candidate's layout.
     pub revision: u64,
     pub candidate: Option<Result<(Vec<Slot>, Layout), String>>,
-    /// Of the versions from which another has taken over here.
+    /// The fault of each optimizer version from which this server has fallen back.
     pub faults: BTreeMap<VersionId, String>,
-    /// The last request that it has told of refusing for lack of memory, with a rising number.
+    /// The last reported refusal for lack of memory: a rising number, and the reason.
     pub full: Option<(u64, String)>,
-    /// The same for an update that it has left out, because the result overflowed.
+    /// The same for the last update that was left out because its result overflowed.
     pub overflow: Option<(u64, String)>,
     pub failure: Option<Failure>,
 }
@@ -75,23 +75,23 @@ pub struct ServerState {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub reason: String,
-    /// In sync mode, the step that it could not apply.
+    /// In sync mode, the step that the server could not apply.
     pub step: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub server_state: ServerState,
-    /// The job's, if it owns the roster.
+    /// The job's step, if this server owns the roster.
     pub step: Option<u64>,
-    /// The bytes of all that grows with the model, and the most that it takes.
+    /// The bytes of all that grows with the model, and the server's limit on them.
     pub memory_used: u64,
     pub memory_limit: u64,
     pub host: Option<Host>,
-    /// The bytes of each shard that it owns.
+    /// The size in bytes of each shard that the server owns.
     pub sizes: BTreeMap<ShardId, u64>,
-    /// The share of their recent time that its threads spent on shards.
+    /// The share of recent time that the server's threads spent working on shards.
     pub load: f64,
-    /// The calls of each optimizer since the last report, and their time.
+    /// The number of calls of each optimizer since the last report, and their total time.
     pub calls: BTreeMap<String, (u64, Duration)>,
 }

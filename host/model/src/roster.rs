@@ -9,21 +9,21 @@ use crate::{
     Tunings, VersionId,
 };
 
-/// Each can be repeated. Its answer is [`Reply::Step`] with the job's step, unless it names another.
+/// An idempotent request. The answer is [`Reply::Step`] with the job's step, unless stated below.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     /// Ends a trainer's step, and waits until the mode lets it begin the next. The answer is
-    /// [`Reply::Ended`], or [`Reply::Dismissed`] if that was its last.
+    /// [`Reply::Ended`], or [`Reply::Dismissed`] if that was the trainer's last step.
     End(Trainer, Progress),
-    /// Waits until an amendment with this share is applied. In sync mode, it is closed once every
-    /// other trainer has ended the step or amends too, so that none reads a half-changed model.
+    /// Waits until an amendment with this share is applied. In sync mode, the amendment closes once
+    /// every other trainer has ended the step or amends too, so none reads a half-changed model.
     Amend(Box<Amend>),
     /// Waits until no step or amendment is half applied. The answer is a number that changes
     /// whenever the model does.
     Revision,
     /// The answer is the generation that a parameter of this name has, or would get.
     Generation(String),
-    /// The answer is the generation after the one of this name that was dropped in this step, or 0.
+    /// The answer is the next generation if the parameter so named was dropped in this step, or 0.
     JustDropped(String),
     /// The answer is [`Reply::Parameters`].
     Parameters,
@@ -40,15 +40,15 @@ pub enum Request {
     AwaitStep(u64),
     /// The caller trains or fills this parameter, which every shard has by now.
     Open(Parameter),
-    /// Looks a parameter up for a reader. The answer is [`Reply::Found`]. If it `waits`, an unknown
+    /// Looks a parameter up for a reader. The answer is [`Reply::Found`]. With `waits`, an unknown
     /// name is answered only once no trainer is left that could open it.
     Find {
         name: String,
         waits: bool,
     },
-    /// The answer is the step at which the present data began.
+    /// The answer is the step at which training on the present data began.
     FirstStep,
-    /// The answer to each of these two is [`Reply::Note`], with the text that stands afterwards.
+    /// This request and the next are answered by [`Reply::Note`], with the note's resulting text.
     ReadNote(String),
     ChangeNote(NoteChange),
     /// Drops the set of pieces with this name.
@@ -56,17 +56,17 @@ pub enum Request {
 
     /// From the master: the answer is [`Reply::Review`].
     Review,
-    /// From the master: this incarnation supersedes the others, and is a member from the step in
-    /// the answer on.
+    /// From the master: this incarnation supersedes the trainer's earlier ones, and takes part from
+    /// the step in the answer on.
     Admit(Trainer),
-    /// From the master: asks a trainer to leave at the end of its step or piece, and waits for that.
+    /// From the master: asks a trainer to leave after its step or piece, and waits until it has.
     Dismiss(Trainer),
-    /// From the master: its container has ended. Unless it `leaves`, it will be back.
+    /// From the master: the trainer's container has ended. Unless it `leaves`, it will be back.
     Exit {
         trainer: Trainer,
         leaves: bool,
     },
-    /// From the master: the answer is the first step of the new stack. No earlier one is under way.
+    /// From the master: the answer is the new stack's first step, once no earlier step is open.
     Switch(Switch),
 }
 
@@ -81,14 +81,14 @@ pub enum Reply {
     Parameters(Vec<Parameter>),
     /// Whether the caller should send initial values.
     Turn(bool),
-    /// With the step in which the trainer goes on. `None` if there is no more for it.
+    /// A piece, or `None` if there is no more for the trainer, and the step in which it goes on.
     Piece {
         number: Option<u64>,
         step: u64,
     },
-    /// It would have to wait, and the step could close without its pushes meanwhile.
+    /// The trainer would have to wait for a piece, while the step could close without its pushes.
     EndStepFirst,
-    /// It was scaled away, and takes no more steps or pieces. With the steps that it has ended.
+    /// The trainer was scaled away after ending this many steps, and takes no more steps or pieces.
     Dismissed(u64),
     /// The parameter, or else a message that lists the others.
     Found(Result<Box<Parameter>, String>),
@@ -99,24 +99,24 @@ pub enum Reply {
 /// How the trainers of a resumed job fit the checkpoint that it began with.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Review {
-    /// The job's.
+    /// The job's step.
     pub step: u64,
-    /// The steps that each trainer has ended. It is empty in sync mode.
+    /// The number of steps that each trainer has ended. It is empty in sync mode.
     pub trainers: Vec<u64>,
-    /// The amendments that any shard may have.
+    /// The number of amendments that any shard may have, counting one that is under way.
     pub amendments: u64,
-    /// The parameters that the checkpoint lacked, and those of its own that nobody has opened.
+    /// The parameters that the checkpoint lacked, and the checkpoint's that nobody has opened.
     pub new: Vec<String>,
     pub unused: Vec<String>,
-    /// Why no step can count: some of those seem to be one parameter under two names.
+    /// Why steps are refused: a new and an unused parameter seem to be one under two names.
     pub refusal: Option<String>,
-    /// A set of pieces that was asked for, if this run has had no piece and no push. A trainer that
-    /// has changed a note since then keeps its own record of its data, and needs no such check.
+    /// A set of pieces that was asked for, if this run has handed out no piece and had no push.
+    /// `None` if a note has changed since: that trainer tracks its own data and needs no check.
     pub finished_pieces: Option<String>,
 }
 
 impl Reply {
-    /// The one that it names.
+    /// The step that the reply names, or 0.
     pub fn step(&self) -> u64 {
         match self {
             Self::Step(step)
@@ -139,16 +139,16 @@ pub struct Take {
     /// Counts this incarnation's requests for pieces.
     pub turn: u64,
     pub pieces: Pieces,
-    /// The one that it moves on from.
+    /// The piece that the trainer has just finished.
     pub done: Option<u64>,
-    /// It has staged pushes in a step that it has not ended.
+    /// Whether the trainer has staged pushes in a step that it has not ended.
     pub has_pushed: bool,
 }
 
-/// One optimizer goes on with the last of `stack`, and the others can take over.
+/// A change of one optimizer's version: the last of `stack` runs, and the others are fallbacks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Switch {
-    /// A later switch has a higher one.
+    /// The switch's number, which is higher for each later switch.
     pub number: u64,
     pub optimizer: String,
     pub stack: Vec<VersionId>,
@@ -157,21 +157,21 @@ pub struct Switch {
 /// A step that every member has ended, or an amendment before it, for the shards to apply.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Closing {
-    /// From 0.
+    /// The step's number, from 0.
     pub step: u64,
-    /// Those whose pushes count, in order.
+    /// The trainers whose pushes count, in order.
     pub trainers: Vec<Trainer>,
     pub pushed: BTreeSet<ParameterId>,
-    /// The latest, which a server makes first if it has not yet.
+    /// The latest optimizer switch, which a server makes first if it has not yet.
     pub switch: Option<Switch>,
-    /// Each parameter has that of the first trainer that pushed to it.
+    /// For each parameter, the tuning of the first trainer that pushed to it.
     pub tunings: Tunings,
-    /// If there is one, it alone is applied, and the step stays open.
+    /// If there is an amendment, it alone is applied, and the step stays open.
     pub amendment: Option<Amendment>,
 }
 
 impl Closing {
-    /// Tells it from all other closings of a run.
+    /// Tells this closing from all others of a run.
     pub fn key(&self) -> (u64, Option<u64>) {
         (self.step, self.amendment.as_ref().map(|amendment| amendment.number))
     }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// Values by the names of their parameters.
+/// The values of a plugin's parameters, by name.
 pub type Settings = BTreeMap<String, Setting>;
 
 /// The value of a plugin's parameter.
@@ -35,7 +35,7 @@ impl Setting {
         }
     }
 
-    /// Stored formats have no way to hold other numbers.
+    /// Whether all its numbers are finite. The stored formats cannot hold NaN or infinity.
     pub fn is_finite(&self) -> bool {
         match self {
             Self::Number(number) => number.is_finite(),
@@ -44,7 +44,7 @@ impl Setting {
         }
     }
 
-    /// The value of this one's type that `numbers` of a [`crate::Tuning`] stand for, if there is one.
+    /// Converts the `numbers` of a [`crate::Tuning`] to this setting's type, if they fit it.
     pub fn tuned(&self, numbers: &[f64]) -> Option<Self> {
         let tuned = match (self, numbers) {
             (Self::Numbers(_), _) => Self::Numbers(numbers.to_vec()),
@@ -56,7 +56,7 @@ impl Setting {
         tuned.is_finite().then_some(tuned)
     }
 
-    /// This value as the type of `default`, if it has that type.
+    /// Converts this value to the type of `default`, if it fits that type.
     pub fn like(&self, default: &Self) -> Option<Self> {
         match (self, default) {
             (Self::Integer(whole), Self::Number(_)) => Some(Self::Number(*whole as f64)),

@@ -2,7 +2,7 @@
 
 use crate::{Kind, Parameter, ShardId};
 
-/// Each shard costs an optimizer call for every push, and a file in every checkpoint.
+/// The most shards. Each costs an optimizer call for every push, and a file in every checkpoint.
 pub const MAX_SHARDS: u32 = 4096;
 
 /// SplitMix64's finalizer: one-to-one, and every input bit reaches every output bit.
@@ -36,7 +36,7 @@ impl Sharding {
         ShardId(self.0)
     }
 
-    /// Uses the hash's high bits, which leaves the low ones to the index within a shard.
+    /// A row's shard. It uses the hash's high bits, and leaves the low ones to the shard's index.
     #[inline]
     pub fn of_row(self, id: u64) -> ShardId {
         ShardId((((mix(id) >> 32) * u64::from(self.0)) >> 32) as u32)

@@ -1,4 +1,4 @@
-//! How trainers keep pace with each other.
+//! The training modes, and how far a trainer or a job has come.
 
 use std::collections::BTreeMap;
 
@@ -20,16 +20,16 @@ pub enum Mode {
 /// How far a trainer has come.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
-    /// The steps that it has ended, those before a resume included.
+    /// The number of steps that the trainer has ended, those before a resume included.
     pub ended: u64,
-    /// The parameters that it pushed to in the last of them.
+    /// The parameters that the trainer pushed to in the last of those steps.
     pub pushed: Vec<ParameterId>,
-    /// Of those parameters, in sync mode.
+    /// The tunings of those parameters, in sync mode.
     pub tunings: Tunings,
 }
 
 impl Progress {
-    /// Without any push.
+    /// The progress of a trainer that has ended `ended` steps, with no push in the last.
     pub fn at(ended: u64) -> Self {
         Self { ended, ..Self::default() }
     }
@@ -38,22 +38,22 @@ impl Progress {
 /// How far a job has come.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
-    /// The steps that all trainers have ended.
+    /// The number of steps that all trainers have ended.
     pub step: u64,
-    /// The steps that each has ended, in their order. Outside sync mode they differ.
+    /// The number of steps that each trainer has ended, in id order. Outside sync mode they differ.
     pub trainers: Vec<u64>,
-    /// By name. A piece that is not finished is among those to hand out again.
+    /// The cursor of each set of pieces, by name. Unfinished pieces are to be handed out again.
     pub pieces: BTreeMap<String, Cursor>,
-    /// The step at which the present data began: 0, or that of the last warm start.
+    /// The step at which training on the present data began: 0, or that of the last warm start.
     #[serde(default)]
     pub first_step: u64,
-    /// What the trainers have written down about the model and its data, by name.
+    /// The trainers' notes about the model and its data, by name.
     #[serde(default)]
     pub notes: BTreeMap<String, String>,
-    /// The [amendments](crate::Amendment) that the model has had.
+    /// The number of [amendments](crate::Amendment) that the model has had.
     #[serde(default)]
     pub amendments: u64,
-    /// The last time that each name was dropped.
+    /// For each name, the last parameter of that name that was dropped.
     #[serde(default)]
     pub dropped: BTreeMap<String, Dropped>,
 }
@@ -61,15 +61,15 @@ pub struct Position {
 /// A parameter that a trainer has removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dropped {
-    /// The parameter's own.
+    /// The dropped parameter's generation.
     pub generation: u64,
-    /// The job's.
+    /// The job's step at the time of the drop.
     pub step: u64,
 }
 
 impl Position {
-    /// Whether a trainer has ended a step since, if the job is at `step` and its `trainers` at theirs.
-    /// Outside sync mode, the trainers of a resumed job can begin at different steps.
+    /// Whether any trainer has ended a step since this position, given the job's `step` and those
+    /// of its `trainers`. Outside sync mode, a resumed job's trainers can begin at different steps.
     pub fn is_before(&self, step: u64, trainers: &[u64]) -> bool {
         let starts = self.trainers.iter().chain(std::iter::repeat(&self.step));
         step > self.step || trainers.iter().zip(starts).any(|(ended, start)| ended > start)

@@ -6,20 +6,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Precision, ShardId, Sharding};
 
-/// Sightings are counted in an `f32`.
+/// The limit of `admit_after`, since an id's sightings are counted in an `f32`.
 const MAX_ADMIT_AFTER: u32 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Storage {
-    /// Of the weights. Slots are always `f32`.
+    /// The precision of the weights. Slots are always `f32`.
     pub dtype: Precision,
-    /// An id gets its row in the update that is this many with it.
+    /// An id gets its row once it has been in this many updates.
     pub admit_after: u32,
-    /// The most ids without a row that are counted. The least recently seen are forgotten.
+    /// The most ids without a row to count sightings of. The least recently seen are forgotten.
     pub max_candidates: u64,
-    /// A row goes after this many steps without an update.
+    /// A row is evicted after this many steps without an update.
     pub evict_after: Option<u64>,
-    /// Beyond this many rows, the least recently updated go.
+    /// Beyond this many rows, the least recently updated are evicted.
     pub max_rows: Option<u64>,
 }
 
@@ -40,7 +40,7 @@ impl Storage {
         self.evict_after.or(self.max_rows).is_some()
     }
 
-    /// The shares of all shards add up to `max_rows`.
+    /// One shard's share of `max_rows`. The shares of all shards add up to it.
     pub fn max_rows_of(&self, shard: ShardId, sharding: Sharding) -> u64 {
         let shards = sharding.count() as u64;
         let share = |all: u64| all / shards + u64::from(u64::from(shard.0) < all % shards);
@@ -61,7 +61,7 @@ impl Storage {
     }
 }
 
-/// What differs from the default, each after a comma.
+/// Lists the options that differ from the defaults, each after a comma.
 impl fmt::Display for Storage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { dtype, admit_after, max_candidates, evict_after, max_rows } = *self;

@@ -1,46 +1,46 @@
 //! What a coordination store holds, and what can be asked of it.
 //!
-//! It is a tree of small entries, which ZooKeeper calls nodes. In Sateen a node is a machine.
+//! The store is a tree of small entries. ZooKeeper calls them nodes, which in Sateen are machines.
 
 use serde::{Deserialize, Serialize};
 
-/// Of the data and paths of one commit. ZooKeeper takes a request of just under 1 MiB, and each
-/// operation also carries the tree's root and an ACL.
+/// The limit on the data and paths of one commit. ZooKeeper takes a request of just under 1 MiB,
+/// and each operation also carries the tree's root and an ACL.
 pub const MAX_COMMIT_BYTES: usize = 900_000;
 const MAX_OPS: usize = 128;
 const MAX_PATH_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 255;
 
-/// What is known of an entry. Revisions are the store's own, and grow with every commit.
+/// An entry's metadata. Revisions are the store's own, and grow with every commit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stat {
-    /// The revisions of its creation, and of the last changes to its data and to its children.
+    /// The revisions of the entry's creation, and of the last changes to its data and its children.
     pub created: u64,
     pub modified: u64,
     pub children_changed: u64,
-    /// How often its data was set.
+    /// How often the entry's data was set.
     pub version: u32,
-    /// The session with which it ends, if it is ephemeral.
+    /// The session that owns the entry, if it is ephemeral.
     pub session: Option<u64>,
 }
 
-/// What a read is about.
+/// The part of an entry that a read asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Aspect {
     Data,
     Children,
 }
 
-/// An entry, with the aspect that was read. The other is empty.
+/// An entry, with the aspect that was read. The other aspect is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Found {
     pub stat: Stat,
     pub data: Vec<u8>,
-    /// Their names, sorted.
+    /// The children's names, sorted.
     pub children: Vec<String>,
 }
 
-/// Differs after every change to one aspect of an entry, unless that leaves it missing again.
+/// A version of an entry's aspect. Every change alters it, unless the entry ends up missing again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark(pub u64);
 
@@ -56,16 +56,15 @@ impl Mark {
     }
 }
 
-/// How an entry is created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Creation {
-    /// It stays until it is deleted.
+    /// The entry stays until it is deleted.
     Persistent,
-    /// It ends with its creator's session, and can have no children.
+    /// The entry ends with its creator's session, and can have no children.
     Ephemeral,
     /// Persistent, with ten digits added to its name: the number of its parent's earlier children.
     Sequential,
-    /// Both of those.
+    /// Both ephemeral and sequential.
     EphemeralSequential,
 }
 
@@ -79,7 +78,7 @@ impl Creation {
     }
 }
 
-/// One operation of a commit. With a `version`, it fails unless the entry has that one.
+/// One operation of a commit. With a `version`, it fails unless the entry has that version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Op {
     Create { path: String, data: Vec<u8>, how: Creation },
@@ -89,7 +88,7 @@ pub enum Op {
 }
 
 impl Op {
-    /// Its parent must exist.
+    /// Creates an entry, whose parent must exist.
     pub fn create(path: impl Into<String>, data: impl Into<Vec<u8>>, how: Creation) -> Self {
         Self::Create { path: path.into(), data: data.into(), how }
     }
@@ -98,7 +97,7 @@ impl Op {
         Self::Set { path: path.into(), data: data.into(), version }
     }
 
-    /// It must have no children.
+    /// Deletes an entry, which must have no children.
     pub fn delete(path: impl Into<String>, version: Option<u32>) -> Self {
         Self::Delete { path: path.into(), version }
     }
@@ -134,13 +133,13 @@ pub enum Conflict {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum StoreError {
-    /// At the operation in this place. The commit changed nothing.
+    /// The operation at this index conflicts with the tree. The commit changed nothing.
     #[error("operation {0} of a commit has failed: {1}")]
     Conflict(usize, Conflict),
     /// The request is wrong, and changed nothing.
     #[error("{0}")]
     Invalid(String),
-    /// The request was right, but the store will not carry it out.
+    /// The request was valid, but the store will not carry it out.
     #[error("{0}")]
     Failed(String),
     /// There was no answer, so a commit may or may not have happened.
@@ -170,7 +169,7 @@ pub fn check_path(path: &str) -> Result<(), StoreError> {
     )))
 }
 
-/// Refuses what either backend would, whatever the tree holds.
+/// Refuses a commit that the embedded store or ZooKeeper would refuse, whatever the tree holds.
 pub fn check_commit(ops: &[Op]) -> Result<(), StoreError> {
     let invalid = |why: String| Err(StoreError::Invalid(why));
     let mut bytes = 0;

@@ -2,9 +2,9 @@
 
 use crate::Refusal;
 
-/// Names no more alternatives than a person will read.
+/// The most alternatives that a message lists, since a person will not read more.
 const MAX_LISTED: usize = 20;
-/// A comparison takes time and memory with the product of two lengths.
+/// The longest name to compare. Edit distance costs time and memory with the product of lengths.
 const MAX_COMPARED_BYTES: usize = 1024;
 
 /// The end of a message about an unknown name: the nearest right spelling, or else the choices.

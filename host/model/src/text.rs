@@ -1,14 +1,14 @@
-//! Text from a container or a plugin, as it is shown to a person.
+//! Escapes text from a container or a plugin, so that a terminal can show it safely.
 
 use std::borrow::Cow;
 
-/// Whether a terminal would act on it, as on control characters and changes of the direction of writing.
+/// Whether a terminal would act on `letter`: a control character, or a change of text direction.
 fn acts(letter: char) -> bool {
     let turns = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     turns || (letter.is_control() && letter != '\t')
 }
 
-/// The same JSON, with what a terminal would act on escaped. JSON itself asks that only of ASCII's controls.
+/// The same JSON with all that a terminal acts on escaped. JSON itself escapes only ASCII controls.
 pub fn printable_json(json: &str) -> String {
     let mut plain = String::with_capacity(json.len());
     for letter in json.chars() {
@@ -20,7 +20,7 @@ pub fn printable_json(json: &str) -> String {
     plain
 }
 
-/// Spells out what a terminal would act on.
+/// Escapes the characters that a terminal would act on.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(acts) {
         return text.into();

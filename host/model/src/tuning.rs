@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::ParameterId;
 
-/// By the names of the plugin's parameters. A number is a list of one, and a flag is 0 or 1.
+/// Overrides of a plugin's parameters, by name. A number is a list of one, and a flag is 0 or 1.
 pub type Tuning = BTreeMap<String, Vec<f64>>;
 
-/// The tuning of each table or tensor that has one. Most share theirs, so each is kept once.
+/// The tuning of each table or tensor that has one. Most are equal, so each is stored once.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tunings {
     distinct: Vec<Tuning>,

@@ -10,20 +10,20 @@ use crate::{ActivePlugin, Layout, VersionId};
 pub struct Version {
     pub id: VersionId,
     pub plugin: ActivePlugin,
-    /// `None` until servers have loaded it. A later server cannot work it out, because the versions
-    /// whose slots it has carried over may be gone.
+    /// `None` until servers have loaded the version. A later server cannot work the layout out,
+    /// because the versions whose slots were carried over may be gone.
     pub layout: Option<Layout>,
 }
 
-/// One optimizer's versions: the last that has proved itself, at most one more, and the one that
-/// runs. All but the first are on probation.
+/// One optimizer's versions: the last that has passed probation, at most one more fallback, and the
+/// one that runs. All but the first are on probation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OptimizerVersions {
     pub stack: Vec<Version>,
-    /// The number of the switch that made this stack, and the step with which it began.
+    /// The number of the switch that made this stack, and the step at which the stack took effect.
     pub switch: u64,
     pub since: u64,
-    /// Its probation ends on each server where it has not faulted.
+    /// Whether the running version's probation ends, on each server where it has not faulted.
     pub passes: bool,
 }
 
@@ -33,19 +33,19 @@ impl OptimizerVersions {
     }
 }
 
-/// It says all that a server must have, so one that is new or has missed some needs only the last.
+/// All optimizer versions that servers must have. A new or lagging server needs only the last plan.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct OptimizerPlan {
-    /// From 1. It grows with each change.
+    /// The plan's revision, which starts at 1 and grows with each change.
     pub revision: u64,
     #[serde(rename = "lines")]
     pub by_name: BTreeMap<String, OptimizerVersions>,
-    /// To load, try and make the slots of, for the optimizer of this name.
+    /// An optimizer's name, and a new version that servers should load, try and create slots for.
     pub candidate: Option<(String, Version)>,
 }
 
 impl OptimizerPlan {
-    /// The first versions have the lowest ids.
+    /// A job's first plan, whose versions have the lowest ids.
     pub fn first(optimizers: &BTreeMap<String, ActivePlugin>) -> Self {
         let versions = |((name, plugin), id): ((&String, &ActivePlugin), u64)| {
             let first = Version { id: VersionId(id), plugin: plugin.clone(), layout: None };

@@ -5,7 +5,7 @@ use std::{fmt, fs, io};
 
 use sateen_machine::{at_path, write_atomically};
 
-/// In PEM. Both ends of each connection show the one certificate that the job's authority has signed.
+/// TLS files in PEM. Both ends of a connection show the one certificate, signed by the job's CA.
 pub struct Certificates {
     pub authority: String,
     pub certificate: String,
@@ -13,11 +13,11 @@ pub struct Certificates {
 }
 
 impl Certificates {
-    /// The name in the certificate. Addresses change with each pod, and the authority is the job's own.
+    /// The certificate's fixed name. Addresses change with each pod, and the CA is the job's own.
     pub const NAME: &str = "sateen";
     const FILES: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
 
-    /// Each with the name of its file.
+    /// Each file's name and its PEM text.
     pub fn files(&self) -> impl Iterator<Item = (&str, &str)> {
         Self::FILES.into_iter().zip([&*self.authority, &self.certificate, &self.key])
     }

@@ -1,4 +1,4 @@
-//! What a job keeps confidential: the tokens and certificates of its processes, and the user's secrets.
+//! A job's confidential data: its processes' tokens and certificates, and the user's secrets.
 
 mod certificates;
 mod secrets;
@@ -10,7 +10,7 @@ pub use certificates::Certificates;
 pub use secrets::{Hidden, Secrets};
 pub use token::Token;
 
-/// What a job's processes know each other by.
+/// What a job's processes authenticate each other with.
 #[derive(Clone, Debug)]
 pub struct Credentials {
     pub token: Token,

@@ -14,9 +14,9 @@ use sateen_spec::{NAME_RULE, is_name};
 const MAX_SECRET_BYTES: usize = 64 << 10;
 const INSTEAD_OF_SECRET: &[u8] = b"[secret]";
 const MAX_SECRETS: usize = 64;
-/// A shorter line would be found all over a log.
+/// The shortest line of a secret that is redacted. A shorter one would match all over a log.
 const MIN_HIDDEN_BYTES: usize = 4;
-/// Replaced values stay hidden until the list has grown to this.
+/// Replaced secrets stay redacted until the list of hidden texts has grown to this size.
 const MAX_RETIRED_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
@@ -40,12 +40,12 @@ impl Secrets {
         &self.folder
     }
 
-    /// Holds a line for each text to hide. It is replaced whole, before a new value can be read.
+    /// The texts to redact, one a line. The file is replaced whole before a new value can be read.
     pub fn hidden_file(&self) -> &Path {
         &self.hidden
     }
 
-    /// Sorted.
+    /// The secrets' names, sorted.
     pub fn names(&self) -> Vec<String> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
@@ -54,13 +54,13 @@ impl Secrets {
         names
     }
 
-    /// For each, a number that changes with its value and outlives a master.
+    /// For each secret, a number that changes with its value and survives a change of master.
     pub fn versions(&self) -> BTreeMap<String, u64> {
         let version = |name: String| {
             let file = fs::metadata(self.folder.join(&name)).ok()?;
             let written =
                 (file.mtime() as u64).wrapping_mul(1_000_000_000) ^ file.mtime_nsec() as u64;
-            // The clock of files is coarse, but a new value never has its predecessor's inode.
+            // File times are coarse, but a new value never has its predecessor's inode.
             Some((name, mix(written) ^ file.ino()))
         };
         self.names().into_iter().filter_map(version).collect()
@@ -81,7 +81,7 @@ impl Secrets {
         File::open(path).and_then(Self::read_value).map_err(at_path(path))
     }
 
-    /// Why this cannot be added to the secrets called `others`.
+    /// Checks that this secret can be added to the secrets called `others`.
     pub fn check(name: &str, value: &[u8], others: &[String]) -> Result<(), String> {
         if !is_name(name) {
             // The name is not quoted, in case it is a value that was given in its place.
@@ -96,7 +96,7 @@ impl Secrets {
         Ok(())
     }
 
-    /// For a secret that has passed [`Self::check`].
+    /// Stores a secret, which must have passed [`Self::check`].
     pub fn set(&self, name: &str, value: &[u8]) -> io::Result<()> {
         let mut earlier = fs::read(&self.hidden).map_err(at_path(&self.hidden))?;
         earlier.truncate(MAX_RETIRED_BYTES);
@@ -115,16 +115,16 @@ impl Secrets {
         write_atomically(&self.folder.join(name), value)
     }
 
-    /// For one of [`Self::names`].
+    /// Removes a secret, which must be one of [`Self::names`].
     pub fn remove(&self, name: &str) -> io::Result<()> {
         fs::remove_file(self.folder.join(name)).map_err(at_path(&self.folder))
     }
 }
 
-/// Takes secrets out of texts, following [`Secrets::hidden_file`] as it changes.
+/// Redacts secrets from texts, following [`Secrets::hidden_file`] as it changes.
 pub struct Hidden {
     path: PathBuf,
-    /// The file is kept open, so that its loss of a name shows that it was replaced.
+    /// The file and its matcher. The file stays open, so a link count of 0 shows it was replaced.
     read: Option<(File, AhoCorasick)>,
 }
 
@@ -147,8 +147,8 @@ impl Hidden {
         *line = self.take(line, false);
     }
 
-    /// Takes `bytes`, and returns them without secrets. Of a line that `goes_on`, it leaves what may
-    /// be the beginning of a secret or of a letter.
+    /// Drains `bytes`, and returns them redacted. If the line `goes_on`, a tail that may be the
+    /// beginning of a secret or of a UTF-8 character stays in `bytes`.
     pub fn take(&mut self, bytes: &mut Vec<u8>, goes_on: bool) -> Vec<u8> {
         let is_current = |file: &File| file.metadata().is_ok_and(|file| file.nlink() > 0);
         if !self.read.as_ref().is_some_and(|(file, _)| is_current(file)) {

@@ -26,12 +26,12 @@ impl Token {
         Ok(Self(bytes))
     }
 
-    /// Only the file's owner can read it.
+    /// Writes the token to a file that only its owner can read.
     pub fn write(&self, path: &Path) -> io::Result<()> {
         write_atomically(path, self.text().as_bytes())
     }
 
-    /// What its file holds.
+    /// The token in hexadecimal, as its file holds it.
     pub fn text(&self) -> String {
         hex::encode(self.0)
     }

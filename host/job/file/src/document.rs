@@ -3,18 +3,18 @@
 use sateen_text::Problem;
 use toml::de::{DeTable, DeValue};
 
-/// Keys are found by a search through their table.
+/// The most keys in a table, since each lookup is a linear search.
 const MAX_KEYS: usize = 4096;
-/// An unknown key is compared with every known one, letter by letter.
+/// The longest key, since an unknown key is compared with every known one, letter by letter.
 const MAX_KEY_BYTES: usize = 1024;
-/// Of tables and lists, which are read by recursion. A pod's affinity has about 12 levels.
+/// The deepest nesting of tables and lists, which are read recursively. Pod affinity has about 12.
 const MAX_LEVELS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
     pub(crate) place: String,
     pub(crate) value: Value,
-    /// What `--set` was given, where a string was probably meant although it reads as a number.
+    /// The raw text from `--set`, in case a string was meant although it reads as a number.
     pub(crate) typed: Option<String>,
 }
 
@@ -31,7 +31,7 @@ pub(crate) enum Value {
 }
 
 impl Node {
-    /// `file` is only for messages.
+    /// Parses `text`. `file` only names it in messages.
     pub(crate) fn parse(file: &str, text: &str) -> Result<Self, Problem> {
         let line_starts: Vec<usize> = text.match_indices('\n').map(|(at, _)| at + 1).collect();
         let place = |offset: usize| {
@@ -88,7 +88,7 @@ impl Node {
 
     /// Applies `--set KEY=VALUE`. A value that is not TOML counts as a string.
     pub(crate) fn set(&mut self, assignment: &str) -> Result<(), Problem> {
-        /// No key of a job file is deeper, and a tree's depth is what dropping it recurses by.
+        /// No key of a job file is deeper, and dropping a tree recurses as deep as the tree is.
         const MAX_DEPTH: usize = 8;
 
         let place = format!("--set {assignment}");
@@ -150,8 +150,8 @@ fn check_key(key: &str, place: &str) -> Result<(), Problem> {
     Err(Problem { place: place.to_owned(), message })
 }
 
-/// The end of a message about the line at `offset`, if it has what web pages and word processors
-/// put into a text, and what is hard to see.
+/// A hint to end an error message with, if the line at `offset` has an artifact of pasting from a
+/// web page or a word processor, or a character that is hard to see.
 fn pasted(text: &str, offset: usize) -> Option<&'static str> {
     let start = text.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
     let line = text[start..].lines().next()?;

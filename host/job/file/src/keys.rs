@@ -25,14 +25,14 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// The usual choice for the sparse features of click models.
 const DEFAULT_OPTIMIZER: &str = "adagrad";
 const DEFAULT_PLACEMENT: &str = "pack";
-/// The policy of servers that back each other up, where the file names none for them.
+/// The name of the placement for replicated servers, where the file names none for them.
 const APART: &str = "servers";
 const APART_PLACEMENT: &str = "spread";
-/// Of each kind. Each handler and policy may keep a thread busy.
+/// The most plugin uses of each kind. Each handler and policy may keep a thread busy.
 const MAX_PLUGIN_USES: usize = 64;
-/// An update waits for every copy.
+/// The most copies of a shard, since an update waits for every copy.
 const MAX_REPLICAS: u32 = 8;
-/// A healthy server is heard ten times a second.
+/// The shortest failover time-out. A healthy server is heard from ten times a second.
 const LEAST_FAILOVER_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A valid job, which can still point to the line of any key. Its plugins are not checked here.
@@ -222,7 +222,7 @@ fn servers(table: &mut Section<'_>, policies: &[&str], has_default_policy: bool)
 fn secrets(top: &mut Section<'_>, folder: &Path) -> BTreeMap<String, SecretSource> {
     let secrets = top.each("secrets", |all, name| {
         all.check_name(name, name);
-        // Not `table`, whose message would quote a secret that was written in its place.
+        // Check `is_table` first: the error of `table` would quote a secret written in its place.
         let sources =
             all.is_table(name).then(|| all.table(name, |it| (it.text("env"), it.text("file"))));
         match sources.flatten() {
@@ -245,7 +245,7 @@ fn logs(table: &mut Section<'_>) -> Rotation {
     }
 }
 
-/// Each is a file for each shard, in every checkpoint and in its manifest.
+/// The most increments. Each adds a file per shard to every checkpoint and to its manifest.
 const MAX_INCREMENTS: u32 = 100;
 
 fn checkpoints(table: &mut Section<'_>, folder: &Path) -> Checkpoints {

@@ -13,7 +13,7 @@ use crate::document::{Node, Value};
 
 const DURATIONS: RangeInclusive<Duration> = Duration::from_millis(1)..=LONGEST_TIME;
 
-/// A getter returns `None` for a key that is absent or wrong, and records what was wrong.
+/// One table's reader. A getter returns `None` for an absent or wrong key, and records any problem.
 pub(crate) struct Section<'a> {
     /// The dotted path to this table, with a closing dot; empty at the top.
     prefix: String,
@@ -24,7 +24,6 @@ pub(crate) struct Section<'a> {
 }
 
 impl<'a> Section<'a> {
-    /// Reads the whole document with `read`.
     pub(crate) fn read_root<T>(
         root: &'a Node,
         problems: &'a RefCell<Vec<Problem>>,
@@ -65,19 +64,19 @@ impl<'a> Section<'a> {
         self.find(key).is_some()
     }
 
-    /// It counts as reading the key.
+    /// Whether `key` holds a table. This counts as reading the key.
     pub(crate) fn is_table(&mut self, key: &'a str) -> bool {
         self.known.push(key);
         self.find(key).is_some_and(|node| matches!(node.value, Value::Table(_)))
     }
 
-    /// Records a fault at the key that `path` leads to from this table.
+    /// Records a problem at the key that `path` leads to from this table.
     pub(crate) fn refuse_below(&self, path: &[&str], reason: impl AsRef<str>) {
         let place = self.find(path[0]).map_or(self.place, |node| node.place_of(&path[1..]));
         self.report(place, format!("`{}{}` {}", self.prefix, path.join("."), reason.as_ref()));
     }
 
-    /// Records that `key`, present or not, is wrong. `reason` follows its name.
+    /// Records that `key`, present or not, is wrong. The message is its name and then `reason`.
     pub(crate) fn refuse(&self, key: &str, reason: impl AsRef<str>) {
         self.refuse_below(&[key], reason);
     }
@@ -208,7 +207,7 @@ impl<'a> Section<'a> {
         })
     }
 
-    /// For a silence. Less than a second would take a busy machine's hiccup for a failure.
+    /// Reads a time-out for silence. Under a second, a busy machine's stall looks like a failure.
     pub(crate) fn time_out(&mut self, key: &'a str) -> Option<Duration> {
         let times = Duration::from_secs(1)..=LONGEST_TIME;
         self.get(key, r#"a time from "1s" to "365d", such as "30s""#, |node| {
@@ -229,12 +228,12 @@ impl<'a> Section<'a> {
         self.get(key, expected, setting)
     }
 
-    /// A table that Sateen only passes on.
+    /// Reads, as JSON, a table that Sateen only passes on.
     pub(crate) fn json(&mut self, key: &'a str) -> Option<serde_json::Value> {
         self.get(key, "a table without dates", |node| json(node).filter(|it| it.is_object()))
     }
 
-    /// Checks a name that becomes part of paths and commands. `key` is where to point.
+    /// Checks a name that becomes part of paths and commands. A problem is reported at `key`.
     pub(crate) fn check_name(&self, key: &str, name: &str) {
         if !is_name(name) {
             self.refuse(key, format!("needs a name of {NAME_RULE}"));
@@ -290,7 +289,7 @@ fn setting(node: &Node) -> Option<Setting> {
     }
 }
 
-/// A plugin's parameter, as a job file would write it.
+/// Parses the value of a plugin's parameter, written as in a job file.
 pub fn parse_setting(text: &str) -> Option<Setting> {
     let value = DeValue::parse(text).ok()?.into_inner();
     setting(&Node::convert(value, String::new(), &|_| String::new(), 0).ok()?)

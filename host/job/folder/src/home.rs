@@ -1,4 +1,4 @@
-//! The folder of all jobs, and the names of the files in each job's.
+//! The folder that holds all jobs, and the paths of the files in each job's own folder.
 
 use std::fs::File;
 use std::path::{self, Path, PathBuf};
@@ -103,13 +103,13 @@ impl JobDir {
         self.job_file().is_file()
     }
 
-    /// Held while a run is being set up.
+    /// The file that is locked while a run is being set up.
     pub fn lock_file(&self) -> PathBuf {
         self.root.join("lock")
     }
 
     /// Waits for the lock on [`Self::lock_file`], which lasts until the result is dropped. The file
-    /// is opened for writing, since NFS gives an exclusive lock on no other.
+    /// is opened for writing, since NFS requires that for an exclusive lock.
     pub fn lock(&self) -> io::Result<File> {
         let lock = File::create(self.lock_file()).and_then(|file| file.lock().map(|()| file));
         lock.map_err(at_path(&self.lock_file()))
@@ -120,7 +120,7 @@ impl JobDir {
         self.root.join("checkpoints")
     }
 
-    /// Where `job` saves by itself.
+    /// The folder of the automatic checkpoints of `job`.
     pub fn checkpoints_of(&self, job: &Job) -> PathBuf {
         job.checkpoints.dir.clone().unwrap_or_else(|| self.checkpoints())
     }
@@ -146,12 +146,12 @@ impl JobDir {
         self.run().join("master-token")
     }
 
-    /// It exists only in a job that spans machines.
+    /// The folder of TLS certificates, which exists only in a job that spans machines.
     pub fn certificates(&self) -> PathBuf {
         self.run().join("certificates")
     }
 
-    /// Says where in a cluster the job is, until nothing of it is left there.
+    /// The file that says where in a cluster the job is. It stays until nothing is left there.
     pub fn deployment_file(&self) -> PathBuf {
         self.run().join("deployment.json")
     }
@@ -161,7 +161,7 @@ impl JobDir {
         self.run().join("archives")
     }
 
-    /// A journal.
+    /// The journal of the job's events.
     pub fn events(&self) -> PathBuf {
         self.run().join("events")
     }
@@ -177,12 +177,12 @@ impl JobDir {
         self.run().join("renamed")
     }
 
-    /// What is removed when the job ends: secrets and containers' files.
+    /// The folder of what is removed when the job ends: secrets and containers' files.
     pub fn staging(&self) -> PathBuf {
         self.run().join("staging")
     }
 
-    /// Where a container's files are staged, and where its own copy goes.
+    /// The folder where the files of a container's group are staged, and the one for its own copy.
     pub fn container_files(&self, id: &ContainerId) -> (PathBuf, PathBuf) {
         let own = self.staging().join("containers").join(&id.group).join(id.instance.to_string());
         (self.staging().join(Self::GROUP_FILES).join(&id.group), own)
@@ -205,7 +205,7 @@ impl JobDir {
         self.run().join("address")
     }
 
-    /// Holds `sateen`, and comes first on each container's `PATH`.
+    /// The folder that holds the `sateen` binary, and comes first on each container's `PATH`.
     pub fn bin(&self) -> PathBuf {
         self.run().join("bin")
     }
@@ -268,7 +268,7 @@ impl JobDir {
         Secrets::at(&self.staging())
     }
 
-    /// `None` unless the master listens, or did when it was killed.
+    /// The master's address. `None` unless the master listens, or did when it was killed.
     pub fn master_address(&self) -> Option<String> {
         fs::read_to_string(self.address_file()).ok()
     }

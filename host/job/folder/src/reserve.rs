@@ -1,4 +1,4 @@
-//! A little room on the disk of a job's state, which is set aside until that disk is full.
+//! A little disk space that is reserved beside a job's state, and released when the disk is full.
 //!
 //! A master that cannot store its state exits. Without this, nothing could then tell the servers to
 //! save their model elsewhere.
@@ -14,7 +14,7 @@ use sateen_machine::at_path;
 
 use crate::JobDir;
 
-/// Enough for some new masters, with their commits, logs and status.
+/// The reserve's size: enough for a few new masters, with their commits, logs and status.
 const BYTES: u64 = 2 << 20;
 /// A disk that has less room than this counts as full.
 const LEAST_FREE: u64 = BYTES / 2;
@@ -27,20 +27,20 @@ fn has_free(dir: &JobDir, bytes: u64) -> bool {
     statvfs(dir.run()).is_ok_and(|it| it.f_blocks == 0 || it.f_bavail * it.f_frsize >= bytes)
 }
 
-/// False if the disk is too full for it.
+/// Creates the reserve if it is missing. False if the disk is too full for it.
 pub fn keep(dir: &JobDir) -> bool {
     let is_kept = file(dir).exists();
     if !is_kept && !has_free(dir, BYTES + LEAST_FREE) {
         return false;
     }
-    // A job must still run where a file system cannot set room aside.
+    // A job must still run on a file system that cannot preallocate.
     if !is_kept && let Ok(file) = File::create(file(dir)) {
         let _ = fallocate(file, FallocateFlags::empty(), 0, BYTES);
     }
     true
 }
 
-/// Fails if a checkpoint in `folder` could take the last room that the master has.
+/// Fails if a checkpoint in `folder` could take the last disk space that the master has.
 pub fn keep_beside(dir: &JobDir, folder: &Path) -> io::Result<()> {
     let disk = |path: &Path| path.ancestors().find_map(|it| Some(it.metadata().ok()?.dev()));
     match disk(folder) != disk(&dir.run()) || keep(dir) {
@@ -50,7 +50,7 @@ pub fn keep_beside(dir: &JobDir, folder: &Path) -> io::Result<()> {
 }
 
 pub fn release(dir: &JobDir) {
-    // It is gone already if the disk has been full.
+    // The reserve is gone already if the disk has been full.
     let _ = fs::remove_file(file(dir));
 }
 

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use sateen_machine::at_path;
 use sateen_spec::Rotation;
 
-/// Now, in RFC 3339 and UTC, always of one length so that it sorts as text.
+/// The current time in RFC 3339 and UTC, always of one length so that it sorts as text.
 pub fn timestamp() -> String {
     humantime::format_rfc3339_micros(SystemTime::now()).to_string()
 }
@@ -27,7 +27,7 @@ fn file_of(path: &Path, number: u64) -> PathBuf {
 /// The numbers of the files that exist.
 fn numbers(path: &Path) -> impl Iterator<Item = u64> {
     let entries = fs::read_dir(path.parent().unwrap_or(path)).into_iter().flatten().flatten();
-    // Not `PATH.01`, for which a reader would try to open `PATH.1` without end.
+    // Skip a name like `PATH.01`, for which a reader would try to open `PATH.1` without end.
     entries.map(|entry| entry.path()).filter_map(move |file| {
         let number = file.extension().map_or(Some(0), |number| number.to_str()?.parse().ok())?;
         (file.file_name() == file_of(path, number).file_name()).then_some(number)
@@ -40,12 +40,12 @@ pub struct JournalWriter {
     number: u64,
     file: File,
     bytes: u64,
-    /// A crash or a full disk has cut the last line short. The next must not join it.
+    /// Whether a crash or a full disk cut the last line short, so the next needs a newline first.
     is_cut: bool,
 }
 
 impl JournalWriter {
-    /// Goes on where the last writer stopped.
+    /// Opens the newest file, to append where the last writer stopped.
     pub fn open(path: &Path, rotation: Rotation) -> io::Result<Self> {
         Self::open_file(path, rotation, numbers(path).max().unwrap_or(0))
     }
@@ -69,7 +69,7 @@ impl JournalWriter {
         }
     }
 
-    /// The line is written even if the files cannot be rotated, which is then the error.
+    /// Appends a line. If rotation fails, the line is still written, and that error is returned.
     pub fn append(&mut self, entry: &impl Serialize) -> io::Result<()> {
         let rotated = if self.bytes >= self.rotation.file_bytes { self.rotate() } else { Ok(()) };
         let mut line = Vec::with_capacity(128);
@@ -83,7 +83,7 @@ impl JournalWriter {
     }
 }
 
-/// Starts at the oldest line that is kept, and passes over files that are removed before its turn.
+/// Reads from the oldest line that is kept, and skips files that are removed before their turn.
 pub struct JournalReader {
     path: PathBuf,
     file: Option<(u64, BufReader<File>)>,
@@ -103,7 +103,7 @@ impl JournalReader {
         for number in newest_first {
             let mut file = File::open(file_of(path, number)).map_err(at_path(path))?;
             let size = file.metadata()?.len();
-            // A line that this cuts is passed over.
+            // If the seek lands inside a line, that line is skipped.
             file.seek(SeekFrom::Start(size.saturating_sub(bytes)))?;
             reader.file = Some((number, BufReader::new(file)));
             bytes = bytes.saturating_sub(size);
@@ -114,7 +114,7 @@ impl JournalReader {
         Ok(reader)
     }
 
-    /// `None` until more is written.
+    /// The next entry, or `None` until more is written.
     pub fn read<T: DeserializeOwned>(&mut self) -> Option<T> {
         loop {
             if let Some(entry) = self.read_from_file() {
@@ -122,7 +122,7 @@ impl JournalReader {
             }
             let is_later = |number: &u64| self.file.as_ref().is_none_or(|(own, _)| number > own);
             let next = numbers(&self.path).filter(is_later).min()?;
-            // Only now is it certain that this file gets no more.
+            // Read again: only once a later file exists is it certain that this one gets no more.
             if let Some(entry) = self.read_from_file() {
                 return Some(entry);
             }

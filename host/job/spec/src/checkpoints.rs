@@ -1,33 +1,33 @@
-//! When a job saves by itself, and which of its checkpoints stay.
+//! When a job saves checkpoints automatically, and which of them it keeps.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The shortest pause of [`Period::Automatic`], and so about what a server's death costs.
+/// The shortest pause of [`Period::Automatic`], and so about the work that a server's death loses.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5 * 60);
-/// Saving takes at most one part in this many of the time.
+/// Automatic saves take at most one part in this many of the job's time.
 const SAVING_SHARE: u32 = 20;
-/// The periodic checkpoints that stay by default. The second is there in case the first is damaged.
+/// How many periodic checkpoints are kept by default. The second is in case the first is damaged.
 const PERIODIC_KEPT: usize = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoints {
-    /// Absolute. `None` keeps them in the job's state folder.
+    /// The checkpoints' folder, as an absolute path. `None` keeps them in the job's state folder.
     pub dir: Option<PathBuf>,
-    /// How many stay there; see [`Self::surplus`].
+    /// How many checkpoints are kept in that folder; see [`Self::surplus`].
     pub keep: Option<u32>,
     /// `None` saves only at the end, and on request.
     pub period: Option<Period>,
-    /// How many can hold only changes, before the next whole one.
+    /// How many saves can be incremental, before the next full one.
     pub increments: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Period {
-    /// The job file names none; see [`Self::automatic_pause`].
+    /// The job file names no period; see [`Self::automatic_pause`].
     Automatic,
     Time(Duration),
     Steps(u64),
@@ -50,16 +50,16 @@ impl Checkpoints {
     /// The value of `keep` that removes nothing.
     pub const ALL: u32 = u32::MAX;
 
-    /// The places of the checkpoints to remove. `are_periodic` has an entry for each that the run may
-    /// remove, newest first, and the first is the one that it has just saved.
+    /// The indexes of the checkpoints to remove. `are_periodic` has an entry for each checkpoint
+    /// that the run may remove, newest first, beginning with the one that it has just saved.
     pub fn surplus(&self, are_periodic: &[bool], has_completed: bool) -> Vec<usize> {
         let keep = self.keep.map_or(usize::MAX, |keep| keep as usize);
         let has_own_period = matches!(self.period, Some(Period::Time(_) | Period::Steps(_)));
         if self.keep == Some(Self::ALL) || (has_own_period && self.keep.is_some()) {
             return (keep..are_periodic.len()).collect();
         }
-        // Saves that nobody asked for must not displace a finished model, and neither must a run that
-        // may yet break off.
+        // Periodic saves that nobody asked for must not displace a finished model, and neither must
+        // the saves of a run that has not completed.
         let (periodic, others): (Vec<_>, Vec<_>) =
             (0..are_periodic.len()).partition(|&place| are_periodic[place]);
         let (most_others, room) = if has_completed {

@@ -16,14 +16,14 @@ pub const MASTER: &str = "master";
 /// The subcommands under which the binary must run a server and a master.
 pub const SERVER_COMMAND: &str = "server";
 pub const MASTER_COMMAND: &str = "master";
-/// Of one group. Each trainer holds a connection to each server.
+/// The most instances of one group. Each trainer holds a connection to each server.
 pub const MAX_INSTANCES: u32 = 1024;
-/// Of all groups together. It keeps a job's status within one message.
+/// The most instances of all groups together, which keeps a job's status within one message.
 pub const MAX_CONTAINERS: u32 = 4096;
-/// Of any time that a user or a plugin names, so that no deadline overflows.
+/// The limit on any duration that a user or a plugin names, so that no deadline overflows.
 pub const LONGEST_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// Time enough to flush and close, yet short enough to wait out at a terminal.
+/// The default stop grace: long enough to flush and close, short enough to wait out at a terminal.
 const STOP_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,23 +33,23 @@ pub struct Job {
     pub folder: PathBuf,
     pub mode: Mode,
     pub seed: u64,
-    /// The limit of every wait for another process.
+    /// The time limit of every wait for another process.
     pub timeout: Duration,
     pub optimizers: BTreeMap<String, PluginUse>,
     /// `None` in a job without parameters.
     pub servers: Option<Servers>,
-    /// In the order of the file.
+    /// The groups, in the order of the file.
     pub groups: Vec<Group>,
     pub checkpoints: Checkpoints,
-    /// For every container.
+    /// The environment variables for every container.
     pub env: BTreeMap<String, String>,
     pub secrets: BTreeMap<String, SecretSource>,
-    /// It has each that a group names.
+    /// The placement policies, including every one that a group names.
     pub placements: BTreeMap<String, PluginUse>,
     pub handlers: BTreeMap<String, PluginUse>,
-    /// Empty if the file names none.
+    /// The nodes that the file declares, if any.
     pub nodes: Vec<Node>,
-    /// How long a group may be short of instances before that is an event.
+    /// How long a group may be short of instances before a `launch-timeout` event.
     pub launch_timeout: Duration,
     pub logs: Rotation,
     pub coordination: Coordination,
@@ -59,7 +59,7 @@ pub struct Job {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Coordination {
-    /// `None` for the store that the master hosts.
+    /// `None` for the embedded store, which the master hosts.
     pub zookeeper: Option<Ensemble>,
     pub standby_masters: u32,
     /// After this much silence, a session's locks, leaderships and announcements pass to others.
@@ -69,7 +69,7 @@ pub struct Coordination {
 }
 
 impl Default for Coordination {
-    /// A session outlasts a ZooKeeper election. A process gets longer, since killing it costs more.
+    /// A session outlasts a ZooKeeper election. Heartbeats get longer, as a kill costs more.
     fn default() -> Self {
         Self {
             zookeeper: None,
@@ -81,7 +81,7 @@ impl Default for Coordination {
 }
 
 impl Coordination {
-    /// By when a master that has died or gone silent has a successor, if the store is there.
+    /// The longest time until a dead or silent master has a successor, if the store is reachable.
     pub fn takeover_limit(&self) -> Duration {
         self.heartbeat_timeout + self.session_timeout + Duration::from_secs(5)
     }
@@ -89,7 +89,7 @@ impl Coordination {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ensemble {
-    /// Their addresses, with commas between them.
+    /// The ZooKeeper servers' addresses, with commas between them.
     pub servers: String,
     /// A path, or empty for ZooKeeper's own root.
     pub chroot: String,
@@ -114,7 +114,7 @@ impl Default for Rotation {
 #[serde(rename_all = "lowercase")]
 pub enum SecretSource {
     Env(String),
-    /// Absolute.
+    /// A file, by its absolute path.
     File(PathBuf),
 }
 
@@ -129,17 +129,17 @@ pub struct PluginUse {
     /// A bundled plugin's name, or the path of a component.
     pub plugin: String,
     pub params: BTreeMap<String, Setting>,
-    /// The only one that the component may have, as `sha256:` and its digits.
+    /// The digest that the component must have, as `sha256:` and its digits.
     pub digest: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Servers {
     pub instances: u32,
-    /// `None` leaves it to the checkpoint that the job resumes from, or to the default.
+    /// The number of shards. `None` leaves it to the resumed checkpoint, or to the default.
     pub shards: Option<u32>,
     pub needs: Needs,
-    /// The copies of each shard.
+    /// The number of copies of each shard.
     pub replicas: u32,
     /// After this much silence, a server's backups take over.
     pub failover_timeout: Duration,
@@ -148,9 +148,9 @@ pub struct Servers {
 /// What each container of a group asks of its node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Needs {
-    /// Zero stands for no request, and for memory also for no limit.
+    /// The CPU and memory request. Zero means no request, and for memory also no limit.
     pub resources: Resources,
-    /// The bytes of that memory that the program should not plan with.
+    /// The bytes of that memory that are overhead, and which the program should not plan to use.
     pub reserved_memory: u64,
     /// One of the job's `placements`.
     pub placement: String,
@@ -163,14 +163,14 @@ impl Default for Needs {
 }
 
 impl Needs {
-    /// The bytes that the program can plan with, if it has a limit.
+    /// The bytes that the program can plan to use, if it has a memory limit.
     pub fn usable_memory(&self) -> Option<u64> {
         let memory = self.resources.memory;
         (memory > 0).then(|| memory - self.reserved_memory)
     }
 }
 
-/// When an instance counts as ready. Each of these implies those before it.
+/// When an instance counts as ready. Each variant implies those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Readiness {
@@ -179,7 +179,7 @@ pub enum Readiness {
     Signalled,
 }
 
-/// What a group waits for in another.
+/// What a group waits for in another group before it starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Condition {
@@ -190,28 +190,28 @@ pub enum Condition {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub name: String,
-    /// Never empty.
+    /// The program and its arguments. It is never empty.
     pub command: Vec<String>,
     pub instances: u32,
     pub trainer: bool,
     pub service: bool,
     pub env: BTreeMap<String, String>,
     pub needs: Needs,
-    /// Absolute.
+    /// The absolute paths of the files that are staged for the group's containers.
     pub files: Vec<PathBuf>,
-    /// Other groups of the job, with no cycle among them.
+    /// The groups that this one waits for, with no cycle among them.
     pub after: BTreeMap<String, Condition>,
     pub ready: Readiness,
-    /// For each instance, after failures.
+    /// How often each instance is restarted after failures.
     pub max_restarts: u32,
-    /// An instance that has failed for good does not fail the job.
+    /// Whether the job goes on when an instance has failed for good.
     pub may_fail: bool,
-    /// From being asked to stop to being killed.
+    /// The time from asking a container to stop to killing it.
     pub stop_grace: Duration,
 }
 
 impl Group {
-    /// With every default.
+    /// A group with every default.
     pub fn new(name: &str, command: Vec<String>) -> Self {
         Self {
             name: name.to_owned(),
@@ -238,7 +238,7 @@ impl Default for Servers {
             shards: None,
             needs: Needs::default(),
             replicas: 1,
-            // Training waits this long for a server that has hung, and a mistake costs only a copy.
+            // Training waits this long for a hung server, and a false alarm costs only a copy.
             failover_timeout: Duration::from_secs(3),
         }
     }
@@ -246,13 +246,13 @@ impl Default for Servers {
 
 impl Servers {
     /// The part of a server's `memory` that is by default left to the binary, its plugins and the
-    /// messages on their way.
+    /// messages in flight.
     pub fn overhead(memory: u64) -> u64 {
         ((128 << 20) + memory / 16).min(memory / 2)
     }
 
-    /// Many more than most jobs have servers, yet few enough that a push of some thousand rows
-    /// still gives each optimizer call a worthwhile batch.
+    /// Many more shards than most jobs have servers, yet few enough that a push of some thousand
+    /// rows still gives each optimizer call a worthwhile batch.
     const DEFAULT_SHARDS: u32 = 64;
 
     /// The number of shards in a job that starts from nothing.
@@ -268,7 +268,7 @@ impl Job {
         all.flat_map(|(role, all)| all.iter().map(move |(name, it)| (role, name.as_str(), it)))
     }
 
-    /// Whether the job runs on the machine that started it, where its processes share files and memory.
+    /// Whether the job runs on the machine that started it, sharing its files and memory.
     pub fn is_local(&self) -> bool {
         self.kubernetes.is_none()
     }
@@ -284,7 +284,7 @@ impl Job {
             service: true,
             needs: servers.needs.clone(),
             ready: Readiness::Signalled,
-            // What a restart cannot make up for ends the job in another way.
+            // A loss that a restart cannot make up for ends the job by another path.
             max_restarts: u32::MAX,
             ..Group::new(SERVERS, vec!["sateen".into(), SERVER_COMMAND.into()])
         });
@@ -296,8 +296,8 @@ impl Job {
         self.all_groups().map(|group| group.stop_grace).max().unwrap_or_default()
     }
 
-    /// The default limit of a scaling or a restart of `groups`, whose containers must stop and get
-    /// ready. Servers must also copy their shards.
+    /// The default time limit for scaling or restarting `groups`, whose containers must stop and
+    /// get ready. Servers must also copy their shards.
     pub fn change_limit(&self, groups: &[&str]) -> Duration {
         let copying = if groups.contains(&SERVERS) { self.timeout } else { Duration::ZERO };
         self.longest_grace() + self.launch_timeout + copying
@@ -309,7 +309,7 @@ impl Job {
         Some(TrainerId { group: place as u32, instance })
     }
 
-    /// With `size` instances in each of their groups.
+    /// The ids of all trainers, given the `size` of each trainer group.
     pub fn trainers(&self, size: impl Fn(&Group) -> u32) -> impl Iterator<Item = TrainerId> {
         self.trainer_groups().zip(0..).flat_map(move |(trainers, group)| {
             (0..size(trainers)).map(move |instance| TrainerId { group, instance })

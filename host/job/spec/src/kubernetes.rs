@@ -6,20 +6,20 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// Where pods have the job's volume. A path below it is never one of the user's machine.
+/// Where pods mount the job's volume. A path below it never means one on the user's machine.
 pub const VOLUME: &str = "/volume";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Kubernetes {
     pub image: String,
-    /// For groups that have another.
+    /// The images of the groups that do not use `image`.
     pub images: BTreeMap<String, String>,
-    /// `None` leaves these two to the kubeconfig.
+    /// The context and the namespace. `None` leaves either to the kubeconfig.
     pub context: Option<String>,
     pub namespace: Option<String>,
     /// The name of a PersistentVolumeClaim.
     pub volume: Option<String>,
-    /// Paths within the job's folder. `None` stands for all that is not hidden.
+    /// The paths to upload, within the job's folder. `None` stands for all that is not hidden.
     pub upload: Option<Vec<PathBuf>>,
     /// A template for every pod, and one for the pods of each group.
     pub pod: Option<Value>,

@@ -1,4 +1,4 @@
-//! What a job is: its file's keys with their defaults, and what a run of it begins with. It does no I/O.
+//! What a job is, without I/O: its file's keys with their defaults, and a run's initial state.
 
 mod checkpoints;
 mod job;

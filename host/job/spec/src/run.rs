@@ -8,20 +8,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::Job;
 
-/// What is wanted of a job, stored before anything is started.
+/// The job and the starting point of this run, stored before anything is started.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StoredJob {
     pub job: Job,
-    /// 0 in a job without servers.
+    /// The number of shards, or 0 in a job without servers.
     pub shards: u32,
     pub plugins: Plugins,
     /// The checkpoint that the servers start from.
     pub resume: Option<PathBuf>,
-    /// Where it goes on from. `trainers` is empty if they all do so from the same step.
+    /// The position that the run starts from. `trainers` is empty if all start at the same step.
     pub start: Position,
     /// The sum of the update counts that the servers begin with.
     pub start_updates: u64,
-    /// The parameters of that checkpoint that get another name, or with `None` are left out.
+    /// New names for parameters of the resumed checkpoint. `None` leaves a parameter out.
     #[serde(default)]
     pub renamed: BTreeMap<String, Option<String>>,
     /// This run, and those that it continues.

@@ -9,9 +9,9 @@ pub const NODE: &str = "SATEEN_NODE";
 pub const FILES: &str = "SATEEN_FILES";
 pub const SECRETS: &str = "SATEEN_SECRETS";
 pub const LOG: &str = "SATEEN_LOG";
-/// Random for each launch. By it, the processes of a container that has lost its shim are found.
+/// A random value for each launch, by which a container's processes are found if its shim dies.
 pub const LAUNCH: &str = "SATEEN_LAUNCH";
-/// These two only where the group asks for some.
+/// This variable and the next are set only if the group requests CPUs or memory, respectively.
 pub const CPUS: &str = "SATEEN_CPUS";
 pub const MEMORY: &str = "SATEEN_MEMORY";
 /// Only on Kubernetes: the IP address at which others reach the container.

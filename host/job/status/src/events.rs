@@ -7,14 +7,14 @@ use std::path::PathBuf;
 use sateen_model::{ActivePlugin, ContainerId, Level, Role, Setting};
 use serde::{Deserialize, Serialize};
 
-/// More containers or parameters than this are told by their number.
+/// The most containers or parameters that a message lists. Of more, it gives the count.
 const LISTED: usize = 8;
 
-/// A line of a job's journal.
+/// A line of a job's event journal.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recorded {
     pub time: String,
-    /// From 1, through all of the job's masters.
+    /// The event's sequence number, from 1, across all of the job's masters.
     pub number: u64,
     #[serde(flatten)]
     pub event: Event,
@@ -35,7 +35,7 @@ pub enum Event {
         pid: u32,
         restarts: u32,
     },
-    /// Only in a group for which having started is not enough.
+    /// Sent only for a group whose readiness needs more than having started.
     ContainerReady {
         #[serde(flatten)]
         container: ContainerId,
@@ -84,7 +84,7 @@ pub enum Event {
         handler: String,
         reason: String,
     },
-    /// An optimizer has the step with which it began.
+    /// For an optimizer, `step` is the first step of the new version.
     PluginSwapped {
         role: Role,
         name: String,
@@ -107,7 +107,7 @@ pub enum Event {
         path: PathBuf,
         step: u64,
     },
-    /// One that the job saves by itself.
+    /// An automatic checkpoint was not saved.
     CheckpointFailed {
         reason: String,
     },
@@ -117,7 +117,7 @@ pub enum Event {
         container: ContainerId,
         reason: String,
     },
-    /// Some rows keep their values, because their update was too large for a number.
+    /// Some rows keep their old values, because their update overflowed.
     UpdateLeftOut {
         reason: String,
     },
@@ -138,9 +138,9 @@ pub enum Event {
         silent: bool,
     },
     CopiesRestored,
-    /// The job goes on from `step`. It had come at least `steps_lost` further.
+    /// The job has gone back to `step`, which loses at least `steps_lost` steps.
     JobRewound {
-        /// `None` for a start from nothing.
+        /// The restored checkpoint, or `None` for a start from nothing.
         checkpoint: Option<PathBuf>,
         step: u64,
         steps_lost: u64,
@@ -162,7 +162,7 @@ pub struct Shortage {
     pub group: String,
     pub expected: u32,
     pub actual: u32,
-    /// When the earliest of the missing ones was requested, from the job's beginning.
+    /// When the earliest missing instance was requested, counted from the job's beginning.
     pub requested_ms: u64,
 }
 

@@ -10,6 +10,6 @@ pub struct Sample {
     /// In seconds since 1970.
     pub time: f64,
     pub step: u64,
-    /// Those that have changed since this master's last sample.
+    /// The metrics that have changed since this master's last sample.
     pub metrics: BTreeMap<String, Option<f64>>,
 }

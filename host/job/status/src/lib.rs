@@ -1,4 +1,4 @@
-//! What a job tells of itself: its status, its events and its curves. Users read all three as JSON.
+//! What a job reports: its status, its events and its metric history. Users read all three as JSON.
 
 mod events;
 mod history;

@@ -16,26 +16,26 @@ pub struct Status {
     /// Why the job failed, or else what keeps its master from acting.
     pub reason: Option<String>,
     pub step: u64,
-    /// Whether a master, or a shim that will start one, lives.
+    /// Whether a master is alive, or a shim that will start one.
     pub supervised: bool,
     pub master: MasterStatus,
     /// `embedded`, or ZooKeeper's addresses and the root of the job's tree.
     pub store: Option<String>,
     pub groups: BTreeMap<String, GroupStatus>,
-    /// `None` while no server has any. A finished job has them as they were when it began to end.
+    /// `None` while no server has shards. A finished job shows them as of when it began to end.
     pub shards: Option<ShardsStatus>,
     pub nodes: Vec<NodeStatus>,
-    /// What is announced, by service.
+    /// The announced endpoints, by service.
     pub services: BTreeMap<String, Vec<EndpointStatus>>,
     #[serde(flatten)]
     pub plugins: Plugins,
-    /// By each use's key in the job file, such as `optimizers.default`.
+    /// Each plugin use's statistics, by its key in the job file, such as `optimizers.default`.
     pub plugin_usage: BTreeMap<String, PluginUsage>,
-    /// Their names.
+    /// The secrets' names.
     pub secrets: Vec<String>,
     /// `None` stands for NaN or infinity, which JSON lacks.
     pub metrics: BTreeMap<String, Option<f64>>,
-    /// The last one that this run saved.
+    /// The last checkpoint that this run saved.
     pub checkpoint: Option<PathBuf>,
 }
 
@@ -55,27 +55,27 @@ pub enum Activity {
 pub struct ShardsStatus {
     pub count: u32,
     pub replicas: u32,
-    /// Of the map that says where they are.
+    /// The epoch of the shard map.
     pub epoch: u64,
-    /// The shards that have fewer than `replicas` copies.
+    /// The number of shards that have fewer than `replicas` copies.
     pub short_of_copies: usize,
-    /// The copies that the moves under way have made, and have still to make.
+    /// The numbers of shard copies that the moves under way have made, and have still to make.
     pub copied: usize,
     pub to_copy: usize,
-    /// By shard.
+    /// The holders of each shard, indexed by shard.
     pub map: Vec<ShardStatus>,
 }
 
-/// The instances of `servers` that have a shard.
+/// The instances of `servers` that hold one shard.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShardStatus {
     /// The owner, and then its backups.
     pub copies: Vec<u32>,
-    /// The one to which it is being copied.
+    /// The instance to which the shard is being copied.
     pub moving_to: Option<u32>,
 }
 
-/// Of all the plugins that a use has had in this run. A master that dies takes its last seconds with it.
+/// Totals over all the plugins of one use in this run. A master's death loses its last seconds.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct PluginUsage {
     pub calls: u64,
@@ -83,27 +83,27 @@ pub struct PluginUsage {
     pub faults: u64,
 }
 
-/// What one server has.
+/// One server's shards, memory and load.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ServerShards {
     pub owned: u32,
-    /// Those that it owns included.
+    /// The number of shard copies that the server holds, those that it owns included.
     pub copies: u32,
-    /// Of its rows, slots and staged pushes, and the most that it takes.
+    /// The bytes of the server's rows, slots and staged pushes, and its limit on them.
     pub used_bytes: u64,
     pub limit_bytes: u64,
-    /// The share of their recent time that its threads were busy.
+    /// The share of recent time that the server's threads were busy.
     pub load: f64,
 }
 
-/// A local job's master runs on the machine that started it, and takes nothing of a node's capacity.
+/// A local job's master runs on the machine that started it, and uses no node's capacity.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MasterStatus {
     pub node: String,
     pub pid: Option<u32>,
     /// 1 for the job's first master.
     pub epoch: u64,
-    /// The process ids of those that wait to take over.
+    /// The process ids of the standby masters.
     pub standbys: Vec<u32>,
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
@@ -156,16 +156,16 @@ pub struct InstanceStatus {
     pub node: Option<String>,
     pub pid: Option<u32>,
     pub restarts: u32,
-    /// What its group asks for.
+    /// The CPUs and memory that the instance's group asks for.
     pub cpus: Option<f64>,
     pub memory_limit_bytes: Option<u64>,
-    /// What its processes use, while it runs.
+    /// The CPU time and memory that the instance's processes use, while it runs.
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
-    /// A server's.
+    /// The instance's shards, if it is a server.
     pub shards: Option<ServerShards>,
     pub pending: Option<PendingStatus>,
-    /// How its last launch ended, in words.
+    /// How the instance's last launch ended, in words.
     pub exit: Option<String>,
 }
 
@@ -173,7 +173,7 @@ pub struct InstanceStatus {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PendingStatus {
     pub reason: String,
-    /// By node, if no node takes it.
+    /// Each node's reason, if no node takes the instance.
     pub nodes: BTreeMap<String, String>,
 }
 
@@ -205,14 +205,14 @@ pub enum InstanceState {
 }
 
 impl Status {
-    /// Takes out what only a master that lives can know.
+    /// Clears the fields that only a live master can know.
     pub fn lose_master(&mut self, supervised: bool, reason: String) {
         self.master = MasterStatus { epoch: self.master.epoch, ..MasterStatus::default() };
         (self.activity, self.shards, self.supervised, self.reason) =
             (None, None, supervised, Some(reason));
     }
 
-    /// Makes it the last.
+    /// Makes this the job's final status, with every unfinished instance marked as stopped.
     pub fn give_up(&mut self, state: JobState, reason: Option<String>) {
         (self.state, self.reason, self.supervised, self.activity, self.shards) =
             (state, reason, false, None, None);

@@ -15,13 +15,13 @@ pub use problem::{Problem, Problems};
 
 /// The longest line of a [`Text`].
 pub const MAX_LINE_BYTES: usize = 16 << 20;
-/// The size of a job file or a scenario, which is read whole. The largest real ones have a few KiB.
+/// The size limit of a job file or a scenario, which is read whole. Real ones have a few KiB.
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
-/// This much of a file's start also shows how its lines end.
+/// The read buffer's size. This much of a file's start is also used to detect its line endings.
 const BUFFER_BYTES: usize = 1 << 16;
 
 /// Decodes `bytes` as their byte-order mark says, or else as `encoding`. UTF-8 passes through
-/// unchecked, so that the caller can tell the line of a wrong byte.
+/// unchecked, so that the caller can report the line of an invalid byte.
 fn decoded(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
     DecodeReaderBytesBuilder::new()
         .encoding(encoding)
@@ -56,13 +56,13 @@ pub struct Text {
     bytes: Box<dyn BufRead>,
     ending: u8,
     encoding: Option<&'static Encoding>,
-    /// The file and the length of its byte-order mark, if `bytes` are the file's own.
+    /// The file and the length of its byte-order mark, if it needs no unpacking or decoding.
     verbatim: Option<(File, u64)>,
     offset: u64,
 }
 
 impl Text {
-    /// `encoding` holds for a file without a byte-order mark, and is UTF-8 by default.
+    /// `encoding` applies to a file without a byte-order mark, and is UTF-8 by default.
     pub fn open(path: &Path, encoding: Option<&'static Encoding>) -> io::Result<Self> {
         let (file, encoding) = (File::open(path)?, encoding.filter(|&it| it != UTF_8));
         let (start, bytes) = peek(file.try_clone()?)?;
@@ -70,7 +70,7 @@ impl Text {
         let (marked, mark) = Encoding::for_bom(&start).unwrap_or((UTF_8, 0));
         let bytes = if is_gzip { Box::new(Gzip(MultiGzDecoder::new(bytes))) } else { bytes };
         let (start, bytes) = peek(decoded(bytes, encoding))?;
-        // A carriage return at the very end may be the first half of a pair.
+        // A carriage return at the very end of the buffer may be the first half of a CRLF.
         let has_return = start.split_last().is_some_and(|(_, rest)| rest.contains(&b'\r'));
         let is_verbatim = !is_gzip && marked == UTF_8 && encoding.is_none();
         Ok(Self {
@@ -96,14 +96,14 @@ impl Text {
         for ending in [b'\n', b'\r'] {
             line.pop_if(|last| *last == ending);
         }
-        // A decoder replaces what it cannot read, and binary files have zeros from their start.
+        // A decoder replaces invalid bytes, and a binary file shows NULs in its first line.
         let is_wrong = |text: &str| {
             self.encoding.is_some() && text.contains(char::REPLACEMENT_CHARACTER)
                 || is_first && text.contains('\0')
         };
         match str::from_utf8(line) {
             Ok(text) if !is_wrong(text) => {
-                // Files that were joined into one keep their byte-order marks.
+                // Concatenated files keep their byte-order marks.
                 let mark = text.len() - text.trim_start_matches('\u{feff}').len();
                 line.drain(..mark);
                 Ok(taken > 0)
@@ -121,7 +121,7 @@ impl Text {
         self.offset
     }
 
-    /// Goes to an [`Self::offset`]. False for a file that is unpacked or decoded, since that can
+    /// Seeks to an [`Self::offset`]. False for a file that is unpacked or decoded, since that can
     /// only be read in order.
     pub fn seek(&mut self, offset: u64) -> io::Result<bool> {
         let Some((file, mark)) = &mut self.verbatim else { return Ok(false) };
@@ -132,14 +132,14 @@ impl Text {
     }
 }
 
-/// The first bytes, and a reader that still has them.
+/// The first bytes of `bytes`, and a reader that still yields them.
 fn peek(mut bytes: impl Read + 'static) -> io::Result<(Vec<u8>, Box<dyn Read>)> {
     let mut start = Vec::new();
     (&mut bytes).take(BUFFER_BYTES as u64).read_to_end(&mut start)?;
     Ok((start.clone(), Box::new(Cursor::new(start).chain(bytes))))
 }
 
-/// The decoder's own errors do not say what it was decoding.
+/// Adds context to the gzip decoder's errors, which do not say what it was decoding.
 struct Gzip<R>(MultiGzDecoder<R>);
 
 impl<R: Read> Read for Gzip<R> {

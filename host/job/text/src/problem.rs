@@ -1,8 +1,8 @@
-//! What is wrong with a job file, and where.
+//! What is wrong with a job file or a scenario, and where.
 
 use std::fmt;
 
-/// One fault, in the form `job.toml:7: what is wrong`.
+/// One problem, in the form `job.toml:7: what is wrong`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
     /// A file with its line, or a `--set` argument.
@@ -10,7 +10,7 @@ pub struct Problem {
     pub message: String,
 }
 
-/// Every fault that was found, so that one round of edits can mend them all.
+/// Every problem that was found, so that one round of edits can mend them all.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct Problems(pub Vec<Problem>);
 

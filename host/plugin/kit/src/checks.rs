@@ -12,7 +12,7 @@ use sateen_sandbox::{Loaded, Settings};
 
 use scenario::Scenario;
 
-/// What was seen, or else what is wrong.
+/// A check's result: what was observed, or else what is wrong.
 type Outcome = Result<String, String>;
 
 pub struct Check {
@@ -26,7 +26,7 @@ impl Check {
     }
 }
 
-/// A policy or a handler runs on `scenario`, or on a small one that is built in.
+/// Checks a plugin. A policy or a handler runs on `scenario`, or on a small built-in one.
 pub fn check(
     plugin: &Loaded,
     params: &Settings,
@@ -47,7 +47,7 @@ pub fn check(
     })
 }
 
-/// Adds whether a second instance does the same, as one under a new master must.
+/// Runs the checks, then checks that a second instance does the same, as under a new master.
 fn twice(scenario: &Scenario, run: impl Fn(&Scenario) -> Vec<Check>) -> Vec<Check> {
     let mut checks = run(scenario);
     if checks.iter().all(|check| check.outcome.is_ok()) {

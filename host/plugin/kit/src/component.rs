@@ -26,7 +26,7 @@ pub fn build(folder: &Path) -> Result<PathBuf, Error> {
     let mut cargo = Command::new("cargo");
     cargo.args(["build", "--release", "--lib", "--target", TARGET]).current_dir(folder);
     match env::var("RUSTFLAGS") {
-        // Cargo would let these replace the flags of its configuration.
+        // Cargo lets `RUSTFLAGS` replace the flags of its configuration, so add SIMD here.
         Ok(flags) => cargo.env("RUSTFLAGS", format!("{flags} {SIMD}")),
         Err(_) => cargo.args(["--config", &format!("target.{TARGET}.rustflags = ['{SIMD}']")]),
     };
@@ -63,7 +63,7 @@ pub fn build(folder: &Path) -> Result<PathBuf, Error> {
     Ok(path)
 }
 
-/// Cargo's name for the module has underscores in place of its hyphens.
+/// The package's name. Cargo's name for the module has underscores in place of its hyphens.
 fn package_name(manifest: &Path) -> Option<String> {
     let manifest: Value = toml::from_str(&fs::read_to_string(manifest).ok()?).ok()?;
     Some(manifest["package"]["name"].as_str()?.to_owned())

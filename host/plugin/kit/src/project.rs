@@ -8,11 +8,11 @@ use sateen_model::{Error, Role};
 
 /// Each file's path in the repository, and its text.
 const SDK: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/sdk.rs"));
-/// It pins the SDK's dependencies to the versions that were tested. Cargo drops the other entries.
+/// Pins the SDK's dependencies to the versions that were tested. Cargo drops the other entries.
 const LOCK: &str = include_str!("../../../../plugins/Cargo.lock");
 const MANIFEST: &str = include_str!("../templates/manifest.toml");
 
-/// Returns the plugin's name, which is the folder's as far as Cargo allows.
+/// Creates a project. Returns the plugin's name, which is the folder's as far as Cargo allows.
 pub fn create(role: Role, folder: &Path) -> Result<String, Error> {
     if folder.exists() && !fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(Error::BadInput(format!(
@@ -45,7 +45,7 @@ pub fn create(role: Role, folder: &Path) -> Result<String, Error> {
 fn name_of(folder: &str) -> String {
     let words = folder.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
     let name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-").to_lowercase();
-    // Otherwise it would hide a crate that the project needs.
+    // A package with one of these names would shadow a crate that the project needs.
     let is_taken = ["sateen-sdk", "sateen_sdk", "std", "core", "alloc", "test"].contains(&&*name);
     match name.starts_with(|letter: char| letter.is_ascii_alphabetic()) && !is_taken {
         true => name,

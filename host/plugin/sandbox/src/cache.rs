@@ -1,5 +1,5 @@
-//! Machine code that was compiled before. It runs outside any check, so nobody but this user may
-//! have written it. Whatever goes wrong here costs only a compilation.
+//! The disk cache of compiled plugins. Their machine code runs unchecked, so nobody but this user
+//! may have written it. Any failure of the cache costs only a compilation.
 
 use std::cmp::Reverse;
 use std::fs::{self, DirBuilder, File, Metadata};
@@ -16,13 +16,13 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 use crate::Plugin;
 
-/// Beyond either, those that were used longest ago go.
+/// Beyond either limit, the least recently used files are removed.
 const MAX_FILES: usize = 256;
 const MAX_BYTES: u64 = 1 << 30;
 
 pub(crate) struct Cache {
     folder: PathBuf,
-    /// Differs with wasmtime's version and settings, and with the processor.
+    /// A hash that differs with wasmtime's version and settings, and with the processor.
     engine: u64,
 }
 
@@ -30,7 +30,7 @@ fn is_private(metadata: io::Result<Metadata>) -> bool {
     metadata.is_ok_and(|it| it.uid() == geteuid().as_raw() && it.mode() & 0o077 == 0)
 }
 
-/// It covers the name too, so that no file can stand in for another.
+/// The checksum covers the name too, so that no file can stand in for another.
 fn checksum(name: &str, code: &[u8]) -> [u8; 16] {
     (xxh3_128(name.as_bytes()) ^ xxh3_128(code)).to_le_bytes()
 }
@@ -47,7 +47,7 @@ impl Cache {
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<Vec<u8>> {
-        // Through open files, so that nothing can be exchanged between a check and a read.
+        // Check open handles, not paths, so that no file can be swapped between check and read.
         let folder = File::open(&self.folder).ok().filter(|it| is_private(it.metadata()))?;
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let file = File::from(openat(&folder, name, flags, Mode::empty()).ok()?);

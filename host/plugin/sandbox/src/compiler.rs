@@ -17,13 +17,13 @@ use crate::engine::new_engine;
 /// The subcommand under which the binary must call [`compile_as_child`].
 pub const COMPILE_COMMAND: &str = "compile-plugin";
 
-/// Behind a job's own work, but not starved by it.
+/// The compiler's priority: below a job's own work, but not starved by it.
 const NICENESS: i32 = 10;
 
 const MAGIC: &[u8] = b"\0asm";
 const CORE_MODULE: &[u8] = b"\0asm\x01\0\0\0";
 
-/// CPU seconds and MiB. They grow with the file, at several times what honest code needs.
+/// The limits in CPU seconds and MiB. They grow with the file, at several times a normal need.
 fn limits(component: &[u8]) -> (u64, u64) {
     let size = (component.len() as u64) >> 20;
     ((10 + 10 * size).min(600), (1024 + 64 * size).min(4096))
@@ -68,8 +68,8 @@ fn in_child(sateen: &Path, bytes: &[u8]) -> Result<Vec<u8>, String> {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()?;
-        // The child reads all before it writes. If it dies first, its status tells more than this
-        // write's error would.
+        // The child reads all its input before it writes. If it dies first, its exit status tells
+        // more than this write's error would.
         let _ = child.stdin.take().map(|mut input| input.write_all(bytes));
         child.wait_with_output()
     };

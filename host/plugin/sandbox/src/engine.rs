@@ -38,7 +38,7 @@ impl Sandbox {
         Ok(Self { engine, compiler: sateen.to_owned(), cache: None })
     }
 
-    /// Keeps machine code in `folder`, if that is or can be made this user's alone.
+    /// Caches machine code in `folder`, if that is or can be made private to this user.
     pub fn with_cache(self, folder: &Path) -> Self {
         Self { cache: Some(Cache::new(folder, &self.engine)), ..self }
     }

@@ -1,4 +1,4 @@
-//! How a plugin's failure is told.
+//! How a plugin's failure is reported.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub struct Fault {
     backtrace: Vec<String>,
 }
 
-/// Thrown through the guest by the host's own checks. The text follows the plugin's name.
+/// An error of the host's own checks, which aborts the guest. Its text follows the plugin's name.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Violation(pub(crate) String);
@@ -43,7 +43,7 @@ impl Fault {
 }
 
 impl From<ConfigureError> for Fault {
-    /// For an instance that is made again, with settings that the plugin has accepted before.
+    /// For an instance that is recreated, with settings that the plugin has accepted before.
     fn from(error: ConfigureError) -> Self {
         match error {
             ConfigureError::Fault(fault) => fault,

@@ -11,19 +11,19 @@ use crate::Fault;
 use crate::fault::Violation;
 use crate::wasi::Wasi;
 
-/// For one call. It is CPU time, so that a paused or starved process is not taken for a loop.
+/// One call's limit. It is CPU time, so that a paused or starved process is not taken for a loop.
 const CPU_LIMIT: Duration = Duration::from_secs(2);
-/// For all memories and tables of one instance.
+/// The limit on all memories and tables of one instance together.
 const MEMORY_LIMIT: usize = 256 << 20;
-/// Each memory reserves gigabytes of address space, however small it is.
+/// The most linear memories. Each reserves gigabytes of address space, however small it is.
 const MAX_MEMORIES: usize = 8;
-/// For what one call makes the host allocate.
+/// The limit on the bytes that one call makes the host allocate.
 const TRANSFER_LIMIT: usize = 16 << 20;
 const MAX_LINE_CHARS: usize = 1000;
-/// Later lines are dropped until the minute is over.
+/// A plugin's log lines beyond this many are dropped until the minute is over.
 const MAX_LINES_A_MINUTE: u32 = 100;
 
-/// A store, with the state `K` that one kind of plugin needs.
+/// A wasmtime store, with the state `K` that one kind of plugin needs.
 pub(crate) struct Guest<K: 'static>(pub(crate) Store<Host<K>>);
 
 pub(crate) struct Host<K> {

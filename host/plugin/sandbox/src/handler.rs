@@ -13,10 +13,10 @@ use crate::{ConfigureError, Fault, Settings};
 use view::Call;
 pub use view::{Act, ServerView, View};
 
-/// So that it fits a node of a coordination store.
+/// The limit on a handler's state, so that it fits one entry of the coordination store.
 const MAX_STATE_BYTES: usize = 256 << 10;
 
-// These mirror `wit/handler`, which describes them.
+// These types mirror `wit/handler`, which describes them.
 
 #[derive(Clone, Debug, ComponentType, Lower)]
 #[component(record)]
@@ -86,7 +86,7 @@ type Output = (Result<Vec<u8>, String>,);
 pub struct Handler(Renewing<Call, Arguments, Output>);
 
 impl Handler {
-    /// Returns what the handler asks for, all of which `view` allows. A fault leaves `state` alone.
+    /// Returns the handler's actions, checked against `view`. A fault leaves `state` unchanged.
     pub fn handle(
         &mut self,
         event: Event,

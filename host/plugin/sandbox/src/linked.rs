@@ -1,4 +1,4 @@
-//! What all kinds of plugin share: their three exports, and the types of the first two.
+//! What all kinds of plugin share: linking, instantiation, `parameters` and `configure`.
 //!
 //! The host's side of `wit/` is written by hand, and wasmtime checks it against each component.
 //! Generated bindings would take owned lists, at the cost of an allocation and a copy for each.
@@ -15,7 +15,7 @@ use wasmtime::{Result, StoreContextMut};
 use crate::guest::{Guest, Host, link_log, one_line};
 use crate::{ConfigureError, Declared, Fault, LoadError, Plugin, Settings, Signature, wasi};
 
-/// One WIT package, implemented on the state that its imports work with.
+/// A kind of plugin: one WIT package, implemented on the state that its imports work with.
 pub(crate) trait Kind: Default + Send + 'static {
     const ROLE: Role;
     /// The export that does the work.
@@ -86,14 +86,14 @@ struct Invalid {
     reason: String,
 }
 
-/// An instance, with its [`Kind::CALL`].
+/// An instance, with its [`Kind::CALL`] function.
 type Configured<K, P, R> = (Guest<K>, TypedFunc<P, R>);
 
 /// A compiled component of the kind `K`.
 pub(crate) struct Linked<K: 'static> {
     name: Arc<str>,
     linked: InstancePre<Host<K>>,
-    /// `parameters`, `configure` and [`Kind::CALL`].
+    /// The exports `parameters`, `configure` and [`Kind::CALL`].
     exports: [ComponentExportIndex; 3],
     pub(crate) signature: Signature,
 }
@@ -191,7 +191,7 @@ impl<K: Kind> Linked<K> {
     }
 }
 
-/// A plugin that outlives its faults: each costs its instance, and the next call makes a new one.
+/// A plugin that survives faults: a fault discards the instance, and the next call makes a new one.
 pub(crate) struct Renewing<K: 'static, P, R> {
     linked: Linked<K>,
     settings: Settings,
@@ -206,7 +206,7 @@ impl<K: Kind, P: ComponentNamedList + Lower, R: ComponentNamedList + Lift + 'sta
         Ok(Self { linked, settings: settings.clone(), instance: Some(instance) })
     }
 
-    /// Calls the plugin with `view` behind its imports. `check` gets the view back with the output.
+    /// Calls the plugin, whose imports work on `view`. `check` gets the view back with the output.
     pub(crate) fn call<T>(
         &mut self,
         view: K,
@@ -242,7 +242,7 @@ impl<'a, 'b, K: Kind> Methods<'a, 'b, K> {
         Ok(Self { imports, resource })
     }
 
-    /// The first of `P` is the resource.
+    /// Defines a method. The first of its parameters `P` is the resource.
     pub(crate) fn define<P, R>(
         &mut self,
         name: &str,

@@ -9,7 +9,7 @@ use crate::{
     Signature,
 };
 
-/// Of each package in `wit/`. Any earlier 1.x loads too.
+/// The newest minor version of each package in `wit/`. Any earlier 1.x loads too.
 const NEWEST_MINOR: u64 = 0;
 
 pub enum Loaded {
@@ -57,7 +57,7 @@ impl Loaded {
     }
 }
 
-/// The first of `wanted` that the component is.
+/// The first of the `wanted` roles that the component implements.
 pub(crate) fn role_of(component: &Component, wanted: &[Role]) -> Result<Role, String> {
     let kind = component.component_type();
     let exports = Vec::from_iter(kind.exports(component.engine()).map(|(name, _)| name));

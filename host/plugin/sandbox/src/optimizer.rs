@@ -14,7 +14,7 @@ use crate::{ConfigureError, Fault, Settings, Signature};
 use commit::Output;
 use input::Input;
 
-/// Each slot multiplies what a row costs.
+/// The most slots of an optimizer, since each adds to the memory of every row.
 const MAX_SLOTS: usize = 16;
 
 impl Kind for Output {
@@ -72,7 +72,7 @@ impl OptimizerPlugin {
         Ok(Optimizer { guest, update, slots })
     }
 
-    /// Makes one call on values between -1 and 1, in an instance that nothing else uses.
+    /// Tries one update on values between -1 and 1, in an instance that nothing else uses.
     pub fn try_on_scratch(&self, given: &Settings) -> Result<(), ConfigureError> {
         const ROWS: usize = 9;
         const WIDTH: usize = 7;

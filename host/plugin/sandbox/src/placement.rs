@@ -12,7 +12,7 @@ use crate::guest::{Host, one_line};
 use crate::linked::{Kind, Linked, Methods, Renewing, millis};
 use crate::{ConfigureError, Fault, Settings};
 
-/// A reason is shown for each node of each pending container.
+/// The limit on a refusal's reason, since one is shown for each node of each pending container.
 const MAX_REASON_BYTES: usize = 200;
 
 #[derive(ComponentType, Lower)]

@@ -8,7 +8,7 @@ use std::path::Path;
 use sateen_model::{Role, suggest};
 use sha2::{Digest, Sha256};
 
-/// A component made from Python takes about 18 MB.
+/// The size limit of a plugin. A component made from Python takes about 18 MB.
 pub(crate) const MAX_PLUGIN_BYTES: u64 = 128 << 20;
 
 macro_rules! bundle {
@@ -41,7 +41,7 @@ pub struct LoadError {
     pub(crate) reason: String,
 }
 
-/// A component that has not been looked into yet.
+/// A component's bytes, not yet compiled or checked.
 #[derive(Clone)]
 pub struct Plugin {
     name: String,
@@ -58,7 +58,7 @@ impl Plugin {
         BUNDLED.iter().filter(move |(own, ..)| *own == role).map(|(_, name, _)| *name)
     }
 
-    /// A bundled plugin of one of `roles`, or the component at a path from `folder`.
+    /// Finds a bundled plugin of one of `roles`, or the component at a path relative to `folder`.
     pub fn find(name: &str, folder: &Path, roles: &[Role]) -> Result<Self, String> {
         if name.contains('/') || name.ends_with(".wasm") {
             return Self::read(name, &folder.join(name)).map_err(|error| error.to_string());
@@ -103,7 +103,7 @@ impl Plugin {
         })
     }
 
-    /// Reads a job's own copy, which must still have its digest.
+    /// Reads a job's own copy of a plugin, which must still have its digest.
     pub fn read_kept(name: &str, path: &Path, digest: &str) -> Result<Self, LoadError> {
         let plugin = Self::read(name, path)?;
         match plugin.digest() == digest {

@@ -52,7 +52,7 @@ impl Signature {
         &self.parameters
     }
 
-    /// The value of the parameter `name` when the user gives `given`.
+    /// Checks the user's value for the parameter `name`, and converts it to that parameter's type.
     pub fn accept(&self, name: &str, given: &Setting) -> Result<Setting, ConfigureError> {
         let (plugin, parameter) = (self.plugin.clone(), name.to_owned());
         let Some(declared) = self.parameters.iter().find(|declared| declared.name == name) else {
@@ -65,7 +65,7 @@ impl Signature {
         })
     }
 
-    /// Reads values as they are typed: as in a job file, though quotes and brackets can be left out.
+    /// Parses values that a user typed: as in a job file, but quotes and brackets are optional.
     pub fn read(&self, typed: &[(String, String)]) -> Result<Settings, ConfigureError> {
         let read = |(name, text): &(String, String)| {
             let verbatim = Setting::Text(text.clone());

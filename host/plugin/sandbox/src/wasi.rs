@@ -12,20 +12,20 @@ use wasmtime::{Result, StoreContextMut};
 use crate::fault::Violation;
 use crate::guest::{Host, one_line};
 
-/// Each takes some of the host's memory.
+/// The most open handles, since each takes some of the host's memory.
 const MAX_HANDLES: u32 = 4096;
-/// For one call, of random bytes and of output.
+/// The limit on the random bytes, and on the output, of one call.
 const MAX_BYTES: u64 = 4096;
 
 #[derive(Default)]
 pub(crate) struct Wasi {
     handles: u32,
     draws: u64,
-    /// Printed, but not yet ended by a newline.
+    /// Output that is not yet ended by a newline.
     line: Vec<u8>,
 }
 
-/// What every handle stands for.
+/// The placeholder resource behind every handle.
 struct Nothing;
 
 pub(crate) fn link<K>(linker: &mut Linker<Host<K>>, component: &Component) -> Result<()> {
@@ -104,7 +104,7 @@ fn answer<K>(
     Ok(())
 }
 
-/// The value that holds nothing, if the type has one within `depth` levels.
+/// The empty value of the type `kind`, if it has one within `depth` levels.
 fn empty<K>(
     store: &mut StoreContextMut<'_, Host<K>>,
     kind: Type,

@@ -9,7 +9,7 @@ use sateen_spec::{Group, Kubernetes, MASTER, SERVERS};
 
 use crate::section::Section;
 
-/// It keeps a job's status within one message.
+/// The most nodes, which keeps a job's status within one message.
 const MAX_NODES: usize = 4096;
 const DEFAULT_RACK: &str = "default";
 
@@ -25,7 +25,7 @@ impl Default for Cluster {
     }
 }
 
-/// The keys of either kind are allowed with the other, so that one file serves both.
+/// Local and Kubernetes keys are allowed with either `kind`, so that one file serves both.
 pub(super) fn read(table: &mut Section<'_>, groups: &[Group]) -> Cluster {
     let is_kubernetes = table.choice("kind", &["local", "kubernetes"]) == Some("kubernetes");
     if is_kubernetes && !table.has("image") {
@@ -84,7 +84,7 @@ fn object_name<'a>(table: &mut Section<'a>, key: &'a str) -> Option<String> {
     Some(name)
 }
 
-/// The API server checks the rest, before the job starts.
+/// Reads a pod template. The API server checks its contents before the job starts.
 fn template<'a>(table: &mut Section<'a>, key: &'a str) -> Option<serde_json::Value> {
     let template = table.json(key)?;
     for (part, value) in template.as_object()? {

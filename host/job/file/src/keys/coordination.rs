@@ -6,7 +6,7 @@ use sateen_spec::{Coordination, Ensemble};
 use crate::section::Section;
 
 const DEFAULT_CHROOT: &str = "/sateen";
-/// Every operation of a commit carries it.
+/// The longest chroot, since every operation of a commit carries it.
 const MAX_CHROOT_BYTES: usize = 200;
 const MAX_STANDBYS: u32 = 4;
 
@@ -50,7 +50,7 @@ fn ensemble(text: &str) -> Result<Ensemble, String> {
     Ok(Ensemble { servers: servers.join(","), chroot: chroot.into() })
 }
 
-/// A name, an IPv4 address or an IPv6 address in brackets, and perhaps a port.
+/// Whether `text` is a host name, an IPv4 address or a bracketed IPv6 one, with an optional port.
 fn is_address(text: &str) -> bool {
     let with_port = text.rsplit_once(':').filter(|_| !text.ends_with(']'));
     let (host, port) = with_port.unwrap_or((text, "2181"));

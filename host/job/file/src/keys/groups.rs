@@ -8,7 +8,7 @@ use sateen_spec::{Condition, Group, MASTER, MAX_INSTANCES, Needs, Readiness, SER
 
 use crate::section::Section;
 
-/// Checking the order takes time with the square of this.
+/// The most groups, since checking their start order takes quadratic time.
 const MAX_GROUPS: usize = 256;
 
 pub(super) fn read(
@@ -102,10 +102,10 @@ pub(super) fn needs(table: &mut Section<'_>, policies: &[&str]) -> Needs {
     Needs { resources, reserved_memory: reserved_memory.unwrap_or(0), placement }
 }
 
-/// Refuses each wait that could never end.
+/// Refuses each `after` dependency that could never be met.
 fn check_order(top: &Section<'_>, groups: &[Group], mode: Mode) {
     let by_name: BTreeMap<&str, &Group> = groups.iter().map(|it| (it.name.as_str(), it)).collect();
-    // Each group's name, with those of all that it waits for, directly or not.
+    // A group's name, with the names of all groups that it waits for, directly or not.
     let reach = |first: &'_ Group| {
         let (mut seen, mut open) = (BTreeSet::from([first.name.clone()]), vec![first.name.clone()]);
         while let Some(name) = open.pop() {
@@ -117,7 +117,7 @@ fn check_order(top: &Section<'_>, groups: &[Group], mode: Mode) {
     let reach: BTreeMap<&str, _> = by_name.iter().map(|(&name, it)| (name, reach(it))).collect();
 
     for group in groups {
-        // Trainers that wait for this group, or are it, hold up the steps of all other trainers.
+        // Trainers in this group, or waiting for it, hold up the steps of all other trainers.
         let holds_steps = mode != Mode::Async
             && groups.iter().any(|it| it.trainer && reach[it.name.as_str()].contains(&group.name));
         for (name, &condition) in &group.after {

@@ -1,4 +1,4 @@
-//! Tells a handler the life of a short job, in which one container fails.
+//! Sends a handler the events of a short job, in which one container fails.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use sateen_spec::{MAX_INSTANCES, SERVERS};
 
 use super::{Check, Scenario};
 
-/// Between two events.
+/// The simulated time between two events.
 const PAUSE: Duration = Duration::from_secs(10);
 const STEPS: u64 = 100;
 

@@ -1,4 +1,4 @@
-//! What the host relies on in an optimizer, and whether it optimizes.
+//! Checks the properties that the host relies on in an optimizer, and that it converges.
 
 use std::ops::Range;
 use std::time::Instant;
@@ -10,7 +10,7 @@ use super::{Check, Outcome};
 
 /// The widest row, which is also the largest batch.
 const WIDEST: usize = 65_536;
-/// Enough for the smallest usual rate.
+/// The step limit of the convergence check, enough for the smallest usual learning rate.
 const MOST_STEPS: u64 = 20_000;
 
 type Result<T> = std::result::Result<T, String>;
@@ -25,7 +25,7 @@ const TESTS: [(&str, Test); 6] = [
     ("speed", speed),
 ];
 
-/// Each gets instances of its own, since a fault ends one.
+/// Runs all checks. Each gets its own plugin instances, since a fault ends an instance.
 pub(super) fn check(plugin: &OptimizerPlugin, params: &Settings) -> Vec<Check> {
     let new = || plugin.configure(params).map_err(|error| error.to_string());
     TESTS.map(|(name, test)| Check::new(name, test(&new))).into()
@@ -40,7 +40,7 @@ struct Rows {
     updates: u64,
 }
 
-/// Between -1 and 1.
+/// `len` random values between -1 and 1.
 fn noise(seed: u64, len: usize) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..len).map(|_| 2.0 * random.f32() - 1.0).collect()
@@ -160,7 +160,7 @@ fn odd_lengths(new: &dyn Fn() -> Result<Optimizer>) -> Outcome {
     {
         same_when_cut(&mut optimizer, rows, width, &[1, 2])?;
     }
-    // Values that a loop over whole vectors has missed would stay where they are.
+    // A SIMD loop that misses the remainder would leave the last values unchanged.
     let mut all = Rows::new(&optimizer, 3, 7);
     all.columns[0].fill(0.5);
     all.step(&mut optimizer, &[1.0; 21], 3)?;
@@ -172,7 +172,7 @@ fn odd_lengths(new: &dyn Fn() -> Result<Optimizer>) -> Outcome {
     }
 }
 
-/// On half the squared distance to a target.
+/// Checks convergence on a quadratic loss: half the squared distance to a target.
 fn convergence(new: &dyn Fn() -> Result<Optimizer>) -> Outcome {
     let mut optimizer = new()?;
     let mut all = Rows::new(&optimizer, 8, 8);

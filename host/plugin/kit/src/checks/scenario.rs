@@ -1,4 +1,4 @@
-//! The file that sets the scene for a policy or a handler. docs/writing-plugins.md has its keys.
+//! The scenario file that a policy or a handler is tested on. docs/writing-plugins.md has its keys.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -33,7 +33,7 @@ servers = [{ shards = 64, memory_used = "3GiB", memory_limit = "4GiB", load = 0.
 #[serde(deny_unknown_fields)]
 pub(super) struct Scenario {
     pub(super) nodes: Vec<Node>,
-    /// In the order in which they are placed.
+    /// The containers, in the order in which they are placed.
     pub(super) containers: Vec<Container>,
     #[serde(default)]
     pub(super) metrics: BTreeMap<String, f64>,
@@ -63,7 +63,7 @@ pub(super) struct Container {
     memory: Option<ByteSize>,
     #[serde(default, deserialize_with = "parsed")]
     waited: Option<humantime::Duration>,
-    /// A node's name, or "pending".
+    /// The expected placement: a node's name, or "pending".
     pub(super) expect: Option<String>,
 }
 
@@ -108,7 +108,7 @@ impl Scenario {
         toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())
     }
 
-    /// They are numbered in their order.
+    /// The servers as a handler sees them, numbered in the order of the file.
     pub(super) fn servers(&self) -> Vec<ServerView> {
         let view = |(instance, &Server { shards, memory_used, memory_limit, load })| ServerView {
             instance,
@@ -120,7 +120,7 @@ impl Scenario {
         (0..).zip(&self.servers).map(view).collect()
     }
 
-    /// A group's instances are numbered in their order.
+    /// The containers with their ids. A group's instances are numbered in the order of the file.
     pub(super) fn containers(&self) -> impl Iterator<Item = (ContainerId, &Container)> {
         let mut sizes = BTreeMap::<&str, u32>::new();
         self.containers.iter().map(move |container| {

@@ -12,9 +12,9 @@ use crate::fault::Violation;
 use crate::guest::{Host, one_line};
 use crate::linked::{Kind, Methods, millis};
 
-/// In one call.
+/// The most actions that a handler can ask for in one call.
 const MAX_ACTS: usize = 64;
-/// Of the names and values of a swap, which the master stores until it is done.
+/// The limit on the names and values of a swap, which the master stores until it is done.
 const MAX_SWAP_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug, Default)]
@@ -26,26 +26,26 @@ pub struct View {
     pub groups: Vec<GroupView>,
     pub shortages: Vec<Shortage>,
     pub plugins: Plugins,
-    /// Those that are running.
+    /// The servers that are running.
     pub servers: Vec<ServerView>,
-    /// False while servers are starting, shards are moving or copies are short.
+    /// False while servers are starting, shards are moving or a shard is short of copies.
     pub servers_settled: bool,
 }
 
-/// It mirrors `server` in `wit/handler`, so it can gain no field.
+/// A mirror of `server` in `wit/handler`, so it can gain no field.
 #[derive(Clone, Debug, ComponentType, Lower)]
 #[component(record)]
 pub struct ServerView {
     pub instance: u32,
-    /// The copies that it holds.
+    /// The number of shard copies that the server holds.
     pub shards: u32,
     /// Bytes of rows, slots and staged pushes.
     #[component(name = "memory-used")]
     pub memory_used: u64,
-    /// The bytes beyond which it refuses new rows.
+    /// The bytes beyond which the server refuses new rows.
     #[component(name = "memory-limit")]
     pub memory_limit: u64,
-    /// The share, from 0 to 1, of its worker threads' recent time that they were busy.
+    /// The share of recent time, from 0 to 1, that the server's worker threads were busy.
     pub load: f64,
 }
 

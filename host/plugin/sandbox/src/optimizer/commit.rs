@@ -1,4 +1,4 @@
-//! Takes an optimizer's result out of its memory: one pass that both copies and checks.
+//! Copies an optimizer's result out of guest memory, and checks it in the same pass.
 
 use std::iter;
 
@@ -13,10 +13,10 @@ use crate::guest::Host;
 /// three such values. Below it, a result that is not finite is the plugin's fault.
 const HUGE: f32 = 1e12;
 
-/// Where a result waits until its call has returned.
+/// Holds an optimizer's result until its call has returned.
 #[derive(Default)]
 pub(crate) struct Output {
-    /// What messages call each column.
+    /// The name of each column, for messages.
     names: Vec<String>,
     columns: Vec<Vec<f32>>,
     awaited: bool,
@@ -40,7 +40,7 @@ impl Output {
     }
 
     /// Checks the result once the call has returned. A row that has overflowed gets its old values
-    /// back, and this returns the number of those.
+    /// back. Returns the number of such rows.
     pub(super) fn accept(&mut self, batch: &Batch<'_>) -> Result<usize, Violation> {
         if self.awaited {
             return Err(Violation("returned without calling `commit`".into()));
@@ -100,7 +100,6 @@ impl Output {
     }
 }
 
-/// The `commit` import.
 pub(super) fn commit(
     mut store: StoreContextMut<'_, Host<Output>>,
     (given,): (WasmList<WasmList<u32>>,),

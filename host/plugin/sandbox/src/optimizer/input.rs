@@ -4,7 +4,7 @@
 //! keeps several streams from main memory in flight, and avoids `rep movsb`, which some processors
 //! run slowly between unaligned buffers. docs/performance.md has the gain.
 //!
-//! It rests on what wasmtime's derive macros use, so read their output again at a major upgrade.
+//! This uses the internals behind wasmtime's derive macros; reread their output at a major upgrade.
 
 use std::mem::MaybeUninit;
 
@@ -18,12 +18,12 @@ use wasmtime::{Result, ValRaw, bail};
 
 use super::MAX_SLOTS;
 
-/// Values that are copied from one list before the next has its turn.
+/// The number of values that are copied from one list before the next has its turn.
 const TURN: usize = 32;
-/// How many turns ahead values are asked for.
+/// How many turns ahead values are prefetched.
 const LOOKAHEAD: usize = 16;
 const CACHE_LINE_VALUES: usize = 16;
-/// Of a list's address and length, and of a value.
+/// The alignment of a list's address and length, and of a value.
 const ALIGN: u32 = 4;
 
 /// The WIT record, which a component's own type is checked against.
@@ -71,7 +71,7 @@ unsafe impl Lower for Input<'_> {
         let values =
             [&columns[0], gradients].into_iter().chain(columns[1..].iter().map(Vec::as_slice));
         for (list, values) in lists.iter_mut().zip(values) {
-            // It checks that the guest's answer is aligned, and inside its memory.
+            // `realloc` checks that the guest's address is aligned, and inside its memory.
             *list = List { values, address: guest.realloc(0, 0, ALIGN, size_of_val(values))? };
         }
         let slots = &lists[2..];
@@ -112,7 +112,7 @@ unsafe impl Lower for Input<'_> {
 #[derive(Clone, Copy, Default)]
 struct List<'a> {
     values: &'a [f32],
-    /// In the guest's memory.
+    /// The list's address in the guest's memory.
     address: usize,
 }
 
