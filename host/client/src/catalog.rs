@@ -1,4 +1,4 @@
-//! The job's parameters as a whole.
+//! Lists and drops the job's parameters, opens buffers, and reads the model's revision.
 
 use std::collections::BTreeMap;
 
@@ -6,13 +6,13 @@ use sateen_model::{Content, Element, Kind, Parameter, ParameterId, Reply, Reques
 
 use crate::{Dense, Error, Job, Result, Table};
 
-/// From [`Job::tensors`].
+/// The shape and type of a dense tensor or a buffer, from [`Job::tensors`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TensorInfo {
     /// The length of each dimension.
     pub shape: Vec<u64>,
-    /// A buffer's type. It is `None` for a tensor that an optimizer trains.
+    /// A buffer's element type. It is `None` for a tensor that an optimizer trains.
     pub buffer: Option<Element>,
 }
 
@@ -53,12 +53,12 @@ impl Job {
     /// Removes a table, a dense tensor or a buffer with its slots, and frees its name. It waits as
     /// [`Self::amend`] does, and for any checkpoint that is being written.
     ///
-    /// It does nothing if another trainer, or this one before a restart, has dropped the name in this
-    /// step. So all can drop a table and open a new one of its name.
+    /// It does nothing if another trainer, or this one before a restart, has dropped the name in
+    /// this step. So every trainer can drop a table and then open a new one of the same name.
     pub fn drop(&self, name: &str) -> Result<()> {
         let (pushes, id) = (self.handle.trainer()?, ParameterId::of(name));
         Parameter::check_name(name).map_err(Error::refused)?;
-        // A trainer that was restarted or is late repeats a drop, and the name may have a new owner.
+        // A restarted or late trainer repeats a drop, when a new parameter may have the name.
         let next = self.handle.ask("the servers".into(), Request::JustDropped(name.into()))?.step();
         if let Some(last) = next.checked_sub(1)
             && self.handle.dropped.lock().insert(id, last) != Some(last)
@@ -82,8 +82,8 @@ impl Job {
         }
     }
 
-    /// A number that changes whenever a step or an amendment changes the model. A pull that begins
-    /// after this returns is at least as new, and in sync mode one that ended before is no newer.
+    /// A number that changes whenever a step or an amendment changes the model. A pull begun after
+    /// this call sees at least that revision. In sync mode, one that ended before saw no newer.
     pub fn revision(&self) -> Result<u64> {
         self.handle.ask("the servers".into(), Request::Revision).map(|reply| reply.step())
     }

@@ -12,7 +12,7 @@ use crate::{Error, Gradient, Prefetch, Result};
 pub struct Dense {
     pub(crate) handle: Arc<Handle>,
     pub(crate) parameter: Arc<Parameter>,
-    /// Keys only.
+    /// The tensor's slices, grouped by shard: keys without values.
     parts: Arc<[Part]>,
 }
 
@@ -39,7 +39,7 @@ impl Dense {
         {
             handle.initialize(parameter, initial)?;
         }
-        // Whoever sent the values may have died before it could say so.
+        // The trainer that sent the values may have died before it told the roster.
         handle.ask("the servers".into(), Request::Initialized(parameter.id()))?;
         Ok(dense)
     }
@@ -66,7 +66,7 @@ impl Dense {
         self.handle.push(&mut self.gradient(gradient)?)
     }
 
-    /// Checks what [`Self::push`] would send.
+    /// Validates a gradient for [`Job::push_all`](crate::Job::push_all), without sending it.
     pub fn gradient(&self, gradient: &[f32]) -> Result<Gradient> {
         let (parameter, parts) = (self.parameter.clone(), self.cut(gradient, "gradient")?);
         Ok(Gradient { parameter, transfer: Precision::Float32, purpose: Purpose::default(), parts })

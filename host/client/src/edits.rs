@@ -1,4 +1,4 @@
-//! Changes to rows and dense tensors that no optimizer makes.
+//! Edits: assigning and deleting rows, and assigning dense tensors, without an optimizer.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -42,12 +42,12 @@ impl Table {
     }
 
     /// Removes the ids' rows and slots, in the same way as [`Self::assign`] sets them. An id then
-    /// reads as its initial values. One without a row is no error.
+    /// reads as its initial values. Deleting an id that has no row is no error.
     pub fn delete(&self, ids: &[u64]) -> Result<()> {
         self.deletion(ids)?.send(&self.handle, Moment::AfterGradients)
     }
 
-    /// Checks what [`Self::assign`] would send.
+    /// Validates and returns the edit that [`Self::assign`] would send.
     pub fn assignment(&self, ids: &[u64], rows: &[f32]) -> Result<Edit> {
         self.check_call(ids, rows.len())?;
         self.check_rows(ids, rows)?;
@@ -58,13 +58,13 @@ impl Table {
         ))
     }
 
-    /// Checks what [`Self::delete`] would send.
+    /// Validates and returns the edit that [`Self::delete`] would send.
     pub fn deletion(&self, ids: &[u64]) -> Result<Edit> {
         self.check_ids(ids.len())?;
         Ok(Edit::new(&self.parameter, Action::Delete, self.route_once(ids)?.parts.to_vec()))
     }
 
-    /// The edits after which the table has these rows, and no other that it has now.
+    /// Returns the edits that assign these rows, and delete the table's other stored rows.
     pub fn replacement(&self, ids: &[u64], rows: &[f32]) -> Result<Vec<Edit>> {
         let assignment = self.assignment(ids, rows)?;
         let others = self.handle.keys_except(&self.parameter, ids)?;
@@ -82,14 +82,14 @@ impl Dense {
         self.assignment(values)?.send(&self.handle, Moment::AfterGradients)
     }
 
-    /// Checks what [`Self::assign`] would send.
+    /// Validates and returns the edit that [`Self::assign`] would send.
     pub fn assignment(&self, values: &[f32]) -> Result<Edit> {
         Ok(Edit::new(&self.parameter, Action::Assign, self.cut(values, "values")?))
     }
 }
 
 impl Job {
-    /// Sends edits that count with this step, and come before its gradients. After an error, `edits`
+    /// Sends edits that are applied with this step, before its gradients. After an error, `edits`
     /// holds those that were not sent.
     pub fn edit_first(&self, edits: &mut VecDeque<Edit>) -> Result<()> {
         while let Some(edit) = edits.front_mut() {
@@ -101,8 +101,8 @@ impl Job {
 
     /// Applies edits without ending the step, and returns when every reader sees them.
     ///
-    /// In sync mode they count on all shards or on none, and no checkpoint holds a part of them. This
-    /// waits until each other trainer has ended the step or amends too, so runs still repeat.
+    /// In sync mode the edits apply on all shards or none, and no checkpoint holds only some. This
+    /// waits until each other trainer has ended the step or amends too, so runs stay reproducible.
     pub fn amend(&self, edits: Vec<Edit>) -> Result<()> {
         self.handle.amend(edits, None)
     }
@@ -116,13 +116,13 @@ impl Handle {
             (pushes.amending.try_lock().ok_or_else(busy)?, pushes.next_sequence());
         edits.into_iter().try_for_each(|mut edit| edit.send(self, Moment::Amendment))?;
         let ((pause, share), outcome) = match pushes.begin_amendment(first, dropped) {
-            // A share without edits has the servers free those that did fit.
+            // An empty amendment makes the servers free the edits that they did stage.
             Err(full @ Error::Full(_)) => {
                 (pushes.begin_amendment(pushes.next_sequence(), None)?, Err(full))
             }
             begun => (begun?, Ok(())),
         };
-        // It goes on if the wait is given up, and this trainer's next call waits for it.
+        // The request outlives an interrupted wait, and this trainer's next call waits for it.
         let mut amended = self.network.start_for_good(async move |session| {
             let awaited = "the other trainers to end their step, or to change the model too";
             let reply = session.ask(awaited, &Request::Amend(share.into())).await;

@@ -22,19 +22,19 @@ pub enum Error {
     /// There was no answer within the job's `training.timeout`.
     #[error("{0}")]
     TimedOut(String),
-    /// A commit did not fit what the store holds at `path`, and changed nothing.
+    /// A commit conflicted with the store's entry at `path`, and changed nothing.
     #[error("{path}: {conflict}")]
     Conflict {
-        /// Of the first operation that failed.
+        /// The path of the first operation that failed.
         path: String,
-        /// What was in its way.
+        /// Why that operation failed.
         conflict: Conflict,
     },
     /// A commit got no answer, so it may or may not have happened. A read tells which.
     #[error("{0}")]
     InDoubt(String),
-    /// A wait was cut short; see [`interruptible`](crate::interruptible). A push was not sent. Any
-    /// other call may still take effect, and all but a commit can be made again.
+    /// A wait was cut short; see [`interruptible`](crate::interruptible). An interrupted push was
+    /// not sent. Any other call may still take effect, and all but a commit can be retried.
     #[error("the wait was interrupted")]
     Interrupted,
 }

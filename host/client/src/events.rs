@@ -15,14 +15,14 @@ use crate::Result;
 use crate::handle::Handle;
 use crate::waiting::Pending;
 
-/// So that a reason fits a message. The master shows less of it.
+/// A reason is truncated to this length, to fit in an RPC message. The master shows less still.
 const MAX_REASON_CHARS: usize = 1 << 16;
 
-/// Something that has happened. Changes that follow each other quickly can come as one.
+/// Something that has happened. Changes in quick succession can be merged into one event.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {
-    /// From `sateen send` or a handler. Each comes once, and in order.
+    /// A message from `sateen send` or a handler. Each is delivered once, and in order.
     Message(Message),
     /// This container's group has a new size.
     Instances(u32),
@@ -38,7 +38,7 @@ pub enum Event {
 pub struct Events {
     handle: Arc<Handle>,
     listener: u64,
-    /// What the caller has been told, and what is true.
+    /// The conditions that the caller has been told of, and the latest ones from the master.
     told: Conditions,
     latest: Conditions,
     last_message: u64,
@@ -135,29 +135,29 @@ impl Events {
 
 /// A message whose sender waits for an answer. Dropping it without one rejects it.
 pub struct Message {
-    /// `None` once it is answered.
+    /// The connection, or `None` once the message is answered.
     handle: Option<Arc<Handle>>,
     number: u64,
     content: sateen_model::Message,
 }
 
 impl Message {
-    /// What `--message` was given.
+    /// The message's name, as given to `--message`.
     pub fn name(&self) -> &str {
         &self.content.name
     }
 
-    /// Its `KEY=VALUE` pairs.
+    /// The message's `KEY=VALUE` pairs.
     pub fn values(&self) -> &BTreeMap<String, String> {
         &self.content.values
     }
 
-    /// Says that it has been handled.
+    /// Tells the sender that the message has been handled.
     pub fn acknowledge(mut self) -> Result<()> {
         self.answer(Ok(()))
     }
 
-    /// Says that it could not be handled, which fails the sender's command.
+    /// Tells the sender that the message could not be handled, which fails the sender's command.
     pub fn reject(mut self, reason: &str) -> Result<()> {
         self.answer(Err(shorten(reason)))
     }
@@ -173,7 +173,7 @@ impl Drop for Message {
         let Some(handle) = self.handle.take() else { return };
         let outcome = Err("it dropped the message without acknowledging it".into());
         let (caller, notice) = (handle.caller(), Notice::Answer { message: self.number, outcome });
-        // Nobody waits for this. If it is not delivered, the sender's time limit says the same.
+        // Nobody waits for this rejection. If it is lost, the sender fails anyway, by timing out.
         handle.network.spawn(async move |session| {
             if let Ok(caller) = caller {
                 drop(session.ask_master(async |master| master.tell(&caller, &notice).await).await);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use sateen_model::{Parameter, Part, Precision, Purpose};
 
-/// From [`Table::gradient`](crate::Table::gradient) or [`Dense::gradient`](crate::Dense::gradient).
-/// With several of them, one that is bad can keep all from being pushed.
+/// A validated gradient, from [`Table::gradient`](crate::Table::gradient) or
+/// [`Dense::gradient`](crate::Dense::gradient). Make several first, to push none if one is bad.
 #[must_use = "it does nothing until it is pushed"]
 pub struct Gradient {
     pub(crate) parameter: Arc<Parameter>,

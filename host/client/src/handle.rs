@@ -1,4 +1,4 @@
-//! The callers' side of the network thread: what a job, its tables and its tensors share.
+//! The connection state that a job, its tables and its tensors share, on the callers' threads.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,33 +18,33 @@ use crate::scatter::Cargo;
 use crate::session::Session;
 use crate::{Error, Gradient, Result};
 
-/// What a connection does about a name that no parameter has.
+/// The connection's role, which decides what happens when it opens a parameter that does not exist.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
-    /// It creates the parameter.
+    /// A trainer creates the parameter.
     Trainer,
-    /// The trainers start only after its group, so it cannot wait for them. It creates a table by
-    /// storing rows.
+    /// A loader's group runs before the trainers start, so it cannot wait for them. It creates a
+    /// table by storing rows.
     Loader,
-    /// It waits for a trainer to create the parameter.
+    /// Any other container waits for a trainer to create the parameter.
     Reader,
-    /// It gets an error.
+    /// A process outside the job gets an error.
     Outsider,
 }
 
 pub(crate) struct Handle {
     pub(crate) network: Network,
     pub(crate) welcome: Welcome,
-    /// `None` outside the job.
+    /// This container's launch, or `None` outside the job.
     caller: Option<LaunchId>,
     pub(crate) access: Access,
     pub(crate) run_id: u64,
     pub(crate) seed: u64,
     /// The last generation of each parameter that this connection has dropped.
     pub(crate) dropped: Mutex<BTreeMap<ParameterId, u64>>,
-    /// As last heard.
+    /// The size of this container's group, as last heard from the master.
     pub(crate) instances: AtomicU32,
-    /// `None` unless this is a trainer.
+    /// The trainer's step and pushes in flight. `None` unless this is a trainer.
     pub(crate) pushes: Option<Arc<Pushes>>,
 }
 
@@ -68,7 +68,7 @@ impl Handle {
         let handle =
             Self { network, instances, welcome, caller, access, run_id, seed, dropped, pushes };
         if handle.pushes.is_some() && handle.welcome.mode == Mode::Sync {
-            // The step before its first may not be applied yet.
+            // The step before this trainer's first may not be applied yet.
             handle.await_step(handle.welcome.step)?;
         }
         Ok(handle)
@@ -112,7 +112,7 @@ impl Handle {
             .map(|reply| reply.step())
     }
 
-    /// Returns the rows or slices that are stored.
+    /// Declares the parameter on every shard. Returns the number of its stored rows or slices.
     pub(crate) fn declare(&self, parameter: &Arc<Parameter>) -> Result<u64> {
         let parameter = parameter.clone();
         self.call(async move |session| session.declare(&parameter).await)
@@ -155,13 +155,13 @@ impl Handle {
         }
     }
 
-    /// Keep the result until the servers have answered.
+    /// Registers a read in flight. Keep the returned guard until the servers have answered.
     pub(crate) fn begin_read(&self, parameter: &Parameter) -> Result<Option<Reading>> {
         self.check_kept(parameter)?;
         self.pushes.as_ref().map(|pushes| pushes.begin_read(parameter.id())).transpose()
     }
 
-    /// Returns once the push is on its way, and only then takes the gradient's values.
+    /// Starts a push, and returns without its answer. On an error, `gradient` keeps its values.
     pub(crate) fn push(&self, gradient: &mut Gradient) -> Result<()> {
         let pushes = self.trainer()?;
         self.check_kept(&gradient.parameter)?;
@@ -176,7 +176,7 @@ impl Handle {
         Ok(())
     }
 
-    /// A push that was accepted from the caller is delivered, even if no step follows.
+    /// Delivers the pushes in flight, even if no step follows, and then ends the network thread.
     pub(crate) fn close(&self) -> Result<()> {
         let drained = self.pushes.as_ref().map_or(Ok(()), |pushes| pushes.drain());
         drained.and(self.network.close())

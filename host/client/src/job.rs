@@ -25,14 +25,14 @@ pub struct Job {
     pub(crate) handle: Arc<Handle>,
     instance: u32,
     secrets: Secrets,
-    /// The servers have heard that this trainer has finished.
+    /// Whether the servers have been told that this trainer has finished.
     has_left: AtomicBool,
 }
 
 impl Job {
     /// Connects as the container that this process runs in.
     ///
-    /// A trainer has one connection at a time. A new one goes on from its step, and ends the last.
+    /// A trainer has one connection at a time. A new one ends the old one, and resumes at its step.
     /// After [`Self::finish`], no connection of that trainer can take a step.
     pub fn connect() -> Result<Self> {
         let outside = |name: &str| {
@@ -72,7 +72,7 @@ impl Job {
 
     /// The size of this container's group. It is 1 outside the job.
     ///
-    /// It follows a scaling only as [`Events`] tell of it.
+    /// After a scaling, the value changes only once [`Events`] has delivered the new size.
     pub fn instances(&self) -> u32 {
         self.handle.instances.load(Relaxed)
     }
@@ -104,7 +104,7 @@ impl Job {
         self.handle.tell(Notice::GiveUp(shorten(reason)))
     }
 
-    /// Asks for the whole job to be stopped in order, as `sateen stop` does.
+    /// Asks for the whole job to be stopped gracefully, as `sateen stop` does.
     pub fn stop_job(&self) -> Result<()> {
         self.handle.tell(Notice::StopJob)
     }
@@ -137,7 +137,7 @@ impl Job {
         self.handle.ask("the servers".into(), Request::FirstStep).map(|reply| reply.step())
     }
 
-    /// A random number that each `sateen run` draws anew. It stays when the job goes back.
+    /// A random number that each `sateen run` draws anew. A rewind does not change it.
     pub fn run_id(&self) -> u64 {
         self.handle.run_id
     }
@@ -153,9 +153,9 @@ impl Job {
 
     /// Opens a table. The first trainer creates it, and all trainers must give the same arguments.
     ///
-    /// A reader gets the table as it is, and only `dim` must agree. If there is none of that name, a
-    /// reader in the job waits for it, and one from outside gets an error. A group that the trainers
-    /// start after creates it by [storing rows](Table::warm_start).
+    /// A reader gets the table as it is, and only `dim` must agree. If there is none of that name,
+    /// a reader in the job waits for it, and one from outside gets an error. A group that the
+    /// trainers start after creates it by [storing rows](Table::warm_start).
     pub fn table(&self, name: &str, dim: usize, optimizer: &str, init: Init) -> Result<Table> {
         self.table_with(name, dim, optimizer, init, TableOptions::default())
     }
@@ -194,7 +194,7 @@ impl Job {
         )
     }
 
-    /// Pushes each in turn. After an error, `gradients` holds those that were not sent.
+    /// Pushes each gradient in turn. After an error, `gradients` holds those that were not sent.
     pub fn push_all(&self, gradients: &mut VecDeque<Gradient>) -> Result<()> {
         while let Some(gradient) = gradients.front_mut() {
             self.handle.push(gradient)?;
@@ -205,12 +205,12 @@ impl Job {
 
     /// Ends this trainer's step, and returns when its pushes are applied.
     ///
-    /// In sync mode that takes every other trainer's step too. In bounded mode, it waits until this
-    /// trainer is no more than `staleness` steps ahead. After an error, no later step can succeed.
+    /// In sync mode that needs every other trainer to end the step too. In bounded mode, this waits
+    /// until the trainer is at most `staleness` steps ahead. After an error, no step can succeed.
     ///
-    /// [`Error::Full`] is no such error: it tells of a push that was left out, and the step is not
-    /// ended. Nor is an interruption: called again, this goes on waiting for the same step, unless
-    /// a push came between, or [`Self::current_step`] has shown that step to be over.
+    /// Two errors are not final. [`Error::Full`] reports a refused push, and leaves the step open.
+    /// After an interruption, the next call goes on waiting for the same step, unless a push came
+    /// in between, or [`Self::current_step`] has shown that step to be over.
     pub fn step(&self) -> Result<()> {
         self.handle.step()
     }
@@ -253,8 +253,8 @@ impl Job {
 
     /// Merges values into the metrics of `sateen status`.
     ///
-    /// It waits at most two seconds, and once, for a master that is silent. What is not delivered
-    /// follows in the background, and dropping the connection waits for that.
+    /// Only the first call waits for a silent master, for at most two seconds. Undelivered values
+    /// are sent in the background, and dropping the connection waits for them.
     pub fn report(&self, metrics: &[(&str, f64)]) -> Result<()> {
         let metrics = metrics.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
         self.handle.call(async move |session| session.report(metrics).await)

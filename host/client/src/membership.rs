@@ -1,4 +1,4 @@
-//! What the network thread does by itself: it shows that its container lives, and takes its leave.
+//! A connection's membership of the job: its store session, its heartbeats and its clean exit.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -12,11 +12,11 @@ use tokio::time::{sleep, timeout};
 use crate::session::Session;
 use crate::{Error, Result};
 
-/// Within one time-out, so that a few can be late.
+/// The heartbeats sent within one `heartbeat_timeout`, so that a few can be late.
 const BEATS: u32 = 4;
-/// A new master gives each container one time-out to find it.
+/// The pause after a failed heartbeat. A container has only one time-out to find a new master.
 const RETRY: Duration = Duration::from_millis(100);
-/// What is not given up by then ends with its session.
+/// The longest wait to release things on exit. Whatever is left ends with the store session.
 pub(crate) const FAREWELL: Duration = Duration::from_secs(2);
 
 impl Session {
@@ -24,13 +24,13 @@ impl Session {
         !self.owner.id.group.is_empty()
     }
 
-    /// A reader from outside the job opens its session only if it has a use for one.
+    /// The store's client. It connects on first use, since an outside reader may never need it.
     pub(crate) fn store(&self) -> Result<&Rc<Client>> {
         let connect = || sateen_coord::connect(&self.dir, &self.coordination, self.owner.clone());
         self.store.get_or_init(|| connect().map_err(Error::io)).as_ref().map_err(Error::clone)
     }
 
-    /// Waits for the store for at most the job's time-out.
+    /// Runs `work` on the coordination store, for at most the job's `training.timeout`.
     pub(crate) async fn in_store<T>(
         &self,
         awaited: &str,
@@ -45,7 +45,7 @@ impl Session {
         })
     }
 
-    /// Keeps a container's live entry and its heartbeat, until the master says that it has ended.
+    /// Keeps up the container's ephemeral entry and heartbeats, until it is fenced or the job ends.
     pub(crate) async fn stay_live(&self) {
         if !self.is_container() {
             return;
@@ -75,10 +75,10 @@ impl Session {
         }
     }
 
-    /// The last report is often the one that matters, so it waits for a master that is replaced.
+    /// Leaves the job. The last metrics often matter most, so this waits out a master's failover.
     pub(crate) async fn leave(&self) {
         let stored = timeout(self.coordination.takeover_limit(), self.store_metrics());
-        // A new master that never heard from this connection would take its end for silence.
+        // A new master that never heard from this connection would take its close for a hang.
         let beat = self.await_master(async |master| master.beat(&self.owner).await);
         let known = OptionFuture::from(self.is_container().then(|| timeout(FAREWELL, beat)));
         let _ =

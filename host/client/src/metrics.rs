@@ -10,11 +10,11 @@ use crate::session::{Metrics, Session};
 use crate::{Error, Result};
 
 const REPORT_LIMIT: Duration = Duration::from_secs(2);
-/// A trainer that reports every step costs the master one write in this time.
+/// Metrics are stored at most this often, so reporting every step costs the master few writes.
 const STORE_EVERY: Duration = Duration::from_secs(1);
 
 impl Metrics {
-    /// Sends the values as they are now, so that a repeat never brings an old one back.
+    /// Sends the latest values, so that a retry never restores an older one.
     async fn send(&self, master: &MasterStub, durably: bool) -> std::result::Result<(), CallError> {
         let sent = Vec::from_iter(self.unstored.borrow().clone());
         let outcome = master.report(&sent, durably).await;

@@ -19,10 +19,10 @@ use crate::{Error, Result};
 type Task = Box<dyn FnOnce(Rc<Session>) -> LocalBoxFuture<'static, ()> + Send>;
 
 pub(crate) struct Network {
-    /// It holds at most one task for each blocked caller, prefetch, watch and push in flight.
-    /// `None` ends the thread.
+    /// The thread's queue, with at most one task for each blocked caller, prefetch, watch and push
+    /// in flight. `None` ends the thread.
     tasks: UnboundedSender<Option<Task>>,
-    /// Fails once the thread has ended. The first to close takes it.
+    /// Waiting on this fails once the thread has ended. The first caller of `close` takes it.
     thread: Mutex<Option<Pending<Welcome>>>,
 }
 
@@ -58,7 +58,7 @@ impl Network {
         drop(self.tasks.send(Some(task)));
     }
 
-    /// Runs `task` for as long as the results that it sends are wanted.
+    /// Runs `task`, which can send many results. Dropping the returned value cancels it.
     pub(crate) fn stream<T: Send + 'static>(
         &self,
         task: impl AsyncFnOnce(&Session, mpsc::Sender<Result<T>>) + Send + 'static,
@@ -74,7 +74,7 @@ impl Network {
         Pending::new(results, wanted)
     }
 
-    /// Runs `task` for as long as its result is wanted.
+    /// Runs `task`, which has one result. Dropping the returned value cancels it.
     pub(crate) fn start<T: Send + 'static>(
         &self,
         task: impl AsyncFnOnce(&Session) -> Result<T> + Send + 'static,
@@ -82,7 +82,7 @@ impl Network {
         self.stream(async move |session, done| drop(done.send(task(session).await)))
     }
 
-    /// Runs `task` to its end, whether or not its result is wanted.
+    /// Runs `task` to its end, even if the returned value is dropped.
     pub(crate) fn start_for_good<T: Send + 'static>(
         &self,
         task: impl AsyncFnOnce(&Session) -> Result<T> + Send + 'static,
@@ -92,7 +92,7 @@ impl Network {
         Pending::new(result, oneshot::channel().0)
     }
 
-    /// Ends the thread, and waits until it has taken its leave.
+    /// Ends the thread, and waits until it has left the job.
     pub(crate) fn close(&self) -> Result<()> {
         drop(self.tasks.send(None));
         let thread = self.thread.lock().take();

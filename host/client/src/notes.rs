@@ -1,4 +1,4 @@
-//! Texts that are kept with the model.
+//! Notes: named texts that are replicated and saved with the model.
 
 use sateen_model::{NoteChange, Reply, Request};
 
@@ -7,14 +7,14 @@ use crate::{Error, Job, Result};
 impl Job {
     /// The note of this name, if there is one.
     ///
-    /// Notes are part of the model. They are replicated and saved with it, return with it to a
-    /// checkpoint, and outlast a warm start. A trainer can so record which data it has read.
+    /// Notes are part of the model. They are replicated, saved and rewound with it, and outlast a
+    /// warm start. So a trainer can use one to record which data it has read.
     pub fn note(&self, name: &str) -> Result<Option<String>> {
         self.ask_for_note(Request::ReadNote(name.into()))
     }
 
-    /// Sets a note to `text` if it is still as it was `seen`, and returns the text that stands
-    /// afterwards. So of several trainers that change it at once, all learn the one that has won.
+    /// Compare-and-swap: sets a note to `text` if it still equals `seen`. Returns the note's text
+    /// afterwards, so trainers that change it at once all learn which text has won.
     pub fn replace_note(&self, name: &str, seen: Option<&str>, text: &str) -> Result<String> {
         self.handle.trainer()?;
         let change = NoteChange::new(name, seen, text).map_err(Error::refused)?;

@@ -1,4 +1,4 @@
-//! Who creates a parameter, and who only finds one.
+//! Opens parameters: creates them, or finds them by name.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ impl Handle {
         self.ask("the servers".into(), Request::Generation(name.into())).map(|reply| reply.step())
     }
 
-    /// `parameter` as the job has it, or would create it.
+    /// Gives `parameter` the generation that its name has in the job, or would get.
     pub(crate) fn current(&self, parameter: Parameter) -> Result<Arc<Parameter>> {
         let generation = self.generation(parameter.name())?;
         Ok(parameter.of_generation(generation).into())
@@ -28,15 +28,15 @@ impl Handle {
         }
     }
 
-    /// Creates a parameter, or checks it against the one of its name. Returns its stored keys.
+    /// Creates a parameter, or checks it against the existing one. Returns its stored key count.
     pub(crate) fn create(&self, parameter: &Arc<Parameter>) -> Result<u64> {
         let stored = self.declare(parameter)?;
         self.ask("the servers".into(), Request::Open(Parameter::clone(parameter)))?;
         Ok(stored)
     }
 
-    /// The parameter with the name and the shape of `wanted`, as its creator described it. The inner
-    /// error says that there is none of that name.
+    /// The parameter with the name and the shape of `wanted`, as its creator described it. The
+    /// inner error says that there is none of that name.
     pub(crate) fn find(&self, wanted: &Parameter) -> Result<Result<Arc<Parameter>>> {
         let find =
             Request::Find { name: wanted.name().into(), waits: self.access == Access::Reader };

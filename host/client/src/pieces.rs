@@ -13,20 +13,20 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Piece {
-    /// From 0.
+    /// The number of the pass, from 0.
     pub epoch: u64,
-    /// Their numbers, from 0.
+    /// The records' numbers, from 0.
     pub records: Range<u64>,
 }
 
 /// The pieces that this trainer gets, from [`Job::pieces`](crate::Job::pieces).
 ///
-/// It ends when every piece is finished, or this trainer [is leaving](crate::Job::is_leaving). If it
-/// has to wait while this trainer has pushes that no step has ended, it ends that step first. After
-/// [`Error::Interrupted`] or [`Error::Full`], the next call goes on waiting.
+/// Iteration ends when all pieces are finished, or this trainer [is
+/// leaving](crate::Job::is_leaving). Before it waits for a piece, it ends any step that has pushes.
+/// After [`Error::Interrupted`] or [`Error::Full`], the next call goes on waiting.
 ///
-/// Dropping it leaves the current piece with this trainer, as the first of its next `Pieces` of that
-/// name.
+/// Dropping it leaves the current piece with this trainer, whose next `Pieces` of that name yields
+/// it first.
 pub struct Pieces {
     handle: Arc<Handle>,
     pieces: sateen_model::Pieces,
@@ -47,7 +47,7 @@ impl Pieces {
         let (pause, turn, has_pushed) = pushes.begin_take()?;
         let (trainer, pieces, done) = (pushes.trainer, self.pieces.clone(), self.held);
         let take = Request::Take(Take { trainer, turn, pieces, done, has_pushed });
-        // It goes on if the wait is given up, since its answer says which step this trainer is in.
+        // The request outlives an interrupted wait, since its answer gives this trainer's step.
         Ok(self.handle.network.start_for_good(async move |session| {
             let reply = session.ask("a piece", &take).await;
             pause.settle_take(&reply);

@@ -1,4 +1,4 @@
-//! A pull that is on its way.
+//! A pull in flight, and how its answers are put back into the caller's order.
 
 use std::sync::Arc;
 
@@ -14,25 +14,25 @@ use crate::{Error, Result};
 /// Values that are being fetched, from [`Table::prefetch`](crate::Table::prefetch) or
 /// [`Dense::prefetch`](crate::Dense::prefetch). Dropping it cancels the pull.
 ///
-/// In a sync trainer, they are exactly those of the step in which it began, whenever they are read.
-/// Otherwise they hold at least the pushes that this connection had made by then.
+/// In a sync trainer, the values are those of the step in which the pull began, whenever they are
+/// read. Otherwise they reflect at least the pushes that this connection had made by then.
 #[must_use = "dropping a prefetch cancels it"]
 pub struct Prefetch {
-    /// So that the connection outlives this.
+    /// Keeps the connection open while the pull is in flight.
     _handle: Arc<Handle>,
     parameter: Arc<Parameter>,
-    /// Keys only.
+    /// The parts that were requested: keys without values.
     parts: Arc<[Part]>,
-    /// `None` for a dense tensor.
+    /// Where each id's row is in the parts. `None` for a dense tensor.
     route: Option<Arc<Route>>,
     arrivals: Pending<Arrival>,
-    /// They are kept, so that a wait can be repeated.
+    /// The answers so far. They are kept, so that a wait can be repeated.
     arrived: Vec<Arrival>,
     missing: usize,
     failure: Option<Error>,
 }
 
-/// A message's places in the parts, and their values.
+/// One message's answer: the indices of its parts, and their values.
 type Arrival = (Vec<usize>, Vec<f32>);
 
 impl Prefetch {
@@ -75,7 +75,7 @@ impl Prefetch {
         self.wait_into(&mut values).map(|()| values)
     }
 
-    /// As [`Self::wait`], into a buffer of their size.
+    /// As [`Self::wait`], into a buffer of the values' size.
     pub fn wait_into(&mut self, to: &mut [f32]) -> Result<()> {
         let (expected, given) = (self.len(), to.len());
         if given != expected {

@@ -12,17 +12,17 @@ use sateen_model::{
 use crate::waiting::until;
 use crate::{Error, Gradient, Result};
 
-/// A larger push goes alone.
+/// The limit on a trainer's unacknowledged bytes. A larger push is sent alone.
 const MAX_BYTES_IN_FLIGHT: usize = 64 << 20;
 
-/// Every wait here is for a push, a pull or an `end`, and so ends within their time limit.
+/// A trainer's push state. Each wait is for a push, a pull or a step's end, so it times out too.
 pub(crate) struct Pushes {
     pub(crate) trainer: Trainer,
-    /// Pushes are applied on arrival, so the order of their arrival matters.
+    /// True outside sync mode, where pushes are applied on arrival, so their order matters.
     ordered: bool,
     state: Mutex<State>,
     changed: Condvar,
-    /// Held while an amendment's edits are sent, which another's must not come between.
+    /// Held while an amendment's edits are sent, so that two amendments do not interleave.
     pub(crate) amending: Mutex<()>,
 }
 
@@ -32,9 +32,9 @@ pub(crate) struct Push {
     pub(crate) purpose: Purpose,
     pub(crate) parts: Vec<Part>,
     pub(crate) stamp: Stamp,
-    /// Whether it can take memory on the servers.
+    /// Whether the push can allocate memory on the servers.
     pub(crate) needs_room: bool,
-    /// Whether it is what tells the shards the step, by which they evict.
+    /// Whether the shards learn the current step from this push. They need it to evict rows.
     pub(crate) tells_time: bool,
 }
 
@@ -42,30 +42,30 @@ pub(crate) struct Push {
 struct State {
     step: u64,
     next: u64,
-    /// The parameter and size of each, by sequence number.
+    /// The parameter and size of each unacknowledged push, by sequence number.
     in_flight: BTreeMap<u64, (ParameterId, usize)>,
     pushed: BTreeSet<ParameterId>,
-    /// This step has edits, which do not count as updates of their parameters.
+    /// Whether this step has edits, which do not count as updates of their parameters.
     has_edited: bool,
     tunings: BTreeMap<ParameterId, Arc<Tuning>>,
-    /// The number of the job's last switch of an optimizer, as the last step's end told.
+    /// The number of the job's last optimizer switch, from the answer to the last step's end.
     switch: u64,
-    /// The pieces and the amendments that were asked for.
+    /// How many pieces this trainer has asked for, and how many amendments.
     turns: u64,
     amendments: u64,
     /// The pulls in flight, by number.
     reads: BTreeSet<u64>,
     next_read: u64,
-    /// The roster is being asked something that can change the step.
+    /// Whether a request to the roster is in flight that can change the step.
     ending: bool,
     /// The wait for the last step's end was interrupted. The caller has neither seen that step end,
     /// nor pushed or asked for a piece since.
     unawaited: bool,
-    /// It was scaled away, and has ended its last step.
+    /// Whether the trainer was scaled away, and has ended its last step.
     is_leaving: bool,
-    /// Why a push was left out, until the caller has heard.
+    /// Why a full server refused a push. It is kept until the caller has been told.
     refused: Option<Error>,
-    /// Once set, no step can end: it would count a push on some shards only.
+    /// The final error. Once it is set no step can end, as a push might count on some shards only.
     closed: Option<Error>,
 }
 
@@ -122,7 +122,7 @@ impl Pushes {
         self.state.lock().next
     }
 
-    /// A later parameter of the same name must not count an update for this step's pushes.
+    /// Forgets this step's pushes to `dropped`, so that a successor of its name counts no update.
     pub(crate) fn forget(&self, dropped: ParameterId) {
         self.state.lock().pushed.remove(&dropped);
     }
@@ -141,7 +141,7 @@ impl Pushes {
         })
     }
 
-    /// Waits for `ready` between the ends of two steps.
+    /// Waits until `ready` holds and no [`Ending`] is in flight. Fails once the state is closed.
     fn when(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
         let state = self.wait(|state| state.closed.is_some() || (!state.ending && ready(state)))?;
         state.closed.clone().map_or(Ok(state), Err)
@@ -152,7 +152,7 @@ impl Pushes {
         self.changed.notify_all();
     }
 
-    /// Waits for room, and numbers a push.
+    /// Waits until the in-flight limits allow another push, and gives it a sequence number.
     pub(crate) fn begin(self: &Arc<Self>, gradient: &mut Gradient) -> Result<PushInFlight> {
         let Gradient { parameter: of, transfer, purpose, parts } = gradient;
         let parameter = of.id();
@@ -200,7 +200,7 @@ impl Pushes {
         self.wait(|state| state.in_flight.is_empty())?.refused.take().map_or(Ok(()), Err)
     }
 
-    /// Once every push is acknowledged, has `send` tell the servers, and waits for the next step.
+    /// Waits for the pushes in flight, has `send` tell the roster, and waits for the next step.
     pub(crate) fn end_step(self: &Arc<Self>, send: impl FnOnce(Ending, Progress)) -> Result<()> {
         if !std::mem::take(&mut self.state.lock().unawaited) {
             let mut state = self.begin_ending()?;
@@ -221,8 +221,8 @@ impl Pushes {
         ended
     }
 
-    /// Once every push is acknowledged, keeps others back. Returns the number of this request for a
-    /// piece, and whether there are staged pushes.
+    /// Waits for the pushes in flight, and blocks new ones. Returns the number of this request for
+    /// a piece, and whether there are staged pushes.
     pub(crate) fn begin_take(self: &Arc<Self>) -> Result<(Ending, u64, bool)> {
         let mut state = self.begin_ending()?;
         state.turns += 1;
@@ -231,8 +231,8 @@ impl Pushes {
         Ok((self.ending(state.step), state.turns, has_staged))
     }
 
-    /// Once every push is acknowledged, keeps others back. The edits of the returned share are those
-    /// from the sequence number `first` on.
+    /// Waits for the pushes in flight, and blocks new ones. Returns this trainer's share of the
+    /// amendment: its edits from the sequence number `first` on.
     pub(crate) fn begin_amendment(
         self: &Arc<Self>,
         first: u64,
@@ -259,7 +259,7 @@ impl Pushes {
         Ok(state)
     }
 
-    /// Once every push is acknowledged, refuses any more.
+    /// Waits for the pushes in flight, and refuses all later ones.
     pub(crate) fn finish(&self) -> Result<()> {
         let finished = Error::Invalid("this trainer has called `finish`".into());
         match self.when(|state| state.in_flight.is_empty()) {
@@ -279,7 +279,7 @@ impl Pushes {
 pub(crate) struct Reading {
     pushes: Arc<Pushes>,
     number: u64,
-    /// In sync mode, the step whose values it must get.
+    /// In sync mode, the step whose values the pull must get.
     pub(crate) step: u64,
 }
 
@@ -289,11 +289,11 @@ impl Drop for Reading {
     }
 }
 
-/// The end of a step, an amendment or a request for a piece, in flight. It counts as failed if it is dropped
-/// without an outcome.
+/// A roster request in flight: a step's end, an amendment or a request for a piece. It counts as
+/// failed if it is dropped without an outcome.
 pub(crate) struct Ending {
     pushes: Arc<Pushes>,
-    /// The one that follows.
+    /// The step that the trainer is in once the request succeeds.
     step: u64,
     switch: u64,
     /// Whether the trainer was dismissed.

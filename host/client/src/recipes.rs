@@ -24,7 +24,7 @@ pub struct Endpoint {
     pub group: String,
     /// That container's number in its group.
     pub instance: u32,
-    /// As it was announced.
+    /// The address, as it was announced.
     pub address: String,
 }
 
@@ -32,11 +32,11 @@ pub struct Endpoint {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Leader {
-    /// Its container's group. It is empty for a program outside the job.
+    /// The group of the leader's container. It is empty for a program outside the job.
     pub group: String,
     /// That container's number in its group.
     pub instance: u32,
-    /// The [`Fence::number`] of its tenure.
+    /// The fencing token of the leader's tenure, as in [`Fence::number`].
     pub fence: u64,
 }
 
@@ -59,7 +59,7 @@ impl Job {
         Ok(Announcement { presence: Some(presence), handle: self.handle.clone() })
     }
 
-    /// Follows the announcements of a service, in the order of their containers.
+    /// Watches the announcements of a service, sorted by container.
     pub fn discover(&self, service: &str) -> Result<Watch<Vec<Endpoint>>> {
         fn endpoint(found: sateen_coord::Endpoint) -> Endpoint {
             let ContainerId { group, instance } = found.owner.id;
@@ -73,14 +73,14 @@ impl Job {
         )
     }
 
-    /// Stands in an election until the result is dropped. Candidates lead in the order of coming.
+    /// Stands in an election until the result is dropped. Candidates lead in order of arrival.
     pub fn campaign(&self, election: &str) -> Result<Candidacy> {
         let election = election.to_owned();
         Place::enter(&self.handle, move |store| store.campaign(&election).map(Arc::new))
             .map(Candidacy)
     }
 
-    /// Follows who leads an election, without standing in it.
+    /// Watches who leads an election, without standing in it.
     pub fn leader(&self, election: &str) -> Result<Watch<Option<Leader>>> {
         fn leader(sateen_coord::Leader { owner, fence }: sateen_coord::Leader) -> Leader {
             Leader { group: owner.id.group, instance: owner.id.instance, fence }
@@ -95,7 +95,7 @@ impl Job {
 
     /// Takes a lock, and waits for it for up to the job's `training.timeout`.
     ///
-    /// A thread that holds it through this connection gets it again at once, with the same fence.
+    /// The lock is reentrant: a thread that holds it on this connection gets the same fence again.
     pub fn lock(&self, name: &str) -> Result<Lock> {
         let limit = self.handle.call(async |session| Ok(session.timeout))?;
         self.try_lock(name, limit)?.ok_or_else(|| {
@@ -103,7 +103,7 @@ impl Job {
         })
     }
 
-    /// As [`Self::lock`], but returns `None` if another holds it for all of `limit`, which can be 0.
+    /// As [`Self::lock`], but returns `None` if the lock is not free within `limit`. That can be 0.
     pub fn try_lock(&self, name: &str, limit: Duration) -> Result<Option<Lock>> {
         let (name, thread, began) = (name.to_owned(), thread::current().id(), Instant::now());
         let place = Place::enter(&self.handle, move |store| store.lock(&name, thread))?;
@@ -112,7 +112,7 @@ impl Job {
     }
 }
 
-/// Dropping it withdraws the address.
+/// An address announced by [`Job::announce`]. Dropping this withdraws it.
 #[must_use = "dropping an announcement withdraws it"]
 pub struct Announcement {
     presence: Option<Presence>,
@@ -127,14 +127,14 @@ impl Drop for Announcement {
     }
 }
 
-/// For what goes on in the background anyway.
+/// Waits a short time for cleanup that continues in the background anyway.
 fn await_briefly(handle: &Handle, work: impl Future<Output = ()> + Send + 'static) {
     drop(handle.call(async |_| Ok(timeout(FAREWELL, work).await)));
 }
 
-/// In the line of an election or a lock.
+/// A place in the queue of an election or a lock.
 struct Place {
-    /// `None` only while it is dropped.
+    /// The queue entry. It is `None` only during `drop`.
     claim: Option<Arc<Claim>>,
     handle: Arc<Handle>,
 }
@@ -174,41 +174,41 @@ impl Drop for Place {
     }
 }
 
-/// A candidate, which stands again if it loses its session. Dropping it resigns.
+/// A candidate in an election. It stands again if its store session expires. Dropping it resigns.
 #[must_use = "dropping a candidacy resigns"]
 pub struct Candidacy(Place);
 
 impl Candidacy {
-    /// The fence of its tenure, while it is certain that no other leads. It asks nobody.
+    /// This candidate's fence, while it is certain to be the only leader. The check is local.
     pub fn leads(&self) -> Option<Fence> {
         self.0.fence()
     }
 
-    /// Waits until it leads. Returns `None` if it does not within `limit`.
+    /// Waits until this candidate leads. Returns `None` if it does not within `limit`.
     pub fn wait_to_lead(&self, limit: Duration) -> Result<Option<Fence>> {
         self.0.wait_for(limit)
     }
 }
 
-/// A lock is released when its thread has dropped the last of these.
+/// The guard of a held lock. The lock is released when its thread has dropped its last guard.
 #[must_use = "dropping a lock releases it"]
 pub struct Lock {
     place: Place,
     fence: Fence,
-    /// Or the thread that took it could enter again, beside the one that has it now.
+    /// Makes the guard `!Send`. Otherwise the locking thread could re-enter while another has it.
     _stays_on_its_thread: PhantomData<*const ()>,
 }
 
 impl Lock {
-    /// What tells this tenure from the others.
+    /// The fencing token, which tells this tenure of the lock from all others.
     pub fn fence(&self) -> &Fence {
         &self.fence
     }
 
-    /// Whether it is certain that no other holds it. It asks nobody.
+    /// Whether the lock is certain to be still held. The check is local.
     ///
-    /// It is false while the store has been silent for most of a session's time-out, and for good once the
-    /// session has expired.
+    /// It is false while the store has been silent for most of a session's time-out, and
+    /// permanently once the session has expired.
     pub fn is_held(&self) -> bool {
         self.place.fence().is_some()
     }

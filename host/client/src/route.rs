@@ -9,13 +9,13 @@ use sateen_model::{
 
 use crate::{Error, Result};
 
-/// How many ids ahead a row is asked for.
+/// How many ids ahead a row is prefetched into the CPU cache.
 const LOOKAHEAD: usize = 32;
 
-/// Files keys under their shards, and starts a further part whenever one is full.
+/// Groups keys into parts by shard, and starts another part whenever one is full.
 struct Packer {
     parts: Vec<Part>,
-    /// By shard: the place of its latest part.
+    /// For each shard, the index of its latest part.
     open: Vec<Option<u32>>,
     most_keys: usize,
     expected_keys: usize,
@@ -59,9 +59,9 @@ struct Place {
 /// Where each id of a batch goes, with duplicates removed.
 pub(crate) struct Route {
     pub(crate) ids: Vec<u64>,
-    /// Keys only.
+    /// The distinct ids, grouped by shard: keys without values.
     pub(crate) parts: Arc<[Part]>,
-    /// For each id, its number among the distinct ones, and for each number its place.
+    /// For each id, its index among the distinct ids, and for each of those its place in the parts.
     numbers: Vec<u32>,
     places: Vec<Place>,
 }
@@ -82,7 +82,7 @@ impl Route {
         Self { ids: ids.to_vec(), parts: packer.parts.into(), numbers, places }
     }
 
-    /// Each id's.
+    /// Each id's place in the parts, in the order of the batch.
     fn places(&self) -> impl Iterator<Item = Place> {
         self.numbers.iter().map(|&number| self.places[number as usize])
     }
@@ -96,7 +96,7 @@ impl Route {
                 let of = |Place { part, row }| &values[part as usize][row as usize * dim..][..dim];
                 let mut ahead = self.places().skip(LOOKAHEAD);
                 for (place, row) in self.places().zip(rows.chunks_exact_mut(dim)) {
-                    // Another core has written them.
+                    // The rows were written on another core, so they are not in this one's cache.
                     ahead.next().into_iter().for_each(|place| prefetch(&of(place)[dim - 1]));
                     row.copy_from_slice(of(place));
                 }
@@ -104,7 +104,7 @@ impl Route {
         );
     }
 
-    /// The parts of an assignment, with every bit as it is. The ids are distinct.
+    /// The parts of an assignment, with the rows copied bit for bit. The ids must be distinct.
     pub(crate) fn place(&self, rows: &[f32], dim: usize) -> Vec<Part> {
         let empty = |part: &Part| Part {
             values: Vec::with_capacity(part.keys.len() * dim),
@@ -168,7 +168,7 @@ pub(crate) fn cut_slices(
     parts.iter().map(fill).collect()
 }
 
-/// `what` names the values in the message.
+/// Refuses NaN and infinity. `what` names the values in the error message.
 pub(crate) fn check_finite(parameter: &Parameter, part: &Part, what: &str) -> Result<()> {
     if all_finite(&part.values) {
         return Ok(());

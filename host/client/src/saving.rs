@@ -8,8 +8,8 @@ use sateen_wire::MasterStub;
 use crate::{Error, Job, Result};
 
 impl Job {
-    /// Adds a checkpoint to `folder`, or else to the job's own, and returns its path once it is whole.
-    /// A sync trainer gets exactly the step that it is in, without that step's pushes and edits.
+    /// Saves a checkpoint in `folder`, or else in the job's own, and returns its path when done. A
+    /// sync trainer gets exactly the step that it is in, without that step's pushes and edits.
     pub fn save(&self, folder: Option<&Path>) -> Result<PathBuf> {
         let wrong = |error| Error::Invalid(format!("the folder of a checkpoint: {error}"));
         let folder = folder.map(path::absolute).transpose().map_err(wrong)?;
@@ -20,7 +20,7 @@ impl Job {
         let saved = self.handle.call(async move |session| {
             let save = async |master: &MasterStub| match &caller {
                 Some(caller) => master.save(caller, folder.as_deref(), request).await,
-                // From outside the job, it takes the right to give commands.
+                // A caller outside the job needs the master's token, and sends a command.
                 None => {
                     let folder = folder.clone().unwrap_or_else(|| session.checkpoints.clone());
                     let master = MasterStub::connect_to_command(&session.dir).await?;

@@ -1,4 +1,4 @@
-//! Reads which rows a table stores.
+//! Scans, counts and looks up the rows that a table stores.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -10,14 +10,14 @@ use crate::{Error, Result, Table};
 
 /// A scan joins pages until a batch has this many values and ids.
 const BATCH_VALUES: usize = 256 << 10;
-/// The ids that one message asks about.
+/// The most ids in one query of [`Table::contains`].
 const IDS_A_QUERY: usize = 64 << 10;
 
 /// Some stored rows of a table.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Rows {
-    /// In no order that means anything.
+    /// The rows' ids, in no particular order.
     pub ids: Vec<u64>,
     /// Their rows, one after another.
     pub values: Vec<f32>,
@@ -36,8 +36,8 @@ type Cursor = (ShardId, u64);
 impl Table {
     /// Reads every stored row, in batches of up to 2 MiB, while training goes on.
     ///
-    /// Each row that stays in the table comes exactly once, whatever becomes of the servers, with the
-    /// values that it has when its batch is read. One that is added or removed meanwhile may come.
+    /// Each row that stays in the table is returned exactly once, even across moves and failovers,
+    /// with its values when its batch is read. A row added or removed meanwhile may be left out.
     pub fn scan(&self) -> Result<Scan> {
         let next = self.stored()?.ok().map(|_| Cursor::default());
         Ok(Scan { handle: self.handle.clone(), parameter: self.parameter.clone(), next })
@@ -113,7 +113,7 @@ impl Handle {
         })
     }
 
-    /// The rows or slices that are stored.
+    /// The number of rows or slices that are stored.
     pub(crate) fn count(&self, parameter: &Parameter) -> Result<u64> {
         let (_reading, id) = (self.begin_read(parameter)?, parameter.reference());
         let shards = self.sharding()?.shards().collect();
@@ -140,7 +140,7 @@ impl Handle {
         Ok(())
     }
 
-    /// A page, and where the next begins.
+    /// Reads one page of a scan. Also returns the cursor of the next page.
     fn page(
         &self,
         of: &Parameter,

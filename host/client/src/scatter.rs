@@ -1,7 +1,7 @@
 //! Sends the parts of a pull or a push to their shards' owners.
 //!
-//! A server takes a message whole or not at all. So a push of several first has each reserve its
-//! memory, unless they have all just said that they have plenty.
+//! A server accepts a message whole or not at all. So a push of several messages first reserves its
+//! memory on each server, unless all of them have just reported plenty of room.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -16,20 +16,20 @@ use crate::pushes::Push;
 use crate::session::Session;
 use crate::{Error, Result};
 
-/// For how long a server's word about its memory is relied on.
+/// How long a server's report of its spare memory is trusted.
 const ALLOWANCE_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Cargo<'a> {
     pub(crate) parameter: &'a Parameter,
     pub(crate) parts: &'a [Part],
-    /// That of a sync trainer's pull.
+    /// The step of a sync trainer's pull, and otherwise 0.
     pub(crate) step: u64,
     pub(crate) transfer: Precision,
     pub(crate) purpose: &'a Purpose,
 }
 
-/// Some of a cargo's parts, for one server.
+/// The parts of a [`Cargo`] that go to one server in one call.
 pub(crate) struct Message {
     owner: ServerId,
     pub(crate) places: Vec<usize>,
@@ -37,12 +37,12 @@ pub(crate) struct Message {
 }
 
 impl Session {
-    /// After [`Error::Full`], none of it is applied.
+    /// Delivers a push. After [`Error::Full`], none of it is applied.
     pub(crate) async fn push(&self, push: &Push) -> Result<()> {
         let Push { parameter, transfer, purpose, parts, .. } = push;
         let cargo = Cargo { parameter, parts, step: 0, transfer: *transfer, purpose };
         let outcome = self.deliver(push, cargo).await;
-        // Otherwise no row of a full server would ever grow old enough to make room.
+        // A full server must still learn the step, or no row would grow old enough to be evicted.
         if push.tells_time && matches!(outcome, Err(Error::Full(_))) {
             let empty = |part: &Part| Part { keys: Vec::new(), values: Vec::new(), ..*part };
             let parts = &Vec::from_iter(parts.iter().map(empty));
@@ -95,7 +95,7 @@ impl Session {
             server.reserve(parcel, *stamp).await
         };
         let bare = |part: &Part| Part { keys: part.keys.clone(), values: Vec::new(), ..*part };
-        // A message without keys gives up the push's reservations.
+        // A message without keys releases the push's reservations.
         let mut parts =
             Vec::from_iter(cargo.parts.iter().filter(|it| !it.keys.is_empty()).map(bare));
         let done = |message, bytes| self.allow(&message, bytes);
@@ -107,7 +107,7 @@ impl Session {
         reserved
     }
 
-    /// Sends each part to its shard's owner until it is answered. `done` gets each message's answer.
+    /// Sends each part to its shard's owner, with retries. `done` gets each message's answer.
     pub(crate) async fn scatter<T>(
         &self,
         cargo: Cargo<'_>,
@@ -134,7 +134,7 @@ impl Session {
                 let messages = cargo.messages(&map, pending.drain(..));
                 let mut answers: FuturesUnordered<_> = messages.into_iter().map(&send).collect();
                 let mut refusal = None;
-                // A full server does not end the wait, or a reservation could come after its release.
+                // Await all answers even after `Full`, or a reservation could follow its release.
                 while let Some((outcome, message)) = answers.next().await {
                     match attempts.judge(outcome) {
                         Ok(Some(answer)) => done(message, answer),
@@ -154,10 +154,10 @@ impl Session {
 }
 
 impl Cargo<'_> {
-    /// Packs the parts at `places`.
+    /// Packs the parts with the indices `places` into messages for their owners.
     fn messages(&self, map: &ShardMap, places: impl Iterator<Item = usize>) -> Vec<Message> {
         let mut messages: Vec<Message> = Vec::new();
-        // The place of each server's latest message.
+        // The index of each server's latest message.
         let mut open: BTreeMap<ServerId, usize> = BTreeMap::new();
         for place in places {
             let Part { shard, keys, .. } = &self.parts[place];

@@ -1,4 +1,4 @@
-//! The network thread's side: connections, time limits and retries.
+//! The network thread's state: connections, time limits and retries.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -20,20 +20,20 @@ pub(crate) type Allowances = RefCell<BTreeMap<ServerId, (u64, Instant)>>;
 
 #[derive(Default)]
 pub(crate) struct Metrics {
-    /// Values that a new master might not have.
+    /// Values not yet stored durably, which a new master might not have.
     pub(crate) unstored: RefCell<BTreeMap<String, f64>>,
     pub(crate) has_unstored: Notify,
-    /// Only the first report waits for a master that does not answer.
+    /// Whether the master left a report unanswered. Later reports then do not wait for it.
     pub(crate) is_silent: Cell<bool>,
 }
 
 pub(crate) struct Session {
     pub(crate) dir: JobDir,
     pub(crate) timeout: Duration,
-    /// The job's own folder of them.
+    /// The job's own checkpoint folder.
     pub(crate) checkpoints: PathBuf,
     pub(crate) coordination: Coordination,
-    /// Its group is empty outside the job.
+    /// This container's launch. Its group is empty outside the job.
     pub(crate) owner: LaunchId,
     pub(crate) store: OnceCell<Result<Rc<sateen_coord::Client>>>,
     pub(crate) metrics: Metrics,
@@ -121,7 +121,7 @@ impl Session {
         }
     }
 
-    /// One attempt.
+    /// Calls the master once, connecting first if necessary.
     pub(crate) async fn on_master<T>(
         &self,
         call: impl AsyncFnOnce(&MasterStub) -> std::result::Result<T, CallError>,
@@ -131,7 +131,7 @@ impl Session {
             Some(master) => master,
             None => {
                 let new = Rc::new(MasterStub::connect(&self.dir).await?);
-                // Another call may have connected meanwhile, and calls keep their order on one.
+                // Another call may have connected meanwhile. Share one, to keep calls in order.
                 self.master.borrow_mut().get_or_insert(new).clone()
             }
         };
@@ -142,7 +142,7 @@ impl Session {
         outcome
     }
 
-    /// A server that is paused refuses nothing, so only the master can tell of its replacement.
+    /// Follows the master's shard maps, as a paused server never says that it has been replaced.
     pub(crate) async fn follow_maps(&self) {
         while let Ok(known) = self.router.map() {
             let later = async |master: &MasterStub| master.shard_map(known.epoch()).await;
@@ -157,7 +157,7 @@ impl Session {
         self.limited(awaited, async |attempts| self.router.ask(attempts, request).await).await
     }
 
-    /// Returns the rows or slices that are stored.
+    /// Declares the parameter on every shard. Returns the number of its stored rows or slices.
     pub(crate) async fn declare(&self, parameter: &Parameter) -> Result<u64> {
         let declare = async |owner, shards: &[ShardId]| {
             self.router.call(owner, async |server| server.declare(parameter, shards).await).await

@@ -12,9 +12,9 @@ use crate::{Edit, Error, Job, Result, Tuning};
 pub struct Slots {
     /// The update count.
     pub updates: u64,
-    /// Those of a table's rows. A dense tensor has none.
+    /// The ids of a table's rows. A dense tensor has none.
     pub ids: Vec<u64>,
-    /// By the slots' names: the values for each of `ids`, or for the flattened tensor.
+    /// By slot name: the values for each of `ids`, or for the flattened tensor.
     pub values: BTreeMap<String, Vec<f32>>,
 }
 
@@ -39,7 +39,7 @@ impl Job {
         Ok(slots)
     }
 
-    /// The edits that give the optimizer this state again. Slots and rows that `slots` lacks start
+    /// Returns the edits that restore this optimizer state. Slots and rows that `slots` lacks start
     /// afresh, and slots that the optimizer lacks are an error.
     pub fn slot_replacement(&self, name: &str, slots: &Slots) -> Result<Vec<Edit>> {
         let parameter = self.handle.look_up(name)??;

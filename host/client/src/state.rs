@@ -1,9 +1,9 @@
 //! Bytes that a trainer keeps with its steps, such as the state of an optimizer of its own.
 //!
-//! They are the rows of a hidden table, so they are replicated, moved and saved as any others.
-//! Outside sync mode, a trainer's death or a checkpoint can fall between two parts of an assignment.
-//! So a trainer writes two copies in turn, each with a checksum, and all on one shard, which a
-//! checkpoint freezes at one moment.
+//! The bytes are the rows of a hidden table, so they are replicated, moved and saved as any others.
+//! Outside sync mode, a trainer's death or a checkpoint can fall between two parts of an
+//! assignment. So a trainer writes two copies in turn, each with a checksum, and all on one shard,
+//! which a checkpoint freezes at one moment.
 
 use std::sync::Arc;
 
@@ -21,19 +21,19 @@ type Head = [u64; 3];
 /// The low bits of an id, which number the rows of one copy.
 const ROW_BITS: u32 = 40;
 
-/// From [`Job::trainer_state`].
+/// The bytes that one trainer keeps with its steps, from [`Job::trainer_state`].
 pub struct TrainerState {
     handle: Arc<Handle>,
     id: TrainerId,
-    /// It is made only once there is something to keep.
+    /// The hidden table, which is created only once there is something to keep.
     table: Option<Table>,
-    /// Those of each copy's rows, as far as they were needed.
+    /// The row ids of each of the two copies, computed as far as they were needed.
     ids: [Vec<u64>; 2],
 }
 
 impl Job {
-    /// Opens the bytes that an instance of this trainer's group keeps with its steps. They come back
-    /// after a restart, a rewind or a resume, and are in no export.
+    /// Opens the bytes that an instance of this trainer's group keeps with its steps. They come
+    /// back after a restart, a rewind or a resume, and are in no export.
     pub fn trainer_state(&self, instance: u32) -> Result<TrainerState> {
         let id = TrainerId { instance, ..self.handle.trainer()?.trainer.id };
         let found = self.handle.look_up(NAME)?.ok().filter(|it| !it.is_of_model());
@@ -43,7 +43,7 @@ impl Job {
 }
 
 impl TrainerState {
-    /// The bytes that were kept last, with the number of steps that their trainer had then ended.
+    /// The bytes that were stored last, and the number of steps that their trainer had then ended.
     pub fn read(&mut self) -> Result<Option<(u64, Vec<u8>)>> {
         Ok(self.read_copy(0)?.max(self.read_copy(1)?))
     }
@@ -88,7 +88,7 @@ impl TrainerState {
         Ok((checksum == xxh3_64_with_seed(bytes, ended)).then(|| (ended, bytes.to_vec())))
     }
 
-    /// The rows of a copy that holds so many bytes.
+    /// The row ids of a copy that holds `bytes` bytes.
     fn ids(&mut self, copy: usize, bytes: usize) -> Result<Vec<u64>> {
         let (sharding, ids) = (self.handle.sharding()?, &mut self.ids[copy]);
         let trainer = u64::from(self.id.group) << 14 | u64::from(self.id.instance);

@@ -17,11 +17,11 @@ pub struct Store(Arc<Handle>);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Entry {
-    /// Its bytes.
+    /// The entry's bytes.
     pub data: Vec<u8>,
-    /// How often they were set since it was created. An [`Op`] can require it.
+    /// How often the data has been set since the entry was created. An [`Op`] can require a value.
     pub version: u32,
-    /// Whether it ends with its creator's session.
+    /// Whether the entry is deleted when its creator's session ends.
     pub ephemeral: bool,
 }
 
@@ -33,17 +33,17 @@ impl Job {
 }
 
 impl Store {
-    /// `None` if there is no such entry.
+    /// Reads the entry at `path`. `None` if there is none.
     pub fn get(&self, path: &str) -> Result<Option<Entry>> {
         self.watch(path).map(Watch::into_current)
     }
 
-    /// Their names, sorted. `None` if there is no such entry.
+    /// The sorted names of an entry's children. `None` if there is no such entry.
     pub fn children(&self, path: &str) -> Result<Option<Vec<String>>> {
         self.watch_children(path).map(Watch::into_current)
     }
 
-    /// Follows an entry as it is created, set and deleted.
+    /// Watches an entry as it is created, set and deleted.
     pub fn watch(&self, path: &str) -> Result<Watch<Option<Entry>>> {
         fn entry(Found { stat, data, .. }: Found) -> Entry {
             Entry { data, version: stat.version, ephemeral: stat.session.is_some() }
@@ -56,7 +56,7 @@ impl Store {
         )
     }
 
-    /// Follows the names of an entry's children.
+    /// Watches the names of an entry's children.
     pub fn watch_children(&self, path: &str) -> Result<Watch<Option<Vec<String>>>> {
         Watch::open(
             &self.0,
@@ -68,7 +68,7 @@ impl Store {
 
     /// Carries out all of `ops` or none, and returns the paths of the entries that it created.
     ///
-    /// It is never sent twice, so it can end in [`Error::InDoubt`].
+    /// A commit is never retried, so it can end in [`Error::InDoubt`].
     pub fn commit(&self, ops: &[Op]) -> Result<Vec<String>> {
         let is_reserved = |op: &&Op| {
             let rest = op.path().strip_prefix(RECIPES).filter(|_| !matches!(op, Op::Check { .. }));

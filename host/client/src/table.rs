@@ -17,19 +17,19 @@ const WARM_START_VALUES: usize = 4 << 20;
 pub struct Table {
     pub(crate) handle: Arc<Handle>,
     pub(crate) parameter: Arc<Parameter>,
-    /// As its creator described it. It is empty while a loader's table does not exist.
+    /// The table as its creator declared it. It is unset while a loader's table does not exist.
     stored: OnceLock<Arc<Parameter>>,
     transfer: Precision,
-    /// A push usually has the ids of the last pull, or with a prefetch of the one before. So two
-    /// routes are kept, the newer first.
+    /// The last two routes, newest first. A push usually has the ids of the last pull, or with a
+    /// prefetch those of the pull before.
     routing: Mutex<(Distinct, [Option<Arc<Route>>; 2])>,
 }
 
 impl Table {
     /// The most ids in one pull, push or warm start.
     pub const MAX_IDS: usize = 1 << 28;
-    /// The most values in one pull or push (16 GiB), as in a dense tensor. Without it, a few ids of
-    /// wide rows could ask for any memory.
+    /// The most values in one pull or push (16 GiB), as in a dense tensor. Without a limit, a few
+    /// ids of wide rows could ask for any amount of memory.
     pub const MAX_VALUES: u64 = 1 << 32;
 
     pub(crate) fn declare(
@@ -59,7 +59,7 @@ impl Table {
         Self { handle, parameter, stored, transfer, routing: Mutex::default() }
     }
 
-    /// The inner error says that the table does not exist.
+    /// The table as its creator declared it. The inner error says that it does not exist.
     pub(crate) fn stored(&self) -> Result<Result<&Arc<Parameter>>> {
         match self.stored.get() {
             Some(stored) => Ok(Ok(stored)),
@@ -67,7 +67,7 @@ impl Table {
         }
     }
 
-    /// As it was opened.
+    /// The table's name.
     pub fn name(&self) -> &str {
         self.parameter.name()
     }
@@ -77,12 +77,12 @@ impl Table {
         self.parameter.optimizer()
     }
 
-    /// What gives the values of an id that has no row.
+    /// The generator of initial values, which an id without a stored row reads as.
     pub fn initial(&self) -> Initial {
         Initial::of(&self.parameter, self.handle.seed)
     }
 
-    /// The values in a row.
+    /// The number of values in a row.
     pub fn dim(&self) -> usize {
         self.parameter.width()
     }
@@ -105,7 +105,7 @@ impl Table {
         self.prefetch(ids)?.wait_into(rows)
     }
 
-    /// Starts a pull, and returns without waiting for it. Those that are started together, of any
+    /// Starts a pull, and returns without waiting for it. Pulls that are started together, of any
     /// tables and tensors, share a round trip to each server.
     pub fn prefetch(&self, ids: &[u64]) -> Result<Prefetch> {
         let route = self.route(ids, ids.len() * self.dim())?;
@@ -121,8 +121,8 @@ impl Table {
 
     /// Stores a row for each id that has none, with fresh slots. Returns when all are stored.
     ///
-    /// Stored rows win, so a trainer can repeat this after a restart or a resume. If the servers run
-    /// out of memory, the rows stored until then stay.
+    /// Stored rows are kept, so a trainer can repeat this after a restart or a resume. If the
+    /// servers run out of memory, the rows stored until then stay.
     pub fn warm_start(&self, ids: &[u64], rows: &[f32]) -> Result<()> {
         self.check_sizes(ids, rows.len())?;
         let (table, dim, mut distinct) = (&self.parameter, self.dim(), Distinct::default());
@@ -158,7 +158,7 @@ impl Table {
         Ok(())
     }
 
-    /// Sends a row of gradients for each id. Those of equal ids are summed.
+    /// Sends a row of gradients for each id. The gradients of duplicate ids are summed.
     ///
     /// A wrong length, NaN or infinity is refused here, and nothing is sent. Otherwise this returns
     /// without waiting for the servers, and [`Job::step`](crate::Job::step) reports any failure.
@@ -166,12 +166,12 @@ impl Table {
         self.handle.push(&mut self.gradient(ids, gradients)?)
     }
 
-    /// Sums and checks what [`Self::push`] would send.
+    /// Sums and validates the gradient that [`Self::push`] would send, without sending it.
     pub fn gradient(&self, ids: &[u64], gradients: &[f32]) -> Result<Gradient> {
         let mut parts = self.route(ids, gradients.len())?.sum(gradients, self.dim());
         parts.iter().try_for_each(|part| check_finite(&self.parameter, part, "gradient"))?;
         parts.iter().try_for_each(|part| self.check_range(part))?;
-        // Without steps that close, a shard hears the time only from pushes.
+        // Outside sync mode, a shard learns the step, which eviction needs, only from pushes.
         if self.handle.welcome.mode != Mode::Sync && self.parameter.storage().evict_after.is_some()
         {
             let mut idle = BTreeSet::from_iter(self.handle.sharding()?.shards());
@@ -213,7 +213,7 @@ impl Table {
         Ok(())
     }
 
-    /// For a pull or a push. A warm start goes in runs, and so can have more values.
+    /// Checks the size of a pull or a push. A warm start is chunked, so it can have more values.
     pub(crate) fn check_call(&self, ids: &[u64], values: usize) -> Result<()> {
         self.check_count(ids.len())?;
         self.check_sizes(ids, values)

@@ -1,11 +1,11 @@
-//! Sends an optimizer's values with the steps, as a schedule of the rate needs.
+//! Describes optimizers, and sends hyperparameters with each step, for learning-rate schedules.
 
 use sateen_model::{Answer, ParameterId, Query, Settings, Slot, Tuning};
 
 use crate::handle::Handle;
 use crate::{Error, Job, Result};
 
-/// What the job's optimizer of one name runs with.
+/// The settings and slots of one of the job's optimizers, from [`Job::optimizer`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct OptimizerInfo {
@@ -13,7 +13,7 @@ pub struct OptimizerInfo {
     pub settings: Settings,
     /// The names of its slots.
     pub slots: Vec<String>,
-    /// The job's [swaps](Job::swaps) that are in effect here.
+    /// The job's count of [swaps](Job::swaps) that this description reflects.
     pub swaps: u64,
 }
 
@@ -23,16 +23,16 @@ impl Job {
         self.handle.describe(name, Tuning::new()).map(|(info, _)| info)
     }
 
-    /// A number that grows with each swap or rollback of an optimizer, as of this trainer's last step.
+    /// A number that grows with each optimizer swap or rollback, as of this trainer's last step.
     pub fn swaps(&self) -> u64 {
         self.handle.pushes.as_ref().map_or(0, |pushes| pushes.switch())
     }
 
-    /// From now on, this trainer's gradients for the tables and tensors of these names are applied
-    /// with `tuning` in place of the values of `optimizer`, which is theirs. An empty one ends that.
+    /// Overrides the settings of `optimizer` with `tuning`, for this trainer's later gradients to
+    /// `parameters`, which must use that optimizer. An empty `tuning` ends the override.
     ///
-    /// The plugin checks the values first. In sync mode, each table or tensor gets the tuning of the
-    /// first trainer that pushed to it in that step.
+    /// The plugin checks the values first. In sync mode, each table or tensor gets the tuning of
+    /// the first trainer that pushed to it in that step.
     pub fn tune(&self, optimizer: &str, parameters: &[&str], tuning: Tuning) -> Result<()> {
         let pushes = self.handle.trainer()?;
         if !tuning.is_empty() {

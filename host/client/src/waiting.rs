@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::{Error, Result};
 
-/// Too short for a person at Ctrl-C to notice.
+/// How often a wait checks for an interruption: often enough for Ctrl-C to feel instant.
 const ASK_EVERY: Duration = Duration::from_millis(50);
 
 thread_local! {
@@ -47,7 +47,7 @@ pub(crate) fn within<T>(
     }
 }
 
-/// As [`within`], for what has a time limit of its own.
+/// As [`within`], without a limit, for an operation that has a time limit of its own.
 pub(crate) fn until<T>(mut wait: impl FnMut(Duration) -> Option<T>) -> Result<T> {
     loop {
         if let Some(found) = within(Duration::MAX, &mut wait)? {
@@ -58,7 +58,7 @@ pub(crate) fn until<T>(mut wait: impl FnMut(Duration) -> Option<T>) -> Result<T>
 
 /// The results of a task on the network thread. Dropping this cancels the task.
 pub(crate) struct Pending<T> {
-    /// The lock is never taken. It only lets threads share what holds this.
+    /// The lock is never taken. It only makes the receiver `Sync`.
     results: Mutex<Receiver<Result<T>>>,
     _wanted: oneshot::Sender<()>,
 }
@@ -81,7 +81,7 @@ impl<T> Pending<T> {
     }
 
     /// Waits for the task in `slot`, which `start` fills. A task that outlasts the wait stays there
-    /// for the next one, so that even waits of no time get its result in the end.
+    /// for the next one, so that even polls with a zero limit get its result in the end.
     pub(crate) fn poll(
         slot: &mut Option<Self>,
         limit: Duration,

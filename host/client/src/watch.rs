@@ -1,4 +1,4 @@
-//! Following something in the coordination store.
+//! Watches on the coordination store.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::handle::Handle;
 use crate::waiting::Pending;
 use crate::{Error, Result};
 
-/// Reads what is called by a name. Given what was last read, it waits for a change.
+/// Reads a path, a service or an election by name. Given the last read, it waits for a change.
 pub(crate) type Read<S> =
     for<'a> fn(
         &'a Client,
@@ -20,8 +20,8 @@ pub(crate) type Read<S> =
         Option<&'a Seen<S>>,
     ) -> LocalBoxFuture<'a, std::result::Result<Seen<S>, StoreError>>;
 
-/// A value that follows the store. Changes that come quickly can be seen as one, and none is missed
-/// for a lost connection or session.
+/// A value that follows the store. Changes in quick succession can be seen as one, and none is
+/// missed when a connection or a session is lost.
 pub struct Watch<T> {
     current: T,
     next: Box<dyn FnMut(Duration) -> Result<Option<T>> + Send + Sync>,
@@ -57,7 +57,7 @@ impl<T: 'static> Watch<T> {
         Ok(Self { current, next: Box::new(next) })
     }
 
-    /// As of the last wait, or else of when the watch began.
+    /// The value as of the last wait, or else as of the start of the watch.
     pub fn current(&self) -> &T {
         &self.current
     }

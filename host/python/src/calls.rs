@@ -21,7 +21,7 @@ thread_local! {
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
-/// Runs `work` without the GIL. Signal handlers run meanwhile, and one that raises ends it.
+/// Runs `work` without the GIL. Signal handlers run meanwhile, and one that raises ends the wait.
 pub(crate) fn wait<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T, Error> + Send,
@@ -30,7 +30,7 @@ pub(crate) fn wait<T: Send>(
     RAISED.take().map_or_else(|| outcome.map_err(exception), Err)
 }
 
-/// It stays true, since a call may wait again as it cleans up.
+/// Whether a signal handler has raised. It stays true, since a call may wait again as it cleans up.
 fn has_raised() -> bool {
     let raised = RAISED.take().or_else(|| Python::try_attach(|py| py.check_signals().err())?);
     let has_raised = raised.is_some();
@@ -67,7 +67,7 @@ pub(crate) fn json(written: serde_json::Result<String>) -> PyResult<String> {
     written.map_err(|error| FailedError::new_err(error.to_string()))
 }
 
-/// `None`, like any time too long to count, is no limit.
+/// Converts a time limit. `None`, like any time too long for a `Duration`, means no limit.
 pub(crate) fn limit(seconds: Option<f64>) -> Duration {
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX)
 }
@@ -77,14 +77,14 @@ pub(crate) fn limit(seconds: Option<f64>) -> Duration {
 /// A forked child has no network thread, and its copy of a lock may be held forever. So there,
 /// this is neither used nor dropped.
 pub(crate) struct Unforked<T> {
-    /// `None` only while it is dropped.
+    /// The wrapped value. It is `None` only during `drop`.
     value: Option<T>,
     process: u32,
     dispose: fn(T),
 }
 
 impl<T: Send> Unforked<T> {
-    /// It is dropped without the GIL, since that can wait for the job.
+    /// Wraps a value that is dropped without the GIL, since its drop can wait for the job.
     pub(crate) fn new(value: T) -> Self {
         let dispose = |value| _ = Python::try_attach(|py| py.detach(|| drop(value)));
         Self { value: Some(value), process: process::id(), dispose }
@@ -92,7 +92,7 @@ impl<T: Send> Unforked<T> {
 }
 
 impl<T> Unforked<T> {
-    /// For what no Python object holds.
+    /// Wraps a value that no Python object holds, so its drop need not release the GIL.
     pub(crate) fn plain(value: T) -> Self {
         Self { value: Some(value), process: process::id(), dispose: drop }
     }
@@ -120,7 +120,7 @@ impl<T: Sync> Unforked<T> {
 }
 
 impl<T: Send> Unforked<Mutex<T>> {
-    /// A second caller is refused, because its wait for the first could not be interrupted.
+    /// Calls exclusively. A second caller is refused, as its wait could not be interrupted.
     pub(crate) fn call_alone<R: Send>(
         &self,
         py: Python<'_>,

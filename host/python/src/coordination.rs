@@ -19,7 +19,7 @@ trait Following: Send + Sync {
 struct Followed<T, P> {
     watch: Unforked<Mutex<client::Watch<T>>>,
     plain: fn(&T) -> P,
-    /// Apart from the watch, so that it can be read during a wait. It is locked with the GIL only.
+    /// The last value, kept apart so that it can be read during a wait. Lock it only with the GIL.
     current: Mutex<P>,
 }
 
@@ -91,7 +91,7 @@ impl Announcement {
     }
 }
 
-/// Those who wait to lead share it, so it stands until the last of their waits has ended.
+/// Threads that wait to lead share the candidacy, so it stands until the last wait has ended.
 #[pyclass(frozen, module = "sateen._native")]
 pub(crate) struct Candidacy(Unforked<Mutex<Option<Arc<client::Candidacy>>>>);
 
@@ -133,7 +133,7 @@ impl Candidacy {
     }
 }
 
-/// Drops what is held, which waits for the store.
+/// Drops an announcement or a candidacy without the GIL, since that waits for the store.
 fn end<T: Send>(py: Python<'_>, held: &Unforked<Mutex<Option<T>>>) -> PyResult<()> {
     let held = held.get()?.lock().take();
     wait(py, || {

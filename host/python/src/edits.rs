@@ -10,7 +10,7 @@ use crate::calls::Unforked;
 
 type Bytes<'py> = PyReadonlyArray1<'py, u8>;
 
-/// They can be taken once, so that a call which is repeated sends none twice.
+/// Unsent edits. They can be taken only once, so that a repeated call sends none twice.
 #[pyclass(frozen, module = "sateen._native")]
 pub(crate) struct Edits(Mutex<Vec<client::Edit>>);
 
@@ -46,7 +46,7 @@ impl TrainerState {
     }
 }
 
-/// Tells whether a tensor has changed, without a copy of it to compare with.
+/// Hashes a tensor's bytes, to detect a change without keeping a copy to compare with.
 #[pyfunction]
 pub(crate) fn checksum(bytes: Bytes<'_>) -> PyResult<u64> {
     Ok(xxh3_64(bytes.as_slice()?))

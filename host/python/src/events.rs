@@ -24,7 +24,7 @@ impl Events {
         self.0.call_alone(py, |events| Ok(names(events.log_levels())))
     }
 
-    /// The event's kind, and then its fields.
+    /// Waits for an event, and returns a tuple of its kind and its fields.
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<Py<PyAny>>> {
         let event = self.0.call_alone(py, |events| events.wait_for(limit(seconds)))?;
         let plain = match event {
@@ -51,7 +51,7 @@ fn names(levels: &Levels) -> (String, BTreeMap<String, String>) {
     (levels.default.to_string(), loggers.collect())
 }
 
-/// It holds `None` once it is answered.
+/// A message to this container. It holds `None` once it is answered.
 #[pyclass(frozen, module = "sateen._native")]
 pub(crate) struct Message(Unforked<Mutex<Option<client::Message>>>);
 

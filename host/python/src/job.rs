@@ -25,16 +25,16 @@ use crate::store::Store;
 type PlainSlots<'py> =
     (u64, Bound<'py, PyArray1<u64>>, BTreeMap<String, Bound<'py, PyArray1<f32>>>);
 
-/// A buffer's type, and the shape.
+/// A tensor's element type if it is a buffer, and its shape.
 type PlainTensor = (Option<String>, Vec<u64>);
 
-/// With the edits and gradients that an interrupted step has left.
+/// A connection, and the edits and gradients that an interrupted step has left unsent.
 #[pyclass(frozen, module = "sateen._native")]
 pub(crate) struct Job(Unforked<client::Job>, Mutex<(VecDeque<Edit>, VecDeque<Gradient>)>);
 
 #[pymethods]
 impl Job {
-    /// As this container, or as a reader of the job `name`.
+    /// Connects as this container, or as a reader of the job `name`.
     #[new]
     fn connect(py: Python<'_>, name: Option<&str>) -> PyResult<Self> {
         let job = wait(py, || name.map_or_else(client::Job::connect, client::Job::connect_to))?;
@@ -141,7 +141,7 @@ impl Job {
         Ok(self.0.get()?.swaps())
     }
 
-    /// Its values as JSON, the names of its slots, and the swaps that are in effect.
+    /// The optimizer's settings as JSON, the names of its slots, and the swaps that are in effect.
     fn optimizer(&self, py: Python<'_>, name: &str) -> PyResult<(String, Vec<String>, u64)> {
         let info = self.0.call(py, |job| job.optimizer(name))?;
         Ok((json(serde_json::to_string(&info.settings))?, info.slots, info.swaps))

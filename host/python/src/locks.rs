@@ -15,7 +15,7 @@ use crate::coordination::Fence;
 static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    /// A thread that ends releases these.
+    /// The locks that this thread holds, by key. They are released when it ends.
     static HELD: RefCell<BTreeMap<u64, Unforked<client::Lock>>> = RefCell::default();
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct Lock {
 }
 
 impl Lock {
-    /// Without `seconds`, it waits for the job's time-out, and then fails.
+    /// Takes a lock. Without `seconds`, it waits for the job's time-out, and then fails.
     pub(crate) fn take(
         job: &client::Job,
         name: &str,
@@ -66,7 +66,7 @@ impl Lock {
     fn release(&self, py: Python<'_>) -> PyResult<()> {
         self.check_thread()?;
         wait(py, || {
-            // Not while `HELD` is borrowed, since a signal handler may run and take a lock.
+            // Drop it after the borrow of `HELD`, since a signal handler may run and take a lock.
             drop(HELD.with_borrow_mut(|held| held.remove(&self.key)));
             Ok(())
         })

@@ -29,7 +29,7 @@ fn drain<'py>(list: &Bound<'py, PyList>) -> PyResult<Vec<Bound<'py, PyAny>>> {
     list.del_slice(0, items.len()).map(|()| items)
 }
 
-/// Empties all lists, whether or not all is well with their gradients.
+/// Takes and validates the gradients. It empties all lists, even if a gradient is invalid.
 pub(crate) fn take(
     rows: &[Bound<'_, PyList>],
     dense: &Bound<'_, PyList>,

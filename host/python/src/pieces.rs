@@ -23,8 +23,8 @@ impl Pieces {
 
 #[pymethods]
 impl Pieces {
-    /// The epoch, start and end of the piece after the first `given`. The caller counts, since
-    /// `KeyboardInterrupt` can take an answer from it, and moving on would finish that piece unread.
+    /// The epoch, start and end of the piece after the first `given`. Python does the counting, as
+    /// `KeyboardInterrupt` can lose an answer, and moving on would finish that piece unread.
     fn take(&self, py: Python<'_>, given: u64) -> PyResult<Option<(u64, u64, u64)>> {
         self.0.call_alone(py, |taken| {
             if taken.count == given {

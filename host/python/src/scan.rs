@@ -1,4 +1,4 @@
-//! A table's stored rows, and the values of those that it does not store.
+//! Scans a table's stored rows, and computes the initial values of ids without a row.
 
 use numpy::{IntoPyArray, PyArray1};
 use parking_lot::Mutex;

@@ -1,7 +1,7 @@
-//! Keeps a thread awake for a moment after it has sent a message, since the next tends to follow.
+//! Busy-polls for a moment after a thread has sent a message, since the next tends to follow.
 //!
 //! Waking a sleeping core takes longer than a small call does, and a call wakes four threads.
-//! docs/performance.md has the gain. A thread that stays awake lets any other run first.
+//! docs/performance.md has the gain. A polling thread yields to any other that is ready.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -30,7 +30,7 @@ pub(crate) fn note_sent() {
     });
 }
 
-/// While this is a task, its thread polls its connections after each message that it sends.
+/// Spawn this as a task to make its thread busy-poll after each message that it sends.
 pub async fn stay_awake() {
     let traffic = TRAFFIC.with(Rc::clone);
 

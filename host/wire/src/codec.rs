@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use crate::Parcel;
 use crate::sateen_capnp::{self, parcel, stamp, trainer};
 
-/// Empty parts take no room in a message, so its size does not bound their number.
+/// The most parts in a message. Empty parts take no room, so its size does not bound their number.
 const MAX_PARTS: u32 = 2 * MAX_SHARDS;
 
 /// Cap'n Proto aligns data to eight bytes, so only a wrong length can fail here.

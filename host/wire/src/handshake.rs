@@ -1,7 +1,7 @@
 //! How a connection opens: with TLS if the job has certificates, and then with a token.
 //!
-//! The token's part has a fixed size, so a peer without it never reaches the message parser and makes
-//! the listener allocate nothing.
+//! The greeting and the token have a fixed size, so a peer without the token never reaches the
+//! message parser, and makes the listener allocate nothing.
 
 use std::io;
 use std::time::Duration;
@@ -22,7 +22,7 @@ const WRONG_TOKEN: u8 = 1;
 const WRONG_GREETING: u8 = 2;
 const LIMIT: Duration = Duration::from_secs(10);
 
-/// Anything that leads to a listener.
+/// Any byte stream to a listener, such as a TCP connection or a forwarded port.
 pub trait Tunnel: AsyncRead + AsyncWrite + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + 'static> Tunnel for T {}
@@ -44,7 +44,7 @@ impl Halves {
     }
 }
 
-/// The listener's side. It also returns the place of the caller's token.
+/// The listener's side of the handshake. It also returns the index of the caller's token.
 pub(crate) async fn admit(
     stream: TcpStream,
     tls: Option<&TlsAcceptor>,
@@ -68,7 +68,7 @@ pub(crate) async fn admit(
     explain(verdict).map(|()| (halves, place.unwrap_or(0)))
 }
 
-/// The caller's side. A refusal by either side is [`io::ErrorKind::InvalidData`].
+/// The caller's side of the handshake. A refusal by either side is [`io::ErrorKind::InvalidData`].
 pub(crate) async fn greet(stream: impl Tunnel, credentials: &Credentials) -> io::Result<Halves> {
     let mut halves = match &credentials.certificates {
         Some(certificates) => Halves::of(tls::connect(stream, certificates).await?),

@@ -30,22 +30,22 @@ pub fn check_metrics<'a>(
     )))
 }
 
-/// One connection to a master, which is dropped when that closes. So is a call, at an `await`.
+/// Serves one connection to a master. When that closes, it is dropped and its calls are cancelled.
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait MasterService: 'static {
     type Store: StoreService;
 
-    /// Greets an instance of a group, or a caller from outside the job, once the servers are
-    /// ready and that instance is launched. A trainer gets a new incarnation, which supersedes its last.
+    /// Admits an instance of a group, or a caller from outside the job, once the servers are ready
+    /// and that instance is launched. A trainer gets a new incarnation, which fences its last.
     async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal>;
 
     /// Waits for a map that is later than `after`.
     async fn shard_map(&self, after: Epoch) -> Result<ShardMap, Refusal>;
 
-    /// Merges values into the job's metrics. `durably`, it returns once they are stored.
+    /// Merges values into the job's metrics. If `durably`, it returns once they are stored.
     async fn report(&self, metrics: Vec<(String, f64)>, durably: bool) -> Result<(), Refusal>;
 
-    /// A sign of life. After it or a `join`, silence on this connection is the container's failure.
+    /// A heartbeat. After it or a `join`, silence on this connection counts as a failed container.
     fn beat(&self, caller: LaunchId) -> Result<(), Refusal>;
 
     /// The job's coordination store, if this master hosts it.
@@ -56,11 +56,11 @@ pub trait MasterService: 'static {
 
     async fn tell(&self, caller: LaunchId, notice: Notice) -> Result<(), Refusal>;
 
-    /// From now on, the caller's group is not scaled below the returned size, for this reason.
+    /// Keeps the caller's group from being scaled below the returned size. Refusals quote `why`.
     async fn keep_instances(&self, caller: LaunchId, why: String) -> Result<u32, Refusal>;
 
-    /// Adds a checkpoint to `folder`, or else to the job's own, and returns its path. `request` is as
-    /// in [`Self::command`].
+    /// Adds a checkpoint to `folder`, or else to the job's own, and returns its path. `request` is
+    /// as in [`Self::command`].
     async fn save(
         &self,
         caller: LaunchId,
@@ -76,7 +76,7 @@ pub trait MasterService: 'static {
     async fn command(&self, request: u64, command: Command) -> Result<String, Refusal>;
 }
 
-/// Each is a method of [`MasterService`], and is answered with what that method gives.
+/// One variant for each [`MasterService`] method that goes through the schema's `ask`.
 #[derive(Serialize, Deserialize)]
 enum Call {
     Join(Option<(String, u32)>),

@@ -8,17 +8,17 @@ use serde::{Deserialize, Serialize};
 /// Parts of one parameter, for one server. A sender lends its parts, and a receiver owns them.
 #[derive(Clone, Debug)]
 pub struct Parcel<P = Part> {
-    /// In a sync trainer's pull, its step. A server that is behind that has been superseded.
+    /// The step of a sync trainer's pull. A server that is behind that step has been superseded.
     pub step: u64,
     pub parameter: ParameterRef,
-    /// In which the values travel, or those that answer it.
+    /// The precision on the wire of the parcel's values, or of the values in a pull's answer.
     pub precision: Precision,
-    /// Of a push.
+    /// Whether a push carries gradients or an edit.
     pub purpose: Purpose,
     pub parts: Vec<P>,
 }
 
-/// A save can hold only what has changed since the `last` one, up to `most` times in a row.
+/// Lets a save be incremental, based on the `last` checkpoint, up to `most` times in a row.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Increments {
     pub last: Option<PathBuf>,
@@ -29,24 +29,24 @@ pub struct Increments {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Welcome {
     pub mode: Mode,
-    /// The step that a trainer goes on with.
+    /// The step at which a trainer resumes.
     pub step: u64,
     /// The size of the caller's group.
     pub instances: u32,
     pub trainer: Option<Trainer>,
-    /// `None` in a job without servers.
+    /// The shard map, or `None` in a job without servers.
     pub map: Option<ShardMap>,
-    /// The caller's own, for its later calls; 0 outside the job.
+    /// The caller's launch number, which its later calls carry; 0 outside the job.
     pub launch: u64,
 }
 
-/// What a container tells the master. Each can be repeated.
+/// What a container tells the master. Every notice is idempotent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Notice {
     Ready,
-    /// It cannot initialize, and a restart would not help.
+    /// The container cannot initialize, and a restart would not help.
     GiveUp(String),
-    /// It has handled a message, or says why it could not.
+    /// The container has handled a message, or says why it could not.
     Answer {
         message: u64,
         outcome: Result<(), String>,

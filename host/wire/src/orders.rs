@@ -7,20 +7,20 @@ use std::time::Duration;
 use sateen_model::{ActivePlugin, OptimizerPlan, Position, ShardId, TrainerId};
 use serde::{Deserialize, Serialize};
 
-/// Each can be repeated. Its answer is the JSON of the type that it names, or else of nothing.
+/// An idempotent order to a server. The answer is JSON: `null`, unless the variant names a type.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// Loads the plan's optimizers, and drops all others. Its report tells how that went.
+    /// Loads the plan's optimizers, and drops all others. The server's report has the outcome.
     Follow(OptimizerPlan),
-    /// Keeps to so many bytes, which are its share of the memory where it runs.
+    /// Sets the server's memory limit in bytes, which is its share of its node's or machine's.
     Limit(u64),
-    /// Before its first map: gives `shards` what they begin with.
+    /// Gives `shards` their initial contents, before the server gets its first shard map.
     Fill {
         shards: Vec<ShardId>,
         trainers: Vec<TrainerId>,
         start: Position,
         checkpoint: Option<PathBuf>,
-        /// An earlier run saved that checkpoint.
+        /// Whether an earlier run saved that checkpoint.
         is_resumed: bool,
     },
     /// Samples the batches of `steps` steps, for at most `limit`, and then runs both plugins on
@@ -28,17 +28,17 @@ pub enum Order {
     Shadow { optimizer: String, plugins: [ActivePlugin; 2], steps: u64, limit: Duration },
 }
 
-/// Each pair is of the current optimizer, and of the candidate.
+/// The result of [`Order::Shadow`]. Each pair has the current optimizer, then the candidate.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Comparison {
     pub batches: u64,
     pub seconds: [f64; 2],
     pub parameters: BTreeMap<String, Updates>,
-    /// The candidate's first, which ends the comparison.
+    /// The candidate's first fault, which ends the comparison.
     pub fault: Option<String>,
 }
 
-/// Sums over what two optimizers would add to a parameter's weights.
+/// The squared norms and the dot product of two optimizers' updates to a parameter's weights.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Updates {
     pub values: u64,

@@ -72,30 +72,30 @@ pub(crate) fn answer<T: Owned + 'static, V>(
     }
 }
 
-/// For [`answer`]: an outcome is `done` unless it is set otherwise.
+/// Encodes an empty result for [`answer`]. An outcome is `done` unless it is set otherwise.
 pub(crate) fn nothing<T: Owned>(_: outcome::Builder<'_, T>, (): ()) -> capnp::Result<()> {
     Ok(())
 }
 
-/// For [`answer`].
+/// Encodes a number for [`answer`].
 pub(crate) fn number(to: outcome::Builder<'_, count::Owned>, value: u64) -> capnp::Result<()> {
     to.init_done().set_value(value);
     Ok(())
 }
 
-/// For [`answer`].
+/// Encodes a string for [`answer`].
 pub(crate) fn text(to: outcome::Builder<'_, words::Owned>, value: String) -> capnp::Result<()> {
     to.init_done().set_value(value);
     Ok(())
 }
 
-/// For [`answer`].
+/// Encodes raw bytes for [`answer`].
 pub(crate) fn data(to: outcome::Builder<'_, bytes::Owned>, value: Vec<u8>) -> capnp::Result<()> {
     to.init_done().set_value(&value);
     Ok(())
 }
 
-/// For [`answer`].
+/// Encodes a value with postcard, for [`answer`].
 pub(crate) fn packed(
     to: outcome::Builder<'_, bytes::Owned>,
     value: impl Serialize,
@@ -103,7 +103,7 @@ pub(crate) fn packed(
     data(to, pack(&value)?)
 }
 
-/// For [`call`].
+/// Decodes a value with postcard, for [`call`].
 pub(crate) fn unpacked<T: DeserializeOwned>(from: bytes::Reader<'_>) -> capnp::Result<T> {
     unpack(from.get_value()?)
 }

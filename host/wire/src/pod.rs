@@ -1,4 +1,4 @@
-//! The interface of a pod's first process.
+//! The interface of the agent, which is a pod's first process.
 
 use std::rc::Rc;
 
@@ -13,7 +13,7 @@ use crate::sateen_capnp::pod;
 use crate::transport::{Connection, Served, connect, connect_over};
 use crate::{CallError, Listener, Tunnel};
 
-/// One connection to a pod.
+/// Serves one connection to a pod's agent.
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait PodService: 'static {
     type Call: DeserializeOwned;
@@ -41,7 +41,7 @@ impl<S: PodService> pod::Server for Served<S> {
     }
 }
 
-/// Calls have no time limit of their own.
+/// A connection to a pod's agent. Calls have no time limit of their own.
 #[derive(Clone)]
 pub struct PodStub {
     client: pod::Client,

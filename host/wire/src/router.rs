@@ -1,5 +1,5 @@
-//! Reaches the owners of shards while the shard map changes. Clients, servers and the master each
-//! have one.
+//! Routes calls to the owners of shards while the shard map changes. Clients, servers and the
+//! master each have a router.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -18,13 +18,13 @@ use crate::{CallError, ServerStub};
 /// Bulk data travels in messages of about this size, several at a time, so that the client, the
 /// network and the server all work at once.
 pub const MESSAGE_BYTES: usize = 512 << 10;
-/// In flight to one server.
+/// The most bulk data in flight to one server.
 const WINDOW_BYTES: usize = 4 * MESSAGE_BYTES;
-/// What a smaller message counts as. So 128 tables share a round trip, within a server's limit.
+/// The least window a message takes, so 128 tables share a round trip within a server's call limit.
 const LEAST_MESSAGE_BYTES: usize = WINDOW_BYTES / 128;
 const BACKOFF: Backoff = Backoff::from_millis(2, 500);
 
-/// No wait here has a limit of its own. Each ends when the map is [abandoned](Self::abandon).
+/// Calls servers by the shard map. No wait has a time limit, but [`Self::abandon`] ends them all.
 pub struct Router {
     credentials: Credentials,
     /// The latest map, or why there is none.
@@ -35,7 +35,7 @@ pub struct Router {
 struct Link {
     stub: Mutex<Option<ServerStub>>,
     window: Semaphore,
-    /// The server is no longer in the map. It may be paused, and would then never answer.
+    /// Cancels the calls when the server leaves the map, since a paused one would never answer.
     cut: Notify,
 }
 
@@ -47,7 +47,7 @@ pub struct Attempts {
 }
 
 impl Attempts {
-    /// `None` if the call should be made again.
+    /// Classifies a call's outcome. Returns `None` if the call should be retried.
     pub fn judge<T>(&mut self, outcome: Result<T, CallError>) -> Result<Option<T>, Refusal> {
         match outcome {
             Ok(value) => return Ok(Some(value)),
@@ -58,7 +58,7 @@ impl Attempts {
         Ok(None)
     }
 
-    /// Longer each time.
+    /// The pause before the next retry, which grows each time.
     pub fn pause(&mut self) -> Duration {
         self.pauses = self.pauses.saturating_add(1);
         BACKOFF.after(self.pauses - 1)
@@ -66,7 +66,7 @@ impl Attempts {
 }
 
 impl Router {
-    /// It refuses with `why` until it is offered a map.
+    /// Makes a router that refuses calls with `why` until it is offered a map.
     pub fn new(credentials: Credentials, why: Refusal) -> Self {
         Self { credentials, map: watch::Sender::new(Err(why)), links: RefCell::default() }
     }
@@ -75,7 +75,7 @@ impl Router {
         self.map.borrow().clone()
     }
 
-    /// Takes `map` unless it has as late a one.
+    /// Installs `map` if it is newer than the router's own.
     pub fn offer(&self, map: ShardMap) {
         if self.map().is_ok_and(|own| own.epoch() >= map.epoch()) {
             return;
@@ -108,7 +108,7 @@ impl Router {
         }
     }
 
-    /// Before a retry: returns a map that is later than `used` at once, and else after a pause.
+    /// Returns the map for a retry: as soon as there is a newer one than `used`, or after a pause.
     pub async fn recover(
         &self,
         used: &ShardMap,
@@ -122,7 +122,7 @@ impl Router {
         self.map()
     }
 
-    /// One attempt. If the server has another map, both have the later one afterwards.
+    /// Calls `server` once. If its shard map differs, both sides have the newer one afterwards.
     pub async fn call<T>(
         &self,
         server: ServerId,
@@ -131,7 +131,7 @@ impl Router {
         self.call_with(server, None, call).await
     }
 
-    /// As [`Self::call`]. A call that moves `bytes` of bulk data first waits for its turn.
+    /// As [`Self::call`]. A call that moves `bytes` of bulk data first waits for window space.
     pub async fn call_with<T>(
         &self,
         server: ServerId,
@@ -149,7 +149,7 @@ impl Router {
             let _turn = link.window.acquire_many(bytes as u32).await;
             let stub = match &mut *link.stub.lock().await {
                 Some(stub) => stub.clone(),
-                // Whoever refuses the job's own token is not this server, but has a dead one's port.
+                // A process that refuses the job's token has only reused a dead server's port.
                 none => match ServerStub::connect(address, &self.credentials).await {
                     Ok(stub) => none.insert(stub).clone(),
                     Err(error) => return Err(CallError::Lost(error.to_string())),

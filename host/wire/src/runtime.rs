@@ -12,13 +12,13 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
     Ok(LocalSet::new().block_on(&runtime, future))
 }
 
-/// glibc hands the buffers of large messages back to the kernel, and faults each page in again for
-/// the next. But it keeps up to twice the largest block that it has seen freed, to a limit of 32 MiB.
+/// glibc returns large messages' buffers to the kernel, and the next message faults them in again.
+/// It keeps up to twice the largest block ever freed (at most 32 MiB), so this frees a large one.
 fn keep_freed_memory() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
 }
 
-/// A slow disk or plugin must not keep a process from answering.
+/// Runs `work` on a blocking thread, so that a slow disk or plugin does not stall RPC.
 pub async fn off_thread<T: Send + 'static, E: ToString>(
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T, String> {

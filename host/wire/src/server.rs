@@ -16,17 +16,17 @@ use crate::{Increments, Order, Parcel};
 pub use serve::serve_server;
 pub use stub::{FrozenStub, HoldStub, ServerStub};
 
-/// Any call may be repeated, and is dropped at an `await` when its caller goes away.
+/// A server's calls. Each can be repeated, and is cancelled at an `await` if its caller goes away.
 ///
 /// A call about shards that this server does not own is refused as stale. A change is answered once
-/// every copy has it.
+/// every replica has it.
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait ServerService: 'static {
     type Hold: HoldService;
     type Frozen: FrozenService;
 
-    /// Creates a parameter, or checks it against the one of that name. Returns the rows or slices
-    /// that `shards` have of it.
+    /// Creates a parameter, or checks it against the one of that name. Returns the number of its
+    /// rows or slices in `shards`.
     async fn declare(&self, parameter: Parameter, shards: Vec<ShardId>) -> Result<u64, Refusal>;
 
     /// Stores those rows, or slices of a dense tensor, that have no values yet.
@@ -40,15 +40,15 @@ pub trait ServerService: 'static {
         answer: impl FnOnce(usize) -> &'a mut [u8],
     ) -> Result<(), Refusal>;
 
-    /// Stages gradients or edits in sync mode, and applies them otherwise: all parts, or for lack of memory
-    /// none. Returns the bytes up to which a push of several messages need not reserve first.
+    /// Stages gradients or edits in sync mode, and otherwise applies them: all parts, or none if
+    /// memory is short. Returns how many bytes a multi-message push may send without `reserve`.
     async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal>;
 
-    /// Keeps the memory for a push of these keys, for a while. Parts without any keys give up all
-    /// that is kept for that push. Returns what a push does.
+    /// Reserves the memory for a push of these keys, for a while. Parts without any keys release
+    /// that push's whole reservation. Returns the same as `push`.
     async fn reserve(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal>;
 
-    /// For the owner of the roster.
+    /// Answers a request to the roster, which this server must own.
     async fn ask(&self, request: Request) -> Result<Reply, Refusal>;
 
     async fn query(&self, query: Query) -> Result<Answer, Refusal>;
@@ -59,20 +59,20 @@ pub trait ServerService: 'static {
     /// Applies a step or an amendment that the roster has closed.
     async fn close(&self, closing: Closing, shards: Vec<ShardId>) -> Result<(), Refusal>;
 
-    /// Takes in stretches of logs. `None` stands for one whose sender has another map.
+    /// Appends to replicated shard logs. An extent is `None` if its sender has another shard map.
     async fn append(&self, route: [ServerId; 2], appends: Vec<Append>)
     -> Result<Appended, Refusal>;
 
-    /// Returns as soon as its state is another than `seen`, and in a moment anyway.
+    /// Long-polls the server's report: returns once its state differs from `seen`, or soon anyway.
     async fn report(&self, master: Epoch, seen: Option<ServerState>) -> Result<Report, Refusal>;
 
     async fn order(&self, master: Epoch, order: Order) -> Result<serde_json::Value, Refusal>;
 
-    /// For the owner of the roster: keeps the job from passing the returned step while the hold
-    /// lives. That is `step`, unless the job has passed it.
+    /// Has the roster, which this server must own, keep the job from passing the returned step
+    /// while the hold lives. That is `step`, unless the job has passed it.
     async fn hold(&self, master: Epoch, step: u64) -> Result<(u64, Self::Hold), Refusal>;
 
-    /// Keeps what `shards` hold now, which in sync mode must be `step`.
+    /// Takes a snapshot of `shards`, which in sync mode must be at `step`.
     async fn freeze(
         &self,
         master: Epoch,
@@ -84,7 +84,7 @@ pub trait ServerService: 'static {
 
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait HoldService: 'static {
-    /// Waits for the held step. With a `lease`, the hold ends by itself that long after.
+    /// Waits until the job reaches the held step. With a `lease`, the hold expires that long after.
     async fn reach(&self, lease: Option<Duration>) -> Result<Position, Refusal>;
 }
 

@@ -26,7 +26,7 @@ pub trait StoreService: 'static {
     /// Ends a session and its ephemeral entries.
     async fn close(&self, session: u64) -> Result<()>;
 
-    /// With `seen`, it first waits until the entry has another mark.
+    /// Reads an entry. With `seen`, it first waits until the entry has changed from that mark.
     async fn read(
         &self,
         session: u64,
@@ -39,7 +39,7 @@ pub trait StoreService: 'static {
     async fn commit(&self, session: u64, ops: &[Op]) -> Result<Vec<String>>;
 }
 
-/// Each is a method of [`StoreService`], and is answered with that method's result.
+/// One variant for each method of [`StoreService`]. The answer is that method's result.
 #[derive(Serialize, Deserialize)]
 enum Call {
     Open,
@@ -57,7 +57,7 @@ impl<S: StoreService> store::Server for Served<S> {
     ) -> capnp::Result<()> {
         let (params, store) = (params.get()?, &self.service);
         let (session, call) = (params.get_session(), unpack(params.get_call()?)?);
-        // A busy caller must still be able to keep its session.
+        // Renewing and closing bypass the connection's limits, so a busy caller keeps its session.
         let is_urgent = matches!(call, Call::Renew | Call::Close);
         let carry_out = async {
             Ok(match call {
@@ -76,14 +76,14 @@ impl<S: StoreService> store::Server for Served<S> {
     }
 }
 
-/// Calls have no time limit of their own.
+/// A connection to the embedded store. Calls have no time limit of their own.
 pub struct StoreStub {
     pub(crate) client: store::Client,
     pub(crate) connection: Rc<Connection>,
 }
 
 impl StoreStub {
-    /// Whether it is known already that no call would arrive.
+    /// Whether the connection is already known to be closed.
     pub fn is_closed(&self) -> bool {
         self.connection.is_closed()
     }

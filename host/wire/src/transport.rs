@@ -27,26 +27,26 @@ use crate::awake::note_sent;
 use crate::handshake::{Halves, admit, greet, within_limit};
 use crate::{CallError, Tunnel, tls};
 
-/// Clients cut bulk data into messages of about 512 KiB.
+/// The largest message accepted. Clients cut bulk data into messages of about 512 KiB.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
 
-/// Further callers wait in the kernel's queue.
+/// The most connections to one listener. Further callers wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 8192;
-/// Unanswered calls on one connection.
+/// The most unanswered calls on one connection.
 const MAX_CALLS: usize = 256;
-/// Bulk answers that a caller has not read yet.
+/// The most bytes of bulk answers that one caller has not read yet.
 const MAX_UNSENT_BYTES: usize = 64 << 20;
-/// Small messages share a system call, and large ones bypass the buffer.
+/// A connection's I/O buffer: small messages share a system call, and large ones bypass it.
 const BUFFER_BYTES: usize = 8 << 10;
 
-/// A port on the loopback interface, or with TLS on every one.
+/// A port on the loopback interface, or with TLS on every interface.
 pub struct Listener {
     socket: TcpListener,
     address: String,
     tls: Option<TlsAcceptor>,
-    /// The job's, and then any that also allows commands.
+    /// The accepted tokens: the job's, and then any master's token, which also allows commands.
     tokens: Vec<Token>,
-    /// Each connection that may give commands subscribes to it.
+    /// Counts the connections that may give commands: each subscribes to this channel.
     commanders: watch::Sender<()>,
 }
 
@@ -119,7 +119,7 @@ impl Listener {
                 let load = Rc::new(Load { commands, ..Load::default() });
                 let system = rpc_system(stream, Side::Server, Some(bootstrap(load.clone())), load);
                 match system.await {
-                    // TLS takes every exit of a peer for that.
+                    // TLS reports every exit of a peer as a premature end of file.
                     Err(error)
                         if tls.is_some() && error.kind == capnp::ErrorKind::PrematureEndOfFile => {}
                     Err(error) => tracing::warn!("ended the connection from {peer}: {error}"),
@@ -173,7 +173,7 @@ impl<S> Served<S> {
 /// What one caller has asked for and not yet received. capnp-rpc itself would queue without end.
 #[derive(Debug, Default)]
 pub(crate) struct Load {
-    /// It presented the master's token.
+    /// Whether the caller presented the master's token, and so may give commands.
     pub(crate) commands: bool,
     calls: Cell<usize>,
     unsent: Cell<usize>,
@@ -211,7 +211,7 @@ impl Load {
 #[derive(Debug)]
 pub(crate) struct Connection {
     task: AbortHandle,
-    /// The task has the sender.
+    /// Closes when the RPC task ends, since that task holds the sender.
     open: watch::Receiver<()>,
 }
 

@@ -12,27 +12,27 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use crate::examples::Examples;
 use crate::value::{canonical, is_code, is_formatted, is_missing, is_no_number, number};
 
-/// A number counts as one feature for each of these precisions, in bits after its leading one. The
+/// A number gets a bucket feature at each of these precisions, in bits after its leading one. The
 /// coarse buckets generalize, and the fine ones tell values such as years apart.
 const BUCKET_BITS: [u32; 3] = [1, 4, 10];
 /// Below this, the finest bucket holds one integer, and would only repeat its exact value.
 const FINEST_IS_EXACT_BELOW: f64 = 2048.0;
 
-/// All the columns that a model has learnt from, by their folded names.
+/// All the columns that a model has learnt from, by their normalized names.
 pub(crate) type Columns = BTreeMap<String, Column>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Column {
     /// The hash of the name under which the column was first read.
     seed: u64,
-    /// This is guessed once, so that a later file with other values finds the same features.
+    /// Whether the column holds numbers. Guessed once, so that later files get the same features.
     pub(crate) is_numeric: bool,
-    /// No value has been seen to guess from, so the next file decides.
+    /// Whether no value has been seen to guess `is_numeric` from, so that the next file decides.
     pub(crate) is_undecided: bool,
-    /// The column is from a model that was saved without a record of its columns. There, the seed
-    /// is the column's place, a value counts as it is spelled, and numbers have only buckets.
+    /// Whether the column is from a model saved without a record of its columns. Then the seed is
+    /// the column's index, a value is hashed as it is spelled, and numbers have only buckets.
     pub(crate) is_by_place: bool,
-    /// The column came after the model's first file, so older test files lack it.
+    /// Whether the column came after the model's first file, so that older test files lack it.
     pub(crate) is_added: bool,
 }
 
@@ -48,12 +48,12 @@ impl Column {
         }
     }
 
-    /// Features are added in this order, so that their sum does not depend on a file's own.
+    /// The column's sort key, so that the features' sum does not depend on a file's column order.
     pub(crate) fn rank(&self) -> u64 {
         self.seed
     }
 
-    /// Adds the features of one value. False for a number whose form leaves its value in doubt.
+    /// Adds the features of one value. Returns false for an ambiguously formatted number.
     pub(crate) fn add(&self, text: &[u8], into: &mut Examples) -> bool {
         let mut add = |bytes: &[u8], bits: u32| {
             into.add_feature(xxh3_64_with_seed(bytes, self.seed ^ (u64::from(bits) << 32)), 1.0);
@@ -88,20 +88,20 @@ impl Column {
     }
 }
 
-/// Tells a column of numbers from a column of names, by the values that are present in it.
+/// Counts the kinds of value in a column, to tell a numeric column from a categorical one.
 #[derive(Clone, Default)]
 pub(crate) struct Counts {
     numbers: usize,
     formatted: usize,
     words: usize,
-    /// Those that are words only beside other words, as `None` is.
+    /// Values such as `None`: missing in a numeric column, but a category in any other.
     marks: usize,
     has_code: bool,
 }
 
 impl Counts {
     pub(crate) fn add(&mut self, text: &[u8]) {
-        // Months and hours have a leading zero too.
+        // Two digits make no code, since months and hours have a leading zero too.
         self.has_code |= text.len() > 2 && is_code(text);
         match number(text) {
             Some(_) => self.numbers += 1,
@@ -112,7 +112,7 @@ impl Counts {
         }
     }
 
-    /// Whether nine in ten values are plain numbers, and none is a code.
+    /// Whether nine in ten values are plain numbers, and none is a code such as `01234`.
     pub(crate) fn is_plain(&self) -> bool {
         self.numbers >= 9 * (self.formatted + self.words + self.marks) && !self.has_code
     }
@@ -121,7 +121,7 @@ impl Counts {
         self.numbers + self.formatted + self.words == 0
     }
 
-    /// As [`Self::is_plain`], with the numbers that are written for people, and without marks.
+    /// As [`Self::is_plain`], but counts formatted numbers as numbers, and ignores `marks`.
     pub(crate) fn is_numeric(&self) -> bool {
         self.numbers + self.formatted >= 9 * self.words && !self.has_code
     }

@@ -5,15 +5,15 @@ use csv_core::{ReadFieldResult, ReaderBuilder, Terminator};
 use crate::row::Row;
 
 pub(crate) const UNCLOSED: &str = "a quote is not closed";
-/// A field takes far more memory than the separator that makes it.
+/// The most fields in a line. A field takes far more memory than the separator that makes it.
 const MAX_FIELDS: usize = 1 << 16;
 pub(crate) const TOO_WIDE: &str = "a line can have at most 65536 fields";
 
 pub(crate) type Separator = &'static str;
 
-/// Of two that give as many fields, the later wins, since a comma may be a decimal one.
+/// The separators to try. In a tie the later wins, since a comma may be a decimal comma.
 pub(crate) const SEPARATORS: [Separator; 5] = ["|", ",", ";", "\t", "::"];
-/// This stands for any run of spaces.
+/// The separator that stands for any run of spaces.
 pub(crate) const SPACES: Separator = " ";
 
 pub(crate) struct Splitter {
@@ -28,12 +28,12 @@ impl Splitter {
         Self { separator, csv: Box::new(csv.build()) }
     }
 
-    /// Spreadsheets save an empty row as its separators.
+    /// Whether a line has no value. Spreadsheets save an empty row as its separators.
     pub(crate) fn is_blank(&self, line: &[u8]) -> bool {
         line.iter().all(|byte| b" \t\"".contains(byte) || self.separator.as_bytes().contains(byte))
     }
 
-    /// The parser is given a field at a time, since it knows neither spaces before a quote nor `::`.
+    /// Splits a line a field at a time, since `csv_core` handles no `::` or spaces before a quote.
     pub(crate) fn split(&mut self, line: &[u8], row: &mut Row) -> Result<(), &'static str> {
         row.clear();
         row.bytes.resize(line.len() + 1, 0);

@@ -1,4 +1,4 @@
-//! Files as one source of records, and what is done about lines that are none.
+//! Reads several files as one source of records, and skips or fails on bad lines.
 
 use std::collections::BTreeMap;
 
@@ -15,26 +15,26 @@ use crate::{Error, Files, Result, libsvm, paths};
 
 /// This many bad lines never fail a reader. More do, if they are over 1% of its lines.
 const TOLERATED: u64 = 10;
-/// With this many bad lines, their share is judged before the end of the files.
+/// Past this many bad lines, the 1% limit is checked at once, and not at the end of the files.
 const JUDGED_EARLY: u64 = 1000;
-/// Later bad lines are only counted.
+/// This many bad lines get a warning each. Later ones are only counted.
 const REPORTED: u64 = 20;
 
 pub(crate) struct DataFile {
-    /// There is at least one.
+    /// The files, in reading order. There is at least one.
     parts: Vec<InputFile>,
     name: String,
     description: Vec<String>,
     labels: Labels,
     columns: Columns,
-    /// The part that is being read, with its features and its current row.
+    /// The index of the file being read. Its reader, feature columns and current row follow.
     at: usize,
     reader: Reader,
     features: Vec<(usize, Column)>,
     row: Row,
-    /// This counts the first pass, and is `None` after it, so that each line is reported once.
+    /// The line counts of the first pass. `None` after it, so that each bad line is reported once.
     tally: Option<RowCounts>,
-    /// Where some entries are, and how many there are. Empty and 0 without an index.
+    /// The file and offset of each indexed entry, and the entry count. Both are set by `index`.
     marks: BTreeMap<u64, (usize, Mark)>,
     entries: u64,
 }
@@ -71,7 +71,7 @@ impl DataFile {
     /// now if any cannot work.
     pub(crate) fn open(options: &Files, known: &mut Known) -> Result<(Self, Option<Self>)> {
         let labels = Labels::new(options.positive.as_deref());
-        // A later day may have no click, and its labels are known to be right unless they are words.
+        // Later files may have no positive label. That is suspect only if `--positive` is given.
         let needs_positive = known.last.is_none() || options.positive.is_some();
         let ([train, test], changes) = input_files::find(options, &labels, known)?;
         let open = |parts: Vec<InputFile>, paths, needs_positive| {
@@ -134,7 +134,7 @@ impl DataFile {
         }
     }
 
-    /// A wrong `--label` or `--positive` would otherwise make data in which nobody clicks.
+    /// Whether any label is positive. A wrong `--label` or `--positive` would make all negative.
     fn has_positive(&mut self) -> Result<bool> {
         self.rewind()?;
         while self.advance()? {
@@ -177,7 +177,7 @@ impl DataFile {
         Ok(true)
     }
 
-    /// Adds the current entry as a record and returns its label, or returns a flaw that is tolerated.
+    /// Adds the current entry as a record, and returns its label or else a tolerated flaw.
     fn read(&mut self, into: &mut Examples) -> Result<std::result::Result<bool, Flaw>> {
         let Self { reader, row, features, labels, .. } = self;
         let parsed = match &self.parts[self.at].layout {

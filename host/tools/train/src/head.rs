@@ -1,4 +1,4 @@
-//! What the first rows of a table show: its separator, its width and its header.
+//! Detects a tabular file's separator, width and header from its first rows.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,14 +13,14 @@ use crate::value::{folded, grouping_mark, is_missing, number, with_decimal_point
 
 /// The column of this name is the label, unless the user names another.
 pub(crate) const LABEL: &str = "label";
-/// A header is looked for below this many rows of its own width.
+/// A header is looked for below at most this many title rows of its own width.
 const MAX_TITLE_ROWS: usize = 30;
 
 pub(crate) struct Head {
     pub(crate) origin: Origin,
     pub(crate) width: usize,
-    /// The width without the columns at the end that have neither a name nor a value, which
-    /// separators at the ends of lines make.
+    /// The width without trailing columns that have neither a name nor a value, which come from
+    /// separators at the ends of lines.
     pub(crate) used: usize,
     /// The values of the first row, or the names of a Parquet file's columns.
     pub(crate) names: Vec<String>,
@@ -84,12 +84,12 @@ impl Head {
         self.rows.iter().filter(move |it| Some(it.hash) != header).map(|it| &it.row)
     }
 
-    /// Takes the first row for a header if its label is none, and it has words above all numbers.
+    /// Takes the first row for a header unless it has a label, or a number in a numeric column.
     pub(crate) fn find_header(&mut self, label: usize, labels: &Labels) {
         let Some((first, rest)) = self.rows.split_first() else { return };
         let name = folded(&first.row[label]);
-        // Files that were joined repeat their header. But a record can recur too, so two other labels
-        // are needed to tell that this is not one of them.
+        // Concatenated files repeat their header, but a record can recur too. So copies of the
+        // first row are ignored only if the other rows have two labels besides its own.
         let others = rest.iter().map(|it| folded(&it.row[label])).filter(|it| *it != name);
         let others = BTreeSet::from_iter(others).len();
         let rest = Vec::from_iter(rest.iter().filter(|it| it.hash != first.hash || others < 2));
@@ -104,10 +104,10 @@ impl Head {
         self.has_header |= !is_label && !(0..self.width).any(has_number);
     }
 
-    /// The marks, of the point and the comma, that may set off thousands in this file. Only between
-    /// semicolons is either a decimal sign.
+    /// Which of `.` and `,` may be a thousands separator in this file. The doubt arises only in
+    /// semicolon-separated files, where either can be the decimal sign.
     pub(crate) fn doubtful_marks(&self) -> Vec<u8> {
-        // A mark is certain in `2,5`, and suspect in a column that has both `1,234` and `7`.
+        // A mark is certainly decimal in `2,5`, and suspect in a column with both `1,234` and `7`.
         let (mut certain, mut suspect) = (BTreeSet::new(), BTreeSet::new());
         for column in (0..self.width).filter(|_| self.origin.separator == Some(";")) {
             let (mut grouping, mut has_whole) = (BTreeSet::new(), false);
@@ -141,7 +141,7 @@ struct Cut {
     start: u64,
 }
 
-/// The separator that cuts most rows into equally many fields, and that number.
+/// The separator that cuts the most rows into the same number of fields, and that number.
 fn separator(
     origin: &Origin,
     lines: &[Sampled],

@@ -20,13 +20,13 @@ struct Finder<'a> {
     options: &'a Files,
     labels: &'a Labels,
     schema: Schema<'a>,
-    /// The first file decides this for all.
+    /// Whether the files are in libsvm format. The first file decides for all.
     is_libsvm: Option<bool>,
     /// The separator and the width of the last delimited file.
     likely: Option<(&'static str, usize)>,
 }
 
-/// The training parts, the test parts, and the columns that they add or lack.
+/// Returns the training files, the test files, and remarks on the columns that they add or lack.
 pub(crate) fn find(
     options: &Files,
     labels: &Labels,
@@ -42,7 +42,7 @@ pub(crate) fn find(
 }
 
 impl Finder<'_> {
-    /// Empty files are left out, since exports in parts often have some.
+    /// Finds each file's layout. Empty files are left out, since sharded exports often have some.
     fn parts(&mut self, paths: &[PathBuf], is_training: bool) -> Result<Vec<InputFile>> {
         let found = paths.iter().filter_map(|path| self.part(path, is_training).transpose());
         let parts: Vec<InputFile> = found.collect::<Result<_>>()?;

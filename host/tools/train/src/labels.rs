@@ -1,10 +1,10 @@
-//! Tells clicks from the rest.
+//! Reads a record's label as positive or negative.
 
 use crate::value::{folded, is_missing, number, quoted};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Labels {
-    /// In its folded form; `None` takes 0 and 1, -1 and 1, or false and true.
+    /// The positive label, normalized. `None` accepts 0 and 1, -1 and 1, or false and true.
     positive: Option<String>,
 }
 

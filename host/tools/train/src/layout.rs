@@ -1,4 +1,4 @@
-//! Turns the rows of one table into records.
+//! Turns the rows of one delimited or Parquet file into records.
 
 use std::rc::Rc;
 
@@ -17,7 +17,7 @@ pub(crate) enum Flaw {
     /// The line has no separator, and is above the first record.
     Title(String),
     BadLine(String),
-    /// Its numbers could be misread, and so could those of lines that do not show it.
+    /// A number could be misread. This is fatal, since other lines could be misread unnoticed.
     Doubtful(String),
 }
 
@@ -26,7 +26,7 @@ pub(crate) struct Layout {
     separator: Option<&'static str>,
     /// The number of the header's line, or else of the first record's.
     first_line: u64,
-    /// Files that were joined into one repeat their header.
+    /// The hash of the header's line, to skip its repeats in concatenated files.
     header_hash: Option<u64>,
     doubtful_marks: Vec<u8>,
 }
@@ -42,12 +42,12 @@ impl Layout {
         }
     }
 
-    /// False for the header, and for what is above it.
+    /// Whether a line holds data. False for the header, its repeats, and the lines above it.
     pub(crate) fn is_entry(&self, number: u64, line: &[u8]) -> bool {
         self.header_hash.is_none_or(|header| number > self.first_line && header != xxh3_64(line))
     }
 
-    /// The places of the file's features. Columns that the model does not know are left out.
+    /// The file's feature columns, with indices. Columns that the model does not know are left out.
     pub(crate) fn features(&self, columns: &Columns) -> Vec<(usize, Column)> {
         let known = self.shape.features().filter_map(|(at, key)| Some((at, *columns.get(&key)?)));
         let mut features = Vec::from_iter(known);
@@ -56,7 +56,7 @@ impl Layout {
     }
 
     pub(crate) fn describe(&self, columns: &Columns) -> String {
-        /// More names than this help nobody.
+        /// Above this many columns of one kind, only their count is shown.
         const MOST_NAMES: usize = 30;
 
         let Shape { names, used, label, ignored, .. } = &*self.shape;

@@ -40,9 +40,9 @@ pub struct Options {
     /// The size of a feature's factor vector; `None` for logistic regression.
     pub factors: Option<usize>,
     pub epochs: u64,
-    /// For each trainer.
+    /// The number of records in each trainer's batch.
     pub batch_size: usize,
-    /// Records are handed out on demand, and not split in a fixed way.
+    /// Whether records are handed out on demand, in pieces, and not split into fixed shares.
     pub pieces: bool,
 }
 
@@ -52,15 +52,15 @@ pub enum Data {
     Synthetic { rows: u64 },
 }
 
-/// A column is a header name, or a number from 1.
+/// The input files, and how to read them. A column is given by header name, or by number from 1.
 #[derive(Clone, Debug, Default)]
 pub struct Files {
-    /// Paths or patterns. Their files are read as one.
+    /// Paths or glob patterns of the training files, which are read as one sequence.
     pub train: Vec<PathBuf>,
     pub test: Vec<PathBuf>,
-    /// `None` finds it from the content.
+    /// The files' format. `None` detects it from their content.
     pub format: Option<Format>,
-    /// This holds for files without a byte-order mark, which are otherwise UTF-8.
+    /// The encoding of files without a byte-order mark. `None` means UTF-8.
     pub encoding: Option<&'static Encoding>,
     pub label: Option<String>,
     pub positive: Option<String>,

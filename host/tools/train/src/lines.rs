@@ -13,7 +13,7 @@ const MAX_JOINED_LINES: usize = 1000;
 
 pub(crate) struct Lines {
     text: Text,
-    /// Without a separator, a line is one field.
+    /// Splits lines into fields. It is `None` without a separator, when a line is one field.
     splitter: Option<Splitter>,
     pub(crate) line: Vec<u8>,
     /// The number of `line`, from 1. If several were joined, it is that of the last.
@@ -98,7 +98,7 @@ impl Lines {
         self.ahead.front().map_or(self.text.offset(), |(offset, _)| *offset)
     }
 
-    /// False if the file can only be read in order.
+    /// Seeks to `offset`, just after line `number`. False if the file can only be read in order.
     pub(crate) fn jump(&mut self, offset: u64, number: u64) -> io::Result<bool> {
         let has_jumped = self.text.seek(offset)?;
         if has_jumped {

@@ -30,11 +30,11 @@ pub(crate) struct Batches {
     metadata: ArrowReaderMetadata,
     /// For each column, whether its values can be features. The others are not decoded.
     pub(crate) readable: Vec<bool>,
-    /// The rows before each row group, and then those of the file.
+    /// The number of rows before each row group, and last the file's total.
     starts: Vec<u64>,
     /// The number of the current row, from 1.
     pub(crate) number: u64,
-    /// The open row group, with the rows up to its end.
+    /// The reader of the open row group, and the number of that group's last row.
     group: Option<(ParquetRecordBatchReader, u64)>,
     /// The readable columns of the current batch, and the rows of the file that it holds.
     batch: Vec<Values>,
@@ -45,7 +45,7 @@ fn damaged(why: impl Display) -> io::Error {
     io::Error::other(format!("the Parquet file is damaged: {why}"))
 }
 
-/// The decoder panics on some damage, and that is the file's fault too.
+/// Runs `decode`, and reports a panic as a damaged file, since the decoder panics on some damage.
 fn decoding<T>(decode: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(damaged("it cannot be decoded")))
 }
@@ -62,14 +62,14 @@ impl Batches {
             (_, true) => {
                 Err(io::Error::other("the Parquet file is encrypted; save it in the clear"))
             }
-            // No text has this byte, with which a page starts.
+            // A Parquet page starts with this byte, which no text file has.
             _ if first == 0x15 => Err(damaged("its end is cut off")),
             _ => Ok(None),
         }
     }
 
     fn read_footer(file: File) -> io::Result<Self> {
-        // Without the writer's own Arrow types, dictionaries, views and large lists come as plain ones.
+        // Skipping the writer's Arrow schema makes dictionaries, views and large lists plain types.
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
         let metadata = ArrowReaderMetadata::load(&file, options).map_err(damaged)?;
         let kinds = metadata.schema().fields().iter().map(|field| field.data_type());
@@ -125,8 +125,8 @@ impl Batches {
         }
     }
 
-    /// Goes to the start of the row group that holds the row after `number`, unless the current row
-    /// is on the way from there.
+    /// Seeks to the start of the row group that holds the row after `number`, unless the current
+    /// row is already between that start and `number`.
     pub(crate) fn jump_before(&mut self, number: u64) {
         let start = self.starts[self.group_after(number)];
         if !(start..=number).contains(&self.number) {

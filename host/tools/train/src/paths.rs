@@ -9,10 +9,10 @@ use xxhash_rust::xxh3::Xxh3Default;
 use crate::Result;
 use crate::reader::in_file;
 
-/// Each trainer reads the start of every file before it trains.
+/// The most input files. Each trainer reads the start of every one before it trains.
 const MAX_FILES: usize = 100_000;
 
-/// In the order given, and each pattern's files sorted, so that runs repeat.
+/// Expands glob patterns in the order given, with sorted matches, so that runs are reproducible.
 pub(crate) fn expand(given: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for path in given {
@@ -44,14 +44,14 @@ pub(crate) fn fingerprint(path: &Path) -> Result<u64> {
     Ok(hash.digest() >> 11)
 }
 
-/// What a message calls these files.
+/// A short name for these files, for use in messages.
 pub(crate) fn name(paths: &[PathBuf]) -> String {
     let first = paths.first().map(|path| path.display().to_string()).unwrap_or_default();
     if paths.len() > 1 { format!("{first} and {} more", paths.len() - 1) } else { first }
 }
 
 fn matches(pattern: &str) -> std::result::Result<Vec<PathBuf>, String> {
-    // The glob crate's own option for this panics on a name that is not UTF-8.
+    // The glob crate's option to skip hidden files panics on a name that is not UTF-8.
     let is_hidden = |path: &Path| {
         path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
     };

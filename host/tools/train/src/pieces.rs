@@ -8,12 +8,12 @@ use crate::rounds::{ANEW, Round, Split};
 use crate::source::Source;
 use crate::{Error, Result};
 
-/// Enough for the round trip of a request to matter little, and few to repeat after a crash.
+/// The fewest batches in a piece: enough to amortize its request, and few to repeat after a crash.
 const LEAST_BATCHES: u64 = 8;
-/// Each trainer keeps the place of every piece.
+/// The fewest records in a piece, since each trainer keeps the file offset of every piece.
 const LEAST_RECORDS: u64 = 1024;
 
-/// The records of a piece, which are whole batches.
+/// The number of records in a piece, which is a whole number of batches.
 pub(crate) fn size(batch_size: usize) -> u64 {
     let batch = batch_size as u64;
     LEAST_RECORDS.next_multiple_of(batch).max(LEAST_BATCHES * batch)
@@ -65,7 +65,7 @@ pub(crate) fn train(
     data.end_pass()
 }
 
-/// The servers refuse pieces that are cut otherwise than before, with advice for a program's author.
+/// Rewords the servers' refusal of a changed piece size or count, whose advice is for programmers.
 fn explain(error: client::Error, entries: u64, size: u64) -> Error {
     let client::Error::Invalid(why) = error else { return error.into() };
     let why = why.split(';').next().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! What a trainer is to read: its round, and that round's files, opened for the model's columns.
+//! Plans what a trainer reads: picks its round, and opens that round's files.
 
 use std::path::PathBuf;
 
@@ -18,19 +18,19 @@ pub(crate) struct Given<'a> {
     /// The training files and the test files, with their patterns expanded.
     paths: [Vec<PathBuf>; 2],
     fingerprints: Vec<u64>,
-    /// Planning is repeated whenever another trainer changes the record, and opening need not be.
+    /// The opened data, cached because planning repeats whenever another trainer changes the note.
     pub(crate) opened: Option<Opened>,
 }
 
 pub(crate) struct Opened {
-    /// The files and the size of pieces that this was opened for.
+    /// The file indices and the piece size that the data was opened for.
     purpose: (Vec<usize>, Option<u64>),
     /// What the model knows of its columns before these files, and after them.
     before: Known,
     after: Known,
     pub(crate) train: Box<dyn Source>,
     pub(crate) test: Option<Box<dyn Source>>,
-    /// The entries of `train`, which are counted only for pieces.
+    /// The number of entries in `train`, which is counted only for pieces.
     pub(crate) entries: u64,
 }
 
@@ -47,8 +47,8 @@ impl<'a> Given<'a> {
         Ok(Self { options, paths, fingerprints, opened: None })
     }
 
-    /// Enters the group's round and its columns in `record`, and opens the data. It returns the
-    /// round, unless all the data has had its epochs, and what the user should know about it.
+    /// Writes the group's round and columns to `record`, and opens the data. Returns the round, or
+    /// `None` if all the data has had its epochs, and remarks for the user.
     pub(crate) fn plan(
         &mut self,
         job: &Job,
@@ -106,7 +106,7 @@ impl<'a> Given<'a> {
             (files, piece),
             Known { columns, last, is_by_place, meant: history.meant.clone() },
         )?;
-        // Files that are opened only for the test say nothing new.
+        // Without a round, the files are opened only for the test, and do not change the record.
         if round.is_some() {
             (record.columns, history.last, history.meant) =
                 (after.columns, after.last, after.meant);
@@ -115,7 +115,7 @@ impl<'a> Given<'a> {
     }
 
     fn open(&mut self, purpose: (Vec<usize>, Option<u64>), before: Known) -> Result<Known> {
-        // Another trainer of the group has usually entered just what this one found.
+        // Reuse the open data: another trainer has usually recorded just what this one found.
         if let Some(it) = &self.opened
             && (&it.purpose, &it.before.last) == (&purpose, &before.last)
             && it.before.is_by_place == before.is_by_place

@@ -1,4 +1,4 @@
-//! What a trainer has done since it last said so.
+//! Prints and reports a trainer's loss and speed since its last progress line.
 
 use std::mem::{replace, take};
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ const SHOW_EVERY: Duration = Duration::from_secs(2);
 pub(crate) struct Progress<'a> {
     job: &'a Job,
     epochs: u64,
-    /// Of the last batch, from 0, and the steps that it made in all.
+    /// The last batch's epoch, from 0, and the trainer's step count after that batch.
     epoch: u64,
     step: u64,
     since: Instant,

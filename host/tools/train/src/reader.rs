@@ -23,7 +23,7 @@ const BYTES_OF_A_FIELD: usize = 32;
 pub(crate) struct Origin {
     pub(crate) path: PathBuf,
     pub(crate) encoding: Option<&'static Encoding>,
-    /// `None` for Parquet, and for libsvm, whose lines are one field each.
+    /// The field separator. `None` for Parquet, and for libsvm, whose lines are one field each.
     pub(crate) separator: Option<Separator>,
 }
 
@@ -37,7 +37,7 @@ pub(crate) enum Rows {
     Parquet(Batches),
 }
 
-/// A place between two rows.
+/// A position between two rows, to which a reader can seek.
 #[derive(Clone, Copy)]
 pub(crate) struct Mark {
     offset: u64,
@@ -116,14 +116,14 @@ impl Reader {
         format!("{}{between}{}", self.origin.path.display(), self.number())
     }
 
-    /// The place after the current row.
+    /// The position after the current row.
     pub(crate) fn mark(&self) -> Mark {
         let offset = if let Rows::Text(lines) = &self.rows { lines.offset() } else { 0 };
         Mark { offset, number: self.number() }
     }
 
-    /// Where a file cannot jump, this reads on, and starts anew only to go back. Pieces are handed
-    /// out in order, so that is once in an epoch.
+    /// Seeks to a mark. A file that cannot seek is read forward, and reopened only to go back.
+    /// Pieces are handed out in order, so that happens once in an epoch.
     pub(crate) fn seek(&mut self, Mark { offset, number }: Mark) -> Result<()> {
         match &mut self.rows {
             Rows::Parquet(batches) => batches.jump_before(number),

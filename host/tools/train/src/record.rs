@@ -1,6 +1,6 @@
 //! What `sateen train` keeps with its model, as one note of the job.
 //!
-//! A note is in every checkpoint and goes back with one, so it always describes the weights.
+//! A note is saved and rewound with the model, so it always describes the current weights.
 
 use std::collections::BTreeMap;
 
@@ -19,15 +19,15 @@ const FORMAT: u32 = 1;
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Record {
     format: u32,
-    /// As in the options, which can change it only with a warm start.
+    /// The model's `--factors` and `--positive`, which only a warm start can change.
     factors: Option<usize>,
     positive: Option<String>,
     /// The job's first step when those two were set.
     first_step: u64,
-    /// The model was saved without a record, and no group has begun other data since.
+    /// Whether the model was saved without this record, and no group has begun other data since.
     pub(crate) is_adopted: bool,
     pub(crate) columns: Columns,
-    /// Each group of trainers may have its own data.
+    /// What each group of trainers has read, by group name. Each may have its own data.
     pub(crate) groups: BTreeMap<String, History>,
 }
 
@@ -43,7 +43,7 @@ impl Record {
         })
     }
 
-    /// Applies `change`, and does so again whenever another trainer was faster.
+    /// Applies `change` to the note by compare-and-swap, and retries if another trainer was faster.
     pub(crate) fn update<T>(
         job: &Job,
         mut change: impl FnMut(&mut Self) -> Result<T>,
@@ -74,7 +74,7 @@ impl Record {
         })
     }
 
-    /// Fails unless the job's model is new, or of this kind, or has just had a warm start.
+    /// Records the model's kind. Fails if the options change it without a warm start.
     pub(crate) fn choose_model(&mut self, job: &Job, options: &Options) -> Result<()> {
         let (first_step, factors) = (job.first_step()?, options.factors);
         let positive = match &options.data {

@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::paths;
 use crate::schema::Shape;
 
-/// The way out of every refusal to resume.
+/// The advice that ends every refusal to resume.
 pub(crate) const ANEW: &str = "or train all the given files from their start, finished ones too, with `sateen run --warm-start DIR`";
-/// A warm start forgets the finished files if they are more, since a note has a limit.
+/// With more finished files than this, a warm start forgets them all, as a note's size is limited.
 const MAX_REMEMBERED: usize = 100_000;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -23,10 +23,10 @@ pub(crate) struct History {
     /// The epochs that files have had, by the files' fingerprints.
     finished: BTreeMap<u64, u64>,
     pub(crate) round: Option<Round>,
-    /// The last training file before this round, and the last of this round.
+    /// The columns of the last training file before this round, and of the last in this round.
     pub(crate) before: Option<Rc<Shape>>,
     pub(crate) last: Option<Rc<Shape>>,
-    /// As [`crate::schema::Known::meant`].
+    /// The column that each option has referred to, as in [`crate::schema::Known::meant`].
     pub(crate) meant: BTreeMap<String, String>,
 }
 
@@ -35,12 +35,12 @@ pub(crate) struct Round {
     /// Rounds count from 1. Round 0 is the one that a model without a record was in.
     pub(crate) number: u64,
     first_step: u64,
-    /// The last run that has had some of it to do.
+    /// The id of the last run that had work left in this round.
     run: u64,
     /// A hash of all the files that were given, which may be more than `files`.
     given: u64,
     files: Vec<u64>,
-    /// What messages call the files.
+    /// A short name for the files, for use in messages.
     name: String,
     /// The epochs that the files had before this round, and those that they have after it.
     pub(crate) done: u64,
@@ -50,13 +50,13 @@ pub(crate) struct Round {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Split {
-    /// The job itself keeps the position of pieces. `finished` are the epochs known to have ended.
+    /// Pieces, whose position the job keeps. `finished` counts the epochs known to have ended.
     Pieces { size: u64, finished: u64 },
-    /// `steps` are those of an epoch, which are known before its last one is taken.
+    /// Fixed shares. `steps` is the length of an epoch, known just before its last step is taken.
     Shares { batch_size: usize, steps: Option<u64>, readers: Vec<Option<Cursor>> },
 }
 
-/// A reader had taken `taken` steps of its round at its own `step`, and went on to `epochs`.
+/// A reader's position: at its own `step` it had taken `taken` steps, with a goal of `epochs`.
 ///
 /// Each reader has its own, since outside sync mode they begin a round at different steps.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -104,7 +104,7 @@ impl Task<'_> {
 }
 
 impl Split {
-    /// The options that a position depends on.
+    /// The options that a saved position depends on, as text for messages and comparison.
     fn options(&self) -> String {
         match self {
             Self::Pieces { .. } => "--pieces".into(),
@@ -128,7 +128,7 @@ impl Round {
         steps.saturating_mul(epochs.saturating_sub(self.done))
     }
 
-    /// Until a reader has seen the end of the files, more can follow them without moving anyone.
+    /// Whether files can be appended, which moves no position until a reader has seen the end.
     fn can_grow_to(&self, files: &[u64]) -> bool {
         let is_open = matches!(self.split, Split::Shares { steps: None, .. });
         is_open && self.done == 0 && files.starts_with(&self.files)
@@ -139,8 +139,8 @@ impl Round {
         self.all_readers(step, |taken, goal| taken >= goal)
     }
 
-    /// A round whose `--epochs` were lowered below its position is through, but stays open, so
-    /// that raising them again goes on at the right place.
+    /// Whether every reader is exactly at the end. With `--epochs` lowered below its position, a
+    /// round is through but not finished, so raising them again resumes at the right place.
     fn is_finished(&self, step: u64) -> bool {
         self.all_readers(step, |taken, goal| taken == goal)
     }
@@ -165,8 +165,8 @@ impl History {
         files.iter().any(|file| begun.contains(file) || self.finished.contains_key(file))
     }
 
-    /// A model without a record kept no more than a position, so the task's files are taken to be
-    /// the ones that it was reading.
+    /// Makes round 0 for a model without a record. Such a model kept only a position, so the task's
+    /// files are taken to be the ones that it was reading.
     pub(crate) fn adopt(&mut self, task: &Task<'_>) {
         let mut round = Round { run: 0, ..task.round(0, &task.places(|_| true), 0) };
         if let Split::Shares { readers, .. } = &mut round.split {
@@ -175,7 +175,7 @@ impl History {
         self.round = Some(round);
     }
 
-    /// Returns the places in the task of the round's files, after beginning a round if one is due.
+    /// Returns the indices in the task of the round's files, after beginning a round if one is due.
     /// It returns none if all the files have had their epochs.
     pub(crate) fn plan(&mut self, task: &Task<'_>) -> Result<Vec<usize>, String> {
         let Some(round) = &mut self.round else { return self.begin(task) };

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, Range};
 
-/// A column has one value, unless it is a list. Values lose the spaces around them.
+/// A column has one value, unless it is a list. Values are trimmed of spaces.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Row {
     /// A reader writes the text of all values here.
@@ -24,7 +24,7 @@ impl Row {
         self.values.push(place);
     }
 
-    /// A column without a value gets an empty one.
+    /// Ends the current column. A column without a value gets an empty one.
     pub(crate) fn end_column(&mut self) {
         let start = self.columns.last().map_or(0, |last| last.end);
         if start == self.values.len() {

@@ -22,13 +22,13 @@ pub(crate) struct Shape {
     /// The names from its header or from that of an earlier file, or else the columns' numbers.
     pub(crate) names: Vec<String>,
     pub(crate) is_named: bool,
-    /// As [`Head::used`].
+    /// The width without trailing empty columns, as in [`Head::used`].
     pub(crate) used: usize,
     pub(crate) label: usize,
     pub(crate) ignored: BTreeSet<usize>,
 }
 
-/// What a model knows the columns by: their folded names, or as much more as tells them apart.
+/// The columns' keys in the model: their normalized names, or exact or numbered ones if they clash.
 fn keys(names: &[String]) -> Vec<String> {
     let (mut alike, mut same) = (BTreeMap::<_, usize>::new(), BTreeMap::<_, usize>::new());
     names.iter().for_each(|name| *alike.entry(folded(name.as_bytes())).or_default() += 1);
@@ -45,7 +45,7 @@ fn keys(names: &[String]) -> Vec<String> {
 }
 
 impl Shape {
-    /// The place and the key of each column that is neither the label nor ignored.
+    /// The index and the key of each column that is neither the label nor ignored.
     pub(crate) fn features(&self) -> impl Iterator<Item = (usize, String)> {
         let all = keys(&self.names).into_iter().enumerate();
         all.filter(|(at, _)| *at != self.label && !self.ignored.contains(at))
@@ -65,9 +65,9 @@ pub(crate) struct Known {
     pub(crate) columns: Columns,
     /// The shape of the last training file.
     pub(crate) last: Option<Rc<Shape>>,
-    /// The model was saved without its columns, so they are taken from the next file.
+    /// Whether the model was saved without its columns, which are then taken from the next file.
     pub(crate) is_by_place: bool,
-    /// The names of the columns that options have meant, by the options, such as `--label 3`.
+    /// The name of the column that each option has referred to, keyed by text such as `--label 3`.
     pub(crate) meant: BTreeMap<String, String>,
 }
 
@@ -86,22 +86,22 @@ impl Known {
     }
 }
 
-/// Fits one file after another to a model.
+/// Matches the columns of one file after another to the model's.
 pub(crate) struct Schema<'a> {
     options: &'a Files,
     labels: &'a Labels,
     pub(crate) known: &'a mut Known,
-    /// Column numbers in the options refer to the first file.
+    /// Whether this is the first file, to which the column numbers in the options refer.
     is_first: bool,
-    /// The keys of `--ignore` and of `--categorical`.
+    /// The keys of the columns named by `--ignore`, and by `--categorical`.
     chosen: [BTreeSet<String>; 2],
     /// The names in the options that no file has had yet, with their option and a hint.
     unmatched: Vec<(String, String)>,
-    /// The values and the number of the first rows of each column that is new to the model.
+    /// For each column that is new to the model, its kinds of value and the number of rows sampled.
     surveys: BTreeMap<String, (Counts, usize)>,
     /// Some labels of earlier files. A row that has one is no header.
     seen_labels: BTreeSet<String>,
-    /// The columns that files add or lack.
+    /// Remarks for the user on the columns that files add or lack.
     pub(crate) changes: Vec<String>,
 }
 
@@ -125,7 +125,7 @@ impl<'a> Schema<'a> {
         }
     }
 
-    /// Fits a training file, whose new columns join the model.
+    /// Matches a training file, whose new columns join the model.
     pub(crate) fn learn(&mut self, head: &mut Head) -> Result<Rc<Shape>, String> {
         let (shape, last) = (self.shape(head, true)?, self.known.last.take());
         let (path, is_added) = (head.origin.path.display(), last.is_some());
@@ -136,7 +136,7 @@ impl<'a> Schema<'a> {
             self.changes
                 .extend(names.map(|(name, _)| format!("{path} {verb} the column `{name}`")));
         }
-        // Models without a record of their columns left out those after a label that was not named.
+        // A model without recorded columns has none after its label, unless the label was named.
         let is_named = self.options.label.is_some() || head.named(LABEL).is_some();
         let old_width = match std::mem::take(&mut self.known.is_by_place) {
             true if is_named => head.width,
@@ -174,7 +174,7 @@ impl<'a> Schema<'a> {
         self.unmatched.retain(|(name, _)| head.named(name).is_none());
         self.check_labels(head, &shape)?;
         self.is_first = false;
-        // Very many files take the memory of one.
+        // Files of equal shape share one `Shape`, so that many take the memory of one.
         Ok(self.known.last.insert(last.filter(|it| **it == shape).unwrap_or(shape.into())).clone())
     }
 
@@ -198,7 +198,7 @@ impl<'a> Schema<'a> {
             .map_or(Ok(()), |it| Err(it.1.clone()))
     }
 
-    /// Fits a test file, which must have the columns that the model has had from its start.
+    /// Matches a test file, which must have the columns that the model has had from its start.
     pub(crate) fn adapt(&mut self, head: &mut Head) -> Result<Rc<Shape>, String> {
         let shape = self.shape(head, false)?;
         for (name, key) in self.known.last.iter().flat_map(|last| last.beyond(&shape)) {
@@ -211,8 +211,8 @@ impl<'a> Schema<'a> {
         Ok(shape.into())
     }
 
-    /// Matches the columns by their places, where this file or the last has no names. A header that
-    /// follows files without one gives its names to their columns.
+    /// Matches the columns by position, where this file or the one before has no names. A header
+    /// that follows files without one gives its names to their columns.
     fn match_places(&mut self, last: &Shape, names: &mut [String], renames: bool) {
         if !renames {
             return names.iter_mut().zip(&last.names).for_each(|(own, last)| own.clone_from(last));
@@ -293,7 +293,7 @@ impl<'a> Schema<'a> {
         Ok(shape)
     }
 
-    /// A label that is found by its name shows that there is a header.
+    /// Finds the label's column. Finding it by name shows that the file has a header.
     fn find_label(&self, head: &mut Head) -> Result<usize, String> {
         let last = self.known.last.as_deref();
         let (given, meant) =
@@ -317,7 +317,7 @@ impl<'a> Schema<'a> {
         }
     }
 
-    /// Fails if the last column is the label only for being the last.
+    /// Fails if the label defaults to the last column, but another column could be the label too.
     fn check_one_label(&self, head: &Head, shape: &Shape) -> Result<(), String> {
         let kinds =
             |at: usize| BTreeSet::from_iter(head.records().map(|row| folded(&row[at]))).len();
@@ -366,8 +366,8 @@ fn place(given: &str) -> Option<usize> {
     given.parse().ok()
 }
 
-/// Finds a column that an option names or numbers. A number keeps the column that it has `meant`
-/// before, since a resume does not read the first file again.
+/// Finds the column that an option names or numbers. A number sticks to the column that it first
+/// referred to, as recorded in `meant`, since a resume does not read the first file again.
 fn column(
     head: &Head,
     flag: &str,

@@ -1,4 +1,4 @@
-//! How good predictions are. They are log-odds, which stay distinct where probabilities round to 1.
+//! Log loss and AUC. Predictions are log-odds, which stay distinct where probabilities round to 1.
 
 pub(crate) fn probability(log_odds: f32) -> f32 {
     1.0 / (1.0 + libm::expf(-log_odds))

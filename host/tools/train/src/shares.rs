@@ -1,4 +1,4 @@
-//! Training on a fixed share of the records, so that runs repeat.
+//! Training on a fixed share of the records, so that runs are reproducible.
 
 use sateen_client::Job;
 
@@ -8,7 +8,7 @@ use crate::record::Record;
 use crate::rounds::{Cursor, Round, Split};
 use crate::source::{Share, Source};
 
-/// Gives `learn` each batch with its epoch. In instance 0, it returns when all trainers are through.
+/// Gives `learn` each batch with its epoch. Instance 0 returns only when all trainers are done.
 pub(crate) fn train(
     job: &Job,
     data: &mut dyn Source,
@@ -46,7 +46,7 @@ pub(crate) fn train(
     if share.reader == 0 { await_others(job, group) } else { Ok(()) }
 }
 
-/// In async mode the others may still be training.
+/// Waits for the group's other trainers, which in async mode may still be training.
 fn await_others(job: &Job, group: &str) -> Result<()> {
     let mut awaited = 0;
     loop {
@@ -59,8 +59,8 @@ fn await_others(job: &Job, group: &str) -> Result<()> {
     }
 }
 
-/// Returns the steps of the round that this trainer has taken, and records them unless its step
-/// says as much. At its end they are always recorded, since the job's step may lag behind its own.
+/// Returns the round's steps that this trainer has taken, and records them unless its cursor
+/// implies them. At the end it always does, since the job's step may lag behind the trainer's.
 fn record_place(job: &Job, group: &str, is_end: bool) -> Result<u64> {
     let (reader, step) = (job.instance() as usize, job.current_step()?);
     let taken = Record::update_round(job, group, |round| {

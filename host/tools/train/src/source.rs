@@ -8,7 +8,7 @@ pub(crate) trait Source {
     /// Goes back to the first entry.
     fn rewind(&mut self) -> Result<()>;
 
-    /// Moves past one entry, and reads it only if there is somewhere to put it. False at the end.
+    /// Moves past one entry, and parses it only if `into` is given. False at the end.
     fn next(&mut self, into: Option<&mut Examples>) -> Result<bool>;
 
     /// Counts the entries, and notes where every `every`-th is.
@@ -22,7 +22,7 @@ pub(crate) trait Source {
         &[]
     }
 
-    /// Fails if too many of the entries that were read are no records. Reaching the end does too.
+    /// Fails if too many of the entries read were bad. Reaching the end makes the same check.
     fn end_pass(&mut self) -> Result<()> {
         Ok(())
     }

@@ -32,7 +32,7 @@ impl Clicks {
     }
 }
 
-/// From 0 to below 1.
+/// A pseudo-random number in `[0, 1)`, which is a hash of both arguments.
 fn unit(of: u64, purpose: u64) -> f64 {
     (mix(mix(of).wrapping_add(purpose)) >> 11) as f64 / (1u64 << 53) as f64
 }

@@ -26,8 +26,8 @@ pub fn train(options: &Options) -> Result<()> {
     let pieces = options
         .pieces
         .then(|| Split::Pieces { size: pieces::size(options.batch_size), finished: 0 });
-    // Counting the records takes its time, and once an added trainer has connected, steps wait for
-    // it. So it counts as a reader. The plan that holds is made later, and meets any fault again.
+    // Counting records is slow, and steps wait for an added trainer once it has connected. So it
+    // counts first, connected as a reader. The real plan is made later, and meets any error again.
     if let (Ok(given), Some(split)) = (&mut given, &pieces)
         && let Ok(reader) = Job::connect_to(&name)
     {

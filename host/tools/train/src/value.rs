@@ -11,7 +11,7 @@ pub(crate) fn is_missing(text: &[u8]) -> bool {
     MISSING.iter().any(|missing| text.eq_ignore_ascii_case(missing))
 }
 
-/// Without case, spaces or a closing full stop.
+/// Normalizes text for comparison: lower case, NFC, no spaces and no closing full stop.
 pub(crate) fn folded(text: &[u8]) -> String {
     let mut folded: String =
         String::from_utf8_lossy(text).to_lowercase().split_whitespace().collect();
@@ -31,7 +31,7 @@ pub(crate) fn quoted(text: &[u8]) -> String {
     format!("{shown:?}{}", if text.len() > MOST_BYTES { "…" } else { "" })
 }
 
-/// `None` also for "inf" and "nan".
+/// Parses a finite number, so "inf" and "nan" give `None`.
 pub(crate) fn number(text: &[u8]) -> Option<f64> {
     str::from_utf8(text).ok()?.parse().ok().filter(|number: &f64| number.is_finite())
 }
@@ -75,7 +75,7 @@ fn canonical_number(text: &str) -> Option<String> {
     })
 }
 
-/// Whether `text` stands for no number in a column of numbers, though elsewhere it may be a name.
+/// Whether `text` marks a missing value in a numeric column, though elsewhere it may be a category.
 pub(crate) fn is_no_number(text: &[u8]) -> bool {
     let marks = ["none", "\\N", "#n/a", "<na>", "-", "inf", "-inf"];
     is_missing(text) || marks.iter().any(|mark| text.eq_ignore_ascii_case(mark.as_bytes()))
@@ -106,14 +106,14 @@ pub(crate) fn is_formatted(text: &[u8]) -> bool {
     is_grouped && !digits.is_empty() && digits.bytes().all(|it| it.is_ascii_digit())
 }
 
-/// Between semicolons, a comma is a decimal sign.
+/// Turns a number's decimal comma into a point, as semicolon-separated files need.
 pub(crate) fn with_decimal_point(text: &[u8]) -> Cow<'_, [u8]> {
     let point = |&byte: &u8| if byte == b',' { b'.' } else { byte };
     let pointed = text.contains(&b',').then(|| Vec::from_iter(text.iter().map(point)));
     pointed.filter(|text| number(text).is_some()).map_or(text.into(), Cow::Owned)
 }
 
-/// The point of `1.234` or the comma of `1,234`, which may set off thousands.
+/// The point of `1.234` or the comma of `1,234`, which may be a thousands separator.
 pub(crate) fn grouping_mark(text: &[u8]) -> Option<u8> {
     let digits = text.strip_prefix(b"-").unwrap_or(text);
     let [b'1'..=b'9', .., mark @ (b'.' | b','), _, _, _] = *digits else { return None };

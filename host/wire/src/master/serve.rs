@@ -26,7 +26,7 @@ impl<S: MasterService> master::Server for Served<S> {
         results: master::AskResults,
     ) -> capnp::Result<()> {
         let (call, master) = (unpack(params.get()?.get_call()?)?, &self.service);
-        // A busy caller must still be able to show that it lives.
+        // Heartbeats bypass the connection's limits, so that a busy caller is not taken for dead.
         let is_urgent = matches!(call, Call::Beat(_));
         let carry_out = async {
             Ok(match call {

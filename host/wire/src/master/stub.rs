@@ -20,10 +20,10 @@ use crate::{CallError, Notice, StoreStub, Tunnel, Welcome};
 
 type Result<T> = std::result::Result<T, CallError>;
 
-/// How often a call that waits looks whether its master has a successor.
+/// How often a waiting call checks whether its master has been replaced.
 const LOOKUP_EVERY: Duration = Duration::from_millis(500);
 
-/// Calls have no time limit of their own, but are lost once another master has taken over.
+/// A connection to a master. Calls have no time limit, but fail once another master takes over.
 pub struct MasterStub {
     client: master::Client,
     connection: Rc<Connection>,
@@ -51,7 +51,7 @@ async fn unless_replaced<T>(
 }
 
 impl MasterStub {
-    /// Looks up where the job's master listens now.
+    /// Connects to the job's current master, whose address is in the job's folder.
     pub async fn connect(job: &JobDir) -> Result<Self> {
         Self::present(job, job.credentials()).await
     }
@@ -80,7 +80,7 @@ impl MasterStub {
         };
         let address = job.master_address().ok_or_else(absent)?;
         let credentials = credentials.map_err(|error| Refusal::Failed(error.to_string()))?;
-        // Whoever refuses the job's own token is not its master, but has a dead one's port.
+        // A process that refuses the job's token is not the master: it reuses a dead one's port.
         let connected = unless_replaced(job, &address, connect(&address, &credentials)).await;
         let (client, connection) = connected.map_err(|error| CallError::Lost(error.to_string()))?;
         Ok(Self { client, connection, job: job.clone(), address })

@@ -54,7 +54,7 @@ impl<S: ServerService> server::Server for Served<S> {
             to.init_done().init_value(bytes as u32)
         };
         let outcome = self.load.admit(self.service.pull(parcel, room)).await;
-        // Not before: a pull that is cancelled sends nothing, and would count for ever.
+        // Counted only here, since a cancelled pull sends nothing and would stay counted for ever.
         self.load.queued(length);
         answer(results, outcome, nothing)
     }

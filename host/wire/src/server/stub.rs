@@ -20,7 +20,7 @@ use crate::{CallError, Increments, Order, Parcel};
 
 type Result<T> = std::result::Result<T, CallError>;
 
-/// Clones share one connection. Calls have no time limit of their own.
+/// A connection to a server, which clones share. Calls have no time limit of their own.
 #[derive(Clone)]
 pub struct ServerStub {
     client: server::Client,
@@ -142,7 +142,7 @@ impl ServerStub {
     }
 }
 
-/// Dropping it lets the job go on.
+/// A hold that pauses the job at a step. Dropping it lets the job go on.
 pub struct HoldStub {
     step: u64,
     client: hold::Client,
@@ -160,7 +160,7 @@ impl HoldStub {
     }
 }
 
-/// Dropping it frees what the shards have kept.
+/// A snapshot of some shards on a server. Dropping it frees the snapshot.
 pub struct FrozenStub(frozen::Client);
 
 impl FrozenStub {

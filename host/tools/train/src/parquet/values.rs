@@ -1,4 +1,4 @@
-//! Spells the values of an Arrow array, since a feature is the same in every kind of file.
+//! Formats an Arrow array's values as text, so that a feature is the same in every file format.
 
 use std::io::{self, Write};
 
