@@ -50,7 +50,11 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
     let keys: Vec<u64> = (0..parameter.slices()).collect();
     let schema = Arc::new(Schema {
         parameter,
-        lineup: LoadedVersions::new(Layout::new(VersionId(0), optimizer.slots().to_vec(), None)),
+        versions_of: LoadedVersions::new(Layout::new(
+            VersionId(0),
+            optimizer.slots().to_vec(),
+            None,
+        )),
         seed: 0,
     });
     let mut worker = Worker::default();

@@ -116,7 +116,7 @@ fn nothing_of_a_faulty_call_is_stored() {
             let parameter = Parameter::new("p", "default", kind).unwrap();
             let schema = Arc::new(Schema {
                 parameter,
-                lineup: LoadedVersions::new(Layout::new(
+                versions_of: LoadedVersions::new(Layout::new(
                     VersionId(0),
                     optimizer.slots().to_vec(),
                     None,

@@ -53,6 +53,7 @@ fn every_route_needs_the_token_and_refuses_other_pages() {
     assert_eq!(ui.send("POST /api/scale", &tunnel, scale).status, 200);
     let page = request(&ui.address, "GET /", &[], "");
     assert_contains(&page.head, "default-src 'self'");
+    assert_contains(&by_query.head, r#""cache-control": "no-store""#);
     assert!(page.status == 200 && !page.head.contains("access-control"));
 }
 

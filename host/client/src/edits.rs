@@ -123,7 +123,7 @@ impl Handle {
             begun => (begun?, Ok(())),
         };
         // The request outlives an interrupted wait, and this trainer's next call waits for it.
-        let mut amended = self.network.start_for_good(async move |session| {
+        let mut amended = self.network.start_detached(async move |session| {
             let awaited = "the other trainers to end their step, or to change the model too";
             let reply = session.ask(awaited, &Request::Amend(share.into())).await;
             pause.settle(reply.clone());

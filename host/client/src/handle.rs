@@ -13,8 +13,8 @@ use sateen_model::{
 use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
 
 use crate::network::Network;
-use crate::pushes::{Pushes, Reading};
-use crate::scatter::Cargo;
+use crate::pushes::{Pushes, ReadGuard};
+use crate::scatter::Outgoing;
 use crate::session::Session;
 use crate::{Error, Gradient, Result};
 
@@ -52,8 +52,8 @@ impl Handle {
     /// Starts the network thread, which ends when this is closed or dropped.
     pub(crate) fn join(dir: JobDir, instance: Option<(String, u32)>) -> Result<Self> {
         let id = instance.as_ref().map(|(group, instance)| ContainerId::new(group, *instance));
-        let (network, welcome) = Network::join(dir.clone(), instance)?;
         let stored = dir.stored_job().map_err(Error::io)?;
+        let (network, welcome) = Network::join(dir, stored.job.clone(), instance)?;
         let access = match &id {
             None => Access::Outsider,
             Some(_) if welcome.trainer.is_some() => Access::Trainer,
@@ -135,14 +135,14 @@ impl Handle {
         self.call(async move |session| {
             let call =
                 async |server: &ServerStub, parcel: &Parcel<&Part>| server.initialize(parcel).await;
-            let cargo = Cargo {
+            let outgoing = Outgoing {
                 parameter: &parameter,
                 parts: &parts,
                 step: 0,
                 transfer: Precision::Float32,
                 purpose: &Purpose::default(),
             };
-            session.scatter(cargo, call, |_, ()| ()).await
+            session.scatter(outgoing, call, |_, ()| ()).await
         })
     }
 
@@ -156,7 +156,7 @@ impl Handle {
     }
 
     /// Registers a read in flight. Keep the returned guard until the servers have answered.
-    pub(crate) fn begin_read(&self, parameter: &Parameter) -> Result<Option<Reading>> {
+    pub(crate) fn begin_read(&self, parameter: &Parameter) -> Result<Option<ReadGuard>> {
         self.check_kept(parameter)?;
         self.pushes.as_ref().map(|pushes| pushes.begin_read(parameter.id())).transpose()
     }

@@ -17,7 +17,7 @@ const BEATS: u32 = 4;
 /// The pause after a failed heartbeat. A container has only one time-out to find a new master.
 const RETRY: Duration = Duration::from_millis(100);
 /// The longest wait to release things on exit. Whatever is left ends with the store session.
-pub(crate) const FAREWELL: Duration = Duration::from_secs(2);
+pub(crate) const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 
 impl Session {
     fn is_container(&self) -> bool {
@@ -26,7 +26,8 @@ impl Session {
 
     /// The store's client. It connects on first use, since an outside reader may never need it.
     pub(crate) fn store(&self) -> Result<&Rc<Client>> {
-        let connect = || sateen_coord::connect(&self.dir, &self.coordination, self.owner.clone());
+        let connect =
+            || sateen_coord::connect(&self.dir, &self.job.coordination, self.owner.clone());
         self.store.get_or_init(|| connect().map_err(Error::io)).as_ref().map_err(Error::clone)
     }
 
@@ -36,7 +37,7 @@ impl Session {
         awaited: &str,
         work: impl AsyncFnOnce(&Rc<Client>) -> Result<T>,
     ) -> Result<T> {
-        let (store, limit) = (self.store()?, self.timeout);
+        let (store, limit) = (self.store()?, self.job.timeout);
         timeout(limit, work(store)).await.unwrap_or_else(|_| {
             let trouble = store.trouble().map(|why| format!("; {why}")).unwrap_or_default();
             Err(Error::TimedOut(format!(
@@ -53,7 +54,7 @@ impl Session {
         let _live = self.store().map(|store| store.stay_live());
         let beat = async |master: &MasterStub| {
             master.beat(&self.owner).await?;
-            let _ = timeout(self.coordination.heartbeat_timeout / BEATS, master.closed()).await;
+            let _ = timeout(self.job.coordination.heartbeat_timeout / BEATS, master.closed()).await;
             Ok(())
         };
         let why = loop {
@@ -71,16 +72,16 @@ impl Session {
 
     async fn leave_store(&self, why: &str) {
         if let Some(Ok(store)) = self.store.get() {
-            let _ = timeout(FAREWELL, store.close(why)).await;
+            let _ = timeout(CLOSE_LIMIT, store.close(why)).await;
         }
     }
 
     /// Leaves the job. The last metrics often matter most, so this waits out a master's failover.
     pub(crate) async fn leave(&self) {
-        let stored = timeout(self.coordination.takeover_limit(), self.store_metrics());
+        let stored = timeout(self.job.coordination.takeover_limit(), self.store_metrics());
         // A new master that never heard from this connection would take its close for a hang.
         let beat = self.await_master(async |master| master.beat(&self.owner).await);
-        let known = OptionFuture::from(self.is_container().then(|| timeout(FAREWELL, beat)));
+        let known = OptionFuture::from(self.is_container().then(|| timeout(CLOSE_LIMIT, beat)));
         let _ =
             tokio::join!(stored, known, self.leave_store("the connection to the job is closed"));
     }

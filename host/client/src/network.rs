@@ -7,6 +7,7 @@ use std::thread;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use sateen_job_folder::JobDir;
+use sateen_spec::Job;
 use sateen_wire::Welcome;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
@@ -27,7 +28,11 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub(crate) fn join(dir: JobDir, instance: Option<(String, u32)>) -> Result<(Self, Welcome)> {
+    pub(crate) fn join(
+        dir: JobDir,
+        job: Job,
+        instance: Option<(String, u32)>,
+    ) -> Result<(Self, Welcome)> {
         let (tasks, queue) = unbounded_channel();
         let ((joined, welcome), (wanted, unwanted)) = (mpsc::channel(), oneshot::channel());
         // The future is not `Send` once it runs, so it is made on the thread.
@@ -35,7 +40,7 @@ impl Network {
             let run = sateen_wire::block_on(async {
                 let instance = instance.as_ref().map(|(group, id)| (group.as_str(), *id));
                 let (session, welcome) = tokio::select! {
-                    joined = Session::join(dir, instance) => joined?,
+                    joined = Session::join(dir, job, instance) => joined?,
                     _ = unwanted => return Ok(()),
                 };
                 drop(joined.send(Ok(welcome)));
@@ -83,7 +88,7 @@ impl Network {
     }
 
     /// Runs `task` to its end, even if the returned value is dropped.
-    pub(crate) fn start_for_good<T: Send + 'static>(
+    pub(crate) fn start_detached<T: Send + 'static>(
         &self,
         task: impl AsyncFnOnce(&Session) -> Result<T> + Send + 'static,
     ) -> Pending<T> {

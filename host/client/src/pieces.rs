@@ -48,7 +48,7 @@ impl Pieces {
         let (trainer, pieces, done) = (pushes.trainer, self.pieces.clone(), self.held);
         let take = Request::Take(Take { trainer, turn, pieces, done, has_pushed });
         // The request outlives an interrupted wait, since its answer gives this trainer's step.
-        Ok(self.handle.network.start_for_good(async move |session| {
+        Ok(self.handle.network.start_detached(async move |session| {
             let reply = session.ask("a piece", &take).await;
             pause.settle_take(&reply);
             reply

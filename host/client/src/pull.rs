@@ -7,7 +7,7 @@ use sateen_wire::{Parcel, ServerStub};
 
 use crate::handle::Handle;
 use crate::route::Route;
-use crate::scatter::{Cargo, Message};
+use crate::scatter::{Message, Outgoing};
 use crate::waiting::Pending;
 use crate::{Error, Result};
 
@@ -51,10 +51,15 @@ impl Prefetch {
             let call =
                 async |server: &ServerStub, parcel: &Parcel<&Part>| server.pull(parcel).await;
             let purpose = &Purpose::default();
-            let cargo =
-                Cargo { parameter: &sent_parameter, parts: &sent_parts, step, transfer, purpose };
+            let outgoing = Outgoing {
+                parameter: &sent_parameter,
+                parts: &sent_parts,
+                step,
+                transfer,
+                purpose,
+            };
             let done = |Message { places, .. }, values| drop(arrived.send(Ok((places, values))));
-            if let Err(error) = session.scatter(cargo, call, done).await {
+            if let Err(error) = session.scatter(outgoing, call, done).await {
                 drop(arrived.send(Err(error)));
             }
             drop(reading);

@@ -35,7 +35,7 @@ pub(crate) struct Push {
     /// Whether the push can allocate memory on the servers.
     pub(crate) needs_room: bool,
     /// Whether the shards learn the current step from this push. They need it to evict rows.
-    pub(crate) tells_time: bool,
+    pub(crate) carries_step: bool,
 }
 
 #[derive(Default)]
@@ -172,16 +172,16 @@ impl Pushes {
             (purpose, _) => purpose.clone(),
         };
         let (parts, needs_room) = (std::mem::take(parts), of.is_table() || !self.ordered);
-        let tells_time =
+        let carries_step =
             self.ordered && purpose.edit().is_none() && of.storage().evict_after.is_some();
         let (parameter, transfer) = (of.clone(), *transfer);
-        let push = Push { parameter, transfer, purpose, parts, stamp, needs_room, tells_time };
+        let push = Push { parameter, transfer, purpose, parts, stamp, needs_room, carries_step };
         Ok(PushInFlight { pushes: self.clone(), push, outcome: None })
     }
 
     /// Waits until a read of `parameter` would see this trainer's own applied pushes, and in sync
     /// mode no step that is half applied.
-    pub(crate) fn begin_read(self: &Arc<Self>, parameter: ParameterId) -> Result<Reading> {
+    pub(crate) fn begin_read(self: &Arc<Self>, parameter: ParameterId) -> Result<ReadGuard> {
         let mut state = self.wait(|state| match self.ordered {
             true => !state.is_pushing(parameter),
             false => !state.ending,
@@ -189,7 +189,7 @@ impl Pushes {
         let number = state.next_read;
         state.next_read += 1;
         state.reads.insert(number);
-        Ok(Reading {
+        Ok(ReadGuard {
             pushes: self.clone(),
             number,
             step: if self.ordered { 0 } else { state.step },
@@ -276,14 +276,14 @@ impl Pushes {
 }
 
 /// One pull in flight.
-pub(crate) struct Reading {
+pub(crate) struct ReadGuard {
     pushes: Arc<Pushes>,
     number: u64,
     /// In sync mode, the step whose values the pull must get.
     pub(crate) step: u64,
 }
 
-impl Drop for Reading {
+impl Drop for ReadGuard {
     fn drop(&mut self) {
         self.pushes.change(|state| _ = state.reads.remove(&self.number));
     }

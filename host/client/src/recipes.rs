@@ -13,7 +13,7 @@ use sateen_spec::SERVERS;
 use tokio::time::{Instant, timeout};
 
 use crate::handle::Handle;
-use crate::membership::FAREWELL;
+use crate::membership::CLOSE_LIMIT;
 use crate::{Error, Job, Result, Watch};
 
 /// Where one instance of a service can be reached.
@@ -97,7 +97,7 @@ impl Job {
     ///
     /// The lock is reentrant: a thread that holds it on this connection gets the same fence again.
     pub fn lock(&self, name: &str) -> Result<Lock> {
-        let limit = self.handle.call(async |session| Ok(session.timeout))?;
+        let limit = self.handle.call(async |session| Ok(session.job.timeout))?;
         self.try_lock(name, limit)?.ok_or_else(|| {
             Error::TimedOut(format!("waited {limit:?} (`training.timeout`) for the lock `{name}`"))
         })
@@ -129,7 +129,7 @@ impl Drop for Announcement {
 
 /// Waits a short time for cleanup that continues in the background anyway.
 fn await_briefly(handle: &Handle, work: impl Future<Output = ()> + Send + 'static) {
-    drop(handle.call(async |_| Ok(timeout(FAREWELL, work).await)));
+    drop(handle.call(async |_| Ok(timeout(CLOSE_LIMIT, work).await)));
 }
 
 /// A place in the queue of an election or a lock.

@@ -22,7 +22,8 @@ impl Job {
                 Some(caller) => master.save(caller, folder.as_deref(), request).await,
                 // A caller outside the job needs the master's token, and sends a command.
                 None => {
-                    let folder = folder.clone().unwrap_or_else(|| session.checkpoints.clone());
+                    let folder =
+                        folder.clone().unwrap_or_else(|| session.dir.checkpoints_of(&session.job));
                     let master = MasterStub::connect_to_command(&session.dir).await?;
                     master.command(request, &Command::Save(folder)).await
                 }

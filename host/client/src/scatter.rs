@@ -20,7 +20,7 @@ use crate::{Error, Result};
 const ALLOWANCE_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Cargo<'a> {
+pub(crate) struct Outgoing<'a> {
     pub(crate) parameter: &'a Parameter,
     pub(crate) parts: &'a [Part],
     /// The step of a sync trainer's pull, and otherwise 0.
@@ -29,7 +29,7 @@ pub(crate) struct Cargo<'a> {
     pub(crate) purpose: &'a Purpose,
 }
 
-/// The parts of a [`Cargo`] that go to one server in one call.
+/// The parts of a [`Outgoing`] that go to one server in one call.
 pub(crate) struct Message {
     owner: ServerId,
     pub(crate) places: Vec<usize>,
@@ -40,28 +40,28 @@ impl Session {
     /// Delivers a push. After [`Error::Full`], none of it is applied.
     pub(crate) async fn push(&self, push: &Push) -> Result<()> {
         let Push { parameter, transfer, purpose, parts, .. } = push;
-        let cargo = Cargo { parameter, parts, step: 0, transfer: *transfer, purpose };
-        let outcome = self.deliver(push, cargo).await;
+        let outgoing = Outgoing { parameter, parts, step: 0, transfer: *transfer, purpose };
+        let outcome = self.deliver(push, outgoing).await;
         // A full server must still learn the step, or no row would grow old enough to be evicted.
-        if push.tells_time && matches!(outcome, Err(Error::Full(_))) {
+        if push.carries_step && matches!(outcome, Err(Error::Full(_))) {
             let empty = |part: &Part| Part { keys: Vec::new(), values: Vec::new(), ..*part };
             let parts = &Vec::from_iter(parts.iter().map(empty));
-            self.deliver(push, Cargo { parts, ..cargo }).await?;
+            self.deliver(push, Outgoing { parts, ..outgoing }).await?;
         }
         outcome
     }
 
-    async fn deliver(&self, push: &Push, cargo: Cargo<'_>) -> Result<()> {
+    async fn deliver(&self, push: &Push, outgoing: Outgoing<'_>) -> Result<()> {
         let Push { stamp, needs_room, .. } = push;
-        if *needs_room && !self.may_send_unasked(cargo) {
-            self.reserve(push, cargo).await?;
+        if *needs_room && !self.can_skip_reserve(outgoing) {
+            self.reserve(push, outgoing).await?;
         }
         let calls = Cell::new(0);
         let call = async |server: &ServerStub, parcel: &Parcel<&Part>| {
             calls.set(calls.get() + 1);
             server.push(parcel, *stamp).await
         };
-        match self.scatter(cargo, call, |message, bytes| self.allow(&message, bytes)).await {
+        match self.scatter(outgoing, call, |message, bytes| self.allow(&message, bytes)).await {
             Err(Error::Full(why)) if calls.get() > 1 => {
                 Err(Error::Failed(format!("{why}; a part of the push may have been applied")))
             }
@@ -69,10 +69,10 @@ impl Session {
         }
     }
 
-    fn may_send_unasked(&self, cargo: Cargo<'_>) -> bool {
+    fn can_skip_reserve(&self, outgoing: Outgoing<'_>) -> bool {
         let Ok(map) = self.router.map() else { return true };
         let (messages, allowances) =
-            (cargo.messages(&map, 0..cargo.parts.len()), self.allowances.borrow());
+            (outgoing.messages(&map, 0..outgoing.parts.len()), self.allowances.borrow());
         let mut totals = BTreeMap::<_, u64>::new();
         messages.iter().for_each(|it| *totals.entry(it.owner).or_default() += it.bytes as u64);
         let is_allowed = |(owner, total): (&ServerId, &u64)| {
@@ -90,19 +90,19 @@ impl Session {
         }
     }
 
-    async fn reserve(&self, Push { stamp, .. }: &Push, cargo: Cargo<'_>) -> Result<()> {
+    async fn reserve(&self, Push { stamp, .. }: &Push, outgoing: Outgoing<'_>) -> Result<()> {
         let call = async |server: &ServerStub, parcel: &Parcel<&Part>| {
             server.reserve(parcel, *stamp).await
         };
         let bare = |part: &Part| Part { keys: part.keys.clone(), values: Vec::new(), ..*part };
         // A message without keys releases the push's reservations.
         let mut parts =
-            Vec::from_iter(cargo.parts.iter().filter(|it| !it.keys.is_empty()).map(bare));
+            Vec::from_iter(outgoing.parts.iter().filter(|it| !it.keys.is_empty()).map(bare));
         let done = |message, bytes| self.allow(&message, bytes);
-        let reserved = self.scatter(Cargo { parts: &parts, ..cargo }, call, done).await;
+        let reserved = self.scatter(Outgoing { parts: &parts, ..outgoing }, call, done).await;
         if let Err(Error::Full(_)) = reserved {
             parts.iter_mut().for_each(|part| part.keys.clear());
-            self.scatter(Cargo { parts: &parts, ..cargo }, call, |_, _| ()).await?;
+            self.scatter(Outgoing { parts: &parts, ..outgoing }, call, |_, _| ()).await?;
         }
         reserved
     }
@@ -110,11 +110,11 @@ impl Session {
     /// Sends each part to its shard's owner, with retries. `done` gets each message's answer.
     pub(crate) async fn scatter<T>(
         &self,
-        cargo: Cargo<'_>,
+        outgoing: Outgoing<'_>,
         call: impl AsyncFn(&ServerStub, &Parcel<&Part>) -> std::result::Result<T, CallError>,
         mut done: impl FnMut(Message, T),
     ) -> Result<()> {
-        let Cargo { parameter, parts, step, transfer, purpose } = cargo;
+        let Outgoing { parameter, parts, step, transfer, purpose } = outgoing;
         let mut pending: Vec<usize> = (0..parts.len()).collect();
         self.limited("the servers", async |attempts| {
             let send = async |message: Message| {
@@ -131,7 +131,7 @@ impl Session {
             };
             let mut map = self.router.map()?;
             loop {
-                let messages = cargo.messages(&map, pending.drain(..));
+                let messages = outgoing.messages(&map, pending.drain(..));
                 let mut answers: FuturesUnordered<_> = messages.into_iter().map(&send).collect();
                 let mut refusal = None;
                 // Await all answers even after `Full`, or a reservation could follow its release.
@@ -153,7 +153,7 @@ impl Session {
     }
 }
 
-impl Cargo<'_> {
+impl Outgoing<'_> {
     /// Packs the parts with the indices `places` into messages for their owners.
     fn messages(&self, map: &ShardMap, places: impl Iterator<Item = usize>) -> Vec<Message> {
         let mut messages: Vec<Message> = Vec::new();

@@ -2,13 +2,11 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use sateen_job_folder::JobDir;
 use sateen_model::{ContainerId, LaunchId, Parameter, Refusal, Reply, Request, ServerId, ShardId};
-use sateen_spec::Coordination;
 use sateen_wire::{Attempts, CallError, MasterStub, Router, Welcome};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -29,10 +27,7 @@ pub(crate) struct Metrics {
 
 pub(crate) struct Session {
     pub(crate) dir: JobDir,
-    pub(crate) timeout: Duration,
-    /// The job's own checkpoint folder.
-    pub(crate) checkpoints: PathBuf,
-    pub(crate) coordination: Coordination,
+    pub(crate) job: sateen_spec::Job,
     /// This container's launch. Its group is empty outside the job.
     pub(crate) owner: LaunchId,
     pub(crate) store: OnceCell<Result<Rc<sateen_coord::Client>>>,
@@ -45,18 +40,14 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) async fn join(
         dir: JobDir,
+        job: sateen_spec::Job,
         instance: Option<(&str, u32)>,
     ) -> Result<(Self, Welcome)> {
-        let (credentials, stored) =
-            (dir.credentials().map_err(Error::io)?, dir.stored_job().map_err(Error::io)?);
-        let checkpoints = dir.checkpoints_of(&stored.job);
-        let (timeout, coordination) = (stored.job.timeout, stored.job.coordination);
+        let credentials = dir.credentials().map_err(Error::io)?;
         let router = Router::new(credentials, Refusal::Invalid(Error::no_servers().to_string()));
         let mut session = Self {
             dir,
-            timeout,
-            checkpoints,
-            coordination,
+            job,
             owner: Default::default(),
             store: Default::default(),
             metrics: Default::default(),
@@ -79,13 +70,13 @@ impl Session {
         work: impl AsyncFnOnce(&mut Attempts) -> std::result::Result<T, Refusal>,
     ) -> Result<T> {
         let mut attempts = Attempts::default();
-        let outcome = timeout(self.timeout, work(&mut attempts)).await;
+        let outcome = timeout(self.job.timeout, work(&mut attempts)).await;
         outcome.map(|outcome| outcome.map_err(Error::refused)).unwrap_or_else(|_| {
             let last = attempts
                 .last_failure
                 .map(|failure| format!("; last, {failure}"))
                 .unwrap_or_default();
-            let limit = self.timeout;
+            let limit = self.job.timeout;
             Err(Error::TimedOut(format!(
                 "waited {limit:?} (`training.timeout`) for {awaited}{last}"
             )))

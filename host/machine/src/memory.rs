@@ -7,7 +7,7 @@ use procfs::process::{MountInfo, MountInfos, StatM};
 use procfs::{FromRead, ProcessCGroup, ProcessCGroups};
 
 /// The kernel's boot id, which is the same for all its processes, in whichever container they are.
-pub fn identity() -> String {
+pub fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 

@@ -1,12 +1,15 @@
 //! Containers, and the nodes that they run on.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// An instance of a group, through all its restarts.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display,
+)]
+#[display("{group}/{instance}")]
 pub struct ContainerId {
     pub group: String,
     pub instance: u32,
@@ -15,12 +18,6 @@ pub struct ContainerId {
 impl ContainerId {
     pub fn new(group: &str, instance: u32) -> Self {
         Self { group: group.to_owned(), instance }
-    }
-}
-
-impl fmt::Display for ContainerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.group, self.instance)
     }
 }
 

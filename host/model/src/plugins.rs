@@ -1,8 +1,8 @@
 //! The plugins that a job runs.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::Setting;
@@ -11,7 +11,8 @@ use crate::Setting;
 pub const DEFAULT: &str = "default";
 
 /// The kinds of plugin.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[display("{}", self.name())]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     Optimizer,
@@ -43,12 +44,6 @@ impl Role {
     /// The job file's key for the plugin use `name`, such as `optimizers.default`.
     pub fn key(self, name: &str) -> String {
         format!("{self}s.{name}")
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
     }
 }
 
@@ -96,7 +91,8 @@ impl Plugins {
 }
 
 /// A plugin that was found and checked.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, PartialEq, Serialize, Deserialize)]
+#[display("{}", Self::describe(plugin, params))]
 pub struct ActivePlugin {
     /// The plugin's name or path, as the job file or the swap gives it.
     pub plugin: String,
@@ -108,12 +104,10 @@ pub struct ActivePlugin {
     pub swapped: bool,
 }
 
-impl fmt::Display for ActivePlugin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let params = self.params.iter().map(|(name, value)| format!("{name}={value}"));
-        match Vec::from_iter(params).join(", ").as_str() {
-            "" => f.write_str(&self.plugin),
-            params => write!(f, "{} ({params})", self.plugin),
-        }
+impl ActivePlugin {
+    /// Such as `sgd (lr=0.1)`.
+    pub fn describe(plugin: &str, params: &BTreeMap<String, Setting>) -> String {
+        let params = Vec::from_iter(params.iter().map(|(name, value)| format!("{name}={value}")));
+        if params.is_empty() { plugin.into() } else { format!("{plugin} ({})", params.join(", ")) }
     }
 }

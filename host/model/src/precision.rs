@@ -1,8 +1,8 @@
 //! The floating-point formats in which rows can be stored or sent.
 
 use std::borrow::Cow;
-use std::fmt;
 
+use derive_more::Display;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use multiversion::multiversion;
@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 const SIGN: u32 = 1 << 31;
 
 /// How many bits a value keeps. Arithmetic is always in `f32`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[display(rename_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
@@ -135,16 +136,6 @@ fn round_randomly(
             let rounded = f32::from_bits((lifted + (random & dropped)) & !dropped) - lift;
             *value = f32::from_bits(rounded.to_bits() | (value.to_bits() & SIGN));
         }
-    }
-}
-
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Float32 => "float32",
-            Self::Float16 => "float16",
-            Self::Bfloat16 => "bfloat16",
-        })
     }
 }
 

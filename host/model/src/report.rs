@@ -57,7 +57,7 @@ pub struct ServerState {
     /// The epoch of the server's shard map.
     pub epoch: Epoch,
     /// The server's shards whose learner has caught up, each with the epoch of that copy attempt.
-    pub taught: Vec<(ShardId, Epoch)>,
+    pub caught_up: Vec<(ShardId, Epoch)>,
     /// The revision of the optimizer plan that the server follows, and the result of loading that
     /// plan's candidate: the slots of the version before it, and the candidate's layout.
     pub revision: u64,

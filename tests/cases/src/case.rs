@@ -1,8 +1,9 @@
 //! Random values, and random damage.
 
 use std::iter::repeat_with;
-use std::ops::{Deref, DerefMut, RangeBounds};
+use std::ops::RangeBounds;
 
+use derive_more::{Deref, DerefMut};
 use fastrand::Rng;
 
 /// Those at which sums and conversions go wrong.
@@ -12,21 +13,8 @@ const EXTREMES: [u64; 7] =
 const LETTERS: &str = "abzAZ019 \t\r\n\0\x7f/\\.,:=@-+_'\"#()[]{}éß→\u{feff}🙂";
 
 /// The source of one case's randomness.
+#[derive(Deref, DerefMut)]
 pub struct Case(Rng);
-
-impl Deref for Case {
-    type Target = Rng;
-
-    fn deref(&self) -> &Rng {
-        &self.0
-    }
-}
-
-impl DerefMut for Case {
-    fn deref_mut(&mut self) -> &mut Rng {
-        &mut self.0
-    }
-}
 
 impl Case {
     pub(crate) fn new(seed: u64) -> Self {

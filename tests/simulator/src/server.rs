@@ -69,7 +69,7 @@ impl Server {
             is_full_until,
         });
         it.process.spawn(it.clone().follow_maps());
-        it.process.spawn(it.clone().teach());
+        it.process.spawn(it.clone().copy_to_learner());
         it.process.spawn(it.clone().drive_steps());
         it
     }

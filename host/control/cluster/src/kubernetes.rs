@@ -214,7 +214,7 @@ impl Cluster for Kubernetes {
     }
 
     /// Watches only the nodes, since the kubelet enforces memory limits.
-    async fn patrol(&self, tell: &dyn Fn(Vec<Offer>)) {
+    async fn monitor(&self, tell: &dyn Fn(Vec<Offer>)) {
         launch::delete_leftovers(self);
         let mut told = Vec::new();
         loop {
@@ -237,7 +237,7 @@ impl Cluster for Kubernetes {
         std::env::var(var::NODE).ok()
     }
 
-    fn check_lasting(&self, folder: &Path) -> Result<(), Refusal> {
+    fn check_durable(&self, folder: &Path) -> Result<(), Refusal> {
         let has_volume = self.job.kubernetes.as_ref().is_some_and(|it| it.volume.is_some());
         if has_volume
             && folder.starts_with(VOLUME)
@@ -252,7 +252,7 @@ impl Cluster for Kubernetes {
         )))
     }
 
-    async fn keep_secret(&self, name: &str, value: Option<&[u8]>) -> io::Result<()> {
+    async fn back_up_secret(&self, name: &str, value: Option<&[u8]>) -> io::Result<()> {
         let patch = json!({"data": {name: value.map(|it| ByteString(it.to_vec()))}});
         self.api
             .patch(Kind::SECRET, &self.deployment.secrets(), &patch)

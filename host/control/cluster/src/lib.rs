@@ -24,7 +24,7 @@ pub use engines::{
 pub use kubernetes::agent::{POD_COMMAND, run_pod};
 pub use local::masters::MasterSlot;
 pub use local::{GIVES_WAY, Local, LogLine, Logs, SHIM_COMMAND, Stream, last_lines, run_shim};
-pub use site::{Launcher, NewRun, ResumeCheck, Site, ToMaster, absence};
+pub use site::{Launcher, NewRun, ResumeCheck, Site, ToMaster, no_master_message};
 pub use stage::stage;
 
 /// Where containers run.
@@ -54,7 +54,7 @@ pub trait Cluster {
     async fn usage(&self) -> BTreeMap<ContainerId, Usage>;
 
     /// Enforces memory limits, and calls `tell` when the nodes change, until the future is dropped.
-    async fn patrol(&self, tell: &dyn Fn(Vec<Offer>));
+    async fn monitor(&self, tell: &dyn Fn(Vec<Offer>));
 
     /// The node that the master runs on, unless that is the user's machine.
     fn own_node(&self) -> Option<String> {
@@ -62,12 +62,12 @@ pub trait Cluster {
     }
 
     /// Refuses a folder of checkpoints that would be lost with the master.
-    fn check_lasting(&self, _folder: &Path) -> Result<(), Refusal> {
+    fn check_durable(&self, _folder: &Path) -> Result<(), Refusal> {
         Ok(())
     }
 
     /// Backs a secret up, for a later master that has lost its files. `None` removes the secret.
-    async fn keep_secret(&self, _name: &str, _value: Option<&[u8]>) -> io::Result<()> {
+    async fn back_up_secret(&self, _name: &str, _value: Option<&[u8]>) -> io::Result<()> {
         Ok(())
     }
 

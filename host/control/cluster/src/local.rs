@@ -46,10 +46,10 @@ use usage::ProcessTree;
 
 const NODE: &str = "local";
 /// The least time between two checks of the containers' memory.
-const PATROL: Duration = Duration::from_millis(100);
+const MONITOR_PAUSE: Duration = Duration::from_millis(100);
 /// With many processes a check is slow, so the pause after it is this many times its duration, up
 /// to a second.
-const PATROL_REST: u32 = 20;
+const MONITOR_REST: u32 = 20;
 /// The interval for polling a process without a shim, since nothing reports its end.
 const ORPHAN_POLL: Duration = Duration::from_millis(20);
 /// A process that SIGKILL has not ended by then is stuck in the kernel, or is another user's.
@@ -116,7 +116,7 @@ impl Local {
     }
 
     /// Returns once [`Self::is_alive`] is false. Unlike [`Self::wait`], it kills nothing.
-    pub async fn outlive(&self, id: &ContainerId) {
+    pub async fn wait_until_dead(&self, id: &ContainerId) {
         if let Some(control) = self.files(id).open_control(self.latest(id).launch) {
             closed(control).await;
         }
@@ -258,7 +258,7 @@ impl Cluster for Local {
         spawn_blocking(measure).await.unwrap_or_default()
     }
 
-    async fn patrol(&self, _: &dyn Fn(Vec<Offer>)) {
+    async fn monitor(&self, _: &dyn Fn(Vec<Offer>)) {
         loop {
             let (limits, start) = (self.limits.borrow().clone(), Instant::now());
             if limits.is_empty() {
@@ -274,7 +274,7 @@ impl Cluster for Local {
             for (which, _) in spawn_blocking(find).await.unwrap_or_default() {
                 self.order(&which, Order::KillForMemory);
             }
-            sleep(PATROL.max(start.elapsed() * PATROL_REST).min(10 * PATROL)).await;
+            sleep(MONITOR_PAUSE.max(start.elapsed() * MONITOR_REST).min(10 * MONITOR_PAUSE)).await;
         }
     }
 }

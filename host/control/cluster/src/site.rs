@@ -88,7 +88,7 @@ pub trait Launcher {
 }
 
 /// The message for a job that is still going, but has no master that answers.
-pub fn absence(dir: &JobDir) -> String {
+pub fn no_master_message(dir: &JobDir) -> String {
     match dir.stored_job().ok().and_then(|stored| stored.job.coordination.zookeeper) {
         Some(ensemble) => {
             format!("no master has been elected in ZooKeeper at {}", ensemble.servers)

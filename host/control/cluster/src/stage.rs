@@ -116,9 +116,9 @@ fn copy(source: &Path, name: &Path, target: &mut Target<'_>) -> io::Result<()> {
 }
 
 /// A tar archive's reader, and how many more bytes the header that is being read may have.
-struct Rationed<'a, R>(R, &'a Cell<Option<u64>>);
+struct HeaderLimited<'a, R>(R, &'a Cell<Option<u64>>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for HeaderLimited<'_, R> {
     fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
         let (read, most) = (self.0.read(to)?, MAX_HEADER_BYTES >> 20);
         let too_long = || {
@@ -132,7 +132,7 @@ impl<R: Read> Read for Rationed<'_, R> {
 
 fn untar(archive: impl Read, target: &mut Target<'_>) -> io::Result<()> {
     let ration = Cell::new(None);
-    let mut archive = tar::Archive::new(Rationed(archive, &ration));
+    let mut archive = tar::Archive::new(HeaderLimited(archive, &ration));
     let mut entries = archive.entries()?;
     let mut next = || {
         ration.set(Some(MAX_HEADER_BYTES));

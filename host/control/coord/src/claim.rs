@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::Result;
-use crate::lease::Term;
+use crate::lease::Deadline;
 
 /// The interval for polling a session that is in doubt, since nothing tells a holder of a renewal.
 const DOUBT_POLL: Duration = Duration::from_millis(50);
@@ -38,7 +38,7 @@ impl Fence {
 pub(crate) enum Rank {
     Entering,
     Behind,
-    First(Fence, Term),
+    First(Fence, Deadline),
     /// The lock was lost, or the client has failed.
     Over(StoreError),
 }
@@ -56,7 +56,7 @@ impl Claim {
     /// The fence, if it is certain that nobody else holds the lock or the leadership.
     pub fn fence(&self) -> Option<Fence> {
         match &*self.rank.borrow() {
-            Rank::First(fence, term) if term.is_running() => Some(self.hold(fence)),
+            Rank::First(fence, deadline) if deadline.is_running() => Some(self.hold(fence)),
             _ => None,
         }
     }
@@ -81,7 +81,9 @@ impl Claim {
         let mut rank = self.rank.clone();
         loop {
             let patience = match &*rank.borrow_and_update() {
-                Rank::First(fence, term) if term.is_running() => return Ok(self.hold(fence)),
+                Rank::First(fence, deadline) if deadline.is_running() => {
+                    return Ok(self.hold(fence));
+                }
                 Rank::First(..) => DOUBT_POLL,
                 Rank::Over(error) => return Err(error.clone()),
                 Rank::Entering | Rank::Behind => Duration::MAX,

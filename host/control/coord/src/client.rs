@@ -156,7 +156,7 @@ impl Client {
         loop {
             let lease = self.lease().await?;
             // After a pause, renews first, so that an expiry does not leave the commit in doubt.
-            if lease.term.is_running() || lease.renew().await.is_ok() {
+            if lease.deadline.is_running() || lease.renew().await.is_ok() {
                 return lease.commit(ops).await;
             }
             sleep(PAUSE).await;

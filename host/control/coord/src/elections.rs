@@ -164,7 +164,7 @@ impl Place {
                 }
                 (Some(found), None) => {
                     let fence = Fence { number: found.stat.created, path: path.clone() };
-                    self.rank.send_replace(Rank::First(fence, lease.term.clone()));
+                    self.rank.send_replace(Rank::First(fence, lease.deadline.clone()));
                     while own.value.is_some() {
                         own = lease.read(&path, Aspect::Data, Some(own.mark)).await?;
                     }

@@ -38,9 +38,9 @@ impl Seen<Option<Found>> {
 
 /// The time until which a session cannot have expired. Any thread can read it.
 #[derive(Clone, Debug)]
-pub(crate) struct Term(Arc<Mutex<Instant>>);
+pub(crate) struct Deadline(Arc<Mutex<Instant>>);
 
-impl Term {
+impl Deadline {
     pub(crate) fn is_running(&self) -> bool {
         Instant::now() < *self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -53,19 +53,19 @@ impl Term {
 /// One session and its term. Once it has ended, all calls fail with [`StoreError::Expired`].
 pub(crate) struct Lease {
     pub(crate) session: Box<dyn Session>,
-    pub(crate) term: Term,
+    pub(crate) deadline: Deadline,
     pub(crate) ended: watch::Sender<bool>,
 }
 
 impl Lease {
     pub(crate) fn new(session: Box<dyn Session>, asked: Instant) -> Self {
-        let term = Term(Arc::new(Mutex::new(Self::term_from(asked, &*session))));
-        Self { session, term, ended: watch::Sender::new(false) }
+        let deadline = Deadline(Arc::new(Mutex::new(Self::deadline_from(asked, &*session))));
+        Self { session, deadline, ended: watch::Sender::new(false) }
     }
 
     /// The end of a term, which is shorter than the time-out, because a partitioned ZooKeeper
     /// follower may not have told its leader of the last renewal.
-    fn term_from(asked: Instant, session: &dyn Session) -> Instant {
+    fn deadline_from(asked: Instant, session: &dyn Session) -> Instant {
         asked + session.timeout() * 2 / 3
     }
 
@@ -74,7 +74,7 @@ impl Lease {
     }
 
     pub(crate) fn end(&self) {
-        self.term.set(Instant::now());
+        self.deadline.set(Instant::now());
         self.ended.send_replace(true);
     }
 
@@ -94,13 +94,13 @@ impl Lease {
     pub(crate) async fn renew(&self) -> Result<()> {
         let asked = Instant::now();
         self.call(self.session.renew()).await?;
-        self.term.set(Self::term_from(asked, &*self.session));
+        self.deadline.set(Self::deadline_from(asked, &*self.session));
         Ok(())
     }
 
     pub(crate) async fn renew_until_expired(&self) {
         let interval = self.session.timeout() / RENEWALS;
-        let mut pause = if self.term.is_running() { interval } else { Duration::ZERO };
+        let mut pause = if self.deadline.is_running() { interval } else { Duration::ZERO };
         while self
             .call(async {
                 sleep(pause).await;

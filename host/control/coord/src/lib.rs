@@ -31,7 +31,7 @@ pub use elections::Leader;
 pub use embedded::{Attachment, Host};
 pub use lease::Seen;
 pub use names::RECIPES;
-pub use presence::{Owned, Presence};
+pub use presence::{Presence, RecipeEntry};
 pub use session::{Backend, Session};
 pub use state_log::StateLog;
 pub use zookeeper::Tree;

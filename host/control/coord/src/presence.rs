@@ -87,7 +87,7 @@ async fn keep_in(
 }
 
 /// An entry of a recipe.
-pub struct Owned {
+pub struct RecipeEntry {
     pub owner: LaunchId,
     pub path: String,
 }
@@ -95,7 +95,7 @@ pub struct Owned {
 impl Client {
     /// Every liveness entry, announcement, candidacy and lock. A caller who knows that an owner has
     /// ended can [`discard`](Self::discard) its entry, so that others need not wait for the expiry.
-    pub async fn owned(&self) -> Result<Vec<Owned>> {
+    pub async fn owned(&self) -> Result<Vec<RecipeEntry>> {
         let mut folders = vec![LIVE.to_owned()];
         for kind in [SERVICES, ELECTIONS, LOCKS] {
             folders.extend(self.children(kind).await?.iter().map(|name| format!("{kind}/{name}")));
@@ -103,7 +103,7 @@ impl Client {
         let mut all = Vec::new();
         for folder in folders {
             let owned = |name: String| {
-                Some(Owned { owner: owner_of(&name)?, path: format!("{folder}/{name}") })
+                Some(RecipeEntry { owner: owner_of(&name)?, path: format!("{folder}/{name}") })
             };
             all.extend(self.children(&folder).await?.into_iter().filter_map(owned));
         }

@@ -19,8 +19,8 @@ use sateen_model::{ActivePlugin, OptimizerPlan, Report, ServerId, ShardMap, Swit
 use serde::{Deserialize, Serialize};
 
 pub use limits::{Limits, Pool};
-pub use moves::Census;
 use moves::Moves;
+pub use moves::ShardProgress;
 use reports::Reports;
 pub use reports::TICKS;
 pub use swaps::PROBATION_STEPS;
@@ -53,7 +53,7 @@ pub enum Outcome {
         is_silent: bool,
     },
     /// Every shard has all its copies again.
-    Whole,
+    FullyReplicated,
     /// The last copy of a shard was lost with these servers. There is no shard map until the next
     /// [`Fleet::begin`].
     Lost(BTreeSet<ServerId>),
@@ -170,7 +170,7 @@ impl Fleet {
     }
 
     /// How far the shard map was from its target at the last plan.
-    pub fn census(&self) -> &Census {
+    pub fn census(&self) -> &ShardProgress {
         &self.moves.census
     }
 

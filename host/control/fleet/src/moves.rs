@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// How far the shard map is from its target. No count includes the roster.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Census {
+pub struct ShardProgress {
     /// The number of under-replicated shards.
     pub short: usize,
     /// The number of copies still to be made, and the number lacking when the target was chosen.
@@ -42,7 +42,7 @@ pub(crate) struct Facts<'a> {
     pub(crate) now: Duration,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Moves {
     shards: usize,
     replicas: usize,
@@ -56,7 +56,7 @@ pub(crate) struct Moves {
     #[serde(skip)]
     aim: Option<CachedTarget>,
     #[serde(skip)]
-    pub(crate) census: Census,
+    pub(crate) census: ShardProgress,
 }
 
 /// A target placement, with the inputs that it was computed from.
@@ -70,16 +70,7 @@ struct CachedTarget {
 
 impl Moves {
     pub(crate) fn new(shards: u32, replicas: u32) -> Self {
-        Self {
-            shards: shards as usize,
-            replicas: replicas as usize,
-            map: Default::default(),
-            epoch: Default::default(),
-            short_since: Default::default(),
-            starved_since: Default::default(),
-            aim: Default::default(),
-            census: Default::default(),
-        }
+        Self { shards: shards as usize, replicas: replicas as usize, ..Self::default() }
     }
 
     pub(crate) fn forget(&mut self) {
@@ -139,17 +130,17 @@ impl Moves {
         holders
             .iter_mut()
             .zip((0..).map(ShardId))
-            .for_each(|(it, shard)| graduate(it, shard, facts));
+            .for_each(|(it, shard)| promote_learner(it, shard, facts));
         let is_short = |it: &Holders| it.copies.len() < self.replicas;
-        self.census = Census::default();
+        self.census = ShardProgress::default();
         self.census.short = holders[..self.shards].iter().filter(|it| is_short(it)).count();
         if holders.iter().any(is_short) {
             self.short_since.get_or_insert(facts.now);
         } else if self.short_since.take().is_some() {
-            outcomes.push(Outcome::Whole);
+            outcomes.push(Outcome::FullyReplicated);
         }
 
-        self.aim = self.take_aim(&holders, facts);
+        self.aim = self.choose_target(&holders, facts);
         if let Some(CachedTarget { target, balances, copies_in_all, .. }) = &self.aim {
             let has_map = |&it: &ServerId| {
                 facts.reports.of(it).is_some_and(|it| it.server_state.epoch == map.epoch())
@@ -218,7 +209,7 @@ impl Moves {
     }
 
     /// The target to move towards, or `None` while it is better to wait for a missing server.
-    fn take_aim(
+    fn choose_target(
         &mut self,
         holders: &[Holders],
         Facts { view, reports, now, .. }: &Facts<'_>,
@@ -339,8 +330,9 @@ impl Moves {
 }
 
 /// A learner that has caught up becomes a backup.
-fn graduate(holders: &mut Holders, shard: ShardId, facts: &Facts<'_>) {
-    let taught = facts.reports.of(holders.owner()).map_or(&[][..], |it| &it.server_state.taught);
-    let learner = holders.learner.take_if(|learner| taught.contains(&(shard, learner.since)));
+fn promote_learner(holders: &mut Holders, shard: ShardId, facts: &Facts<'_>) {
+    let caught_up =
+        facts.reports.of(holders.owner()).map_or(&[][..], |it| &it.server_state.caught_up);
+    let learner = holders.learner.take_if(|learner| caught_up.contains(&(shard, learner.since)));
     holders.copies.extend(learner.map(|learner| learner.server));
 }

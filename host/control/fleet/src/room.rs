@@ -10,7 +10,7 @@ use crate::target::Target;
 
 /// The largest fraction of a server's memory limit that shards may fill.
 const FILL: f64 = 0.9;
-/// The margin on `precedent`, since two copies of a shard can differ a little in size.
+/// The margin on `fullest_peer_bytes`, since two copies of a shard can differ a little in size.
 const TOLERANCE: f64 = 1.02;
 
 pub(crate) struct Headroom<'a> {
@@ -20,7 +20,7 @@ pub(crate) struct Headroom<'a> {
     /// For each server that lacks some of its target shards: the bytes of all its target shards.
     shares: BTreeMap<ServerId, u64>,
     /// The memory use of the fullest server not in `shares`. Its replacement may use as much.
-    precedent: u64,
+    fullest_peer_bytes: u64,
     pools: &'a [Pool],
     /// By pool, the bytes left for an extra copy: `spare` beside the target's shards, and `free`
     /// beside all that its servers use or are being sent.
@@ -56,7 +56,8 @@ impl<'a> Headroom<'a> {
             }
         }
         let others = all.iter().flat_map(|it| &it.copies).filter(|it| !shares.contains_key(it));
-        let precedent = others.filter_map(|&it| reports.of(it)).map(|it| it.memory_used).max();
+        let fullest_peer_bytes =
+            others.filter_map(|&it| reports.of(it)).map(|it| it.memory_used).max();
         let staying = BTreeSet::from_iter(target.iter().flatten().copied());
         let limits = limits::eventual(pools, reports, &staying);
         let mut memberships = BTreeMap::<_, Vec<_>>::new();
@@ -79,8 +80,8 @@ impl<'a> Headroom<'a> {
             all.iter().zip(&sizes).filter_map(|(it, &size)| Some((it.learner?.server, size)));
         let free =
             left_beside(&mut memberships.keys().map(|&it| (it, reports.used(it))).chain(sent));
-        let precedent = precedent.unwrap_or(0);
-        Self { reports, sizes, precedent, shares, pools, spare, free, memberships, limits }
+        let fullest_peer_bytes = fullest_peer_bytes.unwrap_or(0);
+        Self { reports, sizes, fullest_peer_bytes, shares, pools, spare, free, memberships, limits }
     }
 
     /// Whether some pool would be short of memory if the old copies stayed until all had moved.
@@ -111,7 +112,7 @@ impl<'a> Headroom<'a> {
         }
         self.reports.of(server).is_none_or(|report| {
             let limit = *self.limits.get(&server).unwrap_or(&report.memory_limit) as f64;
-            let ceiling = (self.precedent as f64 * TOLERANCE).clamp(limit * FILL, limit);
+            let ceiling = (self.fullest_peer_bytes as f64 * TOLERANCE).clamp(limit * FILL, limit);
             let share = self.shares.get(&server).filter(|_| !is_short).map_or(0, |share| *share);
             report.memory_used.saturating_add(self.sizes[shard]).max(share) as f64 <= ceiling
         })

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use sateen_cluster::Cluster;
-use sateen_credentials::{Credentials, Hidden};
+use sateen_credentials::{Credentials, Redactor};
 use sateen_job_folder::JobDir;
 use sateen_journal::timestamp;
 use sateen_model::{ContainerId, Records, Refusal, Role};
@@ -180,7 +180,7 @@ impl Core {
     pub(crate) fn fit_to_show(&self, text: &str) -> String {
         const MOST_CHARS: usize = 400;
         let mut bytes = text.as_bytes().to_vec();
-        Hidden::in_file(self.dir.secrets().hidden_file()).hide(&mut bytes);
+        Redactor::in_file(self.dir.secrets().hidden_file()).hide(&mut bytes);
         let plain = |letter: char| if letter.is_control() { ' ' } else { letter };
         String::from_utf8_lossy(&bytes).chars().take(MOST_CHARS).map(plain).collect()
     }

@@ -93,7 +93,7 @@ impl Executor {
                 self.master.saves.save_periodically(),
                 self.master.rewinds.save_before_faults(),
                 core.keep_reviewing(),
-                core.cluster.patrol(&tell),
+                core.cluster.monitor(&tell),
                 self.master.registry.keep()
             )
         };
@@ -276,14 +276,14 @@ impl Executor {
                     Input::Exited(which.id, exit)
                 });
             }
-            Action::Confer(events) => self.observe(async move {
+            Action::AwaitHandlers(events) => self.observe(async move {
                 this.master.handlers.catch_up().await;
-                Input::Conferred(events)
+                Input::HandlersCaughtUp(events)
             }),
             Action::Assign => {
                 _ = spawn_local(async move {
-                    let chosen = this.master.rewinds.choose_way_back();
-                    if let Err(why) = chosen.and_then(|()| this.core.assign()).await {
+                    let chosen = this.master.rewinds.choose_target();
+                    if let Err(why) = chosen.and_then(|()| this.core.fill_servers()).await {
                         this.core.observe(Input::Broken(why));
                     }
                 })
@@ -294,9 +294,9 @@ impl Executor {
                     let _ = timeout(grace, this.tell_roster(&trainer, Request::Dismiss)).await;
                 })
             }
-            Action::Settle { trainer, leaves } => self.observe(async move {
+            Action::ReportExit { trainer, leaves } => self.observe(async move {
                 this.tell_roster(&trainer, |trainer| Request::Exit { trainer, leaves }).await;
-                Input::Settled(trainer)
+                Input::ExitReported(trainer)
             }),
             Action::Save { completed } => self
                 .observe(async move { Input::Saved(this.master.saves.save_last(completed).await) }),

@@ -18,7 +18,7 @@ struct Origin {
 
 impl Core {
     /// Fills the servers. The planner times this out, and ends the job if a server dies meanwhile.
-    pub(crate) async fn assign(&self) -> Result<(), String> {
+    pub(crate) async fn fill_servers(&self) -> Result<(), String> {
         let origin = self.origin().await?;
         let _ = self.until(|it| Ok((it.is_ending() || !it.is_rewinding()).then_some(()))).await;
         let wanted = || {

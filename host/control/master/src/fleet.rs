@@ -50,7 +50,7 @@ impl Master {
                 }
                 self.core.record(Event::Failover { container, shards, silent: is_silent });
             }
-            Outcome::Whole => self.core.record(Event::CopiesRestored),
+            Outcome::FullyReplicated => self.core.record(Event::CopiesRestored),
             Outcome::Lost(servers) => self.rewinds.lose(&servers),
             Outcome::Swapped { ticket, name, step, slots } => {
                 self.swaps.swapped(Ticket(ticket), &name, step, &slots)

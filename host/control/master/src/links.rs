@@ -71,21 +71,23 @@ impl Links {
         let tasks = &mut *self.tasks.borrow_mut();
         tasks.extract_if(.., |id, _| !view.servers.contains_key(id)).for_each(|(_, it)| it.abort());
         for (id, server) in view.servers {
-            tasks.entry(id).or_insert_with(|| spawn_local(self.clone().attend(id, server.address)));
+            tasks
+                .entry(id)
+                .or_insert_with(|| spawn_local(self.clone().keep_connected(id, server.address)));
         }
     }
 
     /// Keeps reconnecting to a server. An unreachable one is silent, which the fleet notices.
-    async fn attend(self: Rc<Self>, id: ServerId, address: String) {
+    async fn keep_connected(self: Rc<Self>, id: ServerId, address: String) {
         let mut attempts = Attempts::default();
         loop {
-            let Err(error) = self.converse(id, &address).await;
+            let Err(error) = self.sync_server(id, &address).await;
             tracing::debug!("lost the server at {address}: {error}");
             sleep(attempts.pause()).await;
         }
     }
 
-    async fn converse(&self, id: ServerId, address: &str) -> Result<Infallible, CallError> {
+    async fn sync_server(&self, id: ServerId, address: &str) -> Result<Infallible, CallError> {
         let (server, epoch) =
             (ServerStub::connect(address, &self.core.credentials).await?, self.core.tenure.epoch);
         let reports = async {

@@ -30,7 +30,7 @@ use crate::tenure::{Departure, ELECTION, Tenure};
 /// The number of heartbeats within one time-out, so that a few can be late.
 const BEATS: u32 = 4;
 /// How long the master waits before it exits, so that the last answers reach their commands.
-const FAREWELL: Duration = Duration::from_secs(1);
+const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 /// Runs the job that is stored in `dir` to its end.
 pub fn run(
@@ -148,7 +148,8 @@ impl Candidate<'_> {
                 finished = executor.run(recent) => finished?,
                 error = keep_address(&core, &address) => return Err(error),
             }
-            let _ = (fs::remove_file(dir.address_file()), timeout(FAREWELL, commanders_gone).await);
+            let _ =
+                (fs::remove_file(dir.address_file()), timeout(EXIT_GRACE, commanders_gone).await);
             Ok(())
         };
         tokio::select! {

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use sateen_checkpoint::{Checkpoint, CheckpointError};
 use sateen_model::ServerId;
-use sateen_planner::{Input, Setback};
+use sateen_planner::{Input, ShardLoss};
 use sateen_spec::StoredJob;
 use sateen_status::Event;
 use sateen_wire::off_thread;
@@ -18,7 +18,7 @@ use crate::core::Core;
 use crate::saves::Saves;
 
 /// The checkpoint that a job can go back to.
-struct WayBack {
+struct RewindTarget {
     /// The checkpoint, or `None` for a start from nothing.
     checkpoint: Option<Checkpoint>,
     /// Why each newer checkpoint was skipped.
@@ -45,12 +45,12 @@ impl Rewinds {
             "the parameter server {}; it held the only copy of its shards",
             fates.join(", and ")
         );
-        self.go_back(Setback { reason, fault: None });
+        self.go_back(ShardLoss { reason, fault: None });
     }
 
     /// Has all servers and trainers relaunched. The checkpoint is chosen only once the servers are
     /// up, since choosing means reading it.
-    fn go_back(&self, setback: Setback) {
+    fn go_back(&self, setback: ShardLoss) {
         let rewinds = self.core.planner.borrow().may_rewind(setback.fault.is_some());
         let mut reason = setback.reason.clone();
         {
@@ -70,15 +70,15 @@ impl Rewinds {
     }
 
     /// After a setback, chooses the checkpoint to go on from. An error says why the job cannot.
-    pub(crate) async fn choose_way_back(&self) -> Result<(), String> {
+    pub(crate) async fn choose_target(&self) -> Result<(), String> {
         let _alone = self.saves.committing.lock().await;
         let Some(setback) = self.core.state.borrow().run.rewinds.setback.clone() else {
             return Ok(());
         };
         let (stored, own) =
             (self.core.stored.clone(), self.core.state.borrow().run.saves.newest_first());
-        let WayBack { checkpoint, passed_over } =
-            off_thread(move || way_back(&stored, own)).await.map_err(|damage| {
+        let RewindTarget { checkpoint, passed_over } =
+            off_thread(move || rewind_target(&stored, own)).await.map_err(|damage| {
                 format!("{}, and no checkpoint can be read: {damage}", setback.reason)
             })?;
         let step = checkpoint.as_ref().map_or(0, |it| it.manifest().position.step);
@@ -104,7 +104,7 @@ impl Rewinds {
 }
 
 /// The newest readable checkpoint among the run's `own`, the resumed one, and those before that.
-fn way_back(stored: &StoredJob, own: Vec<PathBuf>) -> Result<WayBack, String> {
+fn rewind_target(stored: &StoredJob, own: Vec<PathBuf>) -> Result<RewindTarget, String> {
     let (mut tried, mut passed_over) = (BTreeSet::new(), Vec::new());
     let read = |path: &PathBuf| {
         let checkpoint = Checkpoint::open(path).map_err(|it| it.to_string())?;
@@ -115,22 +115,26 @@ fn way_back(stored: &StoredJob, own: Vec<PathBuf>) -> Result<WayBack, String> {
         }
         checkpoint.verify_on_all_cores().map(|()| checkpoint).map_err(|it| it.to_string())
     };
-    let candidates =
-        own.into_iter().chain(stored.resume.clone()).chain(forerunners(stored).unwrap_or_default());
+    let candidates = own
+        .into_iter()
+        .chain(stored.resume.clone())
+        .chain(earlier_checkpoints(stored).unwrap_or_default());
     for path in candidates.filter(|path| tried.insert(path.clone())) {
         match read(&path) {
-            Ok(checkpoint) => return Ok(WayBack { checkpoint: Some(checkpoint), passed_over }),
+            Ok(checkpoint) => {
+                return Ok(RewindTarget { checkpoint: Some(checkpoint), passed_over });
+            }
             Err(why) => passed_over.push(why),
         }
     }
     match stored.resume {
-        None => Ok(WayBack { checkpoint: None, passed_over }),
+        None => Ok(RewindTarget { checkpoint: None, passed_over }),
         Some(_) => Err(passed_over.join("; ")),
     }
 }
 
 /// The checkpoints before the resumed one, from the same data and with the same parameter names.
-fn forerunners(stored: &StoredJob) -> Result<Vec<PathBuf>, CheckpointError> {
+fn earlier_checkpoints(stored: &StoredJob) -> Result<Vec<PathBuf>, CheckpointError> {
     let folder =
         stored.resume.as_ref().and_then(|it| it.parent()).filter(|_| stored.renamed.is_empty());
     let Some(folder) = folder else { return Ok(Vec::new()) };

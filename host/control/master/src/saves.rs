@@ -75,7 +75,7 @@ impl Saves {
         };
         loop {
             // The save is retried through any server's death that the job survives.
-            let written = self.core.persist(self.core.stored.job.timeout, &attempt).await;
+            let written = self.core.retry(self.core.stored.job.timeout, &attempt).await;
             let Some((pending, manifest)) = written.map_err(|it| it.to_string())? else {
                 return Ok(None);
             };
@@ -145,7 +145,7 @@ impl Saves {
             self.core.stored.resume.clone().filter(|_| self.core.stored.renamed.is_empty())?;
         let (folder, job) = (self.core.own_checkpoints(), manifest.job.clone());
         let newest = off_thread(move || Checkpoint::open_for(&folder, &job)).await.ok()?;
-        (newest.path() == resumed && newest.manifest().says_the_same(manifest)).then_some(())?;
+        (newest.path() == resumed && newest.manifest().same_except_files(manifest)).then_some(())?;
         let newest = self.verify(newest).await.ok()?;
         self.core.state.borrow_mut().run.saves.last = Some(resumed);
         Some(newest)

@@ -32,7 +32,7 @@ impl SecretChanges {
             .map_or(Ok(()), |value| Secrets::check(&name, value, &names))
             .map_err(Refusal::Invalid)?;
         let failed = |error: std::io::Error| Refusal::Failed(error.to_string());
-        self.core.cluster.keep_secret(&name, value).await.map_err(failed)?;
+        self.core.cluster.back_up_secret(&name, value).await.map_err(failed)?;
         let changed = match value {
             Some(value) => {
                 let (files, name, value) = (files.clone(), name.clone(), value.to_vec());

@@ -97,7 +97,7 @@ impl Core {
 
     /// Makes `attempt` again whenever a server that it needed has died or lost a shard, unless the
     /// job goes back to a checkpoint.
-    pub(crate) async fn persist<T>(
+    pub(crate) async fn retry<T>(
         &self,
         limit: Duration,
         attempt: impl AsyncFn() -> Result<T, CallError>,
@@ -105,7 +105,7 @@ impl Core {
         let mut attempts = Attempts::default();
         let setbacks = || self.state.borrow().run.rewinds.setbacks;
         let before = setbacks();
-        let persist = async {
+        let retry = async {
             loop {
                 match attempts.judge(attempt().await) {
                     _ if setbacks() != before => {
@@ -121,7 +121,7 @@ impl Core {
         };
         let late =
             |_| Err(Refusal::Failed(format!("it took longer than {limit:?} (`training.timeout`)")));
-        timeout(limit, persist).await.unwrap_or_else(late)
+        timeout(limit, retry).await.unwrap_or_else(late)
     }
 
     /// Makes `call` once on each server that owns shards, and passes it that server's shards.

@@ -183,7 +183,7 @@ impl MasterService for Service {
         request: u64,
     ) -> Result<String, Refusal> {
         self.master.core.planner.borrow().is_stopping(&caller)?;
-        folder.iter().try_for_each(|folder| self.master.core.cluster.check_lasting(folder))?;
+        folder.iter().try_for_each(|folder| self.master.core.cluster.check_durable(folder))?;
         let folder = folder.unwrap_or_else(|| self.master.core.own_checkpoints());
         self.command(request, Command::Save(folder)).await
     }

@@ -18,11 +18,12 @@ impl Master {
     /// The job's status. Its state is never final, as that comes only once all else is done.
     pub(crate) fn status(&self) -> Status {
         let state = self.core.state.borrow();
-        let (pid, epoch) = (Some(std::process::id()), self.core.tenure.epoch.0);
-        let node = self.core.cluster.own_node().unwrap_or(MasterStatus::default().node);
+        let mut master = MasterStatus::local(self.core.tenure.epoch.0);
+        master.pid = Some(std::process::id());
+        master.node = self.core.cluster.own_node().unwrap_or(master.node);
         let mut status = Status {
             step: self.core.step.get(),
-            master: MasterStatus { node, pid, epoch, ..MasterStatus::default() },
+            master,
             plugins: state.plugins.clone(),
             secrets: self.commands.secrets.versions.borrow().keys().cloned().collect(),
             plugin_usage: self.core.plugin_usage.borrow().clone(),

@@ -72,8 +72,8 @@ pub enum Input {
     /// The container's heartbeats have stopped.
     Silent(ContainerId),
     Exited(ContainerId, Exit),
-    /// The answer to [`Action::Confer`].
-    Conferred(u64),
+    /// The answer to [`Action::AwaitHandlers`].
+    HandlersCaughtUp(u64),
     /// The servers have filled their shards, and there is a shard map.
     Assigned,
     Shards(Shards),
@@ -86,7 +86,7 @@ pub enum Input {
     },
     /// The job rewinds to its start, so every group that has connected to the servers runs again.
     BackAtStart,
-    Settled(ContainerId),
+    ExitReported(ContainerId),
     /// Fails the job with a root cause, which outranks containers' failures. The model is saved.
     Fail(String),
     /// The servers can no longer train, or be trusted to save.
@@ -130,14 +130,14 @@ pub enum Action {
     },
     Signal(LaunchId, Signal),
     /// Waits for the handlers to catch up with this many events, since they may still act on them.
-    Confer(u64),
+    AwaitHandlers(u64),
     /// Has the servers fill their shards, from a checkpoint if there is one.
     Assign,
     /// Asks a trainer to leave at the end of its step, or of its piece.
     Dismiss(ContainerId),
     /// Tells the roster of a trainer that has exited. Unless it `leaves`, no later step can close
     /// without it, so a checkpoint holds only steps that all took part in.
-    Settle {
+    ReportExit {
         trainer: ContainerId,
         leaves: bool,
     },
@@ -184,7 +184,7 @@ pub struct Planner {
     groups: Vec<Group>,
     nodes: Nodes,
     /// Whether nodes come and go, as in a cluster. If so, their order is stored.
-    are_nodes_fluid: bool,
+    nodes_can_change: bool,
     policies: BTreeMap<String, Policy>,
     changes: Changes,
     mail: Mailbox,
@@ -202,10 +202,10 @@ pub struct Planner {
     running: bool,
     /// The count of all launches so far, which numbers them.
     launches: u64,
-    /// The count of events so far. `conference` has how many the handlers were asked to catch up
+    /// The count of events so far. `handler_progress` has how many the handlers were asked to catch up
     /// with and how many they have seen, or is `None` in a job without handlers.
     events: u64,
-    conference: Option<(u64, u64)>,
+    handler_progress: Option<(u64, u64)>,
     assign: Task,
     save: Task,
     ending: Option<(Ending, Option<String>)>,
@@ -224,7 +224,7 @@ impl Planner {
             groups: Group::all(job),
             policies: job.placements.iter().map(policy).collect(),
             nodes: Nodes::new(nodes),
-            are_nodes_fluid: !job.is_local(),
+            nodes_can_change: !job.is_local(),
             changes: Changes::default(),
             mail: Mailbox::default(),
             launch_timeout: job.launch_timeout,
@@ -238,7 +238,7 @@ impl Planner {
             running: false,
             launches: 0,
             events: 0,
-            conference: (!job.handlers.is_empty()).then_some((0, 0)),
+            handler_progress: (!job.handlers.is_empty()).then_some((0, 0)),
             assign: with_servers,
             save: with_servers,
             ending: None,
@@ -271,8 +271,8 @@ impl Planner {
             Input::GaveUp(id, reason) => self.with_life(&id, |life| life.give_up(reason, now)),
             Input::Silent(id) => self.with_life(&id, |life| life.silent = true),
             Input::Exited(id, exit) => self.exited(&id, &exit),
-            Input::Conferred(events) => {
-                self.conference.iter_mut().for_each(|(_, seen)| *seen = events.max(*seen))
+            Input::HandlersCaughtUp(events) => {
+                self.handler_progress.iter_mut().for_each(|(_, seen)| *seen = events.max(*seen))
             }
             Input::Assigned => self.assign = Task::Done,
             Input::Shards(shards) => self.shards = Some(shards),
@@ -280,7 +280,7 @@ impl Planner {
             Input::Lost { reason, rewinds } => self.lost(reason, rewinds),
             Input::BackAtStart => self.rewind_groups(|group| group.has_connected),
             Input::Fail(reason) => self.end(Ending::CannotTrain, Some(reason)),
-            Input::Settled(id) => {
+            Input::ExitReported(id) => {
                 self.instance_mut(&id).into_iter().for_each(|it| it.settling = None)
             }
             Input::Broken(reason) => self.broken(reason),

@@ -18,5 +18,5 @@ pub use containers::{Action, Input, Planner, Shards, Ticket, Time};
 pub use handlers::{HandlerStage, HandlerState};
 pub use heartbeats::TICKS;
 pub use last_save::LastSave;
-pub use rewinds::Setback;
+pub use rewinds::ShardLoss;
 pub use state::{MasterState, since_1970};

@@ -9,7 +9,7 @@ const MAX_REWINDS: u32 = 3;
 
 /// Why the servers' shards were given up.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Setback {
+pub struct ShardLoss {
     pub reason: String,
     /// The step in which an optimizer has faulted, if that is why.
     pub fault: Option<u64>,
@@ -21,7 +21,7 @@ pub struct RewindLog {
     /// How often the servers' shards were given up.
     pub setbacks: u64,
     /// The latest setback, until it is decided which checkpoint the job goes back to.
-    pub setback: Option<Setback>,
+    pub setback: Option<ShardLoss>,
     /// The checkpoint that the job last went back to, and how often it has. `None` there stands for
     /// a start from nothing.
     pub rewound: Option<(Option<PathBuf>, u32)>,
@@ -32,11 +32,11 @@ impl RewindLog {
     /// Ends a `setback` at the `checkpoint` of `step`. An error says why the job ends instead.
     pub fn go_back(
         &mut self,
-        setback: &Setback,
+        setback: &ShardLoss,
         checkpoint: &Option<PathBuf>,
         step: u64,
     ) -> Result<(), String> {
-        let (Setback { reason, fault }, place) =
+        let (ShardLoss { reason, fault }, place) =
             (setback, checkpoint.as_ref().map(|it| it.display().to_string()));
         let earlier = self.rewound.as_ref().filter(|(path, _)| path == checkpoint);
         let times = earlier.map_or(0, |(_, times)| *times);

@@ -118,7 +118,7 @@ impl Manifest {
     }
 
     /// As [`Self::holds_the_same`], but ignores the shard files, whose rows a resume can reorder.
-    pub fn says_the_same(&self, other: &Self) -> bool {
+    pub fn same_except_files(&self, other: &Self) -> bool {
         let parameters = self.contents.parameters.clone();
         let contents = Contents { parameters, ..other.contents.clone() };
         Self { contents, ..self.clone() }.holds_the_same(other)

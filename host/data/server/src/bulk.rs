@@ -147,7 +147,7 @@ impl State {
         };
         drop(aside);
         self.safe(pushed.inspect_err(|it| self.tell_if_full(it))?).await?;
-        Ok(shard_store.unasked_bytes())
+        Ok(shard_store.max_unreserved_bytes())
     }
 
     fn stage(
@@ -190,6 +190,6 @@ impl State {
             shared.shard_store.reserve(&schema, (id, &parcel.purpose), &parcel.parts)
         });
         reserve.await.inspect_err(|it| self.tell_if_full(it))?;
-        Ok(self.shard_store().unasked_bytes())
+        Ok(self.shard_store().max_unreserved_bytes())
     }
 }

@@ -34,7 +34,7 @@ impl Memory {
         let reserved = usable.map(|_| needs.reserved_memory);
         let overhead = reserved.unwrap_or(u64::MAX).min(Servers::overhead(available));
         let host = Host {
-            machine: machine::identity(),
+            machine: machine::boot_id(),
             machine_bytes: machine::physical_memory(),
             most_bytes: usable.unwrap_or(u64::MAX).min(available - overhead),
         };

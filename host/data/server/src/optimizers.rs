@@ -123,7 +123,7 @@ impl Optimizers {
     /// Samples batches until `is_enough` or `limit`, and then compares the two plugins on them.
     pub(crate) async fn shadow(
         &self,
-        lineup: &LoadedVersions,
+        versions_of: &LoadedVersions,
         plugins: [ActivePlugin; 2],
         is_enough: impl Future,
         limit: Duration,
@@ -135,8 +135,8 @@ impl Optimizers {
             }
         }
         let (sampler, loader) = (Arc::new(Sampler::default()), self.loader.clone());
-        lineup.sample(Some(sampler.clone()));
-        let sampling = Sampling(lineup);
+        versions_of.sample(Some(sampler.clone()));
+        let sampling = Sampling(versions_of);
         let _ = timeout(limit, is_enough).await;
         drop(sampling);
         on(&self.background, move || {

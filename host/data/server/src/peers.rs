@@ -56,18 +56,18 @@ impl State {
     }
 
     /// Copies shards to their learners, as fast as the learners take them in.
-    pub(crate) async fn teach(&self) -> Result<(), Refusal> {
+    pub(crate) async fn copy_to_learner(&self) -> Result<(), Refusal> {
         loop {
             let acknowledged = self.acknowledged.notified();
-            for shard in self.shard_store().due_lessons() {
+            for shard in self.shard_store().due_learner_copies() {
                 self.pool
                     .write(move |shared| {
-                        shared.shard_store.teach(shard);
+                        shared.shard_store.copy_to_learner(shard);
                         Ok(())
                     })
                     .await?;
             }
-            if self.shard_store().due_lessons().is_empty() {
+            if self.shard_store().due_learner_copies().is_empty() {
                 acknowledged.await;
             }
         }
@@ -89,13 +89,13 @@ impl State {
                 let Appended { extents, room } =
                     server.append([shard_store.id(), peer], &appends).await?;
                 shard_store.heard_of_room(peer, room);
-                let taught = shard_store.taught();
+                let caught_up = shard_store.caught_up();
                 let answered =
                     appends.iter().zip(extents).filter_map(|(it, extent)| Some((it, extent?)));
                 let count =
                     answered.map(|(it, extent)| shard_store.acknowledged(peer, it, extent)).count();
                 self.acknowledged.notify_waiters();
-                if shard_store.taught() != taught {
+                if shard_store.caught_up() != caught_up {
                     shared.news.notify_waiters();
                 }
                 if count < appends.len() { Err(CallError::from(Refusal::StaleMap)) } else { Ok(()) }

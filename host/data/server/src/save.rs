@@ -71,7 +71,7 @@ impl State {
         mut parcel: Parcel,
         step: u64,
     ) -> Result<(Parcel, Option<Room>), Refusal> {
-        let mut patience = Patience::default();
+        let mut patience = SaveWait::default();
         while self.saves.get() > 0 {
             let schema = schema.clone();
             let look = self.pool.run(move |shared| {
@@ -90,12 +90,12 @@ impl State {
 
 /// An update's wait for a save, on a server that has no room for the values that it would replace.
 #[derive(Default)]
-pub(crate) struct Patience {
+pub(crate) struct SaveWait {
     /// The save's progress when it was last seen to advance, and the time of that.
     seen: Option<(u64, Instant)>,
 }
 
-impl Patience {
+impl SaveWait {
     /// Gives the save a moment to write more.
     pub(crate) async fn await_save(&mut self, state: &State) -> Result<(), Refusal> {
         let progress = state.shard_store().save_progress();

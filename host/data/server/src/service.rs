@@ -75,7 +75,7 @@ impl Service {
             std::future::pending().await
         };
         tokio::select! {
-            Err(refusal) = async { tokio::try_join!(state.follow_maps(), state.teach()) } => refusal.into(),
+            Err(refusal) = async { tokio::try_join!(state.follow_maps(), state.copy_to_learner()) } => refusal.into(),
             why = self.unfit.wait() => anyhow!("cannot load an optimizer: {why}"),
             never = train => never,
         }
@@ -226,12 +226,13 @@ impl ServerService for Service {
                 json!(fill.await?)
             }
             Order::Shadow { optimizer, plugins, steps, limit } => {
-                let lineup = state.shard_store().lineup(&optimizer).map_err(Refusal::Invalid)?;
+                let versions_of =
+                    state.shard_store().versions_of(&optimizer).map_err(Refusal::Invalid)?;
                 let reach = async |step| {
                     state.router.ask(&mut Attempts::default(), &Request::AwaitStep(step)).await
                 };
                 let is_enough = async { reach(reach(0).await?.step().saturating_add(steps)).await };
-                json!(self.optimizers.shadow(&lineup, plugins, is_enough, limit).await?)
+                json!(self.optimizers.shadow(&versions_of, plugins, is_enough, limit).await?)
             }
         })
     }

@@ -7,7 +7,7 @@ use sateen_storage::Receipt;
 use sateen_wire::Attempts;
 use tokio::sync::Notify;
 
-use crate::save::Patience;
+use crate::save::SaveWait;
 use crate::state::State;
 
 impl State {
@@ -44,7 +44,7 @@ impl State {
     ) -> Result<(), Refusal> {
         self.serving(shards.iter().copied()).await?;
         self.closing_step.update(|step| step.max(closing.step));
-        let (mut receipts, mut patience) = (Vec::<Receipt>::new(), Patience::default());
+        let (mut receipts, mut patience) = (Vec::<Receipt>::new(), SaveWait::default());
         loop {
             let (closing, due) = (closing.clone(), shards.clone());
             let closed = self.pool.write(move |shared| {

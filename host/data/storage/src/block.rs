@@ -38,7 +38,7 @@ pub(crate) struct Block {
     increment: Option<Box<Increment>>,
     /// The block's size and that of its next step of growth, as charged to the budget.
     pub(crate) bytes: u64,
-    leap: u64,
+    next_growth: u64,
     /// The bytes of the log that staged pushes have claimed for their results.
     pub(crate) logged: Option<Arc<AtomicUsize>>,
 }
@@ -67,10 +67,10 @@ pub(crate) enum Values {
 
 impl Block {
     pub(crate) fn new(schema: &Arc<Schema>) -> Self {
-        let Schema { parameter, lineup, .. } = &**schema;
+        let Schema { parameter, versions_of, .. } = &**schema;
         let table = parameter.is_table().then(|| Values::Table(Table::new(parameter).into()));
         let values = table.unwrap_or_else(|| Values::Dense(Dense::default()));
-        let layout = lineup.top();
+        let layout = versions_of.top();
         let counts = Counts { updates: 0, uncounted: vec![(layout.origin, 0)], is_restored: false };
         let mut block = Self {
             schema: schema.clone(),
@@ -81,7 +81,7 @@ impl Block {
             frozen: None,
             increment: None,
             bytes: 0,
-            leap: 0,
+            next_growth: 0,
             logged: None,
         };
         block.arrange(&layout.ids, &layout.slots);
@@ -192,10 +192,10 @@ impl Block {
         memory: &mut Reservation,
         changes_out: &mut ChangeBuffer,
     ) -> Result<(), ApplyError> {
-        let Schema { parameter, lineup, .. } = update.schema;
+        let Schema { parameter, versions_of, .. } = update.schema;
         self.preserve(update.keys, memory);
         loop {
-            let (layout, sampler) = lineup.running();
+            let (layout, sampler) = versions_of.running();
             self.arrange(&layout.ids, &layout.slots);
             let count = self.count(&layout, update.updates);
             let attempt = Attempt { update, layout: &layout, sampler: sampler.as_deref(), count };
@@ -210,7 +210,7 @@ impl Block {
             self.note_changed(update.keys);
             self.recount(memory);
             let Err(Halt { stored, fault }) = applied else { return Ok(()) };
-            if !lineup.fall_back(layout.version, &fault) {
+            if !versions_of.fall_back(layout.version, &fault) {
                 return Err(ApplyError::Fault(fault));
             }
             kernel.has_fallen_back = true;

@@ -36,7 +36,7 @@ impl Column {
     }
 
     /// The most bytes that the column's next step of growth takes.
-    pub(crate) fn leap(&self) -> usize {
+    pub(crate) fn next_growth(&self) -> usize {
         self.chunks.first().map_or(0, |chunk| chunk.len() * LINE_BYTES)
     }
 

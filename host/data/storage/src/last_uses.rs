@@ -45,9 +45,9 @@ impl LastUses {
         self.steps.bytes() + lists.max(LISTINGS * self.steps.bytes())
     }
 
-    /// As [`Column::leap`].
-    pub(crate) fn leap(&self) -> usize {
-        (1 + LISTINGS) * self.steps.leap()
+    /// As [`Column::next_growth`].
+    pub(crate) fn next_growth(&self) -> usize {
+        (1 + LISTINGS) * self.steps.next_growth()
     }
 
     /// As [`Column::growth`].

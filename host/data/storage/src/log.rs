@@ -61,7 +61,7 @@ pub(crate) struct Log {
     peers: BTreeMap<ServerId, Option<Extent>>,
     /// The backups that a new owner has not heard from.
     awaited: BTreeSet<ServerId>,
-    lesson: Option<LearnerCopy>,
+    learner_copy: Option<LearnerCopy>,
     /// The reservation for the capacity of `bytes`, and the number of the job's shards.
     memory: Option<(Reservation, u64)>,
 }
@@ -116,7 +116,7 @@ impl Log {
     fn begin_term(&mut self, holders: &Holders) {
         // The new owner may write another entry in the place of one that came only in part.
         self.drop_partial();
-        (self.peers, self.awaited, self.lesson) = Default::default();
+        (self.peers, self.awaited, self.learner_copy) = Default::default();
         match self.role {
             LogRole::Owner => self.awaited.extend(&holders.copies[1..]),
             LogRole::Backup(_) => _ = self.peers.insert(holders.owner(), None),
@@ -125,9 +125,9 @@ impl Log {
     }
 
     fn mind_holders(&mut self, holders: &Holders) {
-        let lesson = self.lesson.take();
-        self.lesson = holders.learner.map(|learner| {
-            lesson.filter(|it| it.since == learner.since).unwrap_or_else(|| {
+        let learner_copy = self.learner_copy.take();
+        self.learner_copy = holders.learner.map(|learner| {
+            learner_copy.filter(|it| it.since == learner.since).unwrap_or_else(|| {
                 self.peers.remove(&learner.server);
                 LearnerCopy {
                     learner: learner.server,
@@ -164,7 +164,7 @@ impl Log {
         if self.role != LogRole::Owner || self.term != receipt.term {
             return Err(Refusal::StaleMap);
         }
-        let learner = self.lesson.as_ref().filter(|it| it.end.is_none()).map(|it| it.learner);
+        let learner = self.learner_copy.as_ref().filter(|it| it.end.is_none()).map(|it| it.learner);
         Ok(self.peers.iter().all(|(&peer, has)| {
             let slack = if learner == Some(peer) { LEARNER_SLACK } else { 0 };
             has.is_some_and(|has| has.whole + slack >= receipt.end)
@@ -221,14 +221,16 @@ impl Log {
         }
         let at = has.map_or(self.end, |has| has.received.max(self.base));
         let lacked = &self.bytes[(at - self.base) as usize..(self.end - self.base) as usize];
-        let lesson = self.lesson.as_ref().filter(|lesson| lesson.learner == peer);
+        let learner_copy =
+            self.learner_copy.as_ref().filter(|learner_copy| learner_copy.learner == peer);
         Some(Append {
             shard: self.shard,
             term: self.term,
             at,
             end: self.end,
             shared: self.shared(Some(peer)),
-            start: lesson.and_then(|lesson| Some((lesson.since, lesson.start?))),
+            start: learner_copy
+                .and_then(|learner_copy| Some((learner_copy.since, learner_copy.start?))),
             bytes: lacked[..lacked.len().min(limit)].to_vec(),
         })
     }

@@ -33,7 +33,7 @@ pub(crate) fn empty() -> (Shard, Schemas) {
     let slots = [("m", SlotShape::Element), ("n", SlotShape::Row)].map(slot).into();
     let schemas = Schemas::default();
     schemas
-        .lineups
+        .loaded_versions
         .write()
         .insert("o".into(), LoadedVersions::new(Layout::new(VersionId(0), slots, None)));
     (Shard::new(ShardId(0), Sharding::new(1).unwrap(), &Budget::new(1 << 30)), schemas)

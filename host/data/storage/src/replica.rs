@@ -96,10 +96,10 @@ impl<S: State + ?Sized> Replica<S> {
     }
 
     /// Puts more of the contents in the log, if a learner is ready for it.
-    pub(crate) fn teach(&self) {
+    pub(crate) fn copy_to_learner(&self) {
         let state = &mut *self.state.lock();
         let is_first = match &mut *self.log.lock() {
-            log if log.is_lesson_due() => log.begin_lesson(),
+            log if log.is_lesson_due() => log.begin_learner_copy(),
             _ => return,
         };
         state.changes_out().is_kept = true;

@@ -14,7 +14,7 @@ use crate::LoadedVersions;
 #[derive(Clone, Debug)]
 pub struct Schema {
     pub parameter: Parameter,
-    pub lineup: Arc<LoadedVersions>,
+    pub versions_of: Arc<LoadedVersions>,
     /// The job's seed.
     pub seed: u64,
 }
@@ -34,7 +34,7 @@ impl Schema {
     /// The schema of the hidden table of admission candidates. It has no optimizer and no slots.
     pub(crate) fn candidates(&self) -> Option<Arc<Self>> {
         let parameter = self.parameter.candidates()?;
-        Some(Arc::new(Self { parameter, lineup: without_optimizer(), seed: self.seed }))
+        Some(Arc::new(Self { parameter, versions_of: without_optimizer(), seed: self.seed }))
     }
 
     /// The memory that storing `keys` takes, if none of them is stored.
@@ -42,7 +42,7 @@ impl Schema {
         if self.parameter.is_table() {
             return keys.len() as u64 * self.row_bytes();
         }
-        let columns = 1 + self.lineup.slot_values(1);
+        let columns = 1 + self.versions_of.slot_values(1);
         (self.parameter.values_of(keys) * columns * size_of::<f32>()) as u64
     }
 
@@ -53,7 +53,7 @@ impl Schema {
         const USAGE_BYTES: usize = 24;
 
         let (storage, width) = (self.parameter.storage(), self.parameter.width());
-        let slots = self.lineup.slot_values(width) * size_of::<f32>();
+        let slots = self.versions_of.slot_values(width) * size_of::<f32>();
         let usage = if storage.evicts() { USAGE_BYTES } else { 0 };
         (width * storage.dtype.bytes() + slots + INDEX_BYTES + usage) as u64
     }
@@ -72,7 +72,7 @@ pub(crate) fn dropped(parameter: &Parameter) -> Refusal {
 pub(crate) struct Schemas {
     pub(crate) seed: u64,
     /// Each optimizer's loaded versions, by its name in the job file.
-    pub(crate) lineups: RwLock<BTreeMap<String, Arc<LoadedVersions>>>,
+    pub(crate) loaded_versions: RwLock<BTreeMap<String, Arc<LoadedVersions>>>,
     pub(crate) all: RwLock<BTreeMap<ParameterId, Arc<Schema>>>,
     /// The last parameter of each name that was dropped.
     pub(crate) dropped: RwLock<BTreeMap<ParameterId, Parameter>>,
@@ -88,21 +88,23 @@ impl Schemas {
         schema.ok_or_else(unknown)
     }
 
-    pub(crate) fn lineup(&self, name: &str) -> Result<Arc<LoadedVersions>, String> {
-        let lineups = self.lineups.read();
-        lineups.get(name).cloned().ok_or_else(|| {
-            let hint = suggest(name, lineups.keys().map(String::as_str));
+    pub(crate) fn versions_of(&self, name: &str) -> Result<Arc<LoadedVersions>, String> {
+        let loaded_versions = self.loaded_versions.read();
+        loaded_versions.get(name).cloned().ok_or_else(|| {
+            let hint = suggest(name, loaded_versions.keys().map(String::as_str));
             format!("the job has no optimizer `{name}`; {hint}")
         })
     }
 
     /// Makes a schema without adding it to [`Self::all`].
     pub(crate) fn make(&self, parameter: &Parameter) -> Result<Schema, Refusal> {
-        let lineup = match parameter.is_trained() {
-            true => self.lineup(parameter.optimizer()).map_err(|why| parameter.invalid(why))?,
+        let versions_of = match parameter.is_trained() {
+            true => {
+                self.versions_of(parameter.optimizer()).map_err(|why| parameter.invalid(why))?
+            }
             false => without_optimizer(),
         };
-        Ok(Schema { parameter: parameter.clone(), lineup, seed: self.seed })
+        Ok(Schema { parameter: parameter.clone(), versions_of, seed: self.seed })
     }
 
     /// Whether this server has heard that the parameter was dropped.

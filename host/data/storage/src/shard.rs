@@ -40,7 +40,7 @@ pub struct Shard {
     pub(crate) amendments: u64,
     pub(crate) blocks: BTreeMap<ParameterId, Block>,
     pub(crate) memory: Reservation,
-    pub(crate) ledger: AppliedPushes,
+    pub(crate) applied_pushes: AppliedPushes,
     /// The staged parts of the next step. They are summed in the order of their keys.
     staged: BTreeMap<StagedKey, Staged>,
     changes_out: ChangeBuffer,
@@ -64,7 +64,7 @@ pub(crate) fn staged_bytes(keys: &[u64], values: usize) -> u64 {
 
 impl Shard {
     pub fn new(id: ShardId, sharding: Sharding, budget: &Arc<Budget>) -> Self {
-        let (step, latest, blocks, ledger, staged, changes_out, copying, saving) =
+        let (step, latest, blocks, applied_pushes, staged, changes_out, copying, saving) =
             Default::default();
         let memory = Reservation::empty(budget);
         Self {
@@ -75,7 +75,7 @@ impl Shard {
             amendments: 0,
             blocks,
             memory,
-            ledger,
+            applied_pushes,
             staged,
             changes_out,
             copying,
@@ -173,7 +173,7 @@ impl Shard {
         worker: &mut Worker,
     ) -> Result<(), ApplyError> {
         let Stamp { id, settled, step } = stamp;
-        let Some(entry) = self.ledger.open(id, settled, part.index)? else { return Ok(()) };
+        let Some(entry) = self.applied_pushes.open(id, settled, part.index)? else { return Ok(()) };
         let block = block(&mut self.blocks, schema)?;
         block.check_present(&part.keys)?;
         check_count(block, &part.keys)?;
@@ -314,7 +314,7 @@ impl Shard {
             block.counts.updates += 1;
             // An update count begins in the same step on every shard, with or without a gradient
             // there, and also for a version that was replaced before it ever ran.
-            schema.lineup.each(|layout| _ = block.count(layout, block.counts.updates));
+            schema.versions_of.each(|layout| _ = block.count(layout, block.counts.updates));
             self.changes_out.add(|| Change::counted(block));
             let Some(staged) = counted.remove(parameter) else { continue };
             let Worker { kernel, distinct, sums } = worker;

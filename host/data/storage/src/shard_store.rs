@@ -222,7 +222,7 @@ impl ShardStore {
         }
         let applied = self.shard(part.shard)?.write(|shard| {
             if !self.safeguards.duplicates {
-                shard.ledger = Default::default();
+                shard.applied_pushes = Default::default();
             }
             match purpose {
                 Purpose::Gradient(tuning) => {
@@ -262,9 +262,10 @@ impl ShardStore {
                 return Ok(());
             }
             if let Some(switch) = &closing.switch {
-                let lineup = self.schemas.lineup(&switch.optimizer).map_err(Refusal::Invalid)?;
+                let versions_of =
+                    self.schemas.versions_of(&switch.optimizer).map_err(Refusal::Invalid)?;
                 // Every holder has loaded the version, so failure means this one was superseded.
-                lineup.switch(switch.number, &switch.stack).map_err(|_| Refusal::StaleMap)?;
+                versions_of.switch(switch.number, &switch.stack).map_err(|_| Refusal::StaleMap)?;
             }
             shard.close(closing, worker)
         });
@@ -305,11 +306,12 @@ impl ShardStore {
     }
 
     pub fn server_state(&self) -> ServerState {
-        let (epoch, taught) = (self.epoch(), self.taught());
+        let (epoch, caught_up) = (self.epoch(), self.caught_up());
         let Followed { revision, candidate } = self.followed.lock().clone();
         // Read the faults after the revision, so they include any that kept a version on probation.
-        let faults = self.schemas.lineups.read().values().flat_map(|it| it.faults()).collect();
-        ServerState { epoch, taught, revision, candidate, faults, ..ServerState::default() }
+        let faults =
+            self.schemas.loaded_versions.read().values().flat_map(|it| it.faults()).collect();
+        ServerState { epoch, caught_up, revision, candidate, faults, ..ServerState::default() }
     }
 
     /// The job's step, if this server owns the roster.

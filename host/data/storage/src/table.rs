@@ -60,9 +60,9 @@ impl Table {
 
     /// The most bytes that a few more rows can take. The index can double at once, since all its
     /// segments fill up together.
-    pub(crate) fn leap(&self) -> usize {
-        let columns: usize = self.columns.iter().map(Column::leap).sum();
-        columns + self.index.bytes() + self.usage.as_ref().map_or(0, LastUses::leap)
+    pub(crate) fn next_growth(&self) -> usize {
+        let columns: usize = self.columns.iter().map(Column::next_growth).sum();
+        columns + self.index.bytes() + self.usage.as_ref().map_or(0, LastUses::next_growth)
     }
 
     /// The bytes that rows for the new `ids` add, after those that other messages have claimed.

@@ -7,7 +7,7 @@ mod token;
 use std::sync::Arc;
 
 pub use certificates::Certificates;
-pub use secrets::{Hidden, Secrets};
+pub use secrets::{Redactor, Secrets};
 pub use token::Token;
 
 /// What a job's processes authenticate each other with.

@@ -2,14 +2,14 @@
 
 use sateen_cases::{check, scratch};
 
-use crate::{Hidden, Secrets};
+use crate::{Redactor, Secrets};
 
 #[test]
 fn no_line_of_any_secret_that_was_ever_set_is_shown() {
     check(100, |case| {
         let folder = scratch();
         let (secrets, mut lines) = (Secrets::at(folder.path()), Vec::new());
-        let mut hidden = Hidden::in_file(secrets.hidden_file());
+        let mut hidden = Redactor::in_file(secrets.hidden_file());
         secrets.create().unwrap();
         for _ in 0..4 {
             let value = case.list(1..3, |it| it.text_of("XYé", 4..9));

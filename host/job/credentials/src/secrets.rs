@@ -122,13 +122,13 @@ impl Secrets {
 }
 
 /// Redacts secrets from texts, following [`Secrets::hidden_file`] as it changes.
-pub struct Hidden {
+pub struct Redactor {
     path: PathBuf,
     /// The file and its matcher. The file stays open, so a link count of 0 shows it was replaced.
     read: Option<(File, AhoCorasick)>,
 }
 
-impl Hidden {
+impl Redactor {
     pub fn in_file(path: &Path) -> Self {
         Self { path: path.to_owned(), read: None }
     }

@@ -29,7 +29,8 @@ fn has_free(dir: &JobDir, bytes: u64) -> bool {
 
 /// Creates the reserve if it is missing. False if the disk is too full for it.
 pub fn keep(dir: &JobDir) -> bool {
-    let is_kept = file(dir).exists();
+    // An empty file is a reserve that could not be made.
+    let is_kept = file(dir).metadata().is_ok_and(|it| it.len() > 0);
     if !is_kept && !has_free(dir, BYTES + LEAST_FREE) {
         return false;
     }

@@ -1,14 +1,15 @@
 //! What `sateen events` prints, and handlers are told.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
+use derive_more::Display;
 use sateen_model::{ActivePlugin, ContainerId, Level, Role, Setting};
 use serde::{Deserialize, Serialize};
 
 /// The most containers or parameters that a message lists. Of more, it gives the count.
 const LISTED: usize = 8;
+const KEPT: &str = "; unused, and kept until `--drop` names them: ";
 
 /// A line of a job's event journal.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,14 +21,14 @@ pub struct Recorded {
     pub event: Event,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Event {
+    #[display("the job has started")]
     JobStarted,
-    MasterChanged {
-        epoch: u64,
-        pid: u32,
-    },
+    #[display("a new master has taken over as process {pid}, at epoch {epoch}")]
+    MasterChanged { epoch: u64, pid: u32 },
+    #[display("{container} runs on `{node}` as process {pid}")]
     ContainerLaunched {
         #[serde(flatten)]
         container: ContainerId,
@@ -36,10 +37,12 @@ pub enum Event {
         restarts: u32,
     },
     /// Sent only for a group whose readiness needs more than having started.
+    #[display("{container} is ready")]
     ContainerReady {
         #[serde(flatten)]
         container: ContainerId,
     },
+    #[display("{container} {reason}")]
     ContainerStopped {
         #[serde(flatten)]
         container: ContainerId,
@@ -47,44 +50,34 @@ pub enum Event {
         failed: bool,
         reason: String,
     },
-    LaunchTimeout {
-        groups: Vec<Shortage>,
-    },
-    ScaleFinished {
-        group: String,
-        from: u32,
-        to: u32,
-    },
-    ScaleRolledBack {
-        group: String,
-        from: u32,
-        to: u32,
-        reason: String,
-    },
-    RestartFinished {
-        containers: Vec<String>,
-    },
-    LogLevelChanged {
-        group: Option<String>,
-        logger: Option<String>,
-        level: Option<Level>,
-    },
-    SecretChanged {
-        name: String,
-        removed: bool,
-    },
+    #[display("instances are late: {}", joined(groups.iter().map(Shortage::to_string), ", "))]
+    LaunchTimeout { groups: Vec<Shortage> },
+    #[display("scaled `{group}` from {from} to {to}")]
+    ScaleFinished { group: String, from: u32, to: u32 },
+    #[display("scaling `{group}` from {from} to {to} was rolled back: {reason}")]
+    ScaleRolledBack { group: String, from: u32, to: u32, reason: String },
+    #[display("restarted {}", list_instances(containers))]
+    RestartFinished { containers: Vec<String> },
+    #[display(
+        "the log level{}{} is {}",
+        framed(" of `", logger, "`"),
+        framed(" in `", group, "`"),
+        level.map_or("reset".into(), |it| it.to_string())
+    )]
+    LogLevelChanged { group: Option<String>, logger: Option<String>, level: Option<Level> },
+    #[display("secret `{name}` is {}", if *removed { "removed" } else { "set" })]
+    SecretChanged { name: String, removed: bool },
     /// `name` is the job file's name for this use of the plugin.
-    PluginFault {
-        role: Role,
-        name: String,
-        plugin: String,
-        reason: String,
-    },
-    ActionFailed {
-        handler: String,
-        reason: String,
-    },
+    #[display("`{name}` has faulted: {reason}")]
+    PluginFault { role: Role, name: String, plugin: String, reason: String },
+    #[display("an action of handler `{handler}` has failed: {reason}")]
+    ActionFailed { handler: String, reason: String },
     /// For an optimizer, `step` is the first step of the new version.
+    #[display(
+        "{role} `{name}` is swapped{} to {}",
+        framed(" at step ", step, ""),
+        ActivePlugin::describe(plugin, params)
+    )]
     PluginSwapped {
         role: Role,
         name: String,
@@ -95,6 +88,7 @@ pub enum Event {
         step: Option<u64>,
     },
     /// `plugin` is the optimizer that all servers run again from `step`.
+    #[display("optimizer `{name}` is rolled back from {from} to {plugin} at step {step}")]
     PluginRolledBack {
         name: String,
         from: String,
@@ -103,42 +97,53 @@ pub enum Event {
         step: u64,
         reason: String,
     },
-    CheckpointSaved {
-        path: PathBuf,
-        step: u64,
-    },
+    #[display("saved the checkpoint {}", path.display())]
+    CheckpointSaved { path: PathBuf, step: u64 },
     /// An automatic checkpoint was not saved.
-    CheckpointFailed {
-        reason: String,
-    },
+    #[display("a checkpoint was not saved: {reason}")]
+    CheckpointFailed { reason: String },
     /// A server has refused something for lack of memory.
+    #[display("{container} is full: {reason}")]
     MemoryFull {
         #[serde(flatten)]
         container: ContainerId,
         reason: String,
     },
     /// Some rows keep their old values, because their update overflowed.
-    UpdateLeftOut {
-        reason: String,
-    },
+    #[display("an update is left out: {reason}")]
+    UpdateLeftOut { reason: String },
     /// A resumed job has parameters that its checkpoint lacked, or does not use some that it had.
-    ParametersChanged {
-        new: Vec<String>,
-        unused: Vec<String>,
-    },
+    #[display(
+        "the parameters differ from the checkpoint's; new: {}{}",
+        list_parameters(new),
+        framed(KEPT, &unused.first().map(|_| list_parameters(unused)), "")
+    )]
+    ParametersChanged { new: Vec<String>, unused: Vec<String> },
     /// A resumed job has completed at the step with which it began.
-    NothingTrained {
-        step: u64,
-    },
+    #[display(
+        "no step was taken after the checkpoint's step {step}. To train on new data, run the job \
+         with `--warm-start`, and count steps from `job.first_step`"
+    )]
+    NothingTrained { step: u64 },
     /// Backups have taken over from a server, which had owned this many shards.
+    #[display(
+        "{container} is {}; backups have taken over its {shards} shards",
+        if *silent { "silent" } else { "gone" }
+    )]
     Failover {
         #[serde(flatten)]
         container: ContainerId,
         shards: usize,
         silent: bool,
     },
+    #[display("every shard has all its copies again")]
     CopiesRestored,
     /// The job has gone back to `step`, which loses at least `steps_lost` steps.
+    #[display(
+        "{reason}; the job goes back to {}, and at least {steps_lost} steps are lost{}",
+        checkpoint.as_ref().map_or("its start".into(), |it| format!("step {step} of {}", it.display())),
+        joined(passed_over.iter().map(|why| format!("; it has passed over {why}")), "")
+    )]
     JobRewound {
         /// The restored checkpoint, or `None` for a start from nothing.
         checkpoint: Option<PathBuf>,
@@ -149,15 +154,17 @@ pub enum Event {
         #[serde(default)]
         passed_over: Vec<String>,
     },
+    #[display("the job has completed")]
     JobCompleted,
+    #[display("the job has stopped")]
     JobStopped,
-    JobFailed {
-        reason: String,
-    },
+    #[display("the job has failed: {reason}")]
+    JobFailed { reason: String },
 }
 
 /// A group with instances that should be ready and are not.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, PartialEq, Serialize, Deserialize)]
+#[display("`{group}` has {actual} of {expected}")]
 pub struct Shortage {
     pub group: String,
     pub expected: u32,
@@ -189,103 +196,26 @@ impl Event {
     }
 }
 
-impl fmt::Display for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::JobStarted => write!(f, "the job has started"),
-            Self::MasterChanged { epoch, pid } => {
-                write!(f, "a new master has taken over as process {pid}, at epoch {epoch}")
-            }
-            Self::ContainerLaunched { container, node, pid, .. } => {
-                write!(f, "{container} runs on `{node}` as process {pid}")
-            }
-            Self::ContainerReady { container } => write!(f, "{container} is ready"),
-            Self::ContainerStopped { container, reason, .. } => write!(f, "{container} {reason}"),
-            Self::LaunchTimeout { groups } => {
-                let short = groups
-                    .iter()
-                    .map(|it| format!("`{}` has {} of {}", it.group, it.actual, it.expected));
-                write!(f, "instances are late: {}", Vec::from_iter(short).join(", "))
-            }
-            Self::ScaleFinished { group, from, to } => {
-                write!(f, "scaled `{group}` from {from} to {to}")
-            }
-            Self::ScaleRolledBack { group, from, to, reason } => {
-                write!(f, "scaling `{group}` from {from} to {to} was rolled back: {reason}")
-            }
-            Self::RestartFinished { containers } => match containers.len() {
-                1..=LISTED => write!(f, "restarted {}", containers.join(", ")),
-                count => write!(f, "restarted {count} instances"),
-            },
-            Self::LogLevelChanged { group, logger, level } => {
-                f.write_str("the log level")?;
-                logger.iter().try_for_each(|logger| write!(f, " of `{logger}`"))?;
-                group.iter().try_for_each(|group| write!(f, " in `{group}`"))?;
-                match level {
-                    Some(level) => write!(f, " is {level}"),
-                    None => write!(f, " is reset"),
-                }
-            }
-            Self::SecretChanged { name, removed: true } => write!(f, "secret `{name}` is removed"),
-            Self::SecretChanged { name, .. } => write!(f, "secret `{name}` is set"),
-            Self::PluginFault { name, reason, .. } => write!(f, "`{name}` has faulted: {reason}"),
-            Self::ActionFailed { handler, reason } => {
-                write!(f, "an action of handler `{handler}` has failed: {reason}")
-            }
-            Self::PluginSwapped { role, name, plugin, digest, params, step, .. } => {
-                let (plugin, digest, params) = (plugin.clone(), digest.clone(), params.clone());
-                write!(f, "{role} `{name}` is swapped")?;
-                step.iter().try_for_each(|step| write!(f, " at step {step}"))?;
-                write!(f, " to {}", ActivePlugin { plugin, digest, params, swapped: true })
-            }
-            Self::PluginRolledBack { name, from, plugin, step, .. } => {
-                write!(
-                    f,
-                    "optimizer `{name}` is rolled back from {from} to {plugin} at step {step}"
-                )
-            }
-            Self::CheckpointSaved { path, .. } => {
-                write!(f, "saved the checkpoint {}", path.display())
-            }
-            Self::CheckpointFailed { reason } => write!(f, "a checkpoint was not saved: {reason}"),
-            Self::MemoryFull { container, reason } => write!(f, "{container} is full: {reason}"),
-            Self::Failover { container, shards, silent } => {
-                let how = if *silent { "is silent" } else { "is gone" };
-                write!(f, "{container} {how}; backups have taken over its {shards} shards")
-            }
-            Self::CopiesRestored => write!(f, "every shard has all its copies again"),
-            Self::UpdateLeftOut { reason } => write!(f, "an update is left out: {reason}"),
-            Self::ParametersChanged { new, unused } => {
-                let list = |names: &[String]| match names.len() {
-                    0 => "none".into(),
-                    1..=LISTED => format!("`{}`", names.join("`, `")),
-                    count => format!("{count}, among them `{}`", names[0]),
-                };
-                write!(f, "the parameters differ from the checkpoint's; new: {}", list(new))?;
-                match unused.is_empty() {
-                    true => Ok(()),
-                    false => {
-                        write!(f, "; unused, and kept until `--drop` names them: {}", list(unused))
-                    }
-                }
-            }
-            Self::NothingTrained { step } => write!(
-                f,
-                "no step was taken after the checkpoint's step {step}. To train on new data, run the job with \
-                 `--warm-start`, and count steps from `job.first_step`"
-            ),
-            Self::JobRewound { checkpoint, step, steps_lost, reason, passed_over } => {
-                write!(f, "{reason}; the job goes back to ")?;
-                match checkpoint {
-                    Some(path) => write!(f, "step {step} of {}", path.display())?,
-                    None => write!(f, "its start")?,
-                }
-                write!(f, ", and at least {steps_lost} steps are lost")?;
-                passed_over.iter().try_for_each(|why| write!(f, "; it has passed over {why}"))
-            }
-            Self::JobCompleted => write!(f, "the job has completed"),
-            Self::JobStopped => write!(f, "the job has stopped"),
-            Self::JobFailed { reason } => write!(f, "the job has failed: {reason}"),
-        }
+/// `prefix`, the value and `suffix`, or nothing if there is no value.
+fn framed(prefix: &str, value: &Option<impl ToString>, suffix: &str) -> String {
+    value.as_ref().map(|it| format!("{prefix}{}{suffix}", it.to_string())).unwrap_or_default()
+}
+
+fn joined(parts: impl Iterator<Item = String>, between: &str) -> String {
+    Vec::from_iter(parts).join(between)
+}
+
+fn list_instances(names: &[String]) -> String {
+    match names.len() {
+        1..=LISTED => names.join(", "),
+        count => format!("{count} instances"),
+    }
+}
+
+fn list_parameters(names: &[String]) -> String {
+    match names.len() {
+        0 => "none".into(),
+        1..=LISTED => format!("`{}`", names.join("`, `")),
+        count => format!("{count}, among them `{}`", names[0]),
     }
 }

@@ -1,9 +1,9 @@
 //! What `sateen status --json` prints, and a finished job's folder keeps.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
+use derive_more::Display;
 use sateen_model::Plugins;
 use serde::{Deserialize, Serialize};
 
@@ -39,14 +39,18 @@ pub struct Status {
     pub checkpoint: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[display(rename_all = "lowercase")]
 #[serde(rename_all = "kebab-case")]
 pub enum Activity {
     Starting,
     Ready,
+    #[display("scaling out")]
     ScalingOut,
+    #[display("scaling in")]
     ScalingIn,
     Restarting,
+    #[display("rolling back")]
     RollingBack,
     Recovering,
 }
@@ -97,7 +101,7 @@ pub struct ServerShards {
 }
 
 /// A local job's master runs on the machine that started it, and uses no node's capacity.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct MasterStatus {
     pub node: String,
     pub pid: Option<u32>,
@@ -109,16 +113,10 @@ pub struct MasterStatus {
     pub memory_bytes: Option<u64>,
 }
 
-impl Default for MasterStatus {
-    fn default() -> Self {
-        Self {
-            node: "local".into(),
-            pid: Default::default(),
-            epoch: Default::default(),
-            standbys: Default::default(),
-            cpu_seconds: Default::default(),
-            memory_bytes: Default::default(),
-        }
+impl MasterStatus {
+    /// A master on the user's machine, of which nothing else is known.
+    pub fn local(epoch: u64) -> Self {
+        Self { node: "local".into(), epoch, ..Self::default() }
     }
 }
 
@@ -183,7 +181,8 @@ impl PendingStatus {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[display(rename_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum JobState {
     #[default]
@@ -194,7 +193,8 @@ pub enum JobState {
     Stopped,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[display(rename_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum InstanceState {
     Pending,
@@ -207,7 +207,7 @@ pub enum InstanceState {
 impl Status {
     /// Clears the fields that only a live master can know.
     pub fn lose_master(&mut self, supervised: bool, reason: String) {
-        self.master = MasterStatus { epoch: self.master.epoch, ..MasterStatus::default() };
+        self.master = MasterStatus::local(self.master.epoch);
         (self.activity, self.shards, self.supervised, self.reason) =
             (None, None, supervised, Some(reason));
     }
@@ -233,31 +233,5 @@ impl JobState {
 impl InstanceState {
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Pending | Self::Running)
-    }
-}
-
-impl fmt::Display for Activity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Starting => "starting",
-            Self::Ready => "ready",
-            Self::ScalingOut => "scaling out",
-            Self::ScalingIn => "scaling in",
-            Self::Restarting => "restarting",
-            Self::RollingBack => "rolling back",
-            Self::Recovering => "recovering",
-        })
-    }
-}
-
-impl fmt::Display for JobState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl fmt::Display for InstanceState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
     }
 }

@@ -60,11 +60,8 @@ fn with_examples(above: &str, command: Command) -> Command {
 }
 
 pub(crate) fn completions(shell: Shell) -> Result {
-    // The generator would offer hidden subcommands too.
-    let (all, mut script) = (Arguments::command(), Vec::new());
-    let shown = all.get_subcommands().filter(|it| !it.is_hide_set()).cloned();
-    let mut command = Command::new("sateen").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
-    clap_complete::generate(shell, &mut command, "sateen", &mut script);
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "sateen", &mut script);
     unless_closed(io::stdout().write_all(&script))
 }
 
@@ -77,7 +74,7 @@ mod tests {
         let mut left = Vec::from_iter(command().get_subcommands().cloned());
         while let Some(it) = left.pop() {
             let help = it.get_after_help().unwrap().to_string();
-            assert!(it.is_hide_set() || help.contains("\n  sateen "), "{it} has no example");
+            assert!(help.contains("\n  sateen "), "{it} has no example");
             left.extend(it.get_subcommands().cloned());
         }
         for example in EXAMPLES.lines() {

@@ -85,38 +85,32 @@ fn encoding(name: &str) -> std::result::Result<&'static Encoding, &'static str> 
         .ok_or("use a name such as windows-1252, latin1, shift_jis, gbk or utf-16le")
 }
 
-pub(crate) fn train(arguments: TrainArguments) -> Result {
-    let TrainArguments {
-        data,
-        test,
-        synthetic,
-        format,
-        encoding,
-        label,
-        positive,
-        ignore,
-        categorical,
-        model,
-        factors,
-        epochs,
-        batch_size,
-        pieces,
-    } = arguments;
-    if factors.is_some() && model != ModelArgument::Fm {
+pub(crate) fn train(given: TrainArguments) -> Result {
+    if given.factors.is_some() && given.model != ModelArgument::Fm {
         return Err(Error::bad_input("--factors needs --model fm"));
     }
-    let format = format.map(|format| match format {
+    let format = given.format.map(|format| match format {
         FormatArgument::Csv => Format::Csv,
         FormatArgument::Libsvm => Format::Libsvm,
         FormatArgument::Parquet => Format::Parquet,
     });
-    let files = Files { train: data, test, format, encoding, label, positive, ignore, categorical };
+    let files = Files {
+        train: given.data,
+        test: given.test,
+        format,
+        encoding: given.encoding,
+        label: given.label,
+        positive: given.positive,
+        ignore: given.ignore,
+        categorical: given.categorical,
+    };
     let options = Options {
-        data: synthetic.map_or(Data::Files(files), |rows| Data::Synthetic { rows }),
-        factors: (model == ModelArgument::Fm).then(|| factors.unwrap_or(DEFAULT_FACTORS) as usize),
-        epochs,
-        batch_size: batch_size as usize,
-        pieces,
+        data: given.synthetic.map_or(Data::Files(files), |rows| Data::Synthetic { rows }),
+        factors: (given.model == ModelArgument::Fm)
+            .then(|| given.factors.unwrap_or(DEFAULT_FACTORS) as usize),
+        epochs: given.epochs,
+        batch_size: given.batch_size as usize,
+        pieces: given.pieces,
     };
     sateen_train::train(&options).map_err(|error| {
         if error.is_bad_input() { Error::bad_input(error) } else { Error::failed(error) }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sateen_cluster::{Local, LogLine, Logs, Site, absence, open_site};
+use sateen_cluster::{Local, LogLine, Logs, Site, no_master_message, open_site};
 use sateen_job_folder::{Home, JobDir};
 use sateen_journal::JournalReader;
 use sateen_model::{Command, ContainerId, Error, unknown_group, unknown_instance};
@@ -75,7 +75,8 @@ impl JobHandle {
             _ => Duration::ZERO,
         });
         let request = fastrand::u64(..);
-        let late = |_| CallError::Lost(format!("{} within {takeover:?}", absence(&self.dir)));
+        let late =
+            |_| CallError::Lost(format!("{} within {takeover:?}", no_master_message(&self.dir)));
         // Tries one master after another, until one answers.
         let ask = async {
             loop {

@@ -9,7 +9,7 @@ use crate::labels::Labels;
 use crate::layout::Flaw;
 use crate::reader::{Mark, Reader, SAMPLE_ROWS};
 use crate::row::Row;
-use crate::schema::Known;
+use crate::schema::ModelColumns;
 use crate::source::Source;
 use crate::{Error, Files, Result, libsvm, paths};
 
@@ -69,7 +69,7 @@ impl RowCounts {
 impl DataFile {
     /// Opens the training files and the test files, whose patterns are expanded already, and fails
     /// now if any cannot work.
-    pub(crate) fn open(options: &Files, known: &mut Known) -> Result<(Self, Option<Self>)> {
+    pub(crate) fn open(options: &Files, known: &mut ModelColumns) -> Result<(Self, Option<Self>)> {
         let labels = Labels::new(options.positive.as_deref());
         // Later files may have no positive label. That is suspect only if `--positive` is given.
         let needs_positive = known.last.is_none() || options.positive.is_some();

@@ -6,7 +6,7 @@ use crate::head::Head;
 use crate::labels::Labels;
 use crate::layout::Layout;
 use crate::reader::{Origin, Reader, Rows, in_file};
-use crate::schema::{Known, Schema};
+use crate::schema::{ModelColumns, Schema};
 use crate::{Files, Format, Result, libsvm, paths};
 
 /// One of the files that are read as one.
@@ -30,7 +30,7 @@ struct Finder<'a> {
 pub(crate) fn find(
     options: &Files,
     labels: &Labels,
-    known: &mut Known,
+    known: &mut ModelColumns,
 ) -> Result<([Vec<InputFile>; 2], Vec<String>)> {
     let is_libsvm = options.format.map(|format| format == Format::Libsvm);
     let schema = Schema::new(options, labels, known);

@@ -9,7 +9,7 @@ use crate::features::{Column, Columns};
 use crate::head::Head;
 use crate::labels::Labels;
 use crate::row::Row;
-use crate::schema::Shape;
+use crate::schema::FileColumns;
 use crate::value::{grouping_mark, quoted, with_decimal_point};
 
 /// Why a row gives no record.
@@ -22,7 +22,7 @@ pub(crate) enum Flaw {
 }
 
 pub(crate) struct Layout {
-    shape: Rc<Shape>,
+    shape: Rc<FileColumns>,
     separator: Option<&'static str>,
     /// The number of the header's line, or else of the first record's.
     first_line: u64,
@@ -32,7 +32,7 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(head: &Head, shape: Rc<Shape>) -> Self {
+    pub(crate) fn new(head: &Head, shape: Rc<FileColumns>) -> Self {
         Self {
             shape,
             separator: head.origin.separator,
@@ -59,7 +59,7 @@ impl Layout {
         /// Above this many columns of one kind, only their count is shown.
         const MOST_NAMES: usize = 30;
 
-        let Shape { names, used, label, ignored, .. } = &*self.shape;
+        let FileColumns { names, used, label, ignored, .. } = &*self.shape;
         let header = match (self.header_hash, self.first_line) {
             (None, _) => "no header".into(),
             (_, 1) => "a header".into(),
@@ -101,7 +101,7 @@ impl Layout {
         labels: &Labels,
         into: &mut Examples,
     ) -> Result<bool, Flaw> {
-        let Shape { names, used, label, .. } = &*self.shape;
+        let FileColumns { names, used, label, .. } = &*self.shape;
         if !(*used..=names.len()).contains(&row.width()) {
             let why = format!("expected {} fields, found {}", names.len(), row.width());
             let is_title = number < self.first_line && row.width() == 1;

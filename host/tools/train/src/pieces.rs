@@ -4,7 +4,7 @@ use sateen_client::{self as client, Job, Piece};
 
 use crate::examples::Examples;
 use crate::record::Record;
-use crate::rounds::{ANEW, Round, Split};
+use crate::rounds::{Round, Split, WARM_START_ADVICE};
 use crate::source::Source;
 use crate::{Error, Result};
 
@@ -70,6 +70,6 @@ fn explain(error: client::Error, entries: u64, size: u64) -> Error {
     let client::Error::Invalid(why) = error else { return error.into() };
     let why = why.split(';').next().unwrap_or_default();
     Error::Input(format!(
-        "{why}, but this data and --batch-size make size={entries} and piece={size}; resume with the same, {ANEW}"
+        "{why}, but this data and --batch-size make size={entries} and piece={size}; resume with the same, {WARM_START_ADVICE}"
     ))
 }

@@ -6,14 +6,14 @@ use sateen_client::Job;
 
 use crate::file::DataFile;
 use crate::record::Record;
-use crate::rounds::{ANEW, Round, Split, Task};
-use crate::schema::Known;
+use crate::rounds::{Round, Split, Task, WARM_START_ADVICE};
+use crate::schema::ModelColumns;
 use crate::source::Source;
 use crate::synthetic::Clicks;
 use crate::{Data, Error, Files, Options, Result, paths};
 
 /// The data that the options name.
-pub(crate) struct Given<'a> {
+pub(crate) struct Inputs<'a> {
     options: &'a Options,
     /// The training files and the test files, with their patterns expanded.
     paths: [Vec<PathBuf>; 2],
@@ -26,15 +26,15 @@ pub(crate) struct Opened {
     /// The file indices and the piece size that the data was opened for.
     purpose: (Vec<usize>, Option<u64>),
     /// What the model knows of its columns before these files, and after them.
-    before: Known,
-    after: Known,
+    before: ModelColumns,
+    after: ModelColumns,
     pub(crate) train: Box<dyn Source>,
     pub(crate) test: Option<Box<dyn Source>>,
     /// The number of entries in `train`, which is counted only for pieces.
     pub(crate) entries: u64,
 }
 
-impl<'a> Given<'a> {
+impl<'a> Inputs<'a> {
     pub(crate) fn find(options: &'a Options) -> Result<Self> {
         let paths = match &options.data {
             Data::Synthetic { .. } => [vec!["the generated data".into()], Vec::new()],
@@ -66,7 +66,9 @@ impl<'a> Given<'a> {
             record.groups.iter().find(|it| is_suspect && it.1.has_begun(files))
         {
             let why = format!("the group `{other}` has read from {name}");
-            return Err(Error::Input(format!("{why}; give this group that name, {ANEW}")));
+            return Err(Error::Input(format!(
+                "{why}; give this group that name, {WARM_START_ADVICE}"
+            )));
         }
         let history = record.groups.entry(group.into()).or_default();
         if is_new && record.is_adopted && first_step == 0 {
@@ -104,7 +106,7 @@ impl<'a> Given<'a> {
         let files = if due.is_empty() { (0..all).collect() } else { due };
         let after = self.open(
             (files, piece),
-            Known { columns, last, is_by_place, meant: history.meant.clone() },
+            ModelColumns { columns, last, is_by_place, meant: history.meant.clone() },
         )?;
         // Without a round, the files are opened only for the test, and do not change the record.
         if round.is_some() {
@@ -114,7 +116,11 @@ impl<'a> Given<'a> {
         Ok((round, remarks))
     }
 
-    fn open(&mut self, purpose: (Vec<usize>, Option<u64>), before: Known) -> Result<Known> {
+    fn open(
+        &mut self,
+        purpose: (Vec<usize>, Option<u64>),
+        before: ModelColumns,
+    ) -> Result<ModelColumns> {
         // Reuse the open data: another trainer has usually recorded just what this one found.
         if let Some(it) = &self.opened
             && (&it.purpose, &it.before.last) == (&purpose, &before.last)

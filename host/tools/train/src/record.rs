@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::features::Columns;
 use crate::model::Model;
-use crate::rounds::{ANEW, History, Round};
+use crate::rounds::{History, Round, WARM_START_ADVICE};
 use crate::value::folded;
 use crate::{Data, Error, Options, Result};
 
@@ -107,7 +107,7 @@ impl Record {
                 .as_ref()
                 .map_or("no --positive".into(), |it| format!("--positive {it:?}"));
             return Err(Error::Input(format!(
-                "the model was trained with {had}; give the same, {ANEW}"
+                "the model was trained with {had}; give the same, {WARM_START_ADVICE}"
             )));
         }
         (self.factors, self.positive, self.first_step) = (factors, positive, first_step);

@@ -11,10 +11,10 @@ use sateen_model::mix;
 use serde::{Deserialize, Serialize};
 
 use crate::paths;
-use crate::schema::Shape;
+use crate::schema::FileColumns;
 
 /// The advice that ends every refusal to resume.
-pub(crate) const ANEW: &str = "or train all the given files from their start, finished ones too, with `sateen run --warm-start DIR`";
+pub(crate) const WARM_START_ADVICE: &str = "or train all the given files from their start, finished ones too, with `sateen run --warm-start DIR`";
 /// With more finished files than this, a warm start forgets them all, as a note's size is limited.
 const MAX_REMEMBERED: usize = 100_000;
 
@@ -24,9 +24,9 @@ pub(crate) struct History {
     finished: BTreeMap<u64, u64>,
     pub(crate) round: Option<Round>,
     /// The columns of the last training file before this round, and of the last in this round.
-    pub(crate) before: Option<Rc<Shape>>,
-    pub(crate) last: Option<Rc<Shape>>,
-    /// The column that each option has referred to, as in [`crate::schema::Known::meant`].
+    pub(crate) before: Option<Rc<FileColumns>>,
+    pub(crate) last: Option<Rc<FileColumns>>,
+    /// The column that each option has referred to, as in [`crate::schema::ModelColumns::meant`].
     pub(crate) meant: BTreeMap<String, String>,
 }
 
@@ -215,7 +215,7 @@ impl History {
                 false => "these files are others, or have changed; resume with the same, or from an earlier checkpoint".into(),
             };
             return Err(format!(
-                "the model has not finished {name} with --epochs {epochs}, and {why}, {ANEW}"
+                "the model has not finished {name} with --epochs {epochs}, and {why}, {WARM_START_ADVICE}"
             ));
         }
         if is_warm {
@@ -238,7 +238,7 @@ impl History {
         if done > 0 && !ahead.is_empty() {
             let [due, ahead] = [due, ahead].map(|places| task.name(&places));
             return Err(format!(
-                "the model has had fewer epochs of {due} than of {ahead}; give either alone, {ANEW}"
+                "the model has had fewer epochs of {due} than of {ahead}; give either alone, {WARM_START_ADVICE}"
             ));
         }
         if !due.is_empty() {

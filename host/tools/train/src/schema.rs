@@ -18,7 +18,7 @@ const PANDAS_INDEX: &str = "__index_level_0__";
 
 /// The columns of one file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Shape {
+pub(crate) struct FileColumns {
     /// The names from its header or from that of an earlier file, or else the columns' numbers.
     pub(crate) names: Vec<String>,
     pub(crate) is_named: bool,
@@ -44,7 +44,7 @@ fn keys(names: &[String]) -> Vec<String> {
     names.iter().map(key).collect()
 }
 
-impl Shape {
+impl FileColumns {
     /// The index and the key of each column that is neither the label nor ignored.
     pub(crate) fn features(&self) -> impl Iterator<Item = (usize, String)> {
         let all = keys(&self.names).into_iter().enumerate();
@@ -61,17 +61,17 @@ impl Shape {
 
 /// What a model knows of its columns.
 #[derive(Clone, Default)]
-pub(crate) struct Known {
+pub(crate) struct ModelColumns {
     pub(crate) columns: Columns,
     /// The shape of the last training file.
-    pub(crate) last: Option<Rc<Shape>>,
+    pub(crate) last: Option<Rc<FileColumns>>,
     /// Whether the model was saved without its columns, which are then taken from the next file.
     pub(crate) is_by_place: bool,
     /// The name of the column that each option has referred to, keyed by text such as `--label 3`.
     pub(crate) meant: BTreeMap<String, String>,
 }
 
-impl Known {
+impl ModelColumns {
     fn note_meant(&mut self, head: &Head, flag: &str, given: &str, at: usize) {
         if head.has_header {
             self.meant.insert(format!("{flag} {given}"), head.names[at].clone());
@@ -90,7 +90,7 @@ impl Known {
 pub(crate) struct Schema<'a> {
     options: &'a Files,
     labels: &'a Labels,
-    pub(crate) known: &'a mut Known,
+    pub(crate) known: &'a mut ModelColumns,
     /// Whether this is the first file, to which the column numbers in the options refer.
     is_first: bool,
     /// The keys of the columns named by `--ignore`, and by `--categorical`.
@@ -106,7 +106,7 @@ pub(crate) struct Schema<'a> {
 }
 
 impl<'a> Schema<'a> {
-    pub(crate) fn new(options: &'a Files, labels: &'a Labels, known: &'a mut Known) -> Self {
+    pub(crate) fn new(options: &'a Files, labels: &'a Labels, known: &'a mut ModelColumns) -> Self {
         let (mut chosen, surveys) = ([BTreeSet::new(), BTreeSet::new()], BTreeMap::new());
         if !known.is_by_place && !known.columns.contains_key(PANDAS_INDEX) {
             chosen[0].insert(PANDAS_INDEX.into());
@@ -126,7 +126,7 @@ impl<'a> Schema<'a> {
     }
 
     /// Matches a training file, whose new columns join the model.
-    pub(crate) fn learn(&mut self, head: &mut Head) -> Result<Rc<Shape>, String> {
+    pub(crate) fn learn(&mut self, head: &mut Head) -> Result<Rc<FileColumns>, String> {
         let (shape, last) = (self.shape(head, true)?, self.known.last.take());
         let (path, is_added) = (head.origin.path.display(), last.is_some());
         for (own, other, verb) in
@@ -174,12 +174,12 @@ impl<'a> Schema<'a> {
         self.unmatched.retain(|(name, _)| head.named(name).is_none());
         self.check_labels(head, &shape)?;
         self.is_first = false;
-        // Files of equal shape share one `Shape`, so that many take the memory of one.
+        // Files of equal shape share one `FileColumns`, so that many take the memory of one.
         Ok(self.known.last.insert(last.filter(|it| **it == shape).unwrap_or(shape.into())).clone())
     }
 
     /// Fails if `--positive` would make all of a file negative, only because it has other labels.
-    fn check_labels(&mut self, head: &Head, shape: &Shape) -> Result<(), String> {
+    fn check_labels(&mut self, head: &Head, shape: &FileColumns) -> Result<(), String> {
         let own = BTreeSet::from_iter(head.records().map(|row| folded(&row[shape.label])));
         let is_negative = |it: &String| self.labels.read(it.as_bytes()) != Ok(true);
         let is_foreign = own.is_disjoint(&self.seen_labels) && own.iter().all(is_negative);
@@ -199,7 +199,7 @@ impl<'a> Schema<'a> {
     }
 
     /// Matches a test file, which must have the columns that the model has had from its start.
-    pub(crate) fn adapt(&mut self, head: &mut Head) -> Result<Rc<Shape>, String> {
+    pub(crate) fn adapt(&mut self, head: &mut Head) -> Result<Rc<FileColumns>, String> {
         let shape = self.shape(head, false)?;
         for (name, key) in self.known.last.iter().flat_map(|last| last.beyond(&shape)) {
             if self.known.columns.get(&key).is_some_and(|column| !column.is_added) {
@@ -213,7 +213,7 @@ impl<'a> Schema<'a> {
 
     /// Matches the columns by position, where this file or the one before has no names. A header
     /// that follows files without one gives its names to their columns.
-    fn match_places(&mut self, last: &Shape, names: &mut [String], renames: bool) {
+    fn match_places(&mut self, last: &FileColumns, names: &mut [String], renames: bool) {
         if !renames {
             return names.iter_mut().zip(&last.names).for_each(|(own, last)| own.clone_from(last));
         }
@@ -226,7 +226,7 @@ impl<'a> Schema<'a> {
         }
     }
 
-    fn shape(&mut self, head: &mut Head, is_training: bool) -> Result<Shape, String> {
+    fn shape(&mut self, head: &mut Head, is_training: bool) -> Result<FileColumns, String> {
         let (last, options) = (self.known.last.clone(), self.options);
         let label = self.find_label(head)?;
         let flags = [("--ignore", &options.ignore), ("--categorical", &options.categorical)];
@@ -286,7 +286,7 @@ impl<'a> Schema<'a> {
         let ignored =
             BTreeSet::from_iter((0..head.width).filter(|&at| self.chosen[0].contains(&keys[at])));
         let is_named = head.has_header || last.as_ref().is_some_and(|last| last.is_named);
-        let shape = Shape { names, is_named, used: head.used, label, ignored };
+        let shape = FileColumns { names, is_named, used: head.used, label, ignored };
         if !is_named && last.is_none() && options.label.is_none() {
             self.check_one_label(head, &shape)?;
         }
@@ -318,7 +318,7 @@ impl<'a> Schema<'a> {
     }
 
     /// Fails if the label defaults to the last column, but another column could be the label too.
-    fn check_one_label(&self, head: &Head, shape: &Shape) -> Result<(), String> {
+    fn check_one_label(&self, head: &Head, shape: &FileColumns) -> Result<(), String> {
         let kinds =
             |at: usize| BTreeSet::from_iter(head.records().map(|row| folded(&row[at]))).len();
         let could_be = |at: usize| {
@@ -338,12 +338,12 @@ impl<'a> Schema<'a> {
     }
 }
 
-fn fits(head: &Head, last: &Shape) -> bool {
+fn fits(head: &Head, last: &FileColumns) -> bool {
     head.used <= last.names.len() && last.used.max(last.label + 1) <= head.width
 }
 
-fn unmatched(head: &Head, label: usize, last: &Shape) -> String {
-    let Shape { names, used, label: before, .. } = last;
+fn unmatched(head: &Head, label: usize, last: &FileColumns) -> String {
+    let FileColumns { names, used, label: before, .. } = last;
     match fits(head, last) {
         true => format!(
             "its label is column {}, and that of the files before is {}",

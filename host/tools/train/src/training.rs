@@ -7,7 +7,7 @@ use sateen_spec::var;
 
 use crate::examples::Examples;
 use crate::model::Model;
-use crate::plan::{Given, Opened};
+use crate::plan::{Inputs, Opened};
 use crate::progress::Progress;
 use crate::record::Record;
 use crate::rounds::Split;
@@ -22,7 +22,7 @@ const KEEPS_ITS_SIZE: &str = "each of its trainers has a fixed share of the reco
 /// shows progress and runs the test.
 pub fn train(options: &Options) -> Result<()> {
     let [name, group] = [var::JOB, var::GROUP].map(|name| env::var(name).unwrap_or_default());
-    let mut given = Given::find(options);
+    let mut given = Inputs::find(options);
     let pieces = options
         .pieces
         .then(|| Split::Pieces { size: pieces::size(options.batch_size), finished: 0 });
@@ -46,7 +46,7 @@ pub fn train(options: &Options) -> Result<()> {
 fn train_in(
     job: &Job,
     group: &str,
-    mut given: Given<'_>,
+    mut given: Inputs<'_>,
     pieces: Option<Split>,
     options: &Options,
 ) -> Result<()> {

@@ -24,7 +24,7 @@ pub(crate) fn content(kind: &'static str, body: impl Into<Bytes>) -> Answer {
         ("cross-origin-resource-policy", "same-origin"),
         ("x-content-type-options", "nosniff"),
         ("referrer-policy", "same-origin"),
-        ("cache-handle", "no-store"),
+        ("cache-control", "no-store"),
     ];
     for (name, value) in headers {
         answer.headers_mut().insert(name, HeaderValue::from_static(value));

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use sateen_model::{Append, Epoch, ServerId};
 
-use crate::codec::{read_json, read_parcel, read_path, read_stamp, unpack};
+use crate::codec::{pack, read_json, read_parcel, read_path, read_stamp, unpack};
 use crate::outcome::{answer, data, nothing, number, packed, text};
 use crate::sateen_capnp::{frozen, hold, server};
 use crate::transport::Served;
@@ -99,7 +99,9 @@ impl<S: ServerService> server::Server for Served<S> {
     ) -> capnp::Result<()> {
         let params = params.get()?;
         let call = self.service.query(unpack(params.get_query()?)?);
-        answer(results, self.load.admit(call).await, packed)
+        answer(results, self.load.admit(call).await, |to, found| {
+            data(to, pack(&found).inspect(|bytes| self.load.queued(bytes.len()))?)
+        })
     }
 
     async fn exchange(

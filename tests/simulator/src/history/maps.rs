@@ -88,7 +88,7 @@ impl History {
                 check!(is_faulty, "version {} is rolled back, and has no fault", from.plugin);
             }
             Outcome::Passed(_) => count(Event::Probation),
-            Outcome::Whole => {}
+            Outcome::FullyReplicated => {}
         }
     }
 }

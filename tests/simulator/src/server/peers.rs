@@ -44,15 +44,15 @@ impl Server {
         self.router.map()
     }
 
-    pub(super) async fn teach(self: Rc<Self>) {
+    pub(super) async fn copy_to_learner(self: Rc<Self>) {
         loop {
             let acknowledged = self.wakes.acknowledged.notified();
-            for shard in self.shard_store.due_lessons() {
+            for shard in self.shard_store.due_learner_copies() {
                 sleep(random(1..200)).await;
-                self.shard_store.teach(shard);
+                self.shard_store.copy_to_learner(shard);
                 self.wakes.written.notify();
             }
-            if self.shard_store.due_lessons().is_empty() {
+            if self.shard_store.due_learner_copies().is_empty() {
                 acknowledged.await;
             }
         }
@@ -74,12 +74,12 @@ impl Server {
             let receive = async move |server: &Rc<Self>| server.receive(own, &sent).await;
             let send = async || {
                 let extents = call(&self.world, &self.process, peer, receive).await?;
-                let taught = shard_store.taught();
+                let caught_up = shard_store.caught_up();
                 for (append, extent) in appends.iter().zip(&extents) {
                     extent.inspect(|&extent| shard_store.acknowledged(peer, append, extent));
                 }
                 self.wakes.acknowledged.notify();
-                if shard_store.taught() != taught {
+                if shard_store.caught_up() != caught_up {
                     self.wakes.news.notify();
                 }
                 if extents.contains(&None) { Err(Refusal::StaleMap.into()) } else { Ok(()) }

@@ -30,7 +30,7 @@ const API_PAUSE: Duration = Duration::from_secs(2);
 /// The time limit for the agent to kill its container. After that, the node is considered lost.
 const KILL_LIMIT: Duration = Duration::from_secs(3);
 /// How long to wait for the API server to confirm what the agent has said, or the reverse.
-const HEARSAY_LIMIT: Duration = Duration::from_millis(500);
+const CONFIRM_LIMIT: Duration = Duration::from_millis(500);
 /// Enough of a log's end to hold its last line.
 const TAIL_BYTES: u64 = 128 << 10;
 
@@ -120,7 +120,7 @@ impl<'a> PodLaunch<'a> {
         }
         // A failover must not wait for the API server, and the job's end should find no pod left.
         let deleted = spawn_local(delete(self.cluster.api.clone(), self.name.clone(), is_silent));
-        let _ = timeout(HEARSAY_LIMIT, deleted).await;
+        let _ = timeout(CONFIRM_LIMIT, deleted).await;
         exit
     }
 
@@ -156,7 +156,7 @@ impl<'a> PodLaunch<'a> {
         self.channel.signal.send_replace(Some(Signal::Kill));
         let is_linked = self.channel.link.borrow().is_some();
         if is_linked {
-            let _ = timeout(HEARSAY_LIMIT, attend).await;
+            let _ = timeout(CONFIRM_LIMIT, attend).await;
         }
         exit
     }

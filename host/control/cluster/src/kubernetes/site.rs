@@ -86,7 +86,8 @@ impl KubernetesSite {
         match read_versioned(&dir.deployment_file()) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
             deployment => {
-                Self::new(JobObjects::open(deployment?).await.map_err(way_out(dir))?, dir).map(Some)
+                Self::new(JobObjects::open(deployment?).await.map_err(with_removal_hint(dir))?, dir)
+                    .map(Some)
             }
         }
     }
@@ -136,11 +137,13 @@ impl KubernetesSite {
                 RemoteState::Ended(link)
             }
             Ok((link, reported)) => RemoteState::Supervised(link, reported),
-            Err(error) => match self.objects.master_pod().await.map_err(way_out(&self.dir))? {
-                MasterPod::Running => RemoteState::Away(error.to_string()),
-                MasterPod::Coming(why) | MasterPod::Stuck(why) => RemoteState::Away(why),
-                MasterPod::Gone => RemoteState::Lost("it was deleted from the cluster"),
-            },
+            Err(error) => {
+                match self.objects.master_pod().await.map_err(with_removal_hint(&self.dir))? {
+                    MasterPod::Running => RemoteState::Away(error.to_string()),
+                    MasterPod::Coming(why) | MasterPod::Stuck(why) => RemoteState::Away(why),
+                    MasterPod::Gone => RemoteState::Lost("it was deleted from the cluster"),
+                }
+            }
         };
         // Another command may have collected and deleted the job meanwhile.
         Ok(if is_collected() { RemoteState::Collected } else { state })
@@ -335,7 +338,7 @@ impl Site for KubernetesSite {
 }
 
 /// Extends an error with how to forget the job, or a torn-down cluster would hold its name.
-fn way_out(dir: &JobDir) -> impl Fn(api::Error) -> Error {
+fn with_removal_hint(dir: &JobDir) -> impl Fn(api::Error) -> Error {
     move |error| {
         let file = dir.deployment_file();
         Error::failed(format!(

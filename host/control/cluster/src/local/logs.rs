@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use sateen_credentials::Hidden;
+use sateen_credentials::Redactor;
 use sateen_job_folder::JobDir;
 use sateen_journal::{JournalReader, JournalWriter, timestamp};
 use sateen_model::ContainerId;
@@ -53,11 +53,11 @@ pub fn last_lines(dir: &JobDir, id: &ContainerId, bytes: u64) -> io::Result<Vec<
 }
 
 /// The log that a container's two streams share.
-pub(super) struct Recorder(Mutex<(JournalWriter, Hidden)>);
+pub(super) struct Recorder(Mutex<(JournalWriter, Redactor)>);
 
 impl Recorder {
     pub(super) fn open(path: &Path, rotation: Rotation, hidden: &Path) -> io::Result<Self> {
-        Ok(Self(Mutex::new((JournalWriter::open(path, rotation)?, Hidden::in_file(hidden)))))
+        Ok(Self(Mutex::new((JournalWriter::open(path, rotation)?, Redactor::in_file(hidden)))))
     }
 
     /// Records `pipe` until its end, and returns the last line that was not blank.

@@ -75,7 +75,7 @@ pub(super) fn all() -> impl Iterator<Item = (procfs::process::Process, Stat)> {
 /// The boot id, which changes each time the machine starts.
 pub(super) fn boot() -> &'static str {
     static BOOT: OnceLock<String> = OnceLock::new();
-    BOOT.get_or_init(sateen_machine::memory::identity).trim()
+    BOOT.get_or_init(sateen_machine::memory::boot_id).trim()
 }
 
 /// The processes in the group of `first`, and those that have inherited `mark`.

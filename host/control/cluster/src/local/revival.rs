@@ -17,11 +17,11 @@ const STEADY: Duration = Duration::from_secs(60);
 const MAX_FAILURES: u32 = 12;
 
 #[derive(Default)]
-pub(super) struct Revival {
+pub(super) struct RestartPolicy {
     failures: u32,
 }
 
-impl Revival {
+impl RestartPolicy {
     /// The pause before the next start, or `None` if the master is not to be restarted.
     pub(super) fn after(&mut self, exit: &Exit, life: Duration) -> Option<Duration> {
         if life >= STEADY {
@@ -48,7 +48,7 @@ mod tests {
     #[test]
     fn only_its_own_failures_in_a_row_end_a_master() {
         let (mut revival, status) =
-            (Revival::default(), |code| Exit::Status { code, last_words: None });
+            (RestartPolicy::default(), |code| Exit::Status { code, last_words: None });
         for exit in [Exit::Signal(9), status(GIVES_WAY)].iter().cycle().take(100) {
             assert_eq!(revival.after(exit, Duration::from_secs(1)), Some(Duration::ZERO));
         }

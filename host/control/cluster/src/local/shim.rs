@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::files::{Files, State};
 use super::logs::{Recorder, Stream};
 use super::process::{Process, boot, children};
-use super::revival::Revival;
+use super::revival::RestartPolicy;
 use crate::stage::copy_afresh;
 use crate::{Exit, Launch, Signal};
 
@@ -127,7 +127,7 @@ impl<'a> Shim<'a> {
         if let Some((staged, own)) = &self.launch.files {
             copy_afresh(staged, own)?;
         }
-        let mut revival = Revival::default();
+        let mut revival = RestartPolicy::default();
         loop {
             let began = Instant::now();
             let exit = match self.run_once(state, lock).await {

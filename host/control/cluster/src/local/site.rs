@@ -17,7 +17,7 @@ use sateen_wire::{CallError, MasterStub};
 use tokio::time::{sleep, timeout};
 
 use crate::site::Result;
-use crate::{Cluster, Launcher, Local, MasterSlot, NewRun, Site, ToMaster, absence};
+use crate::{Cluster, Launcher, Local, MasterSlot, NewRun, Site, ToMaster, no_master_message};
 
 /// The time limit for a master to listen. That takes milliseconds, unless the machine is starved.
 const LISTEN_LIMIT: Duration = Duration::from_secs(60);
@@ -69,7 +69,7 @@ impl Site for LocalSite {
 
     async fn ended(&self) -> Result {
         while self.local.has_master() {
-            join_all(self.masters().iter().map(|id| self.local.outlive(id))).await;
+            join_all(self.masters().iter().map(|id| self.local.wait_until_dead(id))).await;
         }
         Ok(())
     }
@@ -210,7 +210,7 @@ impl LocalSite {
         let lives = |&pid: &u32| self.masters().iter().any(|id| self.local.pid(id) == Some(pid));
         let pid = status.master.pid.filter(lives);
         if supervised {
-            let (absence, name) = (absence(&self.dir), self.dir.name());
+            let (absence, name) = (no_master_message(&self.dir), self.dir.name());
             let reason = format!(
                 "the master does not answer, and {absence} yet; see `sateen logs {name} master`"
             );

@@ -56,10 +56,13 @@ impl Disk {
             }
             for row in tables.open_table(ENTRIES)?.iter()? {
                 let (path, row) = row?;
-                let (created, modified, children_changed, version, session, births, data) =
+                let (created, modified, children_changed, version, session, next_sequence, data) =
                     row.value();
                 let stat = Stat { created, modified, children_changed, version, session };
-                entries.push((path.value().to_owned(), Entry { stat, births, data: data.into() }));
+                entries.push((
+                    path.value().to_owned(),
+                    Entry { stat, next_sequence, data: data.into() },
+                ));
             }
             let sessions = tables.open_table(SESSIONS)?;
             let sessions = sessions.iter()?.map(|row| row.map(|(id, _)| id.value()));
@@ -85,7 +88,7 @@ impl Disk {
                 let mut entries = tables.open_table(ENTRIES)?;
                 for (path, entry) in &changes.entries {
                     drop(match entry {
-                        Some(Entry { stat, births, data }) => {
+                        Some(Entry { stat, next_sequence, data }) => {
                             let Stat { created, modified, children_changed, version, session } =
                                 *stat;
                             let row = (
@@ -94,7 +97,7 @@ impl Disk {
                                 children_changed,
                                 version,
                                 session,
-                                *births,
+                                *next_sequence,
                                 &data[..],
                             );
                             entries.insert(path.as_str(), row)?

@@ -29,7 +29,7 @@ pub struct Host {
     pub(super) timeout: Duration,
     disk: Arc<Disk>,
     tree: RefCell<Tree>,
-    sessions: RefCell<BTreeMap<u64, Life>>,
+    sessions: RefCell<BTreeMap<u64, SessionState>>,
     attachments: Cell<u64>,
     /// The watches that waiting reads subscribe to, by path.
     watches: RefCell<HashMap<String, watch::Sender<()>>>,
@@ -40,7 +40,7 @@ pub struct Host {
 }
 
 #[derive(Default)]
-struct Life {
+struct SessionState {
     silent_ticks: u32,
     /// The newest connection to use the session. The client has given up older ones' calls as lost.
     attachment: u64,
@@ -60,7 +60,9 @@ impl Host {
             disk: Arc::new(disk),
             written: watch::Sender::new(tree.revision),
             tree: RefCell::new(tree),
-            sessions: RefCell::new(sessions.into_iter().map(|id| (id, Life::default())).collect()),
+            sessions: RefCell::new(
+                sessions.into_iter().map(|id| (id, SessionState::default())).collect(),
+            ),
             attachments: Cell::new(0),
             watches: RefCell::default(),
             unwritten: RefCell::default(),
@@ -102,7 +104,8 @@ impl Host {
         loop {
             sleep(self.timeout / TICKS).await;
             self.sessions.borrow_mut().values_mut().for_each(|life| life.silent_ticks += 1);
-            let is_over = |(&id, life): (&u64, &Life)| (life.silent_ticks > TICKS).then_some(id);
+            let is_over =
+                |(&id, life): (&u64, &SessionState)| (life.silent_ticks > TICKS).then_some(id);
             let expired = Vec::from_iter(self.sessions.borrow().iter().filter_map(is_over));
             expired.into_iter().for_each(|session| self.end_session(session));
             self.watches.borrow_mut().retain(|_, watch| !watch.is_closed());
@@ -149,7 +152,7 @@ impl Attachment {
         if life.attachment > self.number {
             return Err(StoreError::Lost("the session has moved to a later connection".into()));
         }
-        *life = Life { silent_ticks: 0, attachment: self.number };
+        *life = SessionState { silent_ticks: 0, attachment: self.number };
         Ok(())
     }
 }
@@ -164,7 +167,7 @@ impl StoreService for Attachment {
         }
         host.tree.borrow_mut().revision += 1;
         let session = host.tree.borrow().revision;
-        host.sessions.borrow_mut().insert(session, Life::default());
+        host.sessions.borrow_mut().insert(session, SessionState::default());
         host.unwritten.borrow_mut().sessions.insert(session, true);
         host.publish(Touched::new());
         host.once_written(Ok(session)).await

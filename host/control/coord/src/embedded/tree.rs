@@ -18,7 +18,7 @@ const MAX_CHILDREN: usize = 16_384;
 pub(super) struct Entry {
     pub(super) stat: Stat,
     /// How many children the entry has ever had. This numbers its sequential children.
-    pub(super) births: u64,
+    pub(super) next_sequence: u64,
     pub(super) data: Arc<[u8]>,
 }
 
@@ -137,7 +137,7 @@ impl Tree {
             }
             Op::Create { path, data, how } => {
                 let (folder, mut parent) = parent()?;
-                let number = how.is_sequential().then(|| format!("{:010}", parent.births));
+                let number = how.is_sequential().then(|| format!("{:010}", parent.next_sequence));
                 let path = format!("{path}{}", number.unwrap_or_default());
                 if self.entries.contains_key(&path) {
                     return Err(Conflict::Exists);
@@ -145,7 +145,7 @@ impl Tree {
                 if parent.stat.session.is_some() {
                     return Err(Conflict::EphemeralParent);
                 }
-                parent.births += 1;
+                parent.next_sequence += 1;
                 let session = how.is_ephemeral().then_some(session);
                 let stat = Stat {
                     created: now,
@@ -156,7 +156,7 @@ impl Tree {
                 };
                 (
                     path,
-                    Some(Entry { stat, births: 0, data: data[..].into() }),
+                    Some(Entry { stat, next_sequence: 0, data: data[..].into() }),
                     Some((folder, parent)),
                 )
             }

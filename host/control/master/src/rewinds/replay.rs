@@ -5,7 +5,7 @@
 
 use sateen_model::{Failure, Mode, Refusal};
 use sateen_planner::saves::Occasion;
-use sateen_planner::{Input, Setback};
+use sateen_planner::{Input, ShardLoss};
 use sateen_status::Event;
 use sateen_wire::{CallError, ServerStub};
 use tokio::time::sleep;
@@ -21,7 +21,7 @@ impl Rewinds {
             self.core.observe(Input::Fail(reason.clone()));
         } else if self.core.planner.borrow().is_serving() {
             self.core.state.borrow_mut().fleet.abandon();
-            self.go_back(Setback { reason: reason.clone(), fault: Some(*step) });
+            self.go_back(ShardLoss { reason: reason.clone(), fault: Some(*step) });
         }
     }
 
@@ -50,19 +50,19 @@ impl Rewinds {
     /// Holds the job at each of `steps` and saves. Fails if the roster moves or on another rewind.
     async fn save_at(&self, steps: &[u64]) -> Result<(), CallError> {
         let setbacks = || self.core.state.borrow().run.rewinds.setbacks;
-        let (before, mut appointments) = (setbacks(), Vec::new());
+        let (before, mut holds) = (setbacks(), Vec::new());
         for &step in steps {
             let hold = async |server: &ServerStub| server.hold(self.core.tenure.epoch, step).await;
             // The lease is two time-outs: one to wait for disk space, and one for the save itself.
-            appointments.push(
-                self.core.appoint(hold, self.core.stored.job.timeout.saturating_mul(2)).await?,
+            holds.push(
+                self.core.place_hold(hold, self.core.stored.job.timeout.saturating_mul(2)).await?,
             );
         }
         self.held_after.set(Some(before));
         self.core.touch();
-        for (appointment, &step) in appointments.into_iter().zip(steps) {
+        for (hold, &step) in holds.into_iter().zip(steps) {
             // The hold lasts until the checkpoint is committed, or the fault would end the save.
-            let _held = appointment.reached().await?;
+            let _held = hold.reached().await?;
             let has_gone_back = self.core.until(|_| Ok((setbacks() != before).then_some(())));
             let saved = tokio::select! {
                 biased;

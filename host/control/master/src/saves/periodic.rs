@@ -10,7 +10,7 @@ use sateen_wire::{CallError, HoldStub, ServerStub};
 use tokio::time::{sleep, timeout};
 
 use super::Saves;
-use crate::holds::{Appointment, RETRY};
+use crate::holds::{PendingHold, RETRY};
 
 /// The longest that training waits at a step whose save is due. Then that checkpoint is skipped.
 const LEASE: Duration = Duration::from_secs(1);
@@ -33,11 +33,11 @@ impl Saves {
                 let pause = match (period, next.take()) {
                     (Period::Automatic, _) => Period::automatic_pause(took),
                     (Period::Time(every), _) => every,
-                    (Period::Steps(_), Some(appointment)) => {
-                        return Appointment::reached(appointment).await.map(Some);
+                    (Period::Steps(_), Some(hold)) => {
+                        return PendingHold::reached(hold).await.map(Some);
                     }
                     (Period::Steps(every), None) => {
-                        return self.appoint_multiple(every, last).await?.reached().await.map(Some);
+                        return self.hold_at_multiple(every, last).await?.reached().await.map(Some);
                     }
                 };
                 sleep(pause).await;
@@ -55,7 +55,7 @@ impl Saves {
             let _before_last = self.periodic.lock().await;
             // While saves are quick, hold the next step ahead, so that fast steps skip no save.
             if let (Period::Steps(every), true) = (period, took < LEASE) {
-                next = self.appoint_multiple(every, last).await.ok();
+                next = self.hold_at_multiple(every, last).await.ok();
             }
             match self.save(&self.core.own_checkpoints(), Occasion::Period, held).await {
                 // Time only the save's own work, or a recovery could put the next off for hours.
@@ -67,7 +67,7 @@ impl Saves {
     }
 
     /// Holds the job at the first multiple of `every` that it has not passed, other than `last`.
-    async fn appoint_multiple(&self, every: u64, last: u64) -> Result<Appointment, CallError> {
+    async fn hold_at_multiple(&self, every: u64, last: u64) -> Result<PendingHold, CallError> {
         let place = async |server: &ServerStub| {
             let mut now = self.core.step.get();
             loop {
@@ -79,6 +79,6 @@ impl Saves {
                 now = hold.step();
             }
         };
-        self.core.appoint(place, LEASE).await
+        self.core.place_hold(place, LEASE).await
     }
 }

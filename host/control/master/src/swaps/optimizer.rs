@@ -1,13 +1,11 @@
 //! The master's part in taking the servers from one version of an optimizer to another.
 
-use sateen_model::{ActivePlugin, Refusal, Request, Role, Slot};
+use sateen_model::{ActivePlugin, Request, Role, Slot};
 use sateen_planner::swaps::describe_slots;
 use sateen_planner::{Input, Ticket};
 use sateen_status::Event;
 
-use super::Swaps;
-
-type Result<T = ()> = std::result::Result<T, Refusal>;
+use super::{Result, Swaps};
 
 impl Swaps {
     pub(crate) fn running(&self, optimizer: &str) -> ActivePlugin {

@@ -31,7 +31,7 @@ impl Swaps {
                 })
                 .await
         };
-        let compared = self.core.persist(limit + self.core.stored.job.timeout, compare).await?;
+        let compared = self.core.retry(limit + self.core.stored.job.timeout, compare).await?;
         let all = merge(compared.into_iter().map(|(_, comparison)| comparison));
         match &all.fault {
             Some(fault) => Err(Refusal::Failed(format!(

@@ -80,7 +80,7 @@ impl Changes {
     }
 
     /// A server has died, which rolls back any change of the servers.
-    pub(super) fn upset(&mut self, why: String) {
+    pub(super) fn abort_change(&mut self, why: String) {
         if let Some((.., Stage::Shifting(shift) | Stage::Restarting { shift: Some(shift), .. })) =
             &mut self.active
         {
@@ -139,7 +139,7 @@ impl Planner {
     fn is_due(&self, change: &Change) -> bool {
         let mut groups = change.groups().into_iter().filter_map(|name| self.group(name));
         groups.all(|group| match group.is_servers() {
-            true => self.may_shift(),
+            true => self.may_change_servers(),
             false => self.is_ready() || !group.spec.trainer,
         })
     }
@@ -219,7 +219,9 @@ impl Planner {
                 }
                 if self.groups[group].is_servers() {
                     self.check_servers(instances)?;
-                    return Ok(Stage::Shifting(self.begin_shift(instances, VecDeque::new())));
+                    return Ok(Stage::Shifting(
+                        self.begin_server_change(instances, VecDeque::new()),
+                    ));
                 }
                 if let Some((least, why)) =
                     self.groups[group].least_size.as_ref().filter(|it| instances < it.0)
@@ -290,13 +292,13 @@ impl Planner {
             }
         }
         let shift = (!servers.is_empty())
-            .then(|| self.begin_shift(self.groups[Self::SERVERS].size, servers));
+            .then(|| self.begin_server_change(self.groups[Self::SERVERS].size, servers));
         Ok(Stage::Restarting { awaited, skipped, shift })
     }
 
     /// Asks the trainers that are scaled away to leave, and tells the roster when each has ended.
     /// Returns whether the roster has been told of them all.
-    fn see_off(&mut self, group: usize) -> bool {
+    fn dismiss_trainers(&mut self, group: usize) -> bool {
         let (is_ready, group) = (self.is_ready(), &mut self.groups[group]);
         for place in group.size as usize..group.instances.len() {
             let (trainer, instance) = (group.id(place), &mut group.instances[place]);
@@ -311,7 +313,7 @@ impl Planner {
                 && is_ready
             {
                 instance.settling = Some(true);
-                self.actions.push(Action::Settle { trainer, leaves: true });
+                self.actions.push(Action::ReportExit { trainer, leaves: true });
             }
         }
         group.instances[group.size as usize..].iter().all(|it| it.has_left && it.settling.is_none())
@@ -322,10 +324,12 @@ impl Planner {
         // Stop waiting for other groups while an eviction threatens the only copy of a shard.
         let late = self.now >= deadline || (self.replicas == 1 && self.evicted().is_some());
         match *stage {
-            Stage::Shifting(ref mut shift) => Some(match self.advance_shift(shift, deadline)? {
-                Ok(()) => Ok(self.scaled(Self::SERVERS, shift.from)),
-                Err(why) => Err(self.rolled_back(Self::SERVERS, shift.to, why)),
-            }),
+            Stage::Shifting(ref mut shift) => {
+                Some(match self.advance_server_change(shift, deadline)? {
+                    Ok(()) => Ok(self.scaled(Self::SERVERS, shift.from)),
+                    Err(why) => Err(self.rolled_back(Self::SERVERS, shift.to, why)),
+                })
+            }
             Stage::Growing { group, from } => {
                 let (size, held_back) =
                     (self.groups[group].size, self.is_held_back(&self.groups[group]));
@@ -340,7 +344,7 @@ impl Planner {
                 self.advance(stage, deadline)
             }
             Stage::Shrinking { group, from, ref mut rolled_back } => {
-                (!self.groups[group].spec.trainer || self.see_off(group)).then_some(())?;
+                (!self.groups[group].spec.trainer || self.dismiss_trainers(group)).then_some(())?;
                 let Group { size, instances, .. } = &mut self.groups[group];
                 instances[*size as usize..].iter().all(Instance::is_done).then_some(())?;
                 instances.truncate(*size as usize);
@@ -351,7 +355,7 @@ impl Planner {
             }
             Stage::Restarting { ref awaited, skipped, ref mut shift } => {
                 if let Some(servers) = shift
-                    && let Err(why) = self.advance_shift(servers, deadline)?
+                    && let Err(why) = self.advance_server_change(servers, deadline)?
                 {
                     return Some(Err(format!("the restart did not finish: {why}")));
                 }

@@ -70,10 +70,10 @@ impl Planner {
 
     /// Completes the job once the handlers catch up. The last exit may make one abort or extend it.
     fn complete(&mut self) {
-        match &mut self.conference {
+        match &mut self.handler_progress {
             Some((asked, seen)) if *seen < self.events => {
                 if std::mem::replace(asked, self.events) < self.events {
-                    self.actions.push(Action::Confer(self.events));
+                    self.actions.push(Action::AwaitHandlers(self.events));
                 }
             }
             _ => self.end(Ending::Completed, None),

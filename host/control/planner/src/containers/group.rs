@@ -234,7 +234,8 @@ impl Planner {
         };
         let leaves = instance.is_done() && !told && !fatal && !ending;
         instance.settling = (spec.trainer && is_ready).then_some(leaves);
-        let settle = instance.settling.map(|leaves| Action::Settle { trainer: id.clone(), leaves });
+        let settle =
+            instance.settling.map(|leaves| Action::ReportExit { trainer: id.clone(), leaves });
         let fate = format!("{id} {how}");
 
         self.release(place, id, life.node);
@@ -242,7 +243,7 @@ impl Planner {
         self.record(Event::ContainerStopped { container: id.clone(), node, failed, reason: how });
         self.actions.extend(settle);
         if is_server && failed && is_ready {
-            self.changes.upset(fate);
+            self.changes.abort_change(fate);
         } else if is_server && failed {
             self.end(Ending::Broken, Some(format!("the parameter server {fate}")));
         } else if fatal {

@@ -75,7 +75,7 @@ impl Planner {
             }
         }
         // The only node of a local job has all its containers, sooner or later.
-        if !self.are_nodes_fluid && self.nodes.places().nth(1).is_none() {
+        if !self.nodes_can_change && self.nodes.places().nth(1).is_none() {
             by_node.insert(0, all.clone());
         }
         (all, by_node)

@@ -16,7 +16,7 @@ pub(super) struct Nodes {
     pub(super) releases: u64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct BookedNode {
     node: Arc<Node>,
     /// The node's rack, as the index of the first node in that rack.
@@ -31,14 +31,7 @@ struct BookedNode {
 
 impl BookedNode {
     fn new(node: Node) -> Self {
-        Self {
-            node: Arc::new(node),
-            rack: Default::default(),
-            used: Default::default(),
-            occupants: Default::default(),
-            bars: Default::default(),
-            is_gone: Default::default(),
-        }
+        Self { node: Arc::new(node), ..Self::default() }
     }
 
     /// The free millicpus and the free memory, each only if it is less than `asks`.

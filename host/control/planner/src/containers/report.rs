@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use sateen_model::{ContainerId, GroupView, LaunchId, Refusal, unknown_instance};
 use sateen_spec::{Condition, StoredJob};
-use sateen_status::{Activity, GroupStatus, InstanceStatus, JobState, PendingStatus, Status};
+use sateen_status::{
+    Activity, GroupStatus, InstanceStatus, JobState, MasterStatus, PendingStatus, Status,
+};
 
 use super::group::Group;
 use super::instance::{Instance, Phase};
@@ -40,6 +42,7 @@ impl Planner {
             reason: self.reason().map(str::to_owned),
             step: run.start.step,
             supervised: true,
+            master: MasterStatus::local(0),
             groups: self.groups(),
             nodes: self.nodes.status(),
             plugins: run.plugins.clone(),

@@ -42,11 +42,11 @@ impl Planner {
     }
 
     /// Whether a change may begin. It waits for a recovery, but not a stuck one, which it may cure.
-    pub(super) fn may_shift(&self) -> bool {
+    pub(super) fn may_change_servers(&self) -> bool {
         self.are_servers_settled() || (self.is_ready() && self.obstacle().is_some())
     }
 
-    pub(super) fn begin_shift(
+    pub(super) fn begin_server_change(
         &mut self,
         to: u32,
         restarts: VecDeque<(usize, u64)>,
@@ -90,7 +90,7 @@ impl Planner {
     }
 
     /// Advances a server change, and returns its outcome once over. On error, it was rolled back.
-    pub(super) fn advance_shift(
+    pub(super) fn advance_server_change(
         &mut self,
         shift: &mut ServerChange,
         deadline: Time,

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use sateen_fleet::{Census, Server, View};
+use sateen_fleet::{Server, ShardProgress, View};
 use sateen_model::{ContainerId, ServerId, TrainerId};
 use sateen_spec::{Condition, Job, Readiness, SERVERS};
 use sateen_status::InstanceState;
@@ -16,7 +16,7 @@ use super::{Action, Ending, Planner, Task};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shards {
     pub view: View,
-    pub census: Census,
+    pub census: ShardProgress,
     pub holders: BTreeSet<ServerId>,
 }
 
@@ -117,7 +117,7 @@ impl Planner {
             return self.end(Ending::Broken, Some(reason));
         }
         (self.assign, self.start_limit) = (Task::Due, Some(self.now + self.timeout));
-        self.changes.upset(reason);
+        self.changes.abort_change(reason);
         let was_ending = self.ending.take().is_some();
         self.save = Task::Due;
         let has_completed = |it: &Instance| it.state() == InstanceState::Completed;

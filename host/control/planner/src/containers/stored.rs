@@ -55,7 +55,7 @@ impl Planner {
         };
         records.put("progress", &progress)?;
         records.put("changes", &self.changes)?;
-        if self.are_nodes_fluid {
+        if self.nodes_can_change {
             records.put("nodes", &self.nodes.names())?;
         }
         for group in &self.groups {
@@ -111,7 +111,8 @@ impl Planner {
             let group = &mut self.groups[place];
             let trainer = group.id(id);
             let instance = &mut group.instances[id];
-            self.actions.extend(instance.settling.map(|leaves| Action::Settle { trainer, leaves }));
+            self.actions
+                .extend(instance.settling.map(|leaves| Action::ReportExit { trainer, leaves }));
             match &mut instance.phase {
                 Phase::Unplaced(search) => search.retry = Some(Time::ZERO),
                 Phase::Alive(life) => {

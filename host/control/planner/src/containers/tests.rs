@@ -74,9 +74,9 @@ impl Story {
 #[test]
 fn servers_stop_only_after_the_last_checkpoint() {
     let (mut story, server, trainer) = Story::training();
-    let settle = Action::Settle { trainer: trainer.clone(), leaves: true };
+    let settle = Action::ReportExit { trainer: trainer.clone(), leaves: true };
     assert_eq!(story.after(Input::Exited(trainer.clone(), status(0))), [settle]);
-    assert_eq!(story.after(Input::Settled(trainer)), [Action::Save { completed: true }]);
+    assert_eq!(story.after(Input::ExitReported(trainer)), [Action::Save { completed: true }]);
     assert_eq!(story.after(Input::Saved(Ok(()))), [signal(&server, Signal::Terminate)]);
     assert_eq!(story.after(Input::Exited(server, status(0))), []);
     assert_eq!(story.0.outcome(), Some(JobState::Completed));
@@ -138,7 +138,7 @@ fn the_pause_before_a_restart_doubles_and_a_steady_run_resets_it() {
 fn announce(story: &mut Story, id: u32) -> Vec<Action> {
     story.after(Input::Announced(ContainerId::new(SERVERS, id), String::new()));
     let (view, holders) = (story.0.view(), [sateen_model::ServerId(1)].into());
-    let census = sateen_fleet::Census { is_settled: id == 0, ..Default::default() };
+    let census = sateen_fleet::ShardProgress { is_settled: id == 0, ..Default::default() };
     story.after(Input::Shards(Shards { view, census, holders }))
 }
 

@@ -23,7 +23,7 @@ const SLOT_BYTES: usize = size_of::<Slot>() + size_of::<SlotId>() + 2 * ALLOCATI
 impl Block {
     /// The bytes that a new block of `schema` takes.
     pub(crate) fn bytes_when_empty(schema: &Schema) -> u64 {
-        let slots = schema.lineup.top().slots.len();
+        let slots = schema.versions_of.top().slots.len();
         let table = if schema.parameter.is_table() { Table::bookkeeping(1 + slots) } else { 0 };
         (BLOCK_BYTES + slots * SLOT_BYTES + table) as u64
     }
@@ -31,7 +31,7 @@ impl Block {
     /// Drops the block, and returns all its bytes to `memory`.
     pub(crate) fn discard(self, memory: &mut Reservation) {
         memory.resize(self.bytes, 0);
-        memory.resize_leap(self.leap, 0);
+        memory.resize_leap(self.next_growth, 0);
     }
 
     /// Tells `memory` what this block has gained or lost.
@@ -43,9 +43,9 @@ impl Block {
         let increment = self.increment.as_deref().map_or(0, Increment::bytes);
         let bytes = (BLOCK_BYTES + self.slots.len() * SLOT_BYTES + values + increment) as u64;
         if bytes != self.bytes {
-            let leap = self.table().map_or(0, Table::leap) as u64;
+            let next_growth = self.table().map_or(0, Table::next_growth) as u64;
             memory.resize(std::mem::replace(&mut self.bytes, bytes), bytes);
-            memory.resize_leap(std::mem::replace(&mut self.leap, leap), leap);
+            memory.resize_leap(std::mem::replace(&mut self.next_growth, next_growth), next_growth);
         }
     }
 }

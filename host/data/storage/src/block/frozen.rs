@@ -52,7 +52,7 @@ impl Block {
     /// Takes a snapshot for a save. With `is_tracked`, the next save can be an increment to this
     /// one, and this one holds only the changed keys unless `is_whole` is set.
     pub(crate) fn freeze(&mut self, is_tracked: bool, is_whole: bool, memory: &mut Reservation) {
-        let layout = self.schema.lineup.top();
+        let layout = self.schema.versions_of.top();
         self.arrange(&layout.ids, &layout.slots);
         let increment = is_tracked.then(|| self.next_increment()).flatten().filter(|_| !is_whole);
         let (unread, removed) =

@@ -30,7 +30,7 @@ impl Increment {
 impl Block {
     /// Begins a new increment, and returns the previous one.
     pub(super) fn next_increment(&mut self) -> Option<Box<Increment>> {
-        let (slots, updates) = (self.schema.lineup.top().ids.clone(), self.counts.updates);
+        let (slots, updates) = (self.schema.versions_of.top().ids.clone(), self.counts.updates);
         let (changed, removed) = Default::default();
         self.increment.replace(Increment { changed, removed, slots, updates }.into())
     }
@@ -39,7 +39,7 @@ impl Block {
     pub(crate) fn has_changed(&self) -> Option<bool> {
         let Increment { changed, removed, slots, updates } = self.increment.as_deref()?;
         let is_same = changed.is_clear() && removed.is_empty() && *updates == self.counts.updates;
-        (*slots == self.schema.lineup.top().ids).then_some(!is_same)
+        (*slots == self.schema.versions_of.top().ids).then_some(!is_same)
     }
 
     /// Call it after `keys` have changed.

@@ -12,7 +12,7 @@ const VALUES_AN_ID: usize = size_of::<u64>() / size_of::<f32>();
 
 impl Block {
     pub(crate) fn page(&mut self, from: u64, wanted: Columns) -> Page {
-        let layout = self.schema.lineup.top();
+        let layout = self.schema.versions_of.top();
         let (slots, columns) = match wanted {
             Columns::None => (Vec::new(), 0..0),
             Columns::Weights => (Vec::new(), 0..1),

@@ -19,31 +19,32 @@ impl Log {
     /// Whether a learner is ready for more of the shard.
     pub(crate) fn is_lesson_due(&self) -> bool {
         self.awaited.is_empty()
-            && self.lesson.as_ref().is_some_and(|LearnerCopy { learner, end, .. }| {
+            && self.learner_copy.as_ref().is_some_and(|LearnerCopy { learner, end, .. }| {
                 let has = self.peers.get(learner).copied().flatten();
                 end.is_none() && has.is_none_or(|has| has.received + LEARNER_APPETITE > self.end)
             })
     }
 
     /// Adds the learner to the log's peers. Returns false if it has joined already.
-    pub(crate) fn begin_lesson(&mut self) -> bool {
-        let Some(lesson) = self.lesson.as_mut().filter(|it| it.start.is_none()) else {
+    pub(crate) fn begin_learner_copy(&mut self) -> bool {
+        let Some(learner_copy) = self.learner_copy.as_mut().filter(|it| it.start.is_none()) else {
             return false;
         };
-        lesson.start = Some(self.end);
-        self.peers.insert(lesson.learner, Some(Extent { whole: self.end, received: self.end }));
+        learner_copy.start = Some(self.end);
+        self.peers
+            .insert(learner_copy.learner, Some(Extent { whole: self.end, received: self.end }));
         true
     }
 
     /// Records that the whole shard is in the log. From then on, updates wait for the learner.
     pub(crate) fn end_lesson(&mut self) {
-        self.lesson.iter_mut().for_each(|lesson| lesson.end = Some(self.end));
+        self.learner_copy.iter_mut().for_each(|learner_copy| learner_copy.end = Some(self.end));
     }
 
     /// The epoch of the learner's attempt, once the learner could take over. All backups must have
     /// come as far, since the learner could not give them the log before its own start.
-    pub(crate) fn taught(&self) -> Option<Epoch> {
-        let lesson = self.lesson.as_ref()?;
-        (self.shared(None) >= lesson.end?).then_some(lesson.since)
+    pub(crate) fn caught_up(&self) -> Option<Epoch> {
+        let learner_copy = self.learner_copy.as_ref()?;
+        (self.shared(None) >= learner_copy.end?).then_some(learner_copy.since)
     }
 }

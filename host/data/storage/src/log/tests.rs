@@ -45,8 +45,8 @@ impl Servers {
     }
 
     /// The whole shard, as one entry.
-    fn teach(&mut self, owner: usize, entry: u8) {
-        assert!(self.logs[owner].is_lesson_due() && self.logs[owner].begin_lesson());
+    fn copy_to_learner(&mut self, owner: usize, entry: u8) {
+        assert!(self.logs[owner].is_lesson_due() && self.logs[owner].begin_learner_copy());
         self.logs[owner].append(&[entry], true);
         self.logs[owner].end_lesson();
     }
@@ -134,12 +134,12 @@ fn half_an_entry_of_a_dead_owner_gives_way_to_the_next_one() {
 fn a_learner_is_taught_once_all_have_its_lesson_and_then_holds_up_writes() {
     let mut it = Servers::new(&[0, 1]);
     it.show(&[0, 1, 2], &teaching(&[0, 1], 2, 2));
-    it.teach(0, 9);
+    it.copy_to_learner(0, 9);
     it.send(0, 2).unwrap();
-    assert_eq!(it.logs[0].taught(), None);
+    assert_eq!(it.logs[0].caught_up(), None);
     let receipt = it.write(0, 1);
     it.send(0, 1).unwrap();
-    assert_eq!((it.logs[0].taught(), it.logs[0].is_safe(&receipt)), (Some(Epoch(2)), Ok(false)));
+    assert_eq!((it.logs[0].caught_up(), it.logs[0].is_safe(&receipt)), (Some(Epoch(2)), Ok(false)));
     // It may hear that it is a backup before its owner does.
     it.show(&[2], &holders(&[0, 1, 2], 1));
     it.send(0, 2).unwrap();
@@ -151,9 +151,9 @@ fn a_backup_that_has_not_heard_that_it_was_dropped_takes_no_lesson() {
     let mut it = Servers::new(&[0, 1]);
     it.show(&[0], &holders(&[0], 1));
     it.show(&[0], &teaching(&[0], 1, 3));
-    it.teach(0, 9);
-    assert_eq!((it.send(0, 1), it.logs[0].taught()), (Err(Refusal::StaleMap), None));
+    it.copy_to_learner(0, 9);
+    assert_eq!((it.send(0, 1), it.logs[0].caught_up()), (Err(Refusal::StaleMap), None));
     it.show(&[1], &teaching(&[0], 1, 3));
     it.send(0, 1).unwrap();
-    assert_eq!((it.logs[0].taught(), &it.read[1][..]), (Some(Epoch(3)), &[9][..]));
+    assert_eq!((it.logs[0].caught_up(), &it.read[1][..]), (Some(Epoch(3)), &[9][..]));
 }

@@ -115,7 +115,8 @@ impl Shard {
                 }
                 // The owner may still have a version that is gone here, or a candidate that is not
                 // loaded yet. Their slots would never be read or dropped, so leave them out.
-                while let Some(place) = ids.iter().position(|id| !block.schema.lineup.has_slot(id))
+                while let Some(place) =
+                    ids.iter().position(|id| !block.schema.versions_of.has_slot(id))
                 {
                     ids.to_mut().remove(place);
                     slots.to_mut().remove(place);
@@ -143,12 +144,14 @@ impl Shard {
             }
             Change::Recorded { stamp, part, updates } => {
                 // While it was owner, this replica may have refused a later incarnation's push.
-                if let Ok(Some(entry)) = self.ledger.open(stamp.id, stamp.settled, part) {
+                if let Ok(Some(entry)) = self.applied_pushes.open(stamp.id, stamp.settled, part) {
                     entry.updates = Some(updates);
                     entry.parts.push(part);
                 }
             }
-            Change::AppliedPushes(ledger) => self.ledger = ledger.into_owned(),
+            Change::AppliedPushes(applied_pushes) => {
+                self.applied_pushes = applied_pushes.into_owned()
+            }
             Change::Staged { key, edit, keys, values } => {
                 let part = Part {
                     shard: self.id,
@@ -196,7 +199,7 @@ impl State for Shard {
         self.changes_out.add(|| Change::Told(self.latest));
         let (number, shares) = (self.amendments, Vec::new());
         self.changes_out.add(|| Change::Amended(Cow::Owned(Amendment { number, shares })));
-        self.changes_out.add(|| Change::AppliedPushes(Cow::Borrowed(&self.ledger)));
+        self.changes_out.add(|| Change::AppliedPushes(Cow::Borrowed(&self.applied_pushes)));
         let parameters = || self.blocks.values().map(|block| &block.schema.parameter);
         let hidden = BTreeSet::from_iter(parameters().filter_map(Parameter::candidates_id));
         for parameter in parameters().filter(|it| !hidden.contains(&it.id())) {

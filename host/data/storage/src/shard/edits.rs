@@ -21,7 +21,7 @@ impl Shard {
         action: &Action,
         part: &Part,
     ) -> Result<(), Refusal> {
-        let Some(entry) = self.ledger.open(stamp.id, stamp.settled, part.index)? else {
+        let Some(entry) = self.applied_pushes.open(stamp.id, stamp.settled, part.index)? else {
             return Ok(());
         };
         let block = block(&mut self.blocks, schema)?;
@@ -91,7 +91,7 @@ impl Shard {
     fn edit(&mut self, id: ParameterId, action: &Action, part: &Part, step: u64) {
         let Self { blocks, memory, changes_out, .. } = self;
         let Some(schema) = blocks.get(&id).map(|block| block.schema.clone()) else { return };
-        let (parameter, layout) = (&schema.parameter, schema.lineup.top());
+        let (parameter, layout) = (&schema.parameter, schema.versions_of.top());
         // An edited id stops being a candidate: it gets a row, or must leave no trace.
         if let Some(candidates) = parameter.candidates_id().and_then(|id| blocks.get_mut(&id)) {
             candidates.remove(&part.keys, memory, changes_out);

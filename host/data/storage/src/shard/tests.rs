@@ -27,10 +27,10 @@ struct Fixture {
 
 fn fixture(memory: u64) -> Fixture {
     let parameter = Parameter::new("t", "o", Kind::Table { dim: 1, init: Init::Zeros }).unwrap();
-    let (lineup, mut worker) =
+    let (versions_of, mut worker) =
         (LoadedVersions::new(Layout::new(VersionId(0), slot("updates"), None)), Worker::default());
     worker.add(VersionId(0), Box::new(Counting(vec![], 13.0)));
-    let schema = Arc::new(Schema { parameter, lineup, seed: 0 });
+    let schema = Arc::new(Schema { parameter, versions_of, seed: 0 });
     let mut shard = Shard::new(ShardId(0), Sharding::new(1).unwrap(), &Budget::new(memory));
     shard.declare(&schema);
     Fixture { shard, schema, worker }
@@ -85,20 +85,23 @@ impl Fixture {
     /// Runs a version that fails on a gradient of 7, with all of `behind` to take over.
     fn swap(&mut self, version: u64, slot_name: &str, behind: &[u64]) -> Result<(), Refusal> {
         let stack = Vec::from_iter(behind.iter().chain([&version]).map(|&it| VersionId(it)));
-        let lineup = &self.schema.lineup;
-        let layout =
-            lineup.add(Layout::new(VersionId(version), slot(slot_name), Some(&lineup.top())));
+        let versions_of = &self.schema.versions_of;
+        let layout = versions_of.add(Layout::new(
+            VersionId(version),
+            slot(slot_name),
+            Some(&versions_of.top()),
+        ));
         self.worker.add(layout.version, Box::new(Counting(vec![], 7.0)));
         let shard = parking_lot::Mutex::new(std::mem::replace(&mut self.shard, fixture(0).shard));
         let added = Shard::add_slots(|| shard.lock(), &self.schema, &layout);
         self.shard = shard.into_inner();
-        added.and_then(|()| lineup.switch(version, &stack))
+        added.and_then(|()| versions_of.switch(version, &stack))
     }
 
     /// Of all rows, for the version that runs.
     fn slots(&mut self) -> Vec<f32> {
         let block = block(&mut self.shard.blocks, &self.schema).unwrap();
-        let (layout, _) = self.schema.lineup.running();
+        let (layout, _) = self.schema.versions_of.running();
         block.arrange(&layout.ids, &layout.slots);
         let mut slots = vec![0.0; block.keys()];
         block.table().unwrap().columns[1]
@@ -180,7 +183,7 @@ fn after_a_fault_the_last_version_applies_exactly_the_rest_with_its_own_slots() 
     let mut rows = Vec::from_iter((0..20_000).map(|id| (id, 1.0)));
     rows[10_000].1 = 7.0;
     it.apply(1, 1, &part(0, &rows)).unwrap();
-    assert!(it.worker.has_fallen_back() && it.schema.lineup.faults().len() == 1);
+    assert!(it.worker.has_fallen_back() && it.schema.versions_of.faults().len() == 1);
 
     rows[0].1 = 2.0;
     let (ids, expected): (Vec<_>, Vec<_>) = rows.iter().map(|&(id, sum)| (id, -sum)).unzip();
@@ -222,7 +225,7 @@ fn slots_must_fit_and_give_their_memory_back() {
     it.apply(0, 0, &part(0, &Vec::from_iter((0..6000).map(|id| (id, 1.0))))).unwrap();
     it.swap(1, "a", &[0]).unwrap();
     assert!(it.swap(2, "b", &[0, 1]).unwrap_err().to_string().contains("does not fit"));
-    it.schema.lineup.pass(VersionId(1));
-    drop(it.shard.retain_slots(&it.schema, &it.schema.lineup.retain(&[])));
+    it.schema.versions_of.pass(VersionId(1));
+    drop(it.shard.retain_slots(&it.schema, &it.schema.versions_of.retain(&[])));
     it.swap(3, "b", &[1]).unwrap();
 }

@@ -18,8 +18,8 @@ pub(super) struct Followed {
 pub type Loaded = (Vec<Slot>, Vec<Box<dyn Optimizer>>);
 
 impl ShardStore {
-    pub fn lineup(&self, optimizer: &str) -> Result<Arc<LoadedVersions>, String> {
-        self.schemas.lineup(optimizer)
+    pub fn versions_of(&self, optimizer: &str) -> Result<Arc<LoadedVersions>, String> {
+        self.schemas.versions_of(optimizer)
     }
 
     /// Loads the versions of `plan` and drops all others, unless the plan is old. A candidate's
@@ -34,8 +34,8 @@ impl ShardStore {
             return Ok(());
         }
         let add = |name: &str, version: &Version, after: Option<VersionId>| {
-            let lineup = self.lineup(name).ok();
-            let known = |id| lineup.as_ref()?.layout(id).ok();
+            let versions_of = self.versions_of(name).ok();
+            let known = |id| versions_of.as_ref()?.layout(id).ok();
             if let Some(layout) = known(version.id) {
                 return Ok(layout);
             }
@@ -53,26 +53,30 @@ impl ShardStore {
                 .iter()
                 .zip(instances)
                 .for_each(|(worker, it)| worker.lock().add(version.id, it));
-            let mut lineups = self.schemas.lineups.write();
-            Ok(lineups
+            let mut loaded_versions = self.schemas.loaded_versions.write();
+            Ok(loaded_versions
                 .entry(name.into())
                 .or_insert_with(|| LoadedVersions::new(layout.clone()))
                 .add(layout))
         };
         for (name, versions) in &plan.by_name {
             versions.stack.iter().try_for_each(|version| add(name, version, None).map(drop))?;
-            let (lineup, stack) =
-                (self.lineup(name)?, Vec::from_iter(versions.stack.iter().map(|it| it.id)));
-            lineup.switch(versions.switch, &stack).map_err(|refusal| refusal.to_string())?;
-            stack.last().filter(|_| versions.passes).into_iter().for_each(|&it| lineup.pass(it));
+            let (versions_of, stack) =
+                (self.versions_of(name)?, Vec::from_iter(versions.stack.iter().map(|it| it.id)));
+            versions_of.switch(versions.switch, &stack).map_err(|refusal| refusal.to_string())?;
+            stack
+                .last()
+                .filter(|_| versions.passes)
+                .into_iter()
+                .for_each(|&it| versions_of.pass(it));
         }
         let candidate = plan.candidate.as_ref().map(|(name, version)| {
-            let lineup = self.lineup(name)?;
+            let versions_of = self.versions_of(name)?;
             let after =
                 plan.by_name.get(name).and_then(|versions| versions.stack.last()).map(|it| it.id);
             let layout = add(name, version, after)?;
-            self.add_slots(&lineup, &layout)
-                .map(|()| (lineup.top().slots.clone(), Layout::clone(&layout)))
+            self.add_slots(&versions_of, &layout)
+                .map(|()| (versions_of.top().slots.clone(), Layout::clone(&layout)))
         });
         self.retain(&Vec::from_iter(plan.versions().map(|version| version.id)), workers);
         *self.followed.lock() = Followed { revision: plan.revision, candidate };
@@ -80,9 +84,10 @@ impl ShardStore {
     }
 
     /// Adds the slots of `layout` everywhere. Later parameters and shards get them at first update.
-    fn add_slots(&self, lineup: &Arc<LoadedVersions>, layout: &Layout) -> Result<(), String> {
+    fn add_slots(&self, versions_of: &Arc<LoadedVersions>, layout: &Layout) -> Result<(), String> {
         let schemas = Vec::from_iter(self.schemas.all.read().values().cloned());
-        for schema in schemas.iter().filter(|schema| Arc::ptr_eq(&schema.lineup, lineup)) {
+        for schema in schemas.iter().filter(|schema| Arc::ptr_eq(&schema.versions_of, versions_of))
+        {
             for shard in &self.shards {
                 Shard::add_slots(|| shard.state.lock(), schema, layout)
                     .map_err(|it| it.to_string())?;
@@ -92,8 +97,10 @@ impl ShardStore {
     }
 
     fn retain(&self, versions: &[VersionId], workers: &[Mutex<Worker>]) {
-        let lineups = self.schemas.lineups.read().clone();
-        let kept = Vec::from_iter(lineups.values().flat_map(|lineup| lineup.retain(versions)));
+        let loaded_versions = self.schemas.loaded_versions.read().clone();
+        let kept = Vec::from_iter(
+            loaded_versions.values().flat_map(|versions_of| versions_of.retain(versions)),
+        );
         let schemas = Vec::from_iter(self.schemas.all.read().values().cloned());
         for shard in &self.shards {
             // Wait for the lock, whose holder may still be running a version that was just dropped.

@@ -16,7 +16,7 @@ const BATCH_BYTES: usize = 2 << 20;
 pub(super) struct Peers {
     /// The installed shard map. The lock is held while a new map is installed.
     map: Mutex<Option<Arc<ShardMap>>>,
-    ties: Mutex<Arc<PeerLinks>>,
+    links: Mutex<Arc<PeerLinks>>,
     /// For each peer, the shard with which its next batch begins, so that none is starved.
     turns: Mutex<BTreeMap<ServerId, ShardId>>,
     /// The bytes by which shards can grow on each peer, as it last said.
@@ -30,7 +30,7 @@ struct PeerLinks {
     /// By peer, the shards that one of the two owns and the other holds.
     shared: BTreeMap<ServerId, Vec<ShardId>>,
     /// This server's own shards that have a learner.
-    taught: Vec<ShardId>,
+    caught_up: Vec<ShardId>,
     /// The peers that have replicas of this server's own shards.
     backups: BTreeSet<ServerId>,
     /// The number of replicas that every shard has. Some have more while they move.
@@ -38,13 +38,13 @@ struct PeerLinks {
 }
 
 impl ShardStore {
-    fn ties(&self) -> Arc<PeerLinks> {
-        self.peers.ties.lock().clone()
+    fn links(&self) -> Arc<PeerLinks> {
+        self.peers.links.lock().clone()
     }
 
     /// The epoch of the installed map; 0 for none.
     pub fn epoch(&self) -> Epoch {
-        self.ties().epoch
+        self.links().epoch
     }
 
     /// Takes the roles that `map` gives and drops all other shards, unless `map` is not newer.
@@ -54,7 +54,7 @@ impl ShardStore {
             return;
         }
         let replicas = map.holders().iter().map(|it| it.copies.len() as u64).min().unwrap_or(1);
-        let mut ties = PeerLinks { epoch: map.epoch(), replicas, ..PeerLinks::default() };
+        let mut links = PeerLinks { epoch: map.epoch(), replicas, ..PeerLinks::default() };
         for (holders, shard) in map.holders().iter().zip((0..).map(ShardId)) {
             if installed.as_ref().is_none_or(|old| old.holders()[shard.0 as usize] != *holders)
                 && let Ok(replica) = self.replica(shard)
@@ -64,17 +64,17 @@ impl ShardStore {
             let (owner, is_own) = (holders.owner(), holders.owner() == self.id);
             let others = holders.all().skip(1).filter(|&other| is_own || other == self.id);
             for peer in others.map(|other| if is_own { other } else { owner }) {
-                ties.shared.entry(peer).or_default().push(shard);
-                ties.backups.extend(is_own.then_some(peer));
+                links.shared.entry(peer).or_default().push(shard);
+                links.backups.extend(is_own.then_some(peer));
             }
-            ties.taught.extend((is_own && holders.learner.is_some()).then_some(shard));
+            links.caught_up.extend((is_own && holders.learner.is_some()).then_some(shard));
         }
-        (*installed, *self.peers.ties.lock()) = (Some(map.clone()), ties.into());
+        (*installed, *self.peers.links.lock()) = (Some(map.clone()), links.into());
         self.mind_rooms(&mut self.peers.rooms.lock());
     }
 
     pub(super) fn replicas(&self) -> u64 {
-        self.ties().replicas.max(1)
+        self.links().replicas.max(1)
     }
 
     /// Records by how many bytes shards can still grow on `peer`. A backup must accept whatever its
@@ -86,36 +86,36 @@ impl ShardStore {
     }
 
     fn mind_rooms(&self, rooms: &mut BTreeMap<ServerId, u64>) {
-        let ties = self.ties();
-        rooms.retain(|peer, _| ties.backups.contains(peer));
+        let links = self.links();
+        rooms.retain(|peer, _| links.backups.contains(peer));
         self.budget.set_backup_room(rooms.values().copied().min().unwrap_or(u64::MAX));
     }
 
     pub fn peers(&self) -> BTreeSet<ServerId> {
-        self.ties().shared.keys().copied().collect()
+        self.links().shared.keys().copied().collect()
     }
 
-    /// The shards whose learner is ready for more. Call [`Self::teach`] for each.
-    pub fn due_lessons(&self) -> Vec<ShardId> {
+    /// The shards whose learner is ready for more. Call [`Self::copy_to_learner`] for each.
+    pub fn due_learner_copies(&self) -> Vec<ShardId> {
         let is_due = |id: &ShardId| self.replica(*id).is_ok_and(|it| it.log.lock().is_lesson_due());
-        self.ties().taught.iter().copied().filter(is_due).collect()
+        self.links().caught_up.iter().copied().filter(is_due).collect()
     }
 
-    pub fn teach(&self, shard: ShardId) {
-        self.replica(shard).into_iter().for_each(|replica| replica.teach());
+    pub fn copy_to_learner(&self, shard: ShardId) {
+        self.replica(shard).into_iter().for_each(|replica| replica.copy_to_learner());
     }
 
     /// The shards whose learner has caught up, each with the epoch of that attempt.
-    pub fn taught(&self) -> Vec<(ShardId, Epoch)> {
-        let taught = |&id: &ShardId| Some((id, self.replica(id).ok()?.log.lock().taught()?));
-        self.ties().taught.iter().filter_map(taught).collect()
+    pub fn caught_up(&self) -> Vec<(ShardId, Epoch)> {
+        let caught_up = |&id: &ShardId| Some((id, self.replica(id).ok()?.log.lock().caught_up()?));
+        self.links().caught_up.iter().filter_map(caught_up).collect()
     }
 
     /// The appends that `peer` lacks. They repeat until [acknowledged](Self::acknowledged).
     pub fn outgoing(&self, peer: ServerId) -> Vec<Append> {
-        let (ties, mut turns) = (self.ties(), self.peers.turns.lock());
-        turns.retain(|peer, _| ties.shared.contains_key(peer));
-        let Some(shards) = ties.shared.get(&peer) else { return Vec::new() };
+        let (links, mut turns) = (self.links(), self.peers.turns.lock());
+        turns.retain(|peer, _| links.shared.contains_key(peer));
+        let Some(shards) = links.shared.get(&peer) else { return Vec::new() };
         let turn = turns.remove(&peer).unwrap_or_default();
         let (later, first) = shards.split_at(shards.partition_point(|&shard| shard < turn));
         let (mut appends, mut room) = (Vec::new(), BATCH_BYTES);

@@ -53,8 +53,8 @@ impl ShardStore {
     ) -> Result<Answer, Refusal> {
         // Read the switch number first, so that the settings are at least as new as it is.
         let switch =
-            self.schemas.lineups.read().values().map(|it| it.switches()).max().unwrap_or(0);
-        let layout = self.lineup(name).map_err(Refusal::Invalid)?.top();
+            self.schemas.loaded_versions.read().values().map(|it| it.switches()).max().unwrap_or(0);
+        let layout = self.versions_of(name).map_err(Refusal::Invalid)?.top();
         let settings = worker.settings(layout.version, tuning).ok_or(Refusal::StaleMap)?;
         let settings =
             settings.map_err(|why| Refusal::Invalid(format!("optimizer `{name}`: {why}")))?;

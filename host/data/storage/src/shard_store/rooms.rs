@@ -102,7 +102,7 @@ impl ShardStore {
     }
 
     /// The bytes of gradients up to which a push of several messages needs no reservation first.
-    pub fn unasked_bytes(&self) -> u64 {
+    pub fn max_unreserved_bytes(&self) -> u64 {
         self.budget.spare() / UNASKED_SHARE
     }
 }

@@ -18,7 +18,7 @@ fn read(train: &str, test: &str, options: Files) -> Outcome<[Examples; 2]> {
     let paths = ["train", "test"].map(|name| folder.path().join(name));
     fs::write(&paths[0], train).and(fs::write(&paths[1], test)).unwrap();
     let options = Files { train: paths[..1].into(), test: paths[1..].into(), ..options };
-    let opened = DataFile::open(&options, &mut Known::default());
+    let opened = DataFile::open(&options, &mut ModelColumns::default());
     let both = opened.and_then(|(train, test)| Ok([whole(train)?, whole(test.unwrap())?]));
     both.map_err(|error| within(&folder, error))
 }
@@ -40,7 +40,7 @@ fn open_with(files: &[impl AsRef<[u8]>], options: Files) -> Outcome<(DataFile, T
     let folder = tempfile::tempdir().unwrap();
     let train = Vec::from_iter((0..files.len()).map(|name| folder.path().join(name.to_string())));
     train.iter().zip(files).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
-    let opened = DataFile::open(&Files { train, ..options }, &mut Known::default());
+    let opened = DataFile::open(&Files { train, ..options }, &mut ModelColumns::default());
     Ok((opened.map_err(|error| within(&folder, error))?.0, folder))
 }
 

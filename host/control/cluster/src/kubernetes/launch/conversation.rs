@@ -12,7 +12,7 @@ use sateen_spec::SERVERS;
 use sateen_wire::{CallError, PodStub};
 use tokio::time::{sleep, timeout};
 
-use super::{HEARSAY_LIMIT, PodLaunch};
+use super::{CONFIRM_LIMIT, PodLaunch};
 use crate::kubernetes::agent::{AgentLink, Call, Output, PORT};
 use crate::kubernetes::layout;
 use crate::{Exit, Progress, Signal};
@@ -49,7 +49,7 @@ impl PodLaunch<'_> {
             return exit;
         }
         // An evicted or lost container has not finished its work, whatever its exit status.
-        drop(timeout(HEARSAY_LIMIT, removal.wait_for(Option::is_some)).await);
+        drop(timeout(CONFIRM_LIMIT, removal.wait_for(Option::is_some)).await);
         let evicted = self.is_evicted.get().then(|| "was evicted by its node".into());
         removal.borrow().clone().or(evicted).map_or(exit, Exit::Removed)
     }

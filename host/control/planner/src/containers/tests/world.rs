@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use fastrand::Rng;
-use sateen_fleet::{Census, View};
+use sateen_fleet::{ShardProgress, View};
 use sateen_model::{Records, Resources, Seen, ServerId};
 
 use super::*;
@@ -106,8 +106,10 @@ impl World {
         if view.is_complete && !staying.is_empty() && self.random.bool() {
             self.holders = staying.clone();
         }
-        let census =
-            Census { is_settled: view.is_complete && self.holders == staying, ..Census::default() };
+        let census = ShardProgress {
+            is_settled: view.is_complete && self.holders == staying,
+            ..ShardProgress::default()
+        };
         self.planner.observe(
             Input::Shards(Shards { view, census, holders: self.holders.clone() }),
             self.now,
@@ -166,12 +168,12 @@ impl World {
                 Action::Place { policy, request } => self.rank(policy, &request),
                 Action::Launch { which, node, instances } => self.launch(which, node, instances),
                 Action::Signal(which, signal) => self.signal(&which, signal),
-                Action::Confer(events) => self.answers.push(Input::Conferred(events)),
+                Action::AwaitHandlers(events) => self.answers.push(Input::HandlersCaughtUp(events)),
                 Action::Assign => self.answers.push(Input::Assigned),
                 Action::Dismiss(_) => _ = self.seen.insert("dismissed".into()),
-                Action::Settle { trainer, leaves } => {
+                Action::ReportExit { trainer, leaves } => {
                     self.roster.retain(|other| !leaves || *other != trainer);
-                    self.answers.push(Input::Settled(trainer));
+                    self.answers.push(Input::ExitReported(trainer));
                 }
                 Action::Save { .. } => {
                     assert!(self.alive.keys().all(|id| id.group == SERVERS), "saved too early");
