@@ -105,7 +105,8 @@ fn job_state_of_format_1_opens() {
     assert_eq!(site.home().job("old").unwrap().stored_job().unwrap().shards, 64);
 }
 
-/// Its master was killed in the middle of a scaling, and then its containers completed.
+/// Its master was killed in the middle of a scaling, and then its containers completed. Its clock
+/// was set a century ahead, so that the scaling's deadline never passes.
 #[test]
 fn a_master_goes_on_from_a_store_of_format_1() {
     let site = site_from("store-1.tar.gz", "home");

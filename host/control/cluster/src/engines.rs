@@ -1,4 +1,4 @@
-//! Picks the engine that runs a job. No code outside this crate asks which one that is.
+//! Picks the engine that runs a job. Other crates ask only whether a job is local.
 
 use std::fs::File;
 use std::io;

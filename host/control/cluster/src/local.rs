@@ -15,7 +15,6 @@ mod usage;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::env;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -24,7 +23,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use sateen_job_folder::JobDir;
-use sateen_machine::at_path;
+use sateen_machine::{at_path, own_binary};
 use sateen_model::{ContainerId, LaunchId, Node};
 use sateen_spec::{MASTER, var};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
@@ -69,7 +68,7 @@ pub struct Local {
 
 impl Local {
     pub fn of(dir: &JobDir) -> io::Result<Self> {
-        Ok(Self { root: dir.containers(), sateen: env::current_exe()?, ..Self::default() })
+        Ok(Self { root: dir.containers(), sateen: own_binary()?.into(), ..Self::default() })
     }
 
     fn files(&self, id: &ContainerId) -> Files {

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use sateen_cluster::Cluster;
 use sateen_credentials::{Credentials, Redactor};
+use sateen_fleet::Limits;
 use sateen_job_folder::JobDir;
 use sateen_journal::timestamp;
 use sateen_model::{ContainerId, Records, Refusal, Role};
@@ -44,6 +45,8 @@ pub(crate) struct Core {
 
     /// Routes calls to the servers, by the last shard map that was stored.
     pub(crate) router: Router,
+    /// The servers' memory limits, as they were last stored and shown to them.
+    pub(crate) limits: watch::Sender<Limits>,
     /// Held while the servers' optimizers change, and while a checkpoint is saved.
     pub(crate) switching: Mutex<()>,
     /// The highest step that the servers have reported since the job last rewound.
@@ -82,6 +85,7 @@ impl Core {
                 credentials.clone(),
                 Refusal::Failed("the servers are not ready".into()),
             ),
+            limits: watch::Sender::default(),
             switching: Mutex::new(()),
             step: Cell::new(state.run.step),
             planner: RefCell::new(planner),

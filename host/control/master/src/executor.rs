@@ -77,10 +77,8 @@ impl Executor {
     }
 
     /// Returns when the job's end is recorded. [`Self::keep_storing`] must run beside it.
-    pub(crate) async fn run(&self, recent: Vec<Recorded>) -> io::Result<()> {
-        let core = &self.core;
-        let (mut history, handlers) =
-            (History::open(&core.dir)?, self.master.handlers.start(recent));
+    pub(crate) async fn run(&self, mut history: History, recent: Vec<Recorded>) -> io::Result<()> {
+        let (core, handlers) = (&self.core, self.master.handlers.start(recent));
         let chores = async {
             let tell = |offers| core.observe(Input::Nodes(offers));
             tokio::join!(

@@ -21,7 +21,6 @@ pub(crate) struct Links {
     core: Rc<Core>,
     rewinds: Rc<Rewinds>,
     plan: watch::Sender<OptimizerPlan>,
-    limits: watch::Sender<Limits>,
     tasks: RefCell<BTreeMap<ServerId, JoinHandle<()>>>,
 }
 
@@ -35,13 +34,7 @@ pub(crate) struct Snapshot {
 
 impl Links {
     pub(crate) fn new(core: Rc<Core>, rewinds: Rc<Rewinds>) -> Self {
-        Self {
-            core,
-            rewinds,
-            plan: Default::default(),
-            limits: Default::default(),
-            tasks: Default::default(),
-        }
+        Self { core, rewinds, plan: Default::default(), tasks: Default::default() }
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
@@ -60,7 +53,7 @@ impl Links {
     }
 
     pub(crate) fn show(self: &Rc<Self>, Snapshot { view, map, plan, limits }: Snapshot) {
-        self.limits.send_if_modified(|old| std::mem::replace(old, limits) != *old);
+        self.core.limits.send_if_modified(|old| std::mem::replace(old, limits) != *old);
         match map {
             Ok(map) => self.core.router.offer(map),
             Err(why) => self.core.router.abandon(why),
@@ -115,7 +108,7 @@ impl Links {
             }
         };
         let limits = async {
-            let (mut limits, mut told) = (self.limits.subscribe(), None);
+            let (mut limits, mut told) = (self.core.limits.subscribe(), None);
             loop {
                 let limit = limits.borrow_and_update().of(id);
                 if told.replace(limit) != Some(limit) {
@@ -164,7 +157,7 @@ impl Links {
         if fleet.report(from).is_none_or(|last| last.server_state != report.server_state)
             || !fleet.census().is_settled
             || (is_on_probation && has_stepped)
-            || (has_freed && self.limits.borrow().is_uneven)
+            || (has_freed && self.core.limits.borrow().is_uneven)
         {
             self.core.touch();
         }

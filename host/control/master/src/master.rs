@@ -1,9 +1,10 @@
 //! The parts of a master, put together. Each part depends only on those that are built before it.
 
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::{env, io};
 
+use sateen_machine::own_binary;
 use sateen_model::Levels;
 use sateen_sandbox::Sandbox;
 use sateen_spec::MASTER;
@@ -35,7 +36,7 @@ pub(crate) struct Master {
 impl Master {
     pub(crate) fn new(core: Core, set_own_levels: Box<dyn Fn(&Levels)>) -> io::Result<Self> {
         set_own_levels(&core.state.borrow().levels.of(MASTER));
-        let sandbox = Arc::new(Sandbox::new(&env::current_exe()?)?.with_cache(&core.dir.cache()));
+        let sandbox = Arc::new(Sandbox::new(own_binary()?)?.with_cache(&core.dir.cache()));
         let (loader, core) =
             (Loader { sandbox: sandbox.clone(), dir: core.dir.clone() }, Rc::new(core));
         let saves = Rc::new(Saves::new(core.clone()));

@@ -23,6 +23,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::core::Core;
 use crate::executor::Executor;
+use crate::history::History;
 use crate::master::Master;
 use crate::service::Service;
 use crate::tenure::{Departure, ELECTION, Tenure};
@@ -131,13 +132,14 @@ impl Candidate<'_> {
             }
         });
 
+        let (history, (executor, recent)) = (History::open(dir)?, Executor::start(master.clone())?);
         let (address, commanders_gone) =
             (listener.address().to_owned(), listener.commanders_gone());
         // Write the address before any launch. A container that finds none takes the job as over.
         if core.leads() {
             write_address(dir, &address).await?;
         }
-        let ((executor, recent), connections) = (Executor::start(master.clone())?, Cell::new(0));
+        let connections = Cell::new(0);
         spawn_local(serve_master(listener, move || {
             connections.update(|count| count + 1);
             Service { master: master.clone(), connection: connections.get() }
@@ -145,7 +147,7 @@ impl Candidate<'_> {
         let fence = log.fence().clone();
         let finish = async {
             tokio::select! {
-                finished = executor.run(recent) => finished?,
+                finished = executor.run(history, recent) => finished?,
                 error = keep_address(&core, &address) => return Err(error),
             }
             let _ =

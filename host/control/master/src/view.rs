@@ -49,7 +49,7 @@ impl Core {
             counts.entry(holders.owner()).or_default().0 += 1;
             holders.copies.iter().for_each(|&server| counts.entry(server).or_default().1 += 1);
         }
-        let limits = fleet.limits();
+        let limits = self.limits.borrow();
         let holding = |server| {
             let (report, (owned, copies)) =
                 (fleet.report(server)?, counts.remove(&server).unwrap_or_default());

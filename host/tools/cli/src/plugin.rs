@@ -1,12 +1,12 @@
 //! `sateen plugin`.
 
-use std::env;
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use sateen_job_folder::Home;
 use sateen_kit::Check;
+use sateen_machine::own_binary;
 use sateen_model::{Error, Role, SlotShape};
 use sateen_sandbox::{ConfigureError, Declared, Loaded, Plugin, Sandbox};
 
@@ -81,7 +81,7 @@ pub(crate) fn dispatch(command: PluginCommand) -> Result {
 
 fn load(name: &str) -> Result<(Plugin, Loaded)> {
     let plugin = Plugin::find(name, Path::new(""), &Role::ALL).map_err(Error::BadInput)?;
-    let sandbox = Sandbox::new(&env::current_exe()?)?.with_cache(&Home::from_env()?.cache());
+    let sandbox = Sandbox::new(own_binary()?)?.with_cache(&Home::from_env()?.cache());
     let loaded = sandbox.load_any(&plugin, &Role::ALL).map_err(Error::bad_input)?;
     Ok((plugin, loaded))
 }

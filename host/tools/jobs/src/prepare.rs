@@ -1,6 +1,6 @@
 //! Everything that can be checked before a job starts: its plugins and its checkpoint.
 
-use std::env;
+use sateen_machine::own_binary;
 mod resuming;
 
 use std::collections::BTreeMap;
@@ -74,7 +74,7 @@ impl Prepared {
             notes: Default::default(),
         };
 
-        let sandbox = Sandbox::new(&env::current_exe()?)?;
+        let sandbox = Sandbox::new(own_binary()?)?;
         // A job that is refused must not be what creates the home.
         let sandbox = match Home::from_env() {
             Ok(home) if home.path().exists() => sandbox.with_cache(&home.cache()),

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use sateen_credentials::Secrets;
 use sateen_job_folder::JobDir;
-use sateen_machine::{at_path, remove_folder};
+use sateen_machine::{at_path, own_binary, remove_folder};
 use sateen_model::{ContainerId, LaunchId};
 use sateen_spec::{MASTER, is_name};
 use sateen_wire::{Listener, serve_pod};
@@ -87,7 +87,7 @@ fn furnish(dir: &JobDir, is_master: bool) -> io::Result<File> {
 
     let credentials = Path::new(layout::CREDENTIALS);
     for (link, target) in [
-        (dir.bin().join("sateen"), std::env::current_exe()?),
+        (dir.bin().join("sateen"), own_binary()?.into()),
         (dir.token_file(), credentials.join(layout::TOKEN)),
         (dir.certificates(), credentials.to_owned()),
         (dir.master_token_file(), Path::new(layout::MASTER_TOKEN).join(layout::TOKEN)),

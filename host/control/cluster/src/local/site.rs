@@ -1,15 +1,15 @@
 //! A job on this machine, as the user's commands start and reach it.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::symlink;
 use std::time::Duration;
-use std::{env, io};
 
 use async_trait::async_trait;
 use futures::future::{LocalBoxFuture, join_all};
 use sateen_coord::trees;
 use sateen_job_folder::{JobDir, reserve};
-use sateen_machine::at_path;
+use sateen_machine::{at_path, own_binary};
 use sateen_model::{Command, ContainerId, Error, LaunchId, Node, Signal};
 use sateen_spec::{MASTER, SERVERS};
 use sateen_status::{InstanceState, JobState, Status};
@@ -37,7 +37,7 @@ impl Launcher for LocalSite {
         &self,
         NewRun { dir, stored, incoming, secrets, .. }: &NewRun<'_>,
     ) -> io::Result<Vec<Node>> {
-        symlink(env::current_exe()?, dir.bin().join("sateen")).map_err(at_path(&dir.bin()))?;
+        symlink(own_binary()?, dir.bin().join("sateen")).map_err(at_path(&dir.bin()))?;
         fs::rename(incoming, dir.staging()).map_err(at_path(incoming))?;
         dir.secrets().create()?;
         secrets.iter().try_for_each(|(name, value)| dir.secrets().set(name, value))?;

@@ -1,10 +1,10 @@
 //! What a container's processes use, taken together.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
+use std::fs;
 
-use procfs::process::Stat;
-use procfs::{ProcError, page_size, ticks_per_second};
+use procfs::process::{Stat, Status};
+use procfs::{FromRead, ProcError, page_size, ticks_per_second};
 
 use super::process::{self, Process};
 use crate::Usage;
@@ -71,7 +71,9 @@ fn memory(processes: &[&Stat]) -> u64 {
     let measure = |stat: &Stat| {
         let process = procfs::process::Process::new(stat.pid)?;
         if processes.len() == 1 {
-            let status = process.status()?;
+            // The file has the process's name, which need not be UTF-8.
+            let text = fs::read(format!("/proc/{}/status", stat.pid))?;
+            let status = Status::from_read(String::from_utf8_lossy(&text).as_bytes())?;
             return Ok([status.rssanon, status.rssshmem].iter().flatten().sum::<u64>() * 1024);
         }
         let sums = process.smaps_rollup()?.memory_map_rollup;
@@ -82,9 +84,8 @@ fn memory(processes: &[&Stat]) -> u64 {
     };
     let or_estimate = |stat: &&Stat| match measure(stat) {
         Ok(bytes) => bytes,
-        // The process is another user's, or its name is not UTF-8.
+        // The process is another user's.
         Err(ProcError::PermissionDenied(_)) => resident(stat),
-        Err(ProcError::Io(error, _)) if error.kind() == ErrorKind::InvalidData => resident(stat),
         Err(_) => 0,
     };
     processes.iter().map(or_estimate).sum()

@@ -94,10 +94,10 @@ impl Catalog {
         }
         let mut unused = BTreeMap::<_, Vec<&String>>::new();
         for name in &self.unused {
-            unused.entry(self.all[name].shape()).or_default().push(name);
+            unused.entry(self.get(name)?.shape()).or_default().push(name);
         }
         let pair = |new: &String| {
-            let alike = unused.get_mut(&self.all[new].shape())?;
+            let alike = unused.get_mut(&self.get(new)?.shape())?;
             // A wrapper changes the beginning of a name, so the end tells most.
             let shared_end = |old: &str| {
                 old.bytes().rev().zip(new.bytes().rev()).take_while(|(a, b)| a == b).count()
@@ -114,7 +114,7 @@ impl Catalog {
              Otherwise leave the old one out with `--drop {old}`, or keep it by opening it before the \
              first step. These pairs are a guess from the shapes, so check each. Where numbered layers \
              have moved up, rename all of them",
-            self.all[new]
+            self.get(new)?
         ))
     }
 }

@@ -19,11 +19,11 @@ pub(crate) struct Record {
     pub(crate) label: i64,
 }
 
-/// The first is a click.
+/// The first is a click. No price has three decimals, which a small file could mean as thousands.
 pub(crate) fn records(case: &mut Case, count: usize) -> Vec<Record> {
     let cities = ["Zürich", "New York", "a, b; c", "the \"old\" town", "5 € shop"];
     let record = |at| Record {
-        price: (case.u8(..9) > 0).then(|| f64::from(case.i16(..)) / 8.0),
+        price: (case.u8(..9) > 0).then(|| f64::from(case.i16(..)) / 4.0),
         city: (case.u8(..9) > 0).then(|| case.pick(&cities)),
         label: i64::from(at == 0 || case.bool()),
     };
