@@ -42,7 +42,7 @@ impl Role {
         match self {
             Self::Master { job, slot, rescue } => {
                 let slot = MasterSlot { number: slot, rescues: rescue };
-                match sateen_master::run(&dir(&job)?, slot, start_logging()) {
+                match sateen_master::run(&dir(&job)?, slot, Box::new(start_logging())) {
                     Err(departure @ Departure::Superseded(_)) => {
                         sateen_cli::note(departure);
                         process::exit(GIVES_WAY)
@@ -53,8 +53,13 @@ impl Role {
             Self::Server { launch, job } => {
                 let set_levels = start_logging();
                 let announce = |address: &str| Error::failed(announce_server(address, set_levels));
-                sateen_server::run(&dir(&job)?, ServerId(launch), &env::current_exe()?, announce)
-                    .map_err(|error| Error::failed(format!("{error:#}")))
+                sateen_server::run(
+                    &dir(&job)?,
+                    ServerId(launch),
+                    &env::current_exe()?,
+                    Box::new(announce),
+                )
+                .map_err(|error| Error::failed(format!("{error:#}")))
             }
             Self::Shim { folder } => Ok(sateen_cluster::run_shim(&folder)?),
             Self::Pod { job, group, instance } => {

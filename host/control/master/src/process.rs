@@ -37,7 +37,7 @@ const EXIT_GRACE: Duration = Duration::from_secs(1);
 pub fn run(
     dir: &JobDir,
     slot: MasterSlot,
-    set_levels: impl Fn(&Levels) + 'static,
+    set_levels: Box<dyn Fn(&Levels)>,
 ) -> Result<(), Departure> {
     sateen_wire::block_on(async {
         let (stored, local) = (dir.stored_job()?, Local::of(dir)?);
@@ -62,7 +62,7 @@ pub fn run(
                 let stores = Rc::new(MasterSessions::open(dir, &stored.job.coordination, &own)?);
                 let candidate = Candidate { dir, stored, stores: stores.clone(), own, slot };
                 tokio::select! {
-                    led = candidate.lead(Box::new(set_levels)) => led?,
+                    led = candidate.lead(set_levels) => led?,
                     error = stores.host() => return Err(error.into()),
                 }
             }

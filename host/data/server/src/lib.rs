@@ -28,14 +28,11 @@ use tokio::sync::oneshot;
 
 use service::Service;
 
+type Announce = dyn FnOnce(&str) -> Error + Send;
+
 /// Serves until SIGINT or SIGTERM. `sateen` is the path of this binary. `announce` runs on its own
 /// thread with the server's address, and returns only if it fails.
-pub fn run(
-    dir: &JobDir,
-    id: ServerId,
-    sateen: &Path,
-    announce: impl FnOnce(&str) -> Error + Send + 'static,
-) -> Result<()> {
+pub fn run(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce>) -> Result<()> {
     sateen_wire::block_on(async {
         let mut signals = StopSignals::catch()?;
         // Catch SIGXFSZ, so that a limit on file size fails a save and does not kill the server.
@@ -49,12 +46,7 @@ pub fn run(
     })?
 }
 
-async fn serve(
-    dir: &JobDir,
-    id: ServerId,
-    sateen: &Path,
-    announce: impl FnOnce(&str) -> Error + Send + 'static,
-) -> Result<()> {
+async fn serve(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce>) -> Result<()> {
     let service = Rc::new(Service::start(dir, id, sateen)?);
     let listener = Listener::bind(dir.credentials()?)?;
     let (address, (failed, failure)) = (listener.address().to_owned(), oneshot::channel());
