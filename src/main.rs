@@ -2,14 +2,18 @@
 
 mod roles;
 
+use std::env;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
+
+use roles::Role;
 
 fn main() -> ExitCode {
     sateen_cli::allow_many_files();
-    match roles::Role::try_parse() {
-        Ok(role) => sateen_cli::conclude(role.play()),
-        Err(_) => sateen_cli::main(),
+    let first = env::args_os().nth(1).unwrap_or_default();
+    match Role::has_subcommand(&first.to_string_lossy()) {
+        true => sateen_cli::conclude(Role::parse().play()),
+        false => sateen_cli::main(),
     }
 }

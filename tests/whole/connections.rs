@@ -1,16 +1,17 @@
 //! What a job's ports do with callers that are wrong.
 
-use std::fs;
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
+use std::{fs, thread};
 
+use rustix::process::{Pid, Signal, kill_process};
 use sateen_credentials::Token;
 use sateen_wire::{GREETING, MAX_MESSAGE_BYTES, ServerStub, block_on};
 
 use crate::data::parameters::scalars;
 use crate::data::protocol::{addresses, shard_map};
-use crate::harness::{PATIENCE, SGD, Site, assert_contains};
+use crate::harness::{IDLE, PATIENCE, SGD, Site, assert_contains};
 
 /// Sends `bytes`, and waits for the other side to end the connection.
 #[track_caller]
@@ -81,4 +82,31 @@ fn listeners_are_on_loopback_and_only_the_owner_can_read_the_token() {
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
     let shown = site.sateen("logs job").succeeds() + &job.status().to_string();
     assert!(!shown.contains(&fs::read_to_string(file).unwrap()));
+}
+
+#[test]
+fn a_master_of_another_version_is_named_as_the_cause() {
+    let site = Site::new();
+    let app = site.app(&format!("[groups.idle]\n{IDLE}"));
+    app.when_in("idle/0", "running");
+    let other = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (file, address) = (app.dir().address_file(), other.local_addr().unwrap().to_string());
+    thread::spawn(move || {
+        for mut caller in other.incoming().flatten() {
+            let greeted = caller.read_exact(&mut [0; GREETING.len() + Token::BYTES]);
+            // This is how every version refuses a greeting.
+            let _ = greeted.and_then(|()| caller.write_all(&[2]));
+        }
+    });
+    let (own, master) = (fs::read(&file).unwrap(), Pid::from_raw(app.master_pid() as i32).unwrap());
+    // A master that runs would put its own address back.
+    kill_process(master, Signal::STOP).unwrap();
+    fs::write(&file, address).unwrap();
+    let outcomes = ["status job", "log-level job debug", "stop job"].map(|it| site.sateen(it));
+    fs::write(&file, own).unwrap();
+    kill_process(master, Signal::CONT).unwrap();
+    for outcome in outcomes {
+        let said = outcome.exits(2, "use the version that started the job");
+        assert!(!said.contains("--force"), "{said}");
+    }
 }

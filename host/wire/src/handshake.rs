@@ -68,7 +68,8 @@ pub(crate) async fn admit(
     explain(verdict).map(|()| (halves, place.unwrap_or(0)))
 }
 
-/// The caller's side of the handshake. A refusal by either side is [`io::ErrorKind::InvalidData`].
+/// The caller's side of the handshake. A refusal by either side is [`io::ErrorKind::InvalidData`],
+/// and one by another version of Sateen is [`io::ErrorKind::Unsupported`].
 pub(crate) async fn greet(stream: impl Tunnel, credentials: &Credentials) -> io::Result<Halves> {
     let mut halves = match &credentials.certificates {
         Some(certificates) => Halves::of(tls::connect(stream, certificates).await?),
@@ -79,12 +80,16 @@ pub(crate) async fn greet(stream: impl Tunnel, credentials: &Credentials) -> io:
 }
 
 fn explain(verdict: u8) -> io::Result<()> {
-    let reason = match verdict {
-        ACCEPTED => return Ok(()),
-        WRONG_TOKEN => "the token is not this job's",
-        _ => "the peer does not speak this version of Sateen's protocol",
-    };
-    Err(io::Error::new(io::ErrorKind::InvalidData, reason))
+    let other_version = "the peer does not speak this version of Sateen's protocol; use the version \
+                         that started the job";
+    match verdict {
+        ACCEPTED => Ok(()),
+        WRONG_TOKEN => {
+            Err(io::Error::new(io::ErrorKind::InvalidData, "the token is not this job's"))
+        }
+        WRONG_GREETING => Err(io::Error::new(io::ErrorKind::Unsupported, other_version)),
+        _ => Err(io::Error::new(io::ErrorKind::InvalidData, "the peer is no process of Sateen's")),
+    }
 }
 
 pub(crate) async fn within_limit<T>(

@@ -258,6 +258,7 @@ async fn open<C: FromClientHook>(
         let message = format!("cannot connect to {address}: {error}");
         match error.kind() {
             io::ErrorKind::InvalidData => CallError::Refused(Refusal::Fenced(message)),
+            io::ErrorKind::Unsupported => CallError::Refused(Refusal::Invalid(message)),
             _ => CallError::Lost(message),
         }
     })?;

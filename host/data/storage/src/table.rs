@@ -11,8 +11,8 @@ use crate::Schema;
 use crate::block::ALLOCATION_BYTES;
 use crate::budget::Claim;
 use crate::column::Column;
+use crate::eviction::LastUses;
 use crate::index::{ABSENT, Index, Row};
-use crate::last_uses::LastUses;
 use crate::worker::{Attempt, Halt, Kernel, Stored, Update};
 
 /// Values in one optimizer call: enough to hide its fixed cost, few enough to stay in the cache.

@@ -26,6 +26,7 @@ impl JobHandle {
     /// Stops the job in order, and returns once no master is left. Fails if none leads in time.
     pub async fn stop_in_order(&self) -> Result<(), Error> {
         self.ask_to_stop(false).await.map_err(|error| {
+            let Error::Failed(error) = error else { return error };
             let name = self.dir.name();
             Error::failed(format!(
                 "{error}; `sateen stop {name} --force` would kill the job, without a checkpoint"

@@ -82,7 +82,10 @@ impl MasterStub {
         let credentials = credentials.map_err(|error| Refusal::Failed(error.to_string()))?;
         // A process that refuses the job's token is not the master: it reuses a dead one's port.
         let connected = unless_replaced(job, &address, connect(&address, &credentials)).await;
-        let (client, connection) = connected.map_err(|error| CallError::Lost(error.to_string()))?;
+        let (client, connection) = connected.map_err(|error| match error {
+            CallError::Refused(Refusal::Fenced(why)) => CallError::Lost(why),
+            other => other,
+        })?;
         Ok(Self { client, connection, job: job.clone(), address })
     }
 

@@ -6,11 +6,11 @@ use std::os::unix::fs::symlink;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::future::{LocalBoxFuture, join_all};
+use futures::future::{LocalBoxFuture, OptionFuture, join_all};
 use sateen_coord::trees;
 use sateen_job_folder::{JobDir, reserve};
 use sateen_machine::{at_path, own_binary};
-use sateen_model::{Command, ContainerId, Error, LaunchId, Node, Signal};
+use sateen_model::{Command, ContainerId, Error, LaunchId, Node, Refusal, Signal};
 use sateen_spec::{MASTER, SERVERS};
 use sateen_status::{InstanceState, JobState, Status};
 use sateen_wire::{CallError, MasterStub};
@@ -77,7 +77,8 @@ impl Site for LocalSite {
     async fn connect(&self) -> std::result::Result<MasterStub, CallError> {
         loop {
             match MasterStub::connect_to_command(&self.dir).await {
-                Err(CallError::Refused(_)) if self.local.has_master() && !self.dir.has_ended() => {}
+                Err(CallError::Refused(Refusal::Failed(_)))
+                    if self.local.has_master() && !self.dir.has_ended() => {}
                 Err(CallError::Lost(_)) if self.local.has_master() => {}
                 outcome => return outcome,
             }
@@ -94,10 +95,12 @@ impl Site for LocalSite {
                 }
             }
         };
-        if self.local.has_master()
-            && let Ok(Ok(json)) = timeout(STATUS_LIMIT, ask).await
+        match timeout(STATUS_LIMIT, OptionFuture::from(self.local.has_master().then_some(ask)))
+            .await
         {
-            return serde_json::from_str(&json).map_err(Error::failed);
+            Ok(Some(Ok(json))) => return serde_json::from_str(&json).map_err(Error::failed),
+            Ok(Some(Err(CallError::Refused(why @ Refusal::Invalid(_))))) => return Err(why.into()),
+            _ => {}
         }
         // In this order, because a master records the job's end before it exits.
         let (supervised, mut status) = (self.local.has_master(), self.dir.status()?);
