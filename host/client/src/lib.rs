@@ -3,7 +3,7 @@
 //! ```no_run
 //! use sateen_client::{Init, Job};
 //!
-//! # fn main() -> Result<(), crate::Error> {
+//! # fn main() -> Result<(), sateen_client::Error> {
 //! let job = Job::connect()?;
 //! let users = job.table("users", 16, "default", Init::Normal { std: 0.01 })?;
 //! for _ in job.current_step()?..1000 {
