@@ -65,24 +65,19 @@ interface Server {
   # Every method can be repeated safely. They are described on the `ServerService` trait.
   # `Data` that is no bulk holds a type of the crate `sateen-model`, in postcard's encoding.
 
-  declare @0 (parameter :Data, shards :Data) -> Outcome(Count);
+  ask @0 (call :Data) -> Outcome(Bytes);  # The `Call`s in src/server.rs, which carry no bulk.
   initialize @1 (parcel :Parcel) -> Outcome(Nothing);
   pull @2 (parcel :Parcel) -> Outcome(Bytes);  # The parts' values, one after another.
   push @3 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
-  reserve @12 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
-  ask @4 (request :Data) -> Outcome(Bytes);
-  query @13 (query :Data) -> Outcome(Bytes);
-  exchange @5 (map :Data) -> Outcome(Bytes);
+  reserve @4 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
 
   # For other servers.
-  close @6 (closing :Data, shards :Data) -> Outcome(Nothing);
-  append @7 (from :UInt64, to :UInt64, appends :Data, bytes :List(Data)) -> Outcome(Bytes);
+  append @5 (from :UInt64, to :UInt64, appends :Data, bytes :List(Data)) -> Outcome(Bytes);
 
   # For the master, which presents its epoch.
-  report @8 (master :UInt64, seen :Data) -> Outcome(Bytes);
-  order @9 (master :UInt64, json :Text) -> Outcome(Words);  # Its types are in src/orders.rs.
-  hold @10 (master :UInt64, step :UInt64) -> Outcome(Held);
-  freeze @11 (master :UInt64, step :UInt64, shards :Data, increments :Data) -> Outcome(Chilled);
+  order @6 (master :UInt64, json :Text) -> Outcome(Words);  # Its types are in src/orders.rs.
+  hold @7 (master :UInt64, step :UInt64) -> Outcome(Held);
+  freeze @8 (master :UInt64, step :UInt64, shards :Data, increments :Data) -> Outcome(Chilled);
 }
 
 struct Held {

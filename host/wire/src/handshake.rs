@@ -16,7 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::tls;
 
 /// What a caller sends before the token: a name and the protocol's version.
-pub const GREETING: &[u8; 8] = b"sateen\x00\x04";
+pub const GREETING: &[u8; 8] = b"sateen\x00\x05";
 const ACCEPTED: u8 = 0;
 const WRONG_TOKEN: u8 = 1;
 const WRONG_GREETING: u8 = 2;

@@ -11,6 +11,7 @@ use sateen_model::{
     Answer, Append, Appended, Closing, Epoch, Parameter, Position, Query, Refusal, Reply, Report,
     Request, ServerId, ServerState, ShardId, ShardMap, Stamp,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::{Increments, Order, Parcel};
 pub use serve::serve_server;
@@ -92,4 +93,15 @@ pub trait HoldService: 'static {
 pub trait FrozenService: 'static {
     /// Writes the shards to `folder`. Returns their share of the manifest.
     async fn save(&self, folder: PathBuf) -> Result<Vec<u8>, Refusal>;
+}
+
+/// One variant for each [`ServerService`] method that goes through the schema's `ask`.
+#[derive(Serialize, Deserialize)]
+enum Call {
+    Declare(Parameter, Vec<ShardId>),
+    Ask(Request),
+    Query(Query),
+    Exchange(ShardMap),
+    Close(Closing, Vec<ShardId>),
+    Report(Epoch, Option<ServerState>),
 }

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use sateen_model::{Append, Epoch, ServerId};
 
+use super::Call;
 use crate::codec::{pack, read_json, read_parcel, read_path, read_stamp, unpack};
 use crate::outcome::{answer, data, nothing, number, packed, text};
 use crate::sateen_capnp::{frozen, hold, server};
@@ -21,15 +22,25 @@ pub async fn serve_server(listener: Listener, service: Rc<impl ServerService>) {
 }
 
 impl<S: ServerService> server::Server for Served<S> {
-    async fn declare(
+    async fn ask(
         self: Rc<Self>,
-        params: server::DeclareParams,
-        results: server::DeclareResults,
+        params: server::AskParams,
+        results: server::AskResults,
     ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let call =
-            self.service.declare(unpack(params.get_parameter()?)?, unpack(params.get_shards()?)?);
-        answer(results, self.load.admit(call).await, number)
+        let (call, server) = (unpack(params.get()?.get_call()?)?, &self.service);
+        let carry_out = async {
+            Ok(match call {
+                Call::Declare(parameter, shards) => pack(&server.declare(parameter, shards).await?),
+                Call::Ask(request) => pack(&server.ask(request).await?),
+                Call::Query(query) => pack(&server.query(query).await?),
+                Call::Exchange(map) => pack(&server.exchange(map).await?),
+                Call::Close(closing, shards) => pack(&server.close(closing, shards).await?),
+                Call::Report(master, seen) => pack(&server.report(master, seen).await?),
+            })
+        };
+        answer(results, self.load.admit(carry_out).await, |to, packed| {
+            data(to, packed.inspect(|bytes| self.load.queued(bytes.len()))?)
+        })
     }
 
     async fn initialize(
@@ -82,49 +93,6 @@ impl<S: ServerService> server::Server for Served<S> {
         answer(results, self.load.admit(call).await, number)
     }
 
-    async fn ask(
-        self: Rc<Self>,
-        params: server::AskParams,
-        results: server::AskResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let call = self.service.ask(unpack(params.get_request()?)?);
-        answer(results, self.load.admit(call).await, packed)
-    }
-
-    async fn query(
-        self: Rc<Self>,
-        params: server::QueryParams,
-        results: server::QueryResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let call = self.service.query(unpack(params.get_query()?)?);
-        answer(results, self.load.admit(call).await, |to, found| {
-            data(to, pack(&found).inspect(|bytes| self.load.queued(bytes.len()))?)
-        })
-    }
-
-    async fn exchange(
-        self: Rc<Self>,
-        params: server::ExchangeParams,
-        results: server::ExchangeResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let call = self.service.exchange(unpack(params.get_map()?)?);
-        answer(results, self.load.admit(call).await, packed)
-    }
-
-    async fn close(
-        self: Rc<Self>,
-        params: server::CloseParams,
-        results: server::CloseResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let call =
-            self.service.close(unpack(params.get_closing()?)?, unpack(params.get_shards()?)?);
-        answer(results, self.load.admit(call).await, nothing)
-    }
-
     async fn append(
         self: Rc<Self>,
         params: server::AppendParams,
@@ -136,16 +104,6 @@ impl<S: ServerService> server::Server for Served<S> {
             append.bytes = bytes?.to_vec();
         }
         let call = self.service.append([params.get_from(), params.get_to()].map(ServerId), appends);
-        answer(results, self.load.admit(call).await, packed)
-    }
-
-    async fn report(
-        self: Rc<Self>,
-        params: server::ReportParams,
-        results: server::ReportResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let call = self.service.report(Epoch(params.get_master()), unpack(params.get_seen()?)?);
         answer(results, self.load.admit(call).await, packed)
     }
 

@@ -12,6 +12,7 @@ use sateen_model::{
 };
 use serde::de::DeserializeOwned;
 
+use super::Call;
 use crate::codec::{json, pack, read_json, read_values, write_parcel, write_stamp};
 use crate::outcome::{call, unpacked};
 use crate::sateen_capnp::{frozen, hold, server};
@@ -37,11 +38,14 @@ impl ServerStub {
         Rc::ptr_eq(&self.connection, &other.connection)
     }
 
+    async fn call<T: DeserializeOwned>(&self, made: Call) -> Result<T> {
+        let mut request = self.client.ask_request();
+        request.get().set_call(&pack(&made)?);
+        call(request, unpacked).await
+    }
+
     pub async fn declare(&self, parameter: &Parameter, shards: &[ShardId]) -> Result<u64> {
-        let mut request = self.client.declare_request();
-        request.get().set_parameter(&pack(parameter)?);
-        request.get().set_shards(&pack(shards)?);
-        call(request, |count| Ok(count.get_value())).await
+        self.call(Call::Declare(parameter.clone(), shards.into())).await
     }
 
     pub async fn initialize(&self, parcel: &Parcel<&Part>) -> Result<()> {
@@ -70,29 +74,20 @@ impl ServerStub {
         call(request, |count| Ok(count.get_value())).await
     }
 
-    pub async fn ask(&self, asked: &Request) -> Result<Reply> {
-        let mut request = self.client.ask_request();
-        request.get().set_request(&pack(asked)?);
-        call(request, unpacked).await
+    pub async fn ask(&self, request: &Request) -> Result<Reply> {
+        self.call(Call::Ask(request.clone())).await
     }
 
     pub async fn query(&self, query: &Query) -> Result<Answer> {
-        let mut request = self.client.query_request();
-        request.get().set_query(&pack(query)?);
-        call(request, unpacked).await
+        self.call(Call::Query(query.clone())).await
     }
 
     pub async fn exchange(&self, map: &ShardMap) -> Result<Option<ShardMap>> {
-        let mut request = self.client.exchange_request();
-        request.get().set_map(&pack(map)?);
-        call(request, unpacked).await
+        self.call(Call::Exchange(map.clone())).await
     }
 
     pub async fn close(&self, closing: &Closing, shards: &[ShardId]) -> Result<()> {
-        let mut request = self.client.close_request();
-        request.get().set_closing(&pack(closing)?);
-        request.get().set_shards(&pack(shards)?);
-        call(request, |_| Ok(())).await
+        self.call(Call::Close(closing.clone(), shards.into())).await
     }
 
     pub async fn append(&self, [from, to]: [ServerId; 2], appends: &[Append]) -> Result<Appended> {
@@ -106,10 +101,7 @@ impl ServerStub {
     }
 
     pub async fn report(&self, master: Epoch, seen: Option<&ServerState>) -> Result<Report> {
-        let mut request = self.client.report_request();
-        request.get().set_master(master.0);
-        request.get().set_seen(&pack(&seen)?);
-        call(request, unpacked).await
+        self.call(Call::Report(master, seen.cloned())).await
     }
 
     pub async fn order<T: DeserializeOwned>(&self, master: Epoch, order: &Order) -> Result<T> {
