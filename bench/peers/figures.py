@@ -1,4 +1,4 @@
-"""Single figures and their targets, as JSON lines."""
+"""Single figures, as JSON lines."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,6 @@ Line = dict[str, Any]
 
 
 def record(section: str, name: str, value: float, unit: str = "", **notes: object) -> None:
-    """A target is the note `at_least` or `at_most`."""
     line = {"section": section, "figure": name, "value": round(value, 3), "unit": unit, **notes}
     print(json.dumps(line), flush=True)
 

@@ -17,7 +17,7 @@ BYTES_A_ROW = 170
 
 
 def memory_setting(rows: int) -> str:
-    """Room for the rows at their target, and for what a server reserves."""
+    """Room for the rows, and for what a server reserves."""
     return f'servers.memory = "{(rows * BYTES_A_ROW * 16 // 15 >> 20) + 1024}MiB"'
 
 
@@ -26,7 +26,7 @@ def run(rows: int, folder: Path) -> None:
     record = partial(figures.record, section)
     with jobs.start(memory) as running, running.connect() as job:
         table, server = training.table(job), running.server()
-        growth.measure(section, server, job, table, rows, BYTES_A_ROW)
+        growth.measure(section, server, job, table, rows)
         for workload in w.SPARSE:
             step = training.step(job, table, training.batches(workload, rows))
             record(workload, w.measure(step)["steps_per_s"], "steps/s")

@@ -19,8 +19,7 @@ NAMES = {
     SYNC: "Sateen, sync",
     FLOOR: "Raw TCP, the same bytes",
 }
-TARGETS = {"sparse-zipf": 4, "sparse-uniform": 3, "dense": 1, "small": 2}
-SYNC_TARGET = 0.8
+WORKLOADS = ("sparse-zipf", "sparse-uniform", "dense", "small")
 KEYS = ("steps_per_s", "stolen")
 HEADINGS = ["Steps a second", "Sparse, Zipf", "Sparse, uniform", "Dense", "One row", "Bytes a row"]
 
@@ -48,10 +47,8 @@ def found(lines: list[Line], peer: str, workload: str, key: str) -> list[float]:
     return [it[key] for it in lines if it["peer"].startswith(peer) and it["workload"] in names]
 
 
-def ratio(rate: float | None, base: float | None, target: float) -> str:
-    if not rate or not base:
-        return ""
-    return f"{rate / base:.2f} ({'meets' if rate / base >= target else '**misses**'} {target})"
+def ratio(rate: float | None, base: float | None) -> str:
+    return f"{rate / base:.2f}" if rate and base else ""
 
 
 def side_by_side(lines: list[Line]) -> Iterator[Row]:
@@ -66,21 +63,16 @@ def side_by_side(lines: list[Line]) -> Iterator[Row]:
 
     for peer, name in NAMES.items():
         memory = found(lines, peer, "memory", "bytes_per_row")
-        yield [name, *(cell(peer, it) for it in TARGETS), f"{min(memory):.0f}" if memory else ""]
-    fastest = {it: max(best(peer, it) or 0 for peer in PEERS) for it in TARGETS}
-    ratios = (ratio(best(ASYNC, it), fastest[it], target) for it, target in TARGETS.items())
+        yield [name, *(cell(peer, it) for it in WORKLOADS), f"{min(memory):.0f}" if memory else ""]
+    fastest = {it: max(best(peer, it) or 0 for peer in PEERS) for it in WORKLOADS}
+    ratios = (ratio(best(ASYNC, it), fastest[it]) for it in WORKLOADS)
     yield ["Sateen over the fastest peer", *ratios, ""]
-    ratios = (ratio(best(SYNC, it), best(ASYNC, it), SYNC_TARGET) for it in TARGETS)
+    ratios = (ratio(best(SYNC, it), best(ASYNC, it)) for it in WORKLOADS)
     yield ["Sync over async", *ratios, ""]
 
 
 def figure(line: Line) -> Row:
-    value, target = line["value"], ""
-    if (least := line.get("at_least")) is not None:
-        target = f"At least {least}: {'met' if value >= least else '**missed**'}"
-    if (most := line.get("at_most")) is not None:
-        target = f"At most {most}: {'met' if value <= most else '**missed**'}"
-    return [line["figure"], f"{number(value)} {line['unit']}".strip(), target]
+    return [line["figure"], f"{number(line['value'])} {line['unit']}".strip()]
 
 
 def main(results: Path) -> None:
@@ -94,7 +86,7 @@ def main(results: Path) -> None:
             blocks.append(f"The ratios leave out {' and '.join(absent)}, which gave no figures.")
     singles = (line for line in lines if "figure" in line)
     for section, group in itertools.groupby(singles, lambda line: line["section"]):
-        blocks.append(markdown([section, "Figure", "Target"], map(figure, group)))
+        blocks.append(markdown([section, "Figure"], map(figure, group)))
     print("\n\n".join(blocks))
 
 

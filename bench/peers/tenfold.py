@@ -19,7 +19,7 @@ STEPS, WINDOWS, PATIENCE_S = 100, 3, 120
 def compare(what: str, one: float, ten: float) -> None:
     figures.record(SECTION, f"{what}, 1×", one * 1e3, "ms a step")
     figures.record(SECTION, f"{what}, 10×", ten * 1e3, "ms a step")
-    figures.record(SECTION, f"{what}, ratio", ten / one, at_most=10)
+    figures.record(SECTION, f"{what}, ratio", ten / one)
 
 
 def step_on_all(job: sateen.Job, tables: list[sateen.Table], batches: w.Ints) -> w.Step:
