@@ -1,16 +1,13 @@
 """How Sateen holds up as the work grows: one server, in async mode."""
 
-import argparse
-import sys
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 
 import checkpoints
 import growth
 import options
 import sizes
 import tenfold
+import words
 
 
 def main() -> None:
@@ -21,21 +18,8 @@ def main() -> None:
         "checkpoints": lambda: checkpoints.run(arguments.disk),
         "options": options.run,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
-    parser.add_argument("--disk", type=Path, default=Path(), help="a folder for checkpoints")
-    arguments: argparse.Namespace = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    failed = []
-    for name in arguments.parts or parts:
-        try:
-            parts[name]()
-        except Exception:
-            traceback.print_exc()
-            failed.append(name)
-    if failed:
-        sys.exit(f"failed: {', '.join(failed)}")
+    arguments = words.parse(words.parser(__doc__, disk=True), parts=parts)
+    words.run(parts, arguments.parts)
 
 
 if __name__ == "__main__":
