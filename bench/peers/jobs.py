@@ -23,6 +23,7 @@ training.timeout = "10m"
 optimizers.default = {{ plugin = "adagrad", params = {ADAGRAD} }}
 optimizers.dense = {{ plugin = "adam", params = {{ lr = {w.ADAM_LR} }} }}"""
 ROWWISE = f'optimizers.rowwise = {{ plugin = "rowwise-adagrad", params = {ADAGRAD} }}'
+MODES, TRANSPORTS = ("async", "sync"), ("tcp", "auto")
 POLLS, POLL_S = 3000, 0.01
 
 
@@ -97,16 +98,21 @@ class Running:
 
 @contextmanager
 def start(
-    *settings: str, mode: str = "async", trainers: int = 1, resume: Path | None = None
+    *settings: str,
+    mode: str = "async",
+    trainers: int = 1,
+    transport: str = "tcp",
+    resume: Path | None = None,
 ) -> Iterator[Running]:
     """`settings` are dotted keys for the job file. The job is killed and removed at the end."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # The containers only keep the trainers' places, for as long as this process lives.
     keeper = f'["tail", "--pid={os.getpid()}", "-f", "/dev/null"]'
     group = f"groups.{GROUP} = {{ trainer = true, instances = {trainers}, command = {keeper} }}"
+    choices = [f'training.mode = "{mode}"', f'servers.transport = "{transport}"']
     with tempfile.TemporaryDirectory() as home:
         running, file = Running(Path(home)), Path(home, "job.toml")
-        file.write_text("\n".join([SETTINGS, f'training.mode = "{mode}"', *settings, group]))
+        file.write_text("\n".join([SETTINGS, *choices, *settings, group]))
         try:
             running.command("run", file, "--detach", *(["--resume", str(resume)] if resume else []))
             yield running

@@ -1,7 +1,6 @@
 """Sateen, through its Python package and untuned: one trainer, one server, spread ids.
 
-Usage: sateen_ps.py [async|sync]... [sparse-zipf|sparse-uniform|dense|small]...
-Without a mode it runs both, and without a workload all.
+The transport "tcp" is loopback TCP, and "auto" is shared memory.
 """
 
 import itertools
@@ -12,9 +11,9 @@ import numpy as np
 import jobs
 import sateen
 import training
+import words
 import workloads as w
 
-MODES = ("async", "sync")
 WORKLOADS = (*w.SPARSE, "dense", "small")
 
 
@@ -52,9 +51,9 @@ def small_step(table: sateen.Table) -> w.Step:
     return lambda: table.pull(next(singles))
 
 
-def run(mode: str, workloads: list[str]) -> None:
-    peer, table = f"sateen-{mode}", None
-    with jobs.start(mode=mode) as running, running.connect() as job:
+def run(mode: str, transport: str, workloads: list[str]) -> None:
+    peer, table = f"sateen-{mode}-{transport}", None
+    with jobs.start(mode=mode, transport=transport) as running, running.connect() as job:
         for workload in workloads:
             if workload == "dense":
                 step = dense_step(job)
@@ -68,12 +67,13 @@ def run(mode: str, workloads: list[str]) -> None:
             w.report(peer, workload, w.measure(step))
 
 
-def main(words: list[str]) -> None:
-    if not set(words) <= {*MODES, *WORKLOADS}:
-        sys.exit(__doc__)
-    for mode in [word for word in words if word in MODES] or MODES:
-        run(mode, [word for word in words if word in WORKLOADS] or list(WORKLOADS))
+def main() -> None:
+    chosen = words.parse(
+        words.parser(__doc__), modes=jobs.MODES, transports=jobs.TRANSPORTS, workloads=WORKLOADS
+    )
+    for transport, mode in itertools.product(chosen.transports, chosen.modes):
+        run(mode, transport, chosen.workloads)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -6,24 +6,38 @@ import platform
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import figures
 from figures import Line, number
 
-PEERS = {"torch-rpc": "PyTorch RPC", "tf-ps": "TensorFlow", "paddle-ps": "PaddlePaddle"}
-ASYNC, SYNC, FLOOR = "sateen-async", "sateen-sync", "tcp-echo"
-NAMES = {
-    **PEERS,
-    ASYNC: "**Sateen**, async",
-    SYNC: "Sateen, sync",
-    FLOOR: "Raw TCP, the same bytes",
-}
 WORKLOADS = ("sparse-zipf", "sparse-uniform", "dense", "small")
 KEYS = ("steps_per_s", "stolen")
-HEADINGS = ["Steps a second", "Sparse, Zipf", "Sparse, uniform", "Dense", "One row", "Bytes a row"]
+HEADINGS = ["Sparse, Zipf", "Sparse, uniform", "Dense", "One row", "Bytes a row"]
 
 Row = list[str]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Sateen with one transport, and the peers that use the same medium."""
+
+    medium: str
+    transport: str
+    peers: dict[str, str]
+    floors: dict[str, str]
+
+
+CONTESTS = (
+    Contest(
+        "loopback TCP",
+        "tcp",
+        {"torch-rpc-tcp": "PyTorch RPC", "tf-ps": "TensorFlow", "paddle-ps": "PaddlePaddle"},
+        {"tcp-echo": "Raw TCP, the same bytes"},
+    ),
+    Contest("shared memory", "auto", {"torch-rpc-shm": "PyTorch RPC"}, {}),
+)
 
 
 def hardware() -> str:
@@ -51,7 +65,7 @@ def ratio(rate: float | None, base: float | None) -> str:
     return f"{rate / base:.2f}" if rate and base else ""
 
 
-def side_by_side(lines: list[Line]) -> Iterator[Row]:
+def side_by_side(lines: list[Line], contest: Contest) -> Iterator[Row]:
     def best(peer: str, workload: str) -> float | None:
         return max(found(lines, peer, workload, "steps_per_s"), default=None)
 
@@ -61,14 +75,25 @@ def side_by_side(lines: list[Line]) -> Iterator[Row]:
         stolen = dict(zip(*(found(lines, peer, workload, it) for it in KEYS), strict=True))[rate]
         return f"{number(rate)} ({stolen:.0%})"
 
-    for peer, name in NAMES.items():
+    free, sync = f"sateen-async-{contest.transport}", f"sateen-sync-{contest.transport}"
+    names = {**contest.peers, free: "**Sateen**, async", sync: "Sateen, sync", **contest.floors}
+    for peer, name in names.items():
         memory = found(lines, peer, "memory", "bytes_per_row")
         yield [name, *(cell(peer, it) for it in WORKLOADS), f"{min(memory):.0f}" if memory else ""]
-    fastest = {it: max(best(peer, it) or 0 for peer in PEERS) for it in WORKLOADS}
-    ratios = (ratio(best(ASYNC, it), fastest[it]) for it in WORKLOADS)
+    fastest = {it: max(best(peer, it) or 0 for peer in contest.peers) for it in WORKLOADS}
+    ratios = (ratio(best(free, it), fastest[it]) for it in WORKLOADS)
     yield ["Sateen over the fastest peer", *ratios, ""]
-    ratios = (ratio(best(SYNC, it), best(ASYNC, it)) for it in WORKLOADS)
+    ratios = (ratio(best(sync, it), best(free, it)) for it in WORKLOADS)
     yield ["Sync over async", *ratios, ""]
+
+
+def results_of(lines: list[Line], contest: Contest) -> Iterator[str]:
+    if rows := [row for row in side_by_side(lines, contest) if any(row[1:])]:
+        yield markdown([f"Steps a second, over {contest.medium}", *HEADINGS], rows)
+    ran = {peer for peer in contest.peers if any(it["peer"].startswith(peer) for it in lines)}
+    absent = [name for peer, name in contest.peers.items() if peer not in ran]
+    if absent and ran:
+        yield f"The ratios leave out {' and '.join(absent)}, which gave no figures."
 
 
 def figure(line: Line) -> Row:
@@ -78,12 +103,9 @@ def figure(line: Line) -> Row:
 def main(results: Path) -> None:
     lines, blocks = figures.read(results), [hardware()]
     if contenders := [line for line in lines if "peer" in line]:
-        blocks.append(markdown(HEADINGS, (row for row in side_by_side(contenders) if any(row[1:]))))
+        for contest in CONTESTS:
+            blocks.extend(results_of(contenders, contest))
         blocks.append("In brackets: the share of the processors' time that the host took away.")
-        ran = [any(it["peer"].startswith(peer) for it in contenders) for peer in PEERS]
-        absent = [name for name, has_run in zip(PEERS.values(), ran, strict=True) if not has_run]
-        if absent and any(ran):
-            blocks.append(f"The ratios leave out {' and '.join(absent)}, which gave no figures.")
     singles = (line for line in lines if "figure" in line)
     for section, group in itertools.groupby(singles, lambda line: line["section"]):
         blocks.append(markdown([section, "Figure"], map(figure, group)))
