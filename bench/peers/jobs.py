@@ -1,4 +1,4 @@
-"""A real job of one server, in a folder of its own, whose trainer is the calling process."""
+"""A real job in a folder of its own, whose trainers are the calling process or its children."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,15 @@ class Server:
 
     def reset_peak(self) -> None:
         Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+
+    def threads(self) -> dict[int, tuple[str, float]]:
+        """Each thread's name and its seconds on a processor so far, by its id."""
+        threads = {}
+        for task in Path(f"/proc/{self.pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                seconds = int((task / "schedstat").read_text().split()[0]) / 1e9
+                threads[int(task.name)] = (task / "comm").read_text().strip(), seconds
+        return threads
 
     def wait_until_gone(self) -> None:
         """Freeing a large table takes time, and the next job needs that memory."""
@@ -78,22 +87,23 @@ class Running:
                 del os.environ[name]
 
     def server(self) -> Server:
+        """The first server, which most jobs here have alone."""
         for _ in range(POLLS):
-            if server := self._server():
-                return server
+            if servers := self._servers():
+                return servers[0]
             time.sleep(POLL_S)
         raise TimeoutError("the server is not running")
 
     def stop(self) -> None:
-        server = self._server()
+        servers = self._servers()
         self.command("stop", NAME, "--force", check=False)
-        if server:
+        for server in servers:
             server.wait_until_gone()
 
-    def _server(self) -> Server | None:
+    def _servers(self) -> list[Server]:
         status = json.loads(self.command("status", NAME, "--json", check=False) or "{}")
         instances = status.get("groups", {}).get("servers", {}).get("instances", [])
-        return next((Server(it["pid"]) for it in instances if it["pid"]), None)
+        return [Server(it["pid"]) for it in instances if it["pid"]]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         "sizes": sizes.run,
         "growth": growth.run,
-        "tenfold": tenfold.run,
+        "tenfold": lambda: tenfold.run(arguments.disk),
         "checkpoints": lambda: checkpoints.run(arguments.disk),
         "options": options.run,
     }

@@ -1,88 +1,78 @@
-"""The uniform workload with ten times the batch, the tables or the trainers."""
+"""A step and a save with ten times the batch, the tables, tensors, shards or trainers."""
 
-import itertools
-import multiprocessing
+import shutil
 import statistics
-import time
-from multiprocessing.synchronize import Barrier
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
 
+import crews
 import figures
-import jobs
 import sateen
 import training
+import words
 import workloads as w
 
-SECTION, WORKLOAD = "Ten times the work", "sparse-uniform"
-STEPS, WINDOWS, PATIENCE_S = 100, 3, 120
+SECTION = "Ten times the work"
+TABLE_ROWS, TABLE_BATCH, SAVES = 4096, 256, 3
 
 
-def compare(what: str, one: float, ten: float) -> None:
-    figures.record(SECTION, f"{what}, 1×", one * 1e3, "ms a step")
-    figures.record(SECTION, f"{what}, 10×", ten * 1e3, "ms a step")
-    figures.record(SECTION, f"{what}, ratio", ten / one)
+def tables(count: int, job: sateen.Job, _instance: int, _trainers: int) -> w.Step:
+    """Each table has the same rows and the same work, whatever their count."""
+    tables = [training.table(job, f"table-{number}") for number in range(count)]
+    for ids in training.new_ids(TABLE_ROWS):
+        training.tables_step(job, [dict.fromkeys(tables, ids)])()
+    training.check_rows(tables[-1], TABLE_ROWS)
+    batches = training.batches("sparse-uniform", TABLE_ROWS, TABLE_BATCH)[: w.BATCHES]
+    return training.tables_step(job, [dict.fromkeys(tables, ids) for ids in batches])
 
 
-def step_on_all(job: sateen.Job, tables: list[sateen.Table], batches: w.Ints) -> w.Step:
-    source, gradient = itertools.cycle(batches), w.gradient(w.BATCH, w.DIM)
-
-    def step() -> None:
-        ids = next(source)
-        job.pull(dict.fromkeys(tables, ids))
-        for table in tables:
-            table.push(ids, gradient)
-        job.step()
-
-    return step
+def tensors(count: int, job: sateen.Job, _instance: int, _trainers: int) -> w.Step:
+    return training.tensors_step(job, training.small_tensors(job, count))
 
 
-def batch_and_tables() -> None:
-    with jobs.start() as running, running.connect() as job:
-        tables = [training.table(job, f"table-{number}") for number in range(10)]
-        for table in tables:
-            training.fill(job, table, w.ROWS)
-        sized = {n: training.batches(WORKLOAD, w.ROWS, n * w.BATCH) for n in (1, 10)}
-        rates = training.take_turns({n: training.step(job, tables[0], sized[n]) for n in sized})
-        compare("Batch", 1 / rates[1], 1 / rates[10])
-        rates = training.take_turns({n: step_on_all(job, tables[:n], sized[1]) for n in sized})
-        compare("Tables", 1 / rates[1], 1 / rates[10])
+# Each part has a title, the smaller count, and the job for a count.
+PARTS: dict[str, tuple[str, int, Callable[[int], AbstractContextManager[crews.Crew]]]] = {
+    "batch": ("Batch", w.BATCH, lambda n: crews.start(partial(crews.uniform, size=n))),
+    "tables": ("Tables", 20, lambda n: crews.start(partial(tables, n))),
+    "dense": ("Dense tensors", 200, lambda n: crews.start(partial(tensors, n))),
+    "shards": ("Shards", 64, lambda n: crews.start(crews.uniform, f"servers.shards = {n}")),
+    "trainers": ("Trainers", 1, lambda n: crews.start(crews.uniform, trainers=n)),
+}
 
 
-def train(running: jobs.Running, instance: int, barrier: Barrier) -> None:
-    try:
-        batches = training.batches(WORKLOAD, w.ROWS, seed=w.SEED + instance)
-        with running.connect(instance) as job:
-            step = training.step(job, training.table(job), batches)
-            for _ in range(1 + WINDOWS):
-                for _ in range(STEPS):
-                    step()
-                barrier.wait()
-    except BaseException:
-        barrier.abort()
-        raise
+def compare(title: str, what: str, seconds: dict[int, float]) -> None:
+    for count, value in seconds.items():
+        figures.record(SECTION, f"{title}, {count:,}: a {what}", value * 1e3, "ms")
+    ratio = seconds[max(seconds)] / seconds[min(seconds)]
+    figures.record(SECTION, f"{title}: ratio of the {what}s", ratio)
 
 
-def round_seconds(trainers: int) -> float:
-    """The time in which every trainer takes one step."""
-    spawn = multiprocessing.get_context("spawn")
-    barrier = spawn.Barrier(trainers + 1, timeout=PATIENCE_S)
-    with jobs.start(trainers=trainers) as running:
-        with running.connect() as job:
-            training.fill(job, training.table(job), w.ROWS)
-        processes = [
-            spawn.Process(target=train, args=(running, instance, barrier), daemon=True)
-            for instance in range(trainers)
-        ]
-        for process in processes:
-            process.start()
-        ends = []
-        for _ in range(1 + WINDOWS):
-            barrier.wait()
-            ends.append(time.perf_counter())
-        for process in processes:
-            process.join(PATIENCE_S)
-    return statistics.median(end - start for start, end in itertools.pairwise(ends)) / STEPS
+def save_seconds(pair: dict[int, crews.Crew], parent: Path) -> dict[int, float]:
+    """The jobs take turns. Each save goes to an empty folder, and so is whole."""
+    seconds: dict[int, list[float]] = {count: [] for count in pair}
+    with tempfile.TemporaryDirectory(dir=parent) as scratch:
+        folder = Path(scratch, "saved").resolve()
+        for _ in range(SAVES):
+            for count, crew in pair.items():
+                seconds[count].append(crew.save(folder))
+                shutil.rmtree(folder)
+    return {count: statistics.median(values) for count, values in seconds.items()}
 
 
-def run() -> None:
-    batch_and_tables()
-    compare("Trainers", round_seconds(1), round_seconds(10))
+def run(disk: Path, parts: Iterable[str] = PARTS) -> None:
+    for part in parts:
+        title, count, start = PARTS[part]
+        with start(count) as one, start(10 * count) as ten:
+            pair = {count: one, 10 * count: ten}
+            compare(title, "step", crews.step_seconds(pair))
+            # The size of a batch has no bearing on a save.
+            if part != "batch":
+                compare(title, "save", save_seconds(pair, disk))
+
+
+if __name__ == "__main__":
+    arguments = words.parse(words.parser(__doc__, disk=True), parts=PARTS)
+    run(arguments.disk, arguments.parts)

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +17,8 @@ ZIPF_EXPONENT = 1.1
 SCATTER = 2_654_435_761
 """A prime, so multiplying by it permutes the rows of any smaller table."""
 TURN_S = 0.4
+SMALL = 64
+"""The values of a small dense tensor."""
 
 
 def table(job: sateen.Job, name: str = "sparse", **options: Any) -> sateen.Table:
@@ -69,6 +71,42 @@ def step(job: sateen.Job, table: sateen.Table, batches: w.Ints) -> w.Step:
         table.pull(ids)
         table.push(ids, gradient)
         job.step()
+
+    return run
+
+
+def tables_step(job: sateen.Job, batches: Sequence[Mapping[sateen.Table, w.Ints]]) -> w.Step:
+    """A step on many tables. Each gets its own slice of one gradient."""
+    gradient = w.gradient(max(sum(map(len, batch.values())) for batch in batches), w.DIM)
+    slices = [
+        np.split(gradient, np.cumsum([len(ids) for ids in batch.values()]))[:-1]
+        for batch in batches
+    ]
+    source = itertools.cycle(zip(batches, slices, strict=True))
+
+    def run() -> None:
+        batch, gradients = next(source)
+        job.pull(batch)
+        for (table, ids), part in zip(batch.items(), gradients, strict=True):
+            table.push(ids, part)
+        job.step()
+
+    return run
+
+
+def small_tensors(job: sateen.Job, count: int) -> list[sateen.Dense]:
+    return [job.dense(f"dense-{number}", w.gradient(SMALL), "dense") for number in range(count)]
+
+
+def tensors_step(job: sateen.Job, tensors: Sequence[sateen.Dense]) -> w.Step:
+    gradient = w.gradient(SMALL)
+
+    def run() -> None:
+        for tensor in tensors:
+            tensor.push(gradient)
+        job.step()
+        for prefetch in [tensor.prefetch() for tensor in tensors]:
+            prefetch.wait()
 
     return run
 
