@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import workloads as w
 Prepare = Callable[[sateen.Job, int, int], w.Step]
 """Gives a trainer's step, from its connection, its number and the number of trainers."""
 
-BURST, PATIENCE_S = 20, 300
+LEAST_STEPS, PATIENCE_S = 5, 300
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,17 @@ class Crew:
     running: jobs.Running
     pipes: list[Connection]
 
-    def burst(self) -> None:
-        """Every trainer takes BURST steps, beside which the order itself costs little."""
+    def take(self, steps: int) -> float:
+        """The seconds until every trainer has taken so many steps."""
+        start = time.perf_counter()
         for pipe in self.pipes:
-            pipe.send(BURST)
+            pipe.send(steps)
         _await(self.pipes)
+        return time.perf_counter() - start
+
+    def steps_in(self, seconds: float) -> int:
+        """Estimates the steps of that time by taking a few."""
+        return max(LEAST_STEPS, round(seconds * LEAST_STEPS / self.take(LEAST_STEPS)))
 
     def save(self, folder: Path) -> float:
         """The seconds of the first trainer's `job.save`."""
@@ -65,8 +72,10 @@ def start(
 
 def step_seconds(crews: Mapping[training.Key, Crew]) -> dict[training.Key, float]:
     """The time in which every trainer of a crew takes one step. The crews take turns."""
-    rates = training.take_turns({key: crew.burst for key, crew in crews.items()})
-    return {key: 1 / (rate * BURST) for key, rate in rates.items()}
+    # Beside an order of many steps, the cost of giving it is small.
+    steps = {key: crew.steps_in(training.TURN_S / 2) for key, crew in crews.items()}
+    rates = training.take_turns({key: partial(crews[key].take, steps[key]) for key in crews})
+    return {key: 1 / (rate * steps[key]) for key, rate in rates.items()}
 
 
 def uniform(job: sateen.Job, instance: int, trainers: int, size: int = w.BATCH) -> w.Step:

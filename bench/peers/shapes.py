@@ -57,14 +57,15 @@ def many_trainers() -> None:
     threads = f"servers.threads = {THREADS}"
     with crews.start(crews.uniform, threads, mode="sync", trainers=TRAINERS) as crew:
         server = crew.running.server()
-        w.window(crew.burst, w.WINDOW_S)
+        steps = crew.steps_in(w.WINDOW_S)
+        crew.take(steps)
         before = {thread: seconds for thread, (_, seconds) in server.threads().items()}
-        bursts, _ = w.window(crew.burst, w.WINDOWS * w.WINDOW_S)
+        rate = w.WINDOWS * steps / crew.take(w.WINDOWS * steps)
         after = server.threads()
     spent = [(seconds - before.get(it, 0), name) for it, (name, seconds) in after.items()]
     total = sum(seconds for seconds, _ in spent)
     shares = sorted(((100 * it / total, name) for it, name in spent if it), reverse=True)
-    record("Each trainer", bursts * crews.BURST, "steps/s")
+    record("Each trainer", rate, "steps/s")
     for rank, (share, name) in enumerate(shares, 1):
         which = "The busiest thread" if rank == 1 else f"Thread {rank}"
         record(f"{which}, `{name}`", share, "% of the server's time", thread=name)
