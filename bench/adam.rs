@@ -11,7 +11,7 @@ use sateen_model::{
     Kind, Layout, Parameter, Part, PushId, ShardId, Sharding, Stamp, Trainer, VersionId,
 };
 use sateen_sandbox::{Plugin, Sandbox};
-use sateen_storage::{Budget, LoadedVersions, Schema, Shard, Worker};
+use sateen_storage::{Budget, LoadedVersions, Push, Room, Schema, Shard, Worker};
 
 use crate::timing::{Spread, gradient, seconds};
 use crate::workloads::DENSE;
@@ -62,18 +62,16 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
     let mut shard =
         Shard::new(ShardId(0), Sharding::new(1).context("no shards")?, &Budget::new(u64::MAX));
     shard.declare(&schema);
-    shard.initialize(
-        &schema,
-        &Part { keys: keys.clone(), values: vec![0.0; DENSE], ..Part::default() },
-    )?;
-    let push = Part { keys, values: gradient(DENSE), ..Part::default() };
+    let (zeros, gradient, purpose) = (vec![0.0; DENSE], gradient(DENSE), Default::default());
+    let parts = [Part { keys: &keys, values: &gradient, ..Part::default() }];
+    shard.initialize(&schema, Part { values: &zeros, ..parts[0] })?;
     let mut columns = [(); 3].map(|()| vec![0.0; DENSE]);
 
     // They take turns, so that both see the same machine.
     let (mut natives, mut sandboxed, mut lanes) = (Vec::new(), Vec::new(), 0);
     for step in 0..ROUNDS {
         natives.push(seconds(|| {
-            lanes = native(&mut columns, &push.values, step + 1);
+            lanes = native(&mut columns, &gradient, step + 1);
             Ok(())
         })?);
         let stamp = Stamp {
@@ -81,10 +79,11 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
             settled: step,
             step,
         };
-        sandboxed.push(seconds(|| Ok(shard.apply(&schema, stamp, None, &push, &mut worker)?))?);
+        let push = Push::new(schema.clone(), (stamp, &purpose), &parts, Room::default());
+        sandboxed.push(seconds(|| Ok(shard.apply(&push, &mut worker)?))?);
     }
     let mut weights = vec![0.0; DENSE];
-    shard.pull(&schema, &push.keys, &mut weights)?;
+    shard.pull(&schema, &keys, &mut weights)?;
     ensure!(
         weights.iter().zip(&columns[0]).all(|(a, b)| (a - b).abs() < 1e-6),
         "the two computed different weights"

@@ -95,6 +95,17 @@ fn a_job_saved_on_three_servers_goes_on_with_the_same_bits_on_two() {
 }
 
 #[test]
+fn the_digest_depends_on_neither_the_threads_nor_the_transport() {
+    let site = Site::new();
+    let digests = [(1, 1, "tcp"), (1, 8, "auto"), (2, 8, "tcp"), (5, 1, "auto")];
+    let digests = digests.map(|(servers, threads, transport)| {
+        let flags = format!("--set servers.threads={threads} --set servers.transport={transport}");
+        digest_after(&site, &flags, servers, 12)
+    });
+    assert!(digests.iter().all(|digest| *digest == digests[0]), "{digests:?}");
+}
+
+#[test]
 fn a_checkpoint_on_request_holds_exactly_one_step_of_a_job_that_trains_on() {
     let site = Site::new();
     let job = site.start(3, 2, &[SGD]);

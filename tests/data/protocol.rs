@@ -11,7 +11,8 @@ use sateen_model::{
     Epoch, Init, ParameterId, ParameterRef, Part, Progress, PushId, Refusal, Request, ShardId,
     ShardMap, Stamp, Trainer,
 };
-use sateen_wire::{CallError, MasterStub, Parcel, ServerStub, block_on};
+use sateen_protocol::{Frame, Intent, pack};
+use sateen_wire::{CallError, Link, MasterStub, ServerStub, block_on};
 
 use crate::data::parameters::{scalars, watched_scalars};
 use crate::harness::{Running, SGD, Site, assert_contains, until};
@@ -21,6 +22,8 @@ struct Bare {
     trainer: Trainer,
     map: ShardMap,
     servers: Vec<ServerStub>,
+    /// The lowest id that each server owns.
+    ids: Vec<u64>,
 }
 
 /// The servers'.
@@ -44,12 +47,9 @@ impl Bare {
                 ServerStub::connect(address, &job.dir().credentials().unwrap()).await.unwrap(),
             );
         }
-        Self { trainer: welcome.trainer.unwrap(), map, servers }
-    }
-
-    /// The lowest id that `server` owns.
-    fn id_on(&self, server: usize) -> u64 {
-        (0..).find(|&id| self.owner(self.map.sharding().of_row(id)) == server).unwrap()
+        let id_on = |server| (0..).find(|&id| map.owner(map.sharding().of_row(id)) == server);
+        let ids = map.addresses().keys().filter_map(|&server| id_on(server)).collect();
+        Self { trainer: welcome.trainer.unwrap(), map, servers, ids }
     }
 
     /// A place in `servers`.
@@ -61,23 +61,28 @@ impl Bare {
         Ok(self.servers[self.owner(self.map.sharding().roster())].ask(&request).await?.step())
     }
 
-    fn part(&self, server: usize, values: &[f32]) -> Part {
-        let id = self.id_on(server);
-        let shard = self.map.sharding().of_row(id);
-        Part { shard, index: 0, keys: vec![id], values: values.to_vec() }
+    fn part<'a>(&'a self, server: usize, values: &'a [f32]) -> Part<'a> {
+        let keys = &self.ids[server..=server];
+        Part { shard: self.map.sharding().of_row(keys[0]), index: 0, keys, values }
     }
 
-    async fn send(&self, server: usize, sequence: u64, parts: &[Part]) -> Result<(), CallError> {
+    fn frame<'a>(&self, sequence: u64, parts: &[Part<'a>]) -> Frame<'a> {
         let parameter = ParameterRef { id: ParameterId::of("scalars"), generation: 0 };
         let stamp = Stamp { id: PushId { trainer: self.trainer, sequence }, settled: 0, step: 0 };
-        let parcel = Parcel {
-            step: 0,
-            parameter,
-            precision: Default::default(),
-            purpose: Default::default(),
-            parts: parts.iter().collect(),
-        };
-        self.servers[server].push(&parcel, stamp).await.map(drop)
+        let (intent, mut frame) = (Intent::Push(stamp, Default::default()), Frame::default());
+        frame.add((parameter, Default::default()), intent, parts.iter().copied());
+        frame
+    }
+
+    async fn send(
+        &self,
+        server: usize,
+        sequence: u64,
+        parts: &[Part<'_>],
+    ) -> Result<(), CallError> {
+        let frame = self.frame(sequence, parts);
+        let outcome = self.servers[server].send(&frame, |mut it, _| it.outcomes.remove(0)).await?;
+        Ok(outcome.map(drop)?)
     }
 
     async fn push(&self, server: usize, sequence: u64, gradient: f32) -> Result<(), CallError> {
@@ -156,7 +161,7 @@ fn the_step_of_a_trainer_that_dies_counts_on_every_server_or_on_none() {
             if has_ended {
                 doomed.only_send_end().await;
             }
-            [doomed.id_on(0), doomed.id_on(1)]
+            doomed.ids
         };
         let ids = block_on(half_a_step).unwrap();
         job.exit(0, 0);
@@ -214,15 +219,63 @@ fn a_server_checks_a_message_itself_and_stores_none_of_a_bad_one() {
         for (bad, message) in [
             (bare.part(0, &[f32::NAN]), "`scalars`: the values hold NaN"),
             (bare.part(0, &[1.0, 1.0]), "`scalars`: expected 1 values, got 2"),
-            (Part { keys: vec![0, 0], ..bare.part(0, &[1.0, 1.0]) }, "holds a key twice"),
-            (Part { keys: vec![1], ..good.clone() }, "does not belong to shard"),
+            (Part { keys: &[0, 0], ..bare.part(0, &[1.0, 1.0]) }, "holds a key twice"),
+            (Part { keys: &[1], ..good }, "does not belong to shard"),
         ] {
-            let parts = [good.clone(), Part { index: 1, ..bad }];
+            let parts = [good, Part { index: 1, ..bad }];
             assert_contains(refusal(bare.send(0, 0, &parts).await), message);
         }
     };
     block_on(scenario).unwrap();
     assert_eq!(table.rows().unwrap(), 0);
+}
+
+#[test]
+fn a_frame_that_cannot_be_decoded_ends_its_connection_alone_and_stores_nothing() {
+    let site = Site::new();
+    let job = site.start(1, 2, &[SGD, r#"training.mode = "async""#]);
+    let (table, other) = (watched_scalars(&job), job.trainer(1));
+    let scenario = async {
+        for (cut_head, more_bulk) in [(1, 0), (0, -4), (0, 8)] {
+            let bare = Bare::join(&job, 0).await;
+            let frame = bare.frame(0, &[bare.part(0, &[1.0])]);
+            let (head, mut bulk) = (pack(&frame.head).unwrap(), [0u64; 8]);
+            frame.write_bulk(&mut bytemuck::cast_slice_mut(&mut bulk)[..frame.bulk_len()]);
+            let len = frame.bulk_len().strict_add_signed(more_bulk);
+            let write = |to: &mut [u8]| to.copy_from_slice(&bytemuck::cast_slice(&bulk)[..len]);
+            let sent =
+                bare.servers[0].send_bytes(&head[..head.len() - cut_head], (len, write), |_, _| ());
+            assert!(matches!(sent.await, Err(CallError::Lost(_))));
+            assert!(matches!(bare.push(0, 0, 1.0).await, Err(CallError::Lost(_))));
+        }
+    };
+    block_on(scenario).unwrap();
+    assert_eq!(table.rows().unwrap(), 0);
+    scalars(&other).push(&[0], &[1.0]).unwrap();
+    other.step().unwrap();
+    assert_eq!(table.pull(&[0]).unwrap(), [-1.0]);
+}
+
+#[test]
+fn an_end_that_comes_with_a_frame_counts_only_if_all_of_the_frame_does() {
+    let site = Site::new();
+    let job = site.start(1, 1, &[SGD]);
+    let table = watched_scalars(&job);
+    let scenario = async {
+        let bare = Bare::join(&job, 0).await;
+        for (gradient, steps) in [(f32::NAN, 0), (2.0, 1)] {
+            let values = [gradient];
+            let mut frame = bare.frame(0, &[bare.part(0, &values)]);
+            let pushed = vec![ParameterId::of("scalars")];
+            frame.head.end = Some((bare.trainer, Progress { pushed, ..Progress::at(1) }));
+            bare.servers[0].send(&frame, |_, _| ()).await.unwrap();
+            // A revision is told once no step is half applied.
+            bare.ask(Request::Revision).await.unwrap();
+            assert_eq!(bare.ask(Request::AwaitStep(0)).await.unwrap(), steps);
+        }
+    };
+    block_on(scenario).unwrap();
+    assert_eq!(table.pull(&[0]).unwrap(), [-2.0]);
 }
 
 /// Forwards connections to `target`, and returns its own address. Each direction of a connection
@@ -257,6 +310,8 @@ fn proxy<F: FnMut(&mut [u8]) -> bool + Send + 'static>(
 
 /// The master restores its address a few times in each of these.
 const KEEP_DETOUR: &str = "coordination.session_timeout = '1h'";
+/// A proxy would see nothing of what goes through shared memory.
+const TCP: &str = "servers.transport = 'tcp'";
 
 /// From now on, clients reach each server through the address that `detour` gives for it.
 fn reroute(job: &Running<'_>, mut detour: impl FnMut(String) -> String) {
@@ -297,7 +352,7 @@ fn make_network_lossy(job: &Running<'_>) -> Arc<AtomicUsize> {
 fn a_hundred_tables_are_asked_for_before_the_first_answer() {
     const ID: u64 = 0x1234_5678_9abc_def0;
     let site = Site::new();
-    let job = site.start(1, 1, &[SGD, KEEP_DETOUR]);
+    let job = site.start(1, 1, &[SGD, KEEP_DETOUR, TCP]);
     let asked = Arc::new(AtomicUsize::new(0));
     reroute(&job, |address| {
         let (asked, mut is_answer) = (asked.clone(), true);
@@ -328,7 +383,7 @@ fn a_hundred_tables_are_asked_for_before_the_first_answer() {
 fn broken_connections_lose_no_update_and_repeat_none() {
     for (mode, expected) in [("sync", 100.0), ("async", 200.0)] {
         let site = Site::new();
-        let job = site.start(2, 2, &[SGD, KEEP_DETOUR, &format!("training.mode = {mode:?}")]);
+        let job = site.start(2, 2, &[SGD, KEEP_DETOUR, TCP, &format!("training.mode = {mode:?}")]);
         let (table, ids) = (watched_scalars(&job), Vec::from_iter(0..50));
         let cuts = make_network_lossy(&job);
         job.train(|trainer| {

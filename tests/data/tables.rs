@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sateen_client::{Error, Init, Job, Precision, Table, TableOptions};
 use sateen_model::Precision::{Bfloat16, Float16};
 use sateen_model::{Epoch, Sharding, mix};
-use sateen_wire::{ServerStub, block_on};
+use sateen_wire::{Link, ServerStub, block_on};
 
 use crate::data::checkpoints::ADAM;
 use crate::data::parameters::{ASYNC, MODES};

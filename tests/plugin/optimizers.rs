@@ -9,7 +9,7 @@ use sateen_model::{
     Kind, Layout, Parameter, Part, PushId, Setting, ShardId, Sharding, Stamp, Trainer, VersionId,
 };
 use sateen_sandbox::{Plugin, Sandbox};
-use sateen_storage::{Budget, LoadedVersions, Schema, Shard, Worker};
+use sateen_storage::{Budget, LoadedVersions, Push, Room, Schema, Shard, Worker};
 use serde_json::{Value, from_value};
 
 use crate::data::parameters::scalars;
@@ -128,18 +128,14 @@ fn nothing_of_a_faulty_call_is_stored() {
             let mut shard =
                 Shard::new(ShardId(0), Sharding::new(1).unwrap(), &Budget::new(u64::MAX));
             shard.declare(&schema);
-            let part =
-                |value: f32| Part { keys: keys.clone(), values: vec![value; 2], ..Part::default() };
-            shard.initialize(&schema, &part(0.0)).unwrap();
+            let part = |values| Part { keys: &keys, values, ..Part::default() };
+            shard.initialize(&schema, part(&[0.0; 2])).unwrap();
+            let (parts, purpose) = ([part(&[1.0; 2])], Default::default());
             let mut apply = |sequence| {
                 let id = PushId { trainer: Trainer::default(), sequence };
-                shard.apply(
-                    &schema,
-                    Stamp { id, settled: 0, step: 0 },
-                    None,
-                    &part(1.0),
-                    &mut worker,
-                )
+                let stamp = Stamp { id, settled: 0, step: 0 };
+                let push = Push::new(schema.clone(), (stamp, &purpose), &parts, Room::default());
+                shard.apply(&push, &mut worker)
             };
             apply(0).unwrap();
             let told = apply(1).unwrap_err();

@@ -1,8 +1,9 @@
 //! What a job's ports do with callers that are wrong.
 
+use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -11,7 +12,7 @@ use sateen_wire::{GREETING, MAX_MESSAGE_BYTES, ServerStub, block_on};
 
 use crate::data::parameters::scalars;
 use crate::data::protocol::{addresses, shard_map};
-use crate::harness::{IDLE, PATIENCE, SGD, Site, assert_contains};
+use crate::harness::{IDLE, PATIENCE, Running, SGD, Site, assert_contains};
 
 /// Sends `bytes`, and waits for the other side to end the connection.
 #[track_caller]
@@ -109,4 +110,40 @@ fn a_master_of_another_version_is_named_as_the_cause() {
         let said = outcome.exits(2, "use the version that started the job");
         assert!(!said.contains("--force"), "{said}");
     }
+}
+
+/// The shared memory of a connection for bulk, as its caller can reach it.
+fn share_memory(job: &Running<'_>) -> (TcpStream, File) {
+    let mut caller = TcpStream::connect(&addresses(job)[0]).unwrap();
+    let (mut greeting, token) = (*GREETING, job.dir().credentials().unwrap().token);
+    greeting[6] = 1;
+    caller.write_all(&[&greeting[..], token.bytes()].concat()).unwrap();
+    let mut offer = [0u64; 3];
+    caller.read_exact(&mut [0]).and(caller.read_exact(bytemuck::bytes_of_mut(&mut offer))).unwrap();
+    let path = format!("/proc/{}/fd/{}", offer[0], offer[1]);
+    let memory = File::options().read(true).write(true).open(path).unwrap();
+    caller.write_all(&[1]).unwrap();
+    (caller, memory)
+}
+
+#[test]
+fn a_caller_that_rewrites_its_shared_memory_ends_its_own_connection_and_cannot_shrink_it() {
+    let site = Site::new();
+    let job = site.start(1, 1, &[SGD]);
+    let trainer = job.trainer(0);
+    let (table, mut random) = (scalars(&trainer), fastrand::Rng::with_seed(1));
+    // The positions in the first page are nonsense, or else only what lies between them is.
+    for position in [None, Some(4096u64)] {
+        let (mut caller, memory) = share_memory(&job);
+        assert_eq!(memory.set_len(0).unwrap_err().kind(), ErrorKind::PermissionDenied);
+        let mut bytes = vec![0; memory.metadata().unwrap().len() as usize];
+        random.fill(&mut bytes[position.map_or(0, |_| 4096)..]);
+        position.inspect(|it| bytes[640..648].copy_from_slice(&it.to_le_bytes()));
+        memory.write_all_at(&bytes, 0).unwrap();
+        let _ = caller.write_all(&[0]).and(caller.read_to_end(&mut Vec::new()).map(drop));
+    }
+    assert_eq!(table.rows().unwrap(), 0);
+    table.push(&[1], &[1.0]).and(trainer.step()).unwrap();
+    assert_eq!(table.pull(&[1]).unwrap(), [-1.0]);
+    assert_eq!(job.column("servers", "restarts"), serde_json::json!([0]));
 }

@@ -4,7 +4,7 @@
 use std::process::Child;
 
 use sateen_model::Epoch;
-use sateen_wire::{ServerStub, block_on};
+use sateen_wire::{Link, ServerStub, block_on};
 use serde_json::json;
 
 use crate::data::checkpoints::{ADAM, digest_after, entries, train_until};

@@ -6,7 +6,8 @@ use std::thread;
 
 use sateen_client::{Error, Init};
 use sateen_model::{ParameterId, ParameterRef, Part, Request};
-use sateen_wire::{MAX_MESSAGE_BYTES, Parcel, ServerStub, block_on};
+use sateen_protocol::{Frame, Intent};
+use sateen_wire::{Link, MAX_MESSAGE_BYTES, ServerStub, block_on};
 use tokio::task::JoinSet;
 
 use crate::data::parameters::scalars;
@@ -107,17 +108,12 @@ fn a_server_bounds_a_part_and_an_answer() {
     job.trainer(0).table("wide", 1024, "default", Init::Zeros).unwrap();
     with_server(&job, async |server| {
         let pull = async |parts: usize, keys: u64, name: &str| {
-            let part = Part { keys: (0..keys).collect(), ..Part::default() };
+            let (keys, mut frame) = (Vec::from_iter(0..keys), Frame::default());
             let parameter = ParameterRef { id: ParameterId::of(name), generation: 0 };
-            let parts = vec![&part; parts];
-            let parcel = Parcel {
-                step: 0,
-                parameter,
-                precision: Default::default(),
-                purpose: Default::default(),
-                parts,
-            };
-            server.pull(&parcel).await.map(|values| values.len())
+            let parts = vec![Part { keys: &keys, ..Part::default() }; parts];
+            frame.add((parameter, Default::default()), Intent::Pull { step: 0 }, parts);
+            let pulled = server.send(&frame, |mut answered, _| answered.outcomes.remove(0));
+            pulled.await.unwrap().map(|bytes| bytes.len() / size_of::<f32>())
         };
         assert_eq!(pull(1, 65_536, "scalars").await.unwrap(), 65_536);
         assert_contains(pull(1, 65_537, "scalars").await.unwrap_err(), "at most 65536 values");

@@ -9,8 +9,10 @@ use serde_json::Value;
 use crate::harness::in_repository;
 
 /// The folders under `host/`. A crate can depend only on its own, and on those before it.
-const ORDER: [&str; 10] =
-    ["model", "machine", "job", "wire", "plugin", "data", "control", "client", "python", "tools"];
+const ORDER: [&str; 11] = [
+    "model", "machine", "job", "protocol", "wire", "plugin", "data", "control", "client", "python",
+    "tools",
+];
 
 /// For each crate under `host/`: its folder there, and the crates that it names.
 fn crates() -> BTreeMap<String, (String, Vec<String>)> {
@@ -57,6 +59,7 @@ fn no_crate_knows_what_it_must_not() {
     let pure = ["model", "spec", "status", "planner", "fleet", "storage"];
     let never = [
         (&pure[..], &["toml", "flate2", "tokio", "tokio-rustls", "wasmtime"][..]),
+        (&["protocol", "service"], &["capnp", "rayon", "sateen-wire", "wasmtime"]),
         (&["cli", "ui", "jobs"], &["sateen-master", "sateen-server", "sateen-storage"]),
         (&["master"], &["sateen-storage"]),
         (&["client"], &["wasmtime", "sateen-cluster"]),

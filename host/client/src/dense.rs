@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Parameter, Part, Precision, Purpose, Reply, Request};
+use sateen_model::{Parameter, Precision, Purpose, Reply, Request};
+use sateen_protocol::{Keys, Parts, Push};
 
 use crate::handle::{Access, Handle};
 use crate::route::{cut_slices, slices};
@@ -12,8 +13,8 @@ use crate::{Error, Gradient, Prefetch, Result};
 pub struct Dense {
     pub(crate) handle: Arc<Handle>,
     pub(crate) parameter: Arc<Parameter>,
-    /// The tensor's slices, grouped by shard: keys without values.
-    parts: Arc<[Part]>,
+    /// The tensor's slices, grouped by shard.
+    keys: Arc<Keys>,
 }
 
 impl Dense {
@@ -22,9 +23,9 @@ impl Dense {
         parameter: Parameter,
         initial: &[f32],
     ) -> Result<Self> {
-        let parts = slices(&parameter, handle.sharding()?);
+        let keys = slices(&parameter, handle.sharding()?);
         let mut dense =
-            Self { handle: handle.clone(), parameter: handle.current(parameter)?, parts };
+            Self { handle: handle.clone(), parameter: handle.current(parameter)?, keys };
         let initial = dense.cut(initial, "initial values")?;
         let stored = if handle.access == Access::Trainer {
             handle.create(&dense.parameter)?
@@ -58,18 +59,19 @@ impl Dense {
 
     /// Starts a pull, and returns without waiting for it.
     pub fn prefetch(&self) -> Result<Prefetch> {
-        Prefetch::start(&self.handle, &self.parameter, &self.parts, Precision::Float32, None)
+        Prefetch::start(&self.handle, &self.parameter, &self.keys, Precision::Float32, None)
     }
 
     /// Sends a gradient, in the same way as [`Table::push`](crate::Table::push).
     pub fn push(&self, gradient: &[f32]) -> Result<()> {
-        self.handle.push(&mut self.gradient(gradient)?)
+        self.handle.push(&mut self.gradient(gradient)?.0)
     }
 
     /// Validates a gradient for [`Job::push_all`](crate::Job::push_all), without sending it.
     pub fn gradient(&self, gradient: &[f32]) -> Result<Gradient> {
         let (parameter, parts) = (self.parameter.clone(), self.cut(gradient, "gradient")?);
-        Ok(Gradient { parameter, transfer: Precision::Float32, purpose: Purpose::default(), parts })
+        let (transfer, purpose) = (Precision::Float32, Purpose::default());
+        Ok(Gradient(Push { parameter, transfer, purpose, parts }))
     }
 
     fn check_len(&self, values: &[f32]) -> Result<()> {
@@ -80,8 +82,8 @@ impl Dense {
         Err(Error::Invalid(format!("{tensor}: expected {expected} values, got {given}")))
     }
 
-    pub(crate) fn cut(&self, values: &[f32], what: &str) -> Result<Vec<Part>> {
+    pub(crate) fn cut(&self, values: &[f32], what: &str) -> Result<Parts> {
         self.check_len(values)?;
-        cut_slices(&self.parameter, &self.parts, values, what)
+        cut_slices(&self.parameter, &self.keys, values, what)
     }
 }

@@ -3,25 +3,24 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use sateen_model::{
-    Action, Columns, Distinct, Moment, Parameter, Part, Precision, Purpose, Request,
-};
+use sateen_model::{Action, Columns, Moment, Parameter, Precision, Purpose};
+use sateen_protocol::{Parts, Push};
 
 use crate::handle::Handle;
 use crate::route::Route;
-use crate::{Dense, Error, Gradient, Job, Result, Table};
+use crate::{Dense, Error, Job, Result, Table};
 
 /// A change that is checked, but not yet sent. [`Job::amend`] and [`Job::edit_first`] send it.
 #[must_use = "it does nothing until it is sent"]
 pub struct Edit {
     action: Action,
-    push: Gradient,
+    push: Push,
 }
 
 impl Edit {
-    pub(crate) fn new(parameter: &Arc<Parameter>, action: Action, parts: Vec<Part>) -> Self {
+    pub(crate) fn new(parameter: &Arc<Parameter>, action: Action, parts: Parts) -> Self {
         let (parameter, transfer) = (parameter.clone(), Precision::Float32);
-        Self { action, push: Gradient { parameter, transfer, purpose: Purpose::default(), parts } }
+        Self { action, push: Push { parameter, transfer, purpose: Purpose::default(), parts } }
     }
 
     fn send(&mut self, handle: &Handle, moment: Moment) -> Result<()> {
@@ -51,17 +50,14 @@ impl Table {
     pub fn assignment(&self, ids: &[u64], rows: &[f32]) -> Result<Edit> {
         self.check_call(ids, rows.len())?;
         self.check_rows(ids, rows)?;
-        Ok(Edit::new(
-            &self.parameter,
-            Action::Assign,
-            self.route_once(ids)?.place(rows, self.dim()),
-        ))
+        Ok(Edit::new(&self.parameter, Action::Assign, self.route_once(ids)?.place(rows)))
     }
 
     /// Validates and returns the edit that [`Self::delete`] would send.
     pub fn deletion(&self, ids: &[u64]) -> Result<Edit> {
         self.check_ids(ids.len())?;
-        Ok(Edit::new(&self.parameter, Action::Delete, self.route_once(ids)?.parts.to_vec()))
+        let parts = Parts { keys: self.route_once(ids)?.keys, values: Vec::new() };
+        Ok(Edit::new(&self.parameter, Action::Delete, parts))
     }
 
     /// Returns the edits that assign these rows, and delete the table's other stored rows.
@@ -72,7 +68,7 @@ impl Table {
     }
 
     fn route_once(&self, ids: &[u64]) -> Result<Route> {
-        Ok(Route::new(&self.parameter, self.handle.sharding()?, ids, &mut Distinct::default()))
+        Ok(Route::new(&self.parameter, self.handle.sharding()?, ids))
     }
 }
 
@@ -112,24 +108,9 @@ impl Handle {
     pub(crate) fn amend(&self, edits: Vec<Edit>, dropped: Option<Parameter>) -> Result<()> {
         let pushes = self.trainer()?;
         let busy = || Error::Invalid("another thread is changing the model as a whole".into());
-        let (_alone, first) =
-            (pushes.amending.try_lock().ok_or_else(busy)?, pushes.next_sequence());
+        let (_alone, first) = (self.amending.try_lock().ok_or_else(busy)?, pushes.next_sequence());
         edits.into_iter().try_for_each(|mut edit| edit.send(self, Moment::Amendment))?;
-        let ((pause, share), outcome) = match pushes.begin_amendment(first, dropped) {
-            // An empty amendment makes the servers free the edits that they did stage.
-            Err(full @ Error::Full(_)) => {
-                (pushes.begin_amendment(pushes.next_sequence(), None)?, Err(full))
-            }
-            begun => (begun?, Ok(())),
-        };
-        // The request outlives an interrupted wait, and this trainer's next call waits for it.
-        let mut amended = self.network.start_detached(async move |session| {
-            let awaited = "the other trainers to end their step, or to change the model too";
-            let reply = session.ask(awaited, &Request::Amend(share.into())).await;
-            pause.settle(reply.clone());
-            reply
-        });
-        amended.wait().and(outcome)
+        self.wait(self.client.amend(first, dropped))
     }
 
     /// The stored keys that are not among `kept`.

@@ -49,6 +49,14 @@ impl Error {
         }
     }
 
+    pub(crate) fn of_servers(error: sateen_protocol::Error) -> Self {
+        match error {
+            sateen_protocol::Error::Refused(refusal) => Self::refused(refusal),
+            sateen_protocol::Error::TimedOut(message) => Self::TimedOut(message),
+            sateen_protocol::Error::Closed => Self::closed(),
+        }
+    }
+
     pub(crate) fn store(error: StoreError) -> Self {
         match error {
             StoreError::Invalid(message) => Self::Invalid(message),

@@ -7,16 +7,15 @@ use std::sync::atomic::AtomicU32;
 use parking_lot::Mutex;
 use sateen_job_folder::JobDir;
 use sateen_model::{
-    ContainerId, LaunchId, Mode, Parameter, ParameterId, Part, Precision, Purpose, Reply, Request,
-    Sharding,
+    ContainerId, LaunchId, Mode, Parameter, ParameterId, Refusal, Reply, Request, Sharding,
 };
-use sateen_wire::{Notice, Parcel, ServerStub, Welcome};
+use sateen_protocol::{Client, Maps, Parts, Push, Pushes, ReadGuard};
+use sateen_wire::{Notice, Welcome};
 
+use crate::engine::Engine;
 use crate::network::Network;
-use crate::pushes::{Pushes, ReadGuard};
-use crate::scatter::Outgoing;
 use crate::session::Session;
-use crate::{Error, Gradient, Result};
+use crate::{Error, Result};
 
 /// The connection's role, which decides what happens when it opens a parameter that does not exist.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,7 +32,11 @@ pub(crate) enum Access {
 }
 
 pub(crate) struct Handle {
+    /// The thread that talks to the master and the store.
     pub(crate) network: Network,
+    /// The calls to the servers, and what carries them.
+    pub(crate) client: Arc<Client>,
+    pub(crate) engine: Engine,
     pub(crate) welcome: Welcome,
     /// This container's launch, or `None` outside the job.
     caller: Option<LaunchId>,
@@ -44,16 +47,18 @@ pub(crate) struct Handle {
     pub(crate) dropped: Mutex<BTreeMap<ParameterId, u64>>,
     /// The size of this container's group, as last heard from the master.
     pub(crate) instances: AtomicU32,
-    /// The trainer's step and pushes in flight. `None` unless this is a trainer.
-    pub(crate) pushes: Option<Arc<Pushes>>,
+    /// Held while an amendment's edits are sent, so that two amendments do not interleave.
+    pub(crate) amending: Mutex<()>,
 }
 
 impl Handle {
-    /// Starts the network thread, which ends when this is closed or dropped.
+    /// Starts the threads, which end when this is closed or dropped.
     pub(crate) fn join(dir: JobDir, instance: Option<(String, u32)>) -> Result<Self> {
         let id = instance.as_ref().map(|(group, instance)| ContainerId::new(group, *instance));
         let stored = dir.stored_job().map_err(Error::io)?;
-        let (network, welcome) = Network::join(dir, stored.job.clone(), instance)?;
+        let credentials = dir.credentials().map_err(Error::io)?;
+        let maps = Maps::new(Refusal::Invalid(Error::no_servers().to_string()));
+        let (network, welcome) = Network::join(dir, stored.job.clone(), instance, maps.clone())?;
         let access = match &id {
             None => Access::Outsider,
             Some(_) if welcome.trainer.is_some() => Access::Trainer,
@@ -62,12 +67,21 @@ impl Handle {
         };
         let pushes =
             welcome.trainer.map(|trainer| Pushes::new(trainer, welcome.mode, welcome.step));
-        let caller = id.map(|id| LaunchId { id, launch: welcome.launch });
-        let (instances, run_id) = (welcome.instances.into(), stored.lineage.run().unwrap_or(0));
-        let (seed, dropped) = (stored.job.seed, Mutex::default());
-        let handle =
-            Self { network, instances, welcome, caller, access, run_id, seed, dropped, pushes };
-        if handle.pushes.is_some() && handle.welcome.mode == Mode::Sync {
+        let client = Client::new(pushes);
+        let handle = Self {
+            network,
+            engine: Engine::start(&client, (credentials, maps), stored.job.timeout)?,
+            client,
+            caller: id.map(|id| LaunchId { id, launch: welcome.launch }),
+            access,
+            run_id: stored.lineage.run().unwrap_or(0),
+            seed: stored.job.seed,
+            dropped: Mutex::default(),
+            instances: welcome.instances.into(),
+            amending: Mutex::default(),
+            welcome,
+        };
+        if handle.client.pushes().is_some() && handle.welcome.mode == Mode::Sync {
             // The step before this trainer's first may not be applied yet.
             handle.await_step(handle.welcome.step)?;
         }
@@ -80,6 +94,14 @@ impl Handle {
         task: impl AsyncFnOnce(&Session) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.network.start(task).wait()
+    }
+
+    /// Waits for a call to the servers.
+    pub(crate) fn wait<T>(
+        &self,
+        call: impl Future<Output = std::result::Result<T, sateen_protocol::Error>>,
+    ) -> Result<T> {
+        self.engine.wait(call)?.map_err(Error::of_servers)
     }
 
     pub(crate) fn caller(&self) -> Result<LaunchId> {
@@ -98,13 +120,11 @@ impl Handle {
     }
 
     pub(crate) fn trainer(&self) -> Result<&Arc<Pushes>> {
-        let reader =
-            "only a trainer can push, edit and take steps; set `trainer = true` in its group";
-        self.pushes.as_ref().ok_or_else(|| Error::Invalid(reader.into()))
+        self.client.trainer().map_err(Error::of_servers)
     }
 
     pub(crate) fn ask(&self, awaited: String, request: Request) -> Result<Reply> {
-        self.call(async move |session| session.ask(&awaited, &request).await)
+        self.wait(self.client.ask(awaited, request))
     }
 
     pub(crate) fn await_step(&self, step: u64) -> Result<u64> {
@@ -112,41 +132,22 @@ impl Handle {
             .map(|reply| reply.step())
     }
 
-    /// Declares the parameter on every shard. Returns the number of its stored rows or slices.
+    /// Declares the parameter on its shards. Returns the number of its stored rows or slices.
     pub(crate) fn declare(&self, parameter: &Arc<Parameter>) -> Result<u64> {
-        let parameter = parameter.clone();
-        self.call(async move |session| session.declare(&parameter).await)
+        self.wait(self.client.declare(parameter))
     }
 
     /// Ends a trainer's step.
     pub(crate) fn step(&self) -> Result<()> {
-        let pushes = self.trainer()?;
-        pushes.end_step(|ending, progress| {
-            let end = Request::End(pushes.trainer, progress);
-            self.network.spawn(async move |session| {
-                ending.settle(session.ask("the other trainers to end their step", &end).await);
-            });
-        })
+        self.wait(self.client.step())
     }
 
     /// Stores those of `parts`' rows or slices that the servers lack.
-    pub(crate) fn initialize(&self, parameter: &Arc<Parameter>, parts: Vec<Part>) -> Result<()> {
-        let parameter = parameter.clone();
-        self.call(async move |session| {
-            let call =
-                async |server: &ServerStub, parcel: &Parcel<&Part>| server.initialize(parcel).await;
-            let outgoing = Outgoing {
-                parameter: &parameter,
-                parts: &parts,
-                step: 0,
-                transfer: Precision::Float32,
-                purpose: &Purpose::default(),
-            };
-            session.scatter(outgoing, call, |_, ()| ()).await
-        })
+    pub(crate) fn initialize(&self, parameter: &Arc<Parameter>, parts: Parts) -> Result<()> {
+        self.wait(self.client.initialize(parameter, parts))
     }
 
-    fn check_kept(&self, parameter: &Parameter) -> Result<()> {
+    pub(crate) fn check_kept(&self, parameter: &Parameter) -> Result<()> {
         match self.dropped.lock().get(&parameter.id()) {
             Some(&last) if last >= parameter.generation() => {
                 Err(Error::refused(parameter.invalid("it was dropped")))
@@ -158,27 +159,27 @@ impl Handle {
     /// Registers a read in flight. Keep the returned guard until the servers have answered.
     pub(crate) fn begin_read(&self, parameter: &Parameter) -> Result<Option<ReadGuard>> {
         self.check_kept(parameter)?;
-        self.pushes.as_ref().map(|pushes| pushes.begin_read(parameter.id())).transpose()
+        self.engine.wait(self.client.begin_read(parameter))
     }
 
-    /// Starts a push, and returns without its answer. On an error, `gradient` keeps its values.
-    pub(crate) fn push(&self, gradient: &mut Gradient) -> Result<()> {
-        let pushes = self.trainer()?;
-        self.check_kept(&gradient.parameter)?;
-        if gradient.parts.is_empty() {
-            return Ok(());
-        }
-        let ticket = pushes.begin(gradient)?;
-        self.network.spawn(async move |session| {
-            let outcome = session.push(&ticket.push).await;
-            ticket.settle(outcome);
-        });
+    /// Starts a push, and returns without its answer. On an error, `push` keeps its values.
+    pub(crate) fn push(&self, push: &mut Push) -> Result<()> {
+        self.trainer()?;
+        self.check_kept(&push.parameter)?;
+        self.wait(self.client.push(push))?;
+        self.engine.send_full_frames();
         Ok(())
     }
 
-    /// Delivers the pushes in flight, even if no step follows, and then ends the network thread.
+    /// Waits for the pushes in flight.
+    pub(crate) fn drain(&self) -> Result<()> {
+        self.client.pushes().map_or(Ok(()), |pushes| self.wait(pushes.drain()))
+    }
+
+    /// Delivers the pushes in flight, even if no step follows, and then ends the threads.
     pub(crate) fn close(&self) -> Result<()> {
-        let drained = self.pushes.as_ref().map_or(Ok(()), |pushes| pushes.drain());
+        let drained = self.drain();
+        self.engine.close();
         drained.and(self.network.close())
     }
 }

@@ -84,13 +84,13 @@ impl Job {
 
     /// Whether this connection can push and take steps.
     pub fn is_trainer(&self) -> bool {
-        self.handle.pushes.is_some()
+        self.handle.client.pushes().is_some()
     }
 
     /// Whether this trainer was scaled away, and should exit. It turns true as its last step ends,
     /// or its last piece if it takes those.
     pub fn is_leaving(&self) -> bool {
-        self.handle.pushes.as_ref().is_some_and(|pushes| pushes.is_leaving())
+        self.handle.client.pushes().is_some_and(|pushes| pushes.is_leaving())
     }
 
     /// Says that this container is ready, for a group with `ready = "signalled"`.
@@ -126,8 +126,8 @@ impl Job {
     /// For anyone else, the steps that all trainers have ended.
     pub fn current_step(&self) -> Result<u64> {
         self.handle
-            .pushes
-            .as_ref()
+            .client
+            .pushes()
             .map_or_else(|| self.handle.await_step(0), |pushes| Ok(pushes.step()))
     }
 
@@ -196,7 +196,7 @@ impl Job {
 
     /// Pushes each gradient in turn. After an error, `gradients` holds those that were not sent.
     pub fn push_all(&self, gradients: &mut VecDeque<Gradient>) -> Result<()> {
-        while let Some(gradient) = gradients.front_mut() {
+        while let Some(Gradient(gradient)) = gradients.front_mut() {
             self.handle.push(gradient)?;
             gradients.pop_front();
         }
@@ -240,12 +240,12 @@ impl Job {
     ///
     /// Exiting with status 0 does the same. In sync mode, pushes since the last step are dropped.
     pub fn finish(&self) -> Result<()> {
-        let Some(pushes) = &self.handle.pushes else { return Ok(()) };
+        let Some(pushes) = self.handle.client.pushes() else { return Ok(()) };
         let trainer = pushes.trainer;
         if self.has_left.load(Relaxed) {
             return Ok(());
         }
-        pushes.finish()?;
+        self.handle.wait(pushes.finish())?;
         self.handle.ask("the servers".into(), Request::Finish(trainer))?;
         self.has_left.store(true, Relaxed);
         Ok(())

@@ -17,14 +17,15 @@
 //! # }
 //! ```
 //!
-//! Calls block, and any thread may make them. A thread of the client's own does the networking,
-//! reconnects and resends. No call waits longer than the job's `training.timeout`, except for an
+//! Calls block, and any thread may make them. The client reconnects and resends by itself, and a
+//! thread of its own delivers what no caller waits for. No call waits longer than the job's `training.timeout`, except for an
 //! event or a change that is watched.
 #![warn(missing_docs)]
 
 mod catalog;
 mod dense;
 mod edits;
+mod engine;
 mod error;
 mod events;
 mod gradient;
@@ -38,12 +39,10 @@ mod opening;
 mod options;
 mod pieces;
 mod pull;
-mod pushes;
 mod recipes;
 mod route;
 mod saving;
 mod scan;
-mod scatter;
 mod session;
 mod slots;
 mod state;

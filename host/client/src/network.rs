@@ -1,14 +1,14 @@
-//! The thread that does a connection's networking, and the way to give it work.
+//! The thread that talks to the master and the store, and the way to give it work.
 
 use std::rc::Rc;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use sateen_job_folder::JobDir;
 use sateen_spec::Job;
-use sateen_wire::Welcome;
+use sateen_wire::{Maps, Welcome};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
@@ -20,8 +20,8 @@ use crate::{Error, Result};
 type Task = Box<dyn FnOnce(Rc<Session>) -> LocalBoxFuture<'static, ()> + Send>;
 
 pub(crate) struct Network {
-    /// The thread's queue, with at most one task for each blocked caller, prefetch, watch and push
-    /// in flight. `None` ends the thread.
+    /// The thread's queue, with at most one task for each blocked caller and each watch.
+    /// `None` ends the thread.
     tasks: UnboundedSender<Option<Task>>,
     /// Waiting on this fails once the thread has ended. The first caller of `close` takes it.
     thread: Mutex<Option<Pending<Welcome>>>,
@@ -32,6 +32,7 @@ impl Network {
         dir: JobDir,
         job: Job,
         instance: Option<(String, u32)>,
+        maps: Arc<Maps>,
     ) -> Result<(Self, Welcome)> {
         let (tasks, queue) = unbounded_channel();
         let ((joined, welcome), (wanted, unwanted)) = (mpsc::channel(), oneshot::channel());
@@ -40,7 +41,7 @@ impl Network {
             let run = sateen_wire::block_on(async {
                 let instance = instance.as_ref().map(|(group, id)| (group.as_str(), *id));
                 let (session, welcome) = tokio::select! {
-                    joined = Session::join(dir, job, instance) => joined?,
+                    joined = Session::join(dir, job, instance, maps) => joined?,
                     _ = unwanted => return Ok(()),
                 };
                 drop(joined.send(Ok(welcome)));
@@ -87,16 +88,6 @@ impl Network {
         self.stream(async move |session, done| drop(done.send(task(session).await)))
     }
 
-    /// Runs `task` to its end, even if the returned value is dropped.
-    pub(crate) fn start_detached<T: Send + 'static>(
-        &self,
-        task: impl AsyncFnOnce(&Session) -> Result<T> + Send + 'static,
-    ) -> Pending<T> {
-        let (done, result) = mpsc::channel();
-        self.spawn(async move |session| drop(done.send(task(session).await)));
-        Pending::new(result, oneshot::channel().0)
-    }
-
     /// Ends the thread, and waits until it has left the job.
     pub(crate) fn close(&self) -> Result<()> {
         drop(self.tasks.send(None));
@@ -113,7 +104,6 @@ async fn serve(session: Rc<Session>, mut queue: UnboundedReceiver<Option<Task>>)
     spawn_local(async move {
         tokio::join!(shared.stay_live(), shared.keep_storing_metrics(), shared.follow_maps())
     });
-    spawn_local(sateen_wire::stay_awake());
     while let Some(Some(task)) = queue.recv().await {
         spawn_local(task(session.clone()));
     }

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use sateen_model::{Reply, Request, Take};
+use sateen_model::Reply;
+use sateen_protocol::Taking;
 
 use crate::handle::Handle;
-use crate::waiting::Pending;
 use crate::{Error, Result};
 
 /// Some records of one pass over the data.
@@ -31,7 +31,7 @@ pub struct Pieces {
     handle: Arc<Handle>,
     pieces: sateen_model::Pieces,
     held: Option<u64>,
-    asked: Option<Pending<Reply>>,
+    asked: Option<Taking>,
     is_over: bool,
 }
 
@@ -42,23 +42,14 @@ impl Pieces {
         Ok(Self { handle: handle.clone(), pieces, held: None, asked: None, is_over: false })
     }
 
-    fn ask(&self) -> Result<Pending<Reply>> {
-        let pushes = self.handle.trainer()?;
-        let (pause, turn, has_pushed) = pushes.begin_take()?;
-        let (trainer, pieces, done) = (pushes.trainer, self.pieces.clone(), self.held);
-        let take = Request::Take(Take { trainer, turn, pieces, done, has_pushed });
-        // The request outlives an interrupted wait, since its answer gives this trainer's step.
-        Ok(self.handle.network.start_detached(async move |session| {
-            let reply = session.ask("a piece", &take).await;
-            pause.settle_take(&reply);
-            reply
-        }))
+    fn ask(&self) -> Result<Taking> {
+        self.handle.wait(self.handle.client.take(&self.pieces, self.held))
     }
 
     fn take(&mut self) -> Result<Option<Piece>> {
         while !self.is_over {
             let mut asked = self.asked.take().map_or_else(|| self.ask(), Ok)?;
-            match asked.wait() {
+            match self.handle.wait(asked.reply()) {
                 Ok(Reply::Piece { number, .. }) => {
                     (self.held, self.is_over) = (number, number.is_none());
                     let located = number.map(|number| self.pieces.locate(number));

@@ -1,183 +1,144 @@
 //! Cuts the keys and values of a pull or a push into parts.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use sateen_model::{
-    Distinct, MAX_PART_VALUES, Parameter, Part, ShardId, Sharding, add_row, all_finite, prefetch,
-    with_width,
+    Distinct, MAX_PART_VALUES, Parameter, ShardId, Sharding, add_rows, all_finite, copy_rows,
 };
+use sateen_protocol::{Keys, Parts, Span};
 
 use crate::{Error, Result};
 
-/// How many ids ahead a row is prefetched into the CPU cache.
-const LOOKAHEAD: usize = 32;
+/// A thread keeps its table of distinct ids for batches up to this size.
+const KEPT_IDS: usize = 1 << 20;
 
-/// Groups keys into parts by shard, and starts another part whenever one is full.
-struct Packer {
-    parts: Vec<Part>,
-    /// For each shard, the index of its latest part.
-    open: Vec<Option<u32>>,
-    most_keys: usize,
-    expected_keys: usize,
-}
-
-impl Packer {
-    fn new(parameter: &Parameter, sharding: Sharding, keys: usize) -> Self {
-        let most_keys = MAX_PART_VALUES / parameter.most_values_of_a_key();
-        let expected_keys = (keys / sharding.count() * 3 / 2 + 1).min(most_keys);
-        Self { parts: Vec::new(), open: vec![None; sharding.count()], most_keys, expected_keys }
-    }
-
-    #[inline(always)]
-    fn add(&mut self, shard: ShardId, key: u64) -> Place {
-        let open = &mut self.open[shard.0 as usize];
-        let part = match *open {
-            Some(part) if self.parts[part as usize].keys.len() < self.most_keys => part,
-            full => {
-                let index = full.map_or(0, |part| self.parts[part as usize].index + 1);
-                self.parts.push(Part {
-                    shard,
-                    index,
-                    keys: Vec::with_capacity(self.expected_keys),
-                    values: vec![],
-                });
-                *open.insert(self.parts.len() as u32 - 1)
-            }
-        };
-        let keys = &mut self.parts[part as usize].keys;
-        keys.push(key);
-        Place { part, row: keys.len() as u32 - 1 }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Place {
-    part: u32,
-    row: u32,
+thread_local! {
+    /// One for all tables, so that it stays in the cache.
+    static DISTINCT: RefCell<Distinct> = RefCell::default();
 }
 
 /// Where each id of a batch goes, with duplicates removed.
 pub(crate) struct Route {
     pub(crate) ids: Vec<u64>,
-    /// The distinct ids, grouped by shard: keys without values.
-    pub(crate) parts: Arc<[Part]>,
-    /// For each id, its index among the distinct ids, and for each of those its place in the parts.
-    numbers: Vec<u32>,
-    places: Vec<Place>,
+    /// The distinct ids, by shard and otherwise in the order in which they first appear.
+    pub(crate) keys: Arc<Keys>,
+    /// For each id, its place among those.
+    places: Vec<u32>,
+    dim: usize,
 }
 
 impl Route {
-    pub(crate) fn new(
-        table: &Parameter,
-        sharding: Sharding,
-        ids: &[u64],
-        distinct: &mut Distinct,
-    ) -> Self {
-        let mut numbers = Vec::with_capacity(ids.len());
-        distinct.reset(ids.len());
-        distinct.extend(ids, |number| numbers.push(number));
-        let mut packer = Packer::new(table, sharding, distinct.keys().len());
-        let places =
-            distinct.keys().iter().map(|&id| packer.add(sharding.of_row(id), id)).collect();
-        Self { ids: ids.to_vec(), parts: packer.parts.into(), numbers, places }
+    pub(crate) fn new(table: &Parameter, sharding: Sharding, ids: &[u64]) -> Self {
+        let (mut places, dim) = (Vec::with_capacity(ids.len()), table.width());
+        let keys = DISTINCT.with_borrow_mut(|distinct| {
+            distinct.reset(ids.len());
+            distinct.extend(ids, |number| places.push(number));
+            let (keys, moved) = by_shard(distinct.keys(), sharding, dim);
+            places.iter_mut().for_each(|place| *place = moved[*place as usize]);
+            if ids.len() > KEPT_IDS {
+                *distinct = Distinct::default();
+            }
+            keys
+        });
+        Self { ids: ids.to_vec(), keys: keys.into(), places, dim }
     }
 
-    /// Each id's place in the parts, in the order of the batch.
-    fn places(&self) -> impl Iterator<Item = Place> {
-        self.numbers.iter().map(|&number| self.places[number as usize])
-    }
-
-    /// Copies each id's row from the parts' values.
-    pub(crate) fn spread(&self, values: &[&[f32]], dim: usize, rows: &mut [f32]) {
-        with_width(
-            dim,
-            #[inline(always)]
-            |dim| {
-                let of = |Place { part, row }| &values[part as usize][row as usize * dim..][..dim];
-                let mut ahead = self.places().skip(LOOKAHEAD);
-                for (place, row) in self.places().zip(rows.chunks_exact_mut(dim)) {
-                    // The rows were written on another core, so they are not in this one's cache.
-                    ahead.next().into_iter().for_each(|place| prefetch(&of(place)[dim - 1]));
-                    row.copy_from_slice(of(place));
-                }
-            },
-        );
+    /// Copies each id's row from `rows`, which are in the order of the keys.
+    pub(crate) fn spread(&self, rows: &[f32], to: &mut [f32]) {
+        copy_rows(rows, &self.places, to, self.dim);
     }
 
     /// The parts of an assignment, with the rows copied bit for bit. The ids must be distinct.
-    pub(crate) fn place(&self, rows: &[f32], dim: usize) -> Vec<Part> {
-        let empty = |part: &Part| Part {
-            values: Vec::with_capacity(part.keys.len() * dim),
-            ..part.clone()
-        };
-        let mut parts = Vec::from_iter(self.parts.iter().map(empty));
-        for (place, row) in self.places().zip(rows.chunks_exact(dim)) {
-            parts[place.part as usize].values.extend_from_slice(row);
+    pub(crate) fn place(&self, rows: &[f32]) -> Parts {
+        let mut values = vec![0.0; self.keys.values()];
+        for (&place, row) in self.places.iter().zip(rows.chunks_exact(self.dim)) {
+            values[place as usize * self.dim..][..self.dim].copy_from_slice(row);
         }
-        parts
+        Parts { keys: self.keys.clone(), values }
     }
 
     /// The parts of a push, with the gradients of equal ids summed in order.
-    pub(crate) fn sum(&self, gradients: &[f32], dim: usize) -> Vec<Part> {
+    pub(crate) fn sum(&self, gradients: &[f32]) -> Parts {
         // Adding to -0.0 changes no bit, so a first gradient needs no branch of its own.
-        let with_sums =
-            |part: &Part| Part { values: vec![-0.0; part.keys.len() * dim], ..part.clone() };
-        let mut parts: Vec<Part> = self.parts.iter().map(with_sums).collect();
-        with_width(
-            dim,
-            #[inline(always)]
-            |dim| {
-                for (place, gradient) in self.places().zip(gradients.chunks_exact(dim)) {
-                    let sums =
-                        &mut parts[place.part as usize].values[place.row as usize * dim..][..dim];
-                    add_row(sums, gradient);
-                }
-            },
-        );
-        parts
+        let mut values = vec![-0.0; self.keys.values()];
+        add_rows(&mut values, &self.places, gradients, self.dim);
+        Parts { keys: self.keys.clone(), values }
     }
 }
 
-/// The parts of a dense tensor, keys only.
-pub(crate) fn slices(tensor: &Parameter, sharding: Sharding) -> Arc<[Part]> {
-    let mut packer = Packer::new(tensor, sharding, tensor.slices() as usize);
-    for key in 0..tensor.slices() {
-        packer.add(sharding.of_key(tensor, key), key);
+/// Sorts distinct ids by shard, by counting. Also returns the new place of each.
+fn by_shard(ids: &[u64], sharding: Sharding, dim: usize) -> (Keys, Vec<u32>) {
+    let (mut moved, mut starts) = (sharding.of_rows(ids), vec![0; sharding.count()]);
+    moved.iter().for_each(|&shard| starts[shard as usize] += 1);
+    let (mut spans, mut end, most) =
+        (Vec::with_capacity(ids.len().min(starts.len())), 0, MAX_PART_VALUES / dim);
+    for (start, shard) in starts.iter_mut().zip(sharding.shards()) {
+        let (mut next, mut index) = (end, 0);
+        end += std::mem::replace(start, end as u32) as usize;
+        while next < end {
+            let keys = next..end.min(next + most);
+            spans.push(Span { shard, index, values: keys.start * dim..keys.end * dim, keys });
+            (next, index) = (next + most, index + 1);
+        }
     }
-    packer.parts.into()
+    let mut all = vec![0; ids.len()];
+    for (&id, place) in ids.iter().zip(&mut moved) {
+        let next = &mut starts[*place as usize];
+        (*place, *next) = (*next, *next + 1);
+        all[*place as usize] = id;
+    }
+    (Keys { all, spans }, moved)
 }
 
-/// Gives the `parts` of a dense tensor their values, which are checked if the tensor is trained.
+/// Parts without keys, for `shards`.
+pub(crate) fn add_empty(keys: &mut Keys, shards: impl Iterator<Item = ShardId>) {
+    shards.for_each(|shard| keys.add(shard, 0, &[], 0));
+}
+
+/// The keys of a dense tensor.
+pub(crate) fn slices(tensor: &Parameter, sharding: Sharding) -> Arc<Keys> {
+    let (mut keys, most) = (Keys::default(), MAX_PART_VALUES / tensor.most_values_of_a_key());
+    for (shard, first) in sharding.shards_of(tensor).zip(0..) {
+        let own = Vec::from_iter((first..tensor.slices()).step_by(sharding.count()));
+        for (part, index) in own.chunks(most).zip(0..) {
+            keys.add(shard, index, part, tensor.values_of(part));
+        }
+    }
+    keys.into()
+}
+
+/// Gives the `keys` of a dense tensor their values, which are checked if the tensor is trained.
 pub(crate) fn cut_slices(
     tensor: &Parameter,
-    parts: &[Part],
+    keys: &Arc<Keys>,
     values: &[f32],
     what: &str,
-) -> Result<Vec<Part>> {
-    let fill = |part: &Part| {
-        let mut part =
-            Part { values: Vec::with_capacity(tensor.values_of(&part.keys)), ..part.clone() };
-        let mut is_finite = true;
-        // Slice by slice, so that the check finds its values in the cache.
-        for slice in part.keys.iter().map(|&key| &values[tensor.slice(key)]) {
-            part.values.extend_from_slice(slice);
-            is_finite &= !tensor.is_trained() || all_finite(slice);
+) -> Result<Parts> {
+    let mut parts = Parts { keys: keys.clone(), values: Vec::with_capacity(values.len()) };
+    // Slice by slice, so that the check finds its values in the cache.
+    for slice in keys.all.iter().map(|&key| &values[tensor.slice(key)]) {
+        parts.values.extend_from_slice(slice);
+        if tensor.is_trained() {
+            check_finite(tensor, &[], slice, what)?;
         }
-        if is_finite { Ok(part) } else { check_finite(tensor, &part, what).map(|()| part) }
-    };
-    parts.iter().map(fill).collect()
+    }
+    Ok(parts)
 }
 
-/// Refuses NaN and infinity. `what` names the values in the error message.
-pub(crate) fn check_finite(parameter: &Parameter, part: &Part, what: &str) -> Result<()> {
-    if all_finite(&part.values) {
+/// Refuses NaN and infinity among the values of a table's `ids`, or of a dense tensor. `what` names
+/// the values in the error message.
+pub(crate) fn check_finite(
+    parameter: &Parameter,
+    ids: &[u64],
+    values: &[f32],
+    what: &str,
+) -> Result<()> {
+    if all_finite(values) {
         return Ok(());
     }
-    let first = part.values.iter().position(|value| !value.is_finite()).unwrap_or(0);
-    let place = if parameter.is_table() {
-        format!(" for id {}", part.keys[first / parameter.width()])
-    } else {
-        String::new()
-    };
-    Err(Error::Invalid(format!("{parameter}: {} in the {what}{place}", part.values[first])))
+    let first = values.iter().position(|value| !value.is_finite()).unwrap_or(0);
+    let place =
+        ids.get(first / parameter.width()).map(|id| format!(" for id {id}")).unwrap_or_default();
+    Err(Error::Invalid(format!("{parameter}: {} in the {what}{place}", values[first])))
 }

@@ -13,9 +13,7 @@ impl Job {
     pub fn save(&self, folder: Option<&Path>) -> Result<PathBuf> {
         let wrong = |error| Error::Invalid(format!("the folder of a checkpoint: {error}"));
         let folder = folder.map(path::absolute).transpose().map_err(wrong)?;
-        if let Some(pushes) = &self.handle.pushes {
-            pushes.drain()?;
-        }
+        self.handle.drain()?;
         let (caller, request) = (self.handle.caller().ok(), fastrand::u64(..));
         let saved = self.handle.call(async move |session| {
             let save = async |master: &MasterStub| match &caller {

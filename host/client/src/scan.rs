@@ -102,21 +102,13 @@ impl Handle {
         shards: Vec<ShardId>,
         about: impl Fn(&[ShardId]) -> Query + Send + 'static,
     ) -> Result<Vec<Answer>> {
-        self.call(async move |session| {
-            let ask = async |owner, shards: &[ShardId]| {
-                session.router.call(owner, async |server| server.query(&about(shards)).await).await
-            };
-            let answers = session.limited("the servers", async |attempts| {
-                session.router.on_owners(attempts, shards, ask).await
-            });
-            answers.await
-        })
+        self.wait(self.client.query(shards, about))
     }
 
     /// The number of rows or slices that are stored.
     pub(crate) fn count(&self, parameter: &Parameter) -> Result<u64> {
         let (_reading, id) = (self.begin_read(parameter)?, parameter.reference());
-        let shards = self.sharding()?.shards().collect();
+        let shards = self.sharding()?.shards_of(parameter).collect();
         let answers = self.query(shards, move |shards| Query::Count(id, shards.to_vec()))?;
         let count = |answer| match answer {
             Answer::Count(count) => Ok(count),
@@ -131,7 +123,7 @@ impl Handle {
         columns: Columns,
         mut visit: impl FnMut(Page),
     ) -> Result<()> {
-        let mut next = Some(Cursor::default());
+        let mut next = self.sharding()?.shards_of(parameter).min().map(|shard| (shard, 0));
         while let Some(from) = next {
             let page;
             (page, next) = self.page(parameter, from, columns)?;
@@ -155,12 +147,8 @@ impl Handle {
             other => return Err(Error::unexpected(&other)),
         };
         let sharding = self.sharding()?;
-        // Most shards have no slice of a dense tensor.
-        let slices = 0..of.slices().min(sharding.count() as u64);
-        let later = match of.is_table() {
-            true => sharding.shards().nth(shard.0 as usize + 1),
-            false => slices.map(|key| sharding.of_key(of, key)).filter(|it| *it > shard).min(),
-        };
+        let later =
+            sharding.shards().skip(shard.0 as usize + 1).find(|&it| sharding.has_share(it, of));
         let next = page.next.map(|from| (shard, from)).or(later.map(|shard| (shard, 0)));
         Ok((page, next))
     }

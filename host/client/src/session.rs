@@ -3,18 +3,15 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::Instant;
+use std::sync::Arc;
 
 use sateen_job_folder::JobDir;
-use sateen_model::{ContainerId, LaunchId, Parameter, Refusal, Reply, Request, ServerId, ShardId};
-use sateen_wire::{Attempts, CallError, MasterStub, Router, Welcome};
+use sateen_model::{ContainerId, LaunchId, Refusal};
+use sateen_wire::{Attempts, CallError, Maps, MasterStub, Welcome};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::{Error, Result};
-
-/// The bytes that each server takes in a push without a reservation, and when it said so.
-pub(crate) type Allowances = RefCell<BTreeMap<ServerId, (u64, Instant)>>;
 
 #[derive(Default)]
 pub(crate) struct Metrics {
@@ -32,8 +29,7 @@ pub(crate) struct Session {
     pub(crate) owner: LaunchId,
     pub(crate) store: OnceCell<Result<Rc<sateen_coord::Client>>>,
     pub(crate) metrics: Metrics,
-    pub(crate) router: Router,
-    pub(crate) allowances: Allowances,
+    maps: Arc<Maps>,
     master: RefCell<Option<Rc<MasterStub>>>,
 }
 
@@ -42,17 +38,15 @@ impl Session {
         dir: JobDir,
         job: sateen_spec::Job,
         instance: Option<(&str, u32)>,
+        maps: Arc<Maps>,
     ) -> Result<(Self, Welcome)> {
-        let credentials = dir.credentials().map_err(Error::io)?;
-        let router = Router::new(credentials, Refusal::Invalid(Error::no_servers().to_string()));
         let mut session = Self {
             dir,
             job,
             owner: Default::default(),
             store: Default::default(),
             metrics: Default::default(),
-            router,
-            allowances: Default::default(),
+            maps,
             master: Default::default(),
         };
         let welcome = session.ask_master(async |master| master.join(instance).await).await?;
@@ -60,27 +54,8 @@ impl Session {
             session.owner =
                 LaunchId { id: ContainerId::new(group, instance), launch: welcome.launch };
         }
-        welcome.map.iter().for_each(|map| session.router.offer(map.clone()));
+        welcome.map.iter().for_each(|map| session.maps.offer(map.clone()));
         Ok((session, welcome))
-    }
-
-    pub(crate) async fn limited<T>(
-        &self,
-        awaited: &str,
-        work: impl AsyncFnOnce(&mut Attempts) -> std::result::Result<T, Refusal>,
-    ) -> Result<T> {
-        let mut attempts = Attempts::default();
-        let outcome = timeout(self.job.timeout, work(&mut attempts)).await;
-        outcome.map(|outcome| outcome.map_err(Error::refused)).unwrap_or_else(|_| {
-            let last = attempts
-                .last_failure
-                .map(|failure| format!("; last, {failure}"))
-                .unwrap_or_default();
-            let limit = self.job.timeout;
-            Err(Error::TimedOut(format!(
-                "waited {limit:?} (`training.timeout`) for {awaited}{last}"
-            )))
-        })
     }
 
     /// Calls the master until it answers.
@@ -88,7 +63,11 @@ impl Session {
         &self,
         call: impl AsyncFn(&MasterStub) -> std::result::Result<T, CallError>,
     ) -> Result<T> {
-        self.limited("the master", async |attempts| self.retry_master(attempts, call).await).await
+        let (mut attempts, limit) = (Attempts::default(), self.job.timeout);
+        match timeout(limit, self.retry_master(&mut attempts, call)).await {
+            Ok(outcome) => outcome.map_err(Error::refused),
+            Err(_) => Err(Error::TimedOut(attempts.timed_out(limit, "the master"))),
+        }
     }
 
     /// As [`Self::ask_master`], without a time limit.
@@ -135,31 +114,12 @@ impl Session {
 
     /// Follows the master's shard maps, as a paused server never says that it has been replaced.
     pub(crate) async fn follow_maps(&self) {
-        while let Ok(known) = self.router.map() {
+        while let Ok(known) = self.maps.map() {
             let later = async |master: &MasterStub| master.shard_map(known.epoch()).await;
             match self.retry_master(&mut Attempts::default(), later).await {
-                Ok(map) => self.router.offer(map),
-                Err(refusal) => self.router.abandon(refusal),
+                Ok(map) => self.maps.offer(map),
+                Err(refusal) => self.maps.abandon(refusal),
             }
         }
-    }
-
-    pub(crate) async fn ask(&self, awaited: &str, request: &Request) -> Result<Reply> {
-        self.limited(awaited, async |attempts| self.router.ask(attempts, request).await).await
-    }
-
-    /// Declares the parameter on every shard. Returns the number of its stored rows or slices.
-    pub(crate) async fn declare(&self, parameter: &Parameter) -> Result<u64> {
-        let declare = async |owner, shards: &[ShardId]| {
-            self.router.call(owner, async |server| server.declare(parameter, shards).await).await
-        };
-        self.limited("the servers", async |attempts| {
-            let mut shards = self.router.map()?.sharding().shards();
-            // One shard first, so that of two clashing declarations, one wins on all.
-            let first = self.router.on_owners(attempts, shards.next(), &declare).await?;
-            let others = self.router.on_owners(attempts, shards, &declare).await?;
-            Ok(first.iter().chain(&others).sum())
-        })
-        .await
     }
 }

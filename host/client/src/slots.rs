@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Action, Columns, Distinct, Parameter, Part, Slot, all_finite};
+use sateen_model::{Action, Columns, Distinct, Parameter, Slot, all_finite};
+use sateen_protocol::{Keys, Parts};
 
-use crate::route::{Route, cut_slices, slices};
+use crate::route::{Route, add_empty, cut_slices, slices};
 use crate::{Edit, Error, Job, Result, Tuning};
 
 /// An optimizer's state for one table or dense tensor.
@@ -53,7 +54,9 @@ impl Job {
             return Err(Error::refused(parameter.invalid("an update count can be at most 2^53")));
         }
         let (sharding, width) = (self.handle.sharding()?, parameter.width());
-        let counts = sharding.shards().map(|shard| Part { shard, ..Part::default() }).collect();
+        let mut keys = Keys::default();
+        add_empty(&mut keys, sharding.shards_of(&parameter));
+        let counts = Parts { keys: keys.into(), values: Vec::new() };
         let mut edits = vec![Edit::new(&parameter, Action::SetUpdates(slots.updates), counts)];
         let mut ids = slots.ids.clone();
         if parameter.is_table() && !own.is_empty() {
@@ -62,12 +65,12 @@ impl Job {
             }
             ids.extend(self.handle.keys_except(&parameter, &slots.ids)?);
         }
-        let route = Route::new(&parameter, sharding, &ids, &mut Distinct::default());
+        let route = Route::new(&parameter, sharding, &ids);
         for slot in own {
             let mut values = widen(&parameter, &slot, slots)?;
             let parts = if parameter.is_table() {
                 values.resize(ids.len() * width, slot.initial);
-                route.place(&values, width)
+                route.place(&values)
             } else {
                 values.resize(parameter.dense_len(), slot.initial);
                 cut_slices(&parameter, &slices(&parameter, sharding), &values, "slot")?

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use sateen_model::{Distinct, Initial, Mode, Parameter, Part, Precision, Purpose};
+use sateen_model::{Distinct, Initial, Mode, Parameter, Precision, Purpose};
+use sateen_protocol::{Parts, Push};
 
 use crate::handle::{Access, Handle};
-use crate::route::{Route, check_finite};
+use crate::route::{Route, add_empty, check_finite};
 use crate::{Error, Gradient, Prefetch, Result};
 
 /// A warm start copies only this many values (16 MiB) at a time.
@@ -22,7 +23,7 @@ pub struct Table {
     transfer: Precision,
     /// The last two routes, newest first. A push usually has the ids of the last pull, or with a
     /// prefetch those of the pull before.
-    routing: Mutex<(Distinct, [Option<Arc<Route>>; 2])>,
+    routing: Mutex<[Option<Arc<Route>>; 2]>,
 }
 
 impl Table {
@@ -113,7 +114,7 @@ impl Table {
         Prefetch::start(
             &self.handle,
             &self.parameter,
-            &route.parts.clone(),
+            &route.keys.clone(),
             self.transfer,
             Some(route),
         )
@@ -125,15 +126,15 @@ impl Table {
     /// servers run out of memory, the rows stored until then stay.
     pub fn warm_start(&self, ids: &[u64], rows: &[f32]) -> Result<()> {
         self.check_sizes(ids, rows.len())?;
-        let (table, dim, mut distinct) = (&self.parameter, self.dim(), Distinct::default());
+        let (table, dim) = (&self.parameter, self.dim());
         self.check_rows(ids, rows)?;
         if self.stored()?.is_err() {
             self.handle.create(table)?;
         }
         let run = WARM_START_VALUES / dim;
         for (ids, rows) in ids.chunks(run).zip(rows.chunks(run * dim)) {
-            let route = Route::new(table, self.handle.sharding()?, ids, &mut distinct);
-            self.handle.initialize(table, route.place(rows, dim))?;
+            let route = Route::new(table, self.handle.sharding()?, ids);
+            self.handle.initialize(table, route.place(rows))?;
         }
         Ok(())
     }
@@ -163,30 +164,28 @@ impl Table {
     /// A wrong length, NaN or infinity is refused here, and nothing is sent. Otherwise this returns
     /// without waiting for the servers, and [`Job::step`](crate::Job::step) reports any failure.
     pub fn push(&self, ids: &[u64], gradients: &[f32]) -> Result<()> {
-        self.handle.push(&mut self.gradient(ids, gradients)?)
+        self.handle.push(&mut self.gradient(ids, gradients)?.0)
     }
 
     /// Sums and validates the gradient that [`Self::push`] would send, without sending it.
     pub fn gradient(&self, ids: &[u64], gradients: &[f32]) -> Result<Gradient> {
-        let mut parts = self.route(ids, gradients.len())?.sum(gradients, self.dim());
-        parts.iter().try_for_each(|part| check_finite(&self.parameter, part, "gradient"))?;
-        parts.iter().try_for_each(|part| self.check_range(part))?;
+        let mut parts = self.route(ids, gradients.len())?.sum(gradients);
+        check_finite(&self.parameter, &parts.keys.all, &parts.values, "gradient")?;
+        self.check_range(&parts)?;
         // Outside sync mode, a shard learns the step, which eviction needs, only from pushes.
         if self.handle.welcome.mode != Mode::Sync && self.parameter.storage().evict_after.is_some()
         {
             let mut idle = BTreeSet::from_iter(self.handle.sharding()?.shards());
-            parts.iter().for_each(|part| _ = idle.remove(&part.shard));
-            parts.extend(idle.into_iter().map(|shard| Part { shard, ..Part::default() }));
+            parts.keys.spans.iter().for_each(|span| _ = idle.remove(&span.shard));
+            if !idle.is_empty() {
+                add_empty(Arc::make_mut(&mut parts.keys), idle.into_iter());
+            }
         }
-        Ok(Gradient {
-            parameter: self.parameter.clone(),
-            transfer: self.transfer,
-            purpose: Purpose::default(),
-            parts,
-        })
+        let (parameter, transfer) = (self.parameter.clone(), self.transfer);
+        Ok(Gradient(Push { parameter, transfer, purpose: Purpose::default(), parts }))
     }
 
-    fn check_range(&self, Part { keys, values, .. }: &Part) -> Result<()> {
+    fn check_range(&self, Parts { keys, values }: &Parts) -> Result<()> {
         let (transfer, largest) = (self.transfer, self.transfer.largest());
         let is_beyond = |value: &f32| value.abs() > largest;
         if transfer == Precision::Float32
@@ -195,7 +194,7 @@ impl Table {
             return Ok(());
         }
         let place = values.iter().position(is_beyond).unwrap_or(0);
-        let (value, id) = (values[place], keys[place / self.dim()]);
+        let (value, id) = (values[place], keys.all[place / self.dim()]);
         let wrong =
             format!("{value} in the gradient for id {id} is too large to send as {transfer}");
         Err(Error::refused(self.parameter.invalid(wrong)))
@@ -243,11 +242,11 @@ impl Table {
 
     fn route(&self, ids: &[u64], values: usize) -> Result<Arc<Route>> {
         self.check_call(ids, values)?;
-        let (distinct, kept) = &mut *self.routing.lock();
+        let kept = &mut *self.routing.lock();
         if let Some(route) = kept.iter().flatten().find(|route| route.ids == ids) {
             return Ok(route.clone());
         }
-        let route = Arc::new(Route::new(&self.parameter, self.handle.sharding()?, ids, distinct));
+        let route = Arc::new(Route::new(&self.parameter, self.handle.sharding()?, ids));
         *kept = [Some(route.clone()), kept[0].take()];
         Ok(route)
     }

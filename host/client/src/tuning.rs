@@ -25,7 +25,7 @@ impl Job {
 
     /// A number that grows with each optimizer swap or rollback, as of this trainer's last step.
     pub fn swaps(&self) -> u64 {
-        self.handle.pushes.as_ref().map_or(0, |pushes| pushes.switch())
+        self.handle.client.pushes().map_or(0, |pushes| pushes.switch())
     }
 
     /// Overrides the settings of `optimizer` with `tuning`, for this trainer's later gradients to

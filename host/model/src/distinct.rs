@@ -45,6 +45,29 @@ impl Distinct {
         self.len = len;
     }
 
+    /// Whether any key comes twice. It is several times as fast as [`Self::repeated`], since no
+    /// store waits for a load. The keys of earlier calls are forgotten.
+    pub fn has_repeated(&mut self, keys: &[u64]) -> bool {
+        let bits = (keys.len() * 8).max(2).next_power_of_two().ilog2();
+        let cell = |key: u64| (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)) as usize;
+        if self.cells.len() < 1 << bits {
+            self.cells.resize(1 << bits, 0);
+        }
+        keys.iter().zip(0..).for_each(|(&key, place)| self.cells[cell(key)] = place);
+        // Only the few keys that have lost their cell to another can equal any.
+        let mut losers = Vec::new();
+        for (&key, place) in keys.iter().zip(0..) {
+            let winner = self.cells[cell(key)];
+            if winner != place {
+                if keys[winner as usize] == key {
+                    return true;
+                }
+                losers.push(key);
+            }
+        }
+        losers.len() > 1 && self.repeated(&losers).is_some()
+    }
+
     /// The first duplicate in `keys`. The keys of earlier calls are forgotten.
     pub fn repeated(&mut self, keys: &[u64]) -> Option<u64> {
         self.reset(keys.len());
@@ -78,6 +101,15 @@ mod tests {
                 seen.extend(known.is_none().then_some(key));
             }
             assert_eq!(distinct.keys(), seen);
+        }
+    }
+
+    #[test]
+    fn the_quick_check_finds_just_what_the_other_does() {
+        let (mut distinct, mut random) = (Distinct::default(), fastrand::Rng::with_seed(2));
+        for _ in 0..20_000 {
+            let keys = Vec::from_iter((0..random.usize(..40)).map(|_| mix(random.u64(..900))));
+            assert_eq!(distinct.has_repeated(&keys), distinct.repeated(&keys).is_some());
         }
     }
 

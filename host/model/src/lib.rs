@@ -44,7 +44,7 @@ mod tuning;
 mod versions;
 
 pub use backoff::Backoff;
-pub use cache::{add_row, prefetch, prefetch_far, with_width};
+pub use cache::{add_row, add_rows, copy_rows, prefetch, prefetch_all, with_width};
 pub use command::{Change, Command, Swap};
 pub use container::{ContainerId, GroupView, LaunchId, Node, Offer, Resources};
 pub use content::{Content, Element};

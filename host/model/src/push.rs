@@ -19,7 +19,7 @@ pub struct PushId {
 }
 
 /// What every message of a push carries.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
     pub id: PushId,
     /// All of this trainer's pushes with a lower sequence number are acknowledged.
@@ -29,13 +29,13 @@ pub struct Stamp {
 }
 
 /// Distinct keys of one parameter on one shard: the unit of sending, retrying and dedup.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Part {
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Part<'a> {
     pub shard: ShardId,
     /// Tells apart the parts that one push has for one shard.
     pub index: u32,
     /// Row ids, or slice numbers.
-    pub keys: Vec<u64>,
+    pub keys: &'a [u64],
     /// The keys' values, one key after another. Empty in a pull.
-    pub values: Vec<f32>,
+    pub values: &'a [f32],
 }

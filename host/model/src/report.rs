@@ -9,7 +9,7 @@ use crate::{Epoch, Layout, ShardId, Slot, VersionId};
 
 /// A stretch of one shard's log, from one of its holders to another.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Append {
+pub struct Append<Bytes: Default = Vec<u8>> {
     pub shard: ShardId,
     pub term: Epoch,
     /// Where `bytes` begin in the log, and where the sender's log ends.
@@ -21,7 +21,15 @@ pub struct Append {
     pub start: Option<(Epoch, u64)>,
     /// The log's bytes, which are sent beside the serialized fields.
     #[serde(skip)]
-    pub bytes: Vec<u8>,
+    pub bytes: Bytes,
+}
+
+impl Append {
+    /// The same append with `bytes`, which a receiver reads where they have arrived.
+    pub fn with<'a>(&self, bytes: &'a [u8]) -> Append<&'a [u8]> {
+        let Self { shard, term, at, end, shared, start, .. } = *self;
+        Append { shard, term, at, end, shared, start, bytes }
+    }
 }
 
 /// How much of a log a holder has.
@@ -90,7 +98,7 @@ pub struct Report {
     pub host: Option<Host>,
     /// The size in bytes of each shard that the server owns.
     pub sizes: BTreeMap<ShardId, u64>,
-    /// The share of recent time that the server's threads spent working on shards.
+    /// The share of its threads' recent time that the server spent working.
     pub load: f64,
     /// The number of calls of each optimizer since the last report, and their total time.
     pub calls: BTreeMap<String, (u64, Duration)>,

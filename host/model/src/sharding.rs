@@ -1,8 +1,10 @@
 //! Which shard holds a key.
 
+use multiversion::multiversion;
+
 use crate::{Kind, Parameter, ShardId};
 
-/// The most shards. Each costs an optimizer call for every push, and a file in every checkpoint.
+/// The most shards. Each costs a lock in every step, and a file in every checkpoint.
 pub const MAX_SHARDS: u32 = 4096;
 
 /// SplitMix64's finalizer: one-to-one, and every input bit reaches every output bit.
@@ -42,6 +44,11 @@ impl Sharding {
         ShardId((((mix(id) >> 32) * u64::from(self.0)) >> 32) as u32)
     }
 
+    /// The number of each row's shard.
+    pub fn of_rows(self, ids: &[u64]) -> Vec<u32> {
+        of_rows(self, ids)
+    }
+
     /// The shard of a table's row id, or of a dense tensor's slice number.
     ///
     /// Slices are dealt out in turn from a hashed start, since they are too few for a hash of each
@@ -57,16 +64,62 @@ impl Sharding {
         }
     }
 
+    /// The shards that can hold keys of `parameter`. The first depends only on its name.
+    pub fn shards_of(self, parameter: &Parameter) -> impl Iterator<Item = ShardId> + use<> {
+        let first = self.of_row(parameter.id().0).0;
+        (0..self.spread(parameter)).map(move |turn| ShardId((first + turn) % self.0))
+    }
+
+    /// Whether `shard` is one of [`Self::shards_of`].
+    pub fn has_share(self, shard: ShardId, parameter: &Parameter) -> bool {
+        let first = self.of_row(parameter.id().0).0;
+        (shard.0 + self.0 - first) % self.0 < self.spread(parameter)
+    }
+
+    fn spread(self, parameter: &Parameter) -> u32 {
+        if parameter.is_table() { self.0 } else { parameter.slices().min(self.0.into()) as u32 }
+    }
+
     /// Whether all `keys` exist, and belong to `shard`.
     pub fn holds(self, shard: ShardId, parameter: &Parameter, keys: &[u64]) -> bool {
-        let exist = parameter.is_table() || keys.iter().all(|&key| key < parameter.slices());
-        exist && keys.iter().all(|&key| self.of_key(parameter, key) == shard)
+        if parameter.is_table() {
+            return holds_rows(self, shard, keys);
+        }
+        keys.iter().all(|&key| key < parameter.slices() && self.of_key(parameter, key) == shard)
     }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512dq", "x86_64+avx2"))]
+fn holds_rows(sharding: Sharding, shard: ShardId, ids: &[u64]) -> bool {
+    ids.iter().fold(0, |others, &id| others | (sharding.of_row(id).0 ^ shard.0)) == 0
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512dq", "x86_64+avx2"))]
+fn of_rows(sharding: Sharding, ids: &[u64]) -> Vec<u32> {
+    let mut shards = vec![0; ids.len()];
+    for (shard, &id) in shards.iter_mut().zip(ids) {
+        *shard = sharding.of_row(id).0;
+    }
+    shards
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_tensor_has_a_share_of_just_the_shards_that_its_slices_are_on() {
+        let sharding = Sharding::new(7).unwrap();
+        for slices in 1..10 {
+            let kind = Kind::Dense { shape: vec![slices * 8192] };
+            let tensor = Parameter::new(&format!("w{slices}"), "o", kind).unwrap();
+            let used = Vec::from_iter((0..slices.min(7)).map(|key| sharding.of_key(&tensor, key)));
+            assert_eq!(Vec::from_iter(sharding.shards_of(&tensor)), used);
+            assert!(
+                sharding.shards().all(|it| sharding.has_share(it, &tensor) == used.contains(&it))
+            );
+        }
+    }
 
     #[test]
     fn regular_ids_spread_evenly() {

@@ -19,65 +19,29 @@ struct Refusal {
   }
 }
 
-struct Nothing {}
-struct Count { value @0 :UInt64; }
 struct Bytes { value @0 :Data; }
 struct Words { value @0 :Text; }
 
-struct Trainer {
-  group @0 :UInt32;
-  instance @1 :UInt32;
-  incarnation @2 :UInt32;
-}
-
-struct Part {
-  shard @0 :UInt32;
-  index @1 :UInt32;
-  keys @2 :UInt32;
-  values @3 :UInt32;
-}
-
-enum Precision {
-  float32 @0;
-  float16 @1;
-  bfloat16 @2;
-}
-
-struct Parcel {
-  # Parts of one parameter, for one server.
-  step @0 :UInt64;
-  parameter @1 :UInt64;
-  parts @2 :List(Part);
-  precision @3 :Precision;  # Of its values, or of those that answer it.
-  bulk @4 :Data;  # All keys as UInt64, then all values, little-endian. One field is one allocation.
-  purpose @5 :Data;  # Of a push. Absent for gradients without a tuning.
-  generation @6 :UInt64;  # Of the parameter.
-}
-
-struct Stamp {
-  trainer @0 :Trainer;
-  sequence @1 :UInt64;
-  settled @2 :UInt64;
-  step @3 :UInt64;
+struct Frame {
+  # Both fields are described in host/protocol/src/frame.rs.
+  head @0 :Data;
+  bulk @1 :Data;
 }
 
 interface Server {
-  # Every method can be repeated safely. They are described on the `ServerService` trait.
-  # `Data` that is no bulk holds a type of the crate `sateen-model`, in postcard's encoding.
+  # Every method can be repeated safely. `sateen_protocol::Link` and `ServerService` describe them.
+  # `Data` that is no bulk holds a Rust type in postcard's encoding.
 
-  ask @0 (call :Data) -> Outcome(Bytes);  # The `Call`s in src/server.rs, which carry no bulk.
-  initialize @1 (parcel :Parcel) -> Outcome(Nothing);
-  pull @2 (parcel :Parcel) -> Outcome(Bytes);  # The parts' values, one after another.
-  push @3 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
-  reserve @4 (parcel :Parcel, stamp :Stamp) -> Outcome(Count);
+  ask @0 (call :Data) -> Outcome(Bytes);  # The `Call`s of `sateen_protocol`, which carry no bulk.
+  send @1 (frame :Frame) -> Outcome(Frame);  # The answer's bulk is the pulled values.
 
-  # For other servers.
-  append @5 (from :UInt64, to :UInt64, appends :Data, bytes :List(Data)) -> Outcome(Bytes);
+  # For other servers. The bulk is the bytes of all appends, and the head has their lengths.
+  append @2 (frame :Frame) -> Outcome(Bytes);
 
   # For the master, which presents its epoch.
-  order @6 (master :UInt64, json :Text) -> Outcome(Words);  # Its types are in src/orders.rs.
-  hold @7 (master :UInt64, step :UInt64) -> Outcome(Held);
-  freeze @8 (master :UInt64, step :UInt64, shards :Data, increments :Data) -> Outcome(Chilled);
+  order @3 (master :UInt64, json :Text) -> Outcome(Words);  # Its types are in src/orders.rs.
+  hold @4 (master :UInt64, step :UInt64) -> Outcome(Held);
+  freeze @5 (master :UInt64, step :UInt64, shards :Data, increments :Data) -> Outcome(Chilled);
 }
 
 struct Held {

@@ -1,17 +1,22 @@
 //! Busy-polls for a moment after a thread has sent a message, since the next tends to follow.
 //!
-//! Waking a sleeping core takes longer than a small call does, and a call wakes four threads.
-//! docs/performance.md has the gain. A polling thread yields to any other that is ready.
+//! Waking a sleeping core takes longer than a small call does. docs/performance.md has the gain. A
+//! polling thread yields to any other that is ready, so it takes no core from a trainer.
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
 /// Long enough for a small call to be answered, and for its caller to make the next.
-const AWAKE_FOR: Duration = Duration::from_micros(200);
+const AWAKE_FOR: Duration = Duration::from_micros(50);
+/// A round of polling that has taken longer has done work too, or has let another thread run.
+const IDLE_ROUND: Duration = Duration::from_micros(5);
+
+static POLLED_NANOS: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Default)]
 struct Traffic {
@@ -30,15 +35,26 @@ pub(crate) fn note_sent() {
     });
 }
 
-/// Spawn this as a task to make its thread busy-poll after each message that it sends.
+/// Makes its thread busy-poll after each message that it sends.
 pub async fn stay_awake() {
     let traffic = TRAFFIC.with(Rc::clone);
-
     loop {
-        traffic.sent.notified().await;
-        while traffic.last_sent.get().is_some_and(|sent| sent.elapsed() < AWAKE_FOR) {
+        let (mut last, mut idle) = (Instant::now(), Duration::ZERO);
+        while traffic.last_sent.get().is_some_and(|sent| last < sent + AWAKE_FOR) {
             tokio::task::yield_now().await;
             thread::yield_now();
+            let now = Instant::now();
+            (idle, last) = (idle + (now - last).min(IDLE_ROUND), now);
+            if idle > AWAKE_FOR {
+                POLLED_NANOS.fetch_add(std::mem::take(&mut idle).as_nanos() as u64, Relaxed);
+            }
         }
+        POLLED_NANOS.fetch_add(idle.as_nanos() as u64, Relaxed);
+        traffic.sent.notified().await;
     }
+}
+
+/// The processor time that this process's threads have spent polling for nothing.
+pub fn polled_time() -> Duration {
+    Duration::from_nanos(POLLED_NANOS.load(Relaxed))
 }

@@ -11,12 +11,16 @@ use sateen_credentials::{Credentials, Token};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tokio_rustls::{TlsAcceptor, client};
+use tokio_util::either::Either;
 
 use crate::tls;
 
 /// What a caller sends before the token: a name and the protocol's version.
-pub const GREETING: &[u8; 8] = b"sateen\x00\x05";
+pub const GREETING: &[u8; 8] = b"sateen\x00\x06";
+/// The same, for a connection that carries bulk.
+const BULK_GREETING: &[u8; 8] = b"sateen\x01\x06";
 const ACCEPTED: u8 = 0;
 const WRONG_TOKEN: u8 = 1;
 const WRONG_GREETING: u8 = 2;
@@ -27,20 +31,25 @@ pub trait Tunnel: AsyncRead + AsyncWrite + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + 'static> Tunnel for T {}
 
+/// What a connection is for, which decides the thread that serves it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Traffic {
+    Control,
+    Bulk,
+}
+
+/// A connection that a listener has accepted.
+pub(crate) type Accepted = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
 pub(crate) struct Halves {
     pub(crate) input: Box<dyn AsyncRead + Unpin>,
     pub(crate) output: Box<dyn AsyncWrite + Unpin>,
 }
 
 impl Halves {
-    fn of(stream: impl Tunnel) -> Self {
+    pub(crate) fn of(stream: impl Tunnel) -> Self {
         let (input, output) = tokio::io::split(stream);
         Self { input: Box::new(input), output: Box::new(output) }
-    }
-
-    async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.output.write_all(bytes).await?;
-        self.output.flush().await
     }
 }
 
@@ -49,34 +58,42 @@ pub(crate) async fn admit(
     stream: TcpStream,
     tls: Option<&TlsAcceptor>,
     tokens: &[Token],
-) -> io::Result<(Halves, usize)> {
+) -> io::Result<(Accepted, usize, Traffic)> {
     stream.set_nodelay(true)?;
-    let mut halves = match tls {
-        Some(tls) => Halves::of(tls.accept(stream).await?),
-        None => Halves::of(stream),
+    let mut stream = match tls {
+        Some(tls) => Either::Right(Box::new(tls.accept(stream).await?)),
+        None => Either::Left(stream),
     };
     let mut greeting = [0; GREETING.len()];
-    halves.input.read_exact(&mut greeting).await?;
+    stream.read_exact(&mut greeting).await?;
+    let traffic = if greeting == *BULK_GREETING { Traffic::Bulk } else { Traffic::Control };
     let (mut verdict, mut place) = (WRONG_GREETING, None);
-    if greeting == *GREETING {
+    if greeting == *GREETING || traffic == Traffic::Bulk {
         let mut presented = [0; Token::BYTES];
-        halves.input.read_exact(&mut presented).await?;
+        stream.read_exact(&mut presented).await?;
         place = tokens.iter().position(|token| constant_time_eq_32(&presented, token.bytes()));
         verdict = if place.is_some() { ACCEPTED } else { WRONG_TOKEN };
     }
-    halves.send(&[verdict]).await?;
-    explain(verdict).map(|()| (halves, place.unwrap_or(0)))
+    stream.write_u8(verdict).await?;
+    stream.flush().await?;
+    explain(verdict).map(|()| (stream, place.unwrap_or(0), traffic))
 }
 
 /// The caller's side of the handshake. A refusal by either side is [`io::ErrorKind::InvalidData`],
 /// and one by another version of Sateen is [`io::ErrorKind::Unsupported`].
-pub(crate) async fn greet(stream: impl Tunnel, credentials: &Credentials) -> io::Result<Halves> {
-    let mut halves = match &credentials.certificates {
-        Some(certificates) => Halves::of(tls::connect(stream, certificates).await?),
-        None => Halves::of(stream),
+pub(crate) async fn greet<T: Tunnel>(
+    stream: T,
+    credentials: &Credentials,
+    traffic: Traffic,
+) -> io::Result<Either<T, Box<client::TlsStream<T>>>> {
+    let mut stream = match &credentials.certificates {
+        Some(certificates) => Either::Right(Box::new(tls::connect(stream, certificates).await?)),
+        None => Either::Left(stream),
     };
-    halves.send(&[&GREETING[..], credentials.token.bytes()].concat()).await?;
-    explain(halves.input.read_u8().await?).map(|()| halves)
+    let greeting = if traffic == Traffic::Bulk { BULK_GREETING } else { GREETING };
+    stream.write_all(&[&greeting[..], credentials.token.bytes()].concat()).await?;
+    stream.flush().await?;
+    explain(stream.read_u8().await?).map(|()| stream)
 }
 
 fn explain(verdict: u8) -> io::Result<()> {
@@ -115,7 +132,7 @@ mod properties {
         caller.write_all(sent).await?;
         caller.shutdown().await?;
         let admitted = admit(listener.accept().await?.0, None, tokens).await;
-        Ok((admitted.ok().map(|(_, place)| place), caller.read_u8().await.ok()))
+        Ok((admitted.ok().map(|(_, place, _)| place), caller.read_u8().await.ok()))
     }
 
     #[test]
@@ -126,7 +143,9 @@ mod properties {
             let whole = [&GREETING[..], tokens[place].bytes()].concat();
             let sent = if case.u8(..8) == 0 { whole.clone() } else { case.damage(&whole) };
             let (admitted, verdict) = block_on(knock(&sent, &tokens)).unwrap().unwrap();
-            assert_eq!(admitted, sent.starts_with(&whole).then_some(place));
+            let bulk = [&BULK_GREETING[..], tokens[place].bytes()].concat();
+            let is_whole = sent.starts_with(&whole) || sent.starts_with(&bulk);
+            assert_eq!(admitted, is_whole.then_some(place));
             assert!(admitted.is_some() || verdict.is_none_or(|it| explain(it).is_err()));
         });
     }

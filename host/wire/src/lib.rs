@@ -6,14 +6,16 @@
 mod awake;
 mod codec;
 mod handshake;
+mod listener;
 mod master;
 mod messages;
+mod network;
 mod orders;
 mod outcome;
 mod pod;
-mod router;
 mod runtime;
 mod server;
+mod shared_memory;
 mod store;
 mod tls;
 mod transport;
@@ -23,17 +25,19 @@ mod sateen_capnp {
     include!(concat!(env!("OUT_DIR"), "/sateen_capnp.rs"));
 }
 
-pub use awake::stay_awake;
+pub use awake::{polled_time, stay_awake};
 pub use handshake::{GREETING, Tunnel};
+pub use listener::{Handed, Listener, ServingThread};
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};
-pub use messages::{Increments, Notice, Parcel, Welcome};
+pub use messages::{Increments, Notice, Welcome};
+pub use network::{Network, Router};
 pub use orders::{Comparison, Order, Updates};
-pub use outcome::CallError;
 pub use pod::{PodService, PodStub, serve_pod};
-pub use router::{Attempts, MESSAGE_BYTES, Router};
-pub use runtime::{StopSignals, block_on, off_thread};
+pub use runtime::{StopSignals, block_on, new_runtime, off_thread};
+pub use sateen_protocol::{Attempts, CallError, Link, Maps};
 pub use server::{
-    FrozenService, FrozenStub, HoldService, HoldStub, ServerService, ServerStub, serve_server,
+    FrozenService, FrozenStub, HoldService, HoldStub, ServerService, ServerStub, serve_handed,
+    serve_server,
 };
 pub use store::{StoreService, StoreStub};
-pub use transport::{Listener, MAX_MESSAGE_BYTES};
+pub use transport::MAX_MESSAGE_BYTES;

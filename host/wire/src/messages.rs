@@ -2,21 +2,8 @@
 
 use std::path::PathBuf;
 
-use sateen_model::{Mode, ParameterRef, Part, Precision, Purpose, ShardMap, Trainer};
+use sateen_model::{Mode, ShardMap, Trainer};
 use serde::{Deserialize, Serialize};
-
-/// Parts of one parameter, for one server. A sender lends its parts, and a receiver owns them.
-#[derive(Clone, Debug)]
-pub struct Parcel<P = Part> {
-    /// The step of a sync trainer's pull. A server that is behind that step has been superseded.
-    pub step: u64,
-    pub parameter: ParameterRef,
-    /// The precision on the wire of the parcel's values, or of the values in a pull's answer.
-    pub precision: Precision,
-    /// Whether a push carries gradients or an edit.
-    pub purpose: Purpose,
-    pub parts: Vec<P>,
-}
 
 /// Lets a save be incremental, based on the `last` checkpoint, up to `most` times in a row.
 #[derive(Clone, Debug, Serialize, Deserialize)]

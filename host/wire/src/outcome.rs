@@ -3,35 +3,19 @@
 use capnp::capability::{Request, Results};
 use capnp::traits::{Owned, Pipelined};
 use sateen_model::Refusal;
+use sateen_protocol::CallError;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::codec::{pack, unpack};
-use crate::sateen_capnp::{bytes, count, outcome, refusal, words};
+use crate::sateen_capnp::{bytes, outcome, refusal, words};
 
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum CallError {
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    /// There was no answer, so the request may or may not have been carried out.
-    #[error("{0}")]
-    Lost(String),
-}
-
-impl From<capnp::Error> for CallError {
-    fn from(error: capnp::Error) -> Self {
-        match error.kind {
-            capnp::ErrorKind::Disconnected | capnp::ErrorKind::PrematureEndOfFile => {
-                Self::Lost("the connection was closed".into())
-            }
-            _ => Self::Lost(error.to_string()),
+pub(crate) fn lost(error: capnp::Error) -> CallError {
+    match error.kind {
+        capnp::ErrorKind::Disconnected | capnp::ErrorKind::PrematureEndOfFile => {
+            CallError::Lost("the connection was closed".into())
         }
-    }
-}
-
-impl From<CallError> for sateen_model::Error {
-    fn from(error: CallError) -> Self {
-        Self::failed(error)
+        _ => CallError::Lost(error.to_string()),
     }
 }
 
@@ -43,11 +27,12 @@ pub(crate) async fn call<P: Owned, T: Owned + Pipelined + Unpin + 'static, V>(
 where
     T::Pipeline: capnp::capability::FromTypelessPipeline,
 {
-    let response = request.send().promise.await?;
-    match response.get()?.which().map_err(capnp::Error::from)? {
-        outcome::Done(done) => Ok(read(done?)?),
-        outcome::Refused(refused) => Err(read_refusal(refused?)?.into()),
-    }
+    let response = request.send().promise.await.map_err(lost)?;
+    let read = || match response.get()?.which()? {
+        outcome::Done(done) => read(done?).map(Ok),
+        outcome::Refused(refused) => read_refusal(refused?).map(Err),
+    };
+    Ok(read().map_err(lost)??)
 }
 
 /// Answers a call, encoding its result with `write`.
@@ -70,17 +55,6 @@ pub(crate) fn answer<T: Owned + 'static, V>(
             Ok(())
         }
     }
-}
-
-/// Encodes an empty result for [`answer`]. An outcome is `done` unless it is set otherwise.
-pub(crate) fn nothing<T: Owned>(_: outcome::Builder<'_, T>, (): ()) -> capnp::Result<()> {
-    Ok(())
-}
-
-/// Encodes a number for [`answer`].
-pub(crate) fn number(to: outcome::Builder<'_, count::Owned>, value: u64) -> capnp::Result<()> {
-    to.init_done().set_value(value);
-    Ok(())
 }
 
 /// Encodes a string for [`answer`].

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::codec::{json, read_json};
-use crate::outcome::{answer, call, data};
+use crate::outcome::{answer, call, data, lost};
 use crate::sateen_capnp::pod;
 use crate::transport::{Connection, Served, connect, connect_over};
 use crate::{CallError, Listener, Tunnel};
@@ -61,7 +61,7 @@ impl PodStub {
 
     pub async fn ask(&self, question: &impl Serialize, data: &[u8]) -> Result<Vec<u8>, CallError> {
         let mut request = self.client.ask_request();
-        request.get().set_json(json(question)?);
+        request.get().set_json(json(question).map_err(lost)?);
         request.get().set_data(data);
         call(request, |answer| Ok(answer.get_value()?.to_vec())).await
     }

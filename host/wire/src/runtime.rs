@@ -2,14 +2,18 @@
 
 use std::io;
 
+use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::{LocalSet, spawn_blocking};
 
 /// Runs `future` on this thread, where it can use RPC.
 pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
+    Ok(LocalSet::new().block_on(&new_runtime()?, future))
+}
+
+pub fn new_runtime() -> io::Result<Runtime> {
     keep_freed_memory();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    Ok(LocalSet::new().block_on(&runtime, future))
+    Builder::new_current_thread().enable_all().build()
 }
 
 /// glibc returns large messages' buffers to the kernel, and the next message faults them in again.

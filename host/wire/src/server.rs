@@ -4,68 +4,39 @@ mod serve;
 mod stub;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use sateen_model::{
-    Answer, Append, Appended, Closing, Epoch, Parameter, Position, Query, Refusal, Reply, Report,
-    Request, ServerId, ServerState, ShardId, ShardMap, Stamp,
-};
-use serde::{Deserialize, Serialize};
+use sateen_model::{Append, Appended, Epoch, Position, Refusal, ServerId, ShardId};
+use sateen_protocol::{Answered, Call, Frame};
 
-use crate::{Increments, Order, Parcel};
-pub use serve::serve_server;
+use crate::{Increments, Order};
+pub use serve::{serve_handed, serve_server};
 pub use stub::{FrozenStub, HoldStub, ServerStub};
 
-/// A server's calls. Each can be repeated, and is cancelled at an `await` if its caller goes away.
-///
-/// A call about shards that this server does not own is refused as stale. A change is answered once
-/// every replica has it.
+/// The head of a frame of appends: its sender and its receiver, and each append with its length.
+type AppendsHead<A> = ([ServerId; 2], Vec<(A, usize)>);
+
+/// One thread's side of a server's calls. Each is cancelled at an `await` if its caller goes away.
 #[allow(async_fn_in_trait, reason = "RPC stays on one thread, so no future needs to be Send")]
 pub trait ServerService: 'static {
     type Hold: HoldService;
     type Frozen: FrozenService;
 
-    /// Creates a parameter, or checks it against the one of that name. Returns the number of its
-    /// rows or slices in `shards`.
-    async fn declare(&self, parameter: Parameter, shards: Vec<ShardId>) -> Result<u64, Refusal>;
+    /// Returns the packed answer.
+    async fn answer(&self, call: Call<'_>) -> Result<Vec<u8>, Refusal>;
 
-    /// Stores those rows, or slices of a dense tensor, that have no values yet.
-    async fn initialize(&self, parcel: Parcel) -> Result<(), Refusal>;
-
-    /// Writes the values of the parts' keys, in the parcel's precision, straight into the answer.
-    /// `answer` makes room there for a number of bytes, aligned for values.
-    async fn pull<'a>(
+    /// Writes the pulled values straight into the answer, where `answer` makes room for them.
+    async fn take<'a>(
         &self,
-        parcel: Parcel,
+        frame: &Frame<'_>,
         answer: impl FnOnce(usize) -> &'a mut [u8],
-    ) -> Result<(), Refusal>;
+    ) -> Result<Answered, Refusal>;
 
-    /// Stages gradients or edits in sync mode, and otherwise applies them: all parts, or none if
-    /// memory is short. Returns how many bytes a multi-message push may send without `reserve`.
-    async fn push(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal>;
-
-    /// Reserves the memory for a push of these keys, for a while. Parts without any keys release
-    /// that push's whole reservation. Returns the same as `push`.
-    async fn reserve(&self, parcel: Parcel, stamp: Stamp) -> Result<u64, Refusal>;
-
-    /// Answers a request to the roster, which this server must own.
-    async fn ask(&self, request: Request) -> Result<Reply, Refusal>;
-
-    async fn query(&self, query: Query) -> Result<Answer, Refusal>;
-
-    /// Installs `map` if it is the later one. Otherwise returns the server's own, if that is later.
-    async fn exchange(&self, map: ShardMap) -> Result<Option<Arc<ShardMap>>, Refusal>;
-
-    /// Applies a step or an amendment that the roster has closed.
-    async fn close(&self, closing: Closing, shards: Vec<ShardId>) -> Result<(), Refusal>;
-
-    /// Appends to replicated shard logs. An extent is `None` if its sender has another shard map.
-    async fn append(&self, route: [ServerId; 2], appends: Vec<Append>)
-    -> Result<Appended, Refusal>;
-
-    /// Long-polls the server's report: returns once its state differs from `seen`, or soon anyway.
-    async fn report(&self, master: Epoch, seen: Option<ServerState>) -> Result<Report, Refusal>;
+    async fn append(
+        &self,
+        route: [ServerId; 2],
+        appends: &[Append<&[u8]>],
+    ) -> Result<Appended, Refusal>;
 
     async fn order(&self, master: Epoch, order: Order) -> Result<serde_json::Value, Refusal>;
 
@@ -93,15 +64,4 @@ pub trait HoldService: 'static {
 pub trait FrozenService: 'static {
     /// Writes the shards to `folder`. Returns their share of the manifest.
     async fn save(&self, folder: PathBuf) -> Result<Vec<u8>, Refusal>;
-}
-
-/// One variant for each [`ServerService`] method that goes through the schema's `ask`.
-#[derive(Serialize, Deserialize)]
-enum Call {
-    Declare(Parameter, Vec<ShardId>),
-    Ask(Request),
-    Query(Query),
-    Exchange(ShardMap),
-    Close(Closing, Vec<ShardId>),
-    Report(Epoch, Option<ServerState>),
 }

@@ -92,7 +92,7 @@ impl StoreStub {
         let mut request = self.client.ask_request();
         request.get().set_session(session);
         let answer = async {
-            request.get().set_call(&pack(&asked)?);
+            request.get().set_call(&sateen_protocol::pack(&asked)?);
             call(request, unpacked).await
         };
         answer.await.map_err(|error| match error {

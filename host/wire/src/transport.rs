@@ -1,37 +1,32 @@
 //! Connections: a handshake, then Cap'n Proto RPC within limits.
 
 use std::cell::Cell;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::io;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Duration;
-use std::{env, io};
 
 use capnp::capability::{Client, FromClientHook};
 use capnp::message::ReaderOptions;
 use capnp_rpc::rpc_twoparty_capnp::Side;
 use capnp_rpc::{RpcSystem, twoparty};
-use sateen_credentials::{Credentials, Token};
+use futures::future::LocalBoxFuture;
+use sateen_credentials::Credentials;
 use sateen_model::Refusal;
-use sateen_spec::var;
+use sateen_protocol::unless;
 use tokio::io::{BufReader, BufWriter};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{Semaphore, watch};
-use tokio::task::{AbortHandle, spawn_local};
-use tokio::time::sleep;
-use tokio_rustls::TlsAcceptor;
+use tokio::net::TcpStream;
+use tokio::sync::{SetOnce, watch};
+use tokio::task::spawn_local;
 use tokio_util::compat::{TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt};
+use tokio_util::either::Either;
 use tokio_util::io::InspectWriter;
 
 use crate::awake::note_sent;
-use crate::handshake::{Halves, admit, greet, within_limit};
-use crate::{CallError, Tunnel, tls};
+use crate::handshake::{Halves, Traffic, greet, within_limit};
+use crate::{CallError, Tunnel, shared_memory};
 
-/// The largest message accepted. Clients cut bulk data into messages of about 512 KiB.
+/// The largest message accepted. Clients cut bulk data into far smaller frames.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
 
-/// The most connections to one listener. Further callers wait in the kernel's backlog.
-const MAX_CONNECTIONS: usize = 8192;
 /// The most unanswered calls on one connection.
 const MAX_CALLS: usize = 256;
 /// The most bytes of bulk answers that one caller has not read yet.
@@ -39,104 +34,7 @@ const MAX_UNSENT_BYTES: usize = 64 << 20;
 /// A connection's I/O buffer: small messages share a system call, and large ones bypass it.
 const BUFFER_BYTES: usize = 8 << 10;
 
-/// A port on the loopback interface, or with TLS on every interface.
-pub struct Listener {
-    socket: TcpListener,
-    address: String,
-    tls: Option<TlsAcceptor>,
-    /// The accepted tokens: the job's, and then any master's token, which also allows commands.
-    tokens: Vec<Token>,
-    /// Counts the connections that may give commands: each subscribes to this channel.
-    commanders: watch::Sender<()>,
-}
-
-impl Listener {
-    pub fn bind(credentials: Credentials) -> io::Result<Self> {
-        Self::bind_port(credentials, 0)
-    }
-
-    pub fn bind_port(
-        Credentials { token, certificates }: Credentials,
-        port: u16,
-    ) -> io::Result<Self> {
-        let tls = certificates.as_deref().map(tls::acceptor).transpose()?;
-        let own = if tls.is_some() { own_address()? } else { Ipv4Addr::LOCALHOST.into() };
-        // A forwarded port arrives on the loopback interface, and all else on the pod's own.
-        let (socket, bound) = match own {
-            _ if tls.is_none() => (TcpSocket::new_v4()?, own),
-            IpAddr::V4(_) => (TcpSocket::new_v4()?, Ipv4Addr::UNSPECIFIED.into()),
-            IpAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),
-        };
-        socket.set_reuseaddr(port > 0)?;
-        socket.bind((bound, port).into())?;
-        let socket = socket.listen(MAX_CONNECTIONS as u32)?;
-        let address = SocketAddr::new(own, socket.local_addr()?.port()).to_string();
-        Ok(Self { address, socket, tls, tokens: vec![token], commanders: watch::Sender::default() })
-    }
-
-    /// Also admits callers with this token, who may give commands.
-    pub fn with_master_token(mut self, token: Token) -> Self {
-        self.tokens.push(token);
-        self
-    }
-
-    /// Returns when no caller that may give commands is connected, and so none awaits an answer.
-    pub fn commanders_gone(&self) -> impl Future<Output = ()> + use<> {
-        let commanders = self.commanders.clone();
-        async move { commanders.closed().await }
-    }
-
-    pub fn address(&self) -> &str {
-        &self.address
-    }
-
-    /// Serves each connection on a task of its own, so that whatever ends one ends no other.
-    pub(crate) async fn serve(self, bootstrap: impl Fn(Rc<Load>) -> Client + 'static) {
-        let shared = Rc::new((self.tls, self.tokens, self.commanders, bootstrap));
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(place) = room.clone().acquire_owned().await {
-            let (stream, peer) = match self.socket.accept().await {
-                Ok(accepted) => accepted,
-                Err(error) => {
-                    // Most likely out of file descriptors, which only time can mend.
-                    tracing::warn!("cannot accept a connection: {error}");
-                    sleep(Duration::from_millis(100)).await;
-                    continue;
-                }
-            };
-            let shared = shared.clone();
-            spawn_local(async move {
-                let (tls, tokens, commanders, bootstrap) = &*shared;
-                let (stream, commands) =
-                    match within_limit(admit(stream, tls.as_ref(), tokens)).await {
-                        Ok((stream, token)) => (stream, token > 0),
-                        Err(error) => {
-                            return tracing::warn!("refused a connection from {peer}: {error}");
-                        }
-                    };
-                tracing::debug!("accepted a connection from {peer}");
-                let _counted = commands.then(|| commanders.subscribe());
-                let load = Rc::new(Load { commands, ..Load::default() });
-                let system = rpc_system(stream, Side::Server, Some(bootstrap(load.clone())), load);
-                match system.await {
-                    // TLS reports every exit of a peer as a premature end of file.
-                    Err(error)
-                        if tls.is_some() && error.kind == capnp::ErrorKind::PrematureEndOfFile => {}
-                    Err(error) => tracing::warn!("ended the connection from {peer}: {error}"),
-                    Ok(()) => {}
-                }
-                drop(place);
-            });
-        }
-    }
-}
-
-fn own_address() -> io::Result<IpAddr> {
-    let address = env::var(var::ADDRESS).ok().and_then(|text| text.parse().ok());
-    address.ok_or_else(|| io::Error::other(format!("{} is not an IP address", var::ADDRESS)))
-}
-
-fn rpc_system(
+pub(crate) fn rpc_system(
     Halves { input, output }: Halves,
     side: Side,
     bootstrap: Option<Client>,
@@ -177,9 +75,29 @@ pub(crate) struct Load {
     pub(crate) commands: bool,
     calls: Cell<usize>,
     unsent: Cell<usize>,
+    /// Why the connection must end.
+    ended: SetOnce<capnp::Error>,
 }
 
 impl Load {
+    pub(crate) fn new(commands: bool) -> Rc<Self> {
+        Rc::new(Self { commands, ..Self::default() })
+    }
+
+    /// Ends the connection, whose caller has sent what no client would.
+    pub(crate) fn end(&self, error: capnp::Error) -> capnp::Error {
+        drop(self.ended.set(error.clone()));
+        error
+    }
+
+    pub(crate) async fn unless_ended(&self, system: RpcSystem<Side>) -> capnp::Result<()> {
+        tokio::select! {
+            biased;
+            error = self.ended.wait() => Err(error.clone()),
+            outcome = system => outcome,
+        }
+    }
+
     /// Runs a call, unless the connection is at its limits.
     pub(crate) async fn admit<T>(
         &self,
@@ -210,49 +128,63 @@ impl Load {
 /// The calling side of a connection, which closes when this is dropped.
 #[derive(Debug)]
 pub(crate) struct Connection {
-    task: AbortHandle,
-    /// Closes when the RPC task ends, since that task holds the sender.
-    open: watch::Receiver<()>,
+    /// The RPC task holds the receiver, and ends when this is dropped.
+    open: watch::Sender<()>,
 }
 
 impl Connection {
     pub(crate) fn is_closed(&self) -> bool {
-        self.task.is_finished()
+        self.open.is_closed()
     }
 
     pub(crate) async fn closed(&self) {
-        let _ = self.open.clone().changed().await;
+        self.open.closed().await;
     }
 }
 
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
+/// Runs a connection's task.
+pub(crate) type Spawn = dyn Fn(LocalBoxFuture<'static, ()>);
+
+pub(crate) fn spawn_here(task: LocalBoxFuture<'static, ()>) {
+    spawn_local(task);
 }
 
 pub(crate) async fn connect<C: FromClientHook>(
     address: &str,
     credentials: &Credentials,
 ) -> Result<(C, Rc<Connection>), CallError> {
+    connect_for(Traffic::Control, address, credentials, &spawn_here).await
+}
+
+pub(crate) async fn connect_for<C: FromClientHook>(
+    traffic: Traffic,
+    address: &str,
+    credentials: &Credentials,
+    spawn: &Spawn,
+) -> Result<(C, Rc<Connection>), CallError> {
     let handshake = async {
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
-        greet(stream, credentials).await
+        match greet(stream, credentials, traffic).await? {
+            Either::Left(plain) if traffic == Traffic::Bulk => shared_memory::accept(plain).await,
+            stream => Ok(Halves::of(stream)),
+        }
     };
-    open(address, handshake).await
+    open(address, handshake, spawn).await
 }
 
 pub(crate) async fn connect_over<C: FromClientHook>(
     tunnel: impl Tunnel,
     credentials: &Credentials,
 ) -> Result<(C, Rc<Connection>), CallError> {
-    open("the pod", greet(tunnel, credentials)).await
+    let handshake = async { greet(tunnel, credentials, Traffic::Control).await.map(Halves::of) };
+    open("the pod", handshake, &spawn_here).await
 }
 
 async fn open<C: FromClientHook>(
     address: &str,
     handshake: impl Future<Output = io::Result<Halves>>,
+    spawn: &Spawn,
 ) -> Result<(C, Rc<Connection>), CallError> {
     let stream = within_limit(handshake).await.map_err(|error| {
         let message = format!("cannot connect to {address}: {error}");
@@ -264,7 +196,7 @@ async fn open<C: FromClientHook>(
     })?;
     let mut system = rpc_system(stream, Side::Client, None, Rc::default());
     let client = system.bootstrap(Side::Server);
-    let (is_open, open) = watch::channel(());
-    let task = spawn_local(async move { drop((system.await, is_open)) }).abort_handle();
-    Ok((client, Rc::new(Connection { task, open })))
+    let (open, mut wanted) = watch::channel(());
+    spawn(Box::pin(async move { drop(unless(wanted.changed(), system).await) }));
+    Ok((client, Rc::new(Connection { open })))
 }

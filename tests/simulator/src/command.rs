@@ -3,8 +3,7 @@
 use std::env;
 use std::process::ExitCode;
 
-use sateen_simulator::{run, run_all};
-use sateen_storage::Safeguards;
+use sateen_simulator::{Safeguard, run, run_all};
 
 const USAGE: &str = "usage: cargo simulate [--seeds N] [--first SEED] [--trace] \
                      [--without duplicates|fencing|catch-up]
@@ -18,20 +17,20 @@ struct Options {
     seeds: u64,
     first: u64,
     is_traced: bool,
-    safeguards: Safeguards,
+    off: Option<Safeguard>,
 }
 
 fn parse(mut words: impl Iterator<Item = String>) -> Option<Options> {
-    let mut it = Options { seeds: 1000, first: 0, is_traced: false, safeguards: Safeguards::ALL };
+    let mut it = Options { seeds: 1000, first: 0, is_traced: false, off: None };
     while let Some(flag) = words.next() {
         match flag.as_str() {
             "--seeds" => it.seeds = words.next()?.parse().ok().filter(|&seeds| seeds > 0)?,
             "--first" => it.first = words.next()?.parse().ok()?,
             "--trace" => it.is_traced = true,
             "--without" => match words.next()?.as_str() {
-                "duplicates" => it.safeguards.duplicates = false,
-                "fencing" => it.safeguards.fencing = false,
-                "catch-up" => it.safeguards.catch_up = false,
+                "duplicates" => it.off = Some(Safeguard::Duplicates),
+                "fencing" => it.off = Some(Safeguard::Fencing),
+                "catch-up" => it.off = Some(Safeguard::CatchUp),
                 _ => return None,
             },
             _ => return None,
@@ -41,13 +40,13 @@ fn parse(mut words: impl Iterator<Item = String>) -> Option<Options> {
 }
 
 fn main() -> ExitCode {
-    let Some(Options { seeds, first, is_traced, safeguards }) = parse(env::args().skip(1)) else {
+    let Some(Options { seeds, first, is_traced, off }) = parse(env::args().skip(1)) else {
         eprintln!("{USAGE}");
         return ExitCode::from(2);
     };
     let outcome = match is_traced {
-        true => run(first, safeguards, true),
-        false => run_all(first..first + seeds, safeguards),
+        true => run(first, off, true),
+        false => run_all(first..first + seeds, off),
     };
     match outcome {
         Ok(tally) => {

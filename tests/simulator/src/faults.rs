@@ -158,7 +158,7 @@ fn fill_server(world: &Rc<World>) -> Option<()> {
     let (servers, time) = (world.servers.borrow(), outage(world));
     let (id, server) = pick(servers.iter())?;
     trace!("server {id} is full for {} ms", time / MS);
-    server.is_full_until.set(now() + time);
+    server.notes.is_full_until.set(now() + time);
     Some(())
 }
 

@@ -1,5 +1,7 @@
 //! The job that a seed picks, and the parameters that it counts in.
 
+use std::sync::Arc;
+
 use sateen_fleet::PROBATION_STEPS;
 use sateen_model::{Init, Kind, Mode, Parameter, Part, Pieces, ShardId, Sharding, TrainerId};
 
@@ -36,6 +38,8 @@ pub(crate) struct Job {
     pub(crate) servers: u64,
     pub(crate) trainers: u64,
     pub(crate) nodes: u64,
+    /// The serving threads of each server.
+    pub(crate) threads: u64,
     /// Trainers take these, or else `steps`.
     pub(crate) pieces: Option<Pieces>,
     pub(crate) steps: u64,
@@ -48,10 +52,10 @@ pub(crate) struct Job {
     /// Appends are cut short, as those of a large shard are.
     pub(crate) is_choppy: bool,
     /// A part of a push to it has a row of its own, and the row that its shard shares.
-    pub(crate) table: Parameter,
-    pub(crate) dense: Parameter,
+    pub(crate) table: Arc<Parameter>,
+    pub(crate) dense: Arc<Parameter>,
     /// It only makes shards large.
-    pub(crate) ballast: Option<Parameter>,
+    pub(crate) ballast: Option<Arc<Parameter>>,
 }
 
 impl Job {
@@ -64,13 +68,13 @@ impl Job {
         let size = steps * trainers / 2;
         let pieces = Pieces { name: "data".into(), size, piece: random(1..5), epochs: 2 };
         let parameter = |name, of: usize, kind| {
-            Parameter::new(name, OPTIMIZERS[of], kind).expect("it is valid")
+            Arc::new(Parameter::new(name, OPTIMIZERS[of], kind).expect("it is valid"))
         };
         let table =
             |name, dim| parameter(name, 0, Kind::Table { dim: dim as u32, init: Init::Zeros });
         // Parameters are copied in the order of their ids, so this one comes after the ballast.
         let mut tables = [table("a", Row::default().len()), table("b", Row::default().len())];
-        tables.sort_by_key(Parameter::id);
+        tables.sort_by_key(|table| table.id());
         let ballast = one_in(16).then(|| table(tables[0].name(), BALLAST_DIM));
         let shards = random(1..if ballast.is_some() { 3 } else { 7 });
         Self {
@@ -78,6 +82,7 @@ impl Job {
             sharding: Sharding::new(shards as u32).expect("there are few"),
             servers: random(replicas..replicas + 3),
             nodes: random(1..5),
+            threads: random(1..4),
             pieces: one_in(3).then_some(pieces),
             is_elastic: one_in(2),
             failover_timeout: random(200..800) * MS,
@@ -110,19 +115,17 @@ impl Job {
         self.rows_of(shard).next().expect("ids spread evenly")
     }
 
-    pub(crate) fn dense_part(&self, value: f32) -> Part {
-        let shard = self.sharding.of_key(&self.dense, 0);
-        Part { shard, index: 0, keys: vec![0], values: vec![value] }
+    pub(crate) fn dense_part<'a>(&self, values: &'a [f32; 1]) -> Part<'a> {
+        Part { shard: self.sharding.of_key(&self.dense, 0), index: 0, keys: &[0], values }
     }
 
     pub(crate) fn ballast_rows(&self) -> u64 {
         (self.sharding.count() * BALLAST_ROWS) as u64
     }
 
-    pub(crate) fn ballast_part(&self, shard: ShardId) -> Part {
-        let keys = Vec::from_iter(self.rows_of(shard).take(BALLAST_ROWS));
-        let rows = Vec::from_iter(keys.iter().map(|&id| vec![id as f32 + 1.0; BALLAST_DIM]));
-        Part { shard, index: 0, keys, values: rows.concat() }
+    /// Each id of the ballast on a shard, with its row.
+    pub(crate) fn ballast(&self, shard: ShardId) -> impl Iterator<Item = (u64, Vec<f32>)> {
+        self.rows_of(shard).take(BALLAST_ROWS).map(|id| (id, vec![id as f32 + 1.0; BALLAST_DIM]))
     }
 }
 

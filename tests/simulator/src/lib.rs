@@ -1,17 +1,17 @@
-//! Runs whole jobs on the real [`ShardStore`](sateen_storage::ShardStore) and
-//! [`Fleet`](sateen_fleet::Fleet), in virtual time and under faults that a seed picks.
+//! Runs whole jobs on the shipped protocol code, in virtual time and under faults that a seed picks.
 //!
-//! The server, the router and the trainer here mirror those of `sateen_server`, `sateen_wire` and
-//! `sateen_client`, down to who wakes whom. Change them together. docs/simulator.md is the manual.
+//! The client, the router, the server and the master's [`Fleet`](sateen_fleet::Fleet) are the
+//! product's own. This crate is their world: time, tasks, a network and a user's program.
+//! docs/simulator.md is the manual.
 
 mod cluster;
+mod driver;
 mod faults;
 mod history;
 mod job;
 mod master;
 mod network;
 mod optimizer;
-mod router;
 mod runtime;
 mod server;
 mod tally;
@@ -26,7 +26,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{fmt, thread};
 
-pub use sateen_storage::Safeguards;
+pub use sateen_storage::Safeguard;
 pub use tally::{Event, Tally};
 use world::World;
 
@@ -42,10 +42,11 @@ impl fmt::Display for Violation {
     }
 }
 
-/// One job. With `is_traced`, it prints what happens.
-pub fn run(seed: u64, safeguards: Safeguards, is_traced: bool) -> Result<Tally, Violation> {
+/// One job, with the safeguard `off` switched off. With `is_traced`, it prints what happens.
+pub fn run(seed: u64, off: Option<Safeguard>, is_traced: bool) -> Result<Tally, Violation> {
     runtime::begin(seed, is_traced);
-    let world = World::new(safeguards);
+    Safeguard::turn_off(off);
+    let world = World::new();
     let outcome = catch_unwind(AssertUnwindSafe(|| runtime::run(faults::direct(world.clone()))));
     world.clear();
     let tally = runtime::end();
@@ -57,14 +58,13 @@ pub fn run(seed: u64, safeguards: Safeguards, is_traced: bool) -> Result<Tally, 
 }
 
 /// Runs `seeds` on all cores, up to the lowest that fails.
-pub fn run_all(seeds: Range<u64>, safeguards: Safeguards) -> Result<Tally, Violation> {
+pub fn run_all(seeds: Range<u64>, off: Option<Safeguard>) -> Result<Tally, Violation> {
     let (next, end) = (AtomicU64::new(seeds.start), AtomicU64::new(seeds.end));
     let take = |seed| (seed < end.load(Relaxed)).then(|| seed + 1);
     let work = || {
         let mut tally = Tally::default();
         while let Ok(seed) = next.fetch_update(Relaxed, Relaxed, take) {
-            tally +=
-                run(seed, safeguards, false).inspect_err(|_| _ = end.fetch_min(seed, Relaxed))?;
+            tally += run(seed, off, false).inspect_err(|_| _ = end.fetch_min(seed, Relaxed))?;
         }
         Ok(tally)
     };

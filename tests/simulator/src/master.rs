@@ -10,17 +10,21 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use sateen_fleet::{Fleet, Outcome, TICKS, View};
-use sateen_model::{OptimizerPlan, ServerId, ShardId, ShardMap, Switch};
+use sateen_model::{
+    Epoch, OptimizerPlan, Refusal, Reply, Request, ServerId, ShardId, ShardMap, Switch,
+};
+use sateen_protocol::{Attempts, CallError};
 
 use crate::Event;
+use crate::driver::{Router, Simulated, Wire};
 use crate::history::check_change;
-use crate::network::{Handler, call, long_time};
+use crate::network::long_time;
 use crate::optimizer::named;
-use crate::router::Router;
 use crate::runtime::{MS, Process, count, fail, now, one_in, random, sleep, trace};
 use crate::server::Server;
-use crate::waiting::{Notify, join_all, timeout};
+use crate::waiting::{Notify, timeout};
 use crate::world::World;
 pub(crate) use trainers::Trainers;
 
@@ -29,7 +33,7 @@ const RETRY: u64 = 20 * MS;
 pub(crate) struct Master {
     world: Rc<World>,
     pub(crate) process: Rc<Process>,
-    epoch: u64,
+    epoch: Epoch,
     pub(crate) fleet: RefCell<Fleet>,
     /// It has the map that is shown.
     pub(crate) router: Router,
@@ -51,9 +55,11 @@ impl Master {
             Err(error) => return fail(format!("the stored fleet cannot be read: {error}")),
         };
         fleet.take_over();
-        let (process, epoch) = (Process::new(), last.map_or(1, |last| last.epoch + 1));
+        let (process, epoch) = (Process::new(), Epoch(last.map_or(1, |last| last.epoch.0 + 1)));
         trace!("master {epoch} starts");
-        let (router, fleet) = (Router::new(world, &process), fleet.into());
+        let driver =
+            Simulated { world: world.clone(), process: process.clone(), is_for_bulk: false };
+        let (router, fleet) = (driver.router(), fleet.into());
         let (unstored, planned, superseded, shown) = Default::default();
         let it = Rc::new(Self {
             world: world.clone(),
@@ -75,8 +81,17 @@ impl Master {
         world.master.replace(Some(it));
     }
 
-    async fn call<T: 'static>(&self, server: ServerId, handler: impl Handler<T>) -> Option<T> {
-        let outcome = call(&self.world, &self.process, server, handler).await.ok();
+    async fn ask(&self, request: Request) -> Result<Reply, Refusal> {
+        self.router.ask(&mut Attempts::default(), &request).await
+    }
+
+    /// Calls a server, whether or not the map has it.
+    async fn call<T>(
+        &self,
+        server: ServerId,
+        call: impl AsyncFnOnce(&Wire) -> Result<T, CallError>,
+    ) -> Option<T> {
+        let outcome = call(&self.router.driver().link(server)).await.ok();
         if outcome.is_none() {
             sleep(RETRY).await;
         }
@@ -164,10 +179,11 @@ impl Master {
             let all = (0..).map(ShardId).zip(map.holders());
             let own = Vec::from_iter(all.filter(|it| it.1.copies.contains(&id)).map(|it| it.0));
             let plan = plan.clone();
-            self.call(id, async move |server: &Rc<Server>| {
+            let fill = async move |server: &Rc<Server>| {
                 server.follow(epoch, &plan).await?;
                 server.fill(&own, trainers).await
-            })
+            };
+            self.call(id, async move |link| link.run(fill).await)
         };
         if !join_all(map.addresses().keys().map(fill)).await.contains(&None) {
             self.fleet.borrow_mut().begin(map, 0);
@@ -197,7 +213,7 @@ impl Master {
             world.start_over();
         }
         sleep(random(1..MS)).await;
-        map.inspect(|map| self.router.offer(map));
+        map.into_iter().for_each(|map| self.router.offer(map));
         self.shown.replace(Some((fleet.optimizers().clone().into(), fleet.switch())));
         world.shown.notify();
     }

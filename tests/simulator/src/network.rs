@@ -4,25 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use sateen_model::{Refusal, ServerId};
+use sateen_protocol::CallError;
 
 use crate::Event;
 use crate::runtime::{MS, Process, count, now, one_in, pick, random, sleep};
 use crate::server::Server;
 use crate::waiting::Notify;
 use crate::world::World;
-
-#[derive(Debug)]
-pub(crate) enum CallError {
-    /// It may have been carried out, or may be later.
-    Lost,
-    Refused(Refusal),
-}
-
-impl From<Refusal> for CallError {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
 
 /// What a call has the server do.
 pub(crate) trait Handler<T>:
@@ -91,6 +79,10 @@ impl<T> Drop for Answering<T> {
     }
 }
 
+fn lost() -> CallError {
+    CallError::Lost("the connection was closed".into())
+}
+
 /// One attempt. A server that is paused answers when it wakes.
 pub(crate) async fn call<T: 'static>(
     world: &World,
@@ -102,7 +94,7 @@ pub(crate) async fn call<T: 'static>(
     count(Event::Call);
     let Some(server) = world.server(to) else {
         sleep(random(50..500)).await;
-        return Err(CallError::Lost);
+        return Err(lost());
     };
     let deliver = |delay, answering: Option<Answering<T>>| {
         let (own, handler) = (server.clone(), handler.clone());
@@ -123,12 +115,12 @@ pub(crate) async fn call<T: 'static>(
             deliver(0, None);
         }
         sleep(random(50..5 * MS)).await;
-        return Err(CallError::Lost);
+        return Err(lost());
     }
     let (outcome, is_final, came) = Default::default();
     let answer = Rc::new(Answer { outcome, is_final, came });
     deliver(0, Some(Answering(answer.clone())));
     answer.came.until(|| answer.is_final.get().then_some(())).await;
     sleep(network.transit(&server.process, from)).await;
-    Ok(answer.outcome.take().ok_or(CallError::Lost)??)
+    Ok(answer.outcome.take().ok_or_else(lost)??)
 }

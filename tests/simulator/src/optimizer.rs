@@ -38,12 +38,13 @@ impl Plugin {
         }
     }
 
-    pub(crate) fn load(self, tag: usize, proved: &Proved) -> Loaded {
+    pub(crate) fn load(self, tag: usize, proved: &Proved, instances: usize) -> Loaded {
         let slot = |name, shape| Slot { name, shape, initial: 0.0 };
         let own = self.has_own_slot.then(|| slot(format!("own-{tag}"), SlotShape::Element));
         let slots = own.into_iter().chain([slot("updates".into(), SlotShape::Row)]).collect();
-        let instance = Counting { plugin: self, tag, proved: proved.clone(), columns: Vec::new() };
-        (slots, vec![Box::new(instance)])
+        let instance =
+            || Counting { plugin: self, tag, proved: proved.clone(), columns: Vec::new() };
+        (slots, (0..instances).map(|_| Box::new(instance()) as _).collect())
     }
 }
 

@@ -3,14 +3,14 @@
 //! It is the only source of time and chance, and breaks ties by arrival, so a seed fixes a run.
 
 use std::cell::{Cell, RefCell};
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
 
 use fastrand::Rng;
 use sateen_model::mix;
@@ -22,21 +22,30 @@ pub(crate) const MS: u64 = 1000;
 /// Far more than any job takes. It ends a run that spins while no time passes.
 const MAX_POLLS: u64 = 20_000_000;
 
-pub(crate) type TaskId = usize;
+type TaskId = usize;
 
 struct Task {
     process: Rc<Process>,
     future: Pin<Box<dyn Future<Output = ()>>>,
+    waker: Waker,
+}
+
+struct WakeTask(TaskId);
+
+impl Wake for WakeTask {
+    fn wake(self: Arc<Self>) {
+        RUNTIME.with_borrow_mut(|it| it.ready.push_back(self.0));
+    }
 }
 
 struct Runtime {
     now: u64,
     random: Rng,
+    ready: VecDeque<TaskId>,
     /// By time, and then by arrival.
-    due: BinaryHeap<Reverse<(u64, u64, TaskId)>>,
+    timers: BTreeMap<(u64, u64), Waker>,
     arrivals: u64,
     tasks: Vec<Option<Task>>,
-    current: TaskId,
     processes: u32,
     verdict: Option<Result<(), String>>,
     tally: Tally,
@@ -45,30 +54,51 @@ struct Runtime {
 
 impl Runtime {
     fn new(seed: u64, is_traced: bool) -> Self {
-        let (now, due, arrivals, tasks, current, processes, verdict, tally) = Default::default();
-        let random = Rng::with_seed(mix(seed));
-        Self { now, random, due, arrivals, tasks, current, processes, verdict, tally, is_traced }
+        Self {
+            now: 0,
+            random: Rng::with_seed(mix(seed)),
+            ready: VecDeque::new(),
+            timers: BTreeMap::new(),
+            arrivals: 0,
+            tasks: Vec::new(),
+            processes: 0,
+            verdict: None,
+            tally: Tally::default(),
+            is_traced,
+        }
     }
 
-    fn wake(&mut self, task: TaskId, at: u64) {
+    fn set_timer(&mut self, at: u64, waker: Waker) -> (u64, u64) {
         self.arrivals += 1;
-        self.due.push(Reverse((at, self.arrivals, task)));
+        self.timers.insert((at, self.arrivals), waker);
+        (at, self.arrivals)
     }
 
-    /// Takes out the next task that is due, and whose process is not paused.
-    fn next(&mut self) -> Option<(TaskId, Task)> {
+    /// Takes out the next task that is ready, and whose process is not paused.
+    fn next_ready(&mut self) -> Option<(TaskId, Task)> {
         loop {
-            let Reverse((at, _, id)) = self.due.pop()?;
-            let Some(task) = &self.tasks[id] else { continue };
-            self.now = at;
-            if task.process.wakes_at.get() <= at {
-                self.current = id;
-                self.tally.fingerprint = mix(self.tally.fingerprint ^ at ^ (id as u64) << 40);
+            let id = self.ready.pop_front()?;
+            let Some(Some(task)) = self.tasks.get(id) else { continue };
+            let (wakes_at, waker) = (task.process.wakes_at.get(), &task.waker);
+            if wakes_at <= self.now {
+                self.tally.fingerprint = mix(self.tally.fingerprint ^ self.now ^ (id as u64) << 40);
                 return Some((id, self.tasks[id].take()?));
             }
-            let at = task.process.wakes_at.get() + self.random.u64(..100);
-            self.wake(id, at);
+            let (waker, at) = (waker.clone(), wakes_at + self.random.u64(..100));
+            self.set_timer(at, waker);
         }
+    }
+}
+
+/// The next task to run, for which time passes if none is ready.
+fn next() -> Option<(TaskId, Task)> {
+    loop {
+        if let Some(next) = RUNTIME.with_borrow_mut(Runtime::next_ready) {
+            return Some(next);
+        }
+        let ((at, _), waker) = RUNTIME.with_borrow_mut(|it| it.timers.pop_first())?;
+        RUNTIME.with_borrow_mut(|it| it.now = at);
+        waker.wake();
     }
 }
 
@@ -87,8 +117,8 @@ pub(crate) fn run(main: impl Future<Output = ()> + 'static) -> Result<(), String
         RUNTIME.with_borrow_mut(|it| _ = it.verdict.get_or_insert(Ok(())));
     });
     for _ in 0..MAX_POLLS {
-        let (id, mut task) = RUNTIME.with_borrow_mut(Runtime::next).ok_or("nothing can run")?;
-        let polled = task.future.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        let (id, mut task) = next().ok_or("nothing can run")?;
+        let polled = task.future.as_mut().poll(&mut Context::from_waker(&task.waker));
         if polled.is_pending() && task.process.lives() {
             RUNTIME.with_borrow_mut(|it| it.tasks[id] = Some(task));
         }
@@ -100,7 +130,12 @@ pub(crate) fn run(main: impl Future<Output = ()> + 'static) -> Result<(), String
 }
 
 pub(crate) fn end() -> Tally {
-    drop(RUNTIME.with_borrow_mut(|it| std::mem::take(&mut it.tasks)));
+    // Dropping a task can spawn another.
+    let take = || {
+        RUNTIME
+            .with_borrow_mut(|it| (std::mem::take(&mut it.tasks), std::mem::take(&mut it.timers)))
+    };
+    while !take().0.is_empty() {}
     RUNTIME.with_borrow(|it| it.tally.clone())
 }
 
@@ -125,10 +160,10 @@ impl Process {
 
     pub(crate) fn spawn(self: &Rc<Self>, future: impl Future<Output = ()> + 'static) {
         if self.lives() {
-            let task = Task { process: self.clone(), future: Box::pin(future) };
             RUNTIME.with_borrow_mut(|it| {
-                it.wake(it.tasks.len(), it.now);
-                it.tasks.push(Some(task));
+                let (future, waker) = (Box::pin(future), Arc::new(WakeTask(it.tasks.len())).into());
+                it.ready.push_back(it.tasks.len());
+                it.tasks.push(Some(Task { process: self.clone(), future, waker }));
             });
         }
     }
@@ -149,17 +184,16 @@ pub(crate) fn now() -> u64 {
     RUNTIME.with_borrow(|it| it.now)
 }
 
-pub(crate) fn current() -> TaskId {
-    RUNTIME.with_borrow(|it| it.current)
-}
-
-pub(crate) fn wake(task: TaskId) {
-    RUNTIME.with_borrow_mut(|it| it.wake(task, it.now));
-}
-
 pub(crate) async fn sleep(time: u64) {
-    let until = RUNTIME.with_borrow_mut(|it| (it.now + time, it.wake(it.current, it.now + time)).0);
-    poll_fn(|_| if now() >= until { Poll::Ready(()) } else { Poll::Pending }).await;
+    struct Timer((u64, u64));
+    impl Drop for Timer {
+        fn drop(&mut self) {
+            drop(RUNTIME.with_borrow_mut(|it| it.timers.remove(&self.0)));
+        }
+    }
+    let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+    let timer = Timer(RUNTIME.with_borrow_mut(|it| it.set_timer(it.now + time, waker)));
+    poll_fn(|_| if now() >= timer.0.0 { Poll::Ready(()) } else { Poll::Pending }).await;
 }
 
 pub(crate) fn random(range: Range<u64>) -> u64 {

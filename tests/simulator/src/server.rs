@@ -1,218 +1,80 @@
-//! A server, as `sateen_server` drives its shard store: what its tasks share, and the calls that
-//! trainers and the master make.
+//! The process around a server's threads, and what the history learns from them.
 
-mod peers;
-mod steps;
-
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::Mutex;
 use sateen_model::{
-    OptimizerPlan, Parameter, ParameterId, Part, Position, Purpose, Refusal, Report, ServerId,
-    ServerState, ShardId, Stamp, Version,
+    Epoch, OptimizerPlan, Position, Refusal, Report, ServerId, ShardId, Trainer, Version,
 };
-use sateen_storage::{ApplyError, Receipt, ShardStore, Worker};
+use sateen_protocol::{CallError, Driver};
+use sateen_service::{Host, Milestone, Shared};
+use sateen_storage::{Receipt, ShardStore};
 
-use crate::job::trainer_id;
+use crate::driver::{Simulated, Wire};
+use crate::job::{FIRST_ROW, trainer_id};
+use crate::network::long_time;
 use crate::optimizer::{Proved, tag_of};
-use crate::router::Router;
 use crate::runtime::{MS, Process, check, fail, now, one_in, random, sleep, trace};
-use crate::waiting::{Notify, timeout};
+use crate::verdict::pull;
 use crate::world::World;
 
-const REPORT_EVERY: u64 = 100 * MS;
+/// Stands for the connection with which a real hold or freeze ends.
+const LEASE: u64 = 200 * MS;
+
+type Threaded = Rc<sateen_service::Server<Thread>>;
 
 pub(crate) struct Server {
     world: Rc<World>,
     pub(crate) process: Rc<Process>,
-    pub(crate) shard_store: ShardStore,
-    pub(crate) workers: [Mutex<Worker>; 1],
-    router: Router,
+    pub(crate) shared: Arc<Shared>,
+    control: Threaded,
+    serving: Vec<Threaded>,
     proved: Proved,
-    wakes: Wakes,
-    mark: Cell<(u64, u64)>,
-    /// The highest that any master has presented.
-    master: Cell<u64>,
-    /// It reports that it has no room for another shard.
-    pub(crate) is_full_until: Cell<u64>,
+    pub(crate) notes: Rc<Notes>,
 }
 
-/// Each is notified just when the real one is, so a wake-up that is missing there hangs a job here.
 #[derive(Default)]
-struct Wakes {
-    acknowledged: Notify,
-    changed: Notify,
-    marked: Notify,
-    written: Notify,
-    news: Notify,
+pub(crate) struct Notes {
+    /// The server reports that it has no room for another shard.
+    pub(crate) is_full_until: Cell<u64>,
+    /// The receipts of new pushes that were written here after a successor had served.
+    stale: RefCell<Vec<(Receipt, Trainer)>>,
+    /// The sum in each shard's shared row, as each save has frozen it.
+    frozen: RefCell<BTreeMap<u64, Vec<(ShardId, f32)>>>,
+}
+
+pub(crate) struct Thread {
+    driver: Simulated,
+    shared: Arc<Shared>,
+    notes: Rc<Notes>,
 }
 
 impl Server {
     pub(crate) fn start(world: &Rc<World>, id: ServerId) -> Rc<Self> {
-        let (job, process) = (&world.job, Process::new());
-        let shard_store = ShardStore::new(id, job.mode, 0, job.sharding, u64::MAX);
-        let (shard_store, router) =
-            (shard_store.with_safeguards(world.safeguards), Router::new(world, &process));
-        let (world, (workers, proved, wakes, mark, master, is_full_until)) =
-            (world.clone(), Default::default());
-        let it = Rc::new(Self {
-            world,
-            process,
-            shard_store,
-            workers,
-            router,
-            proved,
-            wakes,
-            mark,
-            master,
-            is_full_until,
-        });
-        it.process.spawn(it.clone().follow_maps());
-        it.process.spawn(it.clone().copy_to_learner());
-        it.process.spawn(it.clone().drive_steps());
-        it
+        let (job, process, notes) = (&world.job, Process::new(), Rc::<Notes>::default());
+        let store = ShardStore::new(id, job.mode, 0, job.sharding, u64::MAX);
+        let shared = Shared::new(store, job.threads as usize);
+        let driver =
+            Simulated { world: world.clone(), process: process.clone(), is_for_bulk: true };
+        let thread =
+            || Thread { driver: driver.clone(), shared: shared.clone(), notes: notes.clone() };
+        let control = sateen_service::Server::controlling(&shared, thread());
+        let serving = |number| sateen_service::Server::serving(&shared, thread(), number);
+        let serving = (0..shared.workers.len()).map(serving).collect();
+        let (world, proved) = (world.clone(), Proved::default());
+        Rc::new(Self { world, process, shared, control, serving, proved, notes })
     }
 
-    fn roles_changed(&self) {
-        let Wakes { acknowledged, changed, marked, written, news } = &self.wakes;
-        [acknowledged, changed, marked, written, news].into_iter().for_each(Notify::notify);
+    /// The serving thread of this number, or else the controlling one.
+    pub(crate) fn thread(&self, number: Option<usize>) -> &Threaded {
+        number.map_or(&self.control, |number| &self.serving[number])
     }
 
-    async fn until(&self, holds: impl Fn() -> Result<bool, Refusal>) -> Result<(), Refusal> {
-        let probe = || holds().map(|holds| holds.then_some(())).transpose();
-        self.wakes.acknowledged.until(probe).await
-    }
-
-    async fn serving(&self, shards: &[ShardId]) -> Result<(), Refusal> {
-        for &shard in shards {
-            self.until(|| self.shard_store.is_serving(shard)).await?;
-        }
-        Ok(())
-    }
-
-    async fn safe(&self, receipts: impl IntoIterator<Item = Receipt>) -> Result<(), Refusal> {
-        for receipt in receipts {
-            self.until(|| self.shard_store.is_safe(&receipt)).await?;
-            self.world.history.borrow_mut().acknowledged(self.shard_store.id(), receipt);
-        }
-        Ok(())
-    }
-
-    /// Stands for the pool's threads: anything else can happen before each item.
-    async fn each<I, T>(
-        &self,
-        items: impl IntoIterator<Item = I>,
-        work: impl Fn(I, &mut Worker) -> Result<T, ApplyError>,
-    ) -> Result<Vec<T>, Refusal> {
-        let mut results = Vec::new();
-        for item in items {
-            sleep(random(1..200)).await;
-            let worker = &mut *self.workers[0].lock();
-            let outcome = work(item, worker);
-            if worker.has_fallen_back() {
-                self.wakes.news.notify();
-            }
-            results.push(outcome.map_err(|error| match error {
-                ApplyError::Refused(refusal) => refusal,
-                ApplyError::Fault(fault) => {
-                    fail(format!("server {} has failed: {fault}", self.shard_store.id()));
-                    Refusal::Failed(fault)
-                }
-            })?);
-        }
-        Ok(results)
-    }
-
-    /// As [`Self::each`], for work that may add to the logs.
-    async fn write<I, T>(
-        &self,
-        items: impl IntoIterator<Item = I>,
-        work: impl Fn(I, &mut Worker) -> Result<T, ApplyError>,
-    ) -> Result<Vec<T>, Refusal> {
-        (self.each(items, work).await, self.wakes.written.notify()).0
-    }
-
-    pub(crate) async fn declare(&self, it: &Parameter, shards: &[ShardId]) -> Result<u64, Refusal> {
-        self.serving(shards).await?;
-        let declared =
-            self.write(shards, |&shard, _| Ok(self.shard_store.declare(shard, it)?)).await?;
-        let (keys, receipts): (Vec<_>, Vec<_>) = declared.into_iter().unzip();
-        self.safe(receipts).await.map(|()| keys.iter().sum())
-    }
-
-    pub(crate) async fn initialize(&self, of: ParameterId, part: &Part) -> Result<(), Refusal> {
-        self.serving(&[part.shard]).await?;
-        let schema = self.shard_store.schema(of)?;
-        self.safe(self.write([part], |it, _| Ok(self.shard_store.initialize(&schema, it)?)).await?)
-            .await
-    }
-
-    pub(crate) async fn pull(&self, part: &Part, step: u64) -> Result<Vec<f32>, Refusal> {
-        self.serving(&[part.shard]).await?;
-        self.shard_store.pull(&*self.shard_store.schema(self.world.job.table.id())?, part, step)
-    }
-
-    /// Those of `parts` that are for `shards`. Each comes with its place in the history.
-    pub(crate) async fn push(
-        &self,
-        (of, stamp): (ParameterId, Stamp),
-        parts: &[(usize, Part)],
-        shards: &[ShardId],
-    ) -> Result<(), Refusal> {
-        self.serving(shards).await?;
-        let (schema, history) = (self.shard_store.schema(of)?, &self.world.history);
-        let parts = parts.iter().filter(|(_, part)| shards.contains(&part.shard));
-        let push = |(place, part): &(usize, Part), worker: &mut Worker| {
-            let purpose = &Purpose::default();
-            self.shard_store.check_push(&schema, purpose, part, worker)?;
-            let room = self.shard_store.make_room(
-                &schema,
-                (stamp.id, purpose),
-                std::slice::from_ref(part),
-            )?;
-            let receipt =
-                self.shard_store.push(&schema, (stamp, purpose), part.clone(), &room, worker)?;
-            Ok((receipt, history.borrow_mut().written(*place, receipt)))
-        };
-        for (receipt, is_stale) in self.write(parts, push).await? {
-            self.safe([receipt]).await?;
-            // A step can close without a trainer that has left, whose push then changes nothing.
-            check!(
-                !is_stale || !self.world.trainers.stays(stamp.id.trainer),
-                "shard {} has two owners: server {} acknowledged a push after it was superseded",
-                receipt.shard,
-                self.shard_store.id()
-            );
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn report(
-        &self,
-        master: u64,
-        seen: Option<&ServerState>,
-    ) -> Result<Report, Refusal> {
-        self.check_master(master)?;
-        let is_news = || (seen != Some(&self.shard_store.server_state())).then_some(());
-        timeout(REPORT_EVERY, self.wakes.news.until(is_news)).await;
-        let memory_limit = if now() < self.is_full_until.get() { 0 } else { u64::MAX };
-        Ok(Report { memory_limit, ..self.shard_store.report() })
-    }
-
-    fn check_master(&self, master: u64) -> Result<(), Refusal> {
-        if master < self.master.get() {
-            return Err(Refusal::Fenced("a later master has called".into()));
-        }
-        if self.master.replace(master) < master {
-            self.shard_store.release(None);
-            self.roster_changed();
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn follow(&self, master: u64, plan: &OptimizerPlan) -> Result<(), Refusal> {
-        self.check_master(master)?;
+    pub(crate) async fn follow(&self, master: Epoch, plan: &OptimizerPlan) -> Result<(), Refusal> {
+        self.shared.check_master(master)?;
         sleep(random(1..20 * MS)).await;
         let load = |version: &Version| {
             let tag = tag_of(&version.plugin);
@@ -220,26 +82,147 @@ impl Server {
             let is_candidate = plan.candidate.as_ref().is_some_and(|it| it.1.id == version.id);
             match is_candidate && one_in(plugin.unfit_odds) {
                 true => Err("it does not load here".to_owned()),
-                false => Ok(plugin.load(tag, &self.proved)),
+                false => Ok(plugin.load(tag, &self.proved, self.shared.workers.len())),
             }
         };
         for line in plan.by_name.values() {
             let proved = [&line.stack[0]].into_iter().chain(line.passes.then(|| line.running()));
             self.proved.lock().extend(proved.map(|version| tag_of(&version.plugin)));
         }
-        trace!("server {} follows revision {}", self.shard_store.id(), plan.revision);
-        if let Err(why) = self.shard_store.follow(plan, &self.workers, load) {
-            fail(format!("server {} cannot follow the plan: {why}", self.shard_store.id()));
+        trace!("server {} follows revision {}", self.shared.store.id(), plan.revision);
+        if let Err(why) = self.shared.store.follow(plan, &self.shared.workers, load) {
+            fail(format!("server {} cannot follow the plan: {why}", self.shared.store.id()));
         }
-        self.wakes.news.notify();
+        self.shared.tell_news();
         Ok(())
     }
 
     pub(crate) async fn fill(&self, shards: &[ShardId], trainers: u64) -> Result<(), Refusal> {
-        let (trainers, start) =
-            (Vec::from_iter((0..trainers).map(trainer_id)), Position::default());
-        let fill =
-            |&shard, _: &mut Worker| Ok(self.shard_store.fill(shard, &trainers, &start, None)?);
-        self.each(shards, fill).await.map(drop)
+        let trainers = Vec::from_iter((0..trainers).map(trainer_id));
+        for &shard in shards {
+            sleep(random(1..200)).await;
+            self.shared.store.fill(shard, &trainers, &Position::default(), None)?;
+        }
+        Ok(())
+    }
+
+    /// Returns where the job stands, once it has come to the hold.
+    pub(crate) async fn hold(&self, master: Epoch) -> Result<Position, Refusal> {
+        self.shared.check_master(master)?;
+        let hold = Rc::new(self.control.hold(0).await?.1);
+        self.keep(hold.clone(), random(0..LEASE));
+        hold.reach(None).await
+    }
+
+    /// Returns the sum in each shard's shared row as it was frozen.
+    pub(crate) async fn freeze(
+        &self,
+        step: u64,
+        shards: &[ShardId],
+    ) -> Result<Vec<(ShardId, f32)>, Refusal> {
+        let frozen = self.control.freeze(step, shards.to_vec(), || None).await?;
+        let sums = self.notes.frozen.borrow_mut().remove(&frozen.save);
+        self.keep(frozen, LEASE);
+        Ok(sums.unwrap_or_default())
+    }
+
+    fn keep(&self, guard: impl Sized + 'static, time: u64) {
+        self.process.spawn(async move {
+            sleep(time).await;
+            drop(guard);
+        });
+    }
+}
+
+impl Driver for Thread {
+    type Link = Wire;
+
+    async fn connect(&self, server: ServerId, address: &str) -> Result<Wire, CallError> {
+        self.driver.connect(server, address).await
+    }
+
+    fn now(&self) -> Duration {
+        self.driver.now()
+    }
+
+    async fn sleep(&self, time: Duration) {
+        self.driver.sleep(time).await;
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.driver.spawn(task);
+    }
+}
+
+impl Host for Thread {
+    /// Anything else can happen before each item.
+    async fn each<I: Sync, T: Send>(
+        &self,
+        items: &[I],
+        _: usize,
+        work: impl Fn(&I) -> T + Sync,
+    ) -> Vec<T> {
+        let mut outcomes = Vec::new();
+        for item in items {
+            sleep(random(1..200)).await;
+            outcomes.push(work(item));
+        }
+        outcomes
+    }
+
+    /// It may wait long for a shard's lock, so that a server misses some maps.
+    async fn aside<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        let lags = one_in(self.driver.world.job.lag_odds);
+        sleep(if lags { long_time() } else { random(1..200) }).await;
+        work()
+    }
+
+    fn shards_together(&self) -> usize {
+        random(1..4) as usize
+    }
+
+    fn measure_memory(&self) {}
+
+    fn complete(&self, report: &mut Report) {
+        report.memory_limit = if now() < self.notes.is_full_until.get() { 0 } else { u64::MAX };
+        if let Some(failure) = &report.server_state.failure {
+            fail(format!("server {} has failed: {}", self.shared.store.id(), failure.reason));
+        }
+    }
+
+    fn observe(&self, milestone: Milestone<'_>) {
+        let (World { job, history, trainers, .. }, store) =
+            (&*self.driver.world, &self.shared.store);
+        let (history, id) = (&mut *history.borrow_mut(), store.id());
+        match milestone {
+            Milestone::Written(pushes, group, receipts) => {
+                for (push, part) in group.parts(pushes).filter(|(push, _)| push.outcome().is_ok()) {
+                    let receipt = receipts.iter().find(|it| it.shard == part.shard);
+                    let place = part.keys[0].checked_sub(FIRST_ROW);
+                    let Some((&receipt, place)) = receipt.zip(place) else { continue };
+                    if history.written(place as usize, receipt) {
+                        self.notes.stale.borrow_mut().push((receipt, push.stamp().id.trainer));
+                    }
+                }
+            }
+            Milestone::Safe(receipt) => {
+                history.acknowledged(id, receipt);
+                // A step can close without a trainer that has left, whose push changes nothing.
+                let is_wrong =
+                    |&(own, trainer): &(Receipt, _)| own == receipt && trainers.stays(trainer);
+                check!(
+                    !self.notes.stale.borrow().iter().any(is_wrong),
+                    "shard {} has two owners: server {id} acknowledged a push after it was superseded",
+                    receipt.shard
+                );
+            }
+            Milestone::Closing(closing) => history.closed(job, closing),
+            Milestone::Frozen(save, shards) => {
+                let sum = |shard| pull(store, &job.table, shard, &[job.shared_row(shard)]);
+                let sums =
+                    shards.iter().map(|&shard| (shard, sum(shard).map_or(0.0, |row| row[0])));
+                self.notes.frozen.borrow_mut().insert(save, sums.collect());
+            }
+        }
     }
 }

@@ -24,7 +24,7 @@ events! {
     SyncJob "sync jobs",
     AsyncJob "async jobs",
     BoundedJob "bounded jobs",
-    Push "pushes acknowledged",
+    Push "parts of pushes acknowledged",
     Step "sync steps closed",
     Piece "pieces covered",
     PieceAgain "pieces handed out again",

@@ -1,34 +1,34 @@
-//! A trainer, as a program that uses `sateen_client` behaves.
+//! A user's training program, on the product's own client.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sateen_model::{
-    Mode, Parameter, ParameterId, Part, Pieces, Progress, PushId, Refusal, Reply, Request, ShardId,
-    ShardMap, Stamp, Take, Trainer,
+    Mode, Parameter, Part, Pieces, Precision, Purpose, Refusal, Reply, Request, ShardMap, Trainer,
 };
+use sateen_protocol::{Client, Courier, Error, Maps, Parts, Push, Pushes};
 
 use crate::Event;
+use crate::driver::{Router, Simulated};
 use crate::history::Record;
 use crate::job::{FIRST_ROW, INITIAL, UNIT};
 use crate::network::long_time;
-use crate::router::Router;
 use crate::runtime::{Process, check, count, fail, one_in, random, sleep, trace};
-use crate::server::Server;
-use crate::waiting::join_all;
 use crate::world::World;
 
-struct Session {
+/// Longer than any run, since a job that hangs is to be reported as that.
+const TIME_LIMIT: Duration = Duration::from_secs(1_000_000);
+
+type Result<T> = std::result::Result<T, Error>;
+
+struct Program {
     world: Rc<World>,
-    process: Rc<Process>,
-    router: Router,
+    client: Arc<Client>,
     trainer: Trainer,
-    step: Cell<u64>,
-    /// The number of its next push.
-    sequence: Cell<u64>,
-    pushed: RefCell<BTreeSet<ParameterId>>,
+    /// The places in the history of the parts that the program does not know to be acknowledged.
+    unsettled: RefCell<Vec<usize>>,
 }
 
 /// The master has admitted it from `step` on.
@@ -38,59 +38,68 @@ pub(crate) fn start(
     step: u64,
     map: &Arc<ShardMap>,
 ) -> Rc<Process> {
-    let (process, (sequence, pushed)) = (Process::new(), Default::default());
-    let (world, router, step) = (world.clone(), Router::new(world, &process), step.into());
-    router.offer(map);
-    let it = Rc::new(Session { world, process, router, trainer, step, sequence, pushed });
-    let process = it.process.clone();
-    process.spawn(it.clone().follow_maps());
+    let (process, maps) = (Process::new(), Maps::new(Refusal::StaleMap));
+    maps.offer(map.clone());
+    let driver = Simulated { world: world.clone(), process: process.clone(), is_for_bulk: true };
+    process.spawn(follow_maps(driver.clone(), maps.clone()));
+    let client = Client::new(Some(Pushes::new(trainer, world.job.mode, step)));
+    let (own, router) = (client.clone(), Router::new(driver, maps));
+    process.spawn(async move { Courier::run(&own, router, TIME_LIMIT).await });
+    let it = Program { world: world.clone(), client, trainer, unsettled: RefCell::default() };
     process.spawn(async move {
         let (outcome, trainers) = (it.run().await, &it.world.trainers);
         match outcome {
             Ok(()) => {}
-            Err(Refusal::Fenced(_)) if !trainers.stays(trainer) => {}
-            Err(refusal) => fail(format!("{} was refused: {refusal}", trainer.id)),
+            Err(Error::Refused(Refusal::Fenced(_))) if !trainers.stays(trainer) => {}
+            Err(error) => fail(format!("{} was refused: {error}", trainer.id)),
         }
         trainers.exit(trainer.id.instance, trainers.stays(trainer));
     });
     process
 }
 
-fn dismissed() -> Result<(), Refusal> {
-    Err(Refusal::Fenced("it is told that it was scaled away".into()))
-}
-
-impl Session {
-    async fn follow_maps(self: Rc<Self>) {
-        let world = &self.world;
-        while let Ok(known) = self.router.map() {
-            let later = || {
-                let master = world.master()?;
-                master.router.map().ok().filter(|map| map.epoch() > known.epoch()).zip(Some(master))
-            };
-            let (map, master) = world.shown.until(later).await;
-            let lag = if one_in(4) { long_time() } else { 0 };
-            sleep(lag + world.network.transit(&master.process, &self.process)).await;
-            if master.process.lives() {
-                self.router.offer(&map);
-            }
+async fn follow_maps(Simulated { world, process, .. }: Simulated, maps: Arc<Maps>) {
+    while let Ok(known) = maps.map() {
+        let later = || {
+            let master = world.master()?;
+            master.router.map().ok().filter(|map| map.epoch() > known.epoch()).zip(Some(master))
+        };
+        let (map, master) = world.shown.until(later).await;
+        let lag = if one_in(4) { long_time() } else { 0 };
+        sleep(lag + world.network.transit(&master.process, &process)).await;
+        if master.process.lives() {
+            maps.offer(map);
         }
     }
+}
 
+fn dismissed() -> Result<()> {
+    Err(Refusal::Fenced("it is told that it was scaled away".into()).into())
+}
+
+impl Program {
     fn is_sync(&self) -> bool {
         self.world.job.mode == Mode::Sync
     }
 
-    async fn run(&self) -> Result<(), Refusal> {
+    fn step(&self) -> u64 {
+        self.client.pushes().map_or(0, |pushes| pushes.step())
+    }
+
+    async fn ask(&self, request: Request) -> Result<Reply> {
+        self.client.ask(String::new(), request).await
+    }
+
+    async fn run(&self) -> Result<()> {
         let job = &self.world.job;
         if self.is_sync() {
-            self.router.ask(Request::AwaitStep(self.step.get())).await?;
+            self.ask(Request::AwaitStep(self.step())).await?;
         }
         self.open().await?;
         match &job.pieces {
             Some(pieces) => self.take(pieces).await?,
             None => {
-                while self.step.get() < job.steps {
+                while self.step() < job.steps {
                     self.work(None).await?;
                     self.end_step().await?;
                 }
@@ -98,54 +107,46 @@ impl Session {
         }
         // Exiting does the same.
         if one_in(2) {
-            self.router.ask(Request::Finish(self.trainer)).await?;
+            self.client.trainer()?.finish().await?;
+            self.ask(Request::Finish(self.trainer)).await?;
             sleep(long_time()).await;
         }
         Ok(())
     }
 
-    async fn open(&self) -> Result<(), Refusal> {
-        let (job, dense) = (&self.world.job, self.world.job.dense.id());
-        self.declare(&job.table).await?;
+    async fn open(&self) -> Result<()> {
+        let (job, client) = (&self.world.job, &self.client);
+        client.declare(&job.table).await?;
         if let Some(ballast) = &job.ballast
-            && self.declare(ballast).await? < job.ballast_rows()
+            && client.declare(ballast).await? < job.ballast_rows()
         {
             for shard in job.sharding.shards() {
-                self.initialize(ballast.id(), job.ballast_part(shard)).await?;
+                let rows = Vec::from_iter(job.ballast(shard));
+                let parts = rows.iter().zip(0..).map(|((id, values), index)| Part {
+                    shard,
+                    index,
+                    keys: std::slice::from_ref(id),
+                    values,
+                });
+                client.initialize(ballast, parts.collect()).await?;
             }
         }
-        let turn = Request::AwaitTurn(dense, Some(self.trainer.id));
-        if self.declare(&job.dense).await? == 0 && self.router.ask(turn).await? == Reply::Turn(true)
-        {
-            self.initialize(dense, job.dense_part(INITIAL)).await?;
+        let turn = Request::AwaitTurn(job.dense.id(), Some(self.trainer.id));
+        if client.declare(&job.dense).await? == 0 && self.ask(turn).await? == Reply::Turn(true) {
+            client.initialize(&job.dense, Parts::from_iter([job.dense_part(&[INITIAL])])).await?;
         }
-        self.router.ask(Request::Initialized(dense)).await.map(drop)
+        self.ask(Request::Initialized(job.dense.id())).await.map(drop)
     }
 
-    async fn declare(&self, parameter: &Parameter) -> Result<u64, Refusal> {
-        let (it, mut shards) = (Rc::new(parameter.clone()), self.world.job.sharding.shards());
-        let declare =
-            async move |to: &Rc<Server>, shards: &[ShardId]| to.declare(&it, shards).await;
-        let first = self.router.scatter(shards.next(), declare.clone()).await?;
-        Ok(self.router.scatter(shards, declare).await?.iter().chain(&first).sum())
-    }
-
-    async fn initialize(&self, of: ParameterId, part: Part) -> Result<(), Refusal> {
-        let (shard, part) = (part.shard, Rc::new(part));
-        let initialize = async move |to: &Rc<Server>, _: &[ShardId]| to.initialize(of, &part).await;
-        self.router.scatter([shard], initialize).await.map(drop)
-    }
-
-    async fn take(&self, pieces: &Pieces) -> Result<(), Refusal> {
-        let (trainer, mut done) = (self.trainer, None);
-        for turn in 1.. {
-            let has_pushed = self.is_sync() && !self.pushed.borrow().is_empty();
-            let take = Take { trainer, turn, pieces: pieces.clone(), done, has_pushed };
-            let reply = self.router.ask(Request::Take(take)).await?;
-            trace!("{} has done {done:?}, and gets {reply:?}", trainer.id);
-            self.step.set(self.step.get().max(reply.step()));
+    async fn take(&self, pieces: &Pieces) -> Result<()> {
+        let mut done = None;
+        loop {
+            let mut taking = self.client.take(pieces, done).await?;
+            self.settle();
+            let reply = taking.reply().await?;
+            trace!("{} has done {done:?}, and gets {reply:?}", self.trainer.id);
             match reply {
-                Reply::Piece { number: None, .. } => break,
+                Reply::Piece { number: None, .. } => return Ok(()),
                 Reply::Piece { number: Some(piece), .. } => {
                     self.world.history.borrow_mut().handed_out(piece);
                     for record in pieces.locate(piece).1 {
@@ -160,80 +161,90 @@ impl Session {
                 _ => self.end_step().await?,
             }
         }
-        Ok(())
     }
 
-    /// Pushes to the table, and at the same time perhaps to the dense tensor.
-    async fn work(&self, record: Option<Record>) -> Result<(), Refusal> {
+    /// Pushes to the table, and perhaps to the dense tensor. Unless it then waits, the pushes
+    /// leave together with the step's end.
+    async fn work(&self, record: Option<Record>) -> Result<()> {
         let (job, history) = (&self.world.job, &self.world.history);
         sleep(random(0..job.pace)).await;
-        let row = |index| {
-            let place = history.borrow_mut().send_row(job, self.trainer, self.step.get(), record);
+        let row = |_| {
+            let place = history.borrow_mut().send_row(job, self.trainer, self.step(), record);
             let id = FIRST_ROW + place as u64;
-            let shard = job.sharding.of_row(id);
-            let (keys, values) =
-                (vec![id, job.shared_row(shard)], vec![UNIT; 2 * job.table.width()]);
-            (place, Part { shard, index, keys, values })
+            (place, job.sharding.of_row(id), [id, job.shared_row(job.sharding.of_row(id))])
         };
-        let rows = Vec::from_iter((0..random(1..4) as u32).map(row));
-        let (place, read) = rows[0].clone();
-        let dense = one_in(4).then(|| {
-            let place = history.borrow_mut().send_dense(self.trainer, self.step.get());
-            (job.dense.id(), vec![(place, job.dense_part(UNIT))])
+        let (rows, values) =
+            (Vec::from_iter((0..random(1..4)).map(row)), &vec![UNIT; 2 * job.table.width()]);
+        let parts = rows.iter().zip(0..).map(|((_, shard, keys), index)| Part {
+            shard: *shard,
+            index,
+            keys,
+            values,
         });
-        let (settled, mut pushes) = (self.sequence.get(), Vec::from_iter(dense));
-        pushes.insert(random(0..pushes.len() as u64 + 1) as usize, (job.table.id(), rows));
-        let pushed = join_all(pushes.into_iter().map(|(of, it)| self.push(of, it, settled))).await;
-        pushed.into_iter().collect::<Result<(), _>>()?;
-        if one_in(3) { self.read(place, read).await } else { Ok(()) }
+        let mut pushes =
+            vec![(&job.table, parts.collect(), Vec::from_iter(rows.iter().map(|row| row.0)))];
+        if one_in(4) {
+            let place = history.borrow_mut().send_dense(self.trainer, self.step());
+            let dense = (&job.dense, Parts::from_iter([job.dense_part(&[UNIT])]), vec![place]);
+            pushes.insert(random(0..2) as usize, dense);
+        }
+        for (parameter, parts, places) in pushes {
+            self.push(parameter, parts).await?;
+            self.unsettled.borrow_mut().extend(places);
+        }
+        if one_in(3) {
+            let (place, shard, keys) = &rows[0];
+            self.read(*place, Part { shard: *shard, index: 0, keys, values }).await?;
+        }
+        Ok(())
     }
 
-    async fn push(
-        &self,
-        of: ParameterId,
-        parts: Vec<(usize, Part)>,
-        settled: u64,
-    ) -> Result<(), Refusal> {
-        let sequence = self.sequence.replace(self.sequence.get() + 1);
-        let id = PushId { trainer: self.trainer, sequence };
-        let (stamp, parts) = (Stamp { id, settled, step: self.step.get() }, Rc::new(parts));
-        self.pushed.borrow_mut().insert(of);
-        let (shards, own) = (BTreeSet::from_iter(parts.iter().map(|it| it.1.shard)), parts.clone());
-        let push =
-            async move |to: &Rc<Server>, all: &[ShardId]| to.push((of, stamp), &own, all).await;
-        self.router.scatter(shards, push).await?;
-        count(Event::Push);
-        parts.iter().for_each(|&(place, _)| self.world.history.borrow_mut().settled(place));
-        Ok(())
+    async fn push(&self, parameter: &Arc<Parameter>, parts: Parts) -> Result<()> {
+        let (parameter, transfer) = (parameter.clone(), Precision::Float32);
+        self.client
+            .push(&mut Push { parameter, transfer, purpose: Purpose::default(), parts })
+            .await
+    }
+
+    /// Call it once the client has said that all pushes are acknowledged.
+    fn settle(&self) {
+        for place in self.unsettled.take() {
+            count(Event::Push);
+            self.world.history.borrow_mut().settled(place);
+        }
     }
 
     /// Pulls what it has just pushed: it sees its own push, or in sync mode exactly its step.
-    async fn read(&self, place: usize, part: Part) -> Result<(), Refusal> {
-        let (shard, step) = (part.shard, if self.is_sync() { self.step.get() } else { 0 });
-        let pull = async move |to: &Rc<Server>, _: &[ShardId]| to.pull(&part, step).await;
-        let rows = self.router.scatter([shard], pull).await?.remove(0);
-        let (own, shared, id) = (rows[0], rows[self.world.job.table.width()], self.trainer.id);
-        if !self.is_sync() {
-            self.world.history.borrow().check_applied(place, own);
-        } else if self.world.trainers.stays(self.trainer) {
+    async fn read(&self, place: usize, part: Part<'_>) -> Result<()> {
+        let (job, shard, step, id) = (&self.world.job, part.shard, self.step(), self.trainer.id);
+        let pull =
+            self.client.pull(&job.table, &Parts::from_iter([part]).keys, Precision::Float32).await;
+        pull.arrived().await?;
+        let (own, shared) = pull.with_rows(|rows| (rows[0], rows[job.table.width()]));
+        if !self.world.trainers.stays(self.trainer) {
+            // A push that was refused closes the client, and only its next step says so.
+            return Ok(());
+        }
+        if self.is_sync() {
             let sum = self.world.history.borrow().sum_before(shard, step);
             check!(
                 (own, shared) == (0.0, sum),
                 "in step {step}, {id} reads {own} and {shared} from shard {shard}, not 0 and {sum}"
             );
+        } else {
+            self.world.history.borrow_mut().settled(place);
+            self.world.history.borrow().check_applied(place, own);
         }
         Ok(())
     }
 
-    async fn end_step(&self) -> Result<(), Refusal> {
-        let (step, history) = (self.step.get(), &self.world.history);
-        let progress =
-            Progress { pushed: Vec::from_iter(self.pushed.take()), ..Progress::at(step + 1) };
+    async fn end_step(&self) -> Result<()> {
+        let (step, history) = (self.step(), &self.world.history);
         history.borrow_mut().ending(self.trainer, step);
-        let reply = self.router.ask(Request::End(self.trainer, progress)).await?;
+        self.client.step().await?;
+        self.settle();
         history.borrow().check_ended(&self.world.job, self.trainer, step);
-        self.step.set(step + 1);
         // A program may pay it no heed.
-        if matches!(reply, Reply::Dismissed(_)) && one_in(2) { dismissed() } else { Ok(()) }
+        if self.client.trainer()?.is_leaving() && one_in(2) { dismissed() } else { Ok(()) }
     }
 }

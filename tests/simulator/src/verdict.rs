@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sateen_model::{
-    Closing, Epoch, Holders, Mode, Parameter, Part, Position, PushId, ShardId, ShardMap, Stamp,
-    Trainer,
+    Closing, Epoch, Holders, Mode, Parameter, Part, Position, Purpose, PushId, Refusal, ShardId,
+    ShardMap, Stamp, Trainer,
 };
-use sateen_storage::{ApplyError, HoldId};
+use sateen_service::Shared;
+use sateen_storage::{ApplyError, ByShard, HoldId, Pull, Push, Room, ShardStore};
 
 use crate::Event;
 use crate::history::{History, Sent};
@@ -34,7 +35,7 @@ pub(crate) fn awaited(world: &World) -> Option<&'static str> {
     let is_stored = fleet.map().is_some() && fleet.map() == world.map.borrow().as_deref();
     let servers = world.servers.borrow();
     let is_level = |it: &Server| {
-        it.shard_store.peers().into_iter().all(|peer| it.shard_store.outgoing(peer).is_empty())
+        it.shared.store.peers().into_iter().all(|peer| it.shared.store.outgoing(peer).is_empty())
     };
     let mut holders = fleet.map().into_iter().flat_map(|map| map.addresses().keys());
     let conditions = [
@@ -52,7 +53,7 @@ pub(crate) fn awaited(world: &World) -> Option<&'static str> {
 fn is_applied(world: &World, map: Option<&ShardMap>) -> bool {
     let roster = map.and_then(|map| world.server(map.owner(world.job.sharding.roster())));
     let closed = world.history.borrow().closings.len() as u64;
-    roster.is_some_and(|it| it.shard_store.step() >= Some(closed))
+    roster.is_some_and(|it| it.shared.store.step() >= Some(closed))
 }
 
 pub(crate) fn judge(world: &World) {
@@ -92,69 +93,80 @@ fn agreed<T: PartialEq>(
 }
 
 /// A server drops the slots that a plan does not name, so the same plan again must free nothing.
-fn check_memory(world: &World, Server { shard_store, workers, .. }: &Server) {
+fn check_memory(world: &World, server: &Server) {
+    let Shared { store, workers, .. } = &*server.shared;
     let Some(mut plan) = world.master().map(|it| it.fleet.borrow().optimizers().clone()) else {
         return;
     };
     plan.revision += 1;
-    let before = shard_store.report().memory_used;
-    let followed = shard_store.follow(&plan, workers, |_| Err("it is not loaded".into()));
-    check!(followed.is_ok(), "server {} lacks a version of the plan", shard_store.id());
-    let is_lean = shard_store.report().memory_used == before;
-    check!(is_lean, "server {} keeps the slots of a version that is gone", shard_store.id());
+    let before = store.report().memory_used;
+    let followed = store.follow(&plan, workers, |_| Err("it is not loaded".into()));
+    check!(followed.is_ok(), "server {} lacks a version of the plan", store.id());
+    let is_lean = store.report().memory_used == before;
+    check!(is_lean, "server {} keeps the slots of a version that is gone", store.id());
 }
 
 /// Has a server take over all that it holds, as if the others had died.
 fn isolate(server: &Server, map: &ShardMap) {
-    let (id, term) = (server.shard_store.id(), Epoch(u64::MAX));
+    let (id, term) = (server.shared.store.id(), Epoch(u64::MAX));
     let alone = |it: &Holders| {
         let owner = if it.copies.contains(&id) { id } else { it.owner() };
         Holders { copies: vec![owner], term, learner: None }
     };
     let map =
         ShardMap::new(term, map.holders().iter().map(alone).collect(), map.addresses().clone());
-    server.shard_store.install(&Arc::new(map.expect("each shard keeps one of its holders")));
+    server.shared.store.install(&Arc::new(map.expect("each shard keeps one of its holders")));
 }
 
 fn position(server: &Server) -> Result<Option<Position>, ApplyError> {
-    server.shard_store.hold(HoldId(0), 0)?;
-    Ok(server.shard_store.reached(HoldId(0))?.0)
+    server.shared.store.hold(HoldId(0), 0)?;
+    Ok(server.shared.store.reached(HoldId(0))?.0)
+}
+
+pub(crate) fn pull(
+    store: &ShardStore,
+    of: &Parameter,
+    shard: ShardId,
+    keys: &[u64],
+) -> Result<Vec<f32>, Refusal> {
+    let (schema, mut values) = (store.schema(of.id())?, vec![0.0; of.values_of(keys)]);
+    let parts = &[Part { shard, keys, ..Part::default() }];
+    let mut pulls = [Pull { schema, step: 0, parts, to: &mut values, refusal: None }];
+    store.pull(&mut pulls)?;
+    let [Pull { refusal, .. }] = pulls;
+    refusal.map_or(Ok(values), Err)
 }
 
 fn read(it: &Server, shard: ShardId, job: &Job, history: &History) -> Result<Contents, ApplyError> {
-    let (shard_store, worker) = (&it.shard_store, &mut *it.workers[0].lock());
-    let pull = |of: &Parameter, keys: &[u64]| {
-        let part = Part { shard, keys: keys.to_vec(), ..Part::default() };
-        shard_store.pull(&*shard_store.schema(of.id())?, &part, 0)
-    };
+    let (store, worker) = (&it.shared.store, &mut *it.shared.workers[0].lock());
+    let pull = |of: &Parameter, keys: &[u64]| pull(store, of, shard, keys);
     let row = |id| pull(&job.table, &[id]).map(|row| Row::try_from(row).expect("it is one row"));
     let places = (0..history.sent.len()).filter(|&it| history.sent[it].shard == Some(shard));
     let rows = places.map(|place| Ok((place, row(FIRST_ROW + place as u64)?)));
     let (rows, shared) = (rows.collect::<Result<_, ApplyError>>()?, row(job.shared_row(shard))?);
-    let dense = (job.dense_part(0.0).shard == shard).then(|| pull(&job.dense, &[0])).transpose()?;
+    let dense =
+        (job.dense_part(&[0.0]).shard == shard).then(|| pull(&job.dense, &[0])).transpose()?;
     if let Some(ballast) = &job.ballast {
-        let Part { keys, values, .. } = job.ballast_part(shard);
-        for (&key, values) in keys.iter().zip(values.chunks(ballast.width())) {
+        for (key, values) in job.ballast(shard) {
             check!(pull(ballast, &[key])? == values, "shard {shard} has lost an initial row");
         }
     }
 
     let trainer = Trainer { id: trainer_id(MAX_TRAINERS), incarnation: 1 };
     let (table, step) = (job.table.id(), history.closings.len() as u64);
-    let (keys, values) = (vec![job.shared_row(shard)], Row::default().to_vec());
+    let (keys, values, purpose) = (&[job.shared_row(shard)], &Row::default(), &Purpose::default());
     let stamp = Stamp { id: PushId { trainer, sequence: 0 }, settled: 0, step };
-    shard_store.push(
-        &*shard_store.schema(table)?,
-        (stamp, &Default::default()),
-        Part { shard, index: 0, keys, values },
-        &Default::default(),
-        worker,
-    )?;
+    let parts = &[Part { shard, index: 0, keys, values }];
+    let pushes = &[Push::new(store.schema(table)?, (stamp, purpose), parts, Room::default())];
     let closing =
         Closing { step, trainers: vec![trainer], pushed: [table].into(), ..Closing::default() };
     if job.mode == Mode::Sync {
-        shard_store.close(shard, &closing, worker)?;
+        store.stage(pushes, &ByShard::of(pushes).all())?;
+        store.close(&[shard], &closing, worker)?;
+    } else {
+        store.apply(pushes, &ByShard::of(pushes).all(), worker)?;
     }
+    pushes[0].outcome()?;
     let contents = Contents { rows, shared, dense: dense.map(|values| values[0] - INITIAL) };
     check_sums(job, history, shard, &contents);
     check_slots(job, history, shard, &contents.rows, row(job.shared_row(shard))?);

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use sateen_fleet::Fleet;
 use sateen_model::{OptimizerPlan, ServerId, ShardMap};
 
-use crate::Safeguards;
 use crate::cluster::Cluster;
 use crate::history::History;
 use crate::job::{Job, OPTIMIZERS};
@@ -20,7 +19,6 @@ use crate::waiting::Notify;
 
 pub(crate) struct World {
     pub(crate) job: Job,
-    pub(crate) safeguards: Safeguards,
     pub(crate) network: Network,
     /// Those that live, whatever the master believes.
     pub(crate) servers: RefCell<BTreeMap<ServerId, Rc<Server>>>,
@@ -43,7 +41,7 @@ pub(crate) struct World {
 }
 
 impl World {
-    pub(crate) fn new(safeguards: Safeguards) -> Rc<Self> {
+    pub(crate) fn new() -> Rc<Self> {
         let (job, plan) =
             (Job::pick(), OptimizerPlan::first(&OPTIMIZERS.map(|it| (it.into(), named(0))).into()));
         let fleet = Fleet::new(job.sharding.count() as u32, job.replicas as u32, plan);
@@ -55,7 +53,6 @@ impl World {
             record: serde_json::to_string(&fleet).expect("a fleet can be encoded").into(),
             plugins: vec![Plugin::default()].into(),
             job,
-            safeguards,
             network,
             servers,
             master,

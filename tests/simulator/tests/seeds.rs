@@ -1,9 +1,8 @@
-use sateen_simulator::{Event, run, run_all};
-use sateen_storage::Safeguards;
+use sateen_simulator::{Event, Safeguard, run, run_all};
 
 #[test]
 fn a_thousand_seeds_exercise_everything_and_violate_nothing() {
-    let tally = run_all(0..1000, Safeguards::ALL).unwrap_or_else(|it| panic!("{it}"));
+    let tally = run_all(0..1000, None).unwrap_or_else(|it| panic!("{it}"));
     println!("{tally}");
     for event in Event::ALL {
         assert!(tally[event] > 0, "no seed has exercised {event:?}");
@@ -12,37 +11,37 @@ fn a_thousand_seeds_exercise_everything_and_violate_nothing() {
 
 #[test]
 fn a_seed_repeats_exactly() {
-    let runs = || Vec::from_iter((0..20).map(|seed| run(seed, Safeguards::ALL, false)));
+    let runs = || Vec::from_iter((0..20).map(|seed| run(seed, None, false)));
     let first = runs();
     assert_eq!(first, std::thread::spawn(runs).join().unwrap());
     assert_ne!(first[0], first[1]);
 }
 
 /// Some seed must fail with `words`, repeat that, and pass with all safeguards.
-fn assert_missed(safeguards: Safeguards, words: &str) {
+fn assert_missed(off: Safeguard, words: &str) {
     let mut first = 0;
     let violation = loop {
-        let violation = run_all(first..5000, safeguards).expect_err("no seed has missed it");
+        let violation = run_all(first..5000, Some(off)).expect_err("no seed has missed it");
         first = violation.seed + 1;
         if violation.what.contains(words) {
             break violation;
         }
     };
-    assert_eq!(run(violation.seed, safeguards, false).as_ref(), Err(&violation));
-    assert!(run(violation.seed, Safeguards::ALL, false).is_ok());
+    assert_eq!(run(violation.seed, Some(off), false).as_ref(), Err(&violation));
+    assert!(run(violation.seed, None, false).is_ok());
 }
 
 #[test]
 fn without_duplicate_detection_a_push_is_applied_twice() {
-    assert_missed(Safeguards { duplicates: false, ..Safeguards::ALL }, "is applied 2 times");
+    assert_missed(Safeguard::Duplicates, "is applied 2 times");
 }
 
 #[test]
 fn without_fencing_a_shard_has_two_owners() {
-    assert_missed(Safeguards { fencing: false, ..Safeguards::ALL }, "has two owners");
+    assert_missed(Safeguard::Fencing, "has two owners");
 }
 
 #[test]
 fn without_catch_up_an_acknowledged_push_is_lost() {
-    assert_missed(Safeguards { catch_up: false, ..Safeguards::ALL }, "is applied 0 times");
+    assert_missed(Safeguard::CatchUp, "is applied 0 times");
 }

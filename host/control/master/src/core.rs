@@ -15,7 +15,7 @@ use sateen_model::{ContainerId, Records, Refusal, Role};
 use sateen_planner::{Answer, Input, MasterState, Planner, Ticket, Time, since_1970};
 use sateen_spec::StoredJob;
 use sateen_status::{Event, PluginUsage, Recorded};
-use sateen_wire::Router;
+use sateen_wire::{Maps, Network, Router};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::Instant;
 
@@ -82,8 +82,8 @@ impl Core {
             stored_changes: watch::Sender::new(0),
             plugin_usage: dir.status().map(|last| last.plugin_usage).unwrap_or_default().into(),
             router: Router::new(
-                credentials.clone(),
-                Refusal::Failed("the servers are not ready".into()),
+                Network::for_control(credentials.clone()),
+                Maps::new(Refusal::Failed("the servers are not ready".into())),
             ),
             limits: watch::Sender::default(),
             switching: Mutex::new(()),

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use sateen_fleet::{Limits, View};
 use sateen_model::{Epoch, OptimizerPlan, Refusal, Report, Role, ServerId, ShardMap};
 use sateen_status::Event;
-use sateen_wire::{Attempts, CallError, Order, ServerStub};
+use sateen_wire::{Attempts, CallError, Link, Order, ServerStub};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::sleep;

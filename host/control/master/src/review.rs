@@ -5,6 +5,7 @@ use std::time::Duration;
 use sateen_model::{Refusal, Reply, Request, Review};
 use sateen_planner::Input;
 use sateen_status::Event;
+use sateen_wire::Link;
 use tokio::time::sleep;
 
 use crate::core::Core;

@@ -10,7 +10,7 @@ use sateen_model::{
 };
 use sateen_planner::{Input, Ticket};
 use sateen_spec::{Readiness, SERVERS};
-use sateen_wire::{MasterService, Notice, Welcome, check_metrics};
+use sateen_wire::{Link, MasterService, Notice, Welcome, check_metrics};
 
 use crate::master::Master;
 

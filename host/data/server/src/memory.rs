@@ -3,15 +3,14 @@
 //! Shards count what they take, which lets a push be refused before it is applied. Nothing can
 //! count a plugin's own memory or the allocator's fragmentation, so the process is measured too.
 
-use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use sateen_machine::memory as machine;
 use sateen_model::Host;
 use sateen_spec::{Needs, Servers};
+use sateen_storage::Budget;
 use tokio::task::spawn_blocking;
-
-use crate::state::State;
 
 /// The least time between two measurements, each of which takes some microseconds.
 const MEASURE_EVERY: Duration = Duration::from_millis(10);
@@ -24,8 +23,8 @@ pub(crate) struct Memory {
     pub(crate) host: Host,
     /// The job's `servers.reserved_memory`, if it gives `servers.memory`.
     reserved: Option<u64>,
-    measured: Cell<Instant>,
-    trimmed: Cell<Instant>,
+    /// The times of the last measurement and the last trim. One thread measures at a time.
+    times: Mutex<(Instant, Instant)>,
 }
 
 impl Memory {
@@ -38,25 +37,23 @@ impl Memory {
             machine_bytes: machine::physical_memory(),
             most_bytes: usable.unwrap_or(u64::MAX).min(available - overhead),
         };
-        Self { host, reserved, measured: Instant::now().into(), trimmed: Instant::now().into() }
+        Self { host, reserved, times: (Instant::now(), Instant::now()).into() }
     }
-}
 
-impl State {
     /// Charges uncounted resident memory to the budget. Overhead is free up to half of the reserved
     /// memory; the other half is for growth between two measurements.
-    pub(crate) fn measure_memory(&self) {
-        let (Memory { reserved, measured, trimmed, .. }, budget) =
-            (&self.memory, self.shard_store().budget());
-        if measured.get().elapsed() >= MEASURE_EVERY
+    pub(crate) fn measure(&self, budget: &Budget) {
+        let Some(mut times) = self.times.try_lock() else { return };
+        let ((measured, trimmed), reserved) = (&mut *times, self.reserved);
+        if measured.elapsed() >= MEASURE_EVERY
             && let Some(resident) = machine::resident_memory()
         {
             // Without `servers.memory`, the master has left more than this beside the limit.
             let overhead = reserved.map_or(LEAST_OVERHEAD + budget.limit() / 32, |it| it / 2);
             let unseen = budget.measured(resident.saturating_sub(overhead.max(LEAST_OVERHEAD)));
-            measured.set(Instant::now());
-            if unseen > 0 && trimmed.get().elapsed() >= TRIM_EVERY {
-                trimmed.set(Instant::now());
+            *measured = Instant::now();
+            if unseen > 0 && trimmed.elapsed() >= TRIM_EVERY {
+                *trimmed = Instant::now();
                 spawn_blocking(trim);
             }
         }

@@ -1,23 +1,23 @@
 //! Loads optimizer plugins, and runs shadow comparisons, in the background while training goes on.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use sateen_job_folder::JobDir;
 use sateen_model::{ActivePlugin, OptimizerPlan, Refusal, Version};
 use sateen_sandbox::{OptimizerPlugin, Plugin, Sandbox};
+use sateen_service::Shared;
 use sateen_storage::{Loaded, LoadedVersions, Sampler};
 use sateen_wire::Comparison;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::meter::{Meter, Metered};
-use crate::pool::on;
 use crate::shadow;
-use crate::state::State;
 use crate::tuning::Tunable;
 
 /// The background thread's priority: below training, but not starved by it.
@@ -28,7 +28,7 @@ pub(crate) struct Optimizers {
     /// A single thread, so that work for one master ends before work for its successor begins.
     background: ThreadPool,
     /// One meter for all versions of each optimizer, by its name.
-    meters: RefCell<BTreeMap<String, Arc<Meter>>>,
+    meters: Mutex<BTreeMap<String, Arc<Meter>>>,
 }
 
 struct Loader {
@@ -82,19 +82,23 @@ impl Optimizers {
             // On Linux, `nice` affects only the calling thread.
             .start_handler(|_| _ = rustix::process::nice(NICENESS))
             .build()?;
-        Ok(Self { loader: loader.into(), background, meters: RefCell::default() })
+        Ok(Self { loader: loader.into(), background, meters: Mutex::default() })
     }
 
     pub(crate) fn take_calls(&self) -> BTreeMap<String, (u64, Duration)> {
-        self.meters.borrow().iter().map(|(name, meter)| (name.clone(), meter.take())).collect()
+        self.meters.lock().iter().map(|(name, meter)| (name.clone(), meter.take())).collect()
     }
 
     fn meter(&self, name: &str) -> Arc<Meter> {
-        self.meters.borrow_mut().entry(name.into()).or_default().clone()
+        self.meters.lock().entry(name.into()).or_default().clone()
     }
 
-    pub(crate) async fn follow(&self, state: &State, plan: OptimizerPlan) -> Result<(), Refusal> {
-        let (loader, shared) = (self.loader.clone(), state.pool.shared.clone());
+    pub(crate) async fn follow(
+        &self,
+        shared: &Arc<Shared>,
+        plan: OptimizerPlan,
+    ) -> Result<(), Refusal> {
+        let (loader, shared) = (self.loader.clone(), shared.clone());
         let running = plan
             .by_name
             .iter()
@@ -113,8 +117,8 @@ impl Optimizers {
                 );
                 loaded.map_err(|error| error.to_string())
             };
-            let followed = shared.shard_store.follow(&plan, &shared.workers, load);
-            shared.news.notify_waiters();
+            let followed = shared.store.follow(&plan, &shared.workers, load);
+            shared.tell_news();
             followed.map_err(Refusal::Failed)
         })
         .await
@@ -148,4 +152,14 @@ impl Optimizers {
         })
         .await
     }
+}
+
+/// Runs `work` to its end on `pool`, even if the future is dropped.
+pub(crate) async fn on<T: Send + 'static>(
+    pool: &ThreadPool,
+    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    let (done, result) = oneshot::channel();
+    pool.spawn(move || drop(done.send(work())));
+    result.await.unwrap_or_else(|_| Err(Refusal::Failed("the server is stopping".into())))
 }

@@ -12,26 +12,29 @@ use std::sync::atomic::AtomicUsize;
 use sateen_checkpoint::RowBatch;
 use sateen_model::{Layout, Refusal, Slot, SlotId, VersionId};
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 
+use crate::Schema;
 use crate::budget::Reservation;
 use crate::change_buffer::ChangeBuffer;
 use crate::dense::Dense;
 use crate::index::{ABSENT, Row};
 use crate::shard::Change;
 use crate::table::Table;
-use crate::worker::{Attempt, Halt, Kernel, Update};
-use crate::{ApplyError, Schema};
 pub(crate) use footprint::ALLOCATION_BYTES;
 use frozen::Frozen;
 use increment::Increment;
 
+/// All that a small block needs in a step lies within it, so it can be prefetched as a whole.
 pub(crate) struct Block {
     pub(crate) schema: Arc<Schema>,
     pub(crate) values: Values,
     /// The optimizer slots, which are the columns after the weights. Each has values for every key.
     pub(crate) slots: Vec<Slot>,
-    pub(crate) ids: Vec<SlotId>,
+    pub(crate) ids: SmallVec<[SlotId; 2]>,
     pub(crate) counts: Counts,
+    /// The switch of optimizers whose versions have all begun their counts here.
+    counted_switch: Option<u64>,
     /// The block's copy-on-write snapshot, while it is being saved.
     pub(crate) frozen: Option<Box<Frozen>>,
     /// The changes since the last checkpoint, if the job saves increments.
@@ -48,7 +51,7 @@ pub(crate) struct Counts {
     /// The parameter's updates under all versions of its optimizer, as this shard knows them.
     pub(crate) updates: u64,
     /// For each [`Layout::origin`], the number of updates before its own count began.
-    uncounted: Vec<(VersionId, u64)>,
+    uncounted: SmallVec<[(VersionId, u64); 1]>,
     /// Whether the parameter got values from a checkpoint.
     pub(crate) is_restored: bool,
 }
@@ -58,26 +61,38 @@ impl Counts {
     fn before(&self, layout: &Layout) -> Option<u64> {
         self.uncounted.iter().find(|(origin, _)| *origin == layout.origin).map(|it| it.1)
     }
+
+    /// As [`Self::before`], but begins the count with the latest update if it has not begun.
+    fn begin(&mut self, layout: &Layout) -> u64 {
+        self.before(layout).unwrap_or_else(|| {
+            let uncounted = self.updates.saturating_sub(1);
+            self.uncounted.push((layout.origin, uncounted));
+            uncounted
+        })
+    }
 }
 
+#[expect(clippy::large_enum_variant, reason = "a table behind a pointer costs a step a cache miss")]
 pub(crate) enum Values {
-    Table(Box<Table>),
+    Table(Table),
     Dense(Dense),
 }
 
 impl Block {
     pub(crate) fn new(schema: &Arc<Schema>) -> Self {
         let Schema { parameter, versions_of, .. } = &**schema;
-        let table = parameter.is_table().then(|| Values::Table(Table::new(parameter).into()));
+        let table = parameter.is_table().then(|| Values::Table(Table::new(parameter)));
         let values = table.unwrap_or_else(|| Values::Dense(Dense::default()));
         let layout = versions_of.top();
-        let counts = Counts { updates: 0, uncounted: vec![(layout.origin, 0)], is_restored: false };
+        let counts =
+            Counts { updates: 0, uncounted: smallvec![(layout.origin, 0)], is_restored: false };
         let mut block = Self {
             schema: schema.clone(),
             values,
             slots: Vec::with_capacity(layout.slots.len()),
-            ids: Vec::with_capacity(layout.ids.len()),
+            ids: SmallVec::new(),
             counts,
+            counted_switch: None,
             frozen: None,
             increment: None,
             bytes: 0,
@@ -90,18 +105,32 @@ impl Block {
 
     /// The update count that the version of `layout` has for update number `updates`.
     pub(crate) fn count(&mut self, layout: &Layout, updates: u64) -> u64 {
-        let uncounted = self.counts.before(layout).unwrap_or_else(|| {
-            let uncounted = self.counts.updates.saturating_sub(1);
-            self.counts.uncounted.push((layout.origin, uncounted));
-            uncounted
-        });
+        let uncounted = self.counts.begin(layout);
         // In async mode, the rest of a push can come after a swap.
         updates.saturating_sub(uncounted).max(1)
+    }
+
+    /// Counts a sync step in which any trainer pushed to the parameter, and returns its number.
+    pub(crate) fn count_step(&mut self) -> u64 {
+        let Self { schema, counts, .. } = self;
+        counts.updates += 1;
+        // An update count begins in the same step on every shard, with or without a gradient
+        // there, and also for a version that was replaced before it ever ran.
+        let switch = schema.versions_of.switches();
+        if self.counted_switch.replace(switch) != Some(switch) {
+            schema.versions_of.each(|layout| _ = counts.begin(layout));
+        }
+        counts.updates
     }
 
     /// The update count that the version of `layout` has reached.
     pub(crate) fn counted(&self, layout: &Layout) -> u64 {
         self.counts.before(layout).map_or(0, |it| self.counts.updates.saturating_sub(it))
+    }
+
+    /// Takes the counts of the shard's owner.
+    pub(crate) fn set_counts(&mut self, counts: Counts) {
+        (self.counts, self.counted_switch) = (counts, None);
     }
 
     /// Sets the update count of `layout` to `updates`.
@@ -127,14 +156,13 @@ impl Block {
 
     /// Each key's row or slice number, or [`ABSENT`]. A key keeps its place while it is stored.
     pub(crate) fn places(&self, keys: &[u64]) -> Vec<Row> {
-        let mut places = Vec::new();
         match &self.values {
-            Values::Table(table) => table.find(keys, 0, &mut places),
-            Values::Dense(dense) => places.extend(
-                keys.iter().map(|key| if dense.0.contains_key(key) { *key as Row } else { ABSENT }),
-            ),
+            Values::Table(table) => table.find(keys, 0),
+            Values::Dense(dense) => {
+                let place = |key| if dense.0.contains_key(key) { *key as Row } else { ABSENT };
+                keys.iter().map(place).collect()
+            }
         }
-        places
     }
 
     /// One stage of a walk, as keys and places. Stages from 0 up visit every key that stays.
@@ -179,54 +207,22 @@ impl Block {
     /// Copies the weights of `keys` into `to`, which must have room for them.
     pub(crate) fn pull(&self, keys: &[u64], to: &mut [f32]) {
         match &self.values {
-            Values::Table(table) => table.pull(&self.schema, keys, to),
+            Values::Table(table) => table.pull((keys, &table.find(keys, 1)), &self.schema, to),
             Values::Dense(dense) => dense.pull(keys, to),
-        }
-    }
-
-    /// Applies an update. If an optimizer version faults, the version before it applies the rest.
-    pub(crate) fn apply(
-        &mut self,
-        mut update: Update<'_>,
-        kernel: &mut Kernel,
-        memory: &mut Reservation,
-        changes_out: &mut ChangeBuffer,
-    ) -> Result<(), ApplyError> {
-        let Schema { parameter, versions_of, .. } = update.schema;
-        self.preserve(update.keys, memory);
-        loop {
-            let (layout, sampler) = versions_of.running();
-            self.arrange(&layout.ids, &layout.slots);
-            let count = self.count(&layout, update.updates);
-            let attempt = Attempt { update, layout: &layout, sampler: sampler.as_deref(), count };
-            let stored = &mut |keys: &[u64], columns: &[Vec<f32>], steps: &[u64]| {
-                let slots = (&layout.ids[..], &layout.slots[..]);
-                changes_out.add(|| Change::stored(parameter, slots, keys, columns, steps));
-            };
-            let applied = match &mut self.values {
-                Values::Dense(dense) => dense.apply(&attempt, kernel, stored),
-                Values::Table(table) => table.apply(&attempt, &self.slots, kernel, stored),
-            };
-            self.note_changed(update.keys);
-            self.recount(memory);
-            let Err(Halt { stored, fault }) = applied else { return Ok(()) };
-            if !versions_of.fall_back(layout.version, &fault) {
-                return Err(ApplyError::Fault(fault));
-            }
-            kernel.has_fallen_back = true;
-            update.gradients = &update.gradients[parameter.values_of(&update.keys[..stored])..];
-            update.keys = &update.keys[stored..];
         }
     }
 
     /// Sets the first columns of rows or of one slice. A new key's other slots get initial values.
     pub(crate) fn put(&mut self, records: RowBatch, memory: &mut Reservation) {
         self.preserve(&records.keys, memory);
-        match &mut self.values {
+        let places = match &mut self.values {
             Values::Table(table) => table.put(&records, &self.slots),
-            Values::Dense(dense) => dense.put(records.keys[0], records.columns, &self.slots),
-        }
-        self.note_changed(&records.keys);
+            Values::Dense(dense) => {
+                dense.put(records.keys[0], records.columns, &self.slots);
+                vec![records.keys[0] as Row]
+            }
+        };
+        self.note_changed(places);
         self.recount(memory);
     }
 
@@ -241,7 +237,8 @@ impl Block {
         if !keys.is_empty() {
             let steps = self.table().map_or(Vec::new(), |table| table.steps_for(&keys, step));
             let (parameter, columns) = (&self.schema.parameter, vec![weights]);
-            changes_out.add(|| Change::stored(parameter, (&[], &[]), &keys, &columns, &steps));
+            changes_out
+                .add(|| Change::stored(parameter, (&[], &[]), &keys, [&columns[0][..]], &steps));
             self.put(RowBatch { keys, columns, steps }, memory);
         }
     }
@@ -273,7 +270,7 @@ impl Block {
         changes_out: &mut ChangeBuffer,
     ) {
         let Values::Table(table) = &mut self.values else { return };
-        let Table { index, usage: Some(usage), .. } = &mut **table else { return };
+        let Table { index, usage: Some(usage), .. } = table else { return };
         let lifetime = self.schema.parameter.storage().evict_after;
         let oldest = lifetime.map_or(0, |lifetime| steps.saturating_sub(lifetime));
         let excess = (index.len() as u64).saturating_sub(max_rows) as usize;

@@ -49,7 +49,7 @@ pub(crate) struct Reservation {
     leaps: u64,
 }
 
-/// The memory reserved for one message. Its parts share it until the last of them is applied.
+/// The memory reserved for one section of a frame. Its parts share it until the last of them is applied.
 #[derive(Clone, Debug, Default)]
 pub struct Room {
     pub(crate) _held: Arc<[Reservation]>,
@@ -96,6 +96,11 @@ impl Budget {
     /// Sets the limit. A server that is over it keeps its memory, and grants no more.
     pub fn set_limit(&self, limit: u64) {
         self.limit.store(limit, Relaxed);
+    }
+
+    /// The bytes that are lent to staged pushes, which tells how much work closing a step is.
+    pub fn lent(&self) -> u64 {
+        self.lent.load(Relaxed)
     }
 
     pub(crate) fn used(&self) -> u64 {

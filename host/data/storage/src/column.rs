@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use sateen_model::{Precision, prefetch_far, with_width};
+use multiversion::multiversion;
+use sateen_model::{Precision, prefetch, with_width};
+use smallvec::SmallVec;
 
 use crate::chunk::{CHUNK_LINES, CacheLine, Chunk};
 use crate::index::{ABSENT, Row};
@@ -17,14 +19,14 @@ pub(crate) struct Column {
     row_bytes: usize,
     /// A chunk holds `1 << shift` rows.
     shift: u32,
-    chunks: Vec<Chunk>,
+    chunks: SmallVec<[Chunk; 1]>,
 }
 
 impl Column {
     pub(crate) fn new(width: usize, precision: Precision) -> Self {
         let row_bytes = width * precision.bytes();
         let shift = (CHUNK_LINES * LINE_BYTES / row_bytes).max(1).ilog2();
-        Self { width, precision, row_bytes, shift, chunks: Vec::new() }
+        Self { width, precision, row_bytes, shift, chunks: SmallVec::new() }
     }
 
     pub(crate) fn width(&self) -> usize {
@@ -76,51 +78,34 @@ impl Column {
     pub(crate) fn prefetch(&self, row: Row) {
         let (lines, place) = self.chunk::<CacheLine>(row);
         let start = place * self.row_bytes;
-        prefetch_far(&lines[start / LINE_BYTES]);
+        prefetch(&lines[start / LINE_BYTES]);
         if start % LINE_BYTES + self.row_bytes > LINE_BYTES {
             let more = start / LINE_BYTES + 1..(start + self.row_bytes).div_ceil(LINE_BYTES);
-            lines[more].iter().take(PREFETCHED_LINES - 1).for_each(prefetch_far);
+            lines[more].iter().take(PREFETCHED_LINES - 1).for_each(prefetch);
         }
     }
 
-    /// Copies the values of `rows` into `to`, and leaves the places of absent rows untouched.
-    pub(crate) fn gather(&self, rows: &[Row], to: &mut [f32]) {
-        with_width(
-            self.width,
-            #[inline(always)]
-            |width| {
-                let present = rows.iter().zip(to.chunks_exact_mut(width));
-                for (&row, to) in present.filter(|(row, _)| **row != ABSENT) {
-                    if self.precision == Precision::Float32 {
-                        let (values, place) = self.chunk(row);
-                        to.copy_from_slice(&values[place * width..][..width]);
-                    } else {
-                        let (bytes, place) = self.chunk(row);
-                        self.precision.decode_into(&bytes[place * 2 * width..][..2 * width], to);
-                    }
-                }
-            },
-        );
+    /// Prefetches those of `rows` that exist, in a loop short enough to have many loads in flight.
+    pub(crate) fn prefetch_all(&self, rows: &[Row]) {
+        if self.row_bytes > LINE_BYTES || !self.row_bytes.is_power_of_two() {
+            return rows.iter().filter(|&&row| row != ABSENT).for_each(|&row| self.prefetch(row));
+        }
+        let chunks = &self.chunks[..];
+        for (chunk, place) in rows.iter().map(|&row| self.place(row)) {
+            let line = chunks.get(chunk).and_then(|it| it.get(place * self.row_bytes / LINE_BYTES));
+            line.into_iter().for_each(prefetch);
+        }
+    }
+
+    /// Copies the values of `rows` into `to`. Returns false if some are absent, and leaves their
+    /// places untouched.
+    pub(crate) fn gather(&self, rows: &[Row], to: &mut [f32]) -> bool {
+        gather(self, rows, to)
     }
 
     /// Writes `values` to `rows`, for which the column must have room.
     pub(crate) fn scatter(&mut self, rows: &[Row], values: &[f32]) {
-        let precision = self.precision;
-        with_width(
-            self.width,
-            #[inline(always)]
-            |width| {
-                for (&row, values) in rows.iter().zip(values.chunks_exact(width)) {
-                    if precision == Precision::Float32 {
-                        let (to, place) = self.chunk_mut(row);
-                        to[place * width..][..width].copy_from_slice(values);
-                    } else {
-                        let (to, place) = self.chunk_mut(row);
-                        precision.encode_into(values, &mut to[place * 2 * width..][..2 * width]);
-                    }
-                }
-            },
-        );
+        scatter(self, rows, values);
     }
 
     /// Gives each value of a slot's `rows` the same `value`.
@@ -152,6 +137,50 @@ impl Column {
             self.chunks.push(Chunk::zeroed(lines));
         }
     }
+}
+
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
+fn gather(column: &Column, rows: &[Row], to: &mut [f32]) -> bool {
+    let (precision, chunks, mut has_all) = (column.precision, &column.chunks[..], true);
+    with_width(
+        column.width,
+        #[inline(always)]
+        |width| {
+            for (&row, to) in rows.iter().zip(to.chunks_exact_mut(width)) {
+                if row == ABSENT {
+                    has_all = false;
+                } else if precision == Precision::Float32 {
+                    let (chunk, place) = column.place(row);
+                    let values: &[f32] = bytemuck::cast_slice(&chunks[chunk]);
+                    to.copy_from_slice(&values[place * width..][..width]);
+                } else {
+                    let (bytes, place) = column.chunk(row);
+                    precision.decode_into(&bytes[place * 2 * width..][..2 * width], to);
+                }
+            }
+        },
+    );
+    has_all
+}
+
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
+fn scatter(column: &mut Column, rows: &[Row], values: &[f32]) {
+    let precision = column.precision;
+    with_width(
+        column.width,
+        #[inline(always)]
+        |width| {
+            for (&row, values) in rows.iter().zip(values.chunks_exact(width)) {
+                if precision == Precision::Float32 {
+                    let (to, place) = column.chunk_mut(row);
+                    to[place * width..][..width].copy_from_slice(values);
+                } else {
+                    let (to, place) = column.chunk_mut(row);
+                    precision.encode_into(values, &mut to[place * 2 * width..][..2 * width]);
+                }
+            }
+        },
+    );
 }
 
 #[cfg(test)]

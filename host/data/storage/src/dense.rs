@@ -6,7 +6,6 @@ use std::mem;
 use sateen_model::{SLICE_VALUES, Slot};
 
 use crate::block::ALLOCATION_BYTES;
-use crate::worker::{Attempt, Halt, Kernel, Stored};
 
 /// The size of the first node of the B-tree of slices, which holds eleven.
 const NODE_BYTES: usize = 384;
@@ -51,31 +50,18 @@ impl Dense {
         self.len() * columns * size_of::<f32>() + lists + self.0.len().min(1) * NODE_BYTES
     }
 
-    /// Runs the optimizer with each slice as one batch. All the slices must be stored.
-    pub(crate) fn apply(
-        &mut self,
-        attempt: &Attempt<'_>,
-        kernel: &mut Kernel,
-        stored: &mut Stored<'_>,
-    ) -> Result<(), Halt> {
-        let mut rest = attempt.update.gradients;
-        for (start, key) in attempt.update.keys.iter().enumerate() {
-            let Some(columns) = self.0.get_mut(key) else {
-                unreachable!("a part is checked first")
-            };
-            let gradients;
-            (gradients, rest) = rest.split_at(columns[0].len());
-            let columns = &mut columns[..=attempt.layout.slots.len()];
-            let result =
-                attempt.run(&mut kernel.optimizers, (start, &[*key]), columns, gradients)?;
-            stored(&[*key], result, &[]);
-            // Swapping saves a copy, and the buffer given away, still in the cache, takes the next
-            // slice's result.
-            for (stored, new) in columns.iter_mut().zip(result) {
-                new.shrink_to_fit();
-                mem::swap(stored, new);
-            }
+    /// Sets the first columns of a stored slice.
+    pub(crate) fn set<'a>(&mut self, key: u64, columns: impl Iterator<Item = &'a [f32]>) {
+        let stored = self.0.get_mut(&key).into_iter().flatten();
+        stored.zip(columns).for_each(|(stored, new)| stored.copy_from_slice(new));
+    }
+
+    /// As [`Self::set`], without a copy. The buffers given away are still in the cache, and take
+    /// the next slice's result.
+    pub(crate) fn swap(&mut self, key: u64, columns: &mut [Vec<f32>]) {
+        for (stored, new) in self.0.get_mut(&key).into_iter().flatten().zip(columns) {
+            new.shrink_to_fit();
+            mem::swap(stored, new);
         }
-        Ok(())
     }
 }

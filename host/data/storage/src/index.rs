@@ -4,10 +4,12 @@
 //! split in two, so growing never rehashes more than one segment. Within a segment, an id is in its
 //! home bucket, or in the next one that had room.
 
-use std::mem;
+use std::hint::select_unpredictable;
 
 use bytemuck::{Pod, Zeroable};
-use sateen_model::{mix, prefetch_far};
+use multiversion::multiversion;
+use sateen_model::{mix, prefetch};
+use smallvec::{SmallVec, smallvec};
 
 use crate::chunk::{CHUNK_LINES, Chunk};
 
@@ -16,10 +18,14 @@ pub(crate) type Row = u32;
 /// The row of an id that has none.
 pub(crate) const ABSENT: Row = Row::MAX;
 pub(crate) const MAX_ROWS: usize = Row::MAX as usize - 1;
+/// The most ids that are looked up together.
+pub(crate) const LOOKUP_IDS: usize = 512;
 
 const PLACES: usize = 5;
-/// A segment grows when its buckets hold this many entries on average.
+/// A segment grows when its buckets hold this many entries on average, or up to half an entry more.
 const MOST_TAKEN: usize = 4;
+/// The buckets that are prefetched together for an id that is not in its home bucket.
+const CHAIN_BUCKETS: usize = 3;
 /// Hash bits enough for [`MAX_ROWS`]. Beyond them, ids chosen to collide enlarge their segment.
 const MAX_DEPTH: u32 = 20;
 
@@ -35,12 +41,24 @@ struct Bucket {
 }
 
 impl Bucket {
-    /// Compares `id` with all places, since a branch for each would be mispredicted once a lookup.
+    /// The first place that has `id`, which counts only below `len`. It compares all places, since a
+    /// branch for each would be mispredicted once a lookup.
     #[inline(always)]
-    fn place_of(&self, id: u64) -> Option<usize> {
+    fn place_of(&self, id: u64) -> usize {
         let equal =
             (0..PLACES).fold(0, |all, place| all | u32::from(self.ids[place] == id) << place);
-        Some(equal.trailing_zeros() as usize).filter(|&place| place < usize::from(self.len))
+        equal.trailing_zeros() as usize
+    }
+
+    /// The row of `id`, or [`ABSENT`], without any branch.
+    #[inline(always)]
+    fn row_of(&self, id: u64) -> Row {
+        let place = self.place_of(id);
+        select_unpredictable(
+            place < usize::from(self.len),
+            self.rows[place.min(PLACES - 1)],
+            ABSENT,
+        )
     }
 }
 
@@ -50,11 +68,20 @@ struct Segment {
     len: usize,
     /// The number of low bits that the hashes of this segment's entries share.
     depth: u32,
+    /// The entries that it takes beyond its share before it grows. All segments of a table fill up
+    /// together, and would otherwise grow in the same few steps.
+    slack: usize,
 }
 
 impl Segment {
-    fn new(buckets: usize, depth: u32) -> Self {
-        Self { lines: Chunk::zeroed(buckets), len: 0, depth }
+    /// `chance` is any hash, which decides the slack.
+    fn new(buckets: usize, depth: u32, chance: u64) -> Self {
+        let slack = mix(chance) as usize % (buckets / 2).max(1);
+        Self { lines: Chunk::zeroed(buckets), len: 0, depth, slack }
+    }
+
+    fn capacity(&self) -> usize {
+        self.lines.len() * MOST_TAKEN + self.slack
     }
 
     #[inline(always)]
@@ -72,7 +99,8 @@ impl Segment {
     fn locate(&self, id: u64, hash: u64) -> Option<(usize, usize)> {
         let (buckets, mut at) = (self.buckets(), self.home(hash));
         for _ in buckets {
-            if let Some(place) = buckets[at].place_of(id) {
+            let place = buckets[at].place_of(id);
+            if place < usize::from(buckets[at].len) {
                 return Some((at, place));
             }
             if buckets[at].passed == 0 {
@@ -124,25 +152,64 @@ impl Segment {
     }
 }
 
-/// Where the lookup of the `nth` id of a group looks next.
-#[derive(Clone, Copy, Default)]
+/// The bucket of a probe that has ended.
+const DONE: u32 = u32::MAX;
+
+/// Where the lookup of the `nth` id of a call looks next.
+#[derive(Clone, Copy)]
 struct Probe<'a> {
     buckets: &'a [Bucket],
+    id: u64,
     at: u32,
     nth: u32,
 }
 
+/// Probes in rounds until each id is found or known to be absent. Up to one in six is not in its
+/// home bucket.
+#[multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
+fn resolve<'a>(mut probes: &mut [Probe<'a>], rows: &mut [Row]) {
+    let mut round = 0;
+    probes.iter().for_each(|probe| prefetch(&probe.buckets[probe.at as usize]));
+    while !probes.is_empty() {
+        round += 1;
+        // Where a store goes must not depend on a bucket, or the next loads would wait for that.
+        for Probe { buckets, id, at, nth } in &mut *probes {
+            let bucket = &buckets[*at as usize];
+            let row = bucket.row_of(*id);
+            let goes_on = (row == ABSENT) & (bucket.passed > 0) & (round < buckets.len());
+            rows[*nth as usize] = row;
+            *at = select_unpredictable(goes_on, (*at + 1) & (buckets.len() - 1) as u32, DONE);
+        }
+        let mut left = 0;
+        for place in 0..probes.len() {
+            let probe = probes[place];
+            probes[left] = probe;
+            left += usize::from(probe.at != DONE);
+        }
+        probes = &mut probes[..left];
+        // A few long chains would otherwise wait for memory in each of many rounds.
+        for &Probe { buckets, at, .. } in probes.iter().filter(|_| round % CHAIN_BUCKETS == 1) {
+            buckets[at as usize..].iter().take(CHAIN_BUCKETS).for_each(prefetch);
+        }
+    }
+}
+
 pub(crate) struct Index {
     /// The segment for each value of the hash's low bits.
-    directory: Vec<u32>,
-    segments: Vec<Segment>,
+    directory: SmallVec<[u32; 4]>,
+    segments: SmallVec<[Segment; 1]>,
     len: usize,
     buckets: usize,
 }
 
 impl Index {
     pub(crate) fn new() -> Self {
-        Self { directory: vec![0], segments: vec![Segment::new(1, 0)], len: 0, buckets: 1 }
+        Self {
+            directory: smallvec![0],
+            segments: smallvec![Segment::new(1, 0, 0)],
+            len: 0,
+            buckets: 1,
+        }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -160,8 +227,14 @@ impl Index {
         let growth = |same: &[usize]| {
             let segment = &self.segments[same[0]];
             let before = segment.len + (others >> segment.depth);
-            let [old, new] = [before, before + same.len()]
-                .map(|len| len.div_ceil(MOST_TAKEN).next_power_of_two().max(segment.lines.len()));
+            let [old, new] = [before, before + same.len()].map(|len| {
+                let fits = len <= segment.capacity();
+                if fits {
+                    segment.lines.len()
+                } else {
+                    len.div_ceil(MOST_TAKEN).next_power_of_two()
+                }
+            });
             // A full-size segment is split in place, and a smaller one is replaced.
             new - if old == new || old >= CHUNK_LINES { old } else { 0 }
         };
@@ -173,40 +246,38 @@ impl Index {
         self.directory[hash as usize & (self.directory.len() - 1)] as usize
     }
 
-    /// Looks up `ids` into `rows`, and calls `found` with each row that exists.
-    #[inline(always)]
-    pub(crate) fn find(&self, ids: &[u64], rows: &mut Vec<Row>, found: impl Fn(Row)) {
-        /// The number of lookups whose buckets are prefetched together.
-        const GROUP: usize = 256;
-
-        rows.clear();
-        rows.resize(ids.len(), ABSENT);
-        let mut probes = [Probe::default(); GROUP];
-        for (ids, rows) in ids.chunks(GROUP).zip(rows.chunks_mut(GROUP)) {
-            for ((&id, probe), nth) in ids.iter().zip(&mut probes).zip(0..) {
+    /// Looks up the ids of each run in its index, and leaves their rows in `rows`.
+    ///
+    /// Each pass starts the loads that the next one needs, for all runs, so that they overlap. No
+    /// pass branches on what it loads, since a wrong guess would cancel the loads behind it. A call
+    /// should have a few hundred ids: fewer would wait for memory, and many more leave the cache.
+    pub(crate) fn find_all<'a>(
+        runs: impl Iterator<Item = (&'a Self, &'a [u64])> + Clone,
+        rows: &mut Vec<Row>,
+    ) {
+        let count = runs.clone().map(|(_, ids)| ids.len()).sum();
+        let mut probes = Vec::with_capacity(count);
+        for (Self { directory, segments, .. }, ids) in runs {
+            let (directory, segments, first) = (&directory[..], &segments[..], probes.len() as u32);
+            probes.extend(ids.iter().zip(first..).map(|(&id, nth)| {
                 let hash = mix(id);
-                let segment = &self.segments[self.segment_of(hash)];
-                *probe = Probe { buckets: segment.buckets(), at: segment.home(hash) as u32, nth };
-                prefetch_far(&probe.buckets[probe.at as usize]);
-            }
-            // Up to one id in six is not in its home bucket. Probing on at once would stall.
-            let (mut left, mut round) = (ids.len(), 0);
-            while left > 0 {
-                round += 1;
-                for place in 0..mem::take(&mut left) {
-                    let Probe { buckets, at, nth } = probes[place];
-                    let bucket = &buckets[at as usize];
-                    if let Some(place) = bucket.place_of(ids[nth as usize]) {
-                        rows[nth as usize] = bucket.rows[place];
-                        found(bucket.rows[place]);
-                    } else if bucket.passed > 0 && round < buckets.len() {
-                        let at = (at + 1) & (buckets.len() - 1) as u32;
-                        prefetch_far(&buckets[at as usize]);
-                        probes[left] = Probe { buckets, at, nth };
-                        left += 1;
-                    }
-                }
-            }
+                let segment = &segments[directory[hash as usize & (directory.len() - 1)] as usize];
+                Probe { buckets: segment.buckets(), id, at: segment.home(hash) as u32, nth }
+            }));
+        }
+        rows.clear();
+        rows.resize(count, ABSENT);
+        resolve(&mut probes, rows);
+    }
+
+    /// As [`Self::find_all`], for any number of this index's ids. `found` gets each row that exists.
+    pub(crate) fn find(&self, ids: &[u64], rows: &mut Vec<Row>, found: impl Fn(Row)) {
+        let mut some = Vec::new();
+        rows.clear();
+        for ids in ids.chunks(LOOKUP_IDS) {
+            Self::find_all([(self, ids)].into_iter(), &mut some);
+            some.iter().filter(|&&row| row != ABSENT).for_each(|&row| found(row));
+            rows.extend_from_slice(&some);
         }
     }
 
@@ -216,7 +287,7 @@ impl Index {
         loop {
             let number = self.segment_of(hash);
             let segment = &mut self.segments[number];
-            if segment.len < segment.lines.len() * MOST_TAKEN {
+            if segment.len < segment.capacity() {
                 self.len += 1;
                 return segment.add(id, hash, row);
             }
@@ -236,18 +307,18 @@ impl Index {
         let segment = &mut self.segments[number];
         let (entries, buckets, depth) = (segment.entries(), segment.lines.len(), segment.depth);
         if buckets < CHUNK_LINES || depth == MAX_DEPTH {
-            *segment = Segment::new(2 * buckets, depth);
+            *segment = Segment::new(2 * buckets, depth, hash);
             self.buckets += buckets;
         } else {
             bytemuck::fill_zeroes(&mut segment.lines);
             (segment.len, segment.depth) = (0, depth + 1);
             let bit = 1 << depth;
             if self.directory.len() == bit {
-                self.directory.extend_from_within(..);
+                self.directory = self.directory.repeat(2).into();
             }
             let moved = self.directory[bit | (hash as usize & (bit - 1))..].iter_mut();
             moved.step_by(2 * bit).for_each(|segment| *segment = self.segments.len() as u32);
-            self.segments.push(Segment::new(CHUNK_LINES, depth + 1));
+            self.segments.push(Segment::new(CHUNK_LINES, depth + 1, hash));
             self.buckets += CHUNK_LINES;
         }
         for (id, row) in entries {

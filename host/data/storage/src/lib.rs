@@ -5,6 +5,7 @@
 
 mod applied_pushes;
 mod block;
+mod blocks;
 mod budget;
 mod change_buffer;
 mod chunk;
@@ -14,25 +15,31 @@ mod eviction;
 mod index;
 mod log;
 mod merge;
+mod push;
 mod replica;
 mod roster;
+mod safeguards;
 mod sample;
 mod saving;
 mod schema;
 mod shard;
 mod shard_store;
 mod table;
+mod update;
 mod versions;
 mod worker;
 
 pub use budget::{Budget, Room};
 pub use log::Receipt;
+pub use push::{ByShard, Group, Pull, Push};
 pub use roster::HoldId;
+#[cfg(feature = "switches")]
+pub use safeguards::Safeguard;
 pub use sample::{Sample, Sampler, Samples};
 pub use saving::series::Series;
 pub use schema::Schema;
 pub use shard::Shard;
-pub use shard_store::{Loaded, Origin, Safeguards, ShardStore};
+pub use shard_store::{Loaded, Origin, ShardStore};
 pub use versions::LoadedVersions;
 pub use worker::{ApplyError, Worker};
 

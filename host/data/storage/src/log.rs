@@ -9,12 +9,14 @@
 
 mod learner;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sateen_model::{Append, Epoch, Extent, Holders, Refusal, ServerId, ShardId, Sharding};
 
 use crate::budget::{Budget, Reservation};
+use crate::safeguards::Safeguard;
 use learner::LearnerCopy;
 
 /// The size of an entry's header: its length, and whether it is only for a learner.
@@ -250,7 +252,11 @@ impl Log {
     }
 
     /// Takes in an append. Its whole entries then come from [`Self::unread`].
-    pub(crate) fn receive(&mut self, from: ServerId, append: &Append) -> Result<(), Refusal> {
+    pub(crate) fn receive(
+        &mut self,
+        from: ServerId,
+        append: &Append<&[u8]>,
+    ) -> Result<(), Refusal> {
         match (&mut self.role, append.start) {
             _ if append.term != self.term => return Err(Refusal::StaleMap),
             (LogRole::Learner { since, has_begun }, Some((attempt, start)))
@@ -280,16 +286,21 @@ impl Log {
         Ok(())
     }
 
-    /// The entries that have become whole, and are meant for this holder.
-    pub(crate) fn unread(&mut self, skips_updates: bool) -> Vec<Vec<u8>> {
+    /// The entries that have become whole, and are meant for this holder. Those that lie
+    /// within the last `append` are lent from there.
+    pub(crate) fn unread<'a>(&mut self, append: &Append<&'a [u8]>) -> Vec<Cow<'a, [u8]>> {
         let mut entries = Vec::new();
         while let Some((&[length @ .., is_for_learner], rest)) =
             self.bytes[(self.end - self.base) as usize..].split_first_chunk::<HEAD_BYTES>()
             && let Some(entry) = rest.get(..u64::from_le_bytes(length) as usize)
         {
             let is_learner = matches!(self.role, LogRole::Learner { .. });
+            let skips_updates = is_learner && Safeguard::CatchUp.is_off();
             if if is_for_learner == 0 { !skips_updates } else { is_learner } {
-                entries.push(entry.to_vec());
+                let start = (self.end + HEAD_BYTES as u64).checked_sub(append.at);
+                let lent =
+                    start.and_then(|start| append.bytes.get(start as usize..)?.get(..entry.len()));
+                entries.push(lent.map_or_else(|| entry.to_vec().into(), Cow::Borrowed));
             }
             self.end += (HEAD_BYTES + entry.len()) as u64;
         }
@@ -297,7 +308,7 @@ impl Log {
     }
 
     /// The answer to `append`. Call it once the append's entries are replayed.
-    pub(crate) fn answer(&mut self, from: ServerId, append: &Append) -> Extent {
+    pub(crate) fn answer(&mut self, from: ServerId, append: &Append<&[u8]>) -> Extent {
         if self.role != LogRole::Owner {
             self.trim(append.shared);
         } else if self.end >= append.end && self.awaited.remove(&from) {

@@ -7,13 +7,13 @@ use sateen_cases::{Case, check};
 use sateen_checkpoint::RowBatch;
 use sateen_model::{
     Action, Amend, Amendment, Batch, Closing, Edit, Init, Kind, Layout, Moment, Optimizer,
-    Parameter, ParameterId, Part, Precision, PushId, ShardId, Sharding, Slot, SlotShape, Stamp,
-    Storage, Trainer, VersionId,
+    Parameter, ParameterId, Part, Precision, Purpose, PushId, ShardId, Sharding, Slot, SlotShape,
+    Stamp, Storage, Trainer, VersionId,
 };
 
 use crate::replica::State;
 use crate::schema::Schemas;
-use crate::{Budget, LoadedVersions, Room, Schema, Shard, Worker};
+use crate::{Budget, ByShard, LoadedVersions, Push, Room, Schema, Shard, Worker};
 
 /// Adds gradients to the weights and to each slot.
 struct Adding(Vec<Vec<f32>>);
@@ -44,7 +44,7 @@ pub(crate) type Rows = BTreeMap<(ParameterId, u64), (Vec<Vec<f32>>, Vec<u64>)>;
 
 pub(crate) fn rows(shard: &Shard) -> Rows {
     let mut rows = Rows::new();
-    for (&id, block) in &shard.blocks {
+    for (&id, block) in shard.blocks.ids().iter().zip(shard.blocks.values()) {
         for entry in (0..).map_while(|stage| block.walk(stage)).flatten() {
             let RowBatch { columns, steps, .. } =
                 block.read(&[entry], &Vec::from_iter(0..=block.slots.len()));
@@ -81,7 +81,7 @@ impl Training {
             Parameter::new("c", "o", Kind::Dense { shape: vec![2, case.u64(1..4)] }).unwrap();
         let schemas = Vec::from_iter([a, b, dense].iter().map(|it| known.declare(it).unwrap()));
         schemas.iter().for_each(|schema| _ = shard.declare(schema));
-        shard.initialize(&schemas[2], &part(case, &schemas[2].parameter)).unwrap();
+        shard.initialize(&schemas[2], lent(&part(case, &schemas[2].parameter))).unwrap();
         let mut worker = Worker::default();
         worker.add(VersionId(0), Box::new(Adding(Vec::new())));
         Self { schemas, worker, is_sync: case.bool(), step: 0 }
@@ -94,12 +94,13 @@ impl Training {
             let stamp = Stamp { id: PushId { trainer, sequence }, settled: sequence, step };
             let mut part = part(case, &schema.parameter);
             let edit = case.maybe(|case| edit(case, &schema.parameter, &mut part));
-            match (self.is_sync, &edit) {
-                (true, _) => {
-                    shard.stage(schema, stamp, edit.as_ref(), part, &Room::default()).unwrap()
-                }
-                (false, Some(edit)) => shard.edit_once(schema, stamp, &edit.action, &part).unwrap(),
-                (false, None) => shard.apply(schema, stamp, None, &part, &mut self.worker).unwrap(),
+            let (purpose, parts) =
+                (edit.map_or_else(Purpose::default, Purpose::Edit), [lent(&part)]);
+            let push = Push::new(schema.clone(), (stamp, &purpose), &parts, Room::default());
+            if self.is_sync {
+                stage(shard, push)
+            } else {
+                shard.apply(&push, &mut self.worker).unwrap()
             }
         }
         if self.is_sync {
@@ -107,23 +108,35 @@ impl Training {
             shard.amend(&Amendment { number: step + 1, shares }, &Schemas::default());
             let pushed = self.schemas.iter().map(|it| it.parameter.id()).collect();
             let closing = Closing { step, trainers: vec![trainer], pushed, ..Closing::default() };
-            shard.close(&closing, &mut self.worker).unwrap();
+            Shard::close_all(&mut [shard], &closing, &mut self.worker).unwrap();
         }
         self.step += 1;
     }
 }
 
-fn part(case: &mut Case, parameter: &Parameter) -> Part {
-    let ids = BTreeSet::from_iter(case.list(1..8, |it| it.u64(..16)));
-    let keys = if parameter.is_table() { Vec::from_iter(ids) } else { vec![0] };
-    let values = (0..parameter.values_of(&keys)).map(|_| case.f32()).collect();
+/// The keys and the values of a part.
+type Owned = (Vec<u64>, Vec<f32>);
+
+fn lent((keys, values): &Owned) -> Part<'_> {
     Part { keys, values, ..Part::default() }
 }
 
-fn edit(case: &mut Case, parameter: &Parameter, part: &mut Part) -> Edit {
+pub(crate) fn stage(shard: &mut Shard, push: Push<'_>) {
+    let pushes = &[push];
+    ByShard::of(pushes).all().0.iter().for_each(|place| shard.stage(pushes, place).unwrap());
+}
+
+fn part(case: &mut Case, parameter: &Parameter) -> Owned {
+    let ids = BTreeSet::from_iter(case.list(1..8, |it| it.u64(..16)));
+    let keys = if parameter.is_table() { Vec::from_iter(ids) } else { vec![0] };
+    let values = (0..parameter.values_of(&keys)).map(|_| case.f32()).collect();
+    (keys, values)
+}
+
+fn edit(case: &mut Case, parameter: &Parameter, part: &mut Owned) -> Edit {
     let action = match case.u8(..4) {
         0 if parameter.is_table() => {
-            part.values.clear();
+            part.1.clear();
             Action::Delete
         }
         1 => Action::SetSlot(case.pick(&["m", "n"]).into()),

@@ -7,6 +7,7 @@ use sateen_model::{Append, Extent, Holders, Refusal, ServerId};
 
 use crate::change_buffer::ChangeBuffer;
 use crate::log::{Log, Receipt};
+use crate::safeguards::Safeguard;
 use crate::schema::Schemas;
 
 /// State that can be replicated: a shard or the roster. It writes each change to its buffer.
@@ -70,6 +71,34 @@ impl<S: State + ?Sized> Replica<S> {
         outcome.map(|value| (value, receipt))
     }
 
+    /// As [`Self::write`], for several replicas, which must be in the order of their shards. Each
+    /// call of `work` gets the next few: as many as `is_enough` asks for.
+    pub(crate) fn write_all<'a, E: From<Refusal>>(
+        replicas: impl IntoIterator<Item = &'a Self>,
+        mut is_enough: impl FnMut(&S) -> bool,
+        mut work: impl FnMut(&mut [&mut S]) -> Result<(), E>,
+    ) -> Result<Vec<Receipt>, E>
+    where
+        S: 'a,
+    {
+        let (mut replicas, mut receipts) = (replicas.into_iter().peekable(), Vec::new());
+        let mut locked = Vec::new();
+        while let Some(replica) = replicas.next() {
+            let state = replica.serve(replica.state.lock())?;
+            let is_last = is_enough(&state) || replicas.peek().is_none();
+            locked.push((replica, state));
+            if is_last {
+                let outcome = work(&mut Vec::from_iter(locked.iter_mut().map(|it| &mut *it.1)));
+                let commit = |(it, mut state): (&Self, MutexGuard<'_, S>)| {
+                    it.commit(&mut state, false).receipt()
+                };
+                receipts.extend(locked.drain(..).map(commit));
+                outcome?;
+            }
+        }
+        Ok(receipts)
+    }
+
     fn commit(&self, state: &mut S, is_for_learner: bool) -> MutexGuard<'_, Log> {
         self.bytes.store(state.bytes(), Relaxed);
         let (entry, mut log) = (state.changes_out().take(), self.log.lock());
@@ -116,16 +145,18 @@ impl<S: State + ?Sized> Replica<S> {
     pub(crate) fn receive(
         &self,
         from: ServerId,
-        append: &Append,
+        append: &Append<&[u8]>,
         schemas: &Schemas,
-        skips_updates: bool,
     ) -> Result<Extent, Refusal> {
         let state = &mut *self.state.lock();
         state.changes_out().is_kept = false;
         let unread = {
             let mut log = self.log.lock();
+            if Safeguard::Fencing.is_off() && append.term < log.term() {
+                return Ok(Extent { whole: append.end, received: append.end });
+            }
             log.receive(from, append)?;
-            log.unread(skips_updates)
+            log.unread(append)
         };
         unread.iter().try_for_each(|entry| state.replay(entry, schemas))?;
         self.bytes.store(state.bytes(), Relaxed);

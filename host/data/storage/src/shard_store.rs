@@ -3,6 +3,7 @@
 //! Nothing here waits. A change returns a [`Receipt`], and its request is answered once the receipt
 //! [is safe](ShardStore::is_safe). The caller sends [appends](ShardStore::outgoing) to the peers.
 
+mod bulk;
 mod optimizers;
 mod peers;
 mod queries;
@@ -14,42 +15,26 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use sateen_model::{
-    Action, Closing, Mode, Parameter, ParameterId, ParameterRef, Part, Position, Purpose, Refusal,
-    Reply, Report, Request, ServerId, ServerState, ShardId, Sharding, Stamp,
+    Closing, Mode, Parameter, ParameterId, ParameterRef, Position, Refusal, Reply, Report, Request,
+    ServerId, ServerState, ShardId, Sharding,
 };
 
 use crate::log::Log;
 use crate::replica::{Replica, State};
 use crate::roster::Roster;
 use crate::schema::{Schemas, dropped};
-use crate::{ApplyError, Budget, Receipt, Room, Schema, Shard, Worker};
+use crate::{Budget, Receipt, Schema, Shard};
 use optimizers::Followed;
 pub use optimizers::Loaded;
 use peers::Peers;
 use rooms::Rooms;
 pub use saving::Origin;
 
-/// Safety checks, all on in a server. The simulator turns each off, to show that it would notice.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Safeguards {
-    /// A shard ignores a duplicate push.
-    pub duplicates: bool,
-    /// A holder refuses an owner that was superseded.
-    pub fencing: bool,
-    /// A learner is sent the updates that come while a shard is copied to it.
-    pub catch_up: bool,
-}
-
-impl Safeguards {
-    pub const ALL: Self = Self { duplicates: true, fencing: true, catch_up: true };
-}
-
 pub struct ShardStore {
     id: ServerId,
     mode: Mode,
     sharding: Sharding,
     budget: Arc<Budget>,
-    safeguards: Safeguards,
     schemas: Schemas,
     /// A replica for each of the job's shards. Those that this server does not hold are empty.
     shards: Vec<Replica<Shard>>,
@@ -73,7 +58,6 @@ impl ShardStore {
                 .map(|it| Replica::new(log(it), Shard::new(it, sharding, &budget)))
                 .collect(),
             roster: Replica::new(log(sharding.roster()), roster),
-            safeguards: Safeguards::ALL,
             schemas: Schemas { seed, ..Schemas::default() },
             peers: Peers::default(),
             rooms: Mutex::default(),
@@ -84,11 +68,6 @@ impl ShardStore {
             sharding,
             budget,
         }
-    }
-
-    #[must_use]
-    pub fn with_safeguards(self, safeguards: Safeguards) -> Self {
-        Self { safeguards, ..self }
     }
 
     pub fn id(&self) -> ServerId {
@@ -149,127 +128,6 @@ impl ShardStore {
             true => Err(dropped(parameter)),
             false => Ok(shard.declare(&self.schemas.declare(parameter)?) as u64),
         })
-    }
-
-    /// Stores initial values. `part` must have passed [`Shard::check_values`].
-    pub fn initialize(&self, schema: &Schema, part: &Part) -> Result<Receipt, Refusal> {
-        self.shard(part.shard)?.write(|shard| shard.initialize(schema, part)).map(|it| it.1)
-    }
-
-    /// Reads the weights of a part. In sync mode, `step` is the step that the trainer is in.
-    pub fn pull(&self, schema: &Schema, part: &Part, step: u64) -> Result<Vec<f32>, Refusal> {
-        Shard::check_keys(self.sharding, schema, part)?;
-        let mut values = vec![0.0; schema.parameter.values_of(&part.keys)];
-        self.pull_into(schema, part, step, &mut values).map(|()| values)
-    }
-
-    /// Reads a part that has passed [`Shard::check_keys`] into `to`, which must have room for it.
-    pub fn pull_into(
-        &self,
-        schema: &Schema,
-        part: &Part,
-        step: u64,
-        to: &mut [f32],
-    ) -> Result<(), Refusal> {
-        let replica = self.shard(part.shard)?;
-        let mut shard = replica.serve(replica.state.lock())?;
-        shard.check_reached(step)?;
-        shard.pull(schema, &part.keys, to)
-    }
-
-    /// Whether a pull would have to wait for another thread.
-    pub fn is_busy(&self, shard: ShardId) -> bool {
-        self.shard(shard).is_ok_and(|replica| replica.state.is_locked())
-    }
-
-    /// Checks a push's part. It needs no shard.
-    pub fn check_push(
-        &self,
-        schema: &Schema,
-        purpose: &Purpose,
-        part: &Part,
-        worker: &mut Worker,
-    ) -> Result<(), Refusal> {
-        let parameter = &schema.parameter;
-        let is_possible = match purpose.edit().map(|edit| &edit.action) {
-            Some(Action::Assign) => true,
-            Some(Action::Delete) => parameter.is_table(),
-            Some(&Action::SetUpdates(count)) => {
-                parameter.is_trained() && count <= Action::MAX_UPDATES
-            }
-            None | Some(Action::SetSlot(_)) => parameter.is_trained(),
-        };
-        match () {
-            () if !is_possible => Err(parameter.invalid("it cannot be changed in this way")),
-            () if purpose.has_values() => Shard::check_values(self.sharding, schema, part, worker),
-            () if part.values.is_empty() => Shard::check_keys(self.sharding, schema, part),
-            () => Err(parameter.invalid("this edit takes no values")),
-        }
-    }
-
-    /// Stages a part in sync mode, and applies it otherwise. The part must have passed
-    /// [`Self::check_push`], and be among those that `room` was [made](Self::make_room) for.
-    pub fn push(
-        &self,
-        schema: &Schema,
-        (stamp, purpose): (Stamp, &Purpose),
-        part: Part,
-        room: &Room,
-        worker: &mut Worker,
-    ) -> Result<Receipt, ApplyError> {
-        if self.mode == Mode::Sync {
-            return Ok(self.stage(schema, (stamp, purpose), part, room)?);
-        }
-        let applied = self.shard(part.shard)?.write(|shard| {
-            if !self.safeguards.duplicates {
-                shard.applied_pushes = Default::default();
-            }
-            match purpose {
-                Purpose::Gradient(tuning) => {
-                    let tuning = Some(tuning).filter(|it| !it.is_empty());
-                    shard.apply(schema, stamp, tuning, &part, worker)
-                }
-                Purpose::Edit(edit) => Ok(shard.edit_once(schema, stamp, &edit.action, &part)?),
-            }
-        });
-        applied.map(|it| it.1)
-    }
-
-    /// What [`Self::push`] does in sync mode.
-    pub fn stage(
-        &self,
-        schema: &Schema,
-        (stamp, purpose): (Stamp, &Purpose),
-        part: Part,
-        room: &Room,
-    ) -> Result<Receipt, Refusal> {
-        self.shard(part.shard)?
-            .write(|shard| shard.stage(schema, stamp, purpose.edit(), part, room))
-            .map(|it| it.1)
-    }
-
-    /// Applies a step or an amendment to one shard.
-    pub fn close(
-        &self,
-        shard: ShardId,
-        closing: &Closing,
-        worker: &mut Worker,
-    ) -> Result<Receipt, ApplyError> {
-        let closed = self.shard(shard)?.write(|shard| {
-            if let Some(amendment) = &closing.amendment {
-                shard.check_reached(if self.mode == Mode::Sync { closing.step } else { 0 })?;
-                shard.amend(amendment, &self.schemas);
-                return Ok(());
-            }
-            if let Some(switch) = &closing.switch {
-                let versions_of =
-                    self.schemas.versions_of(&switch.optimizer).map_err(Refusal::Invalid)?;
-                // Every holder has loaded the version, so failure means this one was superseded.
-                versions_of.switch(switch.number, &switch.stack).map_err(|_| Refusal::StaleMap)?;
-            }
-            shard.close(closing, worker)
-        });
-        closed.map(|it| it.1)
     }
 
     /// Asks the roster. `None` means to ask again once the roster has changed.

@@ -5,7 +5,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sateen_checkpoint::RowBatch;
-use sateen_model::{Parameter, Precision, SLICE_VALUES, Slot};
+use sateen_model::{Parameter, Slot};
+use smallvec::{SmallVec, smallvec};
 
 use crate::Schema;
 use crate::block::ALLOCATION_BYTES;
@@ -13,17 +14,14 @@ use crate::budget::Claim;
 use crate::column::Column;
 use crate::eviction::LastUses;
 use crate::index::{ABSENT, Index, Row};
-use crate::worker::{Attempt, Halt, Kernel, Stored, Update};
 
-/// Values in one optimizer call: enough to hide its fixed cost, few enough to stay in the cache.
-const BATCH_VALUES: usize = SLICE_VALUES;
 /// Saves keep a few bits for each row, which are less than one part in this many of the index.
 const BITS_SHARE: usize = 32;
 
 pub(crate) struct Table {
     pub(crate) index: Index,
     /// The weights, then each of the block's slots.
-    pub(crate) columns: Vec<Column>,
+    pub(crate) columns: SmallVec<[Column; 3]>,
     /// The number of rows in the columns, and the free rows among them, which no id has.
     pub(crate) places: usize,
     pub(crate) free: Vec<Row>,
@@ -31,21 +29,21 @@ pub(crate) struct Table {
     claimed: Arc<AtomicUsize>,
     coming: Arc<AtomicUsize>,
     /// Each row's last use, if the table evicts rows.
-    pub(crate) usage: Option<LastUses>,
+    pub(crate) usage: Option<Box<LastUses>>,
 }
 
 impl Table {
     pub(crate) fn new(parameter: &Parameter) -> Self {
         let storage = parameter.storage();
-        let columns = vec![Column::new(parameter.width(), storage.dtype)];
-        let usage = storage.evicts().then(LastUses::new);
+        let columns = smallvec![Column::new(parameter.width(), storage.dtype)];
+        let usage = storage.evicts().then(|| LastUses::new().into());
         let (places, free, claimed, coming) = Default::default();
         Self { index: Index::new(), columns, places, free, claimed, coming, usage }
     }
 
     pub(crate) fn bytes(&self) -> usize {
         let columns: usize = self.columns.iter().map(Column::bytes).sum();
-        let usage = self.usage.as_ref().map_or(0, LastUses::bytes);
+        let usage = self.usage.as_deref().map_or(0, LastUses::bytes);
         let index = self.index.bytes() + self.index.bytes() / BITS_SHARE;
         let free = self.free.capacity() * size_of::<Row>();
         columns + usage + index + free + Self::bookkeeping(self.columns.len())
@@ -53,16 +51,14 @@ impl Table {
 
     /// The fixed bytes of a table with `columns` columns, whatever rows it has.
     pub(crate) fn bookkeeping(columns: usize) -> usize {
-        size_of::<Self>()
-            + 8 * ALLOCATION_BYTES
-            + columns * (size_of::<Column>() + 6 * ALLOCATION_BYTES)
+        size_of::<LastUses>() + (8 + 6 * columns) * ALLOCATION_BYTES
     }
 
     /// The most bytes that a few more rows can take. The index can double at once, since all its
     /// segments fill up together.
     pub(crate) fn next_growth(&self) -> usize {
         let columns: usize = self.columns.iter().map(Column::next_growth).sum();
-        columns + self.index.bytes() + self.usage.as_ref().map_or(0, LastUses::next_growth)
+        columns + self.index.bytes() + self.usage.as_deref().map_or(0, LastUses::next_growth)
     }
 
     /// The bytes that rows for the new `ids` add, after those that other messages have claimed.
@@ -77,77 +73,56 @@ impl Table {
         columns + usage + self.index.growth(ids, others)
     }
 
-    /// Looks up `ids`, and prefetches the first `columns` columns of their rows.
-    pub(crate) fn find(&self, ids: &[u64], columns: usize, rows: &mut Vec<Row>) {
-        match &self.columns[..columns] {
-            [] => self.index.find(ids, rows, drop),
-            [weights] => self.index.find(ids, rows, |row| weights.prefetch(row)),
-            all => self.index.find(ids, rows, |row| all.iter().for_each(|it| it.prefetch(row))),
+    /// Looks up the ids of several tables, and prefetches the first `columns` columns of their rows.
+    pub(crate) fn find_all<'a>(
+        runs: impl Iterator<Item = (&'a Self, &'a [u64])> + Clone,
+        columns: usize,
+        rows: &mut Vec<Row>,
+    ) {
+        Index::find_all(runs.clone().map(|(table, ids)| (&table.index, ids)), rows);
+        let mut rest = &rows[..];
+        for (table, ids) in runs {
+            let own = rest.split_off(..ids.len()).unwrap_or_default();
+            table.columns[..columns].iter().for_each(|column| column.prefetch_all(own));
         }
     }
 
-    fn gather_weights(&self, schema: &Schema, ids: &[u64], rows: &[Row], to: &mut [f32]) {
-        self.columns[0].gather(rows, to);
-        if rows.contains(&ABSENT) {
+    /// As [`Self::find_all`], for any number of this table's ids.
+    pub(crate) fn find(&self, ids: &[u64], columns: usize) -> Vec<Row> {
+        let (mut rows, columns) = (Vec::with_capacity(ids.len()), &self.columns[..columns]);
+        self.index.find(ids, &mut rows, |row| columns.iter().for_each(|it| it.prefetch(row)));
+        rows
+    }
+
+    /// Copies the weights of `ids`, which are at `rows`, and stores nothing.
+    pub(crate) fn pull(&self, (ids, rows): (&[u64], &[Row]), schema: &Schema, to: &mut [f32]) {
+        if !self.columns[0].gather(rows, to) {
             let initial = schema.initial();
-            for ((&id, _), to) in absent(ids.iter().zip(rows), to, self.columns[0].width()) {
+            for (&id, to) in absent(ids, rows, to, self.columns[0].width()) {
                 initial.fill(id, to);
             }
         }
     }
 
-    /// Copies the weights of `ids`, and stores nothing.
-    pub(crate) fn pull(&self, schema: &Schema, ids: &[u64], to: &mut [f32]) {
-        let (mut rows, batch) = (Vec::new(), batch_rows(schema));
-        for (ids, to) in ids.chunks(batch).zip(to.chunks_mut(batch * schema.parameter.width())) {
-            self.find(ids, 1, &mut rows);
-            self.gather_weights(schema, ids, &rows, to);
-        }
-    }
-
-    /// Runs the optimizer in batches. A new row is stored only with its checked result.
-    ///
-    /// `slots` are all of the block's slots, and those of the attempt's version come first.
-    pub(crate) fn apply(
-        &mut self,
-        attempt: &Attempt<'_>,
+    /// Copies the weights of `ids` and their `slots` to `columns`, from the row `start` on. The
+    /// slots are the block's first ones.
+    pub(crate) fn gather(
+        &self,
+        (ids, rows): (&[u64], &[Row]),
+        schema: &Schema,
         slots: &[Slot],
-        kernel: &mut Kernel,
-        stored: &mut Stored<'_>,
-    ) -> Result<(), Halt> {
-        let Update { schema, keys, gradients, used: step, moment, .. } = attempt.update;
-        let (width, used) = (schema.parameter.width(), 1 + attempt.layout.slots.len());
-        let Kernel { optimizers, columns, rows, .. } = kernel;
-        if columns.len() < used {
-            columns.resize(used, Vec::new());
+        columns: &mut [Vec<f32>],
+        start: usize,
+    ) {
+        for (place, (column, to)) in self.columns.iter().zip(columns).enumerate() {
+            let to = &mut to[start * column.width()..][..ids.len() * column.width()];
+            if place == 0 {
+                self.pull((ids, rows), schema, to);
+            } else if !column.gather(rows, to) {
+                let initial = slots[place - 1].initial;
+                absent(ids, rows, to, column.width()).for_each(|(_, to)| to.fill(initial));
+            }
         }
-        let columns = &mut columns[..used];
-
-        let (batch, dtype) = (batch_rows(schema), schema.parameter.storage().dtype);
-        let batches = (0..).step_by(batch).zip(keys.chunks(batch));
-        for ((start, ids), gradients) in batches.zip(gradients.chunks(batch * width)) {
-            self.find(ids, used, rows);
-            for (column, to) in self.columns.iter().zip(columns.iter_mut()) {
-                to.resize(ids.len() * column.width(), 0.0);
-            }
-            self.gather_weights(schema, ids, rows, &mut columns[0]);
-            let own = self.columns[1..].iter().zip(&attempt.layout.slots);
-            for ((column, slot), to) in own.zip(&mut columns[1..]) {
-                column.gather(rows, to);
-                if rows.contains(&ABSENT) {
-                    let fresh = absent(ids.iter().zip(&*rows), to, column.width());
-                    fresh.for_each(|(_, to)| to.fill(slot.initial));
-                }
-            }
-            let result = attempt.run(optimizers, (start, ids), columns, gradients)?;
-            if dtype != Precision::Float32 {
-                dtype.round_randomly(&mut result[0], width, &schema.noise(ids, moment));
-            }
-            let steps = self.steps_for(ids, step);
-            self.store((ids, rows), result, &steps, slots);
-            stored(ids, result, &steps);
-        }
-        Ok(())
     }
 
     /// The steps to record as the last use of `ids`. Empty unless the table evicts.
@@ -155,27 +130,30 @@ impl Table {
         self.usage.as_ref().map_or(Vec::new(), |_| vec![step; ids.len()])
     }
 
-    /// Sets the first `columns` of `ids`, at `rows`. A new row's other slots get initial values.
-    fn store(
+    /// Sets the first `columns` of `ids`, at `rows`. A new row's other `slots` get initial values.
+    /// Returns whether the table's size may have changed.
+    pub(crate) fn store<'a>(
         &mut self,
         (ids, rows): (&[u64], &mut [Row]),
-        columns: &[Vec<f32>],
+        columns: impl Iterator<Item = &'a [f32]> + Clone,
         steps: &[u64],
         slots: &[Slot],
-    ) {
+    ) -> bool {
         let untidy = self.usage.as_mut().map(|usage| {
             let present = rows.iter().filter(|&&row| row != ABSENT);
             present.clone().for_each(|&row| usage.steps.prefetch(row));
             Vec::from_iter(present.filter_map(|&row| usage.leave(row)))
         });
-        if rows.contains(&ABSENT) {
-            self.add(ids, rows, &slots[columns.len() - 1..]);
+        let has_new = rows.contains(&ABSENT);
+        if has_new {
+            self.add(ids, rows, &slots[columns.clone().count() - 1..]);
         }
         self.columns.iter_mut().zip(columns).for_each(|(to, values)| to.scatter(rows, values));
         if let Some((usage, untidy)) = self.usage.as_mut().zip(untidy) {
             usage.enter(ids, rows, steps);
             usage.tidy(untidy, &self.index);
         }
+        has_new || self.usage.is_some()
     }
 
     /// Gives a row to each of `ids` that has none. `idle` are the last slots, which start fresh.
@@ -197,11 +175,15 @@ impl Table {
     }
 
     /// Sets the first columns of distinct rows, and adds any row that is missing. `slots` are all
-    /// of the block's slots.
-    pub(crate) fn put(&mut self, RowBatch { keys, columns, steps }: &RowBatch, slots: &[Slot]) {
-        let mut rows = Vec::new();
-        self.find(keys, columns.len(), &mut rows);
-        self.store((keys, &mut rows), columns, steps, slots);
+    /// of the block's slots. Returns the rows.
+    pub(crate) fn put(
+        &mut self,
+        RowBatch { keys, columns, steps }: &RowBatch,
+        slots: &[Slot],
+    ) -> Vec<Row> {
+        let mut rows = self.find(keys, columns.len());
+        self.store((keys, &mut rows), columns.iter().map(Vec::as_slice), steps, slots);
+        rows
     }
 
     /// Removes `ids`, and frees their rows for the next new ids.
@@ -215,15 +197,13 @@ impl Table {
     }
 }
 
-/// The entries that have no row, each with its share of `values`.
+/// The ids that have no row, each with its share of `values`.
 fn absent<'a>(
-    entries: impl Iterator<Item = (&'a u64, &'a Row)>,
-    values: &mut [f32],
+    ids: &'a [u64],
+    rows: &'a [Row],
+    values: &'a mut [f32],
     width: usize,
-) -> impl Iterator<Item = ((&'a u64, &'a Row), &mut [f32])> {
-    entries.zip(values.chunks_exact_mut(width)).filter(|((_, row), _)| **row == ABSENT)
-}
-
-fn batch_rows(schema: &Schema) -> usize {
-    (BATCH_VALUES / schema.parameter.width()).max(1)
+) -> impl Iterator<Item = (&'a u64, &'a mut [f32])> {
+    let all = ids.iter().zip(values.chunks_exact_mut(width)).zip(rows);
+    all.filter(|(_, row)| **row == ABSENT).map(|(entry, _)| entry)
 }

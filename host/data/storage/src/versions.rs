@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use sateen_model::{Layout, Refusal, SlotId, VersionId};
@@ -11,15 +12,17 @@ use crate::Sampler;
 /// The loaded versions of one optimizer, shared by all threads. A thread asks only while it holds a
 /// shard's lock, so that a forgotten version's slots can be dropped shard by shard.
 #[derive(Debug)]
-pub struct LoadedVersions(Mutex<State>);
+pub struct LoadedVersions(
+    Mutex<State>,
+    /// The number of the switch that made the stack. It changes only under the lock.
+    AtomicU64,
+);
 
 #[derive(Debug)]
 struct State {
     known: BTreeMap<VersionId, Arc<Layout>>,
     /// The last version runs, and each earlier one takes over if the next faults here. Never empty.
     stack: Vec<Arc<Layout>>,
-    /// The number of the switch that made the stack.
-    switch: u64,
     faults: BTreeMap<VersionId, String>,
     sampler: Option<Arc<Sampler>>,
 }
@@ -35,8 +38,8 @@ impl LoadedVersions {
     pub fn new(first: Layout) -> Arc<Self> {
         let first = Arc::new(first);
         let (known, stack) = ([(first.version, first.clone())].into(), vec![first]);
-        let (switch, faults, sampler) = Default::default();
-        Arc::new(Self(Mutex::new(State { known, stack, switch, faults, sampler })))
+        let state = State { known, stack, faults: BTreeMap::new(), sampler: None };
+        Arc::new(Self(state.into(), 0.into()))
     }
 
     pub(crate) fn layout(&self, version: VersionId) -> Result<Arc<Layout>, Refusal> {
@@ -51,7 +54,7 @@ impl LoadedVersions {
 
     /// The number of the last switch.
     pub(crate) fn switches(&self) -> u64 {
-        self.0.lock().switch
+        self.1.load(SeqCst)
     }
 
     /// Whether any version that is known here has this slot.
@@ -62,6 +65,9 @@ impl LoadedVersions {
     /// The number of slot values that all known versions together keep for a row of `width`.
     pub(crate) fn slot_values(&self, width: usize) -> usize {
         let known = &self.0.lock().known;
+        if let (1, Some(only)) = (known.len(), known.values().next()) {
+            return only.slots.iter().map(|slot| slot.width(width)).sum();
+        }
         let slots = known.values().flat_map(|layout| layout.ids.iter().zip(&layout.slots));
         BTreeMap::from_iter(slots).values().map(|slot| slot.width(width)).sum()
     }
@@ -98,14 +104,15 @@ impl LoadedVersions {
     /// Makes `stack` the running versions, unless switch `number` or a later one was made.
     pub(crate) fn switch(&self, number: u64, stack: &[VersionId]) -> Result<(), Refusal> {
         let state = &mut *self.0.lock();
-        if number <= state.switch {
+        if number <= self.switches() {
             return Ok(());
         }
         let stack: Vec<_> = stack.iter().map(|&it| state.layout(it)).collect::<Result<_, _>>()?;
         if stack.is_empty() {
             return Err(Refusal::Invalid("an optimizer needs a version".into()));
         }
-        (state.stack, state.switch) = (stack, number);
+        state.stack = stack;
+        self.1.store(number, SeqCst);
         Ok(())
     }
 

@@ -32,6 +32,7 @@ const APART_PLACEMENT: &str = "spread";
 const MAX_PLUGIN_USES: usize = 64;
 /// The most copies of a shard, since an update waits for every copy.
 const MAX_REPLICAS: u32 = 8;
+const MAX_THREADS: u32 = 256;
 /// The shortest failover time-out. A healthy server is heard from ten times a second.
 const LEAST_FAILOVER_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -216,7 +217,9 @@ fn servers(table: &mut Section<'_>, policies: &[&str], has_default_policy: bool)
     if !table.has("reserved_memory") {
         needs.reserved_memory = Servers::overhead(needs.resources.memory);
     }
-    Servers { instances, shards, needs, replicas, failover_timeout }
+    let threads = table.whole("threads", 1..=MAX_THREADS);
+    let is_tcp_only = table.choice("transport", &["auto", "tcp"]).is_some_and(|it| it == "tcp");
+    Servers { instances, shards, needs, replicas, failover_timeout, threads, is_tcp_only }
 }
 
 fn secrets(top: &mut Section<'_>, folder: &Path) -> BTreeMap<String, SecretSource> {

@@ -143,6 +143,12 @@ pub struct Servers {
     pub replicas: u32,
     /// After this much silence, a server's backups take over.
     pub failover_timeout: Duration,
+    /// The threads that serve trainers. `None` is one for each of the server's CPUs.
+    #[serde(default)]
+    pub threads: Option<u32>,
+    /// Whether bulk goes over TCP even between processes of one machine.
+    #[serde(default)]
+    pub is_tcp_only: bool,
 }
 
 /// What each container of a group asks of its node.
@@ -240,6 +246,8 @@ impl Default for Servers {
             replicas: 1,
             // Training waits this long for a hung server, and a false alarm costs only a copy.
             failover_timeout: Duration::from_secs(3),
+            threads: None,
+            is_tcp_only: false,
         }
     }
 }

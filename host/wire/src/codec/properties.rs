@@ -1,40 +1,20 @@
 //! Every kind of field arrives as it was sent, and damage to it gives an error or some value.
 
-use std::fmt::Debug;
 use std::time::Duration;
 
-use capnp::message::{Builder, ReaderOptions};
-use capnp::serialize::{read_message, write_message_to_words};
-use capnp::traits::Owned;
 use sateen_cases::{Case, check};
 use sateen_model::store::{Conflict, Creation, Found, Op, StoreError};
 use sateen_model::{
-    Action, Append, Change, Closing, Command, Conditions, ContainerId, Cursor, Edit, Epoch,
-    Holders, Init, Kind, LaunchId, Layout, Learner, Message, Mode, Moment, News, Parameter, Pieces,
-    Position, Progress, Reply, Request, ServerId, ServerState, ShardMap, Slot, SlotShape, Storage,
-    Switch, Take, VersionId,
+    Append, Change, Closing, Command, Conditions, ContainerId, Cursor, Epoch, Holders, Init, Kind,
+    LaunchId, Layout, Learner, Message, Mode, News, Parameter, ParameterId, Pieces, Position,
+    Precision, Progress, PushId, Reply, Request, ServerId, ServerState, ShardId, ShardMap, Slot,
+    SlotShape, Stamp, Storage, Switch, Take, Trainer, TrainerId, VersionId,
 };
 
 use super::*;
-use crate::{MAX_MESSAGE_BYTES, Notice, Order, Welcome};
+use crate::{Notice, Order, Welcome};
 
 /// Checks that `value` is read as it was written. Returns what is read after some damage.
-fn travels<T: Owned, V: Debug>(
-    case: &mut Case,
-    value: &V,
-    write: impl FnOnce(T::Builder<'_>),
-    read: impl Fn(T::Reader<'_>) -> Result<V>,
-) -> Vec<V> {
-    let mut message = Builder::new_default();
-    write(message.init_root());
-    let (bytes, mut options) = (write_message_to_words(&message), ReaderOptions::new());
-    options.traversal_limit_in_words(Some(MAX_MESSAGE_BYTES / 8));
-    let read = |bytes: &[u8]| read(read_message(bytes, options)?.get_root()?);
-    assert_eq!(format!("{:?}", read(&bytes).unwrap()), format!("{value:?}"));
-    (0..8).filter_map(|_| read(&case.damage(&bytes)).ok()).collect()
-}
-
-/// As [`travels`], for a packed field.
 fn packs<T: Serialize + DeserializeOwned>(case: &mut Case, value: &T) -> Vec<T> {
     let bytes = pack(value).unwrap();
     assert_eq!(pack(&unpack::<T>(&bytes).unwrap()).unwrap(), bytes);
@@ -83,65 +63,11 @@ fn position(case: &mut Case) -> Position {
 }
 
 #[test]
-fn a_parcel_holds_no_more_than_was_sent() {
-    check(1000, |case| {
-        let parameter = sateen_model::ParameterRef {
-            id: ParameterId(case.number()),
-            generation: case.number(),
-        };
-        let (step, precision) = (case.number(), precision(case));
-        let parts = case.list(..4, |it| Part {
-            shard: ShardId(it.number() as u32),
-            index: it.number() as u32,
-            keys: it.list(..5, Case::number),
-            values: it.list(..7, |it| f32::from(it.i8(..)) / 4.0),
-        });
-        let edit = Edit { action: Action::SetSlot(case.text()), moment: Moment::Amendment };
-        let tuned = Purpose::Gradient([(case.text(), vec![case.f64()])].into());
-        let purpose = case.pick(&[Purpose::default(), Purpose::Edit(edit), tuned]);
-        let lent = Parcel {
-            step,
-            parameter,
-            precision,
-            purpose: purpose.clone(),
-            parts: parts.iter().collect(),
-        };
-        let owned = Parcel { step, parameter, precision, purpose, parts: parts.clone() };
-        for other in travels::<parcel::Owned, _>(
-            case,
-            &owned,
-            |to| write_parcel(to, &lent).unwrap(),
-            read_parcel,
-        ) {
-            assert!(
-                other.parts.iter().map(|it| it.keys.len() + it.values.len()).sum::<usize>() < 1000
-            );
-        }
-    });
-}
-
-#[test]
-fn a_parcel_can_have_8192_parts() {
-    let read = |count| {
-        let (part, mut message) = (Part::default(), Builder::new_default());
-        let (step, parameter, precision, purpose) = Default::default();
-        write_parcel(
-            message.init_root(),
-            &Parcel { step, parameter, precision, purpose, parts: vec![&part; count] },
-        )
-        .unwrap();
-        read_parcel(message.get_root_as_reader().unwrap())
-    };
-    assert_eq!(read(8192).unwrap().parts.len(), 8192);
-    assert!(read(8193).unwrap_err().to_string().contains("at most 8192 parts"));
-}
-
-#[test]
 fn stamps_callers_and_welcomes_arrive_as_they_were_sent() {
     check(500, |case| {
         let [sequence, settled, step, launch, staleness] = [(); 5].map(|()| case.number());
         let stamp = Stamp { id: PushId { trainer: trainer(case), sequence }, settled, step };
-        travels::<stamp::Owned, _>(case, &stamp, |to| write_stamp(to, stamp), read_stamp);
+        packs(case, &stamp);
         let caller = LaunchId { id: ContainerId::new(&case.text(), case.u32(..)), launch };
         packs(case, &caller);
         let mode = case.pick(&[Mode::Sync, Mode::Async, Mode::Bounded { staleness }]);
@@ -201,7 +127,7 @@ fn what_servers_are_asked_and_answer_arrives_as_it_was_sent() {
             case,
             &Closing { step: a, trainers: vec![trainer], pushed, switch, ..Closing::default() },
         );
-        packs(case, &Append { at: a, end: b, start: Some((Epoch(c), d)), ..Append::default() });
+        packs(case, &Append { at: a, end: b, start: Some((Epoch(c), d)), ..<Append>::default() });
         let slots = vec![Slot { name: case.text(), shape: SlotShape::Row, initial: case.f32() }];
         let candidate = Some(Ok((slots.clone(), Layout::new(VersionId(a), slots, None))));
         let faults = [(VersionId(b), case.text())].into();

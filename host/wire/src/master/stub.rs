@@ -8,12 +8,13 @@ use std::time::Duration;
 use sateen_credentials::Credentials;
 use sateen_job_folder::JobDir;
 use sateen_model::{Command, Epoch, LaunchId, News, Refusal, Seen, ShardMap};
+use sateen_protocol::pack;
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
 use super::Call;
-use crate::codec::{json, pack};
-use crate::outcome::{call, unpacked};
+use crate::codec::json;
+use crate::outcome::{call, lost, unpacked};
 use crate::sateen_capnp::master;
 use crate::transport::{Connection, connect, connect_over};
 use crate::{CallError, Notice, StoreStub, Tunnel, Welcome};
@@ -151,7 +152,7 @@ impl MasterStub {
     pub async fn command(&self, id: u64, command: &Command) -> Result<String> {
         let mut request = self.client.command_request();
         request.get().set_request(id);
-        request.get().set_json(json(command)?);
+        request.get().set_json(json(command).map_err(lost)?);
         self.await_answer(call(request, |line| Ok(line.get_value()?.to_string()?))).await
     }
 }

@@ -2,23 +2,35 @@
 
 use std::rc::Rc;
 
-use sateen_model::{Append, Epoch, ServerId};
+use capnp::capability::Client;
+use sateen_model::{Append, Epoch};
+use sateen_protocol::{Frame, Malformed};
 
-use super::Call;
-use crate::codec::{pack, read_json, read_parcel, read_path, read_stamp, unpack};
-use crate::outcome::{answer, data, nothing, number, packed, text};
-use crate::sateen_capnp::{frozen, hold, server};
-use crate::transport::Served;
-use crate::{FrozenService, HoldService, Listener, ServerService};
+use super::AppendsHead;
+use crate::codec::{malformed, pack, read_json, read_path, unpack};
+use crate::outcome::{answer, data, packed, text};
+use crate::sateen_capnp::{frozen, hold, outcome, server};
+use crate::transport::{Load, Served};
+use crate::{FrozenService, Handed, HoldService, Listener, ServerService, ServingThread};
 
-/// Serves until the future is dropped.
-pub async fn serve_server(listener: Listener, service: Rc<impl ServerService>) {
-    listener
-        .serve(move |load| {
-            capnp_rpc::new_client::<server::Client, _>(Served { service: service.clone(), load })
-                .client
-        })
-        .await;
+/// Serves until the future is dropped. Connections for bulk go to `threads`.
+pub async fn serve_server(
+    listener: Listener,
+    threads: Vec<ServingThread>,
+    service: Rc<impl ServerService>,
+) {
+    listener.serve_beside(threads, bootstrap(service)).await;
+}
+
+/// Serves the connections of one of those threads.
+pub async fn serve_handed(handed: Handed, service: Rc<impl ServerService>) {
+    handed.serve(bootstrap(service)).await;
+}
+
+fn bootstrap<S: ServerService>(service: Rc<S>) -> impl Fn(Rc<Load>) -> Client + Clone {
+    move |load| {
+        capnp_rpc::new_client::<server::Client, _>(Served { service: service.clone(), load }).client
+    }
 }
 
 impl<S: ServerService> server::Server for Served<S> {
@@ -27,70 +39,35 @@ impl<S: ServerService> server::Server for Served<S> {
         params: server::AskParams,
         results: server::AskResults,
     ) -> capnp::Result<()> {
-        let (call, server) = (unpack(params.get()?.get_call()?)?, &self.service);
-        let carry_out = async {
-            Ok(match call {
-                Call::Declare(parameter, shards) => pack(&server.declare(parameter, shards).await?),
-                Call::Ask(request) => pack(&server.ask(request).await?),
-                Call::Query(query) => pack(&server.query(query).await?),
-                Call::Exchange(map) => pack(&server.exchange(map).await?),
-                Call::Close(closing, shards) => pack(&server.close(closing, shards).await?),
-                Call::Report(master, seen) => pack(&server.report(master, seen).await?),
-            })
-        };
-        answer(results, self.load.admit(carry_out).await, |to, packed| {
-            data(to, packed.inspect(|bytes| self.load.queued(bytes.len()))?)
-        })
+        let call = self.service.answer(unpack(params.get()?.get_call()?)?);
+        let answered = self.load.admit(call).await;
+        answer(results, answered.inspect(|bytes| self.load.queued(bytes.len())), data)
     }
 
-    async fn initialize(
+    async fn send(
         self: Rc<Self>,
-        params: server::InitializeParams,
-        results: server::InitializeResults,
+        params: server::SendParams,
+        mut results: server::SendResults,
     ) -> capnp::Result<()> {
-        let parcel = read_parcel(params.get()?.get_parcel()?)?;
-        drop(params);
-        answer(results, self.load.admit(self.service.initialize(parcel)).await, nothing)
-    }
-
-    async fn pull(
-        self: Rc<Self>,
-        params: server::PullParams,
-        mut results: server::PullResults,
-    ) -> capnp::Result<()> {
-        let parcel = read_parcel(params.get()?.get_parcel()?)?;
-        let (to, mut length) = (results.get(), 0);
+        let mut widened = Vec::new();
+        let frame = params.get().and_then(|params| params.get_frame()).and_then(|frame| {
+            Frame::decode(frame.get_head()?, frame.get_bulk()?, &mut widened).map_err(malformed)
+        });
+        let frame = frame.map_err(|error| self.load.end(error))?;
+        let (to, mut length) = (results.get().init_done(), 0);
         let room = |bytes| {
             length = bytes;
-            to.init_done().init_value(bytes as u32)
+            to.init_bulk(bytes as u32)
         };
-        let outcome = self.load.admit(self.service.pull(parcel, room)).await;
+        let outcome = self.load.admit(self.service.take(&frame, room)).await;
         // Counted only here, since a cancelled pull sends nothing and would stay counted for ever.
         self.load.queued(length);
-        answer(results, outcome, nothing)
-    }
-
-    async fn push(
-        self: Rc<Self>,
-        params: server::PushParams,
-        results: server::PushResults,
-    ) -> capnp::Result<()> {
-        let parcel = read_parcel(params.get()?.get_parcel()?)?;
-        let stamp = read_stamp(params.get()?.get_stamp()?)?;
-        drop(params);
-        answer(results, self.load.admit(self.service.push(parcel, stamp)).await, number)
-    }
-
-    async fn reserve(
-        self: Rc<Self>,
-        params: server::ReserveParams,
-        results: server::ReserveResults,
-    ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let call = self
-            .service
-            .reserve(read_parcel(params.get_parcel()?)?, read_stamp(params.get_stamp()?)?);
-        answer(results, self.load.admit(call).await, number)
+        answer(results, outcome, |to, answered| {
+            if let outcome::Done(done) = to.which()? {
+                done?.set_head(&pack(&answered)?);
+            }
+            Ok(())
+        })
     }
 
     async fn append(
@@ -98,13 +75,13 @@ impl<S: ServerService> server::Server for Served<S> {
         params: server::AppendParams,
         results: server::AppendResults,
     ) -> capnp::Result<()> {
-        let params = params.get()?;
-        let mut appends: Vec<Append> = unpack(params.get_appends()?)?;
-        for (append, bytes) in appends.iter_mut().zip(params.get_bytes()?) {
-            append.bytes = bytes?.to_vec();
-        }
-        let call = self.service.append([params.get_from(), params.get_to()].map(ServerId), appends);
-        answer(results, self.load.admit(call).await, packed)
+        let frame = params.get()?.get_frame()?;
+        let ((route, heads), mut bulk): (AppendsHead<Append>, _) =
+            (unpack(frame.get_head()?)?, frame.get_bulk()?);
+        let appends = heads.iter().map(|(head, len)| Some(head.with(bulk.split_off(..*len)?)));
+        let short = || self.load.end(malformed(Malformed("an append lacks some bytes".into())));
+        let appends = appends.collect::<Option<Vec<_>>>().ok_or_else(short)?;
+        answer(results, self.load.admit(self.service.append(route, &appends)).await, packed)
     }
 
     async fn order(

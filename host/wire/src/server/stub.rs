@@ -1,4 +1,4 @@
-//! Calls a parameter server. The methods are described on [`crate::ServerService`].
+//! Calls a parameter server. [`Link`] and [`crate::ServerService`] describe the methods.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -6,18 +6,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sateen_credentials::Credentials;
-use sateen_model::{
-    Answer, Append, Appended, Closing, Epoch, Parameter, Part, Position, Query, Reply, Report,
-    Request, ServerId, ServerState, ShardId, ShardMap, Stamp,
-};
+use sateen_model::{Append, Appended, Epoch, Position, ServerId, ShardId};
+use sateen_protocol::{Answered, Call, Frame, Link, pack};
 use serde::de::DeserializeOwned;
 
-use super::Call;
-use crate::codec::{json, pack, read_json, read_values, write_parcel, write_stamp};
-use crate::outcome::{call, unpacked};
+use super::AppendsHead;
+use crate::codec::{json, read_json, unpack};
+use crate::outcome::{call, lost, unpacked};
 use crate::sateen_capnp::{frozen, hold, server};
 use crate::transport::{Connection, connect};
-use crate::{CallError, Increments, Order, Parcel};
+use crate::{CallError, Increments, Order};
 
 type Result<T> = std::result::Result<T, CallError>;
 
@@ -25,89 +23,67 @@ type Result<T> = std::result::Result<T, CallError>;
 #[derive(Clone)]
 pub struct ServerStub {
     client: server::Client,
-    connection: Rc<Connection>,
+    _connection: Rc<Connection>,
+}
+
+impl Link for ServerStub {
+    async fn call<T: DeserializeOwned>(&self, made: &Call<'_>) -> Result<T> {
+        let mut request = self.client.ask_request();
+        request.get().set_call(&pack(made)?);
+        call(request, unpacked).await
+    }
+
+    async fn send<T>(
+        &self,
+        frame: &Frame<'_>,
+        read: impl FnOnce(Answered, &[u8]) -> T,
+    ) -> Result<T> {
+        self.send_bytes(&pack(&frame.head)?, (frame.bulk_len(), |to| frame.write_bulk(to)), read)
+            .await
+    }
+
+    async fn append(&self, from: ServerId, to: ServerId, appends: &[Append]) -> Result<Appended> {
+        let head: AppendsHead<_> =
+            ([from, to], appends.iter().map(|it| (it, it.bytes.len())).collect());
+        let mut request = self.client.append_request();
+        let mut frame = request.get().init_frame();
+        frame.set_head(&pack(&head)?);
+        let mut bulk = frame.init_bulk(head.1.iter().map(|(_, len)| *len as u32).sum());
+        for Append { bytes, .. } in appends {
+            bulk.split_off_mut(..bytes.len()).unwrap_or_default().copy_from_slice(bytes);
+        }
+        call(request, unpacked).await
+    }
 }
 
 impl ServerStub {
+    /// Connects as a master does.
     pub async fn connect(address: &str, credentials: &Credentials) -> Result<Self> {
-        let (client, connection) = connect(address, credentials).await?;
-        Ok(Self { client, connection })
+        connect(address, credentials).await.map(Self::over)
     }
 
-    pub(crate) fn shares_connection_with(&self, other: &Self) -> bool {
-        Rc::ptr_eq(&self.connection, &other.connection)
+    pub(crate) fn over((client, _connection): (server::Client, Rc<Connection>)) -> Self {
+        Self { client, _connection }
     }
 
-    async fn call<T: DeserializeOwned>(&self, made: Call) -> Result<T> {
-        let mut request = self.client.ask_request();
-        request.get().set_call(&pack(&made)?);
-        call(request, unpacked).await
-    }
-
-    pub async fn declare(&self, parameter: &Parameter, shards: &[ShardId]) -> Result<u64> {
-        self.call(Call::Declare(parameter.clone(), shards.into())).await
-    }
-
-    pub async fn initialize(&self, parcel: &Parcel<&Part>) -> Result<()> {
-        let mut request = self.client.initialize_request();
-        write_parcel(request.get().init_parcel(), parcel)?;
-        call(request, |_| Ok(())).await
-    }
-
-    pub async fn pull(&self, parcel: &Parcel<&Part>) -> Result<Vec<f32>> {
-        let mut request = self.client.pull_request();
-        write_parcel(request.get().init_parcel(), parcel)?;
-        call(request, |pulled| read_values(pulled.get_value()?, parcel.precision)).await
-    }
-
-    pub async fn push(&self, parcel: &Parcel<&Part>, stamp: Stamp) -> Result<u64> {
-        let mut request = self.client.push_request();
-        write_stamp(request.get().init_stamp(), stamp);
-        write_parcel(request.get().init_parcel(), parcel)?;
-        call(request, |count| Ok(count.get_value())).await
-    }
-
-    pub async fn reserve(&self, parcel: &Parcel<&Part>, stamp: Stamp) -> Result<u64> {
-        let mut request = self.client.reserve_request();
-        write_stamp(request.get().init_stamp(), stamp);
-        write_parcel(request.get().init_parcel(), parcel)?;
-        call(request, |count| Ok(count.get_value())).await
-    }
-
-    pub async fn ask(&self, request: &Request) -> Result<Reply> {
-        self.call(Call::Ask(request.clone())).await
-    }
-
-    pub async fn query(&self, query: &Query) -> Result<Answer> {
-        self.call(Call::Query(query.clone())).await
-    }
-
-    pub async fn exchange(&self, map: &ShardMap) -> Result<Option<ShardMap>> {
-        self.call(Call::Exchange(map.clone())).await
-    }
-
-    pub async fn close(&self, closing: &Closing, shards: &[ShardId]) -> Result<()> {
-        self.call(Call::Close(closing.clone(), shards.into())).await
-    }
-
-    pub async fn append(&self, [from, to]: [ServerId; 2], appends: &[Append]) -> Result<Appended> {
-        let mut request = self.client.append_request();
-        request.get().set_from(from.0);
-        request.get().set_to(to.0);
-        request.get().set_appends(&pack(appends)?);
-        let mut bytes = request.get().init_bytes(appends.len() as u32);
-        appends.iter().zip(0..).for_each(|(append, place)| bytes.set(place, &append.bytes));
-        call(request, unpacked).await
-    }
-
-    pub async fn report(&self, master: Epoch, seen: Option<&ServerState>) -> Result<Report> {
-        self.call(Call::Report(master, seen.cloned())).await
+    /// Sends a frame's packed `head`, and a bulk of `len` bytes that `write` fills in.
+    pub async fn send_bytes<T>(
+        &self,
+        head: &[u8],
+        (len, write): (usize, impl FnOnce(&mut [u8])),
+        read: impl FnOnce(Answered, &[u8]) -> T,
+    ) -> Result<T> {
+        let mut request = self.client.send_request();
+        let mut frame = request.get().init_frame();
+        frame.set_head(head);
+        write(frame.init_bulk(len as u32));
+        call(request, |answer| Ok(read(unpack(answer.get_head()?)?, answer.get_bulk()?))).await
     }
 
     pub async fn order<T: DeserializeOwned>(&self, master: Epoch, order: &Order) -> Result<T> {
         let mut request = self.client.order_request();
         request.get().set_master(master.0);
-        request.get().set_json(json(order)?);
+        request.get().set_json(json(order).map_err(lost)?);
         call(request, |answer| read_json(answer.get_value()?)).await
     }
 

@@ -3,8 +3,10 @@
 use std::rc::Rc;
 
 use sateen_model::{Epoch, Report, Request, ServerId};
+use sateen_protocol::Link;
 
 use super::Master;
+use crate::driver::Wire;
 use crate::runtime::fail;
 use crate::server::Server;
 
@@ -19,7 +21,7 @@ impl Master {
         let (epoch, mut seen) = (self.epoch, None);
         while self.world.cluster.borrow().has(id) {
             let last = seen.take();
-            let ask = async move |server: &Rc<Server>| server.report(epoch, last.as_ref()).await;
+            let ask = async |link: &Wire| link.report(epoch, last.as_ref()).await;
             if let Some(report) = self.call(id, ask).await {
                 seen = Some(report.server_state.clone());
                 let fleet = &mut *self.fleet.borrow_mut();
@@ -41,8 +43,10 @@ impl Master {
         let mut has = Epoch::default();
         while self.world.cluster.borrow().has(id) {
             let map = self.router.later_than(has).await;
-            let show = async move |server: &Rc<Server>| server.exchange(&map).await;
-            has = self.call(id, show).await.map_or(has, |own| own.epoch());
+            has = self
+                .call(id, async |link| link.exchange(&map).await)
+                .await
+                .map_or(has, |_| map.epoch());
         }
     }
 
@@ -54,7 +58,7 @@ impl Master {
             let plan = self.world.shown.until(later).await;
             let revision = plan.revision;
             let show = async move |server: &Rc<Server>| server.follow(epoch, &plan).await;
-            has = self.call(id, show).await.map_or(has, |()| revision);
+            has = self.call(id, async |link| link.run(show).await).await.map_or(has, |()| revision);
         }
     }
 
@@ -65,7 +69,7 @@ impl Master {
             let due = || self.shown.borrow().as_ref()?.1.clone().filter(|it| it.number > made);
             let switch = self.world.shown.until(due).await;
             made = switch.number;
-            match self.router.ask(Request::Switch(switch)).await {
+            match self.ask(Request::Switch(switch)).await {
                 Ok(reply) => self.fleet.borrow_mut().switched(made, reply.step()),
                 Err(refusal) => fail(format!("the roster refuses a switch: {refusal}")),
             }

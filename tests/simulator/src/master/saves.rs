@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
+use futures::future::join_all;
 use sateen_model::ShardId;
 
 use super::Master;
 use crate::Event;
 use crate::runtime::{MS, count, random, sleep};
 use crate::server::Server;
-use crate::waiting::join_all;
 
 impl Master {
     pub(super) async fn save(self: Rc<Self>) {
@@ -31,10 +31,12 @@ impl Master {
     async fn freeze(&self) -> Option<()> {
         let (map, job, epoch) = (self.router.map().ok()?, &self.world.job, self.epoch);
         let hold = async move |server: &Rc<Server>| server.hold(epoch).await;
-        let position = self.router.call(map.owner(job.sharding.roster()), hold).await.ok()?;
+        let roster = map.owner(job.sharding.roster());
+        let position = self.router.call(roster, async |link| link.run(hold).await).await.ok()?;
         let step = position.step;
         let freeze = |(owner, shards): (_, Vec<ShardId>)| {
-            self.router.call(owner, async move |it: &Rc<Server>| it.freeze(step, &shards).await)
+            let freeze = async move |server: &Rc<Server>| server.freeze(step, &shards).await;
+            self.router.call(owner, async move |link| link.run(freeze).await)
         };
         let frozen = join_all(map.by_owner(job.sharding.shards()).into_iter().map(freeze)).await;
         let sums = frozen.into_iter().collect::<Result<Vec<_>, _>>().ok()?.concat();

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use sateen_model::{Epoch, Refusal, Request, Trainer};
+use sateen_protocol::unless;
 
 use super::Master;
 use crate::Event;
@@ -11,7 +12,7 @@ use crate::job::{MAX_TRAINERS, trainer_id};
 use crate::network::long_time;
 use crate::runtime::{Process, count, fail, sleep, trace};
 use crate::trainer;
-use crate::waiting::{Notify, unless};
+use crate::waiting::Notify;
 
 /// What a master would store about them.
 pub(crate) struct Trainers {
@@ -128,7 +129,7 @@ impl Master {
                     trainer.incarnation += 1;
                     incarnation.set(trainer.incarnation);
                     state.set(State::Expected);
-                    let step = self.router.ask(Request::Admit(trainer)).await?.step();
+                    let step = self.ask(Request::Admit(trainer)).await?.step();
                     trace!("{} joins as {} in step {step}", trainer.id, trainer.incarnation);
                     process.replace(trainer::start(
                         &self.world,
@@ -145,7 +146,7 @@ impl Master {
                 State::Running if !is_wanted => {
                     is_dismissed.set(true);
                     let exit = all.changed.until(|| (state.get() != State::Running).then_some(()));
-                    unless(exit, self.router.ask(Request::Dismiss(trainer))).await.transpose()?;
+                    unless(exit, self.ask(Request::Dismiss(trainer))).await.transpose()?;
                     count(Event::Dismissal);
                     all.exit(trainer.id.instance, false);
                 }
@@ -153,7 +154,7 @@ impl Master {
                     // Once the roster may have heard that it leaves, a successor must say the same.
                     is_dismissed.set(!is_wanted);
                     let leaves = has_succeeded || !is_wanted;
-                    self.router.ask(Request::Exit { trainer, leaves }).await?;
+                    self.ask(Request::Exit { trainer, leaves }).await?;
                     trace!("{} has exited, and leaves: {leaves}", trainer.id);
                     is_dismissed.set(false);
                     state.set(match (has_succeeded, leaves) {

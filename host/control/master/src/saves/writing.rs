@@ -10,7 +10,7 @@ use futures::future::join_all;
 use sateen_checkpoint::{Contents, Manifest, Pending};
 use sateen_job_folder::reserve;
 use sateen_model::{ActivePlugin, Lineage, Mode, Position, Refusal, ServerId};
-use sateen_wire::{CallError, FrozenStub, HoldStub, Increments, off_thread};
+use sateen_wire::{CallError, FrozenStub, HoldStub, Increments, Link, off_thread};
 use tokio::sync::MutexGuard;
 
 use crate::core::Core;

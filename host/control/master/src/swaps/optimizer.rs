@@ -4,6 +4,7 @@ use sateen_model::{ActivePlugin, Request, Role, Slot};
 use sateen_planner::swaps::describe_slots;
 use sateen_planner::{Input, Ticket};
 use sateen_status::Event;
+use sateen_wire::Link;
 
 use super::{Result, Swaps};
 

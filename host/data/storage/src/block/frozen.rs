@@ -107,7 +107,7 @@ impl Block {
     }
 
     /// Sets `keys` aside before they change or go. The save fails if its slots are gone.
-    pub(super) fn preserve(&mut self, keys: &[u64], memory: &Reservation) {
+    pub(crate) fn preserve(&mut self, keys: &[u64], memory: &Reservation) {
         let Some(mut frozen) = self.frozen.take_if(|it| it.left > 0) else { return };
         let Some(columns) = self.columns_of(&frozen.layout) else { return };
         let entries = keys.iter().copied().zip(self.places(keys));

@@ -5,7 +5,7 @@ use sateen_model::SlotId;
 
 use super::{ALLOCATION_BYTES, Block};
 use crate::Budget;
-use crate::index::ABSENT;
+use crate::index::Row;
 
 /// Once removals outnumber a block's rows by this many, it is cheaper to save the block whole.
 const SPARE_REMOVALS: usize = 1024;
@@ -42,13 +42,11 @@ impl Block {
         (*slots == self.schema.versions_of.top().ids).then_some(!is_same)
     }
 
-    /// Call it after `keys` have changed.
-    pub(super) fn note_changed(&mut self, keys: &[u64]) {
-        let Some(mut increment) = self.increment.take() else { return };
-        for place in self.places(keys).into_iter().filter(|&place| place != ABSENT) {
-            increment.changed.grow_and_insert(place as usize);
+    /// Call it after the keys at `places` have changed.
+    pub(crate) fn note_changed(&mut self, places: impl IntoIterator<Item = Row>) {
+        if let Some(increment) = &mut self.increment {
+            places.into_iter().for_each(|place| increment.changed.grow_and_insert(place as usize));
         }
-        self.increment = Some(increment);
     }
 
     /// Call it before `ids` are removed. If listing them costs too much, the next save is whole.

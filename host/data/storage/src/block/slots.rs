@@ -88,8 +88,12 @@ impl Block {
         }
     }
 
-    /// Moves `slots` to the front, in their order, and adds any that the block lacks.
-    pub(crate) fn arrange(&mut self, ids: &[SlotId], slots: &[Slot]) {
+    /// Moves `slots` to the front, in their order, and adds any that the block lacks. Returns
+    /// false if they were there already.
+    pub(crate) fn arrange(&mut self, ids: &[SlotId], slots: &[Slot]) -> bool {
+        if self.ids.starts_with(ids) {
+            return false;
+        }
         for (place, (&id, slot)) in ids.iter().zip(slots).enumerate() {
             let found = self.ids[place..].iter().position(|&own| own == id).map(|it| place + it);
             let found = found.unwrap_or_else(|| {
@@ -107,6 +111,7 @@ impl Block {
                 }
             }
         }
+        true
     }
 }
 

@@ -20,8 +20,9 @@ fn pair() -> [Log; 2] {
 }
 
 fn take_in(log: &mut Log, from: ServerId, append: &Append) -> (Vec<Vec<u8>>, Extent) {
+    let append = &append.with(&append.bytes);
     log.receive(from, append).unwrap();
-    (log.unread(false), log.answer(from, append))
+    (log.unread(append).into_iter().map(Vec::from).collect(), log.answer(from, append))
 }
 
 #[test]

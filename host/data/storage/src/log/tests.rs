@@ -54,9 +54,10 @@ impl Servers {
     /// False if there was nothing to send.
     fn send_once(&mut self, from: usize, to: usize, limit: usize) -> Result<bool, Refusal> {
         let Some(append) = self.logs[from].outgoing(id(to), limit) else { return Ok(false) };
-        self.logs[to].receive(id(from), &append)?;
-        self.read[to].extend(self.logs[to].unread(false).concat());
-        let extent = self.logs[to].answer(id(from), &append);
+        let lent = append.with(&append.bytes);
+        self.logs[to].receive(id(from), &lent)?;
+        self.read[to].extend(self.logs[to].unread(&lent).concat());
+        let extent = self.logs[to].answer(id(from), &lent);
         self.logs[from].acknowledged(id(to), append.term, extent);
         Ok(true)
     }
@@ -88,8 +89,9 @@ fn an_append_that_comes_twice_is_read_once() {
     let late = it.logs[0].outgoing(id(1), usize::MAX).unwrap();
     it.write(0, 2);
     it.send(0, 1).unwrap();
+    let late = late.with(&late.bytes);
     it.logs[1].receive(id(0), &late).unwrap();
-    assert_eq!((it.logs[1].unread(false).len(), &it.read[1][..]), (0, &[1, 2][..]));
+    assert_eq!((it.logs[1].unread(&late).len(), &it.read[1][..]), (0, &[1, 2][..]));
 }
 
 #[test]

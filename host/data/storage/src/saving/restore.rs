@@ -8,7 +8,6 @@ use sateen_model::{Mode, Refusal};
 use crate::Shard;
 use crate::block::Block;
 use crate::schema::Schemas;
-use crate::shard::block;
 
 impl Shard {
     /// Fills an empty shard from `checkpoint`.
@@ -29,15 +28,19 @@ impl Shard {
             };
         };
         for saved in checkpoint.manifest().parameters() {
+            if !self.sharding.has_share(self.id, &saved.parameter) {
+                continue;
+            }
             let schema = schemas.declare(&saved.parameter).map_err(refused)?;
             self.declare(&schema);
-            set_updates(block(&mut self.blocks, &schema).map_err(refused)?, saved, 0);
+            self.blocks.of(&schema).into_iter().for_each(|block| set_updates(block, saved, 0));
         }
         checkpoint.read_shard(self.id, |saved, item| {
             let candidates =
                 saved.parameter.candidates_id().filter(|_| matches!(item, Item::Candidates(_)));
             let id = candidates.unwrap_or(saved.parameter.id());
-            let block = self.blocks.get_mut(&id).expect("each has a block");
+            // A file can have the update count of a dense tensor that has no slice on its shard.
+            let Some(block) = self.blocks.get_mut(&id) else { return Ok(()) };
             let (Item::Keys(mut records) | Item::Candidates(mut records)) = item else {
                 if let Item::Updates(updates) = item {
                     set_updates(block, saved, updates);

@@ -18,8 +18,9 @@ use sateen_model::ShardId;
 use crate::block::Block;
 use crate::{Schema, Shard};
 
-/// The number of runs of keys that one shard writes before the next has its turn.
-const RUNS_A_TURN: usize = 4;
+/// A shard writes about this many bytes before the next has its turn. A turn begins with a look at
+/// all its parameters, so it must not get shorter as they get smaller.
+const BYTES_A_TURN: usize = 1 << 20;
 
 /// Writes `shards` in turns, so that none keeps rows set aside for long. A shard is locked only
 /// while a run is copied. `turns` counts the turns, and each file that is begun or ended.
@@ -131,10 +132,12 @@ impl<'a> Writer<'a> {
     }
 
     fn take_turn(&mut self) -> io::Result<()> {
-        for turn in 0..RUNS_A_TURN {
-            let Some(current) = self.unwritten.len().checked_sub(1) else { break };
+        let (mut bytes, mut is_first) = (0, true);
+        while let Some(current) =
+            self.unwritten.len().checked_sub(1).filter(|_| bytes < BYTES_A_TURN)
+        {
             let (mut shard, mut runs, mut is_over) = (self.lock()?, Vec::new(), false);
-            let first = if turn == 0 { 0 } else { current };
+            let first = if std::mem::take(&mut is_first) { 0 } else { current };
             let mut held = Vec::new();
             for (place, schema) in self.unwritten.iter().enumerate().skip(first) {
                 let parameter = &schema.parameter;
@@ -153,6 +156,8 @@ impl<'a> Writer<'a> {
             let file = self.file.as_mut().ok_or_else(gone)?;
             runs.iter().try_for_each(|(parameter, run)| file.put_run(parameter, run))?;
             drop(held);
+            let columns = runs.iter().flat_map(|(_, run)| &run.columns);
+            bytes += columns.map(|column| size_of_val(&column[..])).sum::<usize>();
             self.unwritten.truncate(current + usize::from(!is_over));
         }
         Ok(())

@@ -10,7 +10,7 @@ use crate::Schema;
 use crate::block::Block;
 use crate::budget::Claim;
 use crate::index::ABSENT;
-use crate::worker::Update;
+use crate::update::Update;
 
 impl Shard {
     /// Counts a sighting of each id that has no row. Returns the keys and gradients to apply, or

@@ -8,11 +8,13 @@ use std::collections::{BTreeSet, VecDeque};
 
 use sateen_checkpoint::{RowBatch, column_widths, run_keys};
 use sateen_model::{
-    Amendment, Distinct, Edit, Parameter, ParameterId, Part, Purpose, Refusal, Slot, SlotId, Stamp,
+    Amendment, Distinct, Edit, Parameter, ParameterId, Part, Purpose, Refusal, ShardId, Slot,
+    SlotId, Stamp,
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Shard, Staged, StagedKey, staged_bytes};
+use super::Shard;
+use super::steps::{Held, Staged, StagedKey, staged_bytes};
 use crate::applied_pushes::AppliedPushes;
 use crate::block::{Block, Counts};
 use crate::change_buffer::{Bulk, ChangeBuffer, changes, damaged};
@@ -63,10 +65,10 @@ impl<'a> Change<'a> {
         parameter: &Parameter,
         (ids, slots): (&'a [SlotId], &'a [Slot]),
         keys: &'a [u64],
-        columns: &'a [Vec<f32>],
+        columns: impl IntoIterator<Item = &'a [f32]>,
         steps: &'a [u64],
     ) -> Self {
-        let (keys, columns) = (Bulk::of(keys), columns.iter().map(|it| Bulk::of(it)).collect());
+        let (keys, columns) = (Bulk::of(keys), columns.into_iter().map(Bulk::of).collect());
         Self::Stored {
             parameter: parameter.id(),
             ids: ids.into(),
@@ -81,17 +83,14 @@ impl<'a> Change<'a> {
         Self::Removed(table.id(), Bulk::of(ids))
     }
 
-    pub(super) fn counted(block: &'a Block) -> Self {
+    pub(crate) fn counted(block: &'a Block) -> Self {
         Self::Counted(block.schema.parameter.id(), Cow::Borrowed(&block.counts))
     }
 
-    pub(super) fn staged(key: StagedKey, Staged { part, edit, .. }: &'a Staged) -> Self {
-        Self::Staged {
-            key,
-            edit: edit.clone(),
-            keys: Bulk::of(&part.keys),
-            values: Bulk::of(&part.values),
-        }
+    pub(super) fn staged(staged: &'a Staged) -> Self {
+        let Part { keys, values, .. } = staged.part(ShardId::default());
+        let (key, edit) = (staged.key, staged.edit().cloned());
+        Self::Staged { key, edit, keys: Bulk::of(keys), values: Bulk::of(values) }
     }
 }
 
@@ -140,34 +139,31 @@ impl Shard {
                 block.remove(&ids.values(), &mut self.memory, &mut self.changes_out);
             }
             Change::Counted(parameter, counts) => {
-                self.blocks.get_mut(&parameter).ok_or_else(damaged)?.counts = counts.into_owned();
+                self.blocks
+                    .get_mut(&parameter)
+                    .ok_or_else(damaged)?
+                    .set_counts(counts.into_owned());
             }
             Change::Recorded { stamp, part, updates } => {
                 // While it was owner, this replica may have refused a later incarnation's push.
-                if let Ok(Some(entry)) = self.applied_pushes.open(stamp.id, stamp.settled, part) {
-                    entry.updates = Some(updates);
-                    entry.parts.push(part);
+                if let Ok(Some(vacancy)) = self.applied_pushes.open(stamp, part) {
+                    vacancy.fill(updates);
                 }
             }
             Change::AppliedPushes(applied_pushes) => {
                 self.applied_pushes = applied_pushes.into_owned()
             }
             Change::Staged { key, edit, keys, values } => {
-                let part = Part {
-                    shard: self.id,
-                    index: key.2,
-                    keys: keys.values(),
-                    values: values.values(),
-                };
-                let parameter = &self.blocks.get(&key.0).ok_or_else(damaged)?.schema.parameter;
+                let (keys, values) = (keys.values(), [values.values()]);
+                let schema = &self.blocks.get(&key.0).ok_or_else(damaged)?.schema;
                 let has_values = edit.clone().is_none_or(|it| Purpose::Edit(it).has_values());
-                if has_values
-                    && !fits(parameter, &[], &part.keys, std::slice::from_ref(&part.values))
-                {
+                if has_values && !fits(&schema.parameter, &[], &keys, &values) {
                     return Err(damaged());
                 }
-                let held = self.memory.regardless(staged_bytes(&part.keys, part.values.len()));
-                self.staged.insert(key, Staged { part, edit, _room: held.into() });
+                let ([values], bytes) = (values, staged_bytes(&keys, 0));
+                let room = self.memory.regardless(bytes + size_of_val(&values[..]) as u64).into();
+                let held = Held { schema: schema.clone(), edit, keys, values, _room: room };
+                self.staged.push(Staged::whole(key, held.into()));
             }
             Change::Stepped(step) => (self.step, self.staged) = (step, Default::default()),
             Change::Told(step) => self.latest = step,
@@ -206,11 +202,11 @@ impl State for Shard {
             self.changes_out.add(|| Change::Declared(Cow::Borrowed(parameter)));
         }
         self.blocks.values().for_each(|block| self.changes_out.add(|| Change::counted(block)));
-        for (&key, staged) in &self.staged {
-            self.changes_out.add(|| Change::staged(key, staged));
-        }
-        self.copying =
-            Copying { parameters: self.blocks.keys().copied().collect(), ..Copying::default() };
+        self.staged.iter().for_each(|staged| self.changes_out.add(|| Change::staged(staged)));
+        self.copying = Copying {
+            parameters: self.blocks.ids().iter().copied().collect(),
+            ..Copying::default()
+        };
     }
 
     fn copy_more(&mut self) -> bool {
@@ -244,7 +240,8 @@ impl State for Shard {
             let RowBatch { keys, columns, steps } =
                 block.read(&entries, &Vec::from_iter(0..=block.slots.len()));
             let slots = (&block.ids[..], &block.slots[..]);
-            self.changes_out.add(|| Change::stored(parameter, slots, &keys, &columns, &steps));
+            let columns = columns.iter().map(Vec::as_slice);
+            self.changes_out.add(|| Change::stored(parameter, slots, &keys, columns, &steps));
         }
         false
     }

@@ -1,9 +1,11 @@
 use sateen_model::{
-    Batch, Init, Kind, Layout, Parameter, Slot, SlotShape, Trainer, TrainerId, VersionId,
+    Batch, Closing, Init, Kind, Layout, Parameter, Purpose, PushId, Slot, SlotShape, Stamp,
+    Trainer, TrainerId, VersionId,
 };
 
 use super::*;
-use crate::LoadedVersions;
+use crate::properties::stage;
+use crate::{ApplyError, ByShard, LoadedVersions, Push, Room, Worker};
 
 /// Subtracts the gradient, and leaves the update count in the slot. Fails on the given gradient.
 struct Counting(Vec<Vec<f32>>, f32);
@@ -44,36 +46,42 @@ fn trainer(instance: u32) -> Trainer {
     Trainer { id: TrainerId { group: 0, instance }, incarnation: 1 }
 }
 
-fn part(index: u32, rows: &[(u64, f32)]) -> Part {
+/// A part's index, its keys and its values.
+type Owned = (u32, Vec<u64>, Vec<f32>);
+
+fn part(index: u32, rows: &[(u64, f32)]) -> Owned {
     let (keys, values) = rows.iter().copied().unzip();
-    Part { shard: ShardId(0), index, keys, values }
+    (index, keys, values)
 }
 
 impl Fixture {
-    fn apply(&mut self, sequence: u64, settled: u64, part: &Part) -> Result<(), ApplyError> {
-        let id = PushId { trainer: trainer(0), sequence };
-        self.shard.apply(&self.schema, Stamp { id, settled, step: 0 }, None, part, &mut self.worker)
+    fn with_push<T>(
+        &mut self,
+        stamp: Stamp,
+        (index, keys, values): &Owned,
+        work: impl FnOnce(&mut Self, Push<'_>) -> T,
+    ) -> T {
+        let (parts, purpose) =
+            ([Part { shard: ShardId(0), index: *index, keys, values }], Purpose::default());
+        work(self, Push::new(self.schema.clone(), (stamp, &purpose), &parts, Room::default()))
+    }
+
+    fn apply(&mut self, sequence: u64, settled: u64, part: &Owned) -> Result<(), ApplyError> {
+        let stamp = Stamp { id: PushId { trainer: trainer(0), sequence }, settled, step: 0 };
+        self.with_push(stamp, part, |it, push| it.shard.apply(&push, &mut it.worker))
     }
 
     fn stage(&mut self, instance: u32, step: u64, rows: &[(u64, f32)]) {
-        let id = PushId { trainer: trainer(instance), sequence: step };
-        self.shard
-            .stage(
-                &self.schema,
-                Stamp { id, settled: 0, step },
-                None,
-                part(0, rows),
-                &Room::default(),
-            )
-            .unwrap();
+        let stamp =
+            Stamp { id: PushId { trainer: trainer(instance), sequence: step }, settled: 0, step };
+        self.with_push(stamp, &part(0, rows), |it, push| stage(&mut it.shard, push));
     }
 
     fn close(&mut self, step: u64, instances: &[u32]) {
         let trainers = instances.iter().map(|&instance| trainer(instance)).collect();
         let pushed = [self.schema.parameter.id()].into();
-        self.shard
-            .close(&Closing { step, trainers, pushed, ..Closing::default() }, &mut self.worker)
-            .unwrap();
+        let closing = Closing { step, trainers, pushed, ..Closing::default() };
+        Shard::close_all(&mut [&mut self.shard], &closing, &mut self.worker).unwrap();
     }
 
     fn pull(&mut self, ids: &[u64]) -> Vec<f32> {
@@ -100,7 +108,7 @@ impl Fixture {
 
     /// Of all rows, for the version that runs.
     fn slots(&mut self) -> Vec<f32> {
-        let block = block(&mut self.shard.blocks, &self.schema).unwrap();
+        let block = self.shard.blocks.of(&self.schema).unwrap();
         let (layout, _) = self.schema.versions_of.running();
         block.arrange(&layout.ids, &layout.slots);
         let mut slots = vec![0.0; block.keys()];
@@ -110,11 +118,11 @@ impl Fixture {
     }
 
     fn rows(&self) -> usize {
-        self.shard.blocks[&self.schema.parameter.id()].keys()
+        self.shard.blocks[0].keys()
     }
 
     fn updates(&self) -> u64 {
-        self.shard.blocks[&self.schema.parameter.id()].counts.updates
+        self.shard.blocks[0].counts.updates
     }
 }
 
@@ -165,6 +173,47 @@ fn a_step_drops_what_is_not_its_own() {
     it.stage(0, 0, &[(1, 2.0)]);
     it.close(1, &[0]);
     assert_eq!((it.pull(&[1, 2]), it.rows(), it.updates()), (vec![-2.0, 0.0], 1, 2));
+}
+
+#[test]
+fn tables_share_a_call_across_shards_only_where_their_counts_agree() {
+    /// Notes the rows and the update count of each call.
+    struct Noting(Counting, Arc<parking_lot::Mutex<Vec<(usize, u64)>>>);
+    impl sateen_model::Optimizer for Noting {
+        fn update(&mut self, batch: &Batch<'_>) -> Result<sateen_model::Updated<'_>, String> {
+            self.1.lock().push((batch.gradients.len(), batch.updates));
+            self.0.update(batch)
+        }
+    }
+    let (mut one, mut other, calls) = (fixture(u64::MAX), fixture(u64::MAX).shard, Arc::default());
+    other.id = ShardId(1);
+    one.worker.add(VersionId(0), Box::new(Noting(Counting(vec![], 13.0), Arc::clone(&calls))));
+    let schemas = ["a", "b", "c"].map(|name| {
+        let parameter = one.schema.parameter.renamed(name).unwrap();
+        Arc::new(Schema { parameter, ..Schema::clone(&one.schema) })
+    });
+    other.blocks = Blocks::default();
+    schemas.iter().for_each(|schema| _ = [one.shard.declare(schema), other.declare(schema)]);
+    let part = |shard| Part { shard: ShardId(shard), index: 0, keys: &[4, 5], values: &[1.0, 2.0] };
+    let (parts, purpose, mut sequences) = ([part(0), part(1)], Purpose::default(), 0..);
+    let mut apply = |schemas: &[Arc<Schema>]| {
+        let pushes =
+            Vec::from_iter(schemas.iter().zip(&mut sequences).map(|(schema, sequence)| {
+                let stamp =
+                    Stamp { id: PushId { trainer: trainer(0), sequence }, settled: 0, step: 0 };
+                Push::new(schema.clone(), (stamp, &purpose), &parts, Room::default())
+            }));
+        let (shards, all) = (&mut [&mut one.shard, &mut other], ByShard::of(&pushes));
+        Shard::apply_all(shards, &pushes, &all.all(), &mut one.worker)
+            .map(|()| std::mem::take(&mut *calls.lock()))
+    };
+    assert_eq!(apply(&schemas[1..2]), Ok(vec![(4, 1)]));
+    assert_eq!(apply(&schemas), Ok(vec![(8, 1), (4, 2)]));
+    for (schema, sum) in schemas.iter().zip([1.0, 2.0, 1.0]) {
+        let mut weights = [0.0; 2];
+        other.pull(schema, &[4, 5], &mut weights).unwrap();
+        assert_eq!(weights, [-sum, -2.0 * sum]);
+    }
 }
 
 #[test]

@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 use sateen_model::{Append, Epoch, Extent, Refusal, ServerId, ShardId, ShardMap};
 
 use super::ShardStore;
-use crate::log::LogRole;
 
 /// The most bytes of logs in one message to a peer.
 const BATCH_BYTES: usize = 2 << 20;
@@ -95,6 +94,11 @@ impl ShardStore {
         self.links().shared.keys().copied().collect()
     }
 
+    /// Whether any of this server's shards is being copied to another.
+    pub fn has_learners(&self) -> bool {
+        !self.links().caught_up.is_empty()
+    }
+
     /// The shards whose learner is ready for more. Call [`Self::copy_to_learner`] for each.
     pub fn due_learner_copies(&self) -> Vec<ShardId> {
         let is_due = |id: &ShardId| self.replica(*id).is_ok_and(|it| it.log.lock().is_lesson_due());
@@ -131,14 +135,8 @@ impl ShardStore {
     }
 
     /// Any refusal but [`Refusal::StaleMap`] leaves this copy unfit to take over.
-    pub fn receive(&self, from: ServerId, append: &Append) -> Result<Extent, Refusal> {
-        let replica = self.replica(append.shard)?;
-        let is_learner = || matches!(replica.log.lock().role, LogRole::Learner { .. });
-        let skips_updates = !self.safeguards.catch_up && is_learner();
-        if !self.safeguards.fencing && append.term < replica.log.lock().term() {
-            return Ok(Extent { whole: append.end, received: append.end });
-        }
-        replica.receive(from, append, &self.schemas, skips_updates)
+    pub fn receive(&self, from: ServerId, append: &Append<&[u8]>) -> Result<Extent, Refusal> {
+        self.replica(append.shard)?.receive(from, append, &self.schemas)
     }
 
     /// Records the answer of `peer` to `append`.

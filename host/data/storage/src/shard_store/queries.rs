@@ -6,7 +6,6 @@ use super::ShardStore;
 use crate::Worker;
 use crate::block::Block;
 use crate::index::ABSENT;
-use crate::shard::block;
 
 impl ShardStore {
     pub fn answer(&self, query: &Query, worker: &mut Worker) -> Result<Answer, Refusal> {
@@ -42,7 +41,7 @@ impl ShardStore {
         let replica = self.shard(shard)?;
         let mut shard = replica.serve(replica.state.lock())?;
         shard.check_reached(step)?;
-        block(&mut shard.blocks, &*self.schema_of(parameter)?).map(read)
+        shard.blocks.of(&*self.schema_of(parameter)?).map(read)
     }
 
     fn describe(

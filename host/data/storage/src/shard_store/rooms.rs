@@ -14,16 +14,16 @@ use crate::{Room, Schema};
 /// is wide because its rows take several times its size, and many trainers push at once.
 const UNASKED_SHARE: u64 = 256;
 
-/// The memory reserved for messages that are yet to come, by each message's first part.
+/// The memory reserved for sections that are yet to come, by each section's first part.
 pub(super) type Rooms = BTreeMap<(PushId, ShardId, u32), Room>;
 
 impl ShardStore {
-    /// Reserves memory for a whole message, or nothing. Call [`crate::Shard::check_keys`] first.
+    /// Reserves memory for a whole section, or nothing. Call [`Schema::check_keys`] first.
     pub fn make_room(
         &self,
         schema: &Schema,
         (id, purpose): (PushId, &Purpose),
-        parts: &[Part],
+        parts: &[Part<'_>],
     ) -> Result<Room, Refusal> {
         let reserved =
             parts.first().and_then(|it| self.rooms.lock().remove(&(id, it.shard, it.index)));
@@ -33,7 +33,7 @@ impl ShardStore {
         let (parameter, parts) = (&schema.parameter, parts.iter().filter(|it| !it.keys.is_empty()));
         // A deletion adds no row, and must work on a full server.
         if !purpose.has_values() {
-            let staged = parts.map(|part| staged_bytes(&part.keys, 0) * self.replicas());
+            let staged = parts.map(|part| staged_bytes(part.keys, 0) * self.replicas());
             return self.budget.lend(staged.sum(), parameter).map(Room::from);
         }
         let rows = parts.clone().map(|part| part.keys.len() as u64).sum::<u64>();
@@ -42,22 +42,17 @@ impl ShardStore {
         let (replicas, mut claims) = (self.replicas(), Vec::new());
         // Counting the new rows costs a lookup each, so do it only when memory is short.
         if growth * replicas > self.budget.spare() {
-            let exactly = |it: &Part| {
-                Ok(self.shard(it.shard)?.state.lock().growth(
-                    schema,
-                    &it.keys,
-                    purpose,
-                    &mut claims,
-                ))
+            let exactly = |it: &Part<'_>| {
+                Ok(self.shard(it.shard)?.state.lock().growth(schema, it.keys, purpose, &mut claims))
             };
             growth = parts.clone().map(exactly).sum::<Result<_, Refusal>>()?;
         }
         let mut lent = 0;
         for part in parts.filter(|_| self.mode == Mode::Sync) {
-            lent += staged_bytes(&part.keys, parameter.values_of(&part.keys)) * replicas;
+            lent += staged_bytes(part.keys, parameter.values_of(part.keys)) * replicas;
             if replicas > 1 {
                 let shard = &mut self.shard(part.shard)?.state.lock();
-                let claim = shard.claim_log(schema, &part.keys);
+                let claim = shard.claim_log(schema, part.keys);
                 lent += claim.iter().map(|it| it.amount as u64).sum::<u64>();
                 claims.extend(claim);
             }
@@ -74,7 +69,7 @@ impl ShardStore {
         shards: &[ShardId],
     ) -> Result<Room, Refusal> {
         let lacks = |id: &&ShardId| {
-            self.shard(**id).is_ok_and(|it| !it.state.lock().blocks.contains_key(&parameter.id()))
+            self.shard(**id).is_ok_and(|it| it.state.lock().blocks.get(&parameter.id()).is_none())
         };
         let schema = self.schemas.make(parameter)?;
         let candidates = schema.candidates().map_or(0, |it| Block::bytes_when_empty(&it));
@@ -89,7 +84,7 @@ impl ShardStore {
         &self,
         schema: &Schema,
         (id, purpose): (PushId, &Purpose),
-        parts: &[Part],
+        parts: &[Part<'_>],
     ) -> Result<(), Refusal> {
         let room = self.make_room(schema, (id, purpose), parts)?;
         self.rooms.lock().extend(parts.first().map(|it| ((id, it.shard, it.index), room)));
@@ -101,7 +96,7 @@ impl ShardStore {
         self.rooms.lock().extract_if(all, |_, _| true).for_each(drop);
     }
 
-    /// The bytes of gradients up to which a push of several messages needs no reservation first.
+    /// The bytes of gradients up to which a push of several frames needs no reservation first.
     pub fn max_unreserved_bytes(&self) -> u64 {
         self.budget.spare() / UNASKED_SHARE
     }

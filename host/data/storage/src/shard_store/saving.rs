@@ -1,6 +1,7 @@
 //! Filling shards as a job begins, and saving them while it runs.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sateen_checkpoint::{Checkpoint, Contents};
@@ -105,13 +106,22 @@ impl ShardStore {
         self.budget.try_set_aside(bytes).map(Room::from)
     }
 
-    /// As [`Self::room_to_close`], for parts from `step` that are applied on arrival.
-    pub fn room_to_apply(&self, schema: &Schema, parts: &[Part], step: u64) -> Option<Room> {
-        let bytes = |part: &Part| {
-            let shard = self.shard(part.shard).ok()?.state.lock();
-            Some(shard.bytes_to_apply(&schema.parameter, part, step))
+    /// As [`Self::room_to_close`], for parts that are applied on arrival, each with their step.
+    pub fn room_to_apply<'a>(
+        &self,
+        sections: impl Iterator<Item = (Arc<Schema>, &'a [Part<'a>], u64)>,
+    ) -> Option<Room> {
+        let of_section = |(schema, parts, step): (Arc<Schema>, &[Part<'_>], u64)| {
+            let bytes = |part: &Part<'_>| {
+                let shard = self.shard(part.shard).ok()?.state.lock();
+                Some(shard.bytes_to_apply(&schema.parameter, part, step))
+            };
+            parts.iter().filter_map(bytes).sum::<u64>()
         };
-        self.budget.try_set_aside(parts.iter().filter_map(bytes).sum()).map(Room::from)
+        match sections.map(of_section).sum() {
+            0 => Some(Room::default()),
+            bytes => self.budget.try_set_aside(bytes).map(Room::from),
+        }
     }
 
     /// A counter that grows for as long as a save makes progress.

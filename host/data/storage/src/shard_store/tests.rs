@@ -1,8 +1,9 @@
 use sateen_model::{
-    ActivePlugin, Epoch, Holders, Kind, OptimizerPlan, ShardMap, Switch, VersionId,
+    ActivePlugin, Epoch, Holders, Kind, OptimizerPlan, Part, ShardMap, Switch, VersionId,
 };
 
 use super::*;
+use crate::{Pull, Worker};
 
 /// The owner of a job's one shard, as far as it has heard.
 fn owner() -> ShardStore {
@@ -22,7 +23,7 @@ fn owner() -> ShardStore {
 fn an_owner_that_has_missed_a_swap_sends_the_step_on_to_its_successor() {
     let switch = Switch { number: 2, optimizer: "o".into(), stack: vec![VersionId(7)] };
     let closing = Closing { switch: Some(switch), ..Closing::default() };
-    let closed = owner().close(ShardId(0), &closing, &mut Worker::default());
+    let closed = owner().close(&[ShardId(0)], &closing, &mut Worker::default());
     assert_eq!(closed, Err(Refusal::StaleMap.into()));
 }
 
@@ -30,7 +31,9 @@ fn an_owner_that_has_missed_a_swap_sends_the_step_on_to_its_successor() {
 fn an_owner_that_has_missed_initial_values_sends_a_pull_on_to_its_successor() {
     let (it, dense) = (owner(), Parameter::new("w", "o", Kind::Dense { shape: vec![1] }).unwrap());
     it.declare(ShardId(0), &dense).unwrap();
-    let (schema, part) =
-        (it.schema(dense.id()).unwrap(), Part { keys: vec![0], ..Part::default() });
-    assert_eq!(it.pull(&schema, &part, 0), Err(Refusal::StaleMap));
+    let (schema, parts) =
+        (it.schema(dense.id()).unwrap(), &[Part { keys: &[0], ..Part::default() }]);
+    let mut pulls = [Pull { schema, step: 0, parts, to: &mut [0.0], refusal: None }];
+    it.pull(&mut pulls).unwrap();
+    assert_eq!(pulls[0].refusal, Some(Refusal::StaleMap));
 }

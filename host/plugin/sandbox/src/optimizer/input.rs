@@ -9,7 +9,7 @@
 use std::mem::MaybeUninit;
 
 use multiversion::multiversion;
-use sateen_model::{Batch, prefetch_far};
+use sateen_model::{Batch, prefetch};
 use wasmtime::component::__internal::{
     CanonicalAbiInfo, InstanceType, InterfaceType, LowerContext,
 };
@@ -129,7 +129,7 @@ fn copy_side_by_side(lists: &[List], memory: &mut [u8]) {
                 to.copy_from_slice(bytemuck::bytes_of(values));
             }
             if let Some(ahead) = turns.get(turn + LOOKAHEAD) {
-                ahead.iter().step_by(CACHE_LINE_VALUES).for_each(prefetch_far);
+                ahead.iter().step_by(CACHE_LINE_VALUES).for_each(prefetch);
             }
         }
     }

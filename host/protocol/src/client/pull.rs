@@ -1,0 +1,168 @@
+//! A pull in flight, and where its values gather.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sateen_model::{Parameter, Precision, Refusal};
+use tokio::sync::Notify;
+
+use super::packing::Transfer;
+use super::{Error, ReadGuard, Result};
+use crate::{Intent, Keys, until};
+
+/// The caller's end of a pull. Dropping it cancels the pull.
+pub struct Pull(Arc<Shared>);
+
+/// The courier's end of a pull, which fails if this is dropped early.
+pub(super) struct PullInFlight(Arc<Shared>);
+
+struct Shared {
+    parameter: Arc<Parameter>,
+    keys: Arc<Keys>,
+    precision: Precision,
+    step: u64,
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+struct State {
+    /// A table's rows, in the order of the keys.
+    rows: Vec<f32>,
+    /// A dense tensor's values from each answer, with the places of their parts. They are kept
+    /// apart, so that the caller can take each while it is in the cache.
+    arrivals: Vec<(Vec<usize>, Vec<f32>)>,
+    /// The number of parts that have not arrived.
+    missing: usize,
+    failure: Option<Error>,
+    reading: Option<ReadGuard>,
+}
+
+impl State {
+    fn outcome(&self) -> Option<Result<()>> {
+        self.failure.clone().map(Err).or((self.missing == 0).then_some(Ok(())))
+    }
+}
+
+impl Pull {
+    pub(super) fn new(
+        parameter: &Arc<Parameter>,
+        keys: &Arc<Keys>,
+        precision: Precision,
+        reading: Option<ReadGuard>,
+    ) -> (Self, PullInFlight) {
+        let (step, missing) = (reading.as_ref().map_or(0, |it| it.step), keys.spans.len());
+        let state = State { rows: vec![], arrivals: vec![], missing, failure: None, reading };
+        let (parameter, keys, changed) = (parameter.clone(), keys.clone(), Notify::new());
+        let shared =
+            Arc::new(Shared { parameter, keys, precision, step, state: state.into(), changed });
+        (Self(shared.clone()), PullInFlight(shared))
+    }
+
+    /// Waits for all values.
+    pub async fn arrived(&self) -> Result<()> {
+        until(&self.0.changed, || self.0.state.lock().outcome()).await
+    }
+
+    /// Lends a table's rows, in the order of the keys, once they have [arrived](Self::arrived).
+    pub fn with_rows<T>(&self, read: impl FnOnce(&[f32]) -> T) -> T {
+        read(&self.0.state.lock().rows)
+    }
+
+    /// Copies the slices of a dense tensor that have arrived to their places in `to`.
+    pub fn copy_slices(&self, to: &mut [f32]) {
+        self.0.copy_slices(&self.0.state.lock().arrivals, to);
+    }
+
+    /// Copies a dense tensor's slices to `to` as they arrive, and keeps none.
+    pub async fn stream_slices(self, to: &mut [f32]) -> Result<()> {
+        let probe = || {
+            let mut state = self.0.state.lock();
+            let (arrivals, outcome) = (std::mem::take(&mut state.arrivals), state.outcome());
+            drop(state);
+            self.0.copy_slices(&arrivals, to);
+            outcome
+        };
+        until(&self.0.changed, probe).await
+    }
+}
+
+impl Shared {
+    fn copy_slices(&self, arrivals: &[(Vec<usize>, Vec<f32>)], to: &mut [f32]) {
+        for (places, values) in arrivals {
+            let mut rest = &values[..];
+            for &key in places.iter().flat_map(|&place| self.keys.part(place, &[]).keys) {
+                let range = self.parameter.slice(key);
+                to[range.clone()]
+                    .copy_from_slice(rest.split_off(..range.len()).unwrap_or_default());
+            }
+        }
+    }
+
+    /// Ends the pull, which fails unless all of it has arrived.
+    fn end(&self, error: Error) {
+        let mut state = self.state.lock();
+        if state.missing > 0 {
+            state.failure.get_or_insert(error);
+        }
+        let reading = state.reading.take();
+        drop((state, reading));
+        self.changed.notify_waiters();
+    }
+}
+
+impl Drop for Pull {
+    fn drop(&mut self) {
+        self.0.end(Error::Closed);
+    }
+}
+
+impl PullInFlight {
+    pub(super) fn transfer(&self) -> Transfer<'_> {
+        let Shared { parameter, keys, precision, step, .. } = &*self.0;
+        let intent = Intent::Pull { step: *step };
+        Transfer { parameter, precision: *precision, intent, keys, values: &[] }
+    }
+
+    /// Takes the values of the parts at `places`.
+    pub(super) fn arrive(
+        &self,
+        places: &[usize],
+        mut bytes: &[u8],
+    ) -> std::result::Result<(), Refusal> {
+        let Shared { parameter, keys, precision, state, changed, .. } = &*self.0;
+        let ranges = places.iter().map(|&place| keys.spans[place].values.clone());
+        let count: usize = ranges.clone().map(|range| range.len()).sum();
+        if bytes.len() != count * precision.bytes() || !bytes.as_ptr().cast::<f32>().is_aligned() {
+            let wrong = format!("{parameter}: a server sent a wrong number of values");
+            return Err(Refusal::Failed(wrong));
+        }
+        let mut state = state.lock();
+        if state.failure.is_some() {
+            return Ok(());
+        }
+        if parameter.is_table() {
+            state.rows.resize(keys.values(), 0.0);
+            for range in ranges {
+                let own = bytes.split_off(..range.len() * precision.bytes()).unwrap_or_default();
+                precision.decode_into(own, &mut state.rows[range]);
+            }
+        } else {
+            state.arrivals.push((places.to_vec(), precision.decode(bytes).unwrap_or_default()));
+        }
+        state.missing -= places.len();
+        let reading = (state.missing == 0).then(|| state.reading.take());
+        drop((state, reading));
+        changed.notify_waiters();
+        Ok(())
+    }
+
+    pub(super) fn settle(self, outcome: Result<()>) {
+        outcome.err().into_iter().for_each(|error| self.0.end(error));
+    }
+}
+
+impl Drop for PullInFlight {
+    fn drop(&mut self) {
+        self.0.end(Error::Closed);
+    }
+}
