@@ -75,3 +75,28 @@ fn a_group_before_the_trainers_creates_a_table_only_by_storing_rows() {
     assert_eq!(scalars(&trainer).pull(&[1]).unwrap(), [5.0]);
     trainer.table("users", 4, "default", NORMAL).unwrap();
 }
+
+#[test]
+fn a_caller_inside_an_async_runtime_can_make_any_number_of_calls() {
+    let site = Site::new();
+    let job = site.start(1, 1, &[SGD]);
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    runtime.block_on(async {
+        let trainer = job.trainer(0);
+        let table = scalars(&trainer);
+        for step in 1..=300 {
+            table.push(&[1], &[-1.0]).and(trainer.step()).unwrap();
+            assert_eq!((table.pull(&[1]).unwrap(), table.rows().unwrap()), (vec![step as f32], 1));
+        }
+    });
+}
+
+#[test]
+fn a_push_arrives_although_its_trainer_makes_no_further_call() {
+    let site = Site::new();
+    let job = site.start(1, 1, &[SGD, "training.mode = 'async'"]);
+    let trainer = job.trainer(0);
+    let (table, watched) = (scalars(&trainer), scalars(&job.reader()));
+    table.push(&[1], &[-1.0]).unwrap();
+    crate::harness::until("the push", || watched.pull(&[1]).unwrap() == [1.0]);
+}

@@ -64,9 +64,9 @@ fn the_bookkeeping_of_many_dense_tensors_is_counted_on_both_replicas() {
         trainer.dense(&format!("layer{number}"), &[64], &[0.0; 64], "default").unwrap();
     }
     let used =
-        eventually("the report", || job.shards("used_bytes").pop().filter(|&it| it > 48 * MIB));
+        eventually("the report", || job.shards("used_bytes").pop().filter(|&it| it > 3 * MIB));
     println!("{used} bytes are counted, and {} resident", peak(&job, 1));
-    assert!(peak(&job, 1) < used + 32 * MIB && used < 96 * MIB);
+    assert!(peak(&job, 1) < used + 24 * MIB && used < 8 * MIB);
     assert!(fill_all(&trainer, &[zeros(&trainer, "t", 256, options())], 1000) > 100);
     saves_within(&site, &job, 512);
 }

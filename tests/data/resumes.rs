@@ -105,8 +105,10 @@ fn train_as(trainer: &Job, [table, layers]: [&str; 2], last: u64) -> Vec<f32> {
 
 #[test]
 fn renamed_parameters_train_on_with_their_weights_slots_and_candidates() {
-    for mode in MODES {
-        let (site, settings) = (Site::new(), [ADAM, FEW_SHARDS, mode, "checkpoint.increments = 3"]);
+    // With more shards than slices, a new name puts a tensor on shards that had none of it.
+    let layouts = [FEW_SHARDS, "servers.shards = 64"];
+    for (mode, shards) in MODES.into_iter().flat_map(|mode| layouts.map(|it| (mode, it))) {
+        let (site, settings) = (Site::new(), [ADAM, shards, mode, "checkpoint.increments = 3"]);
         let job = site.start(2, 1, &settings);
         for last in 1..=2 {
             train_as(&job.trainer(0), ["items", ""], last);

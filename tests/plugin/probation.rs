@@ -29,8 +29,9 @@ fn a_fault_on_one_server_is_rolled_back_on_all_and_every_gradient_counts_once() 
         let params = format!("--param fault={fault} --param at=50 --param mark=-0.5");
         site.sateen(&format!("swap job default mine.wasm {params}")).succeeds();
         let marked = |job: &Job| {
-            Vec::from_iter((0..16).map(|it| {
-                job.table(&it.to_string(), 1, "default", sateen_client::Init::Zeros).unwrap()
+            // Tables of different widths share no call.
+            Vec::from_iter((2..18).map(|it| {
+                job.table(&it.to_string(), it, "default", sateen_client::Init::Zeros).unwrap()
             }))
         };
         job.train(|trainer| {
@@ -38,7 +39,9 @@ fn a_fault_on_one_server_is_rolled_back_on_all_and_every_gradient_counts_once() 
             let dense = trainer.dense("dense", &[40_000], &[0.0; 40_000], "default").unwrap();
             for _ in 0..90 {
                 table.push(&ids, &[-1.0; 200]).and(dense.push(&[-1.0; 40_000])).unwrap();
-                marked.iter().for_each(|table| table.push(&[1000], &[-0.5]).unwrap());
+                marked
+                    .iter()
+                    .for_each(|table| table.push(&[1000], &vec![-0.5; table.dim()]).unwrap());
                 trainer.step().unwrap();
             }
         });
@@ -50,7 +53,11 @@ fn a_fault_on_one_server_is_rolled_back_on_all_and_every_gradient_counts_once() 
         let values =
             [scalars(&reader).pull(&Vec::from_iter(0..200)), dense.pull()].map(Result::unwrap);
         assert!(values.concat().iter().all(|&value| value == expected), "{fault}, {mode}");
-        assert!(marked(&reader).iter().all(|it| it.pull(&[1000]).unwrap() == [expected / 2.0]));
+        assert!(
+            marked(&reader)
+                .iter()
+                .all(|it| it.pull(&[1000]).unwrap() == vec![expected / 2.0; it.dim()])
+        );
         job.complete();
     }
 }

@@ -101,6 +101,18 @@ fn a_job_has_4096_parameters_4096_sets_of_pieces_and_1024_metrics() {
 }
 
 #[test]
+fn the_limit_on_parameters_holds_although_no_server_has_them_all() {
+    let site = Site::new();
+    let job = site.start(2, 1, &[SGD]);
+    let trainer = job.trainer(0);
+    let dense = |number: u32| trainer.dense(&format!("d{number}"), &[1], &[0.0], "default");
+    (0..4096).for_each(|number| drop(dense(number).unwrap()));
+    assert_invalid(dense(4096), "`d4096`: a job can have at most 4096 parameters");
+    site.sateen("scale job servers=1").succeeds();
+    assert_eq!(dense(4095).unwrap().pull().unwrap(), [0.0]);
+}
+
+#[test]
 fn a_server_bounds_a_part_and_an_answer() {
     let site = Site::new();
     let job = site.start(1, 1, &[SGD, ONE_SHARD]);

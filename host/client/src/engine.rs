@@ -23,6 +23,7 @@ use sateen_protocol::{Client, Courier, Maps, unless};
 use sateen_wire::{Network, Router, stay_awake};
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Mutex, Notify};
+use tokio::task::coop::unconstrained;
 use tokio::time::timeout;
 
 use crate::waiting::until;
@@ -85,7 +86,8 @@ impl Engine {
 
     /// Waits for one of the client's futures. An interruption drops it.
     pub(crate) fn wait<T>(&self, future: impl Future<Output = T>) -> Result<T> {
-        let mut future = pin!(future);
+        // A caller that runs in a tokio task never yields here, so its budget would not be refilled.
+        let mut future = pin!(unconstrained(future));
         let outcome = match future.as_mut().now_or_never() {
             Some(value) => Ok(value),
             None => until(|limit| {
@@ -106,6 +108,8 @@ impl Engine {
         {
             self.shared.turns.fetch_add(1, SeqCst);
             seat.iter_mut().for_each(Seat::run_ready);
+            drop(seat);
+            self.call_relief();
         }
     }
 
@@ -163,9 +167,10 @@ impl Shared {
                 let is_over = || !is_needed() || self.client.is_closed();
                 let over = poll_fn(|_| if is_over() { Poll::Ready(()) } else { Poll::Pending });
                 seat.as_mut().map(|seat| seat.run_until(unless(wanted, over)));
-            } else if is_quiet && !now.1 {
+            } else if is_quiet {
+                // There is no work, or a caller has the seat for long. Whoever leaves work calls.
                 self.is_relief_asleep.store(true, SeqCst);
-                if !self.client.is_busy() {
+                if !self.client.is_busy() || self.seat.try_lock().is_err() {
                     thread::park();
                 }
                 self.is_relief_asleep.store(false, SeqCst);

@@ -30,6 +30,7 @@ impl Handle {
 
     /// Creates a parameter, or checks it against the existing one. Returns its stored key count.
     pub(crate) fn create(&self, parameter: &Arc<Parameter>) -> Result<u64> {
+        self.ask("the servers".into(), Request::Claim(Parameter::clone(parameter)))?;
         let stored = self.declare(parameter)?;
         self.ask("the servers".into(), Request::Open(Parameter::clone(parameter)))?;
         Ok(stored)

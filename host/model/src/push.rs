@@ -11,7 +11,7 @@ pub const MAX_PART_VALUES: usize = 65_536;
 pub const MAX_PUSHES_IN_FLIGHT: usize = 256;
 
 /// Identifies a push, however often it is resent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PushId {
     pub trainer: Trainer,
     /// Counts this incarnation's pushes.

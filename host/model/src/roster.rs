@@ -38,7 +38,10 @@ pub enum Request {
     Initialized(ParameterId),
     /// Waits until the job has reached this step, or no trainer is left.
     AwaitStep(u64),
-    /// The caller trains or fills this parameter, which every shard has by now.
+    /// The caller is about to declare this parameter. It is refused if the job has too many, which
+    /// no server could tell, since each knows only those that it holds.
+    Claim(Parameter),
+    /// The caller trains or fills this parameter, which its shards have by now.
     Open(Parameter),
     /// Looks a parameter up for a reader. The answer is [`Reply::Found`]. With `waits`, an unknown
     /// name is answered only once no trainer is left that could open it.

@@ -32,8 +32,8 @@ pub struct Head {
     pub end: Option<(Trainer, Progress)>,
 }
 
-/// The next `parts` parts of a frame, which are of one parameter. A server takes a section whole
-/// or not at all.
+/// The next `parts` parts of a frame, which are of one parameter. A server checks a section, and
+/// finds its memory, before it takes any of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Section {
     pub parameter: ParameterRef,
@@ -64,7 +64,7 @@ pub struct Answered {
     pub outcomes: Vec<Result<Range<u32>, Refusal>>,
     /// The bytes up to which pushes of several frames need no reservation first.
     pub allowance: u64,
-    /// The number of the server's threads, each of which serves connections of its own.
+    /// The number of the server's threads that could each serve this client a connection.
     pub threads: u32,
     /// The roster's reply to [`Head::end`], if that did not have to wait.
     pub reply: Option<Reply>,

@@ -129,12 +129,13 @@ impl Listener {
                     };
                 tracing::debug!("accepted a connection from {peer}");
                 let _counted = (token > 0).then(|| commanders.subscribe());
-                let admitted = Admitted { stream, peer, commands: token > 0, _place: place };
+                let (commands, neighbours) = (token > 0, Arc::default());
+                let mut admitted = Admitted { stream, peer, commands, neighbours, _place: place };
                 match threads.iter().min_by_key(|thread| Arc::strong_count(&thread.connections)) {
                     Some(thread) if traffic == Traffic::Bulk => {
-                        let (sharing, _counted) =
-                            (sharing.try_acquire_owned().ok(), thread.connections.clone());
-                        drop(thread.inbox.send(Bulk { admitted, sharing, _counted }));
+                        admitted.neighbours = thread.connections.clone();
+                        let sharing = sharing.try_acquire_owned().ok();
+                        drop(thread.inbox.send(Bulk { admitted, sharing }));
                     }
                     _ => admitted.serve(async |stream| Ok(Halves::of(stream)), bootstrap).await,
                 }
@@ -153,6 +154,7 @@ struct Admitted {
     stream: Accepted,
     peer: SocketAddr,
     commands: bool,
+    neighbours: Arc<()>,
     _place: OwnedSemaphorePermit,
 }
 
@@ -164,7 +166,7 @@ impl Admitted {
     ) {
         let (is_tls, peer) = (matches!(self.stream, Either::Right(_)), self.peer);
         let (halves, load) = match within_limit(open(self.stream)).await {
-            Ok(halves) => (halves, Load::new(self.commands)),
+            Ok(halves) => (halves, Load::new(self.commands, self.neighbours)),
             Err(error) => return tracing::warn!("cannot serve {peer}: {error}"),
         };
         let system = rpc_system(halves, Side::Server, Some(bootstrap(load.clone())), load.clone());
@@ -181,7 +183,6 @@ impl Admitted {
 struct Bulk {
     admitted: Admitted,
     sharing: Option<OwnedSemaphorePermit>,
-    _counted: Arc<()>,
 }
 
 impl Bulk {

@@ -18,6 +18,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::task::coop::poll_proceed;
 
 use crate::handshake::Halves;
 
@@ -184,7 +185,8 @@ impl AsyncRead for Pipe {
         context: &mut Context<'_>,
         to: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let pipe = self.get_mut();
+        // A ring that never empties must not keep the thread from its other connections.
+        let (pipe, turn) = (self.get_mut(), ready!(poll_proceed(context)));
         let (number, mut has_asked) = (1 - pipe.own, false);
         let ring = &pipe.mapping.head().rings[number];
         loop {
@@ -193,6 +195,7 @@ impl AsyncRead for Pipe {
                 let room = to.initialize_unfilled_to(ready.min(to.remaining()));
                 let len = pipe.mapping.get(number, pipe.read, room);
                 to.advance(len);
+                turn.made_progress();
                 pipe.read += len as u64;
                 ring.read.0.store(pipe.read, SeqCst);
                 pipe.wake(&ring.writer_waits);
@@ -230,6 +233,7 @@ impl AsyncWrite for Pipe {
         }
         let room = room()?.min(STRIDE_BYTES);
         if room == 0 {
+            pipe.wake(&ring.reader_waits);
             pipe.writer = Some(context.waker().clone());
             return Poll::Pending;
         }

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use capnp::capability::{Client, FromClientHook};
 use capnp::message::ReaderOptions;
@@ -31,6 +32,8 @@ pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
 const MAX_CALLS: usize = 256;
 /// The most bytes of bulk answers that one caller has not read yet.
 const MAX_UNSENT_BYTES: usize = 64 << 20;
+/// The number of connections that keep one serving thread busy.
+const CROWD: usize = 4;
 /// A connection's I/O buffer: small messages share a system call, and large ones bypass it.
 const BUFFER_BYTES: usize = 8 << 10;
 
@@ -73,6 +76,8 @@ impl<S> Served<S> {
 pub(crate) struct Load {
     /// Whether the caller presented the master's token, and so may give commands.
     pub(crate) commands: bool,
+    /// Each connection for bulk on this thread has a clone of this, and so is counted.
+    neighbours: Arc<()>,
     calls: Cell<usize>,
     unsent: Cell<usize>,
     /// Why the connection must end.
@@ -80,8 +85,13 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    pub(crate) fn new(commands: bool) -> Rc<Self> {
-        Rc::new(Self { commands, ..Self::default() })
+    pub(crate) fn new(commands: bool, neighbours: Arc<()>) -> Rc<Self> {
+        Rc::new(Self { commands, neighbours, ..Self::default() })
+    }
+
+    /// Whether the thread has so many connections that a caller gains nothing by opening more.
+    pub(crate) fn is_crowded(&self) -> bool {
+        Arc::strong_count(&self.neighbours) > CROWD
     }
 
     /// Ends the connection, whose caller has sent what no client would.

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use sateen_model::ShardId;
+use sateen_model::{Parameter, ShardId};
 
 use crate::manifest::FORMAT;
 use crate::read::Item;
@@ -75,23 +75,25 @@ impl Checkpoint {
         };
         let mut files =
             sharding.shards().map(begin).collect::<io::Result<Vec<_>>>().map_err(&failed)?;
+        for old in self.manifest.parameters() {
+            let new = by_old_name.get(old.parameter.name()).map(|saved| &saved.parameter);
+            let Some(new) = new.filter(|new| has_moved(new, &old.parameter)) else { continue };
+            for shard in sharding.shards_of(new) {
+                files[shard.0 as usize]
+                    .put(&[UPDATES, new.id().0, old.updates])
+                    .map_err(&failed)?;
+            }
+        }
         for shard in sharding.shards() {
             self.read_shard(shard, |old, item| {
-                let Some(SavedParameter { parameter, updates, .. }) =
-                    by_old_name.get(old.parameter.name())
+                let Some(SavedParameter { parameter, .. }) = by_old_name.get(old.parameter.name())
                 else {
                     return Ok(());
                 };
                 let own = &mut files[shard.0 as usize];
                 let written = match item {
-                    Item::Updates(count) => {
-                        let has_moved = !parameter.is_table() && *parameter != old.parameter;
-                        own.put(&[
-                            UPDATES,
-                            parameter.id().0,
-                            if has_moved { *updates } else { count },
-                        ])
-                    }
+                    Item::Updates(_) if has_moved(parameter, &old.parameter) => Ok(()),
+                    Item::Updates(count) => own.put(&[UPDATES, parameter.id().0, count]),
                     Item::Candidates(run) => {
                         parameter.candidates().iter().try_for_each(|it| own.put_run(it, &run))
                     }
@@ -108,4 +110,9 @@ impl Checkpoint {
         }
         Ok(contents)
     }
+}
+
+/// A dense tensor's name decides which shards have its slices, and so its update count.
+fn has_moved(new: &Parameter, old: &Parameter) -> bool {
+    !new.is_table() && new.id() != old.id()
 }

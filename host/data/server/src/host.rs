@@ -1,9 +1,10 @@
 //! Gives a server's thread real time, connections and helpers.
 
+use std::future::pending;
+use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
-use std::{iter, panic};
 
 use parking_lot::Mutex;
 use sateen_model::{Report, ServerId};
@@ -49,7 +50,7 @@ impl Driver for Thread {
 }
 
 impl Host for Thread {
-    /// This thread works too, so it waits for no other to wake, and it never yields.
+    /// This thread begins at once, while its helpers wake. It never yields.
     async fn each<I: Sync, T: Send>(
         &self,
         items: &[I],
@@ -77,7 +78,11 @@ impl Host for Thread {
     }
 
     async fn aside<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
-        spawn_blocking(work).await.unwrap_or_else(|error| panic::resume_unwind(error.into_panic()))
+        match spawn_blocking(work).await {
+            Ok(outcome) => outcome,
+            // A panic aborts the process, so it is stopping.
+            Err(_) => pending().await,
+        }
     }
 
     fn shards_together(&self) -> usize {

@@ -18,7 +18,7 @@ mod tuning;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::thread;
+use std::{panic, thread};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::process::Signal;
@@ -27,8 +27,8 @@ use sateen_model::{Error, ServerId};
 use sateen_service::Server;
 use sateen_wire::{Handed, Listener, ServingThread, StopSignals, serve_handed, serve_server};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, oneshot};
-use tokio::task::spawn_local;
+use tokio::sync::oneshot;
+use tokio::task::{LocalSet, spawn_local};
 
 use host::Thread;
 use process::Process;
@@ -39,6 +39,12 @@ type Announce = dyn FnOnce(&str) -> Error + Send;
 /// Serves until SIGINT or SIGTERM. `sateen` is the path of this binary. `announce` runs on its own
 /// thread with the server's address, and returns only if it fails.
 pub fn run(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce>) -> Result<()> {
+    // A task that has panicked may have left a shard half changed, which must never be served.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     sateen_wire::block_on(async {
         let mut signals = StopSignals::catch()?;
         // Catch SIGXFSZ, so that a limit on file size fails a save and does not kill the server.
@@ -54,16 +60,12 @@ pub fn run(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce>) -
 
 async fn serve(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce>) -> Result<()> {
     let process = Process::new(dir, id, sateen)?;
-    let (ended, mut any_ended) = mpsc::unbounded_channel();
     let mut threads = Vec::new();
     for number in 0..process.shared.workers.len() {
         let ((thread, handed), process) = (ServingThread::channel(), process.clone());
-        // A thread that has panicked would leave its connections unanswered for ever.
-        let ended = SendOnDrop(ended.clone());
-        thread::Builder::new().name(format!("serving-{number}")).spawn(move || {
-            let _ended = ended;
-            sateen_wire::block_on(serve_bulk(process, number, handed))
-        })?;
+        let runtime = sateen_wire::new_runtime()?;
+        let serve = move || LocalSet::new().block_on(&runtime, serve_bulk(process, number, handed));
+        thread::Builder::new().name(format!("serving-{number}")).spawn(serve)?;
         threads.push(thread);
     }
     let server = Server::controlling(&process.shared, Thread::new(&process));
@@ -74,7 +76,6 @@ async fn serve(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce
     tokio::select! {
         () = serve_server(listener, threads, Rc::new(Service(server))) => Ok(()),
         why = process.unfit.wait() => Err(anyhow!("cannot load an optimizer: {why}")),
-        _ = any_ended.recv() => Err(anyhow!("a serving thread has ended")),
         Ok(error) = failure => Err(error).context("cannot announce the server"),
     }
 }
@@ -83,12 +84,4 @@ async fn serve_bulk(process: Arc<Process>, number: usize, handed: Handed) {
     spawn_local(sateen_wire::stay_awake());
     let server = Server::serving(&process.shared, Thread::new(&process), number);
     serve_handed(handed, Rc::new(Service(server))).await;
-}
-
-struct SendOnDrop(mpsc::UnboundedSender<()>);
-
-impl Drop for SendOnDrop {
-    fn drop(&mut self) {
-        let _ = self.0.send(());
-    }
 }

@@ -127,6 +127,7 @@ impl<H: Host> Server<H> {
         let _aside = self.beside_save(frame).await;
         let (store, sharding) = (self.store(), self.store().sharding());
         let (mut pushes, mut places, mut receipts) = (Vec::new(), Vec::new(), Vec::new());
+        let mut reserved = Vec::new();
         for (place, (Section { parameter, intent, .. }, parts)) in frame.sections().enumerate() {
             let schema = || store.schema_of(*parameter);
             let outcome = match intent {
@@ -143,8 +144,9 @@ impl<H: Host> Server<H> {
                 }
                 Intent::Reserve(id, purpose) => schema().and_then(|schema| {
                     parts.iter().try_for_each(|part| schema.check_keys(sharding, part))?;
-                    self.host().spawn(self.clone().expire(*id));
-                    store.reserve(&schema, (*id, purpose), parts)
+                    store.reserve(&schema, (*id, purpose), parts)?;
+                    reserved.push(*id);
+                    Ok(())
                 }),
                 Intent::Release(id) => {
                     store.give_up(*id);
@@ -152,6 +154,9 @@ impl<H: Host> Server<H> {
                 }
             };
             outcomes[place] = outcome.map(|()| 0..0);
+        }
+        if !reserved.is_empty() {
+            self.host().spawn(self.clone().expire(reserved));
         }
         if !pushes.is_empty() {
             receipts.extend(self.push(&pushes).await?);
@@ -197,13 +202,13 @@ impl<H: Host> Server<H> {
         self.write(parts, helpers, |&part| store.initialize(&schema, part)).await
     }
 
-    async fn expire(self: Rc<Self>, id: PushId) {
+    async fn expire(self: Rc<Self>, ids: Vec<PushId>) {
         self.host().sleep(RESERVATION_LIMIT).await;
         // The push may be waiting for the save.
         while self.shared.saves.load(Relaxed) > 0 {
             self.host().sleep(RESERVATION_LIMIT).await;
         }
-        self.store().give_up(id);
+        ids.into_iter().for_each(|id| self.store().give_up(id));
     }
 
     /// Returns once there is room for the old values that the frame would set aside for a save.

@@ -65,16 +65,18 @@ impl<H: Host> Server<H> {
         let (mut receipts, mut patience) = (Vec::new(), SaveWait::default());
         loop {
             let helpers = self.helpers(store.budget().lent() as usize / size_of::<f32>());
-            let (here, is_saving) = (self.here(), shared.saves.load(Relaxed) > 0);
+            // An amendment can drop what a save needs, even one that begins meanwhile.
+            let may_wait = closing.amendment.is_some() || shared.saves.load(Relaxed) > 0;
+            let here = self.here();
             let together = match helpers {
                 // A shard's room beside a save is held only while that shard closes.
-                _ if is_saving => 1,
+                _ if may_wait => 1,
                 0 => self.host().shards_together(),
                 _ => shards.len().div_ceil((1 + helpers) * ITEMS_A_THREAD),
             };
             let items = Vec::from_iter(shards.chunks(together.max(1)));
             let close = |shards: &&[ShardId]| {
-                let room = is_saving.then(|| store.room_to_close(shards[0], closing));
+                let room = may_wait.then(|| store.room_to_close(shards[0], closing));
                 if matches!(room, Some(None)) {
                     return Ok(None);
                 }

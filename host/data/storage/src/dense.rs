@@ -38,7 +38,7 @@ impl Dense {
         }
     }
 
-    /// The number of values in each column. Only the last slice can be shorter than the rest.
+    /// The number of values in each column. Only the last slice can have another length than the rest.
     pub(crate) fn len(&self) -> usize {
         let last = self.0.last_key_value();
         last.map_or(0, |(_, columns)| (self.0.len() - 1) * SLICE_VALUES + columns[0].len())

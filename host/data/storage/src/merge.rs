@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use sateen_model::{Distinct, Parameter, SLICE_VALUES, add_row, add_rows};
 
+const KEPT_VALUES: usize = 256 << 10;
+
 /// The keys and the mean gradients of several blocks, one after another.
 #[derive(Default)]
 pub(crate) struct Means {
@@ -13,7 +15,11 @@ pub(crate) struct Means {
 }
 
 impl Means {
+    /// Empties the buffers, and frees those of a step too large for the cache.
     pub(crate) fn clear(&mut self) {
+        if self.values.capacity() > KEPT_VALUES {
+            *self = Self::default();
+        }
         self.keys.clear();
         self.values.clear();
     }

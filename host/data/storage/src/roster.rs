@@ -214,6 +214,7 @@ impl Roster {
             ..
         } = &mut self.shared;
         let (has_changed, is_due) = match request {
+            Request::Claim(parameter) => (catalog.claim(parameter)?, true),
             Request::Open(parameter) => {
                 let is_news = catalog.open(parameter);
                 self.membership_changes += u64::from(is_news);

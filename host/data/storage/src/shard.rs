@@ -5,12 +5,14 @@ mod admission;
 mod arrivals;
 mod changes;
 mod checks;
+mod closing;
 mod edits;
+mod preserving;
 mod pulls;
-mod steps;
+mod staging;
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use sateen_model::{ParameterId, Part, Refusal, ShardId, Sharding};
@@ -26,8 +28,8 @@ use crate::saving::series::Saving;
 use crate::{Budget, Push, Schema};
 pub(crate) use changes::Change;
 use changes::Copying;
-use steps::Staged;
-pub(crate) use steps::{Held, staged_bytes};
+pub(crate) use staging::{Held, staged_bytes};
+use staging::{Staged, StagedKey};
 
 pub struct Shard {
     pub(crate) id: ShardId,
@@ -43,8 +45,9 @@ pub struct Shard {
     evicting: BTreeSet<ParameterId>,
     pub(crate) memory: Reservation,
     pub(crate) applied_pushes: AppliedPushes,
-    /// The staged parts of the next step, as they have arrived, duplicates included.
+    /// The staged parts of the next step, as they have arrived, and their keys.
     staged: Vec<Staged>,
+    staged_keys: HashSet<StagedKey>,
     pub(crate) changes_out: ChangeBuffer,
     copying: Copying,
     pub(crate) saving: Saving,
@@ -63,6 +66,7 @@ impl Shard {
             memory: Reservation::empty(budget),
             applied_pushes: AppliedPushes::default(),
             staged: Vec::new(),
+            staged_keys: HashSet::new(),
             changes_out: ChangeBuffer::default(),
             copying: Copying::default(),
             saving: Saving::default(),

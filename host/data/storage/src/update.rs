@@ -79,10 +79,12 @@ pub(crate) fn apply(
 ) -> Result<(), ApplyError> {
     updates.sort_by_key(Update::kind);
     let (mut rest, mut runs) = (&mut updates[..], Vec::new());
+    let mut has_begun = false;
     while let Some(&first) = rest.first() {
         let versions_of = &first.schema.versions_of;
         let (layout, sampler) = versions_of.running();
-        // A sample is of one parameter.
+        // A sample is an update's first batch, and of one parameter.
+        let sampler = sampler.filter(|_| !has_begun);
         let candidates = &rest[..if sampler.is_some() { 1 } else { rest.len() }];
         let count = choose(shards, candidates, &layout, &mut runs);
         let call = Call { runs: &runs, layout: &layout, count, sampler: sampler.as_deref() };
@@ -96,7 +98,8 @@ pub(crate) fn apply(
         for run in &runs {
             let Update { keys, gradients, .. } = &mut rest[0];
             (*keys, *gradients) = (&keys[run.keys.len()..], &gradients[run.gradients.len()..]);
-            if keys.is_empty() {
+            has_begun = !keys.is_empty();
+            if !has_begun {
                 let Shard { blocks, changes_out, .. } = &mut *shards[run.shard];
                 changes_out.add(|| Change::counted(&blocks[run.block]));
                 rest = &mut rest[1..];

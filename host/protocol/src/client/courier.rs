@@ -1,6 +1,6 @@
 //! Carries out the work in a client's outbox.
 //!
-//! A server takes a section whole or not at all. So a push of several frames first reserves its
+//! A server has the memory for a whole section, or takes none of it. So a push of several frames first reserves its
 //! memory on each server, unless all of them have just reported plenty of room.
 
 use std::cell::RefCell;
@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use sateen_model::{Parameter, Precision, Progress, Refusal, Reply, Request, ServerId, ShardId};
 
 use super::outbox::{Answer, Busy, Errand, Work};
@@ -78,7 +78,8 @@ impl<D: Driver> Courier<D> {
             Errand::Initialize(parameter, Parts { keys, values }, to) => {
                 let (parameter, keys, values) = (&*parameter, &*keys, &values[..]);
                 let (precision, intent) = (Precision::Float32, Intent::Initialize);
-                let transfer = Transfer { parameter, precision, intent, keys, values };
+                let transfer =
+                    Transfer { parameter, precision, intent, keys, values, is_cancelled: None };
                 answer(to, async { self.deliver(&[transfer]).await.remove(0).outcome }).await;
             }
             Errand::Query(shards, about, to) => {
@@ -134,23 +135,11 @@ impl<D: Driver> Courier<D> {
     /// is applied, and the step stays open.
     async fn push(&self, pushes: Vec<PushInFlight>, end: Option<(Ending, Progress)>) {
         let transfers = Vec::from_iter(pushes.iter().map(PushInFlight::transfer));
-        let is_allowed = |pushes: &[PushInFlight], transfers: &[Transfer<'_>]| {
-            !pushes.iter().any(|push| push.needs_room)
-                || self.router.map().ok().is_none_or(|map| self.is_allowed(&map, transfers))
-        };
-        let (fates, reply) = if is_allowed(&pushes, &transfers) {
+        let (fates, reply) = if self.is_allowed(&transfers) {
             let end = end.as_ref().map(|(ending, progress)| (ending.trainer(), progress));
             self.scatter(&transfers, end, &|_, _, _| Ok(())).await
         } else {
-            let alone = async |(push, transfer): (&[PushInFlight], &[Transfer<'_>])| {
-                if !is_allowed(push, transfer)
-                    && let Err(error) = self.reserve(&push[0]).await
-                {
-                    return Fate { outcome: Err(error), frames: 0 };
-                }
-                self.deliver(transfer).await.remove(0)
-            };
-            (join_all(pushes.chunks(1).zip(transfers.chunks(1)).map(alone)).await, None)
+            (self.deliver_with_care(&pushes, &transfers).await, None)
         };
         let mut has_all = true;
         for (push, Fate { outcome, frames }) in pushes.into_iter().zip(fates) {
@@ -176,6 +165,32 @@ impl<D: Driver> Courier<D> {
                 drop(self.end(ending, &end).await);
             }
         }
+    }
+
+    /// Delivers each push alone, after any reservation. Those of one part lie in one frame anyway.
+    async fn deliver_with_care(
+        &self,
+        pushes: &[PushInFlight],
+        transfers: &[Transfer<'_>],
+    ) -> Vec<Fate> {
+        let is_small = |transfer: &Transfer<'_>| transfer.keys.spans.len() == 1;
+        let alone = async |(push, transfer): (&PushInFlight, &Transfer<'_>)| {
+            let transfer = std::slice::from_ref(transfer);
+            if !self.is_allowed(transfer)
+                && let Err(error) = self.reserve(push).await
+            {
+                return Fate { outcome: Err(error), frames: 0 };
+            }
+            self.deliver(transfer).await.remove(0)
+        };
+        let small = Vec::from_iter(transfers.iter().filter(|it| is_small(it)).cloned());
+        let large = pushes.iter().zip(transfers).filter(|(_, transfer)| !is_small(transfer));
+        let (small, large) = join(self.deliver(&small), join_all(large.map(alone))).await;
+        let (mut small, mut large) = (small.into_iter(), large.into_iter());
+        transfers
+            .iter()
+            .filter_map(|it| if is_small(it) { small.next() } else { large.next() })
+            .collect()
     }
 
     /// A full server must still learn the step, or no row would grow old enough to be evicted.

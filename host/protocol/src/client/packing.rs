@@ -1,6 +1,7 @@
 //! Packs the parts of pulls and pushes into frames for their shards' owners.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use sateen_model::{Parameter, Precision, Purpose, ServerId, ShardMap};
 
@@ -18,6 +19,8 @@ pub(super) struct Transfer<'a> {
     pub(super) intent: Intent,
     pub(super) keys: &'a Keys,
     pub(super) values: &'a [f32],
+    /// Set once nobody wants the rest of a pull.
+    pub(super) is_cancelled: Option<&'a AtomicBool>,
 }
 
 /// The bytes that a pull or a push of these keys moves.
@@ -40,7 +43,7 @@ impl Load {
     pub(super) fn frame<'a>(&self, transfers: &[Transfer<'a>]) -> Frame<'a> {
         let mut frame = Frame::default();
         for (place, places) in &self.sections {
-            let Transfer { parameter, precision, ref intent, keys, values } = transfers[*place];
+            let Transfer { parameter, precision, ref intent, keys, values, .. } = transfers[*place];
             let parts = places.iter().map(|&place| keys.part(place, values));
             frame.add((parameter.reference(), precision), intent.clone(), parts);
         }
@@ -63,9 +66,12 @@ pub(super) fn pack(
     let mut loads = Vec::<Load>::new();
     // The place of each server's latest load.
     let mut open = BTreeMap::<ServerId, usize>::new();
-    for (transfer, (Transfer { keys, intent, .. }, places)) in
+    for (transfer, (Transfer { keys, intent, is_cancelled, .. }, places)) in
         transfers.iter().zip(pending).enumerate()
     {
+        if is_cancelled.is_some_and(|it| it.load(Relaxed)) {
+            continue;
+        }
         for (&place, left) in places.iter().zip((1..=places.len()).rev()) {
             let span = &keys.spans[place];
             let owner = map.owner(span.shard);

@@ -1,6 +1,7 @@
 //! A pull in flight, and where its values gather.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use sateen_model::{Parameter, Precision, Refusal};
@@ -21,6 +22,7 @@ struct Shared {
     keys: Arc<Keys>,
     precision: Precision,
     step: u64,
+    is_cancelled: AtomicBool,
     state: Mutex<State>,
     changed: Notify,
 }
@@ -53,8 +55,15 @@ impl Pull {
         let (step, missing) = (reading.as_ref().map_or(0, |it| it.step), keys.spans.len());
         let state = State { rows: vec![], arrivals: vec![], missing, failure: None, reading };
         let (parameter, keys, changed) = (parameter.clone(), keys.clone(), Notify::new());
-        let shared =
-            Arc::new(Shared { parameter, keys, precision, step, state: state.into(), changed });
+        let shared = Arc::new(Shared {
+            parameter,
+            keys,
+            precision,
+            step,
+            is_cancelled: false.into(),
+            state: state.into(),
+            changed,
+        });
         (Self(shared.clone()), PullInFlight(shared))
     }
 
@@ -112,15 +121,23 @@ impl Shared {
 
 impl Drop for Pull {
     fn drop(&mut self) {
+        self.0.is_cancelled.store(true, Relaxed);
         self.0.end(Error::Closed);
     }
 }
 
 impl PullInFlight {
     pub(super) fn transfer(&self) -> Transfer<'_> {
-        let Shared { parameter, keys, precision, step, .. } = &*self.0;
+        let Shared { parameter, keys, precision, step, is_cancelled, .. } = &*self.0;
         let intent = Intent::Pull { step: *step };
-        Transfer { parameter, precision: *precision, intent, keys, values: &[] }
+        Transfer {
+            parameter,
+            precision: *precision,
+            intent,
+            keys,
+            values: &[],
+            is_cancelled: Some(is_cancelled),
+        }
     }
 
     /// Takes the values of the parts at `places`.

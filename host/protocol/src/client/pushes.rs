@@ -172,7 +172,6 @@ impl Pushes {
         Ok(PushInFlight {
             pushes: self.clone(),
             stamp,
-            needs_room: parameter.is_table() || self.ordered,
             carries_step: self.ordered && purpose.edit().is_none() && evicts_by_age,
             push: Push { parameter, transfer: push.transfer, purpose, parts },
             outcome: Err(Error::Closed),
@@ -237,8 +236,6 @@ pub(super) struct PushInFlight {
     pushes: Arc<Pushes>,
     pub(super) push: Push,
     pub(super) stamp: Stamp,
-    /// Whether the push can allocate memory on the servers.
-    pub(super) needs_room: bool,
     /// Whether the shards learn the current step from this push. They need it to evict rows.
     pub(super) carries_step: bool,
     outcome: Result<()>,
@@ -248,7 +245,7 @@ impl PushInFlight {
     pub(super) fn transfer(&self) -> Transfer<'_> {
         let Push { parameter, transfer, purpose, parts: Parts { keys, values } } = &self.push;
         let intent = Intent::Push(self.stamp, purpose.clone());
-        Transfer { parameter, precision: *transfer, intent, keys, values }
+        Transfer { parameter, precision: *transfer, intent, keys, values, is_cancelled: None }
     }
 
     pub(super) fn settle(mut self, outcome: Result<()>) {

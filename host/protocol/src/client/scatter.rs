@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use sateen_model::{Progress, Refusal, Reply, ServerId, ShardMap, Trainer};
+use sateen_model::{Progress, Refusal, Reply, ServerId, Trainer};
 
 use super::packing::{Load, Transfer, all_parts, bytes_of, pack};
 use super::{Courier, Error, Result};
@@ -69,8 +69,8 @@ impl<D: Driver> Courier<D> {
                 let send = async |load| (load, self.send(load, transfers, end, arrive).await);
                 let mut answers = pin!(paced.map(send).buffer_unordered(usize::MAX));
                 let mut again = vec![Vec::new(); transfers.len()];
-                // All answers are awaited even after a refusal, or a reservation could follow its
-                // release.
+                // All answers are awaited even after a lack of memory, or a reservation could
+                // follow its release.
                 while let Some((load, answer)) = answers.next().await {
                     let mut answer = attempts.judge(answer);
                     reply = answer.as_mut().ok().and_then(|it| it.as_mut()?.reply.take());
@@ -84,7 +84,10 @@ impl<D: Driver> Courier<D> {
                             }
                             Err(refusal) => Some(refusal),
                         };
-                        refusal.into_iter().for_each(|it| fates[*transfer].refuse(it));
+                        refusal.into_iter().for_each(|it| fates[*transfer].fail(it.clone().into()));
+                    }
+                    if fates.iter().all(Fate::is_final) {
+                        return Ok(());
                     }
                 }
                 let refused = again.iter_mut().zip(&fates).filter(|it| it.1.outcome.is_err());
@@ -98,7 +101,7 @@ impl<D: Driver> Courier<D> {
         });
         if let Err(error) = sent.await {
             let unsent = fates.iter_mut().zip(&pending).filter(|(_, places)| !places.is_empty());
-            unsent.for_each(|(fate, _)| fate.outcome = Err(error.clone()));
+            unsent.for_each(|(fate, _)| fate.fail(error.clone()));
         }
         (fates, reply)
     }
@@ -148,7 +151,8 @@ impl<D: Driver> Courier<D> {
 
     /// Whether these pushes cannot be taken in part for lack of memory: they fit one frame, or all
     /// their servers have just reported plenty of room.
-    pub(super) fn is_allowed(&self, map: &ShardMap, transfers: &[Transfer<'_>]) -> bool {
+    pub(super) fn is_allowed(&self, transfers: &[Transfer<'_>]) -> bool {
+        let Ok(map) = &self.router.map() else { return true };
         let (heard, now) = (self.heard.borrow(), self.router.driver().now());
         let allows = |server, bytes: usize| {
             heard.get(server).is_some_and(|it: &Heard| {
@@ -167,10 +171,14 @@ impl<D: Driver> Courier<D> {
 }
 
 impl Fate {
-    /// Any other refusal wins over a lack of memory, after which the trainer would go on.
-    fn refuse(&mut self, refusal: &Refusal) {
-        if matches!(self.outcome, Ok(()) | Err(Error::Refused(Refusal::Full(_)))) {
-            self.outcome = Err(refusal.clone().into());
+    /// Whether it has failed for another reason than a lack of memory, after which a trainer goes on.
+    fn is_final(&self) -> bool {
+        !matches!(self.outcome, Ok(()) | Err(Error::Refused(Refusal::Full(_))))
+    }
+
+    fn fail(&mut self, error: Error) {
+        if !self.is_final() {
+            self.outcome = Err(error);
         }
     }
 }

@@ -62,7 +62,10 @@ impl<S: ServerService> server::Server for Served<S> {
         let outcome = self.load.admit(self.service.take(&frame, room)).await;
         // Counted only here, since a cancelled pull sends nothing and would stay counted for ever.
         self.load.queued(length);
-        answer(results, outcome, |to, answered| {
+        answer(results, outcome, |to, mut answered| {
+            if self.load.is_crowded() {
+                answered.threads = 1;
+            }
             if let outcome::Done(done) = to.which()? {
                 done?.set_head(&pack(&answered)?);
             }

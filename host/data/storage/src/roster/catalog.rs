@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sateen_model::{Dropped, MAX_PARAMETERS, Parameter};
+use sateen_model::{Dropped, MAX_PARAMETERS, Parameter, Refusal};
 use serde::{Deserialize, Serialize};
 
 /// A message names this many parameters, or pairs of them, and counts the rest.
@@ -11,6 +11,8 @@ const LISTED: usize = 12;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Catalog {
     all: BTreeMap<String, Parameter>,
+    /// The names that shards may have, but that nobody has opened yet.
+    claimed: BTreeSet<String>,
     /// Whether the job resumed a checkpoint. Only then are `new` and `unused` kept.
     is_resumed: bool,
     pub(super) new: BTreeSet<String>,
@@ -28,6 +30,19 @@ impl Catalog {
         Self { all, is_resumed, unused, ..self }
     }
 
+    /// Counts `parameter` against the job's limit. Returns whether the catalog changed.
+    pub(super) fn claim(&mut self, parameter: &Parameter) -> Result<bool, Refusal> {
+        let name = parameter.name();
+        if self.all.contains_key(name) || self.claimed.contains(name) {
+            return Ok(false);
+        }
+        if self.all.len() + self.claimed.len() >= MAX_PARAMETERS {
+            let limit = format!("a job can have at most {MAX_PARAMETERS} parameters");
+            return Err(parameter.invalid(limit));
+        }
+        Ok(self.claimed.insert(name.into()))
+    }
+
     /// Records that `parameter` was opened. Returns whether the catalog changed.
     pub(super) fn open(&mut self, parameter: &Parameter) -> bool {
         let name = parameter.name();
@@ -37,6 +52,7 @@ impl Catalog {
         if self.all.contains_key(name) || self.all.len() >= MAX_PARAMETERS {
             return self.unused.remove(name);
         }
+        self.claimed.remove(name);
         self.all.insert(name.into(), parameter.clone());
         self.new.extend((self.is_resumed && parameter.is_of_model()).then(|| name.into()));
         true

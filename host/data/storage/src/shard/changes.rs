@@ -14,7 +14,7 @@ use sateen_model::{
 use serde::{Deserialize, Serialize};
 
 use super::Shard;
-use super::steps::{Held, Staged, StagedKey, staged_bytes};
+use super::staging::{Held, Staged, StagedKey, staged_bytes};
 use crate::applied_pushes::AppliedPushes;
 use crate::block::{Block, Counts};
 use crate::change_buffer::{Bulk, ChangeBuffer, changes, damaged};
@@ -163,9 +163,14 @@ impl Shard {
                 let ([values], bytes) = (values, staged_bytes(&keys, 0));
                 let room = self.memory.regardless(bytes + size_of_val(&values[..]) as u64).into();
                 let held = Held { schema: schema.clone(), edit, keys, values, _room: room };
-                self.staged.push(Staged::whole(key, held.into()));
+                self.staged
+                    .extend(self.staged_keys.insert(key).then(|| Staged::whole(key, held.into())));
             }
-            Change::Stepped(step) => (self.step, self.staged) = (step, Default::default()),
+            Change::Stepped(step) => {
+                self.step = step;
+                self.staged.clear();
+                self.staged_keys.clear();
+            }
             Change::Told(step) => self.latest = step,
             Change::Amended(amendment) => self.end_amendment(&amendment, schemas),
         }

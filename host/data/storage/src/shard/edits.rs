@@ -49,6 +49,7 @@ impl Shard {
         // An amendment that was refused, or whose trainer died, may have left edits too.
         self.take_edits(Moment::Amendment, |id| amendment.supersedes(id));
         amendment.dropped().for_each(|parameter| self.drop_parameter(parameter, schemas));
+        self.staged_keys = self.staged.iter().map(|staged| staged.key).collect();
         self.amendments = amendment.number;
     }
 
