@@ -288,3 +288,30 @@ fn a_reader_cannot_push() {
     let job = site.start(1, 1, &[SGD]);
     assert_contains(watched_scalars(&job).push(&[1], &[1.0]).unwrap_err(), "only a trainer");
 }
+
+#[test]
+fn steps_end_while_other_threads_push_without_pause() {
+    let site = Site::new();
+    let job = site.start(2, 1, &[SGD, "servers.replicas = 2"]);
+    let trainer = job.trainer(0);
+    let (table, ids) = (scalars(&trainer), Vec::from_iter(0..2000));
+    let (pushes, steps) = (AtomicU64::new(0), AtomicU64::new(0));
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                while steps.load(SeqCst) < 10 {
+                    table.push(&ids, &[-1.0; 2000]).unwrap();
+                    pushes.fetch_add(1, SeqCst);
+                }
+            });
+        }
+        for _ in 0..10 {
+            let before = pushes.load(SeqCst);
+            until("further pushes", || pushes.load(SeqCst) > before + 3);
+            trainer.step().unwrap();
+            steps.fetch_add(1, SeqCst);
+        }
+    });
+    trainer.step().unwrap();
+    assert_eq!(table.pull(&ids).unwrap(), [pushes.load(SeqCst) as f32; 2000]);
+}

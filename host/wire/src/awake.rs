@@ -2,6 +2,7 @@
 //!
 //! Waking a sleeping core takes longer than a small call does. docs/performance.md has the gain. A
 //! polling thread yields to any other that is ready, so it takes no core from a trainer.
+//! But no message wakes a thread that has yielded, so on a crowded core it sleeps instead.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -15,6 +16,11 @@ use tokio::sync::Notify;
 const AWAKE_FOR: Duration = Duration::from_micros(50);
 /// A round of polling that has taken longer has done work too, or has let another thread run.
 const IDLE_ROUND: Duration = Duration::from_micros(5);
+/// A yield that has taken longer has lost the core for another thread's whole time slice.
+const CROWDED: Duration = Duration::from_millis(1);
+/// Polling then rests for this many times as long, which bounds the share of time that it loses.
+const REST: u32 = 20;
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
 static POLLED_NANOS: AtomicU64 = AtomicU64::new(0);
 
@@ -38,12 +44,21 @@ pub(crate) fn note_sent() {
 /// Makes its thread busy-poll after each message that it sends.
 pub async fn stay_awake() {
     let traffic = TRAFFIC.with(Rc::clone);
+    let mut rests_until = Instant::now();
     loop {
         let (mut last, mut idle) = (Instant::now(), Duration::ZERO);
-        while traffic.last_sent.get().is_some_and(|sent| last < sent + AWAKE_FOR) {
+        while traffic
+            .last_sent
+            .get()
+            .is_some_and(|it| (rests_until..it + AWAKE_FOR).contains(&last))
+        {
             tokio::task::yield_now().await;
+            let yielded = Instant::now();
             thread::yield_now();
             let now = Instant::now();
+            if now - yielded > CROWDED {
+                rests_until = now + ((now - yielded) * REST).min(LONGEST_REST);
+            }
             (idle, last) = (idle + (now - last).min(IDLE_ROUND), now);
             if idle > AWAKE_FOR {
                 POLLED_NANOS.fetch_add(std::mem::take(&mut idle).as_nanos() as u64, Relaxed);

@@ -42,6 +42,8 @@ pub(super) struct State {
     /// The sequence numbers of the unacknowledged pushes, and their bytes.
     pub(super) in_flight: BTreeSet<u64>,
     bytes: usize,
+    /// The number of calls that wait for those pushes, and hold later ones back.
+    draining: usize,
     /// The parameters of those pushes, if they are ordered.
     pushing: BTreeSet<ParameterId>,
     pub(super) pushed: BTreeSet<ParameterId>,
@@ -77,7 +79,8 @@ impl State {
     }
 
     fn has_room(&self, bytes: usize) -> bool {
-        self.next - self.settled() < MAX_PUSHES_IN_FLIGHT as u64
+        self.draining == 0
+            && self.next - self.settled() < MAX_PUSHES_IN_FLIGHT as u64
             && (self.bytes == 0 || self.bytes + bytes <= MAX_BYTES_IN_FLIGHT)
     }
 
@@ -148,6 +151,12 @@ impl Pushes {
         self.changed.notify_waiters();
     }
 
+    /// Lets no push begin, or another thread's could keep a wait for those in flight from ending.
+    pub(super) fn hold_back(&self) -> HeldBack<'_> {
+        self.state.lock().draining += 1;
+        HeldBack(self)
+    }
+
     /// Waits until the limits allow another push, and takes its parts with a sequence number.
     pub(super) async fn begin(self: &Arc<Self>, push: &mut Push) -> Result<PushInFlight> {
         let (id, bytes) = (push.parameter.id(), size_of_val(&push.parts.values[..]));
@@ -197,6 +206,7 @@ impl Pushes {
 
     /// Waits for the pushes in flight.
     pub async fn drain(&self) -> Result<()> {
+        let _later = self.hold_back();
         let probe = || {
             let state = &mut *self.state.lock();
             state.in_flight.is_empty().then(|| state.tell_refusal())
@@ -206,6 +216,7 @@ impl Pushes {
 
     /// Waits for the pushes in flight, and refuses all later ones.
     pub async fn finish(&self) -> Result<()> {
+        let _later = self.hold_back();
         let finished = Error::from(Refusal::Invalid("this trainer has called `finish`".into()));
         let close = |state: &mut State| {
             let is_drained = state.in_flight.is_empty();
@@ -214,6 +225,14 @@ impl Pushes {
         let outcome = self.when(close).await;
         self.changed.notify_waiters();
         outcome.or_else(|error| if error == finished { Ok(()) } else { Err(error) })
+    }
+}
+
+pub(super) struct HeldBack<'a>(&'a Pushes);
+
+impl Drop for HeldBack<'_> {
+    fn drop(&mut self) {
+        self.0.change(|state| state.draining -= 1);
     }
 }
 

@@ -54,7 +54,7 @@ impl Pushes {
     }
 
     async fn send_end(self: &Arc<Self>, outbox: &Outbox) -> Result<()> {
-        let reads = self.reads_so_far();
+        let (reads, _later) = (self.reads_so_far(), self.hold_back());
         let begin = |state: &mut State| {
             state.reads.range(..reads).next().is_none().then_some(())?;
             if state.in_flight.is_empty() {
@@ -120,7 +120,7 @@ impl Pushes {
     }
 
     async fn when_drained<T>(&self, begin: impl Fn(&mut State) -> T) -> Result<T> {
-        let reads = self.reads_so_far();
+        let (reads, _later) = (self.reads_so_far(), self.hold_back());
         self.when(|state| {
             let is_drained =
                 state.in_flight.is_empty() && state.reads.range(..reads).next().is_none();
