@@ -2,6 +2,7 @@
 //! docs/limits.md lists them.
 
 use std::fs::File;
+use std::process::{Command, Stdio};
 use std::thread;
 
 use sateen_client::{Error, Init};
@@ -12,7 +13,7 @@ use tokio::task::JoinSet;
 
 use crate::data::parameters::scalars;
 use crate::data::protocol::addresses;
-use crate::harness::{GATED, Outcome, Running, SGD, Site, assert_contains};
+use crate::harness::{GATED, Outcome, Running, SATEEN, SGD, Site, assert_contains};
 
 const ONE_SHARD: &str = "servers.shards = 1";
 
@@ -185,4 +186,17 @@ fn a_plugin_or_a_groups_file_that_is_too_large_is_refused_unread() {
     sparse("data", (16 << 30) + 1);
     site.prepare_app("groups.a = { command = ['true'], files = ['data'] }");
     site.sateen("run job.toml").exits(2, "data: the limits are 16 GiB and 500000 entries");
+}
+
+#[test]
+fn a_server_with_more_threads_than_its_open_files_allow_names_the_setting() {
+    let site = Site::new();
+    site.prepare_app(&format!(
+        "{SGD}\nservers.threads = 200\ngroups.workers = {{ {GATED}, trainer = true }}"
+    ));
+    let mut command = Command::new("sh");
+    command.args(["-c", "ulimit -n 512 && exec \"$0\" run job.toml", SATEEN]);
+    command.current_dir(site.path("")).env("SATEEN_HOME", site.home().path());
+    let run = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    Outcome::of(run).exits(1, "the limit is 512; lower `servers.threads`");
 }

@@ -103,21 +103,21 @@ impl<D: Driver> Router<D> {
         server: ServerId,
         call: impl AsyncFnOnce(&D::Link) -> Result<T, CallError>,
     ) -> Result<T, CallError> {
-        self.call_on((server, 0), None, call).await
+        self.call_on((server, 1), None, call).await
     }
 
-    /// As [`Self::call`], on the server's connection of this number. A call that moves `bytes` of
-    /// bulk data first waits for space in the connection's window.
+    /// As [`Self::call`], on the least busy of the server's first `lanes` connections. A call that
+    /// moves `bytes` of bulk data first waits for space in the connection's window.
     pub(crate) async fn call_on<T>(
         &self,
-        (server, number): (ServerId, usize),
+        (server, lanes): (ServerId, usize),
         bytes: Option<usize>,
         call: impl AsyncFnOnce(&D::Link) -> Result<T, CallError>,
     ) -> Result<T, CallError> {
         // A paused server would never answer, so the call ends when the server leaves the map.
         let (gone, map) = (self.gone(server), self.map()?);
         let address = map.addresses().get(&server).ok_or(Refusal::StaleMap)?;
-        let lane = self.lane(&map, (server, number));
+        let lane = self.lane(&map, server, lanes);
         let attempt = async {
             let bytes = bytes.map_or(0, |bytes| bytes.clamp(FRAME_SHARE.0, FRAME_SHARE.1));
             let _turn = lane.window.acquire_many(bytes as u32).await;
@@ -146,11 +146,15 @@ impl<D: Driver> Router<D> {
         unless(gone, attempt).await.unwrap_or_else(replaced)
     }
 
-    fn lane(&self, map: &ShardMap, key: (ServerId, usize)) -> Rc<Lane<D::Link>> {
+    fn lane(&self, map: &ShardMap, server: ServerId, count: usize) -> Rc<Lane<D::Link>> {
         let lanes = &mut *self.lanes.borrow_mut();
         if self.pruned.replace(map.epoch()) != map.epoch() {
             lanes.retain(|(server, _), _| map.addresses().contains_key(server));
         }
+        // Each call under way holds its lane.
+        let users = |key: &(ServerId, usize)| lanes.get(key).map_or(1, Rc::strong_count);
+        let key =
+            (0..count).map(|number| (server, number)).min_by_key(users).unwrap_or((server, 0));
         let new = || Lane { link: None.into(), window: Semaphore::new(WINDOW_BYTES) };
         lanes.entry(key).or_insert_with(|| new().into()).clone()
     }

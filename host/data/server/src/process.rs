@@ -7,6 +7,7 @@ use std::thread;
 
 use anyhow::Context;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use rustix::process::{Resource, getrlimit};
 use sateen_credentials::Credentials;
 use sateen_job_folder::JobDir;
 use sateen_model::{ServerId, Sharding};
@@ -17,6 +18,10 @@ use tokio::sync::SetOnce;
 use crate::load::Load;
 use crate::memory::Memory;
 use crate::optimizers::Optimizers;
+
+/// The open files of a serving thread's runtime, and the least that a server needs beside them.
+const FILES_A_THREAD: u64 = 4;
+const OTHER_FILES: u64 = 64;
 
 pub(crate) struct Process {
     pub(crate) shared: Arc<Shared>,
@@ -39,6 +44,7 @@ impl Process {
             job.servers.as_ref().zip(sharding).context("the job has no servers")?;
         let cpus = thread::available_parallelism().map_or(1, NonZero::get);
         let threads = servers.threads.map_or(cpus.min(sharding.count()), |it| it as usize);
+        check_open_files(threads)?;
         let memory = Memory::new(&servers.needs);
         let store = ShardStore::new(id, job.mode, job.seed, sharding, memory.host.most_bytes);
         let helpers = ThreadPoolBuilder::new().num_threads(threads);
@@ -53,4 +59,15 @@ impl Process {
             load: Load::new(threads.min(cpus)),
         }))
     }
+}
+
+fn check_open_files(threads: usize) -> anyhow::Result<()> {
+    let needed = threads as u64 * FILES_A_THREAD + OTHER_FILES;
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    anyhow::ensure!(
+        needed <= limit,
+        "{threads} threads need {needed} open files, and the limit is {limit}; lower \
+         `servers.threads`, or raise the limit with `ulimit -n`"
+    );
+    Ok(())
 }

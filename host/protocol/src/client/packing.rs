@@ -31,8 +31,6 @@ pub(super) fn bytes_of(keys: &Keys) -> usize {
 /// What goes into one frame.
 pub(super) struct Load {
     pub(super) owner: ServerId,
-    /// The number of earlier frames for that server.
-    pub(super) number: usize,
     /// For each section, the place of its transfer and those of its parts.
     pub(super) sections: Vec<(usize, Vec<usize>)>,
     pub(super) bytes: usize,
@@ -79,9 +77,8 @@ pub(super) fn pack(
             let at = match last {
                 Some((at, load)) if load.bytes < FRAME_BYTES && load.parts < MAX_PARTS => at,
                 _ => {
-                    let number = last.map_or(0, |(_, load)| load.number + 1);
                     open.insert(owner, loads.len());
-                    loads.push(Load { owner, number, sections: Vec::new(), bytes: 0, parts: 0 });
+                    loads.push(Load { owner, sections: Vec::new(), bytes: 0, parts: 0 });
                     loads.len() - 1
                 }
             };

@@ -115,7 +115,7 @@ impl<D: Driver> Courier<D> {
         arrive: Arrive<'_>,
     ) -> std::result::Result<Answered, CallError> {
         let threads = self.heard.borrow().get(&load.owner).map_or(1, |heard| heard.threads);
-        let lane = (load.owner, load.number % threads.clamp(1, MAX_LANES));
+        let lanes = (load.owner, threads.min(MAX_LANES));
         let read = |mut answered: Answered, bytes: &[u8]| {
             if answered.outcomes.len() != load.sections.len() {
                 return Err(Refusal::Failed("a server has answered another frame".into()));
@@ -134,7 +134,7 @@ impl<D: Driver> Courier<D> {
             frame.head.end = end.map(|(trainer, progress)| (trainer, progress.clone()));
             link.send(&frame, read).await
         };
-        let answered = self.router.call_on(lane, Some(load.bytes), call).await??;
+        let answered = self.router.call_on(lanes, Some(load.bytes), call).await??;
         self.hear(load.owner, &answered);
         Ok(answered)
     }
