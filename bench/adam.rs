@@ -97,7 +97,7 @@ pub(crate) fn compare(sateen: &Path) -> Result<()> {
         let scale = 1e9 / DENSE as f64;
         println!("  {name:<18} {:8.3}  (least {:.3})", median * scale, least * scale);
     }
-    println!("  {:<18} {:8.2}  (target: at most 2)", "ratio", sandboxed.median / native.median);
+    println!("  {:<18} {:8.2}", "ratio", sandboxed.median / native.median);
     Ok(())
 }
 
