@@ -20,7 +20,6 @@ SATEEN = Path(sys.executable).with_name("sateen")
 ADAGRAD = f"{{ lr = {w.ADAGRAD_LR}, initial_accumulator_value = {w.ADAGRAD_INITIAL} }}"
 SETTINGS = f"""name = "{NAME}"
 training.timeout = "10m"
-optimizers.default = {{ plugin = "adagrad", params = {ADAGRAD} }}
 optimizers.dense = {{ plugin = "adam", params = {{ lr = {w.ADAM_LR} }} }}"""
 ROWWISE = f'optimizers.rowwise = {{ plugin = "rowwise-adagrad", params = {ADAGRAD} }}'
 MODES, TRANSPORTS = ("async", "sync"), ("tcp", "auto")
@@ -75,10 +74,14 @@ class Running:
             raise RuntimeError(f"`sateen {arguments[0]}` failed: {done.stderr}")
         return done.stdout
 
+    def place(self, instance: int = 0) -> dict[str, str]:
+        """The environment of one of the job's trainers."""
+        place = {"HOME": self.home, "JOB": NAME, "GROUP": GROUP, "INSTANCE": instance}
+        return {f"SATEEN_{name}": str(value) for name, value in place.items()}
+
     def connect(self, instance: int = 0) -> sateen.Job:
         """Connects in the place of one of the job's trainers."""
-        place = {"HOME": self.home, "JOB": NAME, "GROUP": GROUP, "INSTANCE": instance}
-        variables = {f"SATEEN_{name}": str(value) for name, value in place.items()}
+        variables = self.place(instance)
         os.environ.update(variables)
         try:
             return sateen.connect()
@@ -113,6 +116,7 @@ def start(
     trainers: int = 1,
     transport: str = "tcp",
     resume: Path | None = None,
+    adagrad: str = ADAGRAD,
 ) -> Iterator[Running]:
     """`settings` are dotted keys for the job file. The job is killed and removed at the end."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -120,6 +124,7 @@ def start(
     keeper = f'["tail", "--pid={os.getpid()}", "-f", "/dev/null"]'
     group = f"groups.{GROUP} = {{ trainer = true, instances = {trainers}, command = {keeper} }}"
     choices = [f'training.mode = "{mode}"', f'servers.transport = "{transport}"']
+    choices.append(f'optimizers.default = {{ plugin = "adagrad", params = {adagrad} }}')
     with tempfile.TemporaryDirectory() as home:
         running, file = Running(Path(home)), Path(home, "job.toml")
         file.write_text("\n".join([SETTINGS, *choices, *settings, group]))

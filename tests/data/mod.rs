@@ -4,6 +4,7 @@ pub(crate) mod checkpoints;
 pub(crate) mod export;
 pub(crate) mod increments;
 pub(crate) mod keeping;
+mod looking_ahead;
 pub(crate) mod memory;
 pub(crate) mod memory_counting;
 pub(crate) mod parameters;

@@ -110,7 +110,7 @@ impl Handle {
         let busy = || Error::Invalid("another thread is changing the model as a whole".into());
         let (_alone, first) = (self.amending.try_lock().ok_or_else(busy)?, pushes.next_sequence());
         edits.into_iter().try_for_each(|mut edit| edit.send(self, Moment::Amendment))?;
-        self.wait(self.client.amend(first, dropped))
+        self.rewrite(self.client.amend(first, dropped))
     }
 
     /// The stored keys that are not among `kept`.

@@ -48,6 +48,8 @@ struct Shared {
     /// The number of waiting callers that cannot take the seat, since they run in an async runtime.
     passengers: AtomicUsize,
     is_relief_asleep: AtomicBool,
+    /// Whether there is work that no caller will wait for soon.
+    is_handed_over: AtomicBool,
 }
 
 struct Seat {
@@ -78,6 +80,7 @@ impl Engine {
             turns: 0.into(),
             passengers: 0.into(),
             is_relief_asleep: false.into(),
+            is_handed_over: false.into(),
         });
         let (own, thread) = (shared.clone(), thread::Builder::new().name("sateen-relief".into()));
         let relief = thread.spawn(move || own.relieve()).map_err(Error::io)?.thread().clone();
@@ -111,6 +114,14 @@ impl Engine {
             drop(seat);
             self.call_relief();
         }
+    }
+
+    /// Has the relief thread send what has gathered if it fills a frame, while the caller computes.
+    pub(crate) fn hand_over(&self) {
+        if self.shared.client.has_full_frame() && !self.shared.is_handed_over.swap(true, SeqCst) {
+            self.relief.unpark();
+        }
+        self.call_relief();
     }
 
     fn wait_for<F: Future>(&self, mut future: Pin<&mut F>, limit: Duration) -> Option<F::Output> {
@@ -160,7 +171,8 @@ impl Shared {
             let is_quiet = std::mem::replace(&mut last, now) == now;
             let has_passengers = || self.passengers.load(SeqCst) > 0;
             let wanted = self.wanted.notified();
-            if (has_passengers() || (is_quiet && now.1))
+            let is_handed_over = self.is_handed_over.swap(false, SeqCst);
+            if (has_passengers() || ((is_quiet || is_handed_over) && now.1))
                 && let Ok(mut seat) = self.seat.try_lock()
             {
                 let is_needed = || self.client.is_busy() || has_passengers();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use sateen_job_folder::JobDir;
@@ -49,6 +49,8 @@ pub(crate) struct Handle {
     pub(crate) instances: AtomicU32,
     /// Held while an amendment's edits are sent, so that two amendments do not interleave.
     pub(crate) amending: Mutex<()>,
+    /// Counts this connection's amendments and warm starts, which change rows within a step.
+    pub(crate) rewrites: AtomicU64,
 }
 
 impl Handle {
@@ -79,6 +81,7 @@ impl Handle {
             dropped: Mutex::default(),
             instances: welcome.instances.into(),
             amending: Mutex::default(),
+            rewrites: 0.into(),
             welcome,
         };
         if handle.client.pushes().is_some() && handle.welcome.mode == Mode::Sync {
@@ -144,7 +147,17 @@ impl Handle {
 
     /// Stores those of `parts`' rows or slices that the servers lack.
     pub(crate) fn initialize(&self, parameter: &Arc<Parameter>, parts: Parts) -> Result<()> {
-        self.wait(self.client.initialize(parameter, parts))
+        self.rewrite(self.client.initialize(parameter, parts))
+    }
+
+    /// Waits for a call that changes rows within a step.
+    pub(crate) fn rewrite(
+        &self,
+        call: impl Future<Output = std::result::Result<(), sateen_protocol::Error>>,
+    ) -> Result<()> {
+        let outcome = self.wait(call);
+        self.rewrites.fetch_add(1, SeqCst);
+        outcome
     }
 
     pub(crate) fn check_kept(&self, parameter: &Parameter) -> Result<()> {

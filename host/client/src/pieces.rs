@@ -1,9 +1,10 @@
 //! Ranges of records, handed out on demand.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use sateen_model::Reply;
+use sateen_model::{Hand, Reply};
 use sateen_protocol::Taking;
 
 use crate::handle::Handle;
@@ -25,12 +26,13 @@ pub struct Piece {
 /// leaving](crate::Job::is_leaving). Before it waits for a piece, it ends any step that has pushes.
 /// After [`Error::Interrupted`] or [`Error::Full`], the next call goes on waiting.
 ///
-/// Dropping it leaves the current piece with this trainer, whose next `Pieces` of that name yields
-/// it first.
+/// Dropping it leaves its unfinished pieces with this trainer, whose next `Pieces` of that name
+/// yields them first.
 pub struct Pieces {
     handle: Arc<Handle>,
     pieces: sateen_model::Pieces,
-    held: Option<u64>,
+    /// The unfinished pieces, in the order in which they were taken.
+    held: VecDeque<u64>,
     asked: Option<Taking>,
     is_over: bool,
 }
@@ -39,21 +41,70 @@ impl Pieces {
     pub(crate) fn open(handle: &Arc<Handle>, pieces: sateen_model::Pieces) -> Result<Self> {
         handle.trainer()?;
         pieces.count().map_err(Error::refused)?;
-        Ok(Self { handle: handle.clone(), pieces, held: None, asked: None, is_over: false })
+        Ok(Self {
+            handle: handle.clone(),
+            pieces,
+            held: VecDeque::new(),
+            asked: None,
+            is_over: false,
+        })
     }
 
-    fn ask(&self) -> Result<Taking> {
-        self.handle.wait(self.handle.client.take(&self.pieces, self.held))
+    /// Takes a piece without finishing any, for a trainer that reads ahead. While any is
+    /// unfinished it does not wait, so `None` means only that no other is free now. The iterator's
+    /// `next` finishes them all.
+    pub fn take_ahead(&mut self) -> Result<Option<Piece>> {
+        if self.held.is_empty() {
+            return self.take();
+        }
+        let number =
+            self.tell(Hand { done: None, kept: self.held.clone().into(), wants_more: true })?;
+        Ok(number.map(|number| self.hold(number)))
+    }
+
+    /// Finishes the pieces that were taken, except for the last `kept`.
+    pub fn finish_all_but(&mut self, kept: usize) -> Result<()> {
+        while self.held.len() > kept {
+            self.tell(Hand { wants_more: false, ..Hand::after(self.held.front().copied()) })?;
+            self.held.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Has the unfinished pieces come again, from their beginning.
+    pub fn rewind(&mut self) {
+        self.held.clear();
+    }
+
+    fn hold(&mut self, number: u64) -> Piece {
+        self.held.push_back(number);
+        let (epoch, records) = self.pieces.locate(number);
+        Piece { epoch, records }
+    }
+
+    fn ask(&self, hand: Hand) -> Result<Taking> {
+        self.handle.wait(self.handle.client.take(&self.pieces, hand))
+    }
+
+    /// Makes a request that need not wait for other trainers, and that can be repeated.
+    fn tell(&mut self, hand: Hand) -> Result<Option<u64>> {
+        self.asked = None;
+        match self.handle.wait(self.ask(hand)?.reply())? {
+            Reply::Piece { number, .. } => Ok(number),
+            _ => Ok(None),
+        }
     }
 
     fn take(&mut self) -> Result<Option<Piece>> {
+        self.finish_all_but(1)?;
         while !self.is_over {
-            let mut asked = self.asked.take().map_or_else(|| self.ask(), Ok)?;
+            let hand = Hand::after(self.held.front().copied());
+            let mut asked = self.asked.take().map_or_else(|| self.ask(hand), Ok)?;
             match self.handle.wait(asked.reply()) {
                 Ok(Reply::Piece { number, .. }) => {
-                    (self.held, self.is_over) = (number, number.is_none());
-                    let located = number.map(|number| self.pieces.locate(number));
-                    return Ok(located.map(|(epoch, records)| Piece { epoch, records }));
+                    self.held.clear();
+                    self.is_over = number.is_none();
+                    return Ok(number.map(|number| self.hold(number)));
                 }
                 Ok(Reply::Dismissed(_)) => self.is_over = true,
                 Ok(_) => self.handle.step()?,

@@ -24,7 +24,7 @@ pub(crate) struct Route {
     /// The distinct ids, by shard and otherwise in the order in which they first appear.
     pub(crate) keys: Arc<Keys>,
     /// For each id, its place among those.
-    places: Vec<u32>,
+    pub(crate) places: Vec<u32>,
     dim: usize,
 }
 

@@ -15,15 +15,16 @@ use crate::{Error, Gradient, Prefetch, Result};
 const WARM_START_VALUES: usize = 4 << 20;
 
 /// A table on the servers. Any `u64` is an id, and a row is stored from its first push on.
+#[derive(Clone)]
 pub struct Table {
     pub(crate) handle: Arc<Handle>,
     pub(crate) parameter: Arc<Parameter>,
     /// The table as its creator declared it. It is unset while a loader's table does not exist.
     stored: OnceLock<Arc<Parameter>>,
-    transfer: Precision,
+    pub(crate) transfer: Precision,
     /// The last two routes, newest first. A push usually has the ids of the last pull, or with a
     /// prefetch those of the pull before.
-    routing: Mutex<[Option<Arc<Route>>; 2]>,
+    routing: Arc<Mutex<[Option<Arc<Route>>; 2]>>,
 }
 
 impl Table {
@@ -49,7 +50,7 @@ impl Table {
             parameter: stored.clone().unwrap_or(parameter),
             stored: stored.map_or_else(OnceLock::new, OnceLock::from),
             transfer,
-            routing: Mutex::default(),
+            routing: Arc::default(),
         })
     }
 
@@ -57,7 +58,7 @@ impl Table {
     pub(crate) fn stored_as(handle: &Arc<Handle>, parameter: Parameter) -> Self {
         let (handle, parameter) = (handle.clone(), Arc::new(parameter));
         let (stored, transfer) = (parameter.clone().into(), Precision::Float32);
-        Self { handle, parameter, stored, transfer, routing: Mutex::default() }
+        Self { handle, parameter, stored, transfer, routing: Arc::default() }
     }
 
     /// The table as its creator declared it. The inner error says that it does not exist.
@@ -169,7 +170,7 @@ impl Table {
 
     /// Sums and validates the gradient that [`Self::push`] would send, without sending it.
     pub fn gradient(&self, ids: &[u64], gradients: &[f32]) -> Result<Gradient> {
-        let mut parts = self.route(ids, gradients.len())?.sum(gradients);
+        let mut parts = self.summed(ids, gradients)?;
         check_finite(&self.parameter, &parts.keys.all, &parts.values, "gradient")?;
         self.check_range(&parts)?;
         // Outside sync mode, a shard learns the step, which eviction needs, only from pushes.
@@ -240,7 +241,16 @@ impl Table {
         Ok(())
     }
 
-    fn route(&self, ids: &[u64], values: usize) -> Result<Arc<Route>> {
+    fn summed(&self, ids: &[u64], gradients: &[f32]) -> Result<Parts> {
+        self.check_call(ids, gradients.len())?;
+        let kept = self.routing.lock().clone();
+        match kept.iter().flatten().find(|route| route.keys.all == ids) {
+            Some(route) => Ok(Parts { keys: route.keys.clone(), values: gradients.to_vec() }),
+            None => Ok(self.route(ids, gradients.len())?.sum(gradients)),
+        }
+    }
+
+    pub(crate) fn route(&self, ids: &[u64], values: usize) -> Result<Arc<Route>> {
         self.check_call(ids, values)?;
         let kept = &mut *self.routing.lock();
         if let Some(route) = kept.iter().flatten().find(|route| route.ids == ids) {

@@ -63,7 +63,7 @@ pub use news::{Conditions, News, Seen};
 pub use note::NoteChange;
 pub use optimizer::{Batch, Layout, Optimizer, Slot, SlotId, SlotShape, Updated};
 pub use parameter::{Init, Kind, MAX_PARAMETERS, Parameter, ParameterRef, SLICE_VALUES};
-pub use pieces::{Cursor, Pieces};
+pub use pieces::{Cursor, Hand, Pieces};
 pub use plugins::{ActivePlugin, DEFAULT, Plugins, Role};
 pub use precision::Precision;
 pub use push::{MAX_PART_VALUES, MAX_PUSHES_IN_FLIGHT, Part, PushId, Stamp};

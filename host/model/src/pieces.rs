@@ -43,6 +43,26 @@ impl Pieces {
     }
 }
 
+/// What a trainer does with its pieces in one request.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hand {
+    /// The piece that it has just finished.
+    pub done: Option<u64>,
+    /// Those that it still works on. While it has any, it does not wait for another.
+    pub kept: Vec<u64>,
+    pub wants_more: bool,
+}
+
+impl Hand {
+    /// The most pieces that a trainer can work on.
+    pub const MAX_KEPT: usize = 4096;
+
+    /// Of a trainer that has nothing left to do.
+    pub fn after(done: Option<u64>) -> Self {
+        Self { done, kept: Vec::new(), wants_more: true }
+    }
+}
+
 /// How far one set of [`Pieces`] has come. It is part of the checkpoint format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor {

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Amend, Amendment, NoteChange, Parameter, ParameterId, Pieces, Progress, Trainer, TrainerId,
-    Tunings, VersionId,
+    Amend, Amendment, Hand, NoteChange, Parameter, ParameterId, Pieces, Progress, PushId, Trainer,
+    TrainerId, Tunings, VersionId,
 };
 
 /// An idempotent request. The answer is [`Reply::Step`] with the job's step, unless stated below.
@@ -142,8 +142,7 @@ pub struct Take {
     /// Counts this incarnation's requests for pieces.
     pub turn: u64,
     pub pieces: Pieces,
-    /// The piece that the trainer has just finished.
-    pub done: Option<u64>,
+    pub hand: Hand,
     /// Whether the trainer has staged pushes in a step that it has not ended.
     pub has_pushed: bool,
 }
@@ -164,6 +163,8 @@ pub struct Closing {
     pub step: u64,
     /// The trainers whose pushes count, in order.
     pub trainers: Vec<Trainer>,
+    /// Those of their pushes that do not.
+    pub withdrawn: BTreeSet<PushId>,
     pub pushed: BTreeSet<ParameterId>,
     /// The latest optimizer switch, which a server makes first if it has not yet.
     pub switch: Option<Switch>,

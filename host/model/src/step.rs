@@ -26,6 +26,8 @@ pub struct Progress {
     pub pushed: Vec<ParameterId>,
     /// The tunings of those parameters, in sync mode.
     pub tunings: Tunings,
+    /// The sequence numbers of that step's staged pushes that are not to count.
+    pub withdrawn: Vec<u64>,
 }
 
 impl Progress {

@@ -4,6 +4,7 @@
 //! carries that work out. All that has gathered between two of its turns shares frames.
 
 mod courier;
+mod offers;
 mod outbox;
 mod packing;
 mod pull;
@@ -13,8 +14,9 @@ mod steps;
 
 use std::sync::Arc;
 
+use futures::FutureExt;
 use sateen_model::{
-    Answer, Parameter, Pieces, Precision, Query, Refusal, Reply, Request, ShardId, Take,
+    Answer, Hand, Parameter, Pieces, Precision, Query, Refusal, Reply, Request, ShardId, Take,
 };
 use tokio::sync::oneshot;
 
@@ -131,7 +133,15 @@ impl Client {
         precision: Precision,
     ) -> Pull {
         let (pull, in_flight) =
-            Pull::new(parameter, keys, precision, self.begin_read(parameter).await);
+            Pull::new(parameter, keys, precision, self.begin_read(parameter).await, None);
+        self.outbox.add_pull(in_flight);
+        pull
+    }
+
+    /// Starts a table's pull anew. If a sync trainer made `old` in the step before, only the rows
+    /// that have changed since are sent.
+    pub async fn refresh(&self, old: &Pull) -> Pull {
+        let (pull, in_flight) = old.again(self.begin_read(old.parameter()).await);
         self.outbox.add_pull(in_flight);
         pull
     }
@@ -140,9 +150,17 @@ impl Client {
     pub async fn push(&self, push: &mut Push) -> Result<()> {
         let pushes = self.trainer()?;
         if !push.parts.keys.spans.is_empty() {
-            self.outbox.add_push(pushes.begin(push).await?);
+            self.outbox.add_push(pushes.begin(push, None).await?);
         }
         Ok(())
+    }
+
+    /// Starts a push that counts only if it is [confirmed](Pushes::confirm) by its `mark`. Unless
+    /// that is possible at once, it does nothing.
+    pub fn offer(&self, mut push: Push, mark: u64) {
+        let pushes = self.pushes().filter(|_| !push.parts.keys.spans.is_empty());
+        let begun = pushes.and_then(|it| it.begin(&mut push, Some(mark)).now_or_never());
+        begun.into_iter().flatten().for_each(|push| self.outbox.add_push(push));
     }
 
     /// Ends a trainer's step, and waits for the next. If the future is dropped after the step's
@@ -151,11 +169,11 @@ impl Client {
         self.trainer()?.end_step(&self.outbox).await
     }
 
-    /// Asks for a piece, after the piece `done`.
-    pub async fn take(&self, pieces: &Pieces, done: Option<u64>) -> Result<Taking> {
+    /// Finishes a piece, asks for one, or does both.
+    pub async fn take(&self, pieces: &Pieces, hand: Hand) -> Result<Taking> {
         let pushes = self.trainer()?;
         let (ending, turn, has_pushed) = pushes.begin_take().await?;
-        let take = Take { trainer: pushes.trainer, turn, pieces: pieces.clone(), done, has_pushed };
+        let take = Take { trainer: pushes.trainer, turn, pieces: pieces.clone(), hand, has_pushed };
         let (answer, answered) = oneshot::channel();
         self.outbox.add_errand(Errand::End(ending, Request::Take(take), answer));
         Ok(Taking(answered))

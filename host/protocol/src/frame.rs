@@ -47,6 +47,9 @@ pub struct Section {
 pub enum Intent {
     /// Reads weights. A sync trainer names its step, and a server behind that has been superseded.
     Pull { step: u64 },
+    /// As a pull, of only those rows that may have changed since the step before began. Their
+    /// values follow their places among the section's keys, of four bytes each.
+    Refresh { step: u64 },
     /// Stores those rows, or slices of a dense tensor, that have no values yet.
     Initialize,
     /// Stages gradients or edits in sync mode, and otherwise applies them.
@@ -55,6 +58,12 @@ pub enum Intent {
     Reserve(PushId, Purpose),
     /// Releases all of a push's reservations.
     Release(PushId),
+}
+
+impl Intent {
+    pub fn is_read(&self) -> bool {
+        matches!(self, Self::Pull { .. } | Self::Refresh { .. })
+    }
 }
 
 /// A server's answer to a frame.

@@ -11,10 +11,12 @@ mod edits;
 mod events;
 mod job;
 mod locks;
+mod lookups;
 mod options;
 mod outbox;
 mod parameters;
 mod pieces;
+mod pooling;
 mod scan;
 mod store;
 
@@ -32,6 +34,8 @@ mod _native {
     use crate::job::Job;
     #[pymodule_export]
     use crate::locks::Lock;
+    #[pymodule_export]
+    use crate::lookups::{Lookups, pool, unpool};
     #[pymodule_export]
     use crate::parameters::{Dense, Prefetch, Table};
     #[pymodule_export]

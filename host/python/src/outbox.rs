@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use sateen_client::{self as client, Error, Gradient};
+use sateen_client::{self as client, Error, Gradient, Offered};
 
 use crate::calls::wait;
 use crate::parameters::{Dense, Ids, Table, Values};
@@ -18,6 +18,35 @@ struct Batches<'a> {
     table: &'a client::Table,
     ids: Vec<&'a [u64]>,
     gradients: Vec<&'a [f32]>,
+}
+
+/// What one parameter gets in this step.
+enum Due<'a> {
+    Rows(Batches<'a>),
+    Dense(&'a client::Dense, &'a [f32]),
+}
+
+impl Due<'_> {
+    fn offered(&self) -> Option<Offered<'_>> {
+        match self {
+            Self::Rows(Batches { table, ids, gradients }) if ids.len() == 1 => {
+                table.offered(ids[0], gradients[0])
+            }
+            Self::Rows(_) => None,
+            Self::Dense(tensor, values) => tensor.offered(values),
+        }
+    }
+
+    fn gradient(&self) -> Result<Gradient, Error> {
+        let gradient = match self {
+            Self::Rows(Batches { table, ids, gradients }) => table
+                .check_count(ids.iter().map(|ids| ids.len()).sum())
+                .and_then(|()| table.gradient(&joined(ids), &joined(gradients))),
+            Self::Dense(tensor, values) => tensor.gradient(values),
+        };
+        gradient
+            .map_err(|why| Error::Invalid(format!("{why}, so this step's gradients are discarded")))
+    }
 }
 
 fn joined<'a, T: Clone>(slices: &[&'a [T]]) -> Cow<'a, [T]> {
@@ -51,14 +80,22 @@ pub(crate) fn take(
     let tensors =
         dense.iter().map(|(tensor, values)| Ok((tensor.get().0.get()?, values.as_slice()?)));
     let tensors: Vec<_> = tensors.collect::<PyResult<_>>()?;
+    let tensors = tensors.into_iter().map(|(tensor, values)| Due::Dense(tensor, values));
+    let all = Vec::from_iter(tables.into_values().map(Due::Rows).chain(tensors));
     wait(py, || {
-        let rows = tables.values().map(|it| {
-            it.table.check_count(it.ids.iter().map(|ids| ids.len()).sum())?;
-            it.table.gradient(&joined(&it.ids), &joined(&it.gradients))
-        });
-        let all = rows.chain(tensors.iter().map(|(tensor, values)| tensor.gradient(values)));
-        let discarded =
-            |why| Error::Invalid(format!("{why}, so this step's gradients are discarded"));
-        all.collect::<Result<_, _>>().map_err(discarded)
+        let (mut unsent, mut offered) = (Vec::new(), Vec::new());
+        for due in &all {
+            match due.offered() {
+                Some(offer) => offered.push((offer, due)),
+                None => unsent.push(due.gradient()?),
+            }
+        }
+        // Only now is it known that every gradient is valid.
+        for (offer, due) in offered {
+            if !offer.confirm() {
+                unsent.push(due.gradient()?);
+            }
+        }
+        Ok(unsent)
     })
 }

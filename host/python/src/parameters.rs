@@ -43,6 +43,12 @@ impl Table {
         self.0.call(py, |table| table.push(ids, gradients))
     }
 
+    fn offer(&self, py: Python<'_>, ids: Ids<'_>, gradients: Values<'_>) -> PyResult<()> {
+        let (table, ids, gradients) = (self.0.get()?, ids.as_slice()?, gradients.as_slice()?);
+        py.detach(|| table.offer(ids, gradients));
+        Ok(())
+    }
+
     fn warm_start(&self, py: Python<'_>, ids: Ids<'_>, rows: Values<'_>) -> PyResult<()> {
         let (ids, rows) = (ids.as_slice()?, rows.as_slice()?);
         self.0.call(py, |table| table.warm_start(ids, rows))
@@ -109,6 +115,12 @@ impl Dense {
     fn push(&self, py: Python<'_>, gradient: Values<'_>) -> PyResult<()> {
         let gradient = gradient.as_slice()?;
         self.0.call(py, |dense| dense.push(gradient))
+    }
+
+    fn offer(&self, py: Python<'_>, gradient: Values<'_>) -> PyResult<()> {
+        let (dense, gradient) = (self.0.get()?, gradient.as_slice()?);
+        py.detach(|| dense.offer(gradient));
+        Ok(())
     }
 
     fn assign(&self, py: Python<'_>, values: Values<'_>) -> PyResult<()> {

@@ -25,13 +25,33 @@ impl Pieces {
 impl Pieces {
     /// The epoch, start and end of the piece after the first `given`. Python does the counting, as
     /// `KeyboardInterrupt` can lose an answer, and moving on would finish that piece unread.
-    fn take(&self, py: Python<'_>, given: u64) -> PyResult<Option<(u64, u64, u64)>> {
+    fn take(
+        &self,
+        py: Python<'_>,
+        given: u64,
+        is_ahead: bool,
+    ) -> PyResult<Option<(u64, u64, u64)>> {
         self.0.call_alone(py, |taken| {
             if taken.count == given {
-                taken.last = taken.pieces.next().transpose()?;
-                taken.count += 1;
+                let pieces = &mut taken.pieces;
+                taken.last =
+                    if is_ahead { pieces.take_ahead() } else { pieces.next().transpose() }?;
+                taken.count += u64::from(taken.last.is_some());
             }
             Ok(taken.last.as_ref().map(|it| (it.epoch, it.records.start, it.records.end)))
+        })
+    }
+
+    /// Finishes the first `count` pieces.
+    fn finish(&self, py: Python<'_>, count: u64) -> PyResult<()> {
+        self.0
+            .call_alone(py, |it| it.pieces.finish_all_but(it.count.saturating_sub(count) as usize))
+    }
+
+    fn rewind(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.call_alone(py, |taken| {
+            taken.pieces.rewind();
+            Ok(())
         })
     }
 }

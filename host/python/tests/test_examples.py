@@ -141,3 +141,35 @@ def test_the_guide_to_daily_training_covers_every_record_once():
     assert all(line in output for line in blocks[-1][2].splitlines()), done.stdout
     trained = re.findall(r"day-(\d).csv: records (\d+) to", output)
     assert trained == [(day, str(start)) for day in "123" for start in range(0, 1000, 100)]
+
+
+def dlrm():
+    for file in (REPOSITORY / "examples/dlrm").glob("*.*"):
+        shutil.copy(file, ".")
+
+
+def test_dlrm_learns_made_up_clicks():
+    dlrm()
+    python("criteo.py", "train.txt", "60000")
+    command("run", "job.toml")
+    assert json.loads(command("status", "dlrm", "--json"))["metrics"]["auc"] > 0.75
+
+
+def test_dlrm_reads_a_file_as_windows_saves_it_and_names_a_bad_line(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "examples/dlrm")
+    import criteo
+
+    path = Path("clicks.txt")
+    criteo.make_up(path, 40)
+
+    def read():
+        return [it.__getitems__(range(len(it))) for it in criteo.split(path, 0.25)]
+
+    clean, text = read(), path.read_bytes()
+    assert [len(it.labels) for it in clean] == [30, 10]
+    for saved in [b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n") + b"\r\n", text[:-1]]:
+        path.write_bytes(saved)
+        torch.testing.assert_close(read(), clean)
+    path.write_bytes(text + b"1,2,3\n")
+    with pytest.raises(ValueError, match="clicks.txt, line 41: expected 0 or 1"):
+        read()

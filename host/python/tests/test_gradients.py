@@ -316,3 +316,25 @@ def test_what_cannot_be_right_says_what_to_do(job):
     ]:
         with refused(advice):
             call()
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda model: None, -2),
+        (lambda model: model.weight.grad.data.mul_(3), -4),
+        (lambda model: model.weight.sum().backward(), -3),
+        (lambda model: model.zero_grad(), -1),
+    ],
+)
+def test_a_large_gradient_that_has_left_early_can_still_be_changed(join, change, expected):
+    job, model = join(), nn.Linear(300, 300, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = sateen.torch.Optimizer(job, model)
+    for changes in [], [change]:
+        optimizer.zero_grad()
+        model.weight.sum().backward()
+        for it in changes:
+            it(model)
+        optimizer.step()
+    assert model.weight.unique().tolist() == [expected]

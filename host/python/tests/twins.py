@@ -1,5 +1,6 @@
 """The same small model in plain PyTorch and on a job, for tests that do the same to both."""
 
+import os
 from functools import partial
 
 import torch
@@ -30,10 +31,25 @@ class Model(nn.Module):
         return self.top(self.users(ids).tanh()).squeeze(1)
 
 
+class InCollection(sateen.torch.EmbeddingCollection):
+    """The same model with the same names, whose table two features of a collection look up."""
+
+    def __init__(self, job, **options):
+        super().__init__(job, {"users": DIM}, {"again": "users"}, **options)
+        self.users.load_state_dict({"weight": torch.randn(IDS, DIM)})
+        self.top = nn.Sequential(nn.BatchNorm1d(DIM), nn.Linear(DIM, 1))
+
+    def forward(self, ids):
+        found = super().forward({"users": ids, "again": ids})
+        return self.top(((found["users"] + found["again"]) / 2).tanh()).squeeze(1)
+
+
 def model(job=None, **options):
     """On the job it has the same values, as a warm start."""
     with torch.random.fork_rng():
         torch.manual_seed(1)
+        if job and os.environ.get("IN_COLLECTION"):
+            return InCollection(job, **options)
         make = nn.Embedding.from_pretrained
         if job:
             make = partial(sateen.torch.Embedding.from_pretrained, job, "users")

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-/// Long enough for a small call to be answered, and for its caller to make the next.
-const AWAKE_FOR: Duration = Duration::from_micros(50);
+/// Long enough for one table's pull to be answered, and for a PyTorch model to make the next.
+const AWAKE_FOR: Duration = Duration::from_micros(120);
 /// A round of polling that has taken longer has done work too, or has let another thread run.
 const IDLE_ROUND: Duration = Duration::from_micros(5);
 /// A yield that has taken longer has lost the core for another thread's whole time slice.

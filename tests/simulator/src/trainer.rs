@@ -1,14 +1,16 @@
 //! A user's training program, on the product's own client.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sateen_model::{
-    Mode, Parameter, Part, Pieces, Precision, Purpose, Refusal, Reply, Request, ShardMap, Trainer,
+    Hand, Mode, Parameter, Part, Pieces, Precision, Purpose, Refusal, Reply, Request, ShardMap,
+    Trainer,
 };
-use sateen_protocol::{Client, Courier, Error, Maps, Parts, Push, Pushes};
+use sateen_protocol::{Client, Courier, Error, Keys, Maps, Parts, Pull, Push, Pushes};
 
 use crate::Event;
 use crate::driver::{Router, Simulated};
@@ -138,28 +140,45 @@ impl Program {
         self.ask(Request::Initialized(job.dense.id())).await.map(drop)
     }
 
+    async fn ask_for(&self, pieces: &Pieces, hand: Hand) -> Result<Reply> {
+        let mut taking = self.client.take(pieces, hand.clone()).await?;
+        self.settle();
+        let reply = taking.reply().await?;
+        trace!("{} asks with {hand:?}, and gets {reply:?}", self.trainer.id);
+        if let Reply::Piece { number: Some(piece), .. } = reply {
+            self.world.history.borrow_mut().handed_out(piece);
+        }
+        Ok(reply)
+    }
+
     async fn take(&self, pieces: &Pieces) -> Result<()> {
-        let mut done = None;
+        let (mut done, mut held) = (None, VecDeque::new());
         loop {
-            let mut taking = self.client.take(pieces, done).await?;
-            self.settle();
-            let reply = taking.reply().await?;
-            trace!("{} has done {done:?}, and gets {reply:?}", self.trainer.id);
-            match reply {
-                Reply::Piece { number: None, .. } => return Ok(()),
-                Reply::Piece { number: Some(piece), .. } => {
-                    self.world.history.borrow_mut().handed_out(piece);
-                    for record in pieces.locate(piece).1 {
-                        self.work(Some((piece, record))).await?;
-                        if !one_in(4) {
-                            self.end_step().await?;
-                        }
-                    }
-                    done = Some(piece);
-                }
+            let wants_more = held.is_empty();
+            match self.ask_for(pieces, Hand { wants_more, ..Hand::after(done) }).await? {
+                Reply::Piece { number, .. } => held.extend(number),
                 Reply::Dismissed(_) => return dismissed(),
-                _ => self.end_step().await?,
+                _ => {
+                    self.end_step().await?;
+                    continue;
+                }
             }
+            let Some(&piece) = held.front() else { return Ok(()) };
+            for record in pieces.locate(piece).1 {
+                let ahead = Hand { kept: held.clone().into(), ..Hand::after(None) };
+                if one_in(6)
+                    && let Reply::Piece { number: Some(next), .. } =
+                        self.ask_for(pieces, ahead).await?
+                {
+                    count(Event::PieceAhead);
+                    held.push_back(next);
+                }
+                self.work(Some((piece, record))).await?;
+                if !one_in(4) {
+                    self.end_step().await?;
+                }
+            }
+            done = held.pop_front();
         }
     }
 
@@ -201,9 +220,27 @@ impl Program {
 
     async fn push(&self, parameter: &Arc<Parameter>, parts: Parts) -> Result<()> {
         let (parameter, transfer) = (parameter.clone(), Precision::Float32);
-        self.client
-            .push(&mut Push { parameter, transfer, purpose: Purpose::default(), parts })
-            .await
+        let (id, pushes) = (parameter.id(), self.client.trainer()?);
+        let push = |parts| Push {
+            parameter: parameter.clone(),
+            transfer,
+            purpose: Purpose::default(),
+            parts,
+        };
+        if one_in(3) && pushes.takes_offer(id) {
+            // One in vain has other values, which no row may ever show.
+            let is_final = !one_in(8);
+            let values = parts.values.iter().map(|it| if is_final { *it } else { it * 1000.0 });
+            self.client
+                .offer(push(Parts { keys: parts.keys.clone(), values: values.collect() }), 1);
+            sleep(random(0..self.world.job.pace)).await;
+            if is_final && pushes.confirm(id, 1) {
+                count(Event::Confirmed);
+                return Ok(());
+            }
+            count(Event::Withdrawn);
+        }
+        self.client.push(&mut push(parts)).await
     }
 
     /// Call it once the client has said that all pushes are acknowledged.
@@ -238,12 +275,41 @@ impl Program {
         Ok(())
     }
 
+    /// Pulls each shard's shared row, which only some steps change.
+    async fn look_ahead(&self) -> Pull {
+        let (job, mut keys) = (&self.world.job, Keys::default());
+        for shard in job.sharding.shards() {
+            keys.add(shard, 0, &[job.shared_row(shard)], job.table.width());
+        }
+        self.client.pull(&job.table, &keys.into(), Precision::Float32).await
+    }
+
+    /// What was read in the step before must now be what a pull would give.
+    async fn refresh(&self, ahead: &Pull) -> Result<()> {
+        let (job, step, id) = (&self.world.job, self.step(), self.trainer.id);
+        let pull = self.client.refresh(ahead).await;
+        pull.arrived().await?;
+        let rows = pull.take_rows();
+        let is_active = self.world.trainers.stays(self.trainer);
+        let shards = job.sharding.shards().filter(|_| is_active);
+        for (shard, &seen) in shards.zip(rows.iter().step_by(job.table.width())) {
+            count(Event::Refresh);
+            let sum = self.world.history.borrow().sum_before(shard, step);
+            check!(seen == sum, "in step {step}, {id} has {seen} from shard {shard}, not {sum}");
+        }
+        Ok(())
+    }
+
     async fn end_step(&self) -> Result<()> {
         let (step, history) = (self.step(), &self.world.history);
+        let ahead = if self.is_sync() && one_in(2) { Some(self.look_ahead().await) } else { None };
         history.borrow_mut().ending(self.trainer, step);
         self.client.step().await?;
         self.settle();
         history.borrow().check_ended(&self.world.job, self.trainer, step);
+        if let Some(ahead) = ahead {
+            self.refresh(&ahead).await?;
+        }
         // A program may pay it no heed.
         if self.client.trainer()?.is_leaving() && one_in(2) { dismissed() } else { Ok(()) }
     }

@@ -7,19 +7,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use sateen_model::{Mode, Part, Precision, PushId, Refusal, Request, ShardId};
+use sateen_model::{Mode, Part, PushId, Refusal, Request, ShardId};
 use sateen_protocol::{Answered, Frame, Intent, Section};
-use sateen_storage::{ByShard, Group, Pull, Push, Receipt, Room, Schema};
+use sateen_storage::{ByShard, Group, Push, Receipt, Room, Schema};
 
 use crate::saves::SaveWait;
 use crate::{Host, Milestone, Server};
 
-/// The most values that one frame pulls, so that the answer fits in a message.
-const MAX_PULL_VALUES: usize = 1 << 20;
 /// A reservation expires after this time. A push follows it at once, unless its trainer has died.
 const RESERVATION_LIMIT: Duration = Duration::from_secs(10);
 
-type Outcomes = [Result<Range<u32>, Refusal>];
+pub(crate) type Outcomes = [Result<Range<u32>, Refusal>];
 
 impl<H: Host> Server<H> {
     /// `answer` makes room in the answer for a number of bytes, aligned for values.
@@ -31,7 +29,7 @@ impl<H: Host> Server<H> {
         self.owning(self.shards_of(frame)).await?;
         let mut outcomes = vec![Ok(0..0); frame.head.sections.len()];
         self.pull(frame, answer, &mut outcomes)?;
-        if frame.head.sections.iter().any(|it| !matches!(it.intent, Intent::Pull { .. })) {
+        if frame.head.sections.iter().any(|it| !it.intent.is_read()) {
             let receipts = self.change(frame, &mut outcomes).await?;
             self.safe(receipts).await?;
         }
@@ -61,62 +59,6 @@ impl<H: Host> Server<H> {
         shards.filter(is_new).collect()
     }
 
-    fn pull<'a>(
-        &self,
-        frame: &Frame<'_>,
-        answer: impl FnOnce(usize) -> &'a mut [u8],
-        outcomes: &mut Outcomes,
-    ) -> Result<(), Refusal> {
-        let (store, mut total) = (self.store(), 0);
-        let mut check = |section: &Section, parts: &[Part<'_>]| {
-            let schema = store.schema_of(section.parameter)?;
-            parts.iter().try_for_each(|part| schema.check_keys(store.sharding(), part))?;
-            let values: usize = parts.iter().map(|it| schema.parameter.values_of(it.keys)).sum();
-            if total + values > MAX_PULL_VALUES {
-                let limit = format!("a frame can ask for {MAX_PULL_VALUES} values");
-                return Err(schema.parameter.invalid(limit));
-            }
-            total += values;
-            Ok((schema, values))
-        };
-        // For each pull that has passed: its section's place, and its values if they are narrowed.
-        let (mut pulls, mut places, mut end) = (Vec::new(), Vec::new(), 0);
-        for (place, (section, parts)) in frame.sections().enumerate() {
-            let Intent::Pull { step } = section.intent else { continue };
-            outcomes[place] = check(section, parts).map(|(schema, values)| {
-                let bytes = end..end + values * section.precision.bytes();
-                let is_narrow = section.precision != Precision::Float32;
-                pulls.push(Pull { schema, step, parts, to: &mut [], refusal: None });
-                places.push((place, bytes.len(), vec![0.0; if is_narrow { values } else { 0 }]));
-                end = bytes.end.next_multiple_of(size_of::<f32>());
-                bytes.start as u32..bytes.end as u32
-            });
-        }
-        if pulls.is_empty() {
-            return Ok(());
-        }
-        let (mut rest, mut narrow, mut sections) = (answer(end), Vec::new(), Vec::new());
-        for (pull, (place, bytes, wide)) in pulls.iter_mut().zip(&mut places) {
-            let room = rest.split_off_mut(..bytes.next_multiple_of(size_of::<f32>()));
-            let room = &mut room.unwrap_or_default()[..*bytes];
-            sections.push(*place);
-            if !wide.is_empty() {
-                narrow.push((sections.len() - 1, frame.head.sections[*place].precision, room));
-                pull.to = wide;
-            } else if !room.is_empty() {
-                pull.to = bytemuck::cast_slice_mut(room);
-            }
-        }
-        store.pull(&mut pulls)?;
-        narrow
-            .into_iter()
-            .for_each(|(pull, precision, to)| precision.encode_into(pulls[pull].to, to));
-        for (Pull { refusal, .. }, place) in pulls.into_iter().zip(sections) {
-            refusal.into_iter().for_each(|refusal| outcomes[place] = Err(refusal));
-        }
-        Ok(())
-    }
-
     /// Carries out all sections but the pulls.
     async fn change(
         self: &Rc<Self>,
@@ -131,7 +73,7 @@ impl<H: Host> Server<H> {
         for (place, (Section { parameter, intent, .. }, parts)) in frame.sections().enumerate() {
             let schema = || store.schema_of(*parameter);
             let outcome = match intent {
-                Intent::Pull { .. } => continue,
+                Intent::Pull { .. } | Intent::Refresh { .. } => continue,
                 Intent::Push(stamp, purpose) => schema().and_then(|schema| {
                     schema.check_push(sharding, purpose, parts, &mut self.distinct.borrow_mut())?;
                     let room = store.make_room(&schema, (stamp.id, purpose), parts)?;

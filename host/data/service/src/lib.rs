@@ -10,6 +10,7 @@
 mod frames;
 mod host;
 mod peers;
+mod pulls;
 mod saves;
 mod server;
 mod shared;

@@ -263,18 +263,21 @@ impl Block {
     }
 
     /// Drops the rows that are too old once `steps` are over, and the oldest beyond `max_rows`.
+    /// Returns their ids.
     pub(crate) fn evict(
         &mut self,
         (steps, max_rows): (u64, u64),
         memory: &mut Reservation,
         changes_out: &mut ChangeBuffer,
-    ) {
-        let Values::Table(table) = &mut self.values else { return };
-        let Table { index, usage: Some(usage), .. } = table else { return };
+    ) -> Vec<u64> {
+        let Values::Table(Table { index, usage: Some(usage), .. }) = &mut self.values else {
+            return Vec::new();
+        };
         let lifetime = self.schema.parameter.storage().evict_after;
         let oldest = lifetime.map_or(0, |lifetime| steps.saturating_sub(lifetime));
         let excess = (index.len() as u64).saturating_sub(max_rows) as usize;
         let victims = usage.victims(oldest, excess, index);
         self.remove(&victims, memory, changes_out);
+        victims
     }
 }

@@ -25,6 +25,7 @@ mod schema;
 mod shard;
 mod shard_store;
 mod table;
+mod touched;
 mod update;
 mod versions;
 mod worker;
@@ -40,6 +41,7 @@ pub use saving::series::Series;
 pub use schema::Schema;
 pub use shard::Shard;
 pub use shard_store::{Loaded, Origin, ShardStore};
+pub use touched::Touched;
 pub use versions::LoadedVersions;
 pub use worker::{ApplyError, Worker};
 

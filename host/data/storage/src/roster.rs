@@ -253,7 +253,7 @@ impl Roster {
             Request::Take(take) => return self.take(take),
             Request::Admit(trainer) => return self.admit(*trainer),
             Request::End(trainer, progress) => {
-                if progress.pushed.len() > MAX_PARAMETERS {
+                if progress.pushed.len().max(progress.withdrawn.len()) > MAX_PARAMETERS {
                     return Err(Refusal::Invalid(format!(
                         "a step can name at most {MAX_PARAMETERS} parameters"
                     )));

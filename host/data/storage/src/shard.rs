@@ -25,6 +25,7 @@ use crate::change_buffer::ChangeBuffer;
 use crate::index::{ABSENT, MAX_ROWS};
 use crate::push::Place;
 use crate::saving::series::Saving;
+use crate::touched::Tracker;
 use crate::{Budget, Push, Schema};
 pub(crate) use changes::Change;
 use changes::Copying;
@@ -49,6 +50,7 @@ pub struct Shard {
     staged: Vec<Staged>,
     staged_keys: HashSet<StagedKey>,
     pub(crate) changes_out: ChangeBuffer,
+    pub(crate) tracker: Tracker,
     copying: Copying,
     pub(crate) saving: Saving,
 }
@@ -68,6 +70,7 @@ impl Shard {
             staged: Vec::new(),
             staged_keys: HashSet::new(),
             changes_out: ChangeBuffer::default(),
+            tracker: Tracker::default(),
             copying: Copying::default(),
             saving: Saving::default(),
         }
@@ -93,6 +96,7 @@ impl Shard {
     pub fn initialize(&mut self, schema: &Schema, part: Part<'_>) -> Result<(), Refusal> {
         let (block, parameter) = (self.blocks.of(schema)?, &schema.parameter);
         let now = self.step.max(self.latest);
+        self.tracker.disturb();
         // A trainer repeats its warm start after a restart, which must not undo an eviction.
         let step = if block.counts.updates > 0 || block.counts.is_restored { 0 } else { now };
         for (run, mut rest) in edits::runs(parameter, part) {
@@ -130,7 +134,8 @@ impl Shard {
     fn evict_block(&mut self, id: ParameterId, steps: u64) {
         if let Some(block) = self.blocks.get_mut(&id) {
             let max_rows = block.schema.parameter.storage().max_rows_of(self.id, self.sharding);
-            block.evict((steps, max_rows), &mut self.memory, &mut self.changes_out);
+            let gone = block.evict((steps, max_rows), &mut self.memory, &mut self.changes_out);
+            self.tracker.note([(id, &gone[..])]);
         }
     }
 

@@ -10,6 +10,7 @@ use sateen_model::{
 };
 use tokio::sync::Notify;
 
+use super::offers::Offers;
 use super::packing::Transfer;
 use super::{Error, Result};
 use crate::{Intent, Parts, until};
@@ -47,6 +48,7 @@ pub(super) struct State {
     /// The parameters of those pushes, if they are ordered.
     pushing: BTreeSet<ParameterId>,
     pub(super) pushed: BTreeSet<ParameterId>,
+    pub(super) offers: Offers,
     /// Whether this step has edits, which do not count as updates of their parameters.
     pub(super) has_edited: bool,
     pub(super) tunings: BTreeMap<ParameterId, Arc<Tuning>>,
@@ -109,6 +111,13 @@ impl Pushes {
         state.step
     }
 
+    /// While this stays the same, no step and no push of this trainer has changed what a pull
+    /// gives. It is `None` while a step is ending.
+    pub fn moment(&self) -> Option<(u64, u64)> {
+        let state = self.state.lock();
+        (!state.ending).then_some((state.step, if self.ordered { state.next } else { 0 }))
+    }
+
     pub fn is_leaving(&self) -> bool {
         self.state.lock().is_leaving
     }
@@ -158,17 +167,28 @@ impl Pushes {
     }
 
     /// Waits until the limits allow another push, and takes its parts with a sequence number.
-    pub(super) async fn begin(self: &Arc<Self>, push: &mut Push) -> Result<PushInFlight> {
+    /// With a mark, it is an offer.
+    pub(super) async fn begin(
+        self: &Arc<Self>,
+        push: &mut Push,
+        mark: Option<u64>,
+    ) -> Result<PushInFlight> {
         let (id, bytes) = (push.parameter.id(), size_of_val(&push.parts.values[..]));
         let number = |state: &mut State| {
+            if mark.is_some() && (self.ordered || !state.offers.has_room(id, state.step)) {
+                return None;
+            }
             if !state.has_room(bytes) || (self.ordered && !state.pushing.insert(id)) {
                 return None;
             }
             let own = PushId { trainer: self.trainer, sequence: state.next };
             let stamp = Stamp { id: own, settled: state.settled(), step: state.step };
             state.in_flight.insert(own.sequence);
-            (state.next, state.bytes, state.unawaited) =
-                (state.next + 1, state.bytes + bytes, false);
+            (state.next, state.bytes) = (state.next + 1, state.bytes + bytes);
+            match mark {
+                Some(mark) => state.offers.add(id, own.sequence, mark),
+                None => state.unawaited = false,
+            }
             Some(Ok((stamp, state.tunings.get(&id).filter(|_| self.ordered).cloned())))
         };
         let (stamp, tuning) = self.when(number).await?;
@@ -280,6 +300,9 @@ impl Drop for PushInFlight {
             state.pushing.remove(&parameter.id());
             state.bytes -= size_of_val(&parts.values[..]);
             match (self.outcome.clone(), purpose.edit()) {
+                (outcome, _) if state.offers.has(parameter.id(), self.stamp.id.sequence) => {
+                    state.offers.settle(parameter.id(), outcome);
+                }
                 (Ok(()), None) => _ = state.pushed.insert(parameter.id()),
                 (Ok(()), Some(edit)) => state.has_edited |= edit.moment != Moment::Amendment,
                 (Err(full @ Error::Refused(Refusal::Full(_))), _) => {

@@ -76,8 +76,11 @@ impl Pushes {
 
     /// How far the trainer has come with this step, once the `last` pushes are acknowledged.
     fn progress(&self, state: &State, last: &[PushInFlight]) -> Progress {
-        let gradients = last.iter().filter(|it| it.push.purpose.edit().is_none());
-        let mut progress = Progress::at(state.step + 1);
+        let is_offer =
+            |it: &PushInFlight| state.offers.has(it.push.parameter.id(), it.stamp.id.sequence);
+        let gradients = last.iter().filter(|it| it.push.purpose.edit().is_none() && !is_offer(it));
+        let mut progress =
+            Progress { withdrawn: state.offers.sequences(), ..Progress::at(state.step + 1) };
         progress.pushed.extend(&state.pushed);
         progress.pushed.extend(gradients.map(|it| it.push.parameter.id()));
         progress.pushed.sort_unstable();
@@ -161,6 +164,7 @@ impl Drop for Ending {
                 Some(Err(error)) => return state.close(error),
                 Some(Ok(reply)) => reply,
             };
+            let before = state.step;
             match self.kind {
                 Kind::Step => {
                     (state.step, state.has_edited) = (state.step + 1, false);
@@ -168,6 +172,9 @@ impl Drop for Ending {
                 }
                 Kind::Take => state.step = state.step.max(reply.step()),
                 Kind::Amendment => {}
+            }
+            if state.step != before {
+                state.offers.expire(state.step);
             }
             if let Reply::Ended { switch, .. } = reply {
                 state.switch = state.switch.max(switch);

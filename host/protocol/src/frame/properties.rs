@@ -26,6 +26,7 @@ fn intent(case: &mut Case) -> Intent {
     let purpose = case.pick(&[Purpose::default(), Purpose::Edit(edit), tuned]);
     case.pick(&[
         Intent::Pull { step: stamp.step },
+        Intent::Refresh { step: stamp.step },
         Intent::Initialize,
         Intent::Push(stamp, purpose.clone()),
         Intent::Reserve(id, purpose),

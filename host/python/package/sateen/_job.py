@@ -178,8 +178,9 @@ class Job(Remote):
         """Gives ranges of `piece` record numbers below `size`, for `epochs` passes.
 
         All trainers that give this `name` share them, and each takes the next when it is ready.
-        That finishes the last, so do not read ahead. The loop ends when all pieces are finished,
-        or this trainer `is_leaving`. Steps go on while it waits, so `current_step` can jump.
+        That finishes the last, so only `lookahead` and `sateen.torch.PieceLoader` may read ahead.
+        The loop ends when all pieces are finished, or this trainer `is_leaving`. Steps go on while
+        it waits, so `current_step` can jump.
         """
         name, size = text(name, "name"), _arguments.whole(size, "size")
         piece, epochs = _arguments.whole(piece, "piece", 1), _arguments.whole(epochs, "epochs")

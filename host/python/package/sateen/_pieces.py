@@ -1,8 +1,12 @@
 """Ranges of records, handed out on demand."""
 
+import sys
+import traceback
 from collections.abc import Iterator
+from functools import partial
 
-from sateen import _native
+from sateen import _native, _reading
+from sateen._errors import FailedError, InvalidError
 from sateen._parameters import Remote
 from sateen._steps import Steps
 
@@ -21,21 +25,68 @@ class Pieces(Remote, Iterator[range]):
         """The step in which it began to ask for the next piece. An earlier loop may have waited."""
         self.epoch = 0
         """Of the latest piece, from 0. It goes back for a piece that another trainer has left."""
+        self._is_over = False
+        """Whether every piece is finished, or this trainer is leaving."""
 
     def __next__(self) -> range:
+        if _is_read_for_workers():
+            raise InvalidError(
+                f"{self}: a DataLoader with workers reads ahead, and would finish pieces before "
+                "they are trained; use `sateen.torch.PieceLoader`"
+            )
+        if (piece := self._take()) is None:
+            raise StopIteration
+        return piece
+
+    def _take(self) -> range | None:
+        """For a loop that reads ahead, None can mean that no piece is free just now."""
         job, companion = self._steps.native, self._steps.companion
         if companion:
             companion.settle()
         if self._asked_in is None:
             self._asked_in = job.current_step()
-        piece = self._native.take(self._given)
-        if companion and (piece is None or job.current_step() != self._asked_in):
+        finish = partial(self._finish, self._given)
+        is_ahead = _reading.defers(self, finish, is_mid_step=self._is_mid_step)
+        piece = self._native.take(self._given, is_ahead)
+        self._is_over |= piece is None and not is_ahead
+        if companion and (self._is_over or job.current_step() != self._asked_in):
             companion.pull()
         if piece is None:
-            raise StopIteration
+            self._asked_in = None
+            return None
         self.epoch, self._asked_in, records = piece[0], None, range(*piece[1:])
         self._given += 1
         return records
 
+    @property
+    def _is_mid_step(self) -> bool:
+        return self._steps.companion is not None and self._steps.companion.is_mid_step
+
+    def _finish(self, count: int) -> bool:
+        if self._steps.companion:
+            self._steps.companion.settle()
+        if is_due := not self._is_mid_step:
+            self._native.finish(count)
+        return is_due
+
+    def _wind_up(self) -> None:
+        """Finishes the pieces that a loop has read ahead, and waits for the other trainers'."""
+        if not self._is_over and (piece := self._take()) is not None:
+            raise FailedError(
+                f"{self}: another trainer has left {piece}, but the iterator that "
+                "`lookahead` reads has ended; this trainer gets it after a restart, and would go "
+                "on at once with a `sateen.torch.PieceLoader`"
+            )
+
+    def _rewind(self) -> None:
+        """Has the pieces that are not finished come again."""
+        if not self._is_over:
+            self._native.rewind()
+
     def __repr__(self) -> str:
         return f"pieces `{self._name}`"
+
+
+def _is_read_for_workers() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(it.f_code.co_name == "_try_put_index" for it in frames)

@@ -14,6 +14,9 @@ DenseGradients: TypeAlias = list[tuple[_native.Dense, Floats]]
 class Companion(Protocol):
     """It holds a model's gradients, and its copies of what is on the servers."""
 
+    is_mid_step: bool
+    """Whether a batch has been run for the step that is open."""
+
     def step(self) -> None:
         """Does the work of `Job.step`."""
 

@@ -114,7 +114,11 @@ fn what_servers_are_asked_and_answer_arrives_as_it_was_sent() {
                 trainer,
                 turn: d,
                 pieces,
-                done: Some(a),
+                hand: sateen_model::Hand {
+                    done: Some(a),
+                    kept: vec![b, c],
+                    wants_more: case.bool(),
+                },
                 has_pushed: case.bool(),
             }),
             Request::Exit { trainer, leaves: case.bool() },

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use sateen_model::{
-    Amend, Amendment, Closing, Mode, Progress, Refusal, Switch, Trainer, TrainerId,
+    Amend, Amendment, Closing, Mode, Progress, PushId, Refusal, Switch, Trainer, TrainerId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -207,8 +207,12 @@ impl Barrier {
         }
         let mut closing = Closing { step, switch: switch.cloned(), ..Closing::default() };
         for (&id, member) in self.members.iter().filter(|(_, it)| it.progress.ended > step) {
-            closing.trainers.push(Trainer { id, incarnation: member.progressed });
-            let Progress { pushed, tunings, .. } = &member.progress;
+            let trainer = Trainer { id, incarnation: member.progressed };
+            let Progress { pushed, tunings, withdrawn, .. } = &member.progress;
+            closing.trainers.push(trainer);
+            closing
+                .withdrawn
+                .extend(withdrawn.iter().map(|&sequence| PushId { trainer, sequence }));
             for &parameter in pushed.iter().filter(|&&it| closing.pushed.insert(it)) {
                 tunings
                     .get(parameter)

@@ -1,7 +1,7 @@
 //! The roster's changes and its copy for a learner, on seeded input.
 
 use sateen_cases::{Case, check};
-use sateen_model::{Amend, Pieces, Progress, Take};
+use sateen_model::{Amend, Hand, Pieces, Progress, Take};
 
 use super::*;
 
@@ -10,6 +10,7 @@ fn request(case: &mut Case, step: u64) -> Request {
     let (trainer, pushed) = (Trainer { id, incarnation: 1 }, vec![ParameterId(case.number())]);
     let pieces = Pieces { name: case.text_of("ab", 1..2), size: 9, piece: 2, epochs: 2 };
     let (done, has_pushed) = (case.maybe(|it| it.u64(..3)), case.bool());
+    let hand = Hand { done, kept: case.list(..3, |it| it.u64(..3)), wants_more: case.u8(..4) > 0 };
     match case.u8(..14) {
         0 => Request::Exit { trainer, leaves: case.bool() },
         1 => Request::Initialized(pushed[0]),
@@ -17,7 +18,7 @@ fn request(case: &mut Case, step: u64) -> Request {
             Request::Switch(Switch { number: case.number(), optimizer: case.name(), stack: vec![] })
         }
         3..6 => Request::Admit(trainer),
-        6..8 => Request::Take(Take { trainer, turn: 1, pieces, done, has_pushed }),
+        6..8 => Request::Take(Take { trainer, turn: 1, pieces, hand, has_pushed }),
         8..10 => Request::Amend(
             Amend { trainer, turn: case.u64(1..4), pushes: 0..1, dropped: None }.into(),
         ),

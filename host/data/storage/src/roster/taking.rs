@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use sateen_model::{Cursor, Refusal, Reply, Take};
+use sateen_model::{Cursor, Hand, Refusal, Reply, Take};
 
 use super::barrier::Participation;
 use super::queue::Queue;
@@ -14,7 +14,7 @@ const MAX_QUEUES: usize = 4096;
 impl Roster {
     pub(super) fn take(
         &mut self,
-        Take { trainer, turn, pieces, done, has_pushed }: &Take,
+        Take { trainer, turn, pieces, hand: Hand { done, kept, wants_more }, has_pushed }: &Take,
     ) -> Handled {
         let (Shared { barrier, queues, .. }, id) = (&mut self.shared, trainer.id);
         let (count, member) = (pieces.count()?, barrier.current(*trainer)?);
@@ -34,6 +34,9 @@ impl Roster {
         if queues.len() >= MAX_QUEUES && !queues.contains_key(&pieces.name) {
             return Err(invalid(format!("a job can have {MAX_QUEUES} sets of pieces")));
         }
+        if *wants_more && kept.len() >= Hand::MAX_KEPT {
+            return Err(invalid(format!("a trainer can take {} ahead", Hand::MAX_KEPT)));
+        }
         let fresh =
             Cursor { size: pieces.size, piece: pieces.piece, next: 0, again: BTreeSet::new() };
         let queue = queues.entry(pieces.name.clone()).or_insert(Queue::new(fresh));
@@ -45,16 +48,16 @@ impl Roster {
         }
 
         member.turn = *turn;
-        let (held, stays) = (queue.held_by(id), !member.is_dismissed);
-        if held == *done {
-            queue.move_on(id, has_pushed.then_some(step));
-        }
-        let number = queue.held_by(id).or_else(|| stays.then(|| queue.hand_out(id, count))?);
+        let is_done = done.is_some_and(|it| queue.move_on(id, it, has_pushed.then_some(step)));
+        let (held, stays) = (queue.held_by(id, kept).filter(|_| *wants_more), !member.is_dismissed);
+        let number = held.or_else(|| (stays && *wants_more).then(|| queue.hand_out(id, count))?);
         let is_at_rest = queue.is_at_rest();
-        let reply = if number.is_some() || (stays && is_at_rest) {
+        let reply = if number.is_some() || (stays && *wants_more && is_at_rest) {
             barrier.activate(id);
             let step = barrier.member(id).progress.ended;
             barrier.may_go_on(step).then_some(Reply::Piece { number, step })
+        } else if !(*wants_more && kept.is_empty()) {
+            Some(Reply::Piece { number: None, step })
         } else if *has_pushed {
             Some(Reply::EndStepFirst)
         } else if stays {
@@ -64,7 +67,8 @@ impl Roster {
             self.set_aside(id, Participation::Gone);
             Some(Reply::Dismissed(step))
         };
-        let has_changed = held != number || before != (self.shared.barrier.member(id).part, *turn);
+        let has_changed =
+            is_done || held != number || before != (self.shared.barrier.member(id).part, *turn);
         self.membership_changes += u64::from(has_changed && number.is_none());
         Ok((has_changed, reply))
     }

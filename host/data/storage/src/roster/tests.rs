@@ -44,7 +44,13 @@ impl Roster {
     /// Of two pieces.
     fn next(&mut self, trainer: Trainer, done: Option<u64>, has_pushed: bool) -> Option<Reply> {
         let pieces = Pieces { name: "data".into(), size: 2, piece: 1, epochs: 1 };
-        self.tell(Request::Take(Take { trainer, turn: 1, pieces, done, has_pushed }))
+        self.tell(Request::Take(Take {
+            trainer,
+            turn: 1,
+            pieces,
+            hand: sateen_model::Hand::after(done),
+            has_pushed,
+        }))
     }
 
     /// Applies what is due, and returns who counted in it.

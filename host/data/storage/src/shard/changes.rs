@@ -192,6 +192,7 @@ impl State for Shard {
     }
 
     fn replay(&mut self, entry: &[u8], schemas: &Schemas) -> Result<(), Refusal> {
+        self.tracker.disturb();
         changes(entry).try_for_each(|change| self.make(change?, schemas))
     }
 

@@ -108,9 +108,14 @@ impl Shard {
         if closing.step < self.step {
             return None;
         }
-        let counts = |id: PushId| closing.trainers.binary_search(&id.trainer).is_ok();
+        let counts = |id: PushId| {
+            closing.trainers.binary_search(&id.trainer).is_ok() && !closing.withdrawn.contains(&id)
+        };
         self.sort_staged();
         self.staged.iter().for_each(|staged| self.blocks.prefetch(staged.key.0));
+        let staged = self.staged.iter().map(|staged| (staged.key.0, staged.part(self.id).keys));
+        self.tracker.begin(|| staged.clone().map(|(_, keys)| keys.len()).sum());
+        self.tracker.note(staged);
         let [earlier, later_edits] =
             [Moment::BeforeGradients, Moment::AfterGradients].map(|it| self.take_edits(it, counts));
         self.edit_all(&earlier);

@@ -35,6 +35,7 @@ impl Shard {
     /// Applies an amendment, unless the shard has applied it already.
     pub(crate) fn amend(&mut self, amendment: &Amendment, schemas: &Schemas) {
         if amendment.number > self.amendments {
+            self.tracker.disturb();
             self.sort_staged();
             let edits = self.take_edits(Moment::Amendment, |id| amendment.includes(id));
             self.edit_all(&edits);

@@ -1,12 +1,14 @@
 //! Takes the parts of a frame, and each closed step, to the shards. A shard is locked once for each.
 
+use std::sync::Arc;
+
 use sateen_model::{Closing, Mode, Part, Refusal, ShardId};
 
 use super::ShardStore;
 use crate::push::Place;
 use crate::replica::Replica;
 use crate::update::BATCH_VALUES;
-use crate::{ApplyError, ByShard, Group, Pull, Push, Receipt, Schema, Shard, Worker};
+use crate::{ApplyError, ByShard, Group, Pull, Push, Receipt, Schema, Shard, Touched, Worker};
 
 impl ShardStore {
     /// Stores initial values. `part` must have passed [`Schema::check_values`].
@@ -23,6 +25,12 @@ impl ShardStore {
             replica.serve(replica.state.lock())?.pull_all(pulls, places, &mut rows);
         }
         Ok(())
+    }
+
+    /// The keys that may have changed since the step before `step` began. `None` stands for all.
+    pub fn touched(&self, shard: ShardId, step: u64) -> Option<Arc<Touched>> {
+        let mut shard = self.shard(shard).ok()?.state.lock();
+        shard.tracker.last().filter(|_| shard.step == step)
     }
 
     /// Stages a group of parts, in sync mode. They must have passed [`Schema::check_push`].

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from sateen import _arguments
 from sateen._errors import InvalidError
 from sateen._job import Init, Job, TableOptions
 from sateen.torch import _tensors
+from sateen.torch._lookups._plan import Feature
 from sateen.torch._rows import Rows
+from sateen.torch._tensors import Ids
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,8 +27,7 @@ class Embedding(Rows, nn.Embedding):  # type: ignore[misc, override]
 
     @_tensors.uncompiled
     def forward(self, input: Tensor) -> Tensor:
-        rows = self._pull(self._ids(input), input.device)
-        return rows.view(*input.shape, self.embedding_dim)
+        return self._look_up(Feature(0, self._ids(input), tuple(input.shape)), input)
 
 
 class EmbeddingBag(Rows, nn.EmbeddingBag):  # type: ignore[misc, override]
@@ -76,28 +76,16 @@ class EmbeddingBag(Rows, nn.EmbeddingBag):  # type: ignore[misc, override]
         ids = self._ids(input)
         bounds = self._bounds(input, offsets)
         self._check_weights(input, per_sample_weights)
-        rows = self._pull(ids, input.device)
+        if bounds is None:
+            return self._look_up(Feature(0, ids, (len(input),), None, per_sample_weights), input)
+        used = slice(bounds[-1])
+        weights = None if per_sample_weights is None else per_sample_weights[used]
+        return self._look_up(Feature(0, ids[used], (len(bounds) - 1,), bounds, weights), input)
 
-        places, padding = np.arange(len(ids)), None
-        if self.padding_idx is not None and (padded := ids == self.padding_idx).any():
-            places[padded] = padding = int(padded.argmax())
-        used = int(bounds[-1])
-        if per_sample_weights is not None:
-            per_sample_weights = per_sample_weights.reshape(-1)[:used].to(rows)
-        return functional.embedding_bag(
-            torch.from_numpy(places[:used]).to(rows.device),
-            rows,
-            bounds.to(rows.device),
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=True,
-            padding_idx=padding,
-        )
-
-    def _bounds(self, input: Tensor, offsets: Tensor | None) -> Tensor:
-        """Where each bag begins, and the last one ends."""
+    def _bounds(self, input: Tensor, offsets: Tensor | None) -> Ids | None:
+        """Where each bag begins, and the last one ends. None if each row of `input` is one."""
         if input.dim() == 2 and offsets is None:
-            return torch.arange(len(input) + 1, device="cpu") * input.shape[1]
+            return None
         if input.dim() != 1 or not isinstance(offsets, Tensor) or offsets.dim() != 1:
             raise InvalidError(
                 f"{self._weight.home}: expected ids of shape (bags, n), or of shape (n,) with a "
@@ -113,9 +101,7 @@ class EmbeddingBag(Rows, nn.EmbeddingBag):  # type: ignore[misc, override]
                 f"{self._weight.home}: expected offsets that begin at 0, never fall, and stay "
                 f"within the {len(input)} ids"
             )
-        return torch.from_numpy(
-            bounds[:-1] if self.include_last_offset and len(offsets) else bounds
-        )
+        return bounds[:-1] if self.include_last_offset and len(offsets) else bounds
 
     def _check_weights(self, input: Tensor, weights: Tensor | None) -> None:
         if weights is None:

@@ -79,8 +79,7 @@ class _Link:
         _hide(weights, is_hidden=False)
         if not (isinstance(session, Trainer) and session.is_open):
             return
-        gradients = [it.grad for it in weights if it.grad is not None]
-        if _optimizers.unscale(optimizer, gradients):
+        if _optimizers.unscale(optimizer, weights):
             self._hand_over(optimizer, session)
         session.after_local(optimizer)
 

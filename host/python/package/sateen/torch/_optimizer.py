@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from sateen import _arguments
 from sateen._errors import InvalidError
 from sateen._job import Job
-from sateen.torch import _local, _slots, _tensors
+from sateen.torch import _devices, _local, _slots, _tensors
 from sateen.torch._sessions import _mirror, _modules, _optimizers, _tuning
 from sateen.torch._sessions._mirror import Mirror
 from sateen.torch._sessions._served import Served, session_of
@@ -110,7 +110,11 @@ class Optimizer(_optimizers.Served):
         """Discards the gradients of the parameters on the servers, and of the module's tables."""
         if isinstance(self._session, Trainer):
             self._session.abandon()
-        super().zero_grad(set_to_none)
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        # PyTorch would first read each `grad`, for which a table has to make a tensor.
+        for parameter in _optimizers.parameters(self):
+            parameter.grad = None
 
     @_tensors.uncompiled
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
@@ -217,9 +221,8 @@ class Optimizer(_optimizers.Served):
                 "train it; make a new Optimizer"
             )
         ending, parameters = Ending(), list(_optimizers.parameters(self))
-        is_applied = _optimizers.unscale(
-            self, [it.grad for it in parameters if it.grad is not None]
-        )
+        is_applied = _optimizers.unscale(self, parameters)
+        gradients: list[tuple[Mirror, Tensor]] = []
         for group, settings in zip(self.param_groups, self._settings, strict=True):
             names = []
             for parameter in group["params"]:
@@ -233,15 +236,16 @@ class Optimizer(_optimizers.Served):
                         ending.pulled.append(mirror)
                     if is_applied and parameter.grad is not None:
                         session.models.claim(mirror)
-                        ending.dense.append(
-                            (mirror.remote, _tensors.floats(parameter.grad).ravel())
-                        )
+                        gradients.append((mirror, parameter.grad))
                 elif parameter.numel():
                     raise InvalidError(
                         "give an optimizer further parameters with `add_param_group`"
                     )
             if names:
                 session.tuner.send(group["optimizer"], names, _tuning.changes(settings, group))
+        hosts = _devices.to_host([it for _, it in gradients], torch.float32)
+        for (mirror, _), host in zip(gradients, hosts, strict=True):
+            ending.dense.append((mirror.remote, _tensors.floats(host).ravel()))
         return ending
 
     def _follow_swaps(self) -> None:

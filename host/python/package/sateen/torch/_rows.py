@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sateen import _arguments
+from sateen import _arguments, _native
 from sateen._errors import InvalidError
 from sateen._job import Init, Job, TableOptions
 from sateen._parameters import Table
 from sateen.torch import _loading, _tensors
+from sateen.torch._lookups import _call
+from sateen.torch._lookups._plan import Feature, Use
 from sateen.torch._sessions import _modules
-from sateen.torch._sessions._reader import Reader
 from sateen.torch._sessions._served import Served, session_of
-from sateen.torch._sessions._trainer import Trainer
 from sateen.torch._table._row_tensor import Fetched
+from sateen.torch._table._storage import Storage
 from sateen.torch._table._weight import Weight
 from sateen.torch._tensors import Ids
 
@@ -106,7 +107,7 @@ class Rows(nn.Module):
         """Starts to pull rows, for a call with equal ids in this step or the next."""
         flat = self._ids(ids)
         if isinstance(storage := self._weight.home, Served):
-            storage.prefetch(flat)
+            storage.prefetch(flat.copy())
 
     @property
     def _weight(self) -> Weight:
@@ -120,6 +121,15 @@ class Rows(nn.Module):
 
     def _ids(self, ids: object) -> Ids:
         storage = self._weight.home
+        self._check_call(storage)
+        return _tensors.ids(ids, storage, storage.dim, copy=False)
+
+    def _use(self) -> Use:
+        weight = self._weight
+        self._check_call(weight.home)
+        return Use(weight, vars(self).get("mode"), self.padding_idx, self.training)
+
+    def _check_call(self, storage: Storage) -> None:
         if self.max_norm is not None or self.scale_grad_by_freq:
             raise InvalidError(
                 f"{storage} has no `max_norm` or `scale_grad_by_freq`; apply `renorm` to its "
@@ -130,20 +140,9 @@ class Rows(nn.Module):
                 f"{storage}: a trace would hold only this batch's rows; trace a plain model from "
                 "`load_export`"
             )
-        return _tensors.ids(ids, storage, storage.dim)
 
-    def _pull(self, ids: Ids, device: torch.device) -> Tensor:
-        """A row for each id, on the module's device or else on `device`."""
-        weight, refusal = self._weight, ""
-        like, session = weight.like, getattr(weight.home, "session", None)
-        if self.training and isinstance(session, Reader):
-            refusal = (
-                "only a trainer can train it; set `trainer = true` in its group, or call `eval()`"
-            )
-        rows = weight.look_up(ids, self.padding_idx, refusal=refusal)
-        if self.training and isinstance(session, Trainer) and torch.is_grad_enabled():
-            session.is_mid_step = True
-        return rows.to(device if like.is_cpu else like.device, like.dtype)
+    def _look_up(self, feature: Feature, ids: Tensor) -> Tensor:
+        return _call.look_up([self._use()], [feature], ids.device, _prefetched)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Another embedding's weight ties the two. A plain parameter gives the table rows."""
@@ -203,3 +202,7 @@ class Rows(nn.Module):
     def extra_repr(self) -> str:
         storage = self._weight.home
         return f"{storage.name!r}, {storage.dim}"
+
+
+def _prefetched(storages: list[Served], ids: list[_arguments.Ids]) -> _native.Lookups | None:
+    return storages[0].take_prefetch(ids[0].view(np.int64))

@@ -30,8 +30,12 @@ def floats(tensor: Tensor, *, copy: bool = False) -> Floats:
     return tensor.to("cpu", torch.float32, copy=copy).contiguous().numpy()
 
 
-def ids(tensor: object, owner: object, dim: int = 0) -> Ids:
-    """A flat copy, which the caller's later writes do not reach. `dim` is as in `check_count`."""
+def ids(tensor: object, owner: object, dim: int = 0, *, copy: bool = True) -> Ids:
+    """They are flat, and later writes do not reach a `copy`. `dim` is as in `check_count`."""
+    if not copy and type(tensor) is Tensor and tensor.dtype is torch.int64 and tensor.is_cpu:
+        array: Ids = tensor.numpy()
+        if array.flags.c_contiguous and array.flags.aligned:
+            return array.reshape(-1)
     if not isinstance(tensor, Tensor):
         raise InvalidError(f"{owner}: expected a tensor of ids, got {type(tensor).__name__}")
     if tensor.is_floating_point() or tensor.is_complex():

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from sateen import _native
 from sateen._job import Job
-from sateen.torch._sessions import _optimizers, _packing
+from sateen.torch._sessions import _mirror, _optimizers, _packing
 from sateen.torch._sessions._mirror import Mirror, Role
 from sateen.torch._table._weight import Weight
 
@@ -55,7 +55,7 @@ class Memory:
             values = self._recalled["tensors"].get(mirror.name)
             if mirror.role is Role.LOCAL and values is not None and values.shape == mirror.shape:
                 mirror.tensor.detach().copy_(values)
-                if change := mirror.change():
+                for change in _mirror.changes([mirror]):
                     mirror.agree(change.checksum)
 
     def matches(self, candidates: Optimizers) -> list[tuple[Optimizer, dict[str, Any]]]:

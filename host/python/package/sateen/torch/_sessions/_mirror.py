@@ -1,7 +1,11 @@
 """One of a module's tensors, and its copy on the servers."""
 
-from collections.abc import Iterable
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +14,14 @@ from torch import Tensor
 
 from sateen import _native
 from sateen._arguments import Floats
+from sateen._errors import InvalidError
+from sateen.torch import _devices, _tensors
 from sateen.torch._sessions._modules import Place
 
 LARGE_BYTES = 16 << 20
 """A tensor beyond this that gets no gradient is too costly to compare or to pull in every step."""
+OFFERED_BYTES = 256 << 10
+"""A smaller gradient takes less time to send than a hook takes to run."""
 
 _UNSENT = -1
 _ELEMENTS = {
@@ -75,15 +83,18 @@ class Mirror:
         tensor = self.tensor
         return not tensor.requires_grad and tensor.nbytes > LARGE_BYTES
 
-    def change(self, *, is_thorough: bool = True) -> "Change | None":
-        """What this process has done to the tensor, if anything."""
+    def _may_differ(self, is_thorough: bool) -> bool:
         if self._agreed is None or self.tensor.shape != self.shape:
-            return None
-        if not is_thorough and self.is_large_and_still and self._version == self._count():
-            return None
-        values = words(self.tensor, self._element)
-        checksum = _checksum(values)
-        return None if checksum == self._agreed else Change(self, values, checksum)
+            return False
+        return is_thorough or not self.is_large_and_still or self._version != self._count()
+
+    def offer_gradients(self) -> None:
+        """Has a large parameter's gradient leave as soon as a backward pass has made it."""
+        if self.tensor.requires_grad and self.tensor.nbytes >= OFFERED_BYTES:
+            hook = self.tensor.register_post_accumulate_grad_hook(
+                partial(_offer, weakref.ref(self))
+            )
+            weakref.finalize(self, hook.remove)
 
     def expire(self) -> None:
         """Makes the tensor count as changed, since the servers' values may have moved on."""
@@ -107,14 +118,26 @@ class Mirror:
             torch.autograd.graph.increment_version(tensor)
             self.agree(_checksum(values))
             return
-        size = tensor.numel() * np.dtype(self._element).itemsize
-        prefetch.wait(values := np.empty(-(-size // 4), np.float32))
+        values, elements = self._elements(prefetch)
         if _checksum(values) != agreed or agreed != _checksum(words(tensor, self._element)):
-            elements = values.view(np.uint8)[:size].view(self._element).reshape(tensor.shape)
             with torch.inference_mode(tensor.is_inference()):
-                tensor.copy_(torch.from_numpy(elements))
+                tensor.copy_(elements)
             agreed = _checksum(words(tensor, self._element))
         self.agree(agreed)
+
+    def _elements(self, prefetch: _native.Prefetch) -> tuple[Floats, Tensor]:
+        size = self.shape.numel() * np.dtype(self._element).itemsize
+        prefetch.wait(values := np.empty(-(-size // 4), np.float32))
+        elements = values.view(np.uint8)[:size].view(self._element).reshape(self.shape)
+        return values, torch.from_numpy(elements)
+
+
+def _offer(reference: "weakref.ref[Mirror]", parameter: Tensor) -> None:
+    mirror, gradient = reference(), parameter.grad
+    if mirror and type(gradient) is Tensor and gradient.is_cpu and gradient.layout == torch.strided:
+        # A forked child has no connection.
+        with suppress(InvalidError):
+            mirror.remote.offer(_tensors.floats(gradient).ravel())
 
 
 class Change(NamedTuple):
@@ -126,8 +149,41 @@ class Change(NamedTuple):
         return self.mirror.remote.assignment(self.values)
 
 
-def pull(mirrors: Iterable[Mirror]) -> None:
+def changes(mirrors: Iterable[Mirror], *, is_thorough: bool = True) -> list[Change]:
+    """What this process has done to the tensors."""
+    due, found = [it for it in mirrors if it._may_differ(is_thorough)], []
+    for mirror, tensor in zip(due, _devices.fetch([it.tensor for it in due]), strict=True):
+        values = words(tensor, mirror._element)
+        if (checksum := _checksum(values)) != mirror._agreed:
+            found.append(Change(mirror, values, checksum))
+    return found
+
+
+def pull(mirrors: Iterable[Mirror], meanwhile: Callable[[], None] = lambda: None) -> None:
     """Gives the tensors the servers' values, in one round trip."""
     started = [(it, it.remote.prefetch()) for it in mirrors if it.tensor.shape == it.shape]
+    meanwhile()
+    afar = defaultdict[tuple[torch.device, torch.dtype], list[tuple[Mirror, Tensor]]](list)
     for mirror, prefetch in started:
-        mirror._take(prefetch)
+        if (tensor := mirror.tensor).is_cpu:
+            mirror._take(prefetch)
+        else:
+            values = mirror._elements(prefetch)[1].to(tensor.dtype)
+            afar[tensor.device, tensor.dtype].append((mirror, values))
+    for (device, _), members in afar.items():
+        _copy_to(device, members)
+
+
+def _copy_to(device: torch.device, members: list[tuple[Mirror, Tensor]]) -> None:
+    """The values cross as one flat buffer, and the device is not waited for."""
+    checksums = [_checksum(words(values, mirror._element)) for mirror, values in members]
+    targets = []
+    for (mirror, _), checksum in zip(members, checksums, strict=True):
+        # Through `data`, autograd does not take unchanged values for a change.
+        targets.append(mirror.tensor.data if checksum == mirror._agreed else mirror.tensor.detach())
+        mirror._agreed = None
+    moved = _devices.to_device([values for _, values in members], device)
+    with torch.inference_mode(any(it.is_inference() for it in targets)):
+        torch._foreach_copy_(targets, moved)
+    for (mirror, _), checksum in zip(members, checksums, strict=True):
+        mirror.agree(checksum)

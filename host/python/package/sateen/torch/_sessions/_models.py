@@ -91,7 +91,11 @@ class Models:
             )
         if old := model.served.get(name):
             self._superseded.add(old)
-        model.served[name] = mirror = mirror or Mirror(name, Role.SERVED, place, remote, "float32")
+        if not mirror:
+            mirror = Mirror(name, Role.SERVED, place, remote, "float32")
+            if job.is_trainer and job._native.is_sync():
+                mirror.offer_gradients()
+        model.served[name] = mirror
         self._superseded.discard(mirror)
         return mirror
 

@@ -5,7 +5,7 @@ PyTorch has no hook for the making of either, so this wraps the one call that ea
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -63,13 +63,13 @@ def in_this_backward() -> list[Optimizer]:
         return [it for it in list(_unstepped) if any(map(is_reached, parameters(it)))]
 
 
-def unscale(optimizer: Optimizer, gradients: list[Tensor]) -> bool:
+def unscale(optimizer: Optimizer, parameters: Sequence[Tensor]) -> bool:
     """Does what `GradScaler` leaves to a fused optimizer. False if the step is to be skipped."""
     if getattr(optimizer, "found_inf", 0):
         return False
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
         inverse = scale.double().reciprocal().float()
-        for gradient in gradients:
+        for gradient in (it.grad for it in parameters if it.grad is not None):
             gradient.detach().mul_(inverse.to(gradient.device))
     return True
 

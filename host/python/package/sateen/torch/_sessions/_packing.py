@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from sateen.torch import _devices
+
 
 def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...]) -> Tensor:
     kind = getattr(torch, dtype)
@@ -32,6 +34,9 @@ _NAMED = {it.__name__: it for it in _CALLABLES}
 
 
 class _Writer(pickle.Pickler):
+    hosts: dict[int, Tensor]
+    """The copies of a device's tensors, by the `id` of those."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _CALLABLES or any(value is it for it in _CALLABLES):
             return NotImplemented
@@ -42,7 +47,15 @@ class _Writer(pickle.Pickler):
         if value.layout != torch.strided:
             sparse = value.detach().to_sparse().coalesce()
             return _sparse, (sparse.indices(), sparse.values(), tuple(value.shape))
-        data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        data = (
+            self.hosts.get(id(value), value)
+            .detach()
+            .cpu()
+            .contiguous()
+            .view(-1)
+            .view(torch.uint8)
+            .numpy()
+        )
         dtype = str(value.dtype).removeprefix("torch.")
         return _tensor, (pickle.PickleBuffer(data), dtype, tuple(value.shape))
 
@@ -57,7 +70,11 @@ class _Reader(pickle.Unpickler):
 def pack(value: object) -> memoryview:
     """Any other object, such as a function, comes back as `...`."""
     file = io.BytesIO()
-    _Writer(file, protocol=5).dump(value)
+    plain = (it for it in tree_leaves(value) if type(it) in (Tensor, torch.nn.Parameter))
+    afar = [it for it in plain if not it.is_cpu and it.layout == torch.strided]
+    writer = _Writer(file, protocol=5)
+    writer.hosts = dict(zip(map(id, afar), _devices.fetch(afar), strict=True))
+    writer.dump(value)
     return file.getbuffer()
 
 

@@ -14,7 +14,7 @@ from sateen._parameters import Table
 from sateen.torch import _tensors
 from sateen.torch._sessions import _mirror
 from sateen.torch._sessions._mirror import Role
-from sateen.torch._sessions._session import Session, open_sessions
+from sateen.torch._sessions._session import Read, Session, open_sessions
 from sateen.torch._table._storage import Storage
 from sateen.torch._table._weight import Weight
 from sateen.torch._tensors import Ids
@@ -38,7 +38,7 @@ class Reader(Session):
         if not is_early and (self._seen != self.structure or self.models.is_outdated):
             self.refresh()
 
-    def read(self, rows: Callable[[], Floats]) -> Floats:
+    def read(self, rows: Callable[[], Read]) -> Read:
         read = rows()
         self.has_read = True
         self.watch_forward(is_on=False)

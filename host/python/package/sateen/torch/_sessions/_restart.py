@@ -41,7 +41,7 @@ class Restart:
         self._seen = None if is_early else structure
 
     def undo_changes(self) -> None:
-        changed = [it for it in self._session.models if it.change()]
+        changed = [it.mirror for it in _mirror.changes(self._session.models)]
         if served := [it.name for it in changed if it.role is Role.SERVED]:
             warnings.warn(
                 f"`{served[0]}` was changed before this trainer's first step, but the job has "

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sateen import _arguments
+from sateen import _arguments, _native
 from sateen._arguments import Floats
 from sateen._job import Job
-from sateen._parameters import Prefetch, Table
+from sateen._parameters import Table
 from sateen.torch._sessions._reader import Reader
 from sateen.torch._sessions._session import Session
 from sateen.torch._sessions._trainer import Trainer
@@ -35,7 +35,7 @@ class _Started:
     ids: Ids
     step: int
     freshness: int
-    prefetch: Prefetch
+    prefetch: _native.Lookups
 
 
 class Served(Storage):
@@ -54,16 +54,17 @@ class Served(Storage):
                 return
             # A reader has no steps that would tell its age.
             self._prefetches.remove(started)
-        prefetch = self.table.prefetch(ids)
+        prefetch = _native.Lookups([self.table._native], [ids.view(np.uint64)], False)
         self._prefetches.append(_Started(ids, self._step(), self.session.freshness, prefetch))
 
-    def read(self, ids: Ids) -> Floats:
-        def rows() -> Floats:
-            if started := self._started(ids):
-                self._prefetches.remove(started)
-            return started.prefetch.wait() if started else self.table.pull(ids)
+    def take_prefetch(self, ids: Ids) -> _native.Lookups | None:
+        if self._prefetches and (started := self._started(ids)):
+            self._prefetches.remove(started)
+            return started.prefetch
+        return None
 
-        return self.session.read(rows)
+    def read(self, ids: Ids) -> Floats:
+        return self.session.read(lambda: self.table.pull(ids))
 
     def stored_ids(self) -> Ids:
         self._settle()

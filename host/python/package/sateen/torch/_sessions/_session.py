@@ -5,6 +5,7 @@ import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from sateen import _native
 from sateen._arguments import Floats
 from sateen._job import Job
 from sateen._parameters import Table
@@ -22,6 +24,8 @@ from sateen.torch._sessions._tuning import Tuner
 from sateen.torch._table._storage import Storage
 from sateen.torch._table._weight import Weight
 from sateen.torch._tensors import Ids
+
+Read = TypeVar("Read")
 
 
 class Session(ABC):
@@ -37,6 +41,8 @@ class Session(ABC):
         """Those that train a part of the job's model, and whether `owns` tells so."""
         self.freshness = 0
         """It rises when rows that were prefetched must no longer be used."""
+        self.ahead: list[_native.Lookups] = []
+        """Those of later batches, which each step brings up to date."""
         self._owned: tuple[object, set[int]] = None, set()
         self._forward_hook: RemovableHandle | None = None
         _sessions[id(self)] = self
@@ -61,7 +67,7 @@ class Session(ABC):
         """
 
     @abstractmethod
-    def read(self, rows: Callable[[], Floats]) -> Floats:
+    def read(self, rows: Callable[[], Read]) -> Read:
         """Has `rows` fetch rows that agree with the rest of the model."""
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,13 +16,14 @@ from sateen._errors import InvalidError
 from sateen._job import Job
 from sateen._parameters import Table
 from sateen._steps import DenseGradients, RowGradients
+from sateen.torch import _devices
 from sateen.torch._sessions import _mirror, _optimizers
 from sateen.torch._sessions._memory import Memory
 from sateen.torch._sessions._mirror import Change, Mirror, Role
 from sateen.torch._sessions._outbox import Outbox
 from sateen.torch._sessions._parallel import Parallel
 from sateen.torch._sessions._restart import Restart
-from sateen.torch._sessions._session import Session, warm_start
+from sateen.torch._sessions._session import Read, Session, warm_start
 from sateen.torch._table._weight import Weight
 from sateen.torch._tensors import Ids
 
@@ -82,7 +84,7 @@ class Trainer(Session):
         if threading.get_ident() in self._stepped.values():
             self.settle()
 
-    def read(self, rows: Callable[[], Floats]) -> Floats:
+    def read(self, rows: Callable[[], Read]) -> Read:
         self.catch_up()
         self.settle()
         return rows()
@@ -180,7 +182,9 @@ class Trainer(Session):
         self.freshness += 1
         if not self.steps_taken and native.current_step() > self.job._joined_at:
             _mirror.pull(self.models.follow(self.roots(), creates=False))
-        _mirror.pull([it for it in self.models if it.role is not Role.LOCAL and not it.change()])
+        shared = [it for it in self.models if it.role is not Role.LOCAL]
+        changed = {it.mirror for it in _mirror.changes(shared)}
+        _mirror.pull(it for it in shared if it not in changed)
 
     def flush(self) -> None:
         self.catch_up()
@@ -216,6 +220,7 @@ class Trainer(Session):
         return ending
 
     def _end(self, ending: Ending) -> None:
+        _devices.wait()
         try:
             self.job._steps.end([ending.rows, *self.outbox.lists()], ending.dense, ending.edits)
         except InvalidError:
@@ -226,10 +231,17 @@ class Trainer(Session):
     def _finish(self, ending: Ending) -> None:
         self._stepped, self.edits, self.is_mid_step, self._is_ahead = {}, [], False, False
         self._note_sent(ending.changes)
-        _mirror.pull(ending.pulled)
+        _mirror.pull(ending.pulled, meanwhile=self._refresh)
         self.models.drop_dead()
         self.steps_taken += 1
         self._thread.ending = None
+
+    def _refresh(self) -> None:
+        """The rows that the step has changed then share a round trip with the dense weights."""
+        for lookups in list(self.ahead):
+            # The call that needs the rows reports a refusal.
+            with suppress(InvalidError):
+                lookups.start()
 
     def _note_sent(self, changes: list[Change]) -> None:
         while changes:
@@ -252,8 +264,7 @@ class Trainer(Session):
         return self.memory.assignment(ended, dict(self.optimizers), list(self.models))
 
     def _changes(self, *, is_thorough: bool) -> list[Change]:
-        sent = filter(self._sends, self.models)
-        return [change for it in sent if (change := it.change(is_thorough=is_thorough))]
+        return _mirror.changes(filter(self._sends, self.models), is_thorough=is_thorough)
 
     def _sends(self, mirror: Mirror) -> bool:
         return mirror.role is not Role.LOCAL or not self.job.instance

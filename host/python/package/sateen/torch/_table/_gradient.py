@@ -1,6 +1,7 @@
 """What backward passes have given a table's rows."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor, distributed
 
 from sateen._arguments import Floats
 from sateen._errors import InvalidError
-from sateen.torch import _tensors
+from sateen.torch import _devices, _tensors
 from sateen.torch._table._listed import NO_IDS, Listed, Source
 from sateen.torch._table._storage import Storage
 from sateen.torch._tensors import Ids
@@ -41,15 +42,15 @@ class Gradient(Source):
         self._share: tuple[int, int] | None = None
         """This rank's number and the group's size, while all ranks have the same gradient."""
 
-    def add(self, ids: Ids, rows: Floats) -> None:
-        """The arrays must never change again."""
+    def add(self, batches: Sequence[tuple[Ids, Floats]]) -> None:
+        """The arrays must never change again. The rows may still be on their way from a device."""
         with lock:
-            self._batches.append((ids, rows))
-            self._unsummed_values += rows.size
+            self._batches += batches
+            self._unsummed_values += sum(rows.size for _, rows in batches)
             self.lookups, self._share = self.lookups + 1, None
             is_kept_on, self.taken_by = self.taken_by is not None, None
             most = max(MAX_UNSUMMED_VALUES, len(self._looked_up) * self.storage.dim)
-            if is_kept_on or (self._unsummed_values > most and len(self._batches) > 1):
+            if is_kept_on or (self._unsummed_values > most and len(self._batches) > len(batches)):
                 self._summed()
 
     def batches(self) -> list[tuple[Ids, Floats]]:
@@ -128,11 +129,12 @@ class Gradient(Source):
                 "is to be clipped"
             )
         gathered: list[Any] = [None] * group.size()
+        _devices.wait()
         distributed.all_gather_object(gathered, self.batches(), group)
         with lock:
             self.shortcut("zero")
             for ids, rows in (batch for batches in gathered for batch in batches):
-                self.add(ids, rows / np.float32(len(gathered)))
+                self.add([(ids, rows / np.float32(len(gathered)))])
             self._summed()
             self._share = distributed.get_rank(group), len(gathered)
 
@@ -141,6 +143,7 @@ class Gradient(Source):
         with lock, torch.inference_mode(False), torch.no_grad():
             total = self._sum or Listed(NO_IDS, self._like.new_zeros(1, self.storage.dim))
             if self._batches:
+                _devices.wait()
                 ids, rows = (np.concatenate(it) for it in zip(*self._batches, strict=True))
                 ids, places = np.unique(ids, return_inverse=True)
                 new = torch.zeros(len(ids) + 1, self.storage.dim, dtype=torch.float32, device="cpu")

@@ -135,7 +135,7 @@ def _refuse_view() -> NoReturn:
 
 
 def _shares(tensor: Tensor, others: Sequence[Tensor]) -> bool:
-    if tensor.layout != torch.strided or not tensor.numel():
+    if tensor.layout != torch.strided or not (others and tensor.numel()):
         return False
     memory = tensor.untyped_storage().data_ptr()
     return any(memory == it.untyped_storage().data_ptr() for it in others)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -111,8 +111,8 @@ class Weight(RowTensor, nn.Parameter):
     def grad(self) -> None:
         self.grad = None
 
-    def look_up(self, ids: Ids, untrained: int | None = None, *, refusal: str = "") -> Tensor:
-        """The ids' rows on the CPU. `untrained` gets no gradient, and `refusal` forbids any."""
+    def look_up(self, ids: Ids) -> Tensor:
+        """The ids' rows on the CPU."""
         rows = self.read(ids)
         if not (torch.is_grad_enabled() and self.requires_grad):
             return torch.from_numpy(rows)
@@ -120,11 +120,7 @@ class Weight(RowTensor, nn.Parameter):
         self.recent.append(ids)
 
         def receive(gradient: Tensor) -> None:
-            if refusal:
-                raise InvalidError(f"{self.home}: {refusal}")
-            values = _tensors.floats(gradient, copy=untrained is None)
-            kept = slice(None) if untrained is None else ids != untrained
-            self._receive(ids[kept], values[kept])
+            self.receive([(ids, _tensors.floats(gradient, copy=True))])
 
         pulled: Tensor = _Pulled.apply(self, rows, receive)  # type: ignore[no-untyped-call]
         return pulled
@@ -162,12 +158,13 @@ class Weight(RowTensor, nn.Parameter):
         self._hooks[handle.id] = hook
         return handle
 
-    def _receive(self, ids: Ids, rows: Floats) -> None:
+    def receive(self, batches: Sequence[tuple[Ids, Floats]]) -> None:
+        """Takes the gradient of one lookup, from autograd."""
         if self._hooks:
             self._arriving = self._arriving or Gradient(self.home, self.like)
-            self._arriving.add(ids, rows)
+            self._arriving.add(batches)
         else:
-            self._accumulate(ids, rows)
+            self._accumulate(batches)
 
     def _run_hooks(self, empty: Tensor) -> None:
         arrived, self._arriving = self._arriving, None
@@ -177,15 +174,15 @@ class Weight(RowTensor, nn.Parameter):
         for hook in list((self._hooks or {}).values()):
             if (result := hook(tensor)) is not None:
                 arrived.replace(as_listed(result, self))
-        for ids, rows in arrived.batches():
-            self._accumulate(ids, rows)
+        self._accumulate(arrived.batches())
 
-    def _accumulate(self, ids: Ids, rows: Floats) -> None:
-        if not self.requires_grad:
-            return
+    def _accumulate(self, batches: Sequence[tuple[Ids, Floats]]) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            if not self.requires_grad:
+                return
         with _gradient.lock:
             self.gradient = self.gradient or Gradient(self.home, self.like)
-            self.gradient.add(ids, rows)
+            self.gradient.add(batches)
             self.is_hidden = False
             if self.on_gradient:
                 self.on_gradient(self)

@@ -1,0 +1,83 @@
+"""Counts the batches that a loop has read but not yet trained, so that no piece ends too early."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+Action = Callable[[], bool]
+"""It returns False if it must be tried again after the next batch."""
+
+
+class Source(Protocol):
+    """What is read ahead, and must hear how the reading has ended."""
+
+    _is_over: bool
+
+    def _wind_up(self) -> None:
+        """Every batch is trained."""
+
+    def _rewind(self) -> None:
+        """Some batches will never be trained."""
+
+
+class _Active(threading.local):
+    def __init__(self) -> None:
+        self.readers: list[ReadAhead] = []
+
+
+_active = _Active()
+
+
+class ReadAhead:
+    """A loop enters it while it reads a batch. Such loops can be inside each other."""
+
+    def __init__(self) -> None:
+        self.read = self.trained = 0
+        self._actions: deque[tuple[int, Action]] = deque()
+        self._sources: set[Source] = set()
+
+    def __enter__(self) -> None:
+        _active.readers.append(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _active.readers.pop()
+
+    @property
+    def has_open_sources(self) -> bool:
+        return not all(it._is_over for it in self._sources)
+
+    def note_trained(self) -> None:
+        """Call it when the program comes back for the batch after the one that it has."""
+        self.trained += 1
+        while self._actions and self._actions[0][0] <= self.trained:
+            if outer := _innermost_ahead():
+                outer._actions.append((outer.read, self._actions[0][1]))
+            elif not self._actions[0][1]():
+                return
+            self._actions.popleft()
+
+    def wind_up(self) -> None:
+        """An outer loop knows the sources too, and is the last to end."""
+        if not _active.readers:
+            for source in list(self._sources):
+                source._wind_up()
+
+    def rewind(self) -> None:
+        self._actions.clear()
+        while self._sources:
+            self._sources.pop()._rewind()
+
+
+def _innermost_ahead() -> ReadAhead | None:
+    return next((it for it in reversed(_active.readers) if it.read > it.trained), None)
+
+
+def defers(source: Source, action: Action, *, is_mid_step: bool) -> bool:
+    """Whether any batch that was read is not yet in a step. `action` then runs once all are."""
+    for reader in _active.readers:
+        reader._sources.add(source)
+    behind = _innermost_ahead() or (is_mid_step and _active.readers and _active.readers[-1])
+    if behind:
+        behind._actions.append((behind.read, action))
+    return bool(behind)
