@@ -71,6 +71,11 @@ impl Pieces {
         Ok(())
     }
 
+    /// Goes on to this number of passes, with the pieces that it has taken ahead.
+    pub fn set_epochs(&mut self, epochs: u64) {
+        (self.pieces.epochs, self.is_over) = (epochs, false);
+    }
+
     /// Has the unfinished pieces come again, from their beginning.
     pub fn rewind(&mut self) {
         self.held.clear();

@@ -48,6 +48,13 @@ impl Pieces {
             .call_alone(py, |it| it.pieces.finish_all_but(it.count.saturating_sub(count) as usize))
     }
 
+    fn set_epochs(&self, py: Python<'_>, epochs: u64) -> PyResult<()> {
+        self.0.call_alone(py, |taken| {
+            taken.pieces.set_epochs(epochs);
+            Ok(())
+        })
+    }
+
     fn rewind(&self, py: Python<'_>) -> PyResult<()> {
         self.0.call_alone(py, |taken| {
             taken.pieces.rewind();

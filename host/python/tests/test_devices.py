@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 
+import pytest
 import torch
 from harness import SGD, run
 from test_collections import check_bags, check_rows
@@ -69,6 +70,8 @@ class Model(nn.Module):
         self.tables = EmbeddingBagCollection(job, dict.fromkeys(self.names, 4), init="zeros")
         self.top = nn.Sequential(nn.Linear(4 * count, 3), *(nn.Linear(3, 3) for _ in range(count)))
         self.register_buffer("calls", torch.zeros(1))
+        for size in [3, 4] if count == 3 else []:
+            self.register_buffer(f"flags{size}", torch.ones(size, dtype=torch.bool))
 
     def features(self, number):
         return dict.fromkeys(self.names, (torch.arange(600).view(200, 3) + number) % 5)
@@ -78,8 +81,8 @@ class Model(nn.Module):
         return self.top(self.tables(self.features(number)).values()).tanh().mean()
 
 
-def trains(job):
-    ends = []
+def trains(job, flat_bytes):
+    ends, _devices.FLAT_BYTES = [], flat_bytes
     for device in "cpu", a_device():
         model = Model(job, device, 3).to(device)
         optimizer = Optimizer(job, nn.ModuleDict({f"on_{device}": model}))
@@ -94,8 +97,9 @@ def trains(job):
     return ends
 
 
-def test_a_model_learns_on_a_device_as_on_the_cpu():
-    ((here, there),) = run(trains, SGD)
+@pytest.mark.parametrize("flat_bytes", [_devices.FLAT_BYTES, 100])
+def test_a_model_learns_on_a_device_as_on_the_cpu(flat_bytes):
+    ((here, there),) = run(trains, SGD, argument=flat_bytes)
     assert here[0].abs().sum() > 0
     assert_close(there, here)
 

@@ -10,6 +10,7 @@ import torch
 from harness import ASYNC, NAME, SGD, command, group, refused, results, run, start, status, until
 from torch import nn, tensor
 
+from sateen import _native
 from sateen.torch import EmbeddingBagCollection, Optimizer
 
 ADAGRAD = 'optimizers.default = { plugin = "adagrad", params = { lr = 0.1 } }'
@@ -137,8 +138,16 @@ def test_a_bad_batch_fails_in_its_turn(job):
     assert job.current_step == 3
 
 
-def test_a_loader_that_fills_one_tensor_again_is_refused(job):
-    tables, features = counting(job)
+def test_each_call_uses_what_was_fetched_for_it(job, monkeypatch):
+    (tables, features), made, usual = counting(job), [], _native.Lookups
+    monkeypatch.setattr(_native, "Lookups", lambda *given: made.append(given[2]) or usual(*given))
+    assert [count(job, tables, it) for it in tables.lookahead([features] * 3)] == [0, 1, 2]
+    assert made == [True] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_a_loader_that_fills_one_tensor_again_is_refused(job, dtype):
+    tables, features = counting(job)[0], {"t": tensor([7], dtype=dtype)}
     with refused("changed a batch's ids in place"):
         for it in tables.lookahead({"t": features["t"].add_(1)} for _ in range(3)):
             count(job, tables, it)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -144,3 +145,32 @@ def hands_pieces_to_workers(job):
 
 def test_a_plain_loader_with_workers_is_refused_before_it_takes_a_piece():
     assert run(hands_pieces_to_workers, SGD) == [3]
+
+
+def ahead(tables, source):
+    return [it for ids in tables.lookahead(source, lambda ids: {"t": ids}) for it in ids.tolist()]
+
+
+def stops_early(job, workers):
+    tables = counter(job)
+    loader = PieceLoader(job, range(12), 2, piece=4, num_workers=workers)
+    seen = [ahead(tables, islice(loader, 3))]
+    seen.append(ahead(tables, (it for it, _ in zip(loader, range(1), strict=False))))
+    return [*seen, ahead(tables, loader)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_iterator_that_stops_early_leaves_its_pieces_unfinished(workers):
+    expected = [[*range(6)], [4, 5], [*range(4, 12)]]
+    assert run(stops_early, SGD, argument=workers) == [expected]
+
+
+def test_epochs_are_whole_whether_they_are_inside_or_around_lookahead(job):
+    tables, loader, once = counter(job), PieceLoader(job, range(12), 2, piece=4), [*range(12)]
+    assert [ahead(tables, (it for it in loader)) for _ in range(3)] == [once] * 3
+    assert ahead(tables, (it for _ in range(3) for it in loader)) == once * 3
+    raised = (it for epoch in range(3) for it in job.pieces("raised", 12, 4, epoch + 1))
+    assert ahead(tables, map(torch.tensor, raised)) == once * 3
+    named = (it for epoch in range(3) for it in job.pieces(f"epoch {epoch}", 12, 4))
+    assert ahead(tables, map(torch.tensor, named)) == once * 3
+    assert [list(job.pieces(it, 12, 4)) for it in ("raised", "epoch 0", "epoch 2")] == [[]] * 3

@@ -185,7 +185,7 @@ class Job(Remote):
         name, size = text(name, "name"), _arguments.whole(size, "size")
         piece, epochs = _arguments.whole(piece, "piece", 1), _arguments.whole(epochs, "epochs")
         native = self._native.pieces(name, size, piece, epochs)
-        return Pieces(native, name, self._steps)
+        return Pieces(native, (name, size, piece), epochs, self._steps)
 
     def wait_for_step(self, step: int) -> int:
         """Returns the job's step once it is at least `step`, or all trainers have finished."""

@@ -18,8 +18,13 @@ class Pieces(Remote, Iterator[range]):
     from, as after a `break`, is the first of its next `Job.pieces` with that name.
     """
 
-    def __init__(self, native: _native.Pieces, name: str, steps: Steps) -> None:
-        self._native, self._name, self._steps = native, name, steps
+    def __init__(
+        self, native: _native.Pieces, cut: tuple[str, int, int], epochs: int, steps: Steps
+    ) -> None:
+        self._native, self._epochs, self._steps = native, epochs, steps
+        self._cut = cut
+        """The name, and the numbers of records in all and in a piece."""
+        self._is_dry = False
         self._given = 0
         self._asked_in: int | None = -1
         """The step in which it began to ask for the next piece. An earlier loop may have waited."""
@@ -34,7 +39,9 @@ class Pieces(Remote, Iterator[range]):
                 f"{self}: a DataLoader with workers reads ahead, and would finish pieces before "
                 "they are trained; use `sateen.torch.PieceLoader`"
             )
-        if (piece := self._take()) is None:
+        piece = self._take()
+        self._is_dry = piece is None
+        if piece is None:
             raise StopIteration
         return piece
 
@@ -43,6 +50,10 @@ class Pieces(Remote, Iterator[range]):
         job, companion = self._steps.native, self._steps.companion
         if companion:
             companion.settle()
+        if self._is_over:
+            return None
+        if not self._given:
+            self._succeed()
         if self._asked_in is None:
             self._asked_in = job.current_step()
         finish = partial(self._finish, self._given)
@@ -58,6 +69,14 @@ class Pieces(Remote, Iterator[range]):
         self._given += 1
         return records
 
+    def _succeed(self) -> None:
+        """Goes on from an earlier loop over these pieces, whose last ones are not yet trained."""
+        for it in _reading.sources():
+            if isinstance(it, Pieces) and it is not self and it._is_dry and it._cut == self._cut:
+                self._native, self._given, it._is_over = it._native, it._given, True
+                self._native.set_epochs(self._epochs)
+                return
+
     @property
     def _is_mid_step(self) -> bool:
         return self._steps.companion is not None and self._steps.companion.is_mid_step
@@ -71,7 +90,7 @@ class Pieces(Remote, Iterator[range]):
 
     def _wind_up(self) -> None:
         """Finishes the pieces that a loop has read ahead, and waits for the other trainers'."""
-        if not self._is_over and (piece := self._take()) is not None:
+        if (piece := self._take()) is not None:
             raise FailedError(
                 f"{self}: another trainer has left {piece}, but the iterator that "
                 "`lookahead` reads has ended; this trainer gets it after a restart, and would go "
@@ -84,7 +103,7 @@ class Pieces(Remote, Iterator[range]):
             self._native.rewind()
 
     def __repr__(self) -> str:
-        return f"pieces `{self._name}`"
+        return f"pieces `{self._cut[0]}`"
 
 
 def _is_read_for_workers() -> bool:

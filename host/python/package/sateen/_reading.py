@@ -13,6 +13,8 @@ class Source(Protocol):
     """What is read ahead, and must hear how the reading has ended."""
 
     _is_over: bool
+    _is_dry: bool
+    """Whether its loop has been told that there is no more."""
 
     def _wind_up(self) -> None:
         """Every batch is trained."""
@@ -35,7 +37,8 @@ class ReadAhead:
     def __init__(self) -> None:
         self.read = self.trained = 0
         self._actions: deque[tuple[int, Action]] = deque()
-        self._sources: set[Source] = set()
+        self._sources: dict[Source, None] = {}
+        """In their order, in which all trainers then wait for each other."""
 
     def __enter__(self) -> None:
         _active.readers.append(self)
@@ -44,8 +47,9 @@ class ReadAhead:
         _active.readers.pop()
 
     @property
-    def has_open_sources(self) -> bool:
-        return not all(it._is_over for it in self._sources)
+    def may_get_more(self) -> bool:
+        """Whether a source has run dry only because it could not wait."""
+        return any(it._is_dry and not it._is_over for it in self._sources)
 
     def note_trained(self) -> None:
         """Call it when the program comes back for the batch after the one that it has."""
@@ -60,23 +64,31 @@ class ReadAhead:
     def wind_up(self) -> None:
         """An outer loop knows the sources too, and is the last to end."""
         if not _active.readers:
-            for source in list(self._sources):
-                source._wind_up()
+            # A loop that has stopped early, as under `islice`, has left its pieces unfinished.
+            for source in sorted(self._sources, key=lambda it: it._is_dry):
+                source._wind_up() if source._is_dry else source._rewind()
 
     def rewind(self) -> None:
         self._actions.clear()
         while self._sources:
-            self._sources.pop()._rewind()
+            self._sources.popitem()[0]._rewind()
 
 
 def _innermost_ahead() -> ReadAhead | None:
     return next((it for it in reversed(_active.readers) if it.read > it.trained), None)
 
 
+def sources() -> list[Source]:
+    """Those that the loops around this call have read from, and that are not over."""
+    for reader in _active.readers:
+        reader._sources = {it: None for it in reader._sources if not it._is_over}
+    return [it for reader in _active.readers for it in reader._sources]
+
+
 def defers(source: Source, action: Action, *, is_mid_step: bool) -> bool:
     """Whether any batch that was read is not yet in a step. `action` then runs once all are."""
     for reader in _active.readers:
-        reader._sources.add(source)
+        reader._sources[source] = None
     behind = _innermost_ahead() or (is_mid_step and _active.readers and _active.readers[-1])
     if behind:
         behind._actions.append((behind.read, action))

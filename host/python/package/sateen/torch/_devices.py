@@ -8,6 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+FLAT_BYTES = 256 << 20
+"""The most that share a buffer, which is a second copy on the device. Others cross one by one."""
+
 
 class Lane:
     """The way to and from one device. Here, a copy has ended when its call returns."""
@@ -73,12 +76,24 @@ def _cut(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return [part.view(it.shape) for part, it in zip(parts, like, strict=True)]
 
 
+def _fitting(tensors: Sequence[Tensor]) -> list[bool]:
+    room, fits = FLAT_BYTES, []
+    for size in (it.numel() * it.element_size() for it in tensors):
+        fits.append(size <= room)
+        room -= size if fits[-1] else 0
+    return fits
+
+
 def to_host(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
     """Those on a device, as `dtype`. Their values must not be read before `wait`."""
     hosts, groups = list(tensors), defaultdict[tuple[torch.device, torch.dtype], list[int]](list)
-    for place, tensor in enumerate(tensors):
-        if not tensor.is_cpu:
-            groups[tensor.device, tensor.dtype].append(place)
+    if not (afar := [place for place, it in enumerate(tensors) if not it.is_cpu]):
+        return hosts
+    for place, fits in zip(afar, _fitting([tensors[it] for it in afar]), strict=True):
+        if fits:
+            groups[tensors[place].device, tensors[place].dtype].append(place)
+        else:
+            hosts[place] = tensors[place].detach().to("cpu", dtype)
     for (device, own), places in groups.items():
         members, lane = [tensors[it].detach() for it in places], _lane(device)
         dense = (it if it.layout == torch.strided else it.to_dense() for it in members)
@@ -118,3 +133,14 @@ def joined(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Tensors of one type."""
     return _cut(joined(tensors, device), tensors)
+
+
+def fill(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """Copies `values` to tensors of their type on one device."""
+    fits = _fitting(values)
+    if together := list(itertools.compress(values, fits)):
+        moved = to_device(together, targets[0].device)
+        torch._foreach_copy_(list(itertools.compress(targets, fits)), moved)
+    for target, own, has_crossed in zip(targets, values, fits, strict=True):
+        if not has_crossed:
+            target.copy_(own)

@@ -19,7 +19,7 @@ BATCHES_A_PIECE = 16
 class PieceLoader:
     """Gives this trainer batches of `dataset`, which all trainers share by the pieces `name`.
 
-    Workers may read ahead: a piece is finished only once a step has trained its last batch. A piece
+    Workers may read ahead: a piece is finished only once its last batch is trained. A piece
     has `piece` records, and no batch spans two. `shuffle` mixes the records within each piece.
     `options` are those of a `DataLoader`, such as `num_workers` and `collate_fn`.
 
@@ -91,8 +91,10 @@ class _Loop:
             reader.note_trained()
         while True:
             if self._batches is None:
-                if (first := self._pieces._take()) is None:
-                    owner._loops = self._number + self._pieces._is_over
+                first = self._pieces._take()
+                self._pieces._is_dry = first is None
+                if first is None:
+                    owner._loops = self._number + 1
                     raise StopIteration
                 owner._sampler.batches = _numbers(owner, self._pieces, first, reader, self._epochs)
                 self._batches = iter(owner._loader)

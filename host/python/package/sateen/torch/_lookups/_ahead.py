@@ -11,6 +11,9 @@ from sateen._errors import InvalidError
 from sateen._reading import ReadAhead
 from sateen.torch._sessions._served import Served
 
+CHECKED_BATCHES = 8
+"""A loader that fills the same tensors again shows that at once."""
+
 Item = TypeVar("Item")
 Wanted = tuple[list[Served], list[_arguments.Ids]]
 
@@ -21,7 +24,6 @@ _fetches: weakref.WeakKeyDictionary[object, list["_Fetch"]] = weakref.WeakKeyDic
 class _Fetch:
     def __init__(self, owner: object, storages: list[Served], ids: list[_arguments.Ids]) -> None:
         self.storages, self.ids = storages, ids
-        """The ids are the batch's own memory, where that could be shared."""
         self._native: _native.Lookups | None = None
         self._waiting = _fetches.setdefault(owner, [])
         self._waiting.append(self)
@@ -100,7 +102,13 @@ def look_ahead(
             except Exception as error:
                 # A plain loop would have trained this batch first.
                 failure = error
-            if fetch and fetch.has(fetch.ids) is False:
+            is_checked = reader.trained < CHECKED_BATCHES
+            if (
+                fetch
+                and is_checked
+                and (own := wanted(reads[0].item))
+                and fetch.has(own[1]) is False
+            ):
                 raise InvalidError(
                     "the loader has changed a batch's ids in place as it made the next, so it "
                     "cannot be read ahead; have it give new tensors"
@@ -112,7 +120,7 @@ def look_ahead(
             reader.note_trained()
             if failure:
                 raise failure
-            if not reads and reader.has_open_sources:
+            if not reads and reader.may_get_more:
                 # No piece was free while this trainer had any. Now it can wait for one.
                 read(is_ahead=False)
         reader.wind_up()

@@ -40,14 +40,14 @@ class _Pooled(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         ctx.weighed, ctx.plan = weighed, plan = inputs[-2:]
         count, out = len(plan.uses), _pooled(plan)
-        ctx.save_for_backward(*inputs[count:-2])
         plan.note_lookups(ctx.needs_input_grad[:count])
         learnt = zip(weighed, ctx.needs_input_grad[count:], strict=False)
         read = {plan.bags[place].table for place, is_learnt in learnt if is_learnt}
-        # A program may keep its losses, and with them this node.
-        for table, use in enumerate(plan.uses):
-            if use.mode != "max" and table not in read:
-                plan.rows[table] = None
+        # A program may keep its losses, and with them this node. Autograd frees what it saves.
+        ctx.kept = [it for it in range(count) if it in read or plan.uses[it].mode == "max"]
+        rows = (torch.from_numpy(plan.rows[it]) for it in ctx.kept)
+        ctx.save_for_backward(*rows, *inputs[count:-2])
+        plan.rows = [None] * count
         return out
 
     @staticmethod
@@ -55,8 +55,10 @@ class _Pooled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         plan, count = ctx.plan, len(ctx.plan.uses)
         # Reading them refuses weights that were changed since the forward pass.
-        learnt = zip(ctx.weighed, ctx.needs_input_grad[count:], ctx.saved_tensors, strict=False)
-        is_weighed = {place: is_learnt for place, is_learnt, _ in learnt}
+        saved, rows = ctx.saved_tensors, list(plan.rows)
+        for table, own in zip(ctx.kept, saved, strict=False):
+            rows[table] = own.detach().numpy()
+        is_weighed = dict(zip(ctx.weighed, ctx.needs_input_grad[count:], strict=False))
         sizes = [
             len(ids) * use.weight.home.dim if is_awaited(node) else None
             for use, ids, (node, _) in zip(plan.uses, plan.ids, ctx.next_functions, strict=False)
@@ -64,7 +66,7 @@ class _Pooled(torch.autograd.Function):
         flat, stride = _flattened(gradient)
         wanted = [is_weighed.get(it, False) for it in range(len(plan.bags))]
         layout = plan.layout(stride)
-        sums, weights = _native.unpool(plan.rows, plan.bags, layout, flat.numpy(), sizes, wanted)
+        sums, weights = _native.unpool(rows, plan.bags, layout, flat.numpy(), sizes, wanted)
         plan.receive(sums, have_arrived=True)
         results = plan.placeholders(sums)
         for values in (weights[it] for it in ctx.weighed):

@@ -50,7 +50,8 @@ def words(tensor: Tensor, element: str) -> Floats:
     """Its elements' bytes, four to a value. It shares the tensor's memory where it can."""
     data = tensor.detach().to("cpu", getattr(torch, element)).contiguous().numpy().ravel()
     data = data.view(np.uint8)
-    return (np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data).view(np.float32)
+    values = (np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data).view(np.float32)
+    return values if values.flags.aligned else values.copy()
 
 
 def _checksum(values: Floats) -> int:
@@ -170,11 +171,11 @@ def pull(mirrors: Iterable[Mirror], meanwhile: Callable[[], None] = lambda: None
         else:
             values = mirror._elements(prefetch)[1].to(tensor.dtype)
             afar[tensor.device, tensor.dtype].append((mirror, values))
-    for (device, _), members in afar.items():
-        _copy_to(device, members)
+    for members in afar.values():
+        _copy_to(members)
 
 
-def _copy_to(device: torch.device, members: list[tuple[Mirror, Tensor]]) -> None:
+def _copy_to(members: list[tuple[Mirror, Tensor]]) -> None:
     """The values cross as one flat buffer, and the device is not waited for."""
     checksums = [_checksum(words(values, mirror._element)) for mirror, values in members]
     targets = []
@@ -182,8 +183,7 @@ def _copy_to(device: torch.device, members: list[tuple[Mirror, Tensor]]) -> None
         # Through `data`, autograd does not take unchanged values for a change.
         targets.append(mirror.tensor.data if checksum == mirror._agreed else mirror.tensor.detach())
         mirror._agreed = None
-    moved = _devices.to_device([values for _, values in members], device)
     with torch.inference_mode(any(it.is_inference() for it in targets)):
-        torch._foreach_copy_(targets, moved)
+        _devices.fill(targets, [values for _, values in members])
     for (mirror, _), checksum in zip(members, checksums, strict=True):
         mirror.agree(checksum)
