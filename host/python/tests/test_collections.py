@@ -233,7 +233,19 @@ def test_wrong_input_names_the_feature_and_what_was_expected(job):
         ((["user"],), "a dict from names to widths"),
         (({"t": {"mode": "sum"}},), 'table `t`: its options lack "dim"'),
         (({"t": 1}, {"f": "u"}), "feature `f`: there is no table `u`, but `t`"),
+        (({"t": {"dim": 1, "mod": "sum"}},), "table `t`: there is no option `mod`"),
+        (({"t": 1, "u": 1}, {"t": "u"}), "feature `t` is a table"),
         (({"a.b": 1, "a_b": 1},), "a dot and an underscore"),
     ]:
         with refused(expected):
             EmbeddingBagCollection(job, *arguments)
+
+
+def test_another_order_of_features_and_a_hook_that_cannot_run_are_pointed_out(job):
+    tables, ids = EmbeddingBagCollection(job, WIDTHS), tensor([1])
+    first = tables({"user": ids, "items": ids}).values()
+    with pytest.warns(match="in another order"):
+        assert torch.equal(tables({"items": ids, "user": ids}).values(), first.roll(16, 1))
+    tables["user"].register_forward_hook(print)
+    with pytest.warns(match="hooks never run"):
+        tables({"user": ids})

@@ -161,7 +161,7 @@ def stops_early(job, workers):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_iterator_that_stops_early_leaves_its_pieces_unfinished(workers):
-    expected = [[*range(6)], [4, 5], [*range(4, 12)]]
+    expected = [[*range(6)], [4, 5], [*range(6, 12)]]
     assert run(stops_early, SGD, argument=workers) == [expected]
 
 
@@ -174,3 +174,44 @@ def test_epochs_are_whole_whether_they_are_inside_or_around_lookahead(job):
     named = (it for epoch in range(3) for it in job.pieces(f"epoch {epoch}", 12, 4))
     assert ahead(tables, map(torch.tensor, named)) == once * 3
     assert [list(job.pieces(it, 12, 4)) for it in ("raised", "epoch 0", "epoch 2")] == [[]] * 3
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_loops_that_are_shorter_than_a_piece_move_on(job, looks_ahead):
+    tables, seen = counter(job), []
+    for _ in range(3):
+        loader = PieceLoader(job, range(100), piece=50)
+        batches = tables.lookahead(loader, lambda ids: {"t": ids}) if looks_ahead else loader
+        seen.append([it.item() for it in islice(batches, 3)])
+    assert seen == [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
+
+
+def test_a_new_loader_makes_the_next_pass_and_its_epoch_is_that_of_the_batch(job):
+    tables, seen = counter(job), []
+    for _ in range(2):
+        loader = PieceLoader(job, range(5), 2, piece=3, epochs=2)
+        batches = tables.lookahead(loader, lambda ids: {"t": ids})
+        seen += [loader.epoch for _ in batches]
+    seen += [loader.epoch for _ in batches]
+    assert seen == sorted([*range(6)] * 3) and len(batches) == 6
+
+
+def comes_late(job):
+    """Instance 1 begins as after a restart, when the other is within the second pass."""
+    loader, seen = PieceLoader(job, range(4), piece=1), []
+    if job.instance == 1:
+        until("the second pass", Path("second").exists)
+    for epoch in range(2):
+        for ids in loader:
+            seen.append((loader.epoch, ids.item()))
+            if job.instance == 1:
+                Path("joined").touch()
+            elif epoch == 1:
+                Path("second").touch()
+                until("the other to train", Path("joined").exists)
+    return seen
+
+
+def test_a_trainer_that_comes_late_joins_the_pass_that_the_others_are_in():
+    first, late = run(comes_late, SGD, trainers=2)
+    assert late[0] == (1, 1) and sorted(first + late) == [(e, n) for e in (0, 1) for n in range(4)]

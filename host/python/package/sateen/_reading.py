@@ -1,7 +1,6 @@
 """Counts the batches that a loop has read but not yet trained, so that no piece ends too early."""
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -36,7 +35,7 @@ class ReadAhead:
 
     def __init__(self) -> None:
         self.read = self.trained = 0
-        self._actions: deque[tuple[int, Action]] = deque()
+        self._actions: list[tuple[int, Action]] = []
         self._sources: dict[Source, None] = {}
         """In their order, in which all trainers then wait for each other."""
 
@@ -54,12 +53,13 @@ class ReadAhead:
     def note_trained(self) -> None:
         """Call it when the program comes back for the batch after the one that it has."""
         self.trained += 1
-        while self._actions and self._actions[0][0] <= self.trained:
-            if outer := _innermost_ahead():
-                outer._actions.append((outer.read, self._actions[0][1]))
-            elif not self._actions[0][1]():
-                return
-            self._actions.popleft()
+        for entry in [it for it in self._actions if it[0] <= self.trained]:
+            if when_trained(entry[1]):
+                self._actions.remove(entry)
+
+    def then(self, action: Action) -> None:
+        """Runs `action` once the batches that are read so far are trained."""
+        self._actions.append((self.read, action))
 
     def wind_up(self) -> None:
         """An outer loop knows the sources too, and is the last to end."""
@@ -78,6 +78,14 @@ def _innermost_ahead() -> ReadAhead | None:
     return next((it for it in reversed(_active.readers) if it.read > it.trained), None)
 
 
+def when_trained(action: Action) -> bool:
+    """Runs `action` and gives its result, or leaves it to a loop that is reading ahead."""
+    if outer := _innermost_ahead():
+        outer.then(action)
+        return True
+    return action()
+
+
 def sources() -> list[Source]:
     """Those that the loops around this call have read from, and that are not over."""
     for reader in _active.readers:
@@ -91,5 +99,5 @@ def defers(source: Source, action: Action, *, is_mid_step: bool) -> bool:
         reader._sources[source] = None
     behind = _innermost_ahead() or (is_mid_step and _active.readers and _active.readers[-1])
     if behind:
-        behind._actions.append((behind.read, action))
+        behind.then(action)
     return bool(behind)

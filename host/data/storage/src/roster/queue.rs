@@ -54,9 +54,11 @@ impl Queue {
         Some(piece)
     }
 
-    /// Whether no piece is out, and so none can come back.
-    pub(super) fn is_at_rest(&self) -> bool {
-        self.held.is_empty() && self.finishing.is_empty()
+    /// Whether none of the first `count` pieces is out, and so none can come back. A restarted
+    /// trainer may ask for fewer passes than the others have reached.
+    pub(super) fn is_at_rest(&self, count: u64) -> bool {
+        let out = self.held.iter().map(|(_, piece)| piece).chain(self.finishing.keys());
+        out.min().is_none_or(|&first| first >= count)
     }
 
     pub(super) fn applied(&mut self, steps: u64) {

@@ -51,7 +51,7 @@ impl Roster {
         let is_done = done.is_some_and(|it| queue.move_on(id, it, has_pushed.then_some(step)));
         let (held, stays) = (queue.held_by(id, kept).filter(|_| *wants_more), !member.is_dismissed);
         let number = held.or_else(|| (stays && *wants_more).then(|| queue.hand_out(id, count))?);
-        let is_at_rest = queue.is_at_rest();
+        let is_at_rest = number.is_none() && queue.is_at_rest(count);
         let reply = if number.is_some() || (stays && *wants_more && is_at_rest) {
             barrier.activate(id);
             let step = barrier.member(id).progress.ended;

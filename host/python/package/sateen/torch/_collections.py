@@ -1,6 +1,7 @@
 """Many tables as one module, which looks them all up in one round trip."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from sateen import _arguments
 from sateen._errors import InvalidError
-from sateen._job import Job
+from sateen._job import Job, TableOptions
 from sateen.torch import _tensors
 from sateen.torch._embedding import Embedding, EmbeddingBag
 from sateen.torch._lookups import _ahead, _call, _features, _plan
@@ -20,12 +21,17 @@ from sateen.torch._sessions._served import Served
 
 Tables = Mapping[str, int | Mapping[str, Any]]
 
+_OPTIONS = {"dim", "optimizer", "init", "scale", "padding_idx", "freeze", "sparse"}
+_OPTIONS |= TableOptions.__optional_keys__
+
 
 class Keyed:
     """A collection's result, which has a tensor for each feature in the order given."""
 
-    def __init__(self, values: Tensor, shapes: dict[str, tuple[int, ...]]) -> None:
+    def __init__(self, values: Tensor, shapes: dict[str, tuple[int, ...]], usual: list[str]):
         self._values, self._shapes = values, shapes
+        self._usual = usual
+        """The order in which these features were first given."""
         self._parts: dict[str, Tensor] | None = None
 
     def values(self) -> Tensor:
@@ -33,6 +39,12 @@ class Keyed:
         if not self._is_side_by_side():
             shapes = ", ".join(f"`{name}` {shape}" for name, shape in self._shapes.items())
             raise InvalidError(f"features of different lengths cannot lie side by side: {shapes}")
+        if self._usual != list(self._shapes):
+            warnings.warn(
+                f"these features came as {self._usual} before, and now as {self.keys()}, so "
+                "`values()` has its columns in another order",
+                stacklevel=2,
+            )
         return self._values
 
     def keys(self) -> list[str]:
@@ -89,13 +101,20 @@ class _Collection(nn.Module):
             raise InvalidError("two tables' names differ only in a dot and an underscore")
         self._tables = {**{it: it for it in tables}, **(features or {})}
         """Each feature's table."""
+        self._orders: dict[frozenset[str], list[str]] = {}
         for feature, table in self._tables.items():
+            if feature in tables and table != feature:
+                raise InvalidError(f"feature `{feature}` is a table, so it cannot use `{table}`")
             if _arguments.text(table, f"features[{feature!r}]") not in tables:
                 known = ", ".join(f"`{it}`" for it in tables)
                 raise InvalidError(f"feature `{feature}`: there is no table `{table}`, but {known}")
         own = {name: it if isinstance(it, Mapping) else {"dim": it} for name, it in tables.items()}
         if lacking := [name for name, it in own.items() if "dim" not in it]:
             raise InvalidError(f'table `{lacking[0]}`: its options lack "dim"')
+        allowed = _OPTIONS | ({"mode"} if isinstance(self, EmbeddingBagCollection) else set())
+        for name, given in own.items():
+            if unknown := {*options, *given} - allowed:
+                raise InvalidError(f"table `{name}`: there is no option `{min(unknown)}`")
         for name, given in own.items():
             chosen = {**options, **given}
             # `add_module` would refuse a table with the name of an attribute, such as `type`.
@@ -117,7 +136,11 @@ class _Collection(nn.Module):
     @_tensors.uncompiled
     def forward(self, features: Any) -> Keyed:
         batch = self._read(features)
-        uses = [self[it]._use() for it in batch.tables]
+        modules = [self[it] for it in batch.tables]
+        uses = [it._use() for it in modules]
+        if any(it._forward_hooks or it._forward_pre_hooks for it in modules):
+            unused = "a collection does not call its tables' modules, so their hooks never run"
+            warnings.warn(f"{unused}; register them on the collection", stacklevel=1)
         shapes = {}
         for name, feature in zip(batch.names, batch.features, strict=True):
             use, first = uses[feature.table], batch.features[0]
@@ -131,7 +154,7 @@ class _Collection(nn.Module):
                 )
         values = _call.look_up(uses, batch.features, batch.device, partial(_ahead.started, self))
         _ahead.begin(self)
-        return Keyed(values, shapes)
+        return Keyed(values, shapes, self._orders.setdefault(frozenset(shapes), batch.names))
 
     def lookahead(
         self, batches: Iterable[Item], features: Callable[[Item], Any] = lambda batch: batch
@@ -143,7 +166,13 @@ class _Collection(nn.Module):
         """
 
         def wanted(item: Item) -> _ahead.Wanted | None:
-            batch = self._read(features(item))
+            given = features(item)
+            if given is item and isinstance(item, tuple | list):
+                raise InvalidError(
+                    "give `lookahead` a function from a batch to its features, such as "
+                    "`lambda batch: batch[0]`"
+                )
+            batch = self._read(given)
             storages = [self[it]._weight.home for it in batch.tables]
             served = [it for it in storages if isinstance(it, Served)]
             ids = _plan.ids_by_table(len(storages), batch.features)
@@ -151,7 +180,8 @@ class _Collection(nn.Module):
 
         if not callable(features):
             raise _arguments.unexpected("`features` to be a function of a batch", features)
-        return _ahead.look_ahead(self, batches, wanted)
+        loop = partial(_ahead.look_ahead, self, batches, wanted)
+        return loop() if isinstance(batches, Iterator) else _ahead.Repeatable(batches, loop)
 
     def _read(self, features: Any) -> _features.Batch:
         pools = isinstance(self, EmbeddingBagCollection)

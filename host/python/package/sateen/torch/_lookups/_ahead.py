@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from sateen import _arguments, _native
 from sateen._errors import InvalidError
@@ -111,7 +111,7 @@ def look_ahead(
             ):
                 raise InvalidError(
                     "the loader has changed a batch's ids in place as it made the next, so it "
-                    "cannot be read ahead; have it give new tensors"
+                    "cannot be read ahead; have it give a new batch of new tensors each time"
                 )
             yield reads[0].item
             if fetch:
@@ -131,3 +131,24 @@ def look_ahead(
         for fetch in (it.fetch for it in reads):
             if fetch:
                 fetch.forget()
+
+
+class Repeatable(Generic[Item]):
+    """Looks ahead in each loop over a list or a loader, and is its own iterator for `next`."""
+
+    def __init__(self, items: Any, loop: Callable[[], Iterator[Item]]) -> None:
+        self._items, self._loop = items, loop
+        self._begun: Iterator[Item] | None = None
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._begun or self._loop()
+
+    def __next__(self) -> Item:
+        self._begun = iter(self)
+        return next(self._begun)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __bool__(self) -> bool:
+        return True

@@ -34,7 +34,7 @@ def read(given: Any, tables: Mapping[str, str], *, pools: bool) -> Batch:
     names = list(given)
     if unknown := [it for it in names if it not in tables]:
         raise InvalidError(f"there is no feature `{unknown[0]}`, but {_listed(tables)}")
-    parts = [_parts(name, it) for name, it in given.items()]
+    parts = [_parts(name, it, pools) for name, it in given.items()]
     device = parts[0][0].device
     numbers = [it for ids, lengths, _ in parts for it in (ids, lengths) if it is not None]
     if not all(it.is_cpu for it in numbers):
@@ -63,11 +63,11 @@ def read(given: Any, tables: Mapping[str, str], *, pools: bool) -> Batch:
     return Batch(names, features, list(used), device)
 
 
-def _parts(name: str, given: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    if isinstance(given, Tensor):
+def _parts(name: str, given: Any, pools: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if isinstance(given, Tensor) and not given.is_nested:
         return given, None, None
     if hasattr(given, "lengths") and hasattr(given, "weights_or_none"):
-        given = given.values(), given.lengths(), given.weights_or_none()
+        given = given.values(), given.lengths(), given.weights_or_none() if pools else None
     if isinstance(given, tuple | list) and len(given) in (2, 3) and isinstance(given[0], Tensor):
         ids, lengths, weights = (*given, None)[:3]
         if all(it is None or isinstance(it, Tensor) for it in (lengths, weights)):
@@ -86,7 +86,7 @@ def _bounds(owner: str, shape: tuple[int, ...], lengths: Tensor) -> Ids:
     if bounds[-1] != shape[0] or counts.min(initial=0) < 0 or counts.max(initial=0) > shape[0]:
         raise InvalidError(
             f"{owner}: expected lengths that are not negative, and add up to the {shape[0]} ids; "
-            f"they go from {counts.min(initial=0)} and add up to {bounds[-1]}"
+            f"they add up to {bounds[-1]}. Offsets become lengths by `diff`"
         )
     return bounds
 
