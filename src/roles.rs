@@ -10,7 +10,7 @@ use sateen_client::{Event, Job};
 use sateen_cluster::{GIVES_WAY, MasterSlot};
 use sateen_job_folder::Home;
 use sateen_master::Departure;
-use sateen_model::{ContainerId, Error, Levels, ServerId};
+use sateen_model::{ContainerId, Error, LaunchId, Levels, ServerId};
 use sateen_spec::{SERVERS, var};
 
 #[derive(Parser)]
@@ -32,6 +32,17 @@ pub(crate) enum Role {
     Shim { folder: PathBuf },
     #[command(name = sateen_cluster::POD_COMMAND)]
     Pod { job: String, group: String, instance: u32 },
+    #[command(name = sateen_cluster::TASK_COMMAND)]
+    Task {
+        job: String,
+        group: String,
+        instance: u32,
+        launch: u64,
+        #[arg(long)]
+        rescue: bool,
+    },
+    #[command(name = sateen_cli::KEEPER_COMMAND)]
+    Keeper,
     #[command(name = sateen_sandbox::COMPILE_COMMAND)]
     Compile,
 }
@@ -65,6 +76,11 @@ impl Role {
             Self::Pod { job, group, instance } => {
                 Ok(sateen_cluster::run_pod(&dir(&job)?, ContainerId::new(&group, instance))?)
             }
+            Self::Task { job, group, instance, launch, rescue } => {
+                let which = LaunchId { id: ContainerId::new(&group, instance), launch };
+                Ok(sateen_cluster::run_task(&dir(&job)?, which, rescue)?)
+            }
+            Self::Keeper => sateen_cli::keep(),
             Self::Compile => Ok(sateen_sandbox::compile_as_child()?),
         }
     }

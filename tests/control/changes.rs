@@ -3,9 +3,9 @@
 use sateen_client::Event;
 use serde_json::json;
 
-use crate::harness::{GATED, IDLE, Outcome, SGD, Site, assert_contains, on_both_clusters};
+use crate::harness::{GATED, IDLE, Outcome, SGD, Site, assert_contains, on_all_clusters};
 
-on_both_clusters!(
+on_all_clusters!(
     a_group_is_resized_and_restarted_while_one_instance_has_completed,
     a_job_of_services_can_be_scaled_to_nothing_and_back,
     a_command_for_something_unknown_exits_2_and_names_what_exists,

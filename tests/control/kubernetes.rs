@@ -1,7 +1,8 @@
-//! What is special about jobs on Kubernetes. `.ci/kubernetes` runs these, and the scenarios that both
+//! What is special about jobs on Kubernetes. `.ci/kubernetes` runs these, and the scenarios that all
 //! kinds of cluster share.
 
 mod access;
 mod commands;
 mod pods;
-mod training;
+mod scheduling;
+pub(crate) mod training;

@@ -8,10 +8,10 @@ use serde_json::json;
 use crate::data::checkpoints::{ADAM, digest_after, train_until};
 use crate::harness::process::{self, Signal};
 use crate::harness::{
-    GATED, IDLE, Outcome, Site, assert_contains, example, in_repository, on_both_clusters, until,
+    GATED, IDLE, Outcome, Site, assert_contains, example, in_repository, on_all_clusters, until,
 };
 
-on_both_clusters!(
+on_all_clusters!(
     groups_start_in_their_declared_order_and_stop_in_reverse,
     a_container_has_its_grace_period_and_is_then_killed_whole,
     a_failed_instance_is_restarted_under_its_id_with_backoff_up_to_its_limit,

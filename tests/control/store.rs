@@ -1,8 +1,12 @@
 //! What both coordination stores must do.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use sateen_client::{Conflict, Creation, Error, Op, Store};
 use sateen_model::LaunchId;
@@ -235,7 +239,9 @@ fn a_silent_session_expires_and_its_client_opens_another(backend: Backend) {
     let sleeper = thread::spawn(move || {
         block_on(async {
             let config = dir.stored_job().unwrap().job.coordination;
-            let client = sateen_coord::connect(&dir, &config, LaunchId::default()).unwrap();
+            let client =
+                sateen_coord::connect(&sateen_wire::Way::Folder(dir), &config, LaunchId::default())
+                    .unwrap();
             client.commit(&[Op::create("/e", "", Ephemeral)]).await.unwrap();
             let _announcement = client.announce("web", "here").await.unwrap();
             let lock = client.lock("l", thread::current().id()).unwrap();
@@ -262,4 +268,36 @@ fn a_silent_session_expires_and_its_client_opens_another(backend: Backend) {
     until("the announcement to end", || other.discover("web").unwrap().current().is_empty());
     wake.send(()).unwrap();
     sleeper.join().unwrap().unwrap();
+}
+
+/// A machine that is lost closes none of its connections. A relay that stops stands in for it.
+#[test]
+fn calls_to_the_store_leave_a_silent_master_for_the_next() {
+    let site = Site::new();
+    let app = idle(&site, Backend::Embedded, "");
+    let (real, file) = (app.dir().master_address().unwrap(), app.dir().address_file());
+    let (relay, is_lost) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicBool::new(false)));
+    fs::write(&file, relay.local_addr().unwrap().to_string()).unwrap();
+    let (master, lost) = (real.clone(), is_lost.clone());
+    thread::spawn(move || {
+        for caller in relay.incoming().flatten() {
+            let ends = [caller, TcpStream::connect(&master).unwrap()];
+            for way in [[0, 1], [1, 0]] {
+                let ([mut from, mut to], lost) =
+                    (way.map(|it| ends[it].try_clone().unwrap()), lost.clone());
+                thread::spawn(move || {
+                    let mut bytes = [0; 4096];
+                    while let Ok(count @ 1..) = from.read(&mut bytes) {
+                        let _ = lost.load(SeqCst) || to.write_all(&bytes[..count]).is_ok();
+                    }
+                });
+            }
+        }
+    });
+    let reader = app.reader();
+    reader.store().commit(&[Op::create("/e", "", Persistent)]).unwrap();
+    is_lost.store(true, SeqCst);
+    fs::write(&file, real).unwrap();
+    assert!(reader.store().get("/e").unwrap().is_some());
 }

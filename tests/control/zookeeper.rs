@@ -63,6 +63,43 @@ fn an_ensemble_that_cannot_be_reached_is_named_and_costs_nothing() {
 
 #[test]
 #[ignore = "needs ZooKeeper"]
+fn a_job_has_more_containers_than_the_ensemble_takes_connections() {
+    let site = Site::new();
+    let group = format!("groups.g = {{ {IDLE}, instances = 200, ready = 'connected' }}");
+    let app = site.app(&format!("{}{SGD}\n{group}", Backend::ZooKeeper.setting()));
+    let all = Vec::from_iter((0..200).map(|id| app.connect(&format!("g/{id}"))));
+    let _announcement = all[199].announce("web", "here").unwrap();
+    assert_eq!(all[0].discover("web").unwrap().current().len(), 1);
+    app.replace_master();
+    site.sateen("scale job servers=2").succeeds();
+    assert_eq!(app.column("g", "restarts"), json!(vec![0; 200]));
+}
+
+#[test]
+#[ignore = "needs ZooKeeper"]
+fn a_job_reaches_an_ensemble_by_tls_only_if_it_knows_the_authority() {
+    let site = Site::new();
+    let [servers, keys] =
+        ["TLS", "KEYS"].map(|it| std::env::var(format!("ZOOKEEPER_{it}")).unwrap());
+    let app = site.prepare_app(&format!(
+        "groups.g = {{ {IDLE} }}
+        coordination.zookeeper = '{servers}'
+        coordination.tls = {{ authority = '{keys}/authority.pem', certificate = '{keys}/member.pem', key = '{keys}/member.key' }}"
+    ));
+    let with = |file: &str| {
+        site.sateen(&format!("run job.toml --set coordination.tls.authority={keys}/{file}"))
+    };
+    with("stranger.pem").exits(1, "cannot reach ZooKeeper");
+    with("absent.pem").exits(2, "absent.pem: No such file");
+    site.sateen("run job.toml --detach").succeeds();
+    let container = app.connect("g/0");
+    let _announcement = container.announce("web", "here").unwrap();
+    assert_eq!(app.reader().discover("web").unwrap().current().len(), 1);
+    site.sateen("stop job").succeeds();
+}
+
+#[test]
+#[ignore = "needs ZooKeeper"]
 fn a_jobs_trees_are_closed_to_others_and_go_when_it_ends() {
     for killed in [false, true] {
         let site = Site::new();

@@ -32,9 +32,11 @@ pub(crate) fn addresses(job: &Running<'_>) -> Vec<String> {
 }
 
 pub(crate) fn shard_map(job: &Running<'_>) -> ShardMap {
-    block_on(async { MasterStub::connect(&job.dir()).await?.shard_map(Epoch(0)).await })
-        .unwrap()
-        .unwrap()
+    block_on(async {
+        MasterStub::connect(&job.dir()).await?.shard_map(&Default::default(), Epoch(0)).await
+    })
+    .unwrap()
+    .unwrap()
 }
 
 impl Bare {

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::Mutex;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
-use sateen_client::Job;
+use sateen_client::{Address, Job, Place};
 use sateen_job_folder::JobDir;
 use serde_json::Value;
 
@@ -18,6 +18,11 @@ pub(crate) const IDLE: &str = "command = ['sleep', '600']";
 /// A command that exits with the status that [`App::end`] gives it. Meanwhile, a thread of the test
 /// can connect in its place.
 pub(crate) const GATED: &str = "command = ['sh', '-c', 'gate=${GATES:-gates}/$SATEEN_GROUP-$SATEEN_INSTANCE; mkfifo $gate 2>&-; read code <> $gate; exit $code']";
+
+pub(crate) fn attach(job: &Address, container: &str) -> Result<Job, sateen_client::Error> {
+    let (group, id) = container.split_once('/').unwrap();
+    Job::attach(job, Place::new(group, id.parse().unwrap()))
+}
 
 pub(crate) struct App<'a> {
     pub(super) site: &'a Site,
@@ -41,7 +46,7 @@ impl Site {
     pub(crate) fn prepare_app(&self, text: &str) -> App<'_> {
         let _ = fs::remove_dir_all(self.path("gates"));
         fs::create_dir(self.path("gates")).unwrap();
-        self.write("job.toml", format!("name = '{NAME}'\n{}{text}", self.cluster_settings()));
+        self.write("job.toml", format!("name = '{NAME}'\n{}{text}", self.cluster_settings(text)));
         App { site: self, gates: Mutex::default() }
     }
 }
@@ -55,6 +60,11 @@ impl App<'_> {
     pub(crate) fn connect(&self, container: &str) -> Job {
         let (group, id) = container.split_once('/').unwrap();
         Job::connect_at(self.site.home().path(), NAME, Some((group, id.parse().unwrap()))).unwrap()
+    }
+
+    /// Takes a place in an attached group.
+    pub(crate) fn attach(&self, container: &str) -> Result<Job, sateen_client::Error> {
+        attach(&Address::Within(self.site.home().path().into(), NAME.into()), container)
     }
 
     /// Makes a [`GATED`] container exit.
@@ -101,6 +111,14 @@ impl App<'_> {
     #[track_caller]
     pub(crate) fn pid(&self, container: &str) -> u32 {
         self.when_in(container, "running")["pid"].as_u64().unwrap() as u32
+    }
+
+    /// Returns the instance once it is pending for this reason.
+    #[track_caller]
+    pub(crate) fn pending_for(&self, container: &str, reason: &str) -> Value {
+        self.when(container, |it| {
+            it["pending"]["reason"].as_str().is_some_and(|it| it.contains(reason))
+        })
     }
 
     /// Returns what tells whether the container's present process still runs.

@@ -37,10 +37,14 @@ impl Site {
     }
 
     /// Pods get the folder of gates from this machine.
-    pub(super) fn cluster_settings(&self) -> String {
-        let Some(namespace) = &self.namespace else { return String::new() };
+    pub(super) fn cluster_settings(&self, others: &str) -> String {
+        let Some(namespace) = &self.namespace else {
+            return if self.is_on_slurm { "cluster.kind = 'slurm'\n" } else { "" }.into();
+        };
+        let volume = if others.contains("cluster.volume") { "" } else { "cluster.volume = 'none'" };
         format!(
-            "cluster.kind = 'kubernetes'
+            "{volume}
+            cluster.kind = 'kubernetes'
             cluster.image = 'sateen:test'
             cluster.namespace = '{namespace}'
             cluster.pod.spec.volumes = [{{ name = 'gates', hostPath.path = '{}' }}]
@@ -73,8 +77,7 @@ impl Site {
             (self.namespace(), self.path(".volume"), json!({"storage": "1Gi"}));
         fs::create_dir(&path).unwrap();
         let volume = json!({"accessModes": [mode], "capacity": size, "hostPath": {"path": path}, "claimRef": {"namespace": name, "name": "state"}});
-        let claim =
-            json!({"accessModes": [mode], "resources": {"requests": size}, "volumeName": name});
+        let claim = json!({"accessModes": [mode], "resources": {"requests": size}, "volumeName": name, "storageClassName": ""});
         for (kind, name, spec) in
             [("PersistentVolume", name, volume), ("PersistentVolumeClaim", "state", claim)]
         {
@@ -162,24 +165,3 @@ impl Relay {
         *self.open.lock().unwrap() = Some(Vec::new());
     }
 }
-
-/// Makes two tests of each function that takes a [`Site`].
-macro_rules! on_both_clusters {
-    ($($scenario:ident),* $(,)?) => {
-        mod local {
-            $(#[test]
-            fn $scenario() {
-                super::$scenario(&crate::harness::Site::new());
-            })*
-        }
-
-        mod kubernetes {
-            $(#[test]
-            #[ignore = "needs Kubernetes"]
-            fn $scenario() {
-                super::$scenario(&crate::harness::Site::on_kubernetes());
-            })*
-        }
-    };
-}
-pub(crate) use on_both_clusters;

@@ -9,17 +9,17 @@ pub(crate) mod kubernetes;
 pub(crate) mod process;
 mod servers;
 mod site;
+pub(crate) mod slurm;
 
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub(crate) use app::{App, GATED, IDLE};
+pub(crate) use app::{App, GATED, IDLE, attach};
 pub(crate) use backend::{Backend, on_both_backends};
 pub(crate) use job::{Running, SGD};
-pub(crate) use kubernetes::on_both_clusters;
 pub(crate) use servers::{PATIENT, REPLICATED};
-pub(crate) use site::{Outcome, SATEEN, Site};
+pub(crate) use site::{Outcome, SATEEN, Site, on_all_clusters};
 
 /// Only a failing test waits this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);

@@ -15,13 +15,14 @@ pub(crate) const SATEEN: &str = env!("CARGO_BIN_EXE_sateen");
 /// Its jobs are killed when it is dropped.
 pub(crate) struct Site {
     folder: TempDir,
-    /// Where its jobs run, unless that is this machine.
+    /// The namespace of its jobs, if they run on Kubernetes.
     pub(super) namespace: Option<String>,
+    pub(super) is_on_slurm: bool,
 }
 
 impl Site {
     pub(crate) fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), namespace: None }
+        Self { folder: TempDir::new().unwrap(), namespace: None, is_on_slurm: false }
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -81,6 +82,9 @@ impl Site {
         if self.namespace.is_some() {
             assert_eq!(self.pods("").len(), 0);
         }
+        if self.is_on_slurm {
+            assert_eq!(self.tasks().first(), None);
+        }
     }
 }
 
@@ -129,3 +133,32 @@ impl Outcome {
         self.err
     }
 }
+
+/// Makes three tests of each function that takes a [`Site`].
+macro_rules! on_all_clusters {
+    ($($scenario:ident),* $(,)?) => {
+        mod local {
+            $(#[test]
+            fn $scenario() {
+                super::$scenario(&crate::harness::Site::new());
+            })*
+        }
+
+        mod kubernetes {
+            $(#[test]
+            #[ignore = "needs Kubernetes"]
+            fn $scenario() {
+                super::$scenario(&crate::harness::Site::on_kubernetes());
+            })*
+        }
+
+        mod slurm {
+            $(#[test]
+            #[ignore = "needs Slurm"]
+            fn $scenario() {
+                super::$scenario(&crate::harness::Site::on_slurm());
+            })*
+        }
+    };
+}
+pub(crate) use on_all_clusters;

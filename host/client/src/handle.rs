@@ -5,16 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
-use sateen_job_folder::JobDir;
-use sateen_model::{
-    ContainerId, LaunchId, Mode, Parameter, ParameterId, Refusal, Reply, Request, Sharding,
-};
-use sateen_protocol::{Client, Maps, Parts, Push, Pushes, ReadGuard};
+use sateen_model::{LaunchId, Mode, Parameter, ParameterId, Reply, Request, Sharding};
+use sateen_protocol::{Client, Parts, Push, Pushes, ReadGuard};
 use sateen_wire::{Notice, Welcome};
 
 use crate::engine::Engine;
 use crate::network::Network;
-use crate::session::Session;
+use crate::session::{Entry, Session};
 use crate::{Error, Result};
 
 /// The connection's role, which decides what happens when it opens a parameter that does not exist.
@@ -55,16 +52,14 @@ pub(crate) struct Handle {
 
 impl Handle {
     /// Starts the threads, which end when this is closed or dropped.
-    pub(crate) fn join(dir: JobDir, instance: Option<(String, u32)>) -> Result<Self> {
-        let id = instance.as_ref().map(|(group, instance)| ContainerId::new(group, *instance));
-        let stored = dir.stored_job().map_err(Error::io)?;
-        let credentials = dir.credentials().map_err(Error::io)?;
-        let maps = Maps::new(Refusal::Invalid(Error::no_servers().to_string()));
-        let (network, welcome) = Network::join(dir, stored.job.clone(), instance, maps.clone())?;
+    pub(crate) fn join(entry: Entry) -> Result<Self> {
+        let (id, terms, maps) = (entry.role.id().cloned(), entry.terms.clone(), entry.maps.clone());
+        let credentials = entry.way.credentials().map_err(Error::io)?;
+        let (network, welcome) = Network::join(entry)?;
         let access = match &id {
             None => Access::Outsider,
             Some(_) if welcome.trainer.is_some() => Access::Trainer,
-            Some(id) if stored.job.precedes_trainers(&id.group) => Access::Loader,
+            Some(_) if welcome.precedes_trainers => Access::Loader,
             Some(_) => Access::Reader,
         };
         let pushes =
@@ -72,12 +67,12 @@ impl Handle {
         let client = Client::new(pushes);
         let handle = Self {
             network,
-            engine: Engine::start(&client, (credentials, maps), stored.job.timeout)?,
+            engine: Engine::start(&client, (credentials, maps), terms.timeout)?,
             client,
             caller: id.map(|id| LaunchId { id, launch: welcome.launch }),
             access,
-            run_id: stored.lineage.run().unwrap_or(0),
-            seed: stored.job.seed,
+            run_id: terms.run_id,
+            seed: terms.seed,
             dropped: Mutex::default(),
             instances: welcome.instances.into(),
             amending: Mutex::default(),
@@ -189,9 +184,16 @@ impl Handle {
         self.client.pushes().map_or(Ok(()), |pushes| self.wait(pushes.drain()))
     }
 
+    /// Notes how an attached instance will have ended, once this connection closes.
+    pub(crate) fn conclude(&self, outcome: std::result::Result<(), String>) {
+        self.network.conclude(outcome);
+    }
+
     /// Delivers the pushes in flight, even if no step follows, and then ends the threads.
     pub(crate) fn close(&self) -> Result<()> {
-        let drained = self.drain();
+        let drained = self.drain().inspect_err(|error| {
+            self.conclude(Err(format!("could not deliver its last pushes: {error}")))
+        });
         self.engine.close();
         drained.and(self.network.close())
     }

@@ -1,16 +1,12 @@
 //! A connection to a running job.
 
 use std::collections::VecDeque;
-use std::env;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sateen_credentials::Secrets;
-use sateen_job_folder::Home;
 use sateen_model::{Init, Kind, Parameter, Request};
-use sateen_spec::var;
 use sateen_wire::Notice;
 
 use crate::events::shorten;
@@ -24,45 +20,16 @@ use crate::{Dense, Error, Events, Gradient, Pieces, Result, Table, TableOptions}
 pub struct Job {
     pub(crate) handle: Arc<Handle>,
     instance: u32,
-    secrets: Secrets,
+    /// `None` for the holder of a ticket.
+    secrets: Option<Secrets>,
     /// Whether the servers have been told that this trainer has finished.
     has_left: AtomicBool,
 }
 
 impl Job {
-    /// Connects as the container that this process runs in.
-    ///
-    /// A trainer has one connection at a time. A new one ends the old one, and resumes at its step.
-    /// After [`Self::finish`], no connection of that trainer can take a step.
-    pub fn connect() -> Result<Self> {
-        let outside = |name: &str| {
-            Error::Invalid(format!(
-                "this is not a container of a Sateen job: {name} is missing or wrong"
-            ))
-        };
-        let read = |name: &str| env::var(name).map_err(|_| outside(name));
-        let (job, group) = (read(var::JOB)?, read(var::GROUP)?);
-        let instance = read(var::INSTANCE)?.parse().map_err(|_| outside(var::INSTANCE))?;
-        Self::connect_at(
-            Home::from_env().map_err(Error::io)?.path(),
-            &job,
-            Some((&group, instance)),
-        )
-    }
-
-    /// Connects from outside, as a reader, to the job of this name under `SATEEN_HOME`.
-    pub fn connect_to(job: &str) -> Result<Self> {
-        Self::connect_at(Home::from_env().map_err(Error::io)?.path(), job, None)
-    }
-
-    /// Connects without reading the environment: as an instance of a group, or else as a reader.
-    pub fn connect_at(home: &Path, job: &str, instance: Option<(&str, u32)>) -> Result<Self> {
-        let home = Home::at(home).map_err(Error::io)?;
-        let dir = home.job(job).map_err(|unknown| Error::Invalid(unknown.to_string()))?;
-        let secrets = dir.secrets();
-        let handle = Handle::join(dir, instance.map(|(group, id)| (group.to_owned(), id)))?;
-        let instance = instance.map_or(0, |(_, id)| id);
-        Ok(Self { handle: Arc::new(handle), instance, secrets, has_left: false.into() })
+    pub(crate) fn new(handle: Handle, secrets: Option<Secrets>) -> Self {
+        let instance = handle.caller().map_or(0, |caller| caller.id.instance);
+        Self { handle: Arc::new(handle), instance, secrets, has_left: false.into() }
     }
 
     /// This container's number in its group, from 0. It is 0 outside the job.
@@ -119,7 +86,7 @@ impl Job {
 
     /// A secret's current value.
     pub fn secret(&self, name: &str) -> Option<Vec<u8>> {
-        self.secrets.get(name)
+        self.secrets.as_ref()?.get(name)
     }
 
     /// The steps that this trainer has ended, counted on from the checkpoint that the job resumed.
@@ -240,7 +207,10 @@ impl Job {
     ///
     /// Exiting with status 0 does the same. In sync mode, pushes since the last step are dropped.
     pub fn finish(&self) -> Result<()> {
-        let Some(pushes) = self.handle.client.pushes() else { return Ok(()) };
+        let Some(pushes) = self.handle.client.pushes() else {
+            self.handle.conclude(Ok(()));
+            return Ok(());
+        };
         let trainer = pushes.trainer;
         if self.has_left.load(Relaxed) {
             return Ok(());
@@ -248,6 +218,7 @@ impl Job {
         self.handle.wait(pushes.finish())?;
         self.handle.ask("the servers".into(), Request::Finish(trainer))?;
         self.has_left.store(true, Relaxed);
+        self.handle.conclude(Ok(()));
         Ok(())
     }
 
@@ -263,6 +234,14 @@ impl Job {
     /// Delivers the pushes and reports that are under way, and ends the connection. Every later
     /// call fails. Dropping the job, and all that came from it, does the same.
     pub fn close(&self) -> Result<()> {
+        self.handle.conclude(Ok(()));
+        self.handle.close()
+    }
+
+    /// As [`Self::close`], but an attached instance has then failed as `how` says, in words that
+    /// follow its name.
+    pub fn close_failed(&self, how: &str) -> Result<()> {
+        self.handle.conclude(Err(shorten(how)));
         self.handle.close()
     }
 }

@@ -23,6 +23,7 @@
 #![warn(missing_docs)]
 
 mod catalog;
+mod connecting;
 mod dense;
 mod edits;
 mod engine;
@@ -55,6 +56,7 @@ mod waiting;
 mod watch;
 
 pub use catalog::TensorInfo;
+pub use connecting::{Address, Place};
 pub use dense::Dense;
 pub use edits::Edit;
 pub use error::Error;

@@ -6,18 +6,19 @@ use std::thread;
 
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
-use sateen_job_folder::JobDir;
-use sateen_spec::Job;
-use sateen_wire::{Maps, Welcome};
+use sateen_wire::Welcome;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
-use crate::session::Session;
+use crate::session::{Entry, Session};
 use crate::waiting::Pending;
 use crate::{Error, Result};
 
 type Task = Box<dyn FnOnce(Rc<Session>) -> LocalBoxFuture<'static, ()> + Send>;
+
+/// What the thread reports of an attached instance as it leaves.
+type Outcome = Arc<Mutex<std::result::Result<(), String>>>;
 
 pub(crate) struct Network {
     /// The thread's queue, with at most one task for each blocked caller and each watch.
@@ -25,27 +26,25 @@ pub(crate) struct Network {
     tasks: UnboundedSender<Option<Task>>,
     /// Waiting on this fails once the thread has ended. The first caller of `close` takes it.
     thread: Mutex<Option<Pending<Welcome>>>,
+    outcome: Outcome,
 }
 
 impl Network {
-    pub(crate) fn join(
-        dir: JobDir,
-        job: Job,
-        instance: Option<(String, u32)>,
-        maps: Arc<Maps>,
-    ) -> Result<(Self, Welcome)> {
+    pub(crate) fn join(entry: Entry) -> Result<(Self, Welcome)> {
         let (tasks, queue) = unbounded_channel();
         let ((joined, welcome), (wanted, unwanted)) = (mpsc::channel(), oneshot::channel());
+        let outcome =
+            Outcome::new(Err("dropped its connection without `finish` or `close`".into()).into());
+        let concluded = outcome.clone();
         // The future is not `Send` once it runs, so it is made on the thread.
         let run = move || {
             let run = sateen_wire::block_on(async {
-                let instance = instance.as_ref().map(|(group, id)| (group.as_str(), *id));
                 let (session, welcome) = tokio::select! {
-                    joined = Session::join(dir, job, instance, maps) => joined?,
+                    joined = Session::join(entry) => joined?,
                     _ = unwanted => return Ok(()),
                 };
                 drop(joined.send(Ok(welcome)));
-                serve(Rc::new(session), queue).await;
+                serve(Rc::new(session), queue, concluded).await;
                 Ok(())
             });
             if let Err(error) = run.map_err(Error::io).flatten() {
@@ -55,7 +54,7 @@ impl Network {
         thread::Builder::new().name("sateen-client".into()).spawn(run).map_err(Error::io)?;
         let mut thread = Pending::new(welcome, wanted);
         let welcome = thread.wait()?;
-        Ok((Self { tasks, thread: Some(thread).into() }, welcome))
+        Ok((Self { tasks, thread: Some(thread).into(), outcome }, welcome))
     }
 
     /// Runs `task` to its end. If the connection closes first, the task is dropped.
@@ -88,6 +87,10 @@ impl Network {
         self.stream(async move |session, done| drop(done.send(task(session).await)))
     }
 
+    pub(crate) fn conclude(&self, outcome: std::result::Result<(), String>) {
+        *self.outcome.lock() = outcome;
+    }
+
     /// Ends the thread, and waits until it has left the job.
     pub(crate) fn close(&self) -> Result<()> {
         drop(self.tasks.send(None));
@@ -99,7 +102,7 @@ impl Network {
     }
 }
 
-async fn serve(session: Rc<Session>, mut queue: UnboundedReceiver<Option<Task>>) {
+async fn serve(session: Rc<Session>, mut queue: UnboundedReceiver<Option<Task>>, outcome: Outcome) {
     let shared = session.clone();
     spawn_local(async move {
         tokio::join!(shared.stay_live(), shared.keep_storing_metrics(), shared.follow_maps())
@@ -108,5 +111,6 @@ async fn serve(session: Rc<Session>, mut queue: UnboundedReceiver<Option<Task>>)
         spawn_local(task(session.clone()));
     }
     drop(queue);
-    session.leave().await;
+    let outcome = outcome.lock().clone();
+    session.leave(outcome).await;
 }

@@ -2,8 +2,8 @@
 
 use std::path::{self, Path, PathBuf};
 
-use sateen_model::Command;
-use sateen_wire::MasterStub;
+use sateen_model::{Command, Refusal};
+use sateen_wire::{MasterStub, Way};
 
 use crate::{Error, Job, Result};
 
@@ -20,9 +20,13 @@ impl Job {
                 Some(caller) => master.save(caller, folder.as_deref(), request).await,
                 // A caller outside the job needs the master's token, and sends a command.
                 None => {
-                    let folder =
-                        folder.clone().unwrap_or_else(|| session.dir.checkpoints_of(&session.job));
-                    let master = MasterStub::connect_to_command(&session.dir).await?;
+                    let Way::Folder(dir) = &session.way else {
+                        let why = "a ticket gives a reader no right to save the job";
+                        return Err(Refusal::Invalid(why.into()).into());
+                    };
+                    let stored = dir.stored_job().map_err(|it| Refusal::Failed(it.to_string()))?;
+                    let folder = folder.clone().unwrap_or_else(|| dir.checkpoints_of(&stored.job));
+                    let master = MasterStub::connect_to_command(dir).await?;
                     master.command(request, &Command::Save(folder)).await
                 }
             };

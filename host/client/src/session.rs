@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use sateen_job_folder::JobDir;
-use sateen_model::{ContainerId, LaunchId, Refusal};
-use sateen_wire::{Attempts, CallError, Maps, MasterStub, Welcome};
+use sateen_coord::Presence;
+use sateen_model::{Applicant, ContainerId, LaunchId, Refusal};
+use sateen_spec::Terms;
+use sateen_wire::{Attempts, CallError, Maps, MasterStub, Way, Welcome};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -22,37 +23,62 @@ pub(crate) struct Metrics {
     pub(crate) is_silent: Cell<bool>,
 }
 
+/// As whom a process joins.
+pub(crate) enum Role {
+    Outsider,
+    Container(ContainerId),
+    Attached(ContainerId, Applicant),
+}
+
+impl Role {
+    pub(crate) fn id(&self) -> Option<&ContainerId> {
+        match self {
+            Self::Outsider => None,
+            Self::Container(id) | Self::Attached(id, _) => Some(id),
+        }
+    }
+}
+
+/// All that joining a job takes.
+pub(crate) struct Entry {
+    pub(crate) way: Way,
+    pub(crate) terms: Terms,
+    pub(crate) role: Role,
+    pub(crate) maps: Arc<Maps>,
+}
+
 pub(crate) struct Session {
-    pub(crate) dir: JobDir,
-    pub(crate) job: sateen_spec::Job,
+    pub(crate) way: Way,
+    pub(crate) job: Terms,
     /// This container's launch. Its group is empty outside the job.
     pub(crate) owner: LaunchId,
-    pub(crate) store: OnceCell<Result<Rc<sateen_coord::Client>>>,
+    pub(crate) is_attached: bool,
+    /// The store's client, with this container's live entry.
+    pub(crate) store: OnceCell<Result<(Rc<sateen_coord::Client>, Option<Presence>)>>,
     pub(crate) metrics: Metrics,
-    maps: Arc<Maps>,
+    pub(crate) maps: Arc<Maps>,
     master: RefCell<Option<Rc<MasterStub>>>,
 }
 
 impl Session {
-    pub(crate) async fn join(
-        dir: JobDir,
-        job: sateen_spec::Job,
-        instance: Option<(&str, u32)>,
-        maps: Arc<Maps>,
-    ) -> Result<(Self, Welcome)> {
+    pub(crate) async fn join(Entry { way, terms, role, maps }: Entry) -> Result<(Self, Welcome)> {
         let mut session = Self {
-            dir,
-            job,
+            way,
+            job: terms,
             owner: Default::default(),
+            is_attached: matches!(role, Role::Attached(..)),
             store: Default::default(),
             metrics: Default::default(),
             maps,
             master: Default::default(),
         };
-        let welcome = session.ask_master(async |master| master.join(instance).await).await?;
-        if let Some((group, instance)) = instance {
-            session.owner =
-                LaunchId { id: ContainerId::new(group, instance), launch: welcome.launch };
+        let join = async |master: &MasterStub| match &role {
+            Role::Attached(id, applicant) => master.attach(id, applicant).await,
+            _ => master.join(role.id().map(|id| (id.group.as_str(), id.instance))).await,
+        };
+        let welcome = session.ask_master(join).await?;
+        if let Some(id) = role.id() {
+            session.owner = LaunchId { id: id.clone(), launch: welcome.launch };
         }
         welcome.map.iter().for_each(|map| session.maps.offer(map.clone()));
         Ok((session, welcome))
@@ -100,7 +126,7 @@ impl Session {
         let master = match known {
             Some(master) => master,
             None => {
-                let new = Rc::new(MasterStub::connect(&self.dir).await?);
+                let new = Rc::new(MasterStub::connect_by(&self.way).await?);
                 // Another call may have connected meanwhile. Share one, to keep calls in order.
                 self.master.borrow_mut().get_or_insert(new).clone()
             }
@@ -115,7 +141,8 @@ impl Session {
     /// Follows the master's shard maps, as a paused server never says that it has been replaced.
     pub(crate) async fn follow_maps(&self) {
         while let Ok(known) = self.maps.map() {
-            let later = async |master: &MasterStub| master.shard_map(known.epoch()).await;
+            let later =
+                async |master: &MasterStub| master.shard_map(&self.owner, known.epoch()).await;
             match self.retry_master(&mut Attempts::default(), later).await {
                 Ok(map) => self.maps.offer(map),
                 Err(refusal) => self.maps.abandon(refusal),

@@ -38,7 +38,14 @@ pub enum Command {
         value: Option<Vec<u8>>,
     },
     Swap(Swap),
+    /// Admits a ticket. The answer is a JSON list of the master's address and the servers'.
+    IssueTicket(TicketDigest),
+    /// Revokes one ticket, or with `None` all, and ends their connections.
+    RevokeTicket(Option<TicketDigest>),
 }
+
+/// The SHA-256 of a ticket's token, which is all that a job keeps of it.
+pub type TicketDigest = [u8; 32];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Swap {
@@ -63,7 +70,7 @@ impl Command {
             Self::Send { group, .. } | Self::LogLevel { group, .. } => {
                 Vec::from_iter(group.as_deref())
             }
-            Self::Stop { .. } | Self::Save(_) | Self::Secret { .. } | Self::Swap(_) => Vec::new(),
+            _ => Vec::new(),
         }
     }
 }

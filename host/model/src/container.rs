@@ -29,6 +29,22 @@ pub struct LaunchId {
     pub launch: u64,
 }
 
+/// A process that asks for a place in an attached group.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Applicant {
+    /// A random number, by which a repeated request is told from a rival's.
+    pub mark: u64,
+    pub host: String,
+    pub pid: u32,
+    /// The number of ranks that its launcher has started, if it says so.
+    pub ranks: Option<u32>,
+    /// Whether another process ends the job if this one dies, so that it needs no lease.
+    pub is_watched: bool,
+}
+
+/// The node of a launch whose cluster has yet to choose one.
+pub const ANY_NODE: &str = "any";
+
 /// CPU and memory, as integers so that ten requests for a tenth of a CPU fit one CPU exactly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {

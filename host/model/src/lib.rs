@@ -45,8 +45,10 @@ mod versions;
 
 pub use backoff::Backoff;
 pub use cache::{add_row, add_rows, copy_rows, prefetch, prefetch_all, with_width};
-pub use command::{Change, Command, Swap};
-pub use container::{ContainerId, GroupView, LaunchId, Node, Offer, Resources};
+pub use command::{Change, Command, Swap, TicketDigest};
+pub use container::{
+    ANY_NODE, Applicant, ContainerId, GroupView, LaunchId, Node, Offer, Resources,
+};
 pub use content::{Content, Element};
 pub use distinct::Distinct;
 pub use edit::{Action, Amend, Amendment, Edit, Moment, Purpose};

@@ -68,6 +68,9 @@ pub enum Request {
     Exit {
         trainer: Trainer,
         leaves: bool,
+        /// Whether its end of a step that has not closed is taken back. Ranks that restart together
+        /// would otherwise go on from different steps, and wait for each other.
+        retracts: bool,
     },
     /// From the master: the answer is the new stack's first step, once no earlier step is open.
     Switch(Switch),
@@ -116,6 +119,13 @@ pub struct Review {
     /// A set of pieces that was asked for, if this run has handed out no piece and had no push.
     /// `None` if a note has changed since: that trainer tracks its own data and needs no check.
     pub finished_pieces: Option<String>,
+}
+
+impl Request {
+    pub fn is_for_masters(&self) -> bool {
+        use Request::{Admit, Dismiss, Exit, Review, Switch};
+        matches!(self, Review | Admit(_) | Dismiss(_) | Exit { .. } | Switch(_))
+    }
 }
 
 impl Reply {

@@ -45,6 +45,17 @@ pub enum Call<'a> {
     Report(Epoch, Option<Cow<'a, ServerState>>),
 }
 
+impl Call<'_> {
+    /// Whether only a master or a server ever makes this call.
+    pub fn is_for_members(&self) -> bool {
+        match self {
+            Self::Declare(..) | Self::Query(_) | Self::Exchange(_) => false,
+            Self::Ask(request) => request.is_for_masters(),
+            Self::Close(..) | Self::Report(..) => true,
+        }
+    }
+}
+
 /// A connection to a server. Every call can be repeated, and none has a time limit of its own.
 ///
 /// A call about shards that the server does not own is refused as stale. A change is answered once

@@ -19,6 +19,7 @@ use crate::options::TableChoices;
 use crate::outbox;
 use crate::parameters::{Dense, Ids, Table, Values};
 use crate::pieces::Pieces;
+use crate::places::{Address, Place};
 use crate::store::Store;
 
 /// The update count, a table's ids, and the slots by name.
@@ -34,10 +35,14 @@ pub(crate) struct Job(Unforked<client::Job>, Mutex<(VecDeque<Edit>, VecDeque<Gra
 
 #[pymethods]
 impl Job {
-    /// Connects as this container, or as a reader of the job `name`.
+    /// Connects as this container, or else to the job at `address`: in a `place`, or as a reader.
     #[new]
-    fn connect(py: Python<'_>, name: Option<&str>) -> PyResult<Self> {
-        let job = wait(py, || name.map_or_else(client::Job::connect, client::Job::connect_to))?;
+    fn connect(py: Python<'_>, address: Option<Address>, place: Option<Place>) -> PyResult<Self> {
+        let job = wait(py, || match (address, place) {
+            (None, _) => client::Job::connect(),
+            (Some(Address(job)), None) => client::Job::read(&job),
+            (Some(Address(job)), Some(Place(place))) => client::Job::attach(&job, place),
+        })?;
         Ok(Self(Unforked::new(job), Mutex::default()))
     }
 
@@ -286,7 +291,8 @@ impl Job {
         self.0.call(py, |job| Lock::take(job, name, seconds))
     }
 
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.call(py, client::Job::close)
+    /// With a `failure`, an attached instance has failed as that says.
+    fn close(&self, py: Python<'_>, failure: Option<&str>) -> PyResult<()> {
+        self.0.call(py, |job| failure.map_or_else(|| job.close(), |how| job.close_failed(how)))
     }
 }

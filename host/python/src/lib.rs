@@ -16,6 +16,7 @@ mod options;
 mod outbox;
 mod parameters;
 mod pieces;
+mod places;
 mod pooling;
 mod scan;
 mod store;
@@ -40,6 +41,8 @@ mod _native {
     use crate::parameters::{Dense, Prefetch, Table};
     #[pymodule_export]
     use crate::pieces::Pieces;
+    #[pymodule_export]
+    use crate::places::{Address, Place};
     #[pymodule_export]
     use crate::scan::{Scan, initial_rows};
     #[pymodule_export]

@@ -42,6 +42,9 @@ interface Server {
   order @3 (master :UInt64, json :Text) -> Outcome(Words);  # Its types are in src/orders.rs.
   hold @4 (master :UInt64, step :UInt64) -> Outcome(Held);
   freeze @5 (master :UInt64, step :UInt64, shards :Data, increments :Data) -> Outcome(Chilled);
+
+  # For a ticket's holder, which cannot read the job's folder.
+  findMaster @6 () -> Outcome(Words);
 }
 
 struct Held {

@@ -6,7 +6,7 @@
 use std::io;
 use std::time::Duration;
 
-use constant_time_eq::constant_time_eq_32;
+use rustix::net::sockopt;
 use sateen_credentials::{Credentials, Token};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -15,12 +15,13 @@ use tokio_rustls::server::TlsStream;
 use tokio_rustls::{TlsAcceptor, client};
 use tokio_util::either::Either;
 
+use crate::rights::{Keys, Right};
 use crate::tls;
 
 /// What a caller sends before the token: a name and the protocol's version.
-pub const GREETING: &[u8; 8] = b"sateen\x00\x06";
+pub const GREETING: &[u8; 8] = b"sateen\x00\x07";
 /// The same, for a connection that carries bulk.
-const BULK_GREETING: &[u8; 8] = b"sateen\x01\x06";
+const BULK_GREETING: &[u8; 8] = b"sateen\x01\x07";
 const ACCEPTED: u8 = 0;
 const WRONG_TOKEN: u8 = 1;
 const WRONG_GREETING: u8 = 2;
@@ -53,13 +54,26 @@ impl Halves {
     }
 }
 
-/// The listener's side of the handshake. It also returns the index of the caller's token.
+/// Sets a new connection up. One to another machine ends within half a minute of that machine's
+/// loss, which sends no word of it.
+pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
+    const PROBE_EVERY: Duration = Duration::from_secs(10);
+    if stream.peer_addr()?.ip() != stream.local_addr()?.ip() {
+        sockopt::set_socket_keepalive(stream, true)?;
+        sockopt::set_tcp_keepidle(stream, PROBE_EVERY)?;
+        sockopt::set_tcp_keepintvl(stream, PROBE_EVERY)?;
+        sockopt::set_tcp_user_timeout(stream, 3 * PROBE_EVERY.as_millis() as u32)?;
+    }
+    stream.set_nodelay(true)
+}
+
+/// The listener's side of the handshake.
 pub(crate) async fn admit(
     stream: TcpStream,
     tls: Option<&TlsAcceptor>,
-    tokens: &[Token],
-) -> io::Result<(Accepted, usize, Traffic)> {
-    stream.set_nodelay(true)?;
+    keys: &Keys,
+) -> io::Result<(Accepted, Right, Traffic)> {
+    tune(&stream)?;
     let mut stream = match tls {
         Some(tls) => Either::Right(Box::new(tls.accept(stream).await?)),
         None => Either::Left(stream),
@@ -67,16 +81,16 @@ pub(crate) async fn admit(
     let mut greeting = [0; GREETING.len()];
     stream.read_exact(&mut greeting).await?;
     let traffic = if greeting == *BULK_GREETING { Traffic::Bulk } else { Traffic::Control };
-    let (mut verdict, mut place) = (WRONG_GREETING, None);
+    let (mut verdict, mut right) = (WRONG_GREETING, None);
     if greeting == *GREETING || traffic == Traffic::Bulk {
         let mut presented = [0; Token::BYTES];
         stream.read_exact(&mut presented).await?;
-        place = tokens.iter().position(|token| constant_time_eq_32(&presented, token.bytes()));
-        verdict = if place.is_some() { ACCEPTED } else { WRONG_TOKEN };
+        right = keys.right_of(&presented);
+        verdict = if right.is_some() { ACCEPTED } else { WRONG_TOKEN };
     }
     stream.write_u8(verdict).await?;
     stream.flush().await?;
-    explain(verdict).map(|()| (stream, place.unwrap_or(0), traffic))
+    explain(verdict).map(|()| (stream, right.unwrap_or_default(), traffic))
 }
 
 /// The caller's side of the handshake. A refusal by either side is [`io::ErrorKind::InvalidData`],
@@ -126,26 +140,30 @@ mod properties {
     use crate::block_on;
 
     /// What a listener makes of `sent`, and all that it answers.
-    async fn knock(sent: &[u8], tokens: &[Token]) -> io::Result<(Option<usize>, Option<u8>)> {
+    async fn knock(sent: &[u8], keys: &Keys) -> io::Result<(Option<Right>, Option<u8>)> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let mut caller = TcpStream::connect(listener.local_addr()?).await?;
         caller.write_all(sent).await?;
         caller.shutdown().await?;
-        let admitted = admit(listener.accept().await?.0, None, tokens).await;
-        Ok((admitted.ok().map(|(_, place, _)| place), caller.read_u8().await.ok()))
+        let admitted = admit(listener.accept().await?.0, None, keys).await;
+        Ok((admitted.ok().map(|(_, right, _)| right), caller.read_u8().await.ok()))
     }
 
     #[test]
     fn only_the_greeting_and_a_whole_token_are_admitted() {
-        let tokens = [(); 2].map(|()| Token::generate().unwrap());
+        let tokens = [(); 3].map(|()| Token::generate().unwrap());
+        let ([member, commander, _], digest) = (tokens.clone(), Token::digest(tokens[2].bytes()));
+        let tickets = crate::Tickets::new([digest].into());
+        let keys = Keys { member, commander: Some(commander), tickets };
+        let rights = [Right::Member, Right::Commander, Right::Guest(digest)];
         check(300, |case| {
-            let place = case.usize(..2);
+            let place = case.usize(..3);
             let whole = [&GREETING[..], tokens[place].bytes()].concat();
             let sent = if case.u8(..8) == 0 { whole.clone() } else { case.damage(&whole) };
-            let (admitted, verdict) = block_on(knock(&sent, &tokens)).unwrap().unwrap();
+            let (admitted, verdict) = block_on(knock(&sent, &keys)).unwrap().unwrap();
             let bulk = [&BULK_GREETING[..], tokens[place].bytes()].concat();
             let is_whole = sent.starts_with(&whole) || sent.starts_with(&bulk);
-            assert_eq!(admitted, is_whole.then_some(place));
+            assert_eq!(admitted, is_whole.then_some(rights[place]));
             assert!(admitted.is_some() || verdict.is_none_or(|it| explain(it).is_err()));
         });
     }

@@ -13,12 +13,14 @@ mod network;
 mod orders;
 mod outcome;
 mod pod;
+mod rights;
 mod runtime;
 mod server;
 mod shared_memory;
 mod store;
 mod tls;
 mod transport;
+mod way;
 
 #[allow(clippy::all, clippy::unwrap_used, unreachable_pub, unused)]
 mod sateen_capnp {
@@ -33,6 +35,7 @@ pub use messages::{Increments, Notice, Welcome};
 pub use network::{Network, Router};
 pub use orders::{Comparison, Order, Updates};
 pub use pod::{PodService, PodStub, serve_pod};
+pub use rights::{Right, Tickets};
 pub use runtime::{StopSignals, block_on, new_runtime, off_thread};
 pub use sateen_protocol::{Attempts, CallError, Link, Maps};
 pub use server::{
@@ -41,3 +44,4 @@ pub use server::{
 };
 pub use store::{StoreService, StoreStub};
 pub use transport::MAX_MESSAGE_BYTES;
+pub use way::Way;

@@ -10,6 +10,7 @@ use std::{env, io};
 use capnp::capability::Client;
 use capnp_rpc::rpc_twoparty_capnp::Side;
 use sateen_credentials::{Credentials, Token};
+use sateen_protocol::unless;
 use sateen_spec::var;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -20,6 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 
 use crate::handshake::{Accepted, Halves, Traffic, admit, within_limit};
+use crate::rights::{Keys, Right, Tickets, revoked};
 use crate::transport::{Load, rpc_system};
 use crate::{shared_memory, tls};
 
@@ -28,13 +30,12 @@ const MAX_CONNECTIONS: usize = 8192;
 /// The most connections in shared memory, each of which takes up to 1 MiB. Further ones use TCP.
 const MAX_SHARING: usize = 64;
 
-/// A port on the loopback interface, or with TLS on every interface.
+/// A port on the loopback interface, or with TLS on one that other machines reach.
 pub struct Listener {
     socket: TcpListener,
     address: String,
     tls: Option<TlsAcceptor>,
-    /// The accepted tokens: the job's, and then any master's token, which also allows commands.
-    tokens: Vec<Token>,
+    keys: Keys,
     /// Counts the connections that may give commands: each subscribes to this channel.
     commanders: watch::Sender<()>,
     /// A permit for each further connection that may use shared memory.
@@ -46,27 +47,36 @@ impl Listener {
         Self::bind_port(credentials, 0)
     }
 
-    pub fn bind_port(
-        Credentials { token, certificates }: Credentials,
-        port: u16,
-    ) -> io::Result<Self> {
-        let tls = certificates.as_deref().map(tls::acceptor).transpose()?;
-        let own = if tls.is_some() { own_address()? } else { Ipv4Addr::LOCALHOST.into() };
-        // A forwarded port arrives on the loopback interface, and all else on the pod's own.
-        let (socket, bound) = match own {
-            _ if tls.is_none() => (TcpSocket::new_v4()?, own),
-            IpAddr::V4(_) => (TcpSocket::new_v4()?, Ipv4Addr::UNSPECIFIED.into()),
-            IpAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),
+    /// Listens where this process's environment says.
+    pub fn bind_port(credentials: Credentials, port: u16) -> io::Result<Self> {
+        if credentials.certificates.is_none() {
+            return Self::bind_at(credentials, (Ipv4Addr::LOCALHOST, port).into());
+        }
+        let own = own_address()?;
+        // A forwarded port arrives on the loopback interface, and all else on a pod's own.
+        let bound = match own {
+            _ if env::var_os(var::LISTEN).is_some() => own,
+            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
-        socket.set_reuseaddr(port > 0)?;
-        socket.bind((bound, port).into())?;
+        let listener = Self::bind_at(credentials, (bound, port).into())?;
+        Ok(Self { address: SocketAddr::new(own, listener.port()?).to_string(), ..listener })
+    }
+
+    pub fn bind_at(
+        Credentials { token, certificates }: Credentials,
+        address: SocketAddr,
+    ) -> io::Result<Self> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // So that a successor can have the same port at once.
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
         let socket = socket.listen(MAX_CONNECTIONS as u32)?;
-        let address = SocketAddr::new(own, socket.local_addr()?.port()).to_string();
         Ok(Self {
-            address,
+            address: socket.local_addr()?.to_string(),
             socket,
-            tls,
-            tokens: vec![token],
+            tls: certificates.as_deref().map(tls::acceptor).transpose()?,
+            keys: Keys { member: token, commander: None, tickets: Tickets::default() },
             commanders: watch::Sender::default(),
             sharing: Semaphore::new(0).into(),
         })
@@ -74,7 +84,13 @@ impl Listener {
 
     /// Also admits callers with this token, who may give commands.
     pub fn with_master_token(mut self, token: Token) -> Self {
-        self.tokens.push(token);
+        self.keys.commander = Some(token);
+        self
+    }
+
+    /// Also admits the holders of these tickets.
+    pub fn with_tickets(mut self, tickets: Tickets) -> Self {
+        self.keys.tickets = tickets;
         self
     }
 
@@ -88,6 +104,10 @@ impl Listener {
     pub fn commanders_gone(&self) -> impl Future<Output = ()> + use<> {
         let commanders = self.commanders.clone();
         async move { commanders.closed().await }
+    }
+
+    pub fn port(&self) -> io::Result<u16> {
+        Ok(self.socket.local_addr()?.port())
     }
 
     pub fn address(&self) -> &str {
@@ -105,7 +125,7 @@ impl Listener {
         threads: Vec<ServingThread>,
         bootstrap: impl Fn(Rc<Load>) -> Client + 'static,
     ) {
-        let shared = Rc::new((self.tls, self.tokens, self.commanders, threads, bootstrap));
+        let shared = Rc::new((self.tls, self.keys, self.commanders, threads, bootstrap));
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(place) = room.clone().acquire_owned().await {
             let (stream, peer) = match self.socket.accept().await {
@@ -119,18 +139,19 @@ impl Listener {
             };
             let (shared, sharing) = (shared.clone(), self.sharing.clone());
             spawn_local(async move {
-                let (tls, tokens, commanders, threads, bootstrap) = &*shared;
-                let (stream, token, traffic) =
-                    match within_limit(admit(stream, tls.as_ref(), tokens)).await {
+                let (tls, keys, commanders, threads, bootstrap) = &*shared;
+                let (stream, right, traffic) =
+                    match within_limit(admit(stream, tls.as_ref(), keys)).await {
                         Ok(admitted) => admitted,
                         Err(error) => {
                             return tracing::warn!("refused a connection from {peer}: {error}");
                         }
                     };
                 tracing::debug!("accepted a connection from {peer}");
-                let _counted = (token > 0).then(|| commanders.subscribe());
-                let (commands, neighbours) = (token > 0, Arc::default());
-                let mut admitted = Admitted { stream, peer, commands, neighbours, _place: place };
+                let _counted = (right == Right::Commander).then(|| commanders.subscribe());
+                let (tickets, neighbours) = (keys.tickets.clone(), Arc::default());
+                let mut admitted =
+                    Admitted { stream, peer, right, tickets, neighbours, _place: place };
                 match threads.iter().min_by_key(|thread| Arc::strong_count(&thread.connections)) {
                     Some(thread) if traffic == Traffic::Bulk => {
                         admitted.neighbours = thread.connections.clone();
@@ -153,7 +174,8 @@ fn own_address() -> io::Result<IpAddr> {
 struct Admitted {
     stream: Accepted,
     peer: SocketAddr,
-    commands: bool,
+    right: Right,
+    tickets: Tickets,
     neighbours: Arc<()>,
     _place: OwnedSemaphorePermit,
 }
@@ -166,11 +188,16 @@ impl Admitted {
     ) {
         let (is_tls, peer) = (matches!(self.stream, Either::Right(_)), self.peer);
         let (halves, load) = match within_limit(open(self.stream)).await {
-            Ok(halves) => (halves, Load::new(self.commands, self.neighbours)),
+            Ok(halves) => (halves, Load::new(self.right, self.neighbours)),
             Err(error) => return tracing::warn!("cannot serve {peer}: {error}"),
         };
         let system = rpc_system(halves, Side::Server, Some(bootstrap(load.clone())), load.clone());
-        match load.unless_ended(system).await {
+        let Some(outcome) =
+            unless(revoked(self.right, self.tickets), load.unless_ended(system)).await
+        else {
+            return tracing::info!("ended the connection from {peer}, whose ticket is revoked");
+        };
+        match outcome {
             // TLS reports every exit of a peer as a premature end of file.
             Err(error) if is_tls && error.kind == capnp::ErrorKind::PrematureEndOfFile => {}
             Err(error) => tracing::warn!("ended the connection from {peer}: {error}"),

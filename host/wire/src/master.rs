@@ -6,7 +6,9 @@ mod stub;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use sateen_model::{Command, Epoch, LaunchId, News, Refusal, Seen, ShardMap};
+use sateen_model::{
+    Applicant, Command, ContainerId, Epoch, LaunchId, News, Refusal, Seen, ShardMap,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Notice, StoreService, Welcome};
@@ -39,8 +41,12 @@ pub trait MasterService: 'static {
     /// and that instance is launched. A trainer gets a new incarnation, which fences its last.
     async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal>;
 
-    /// Waits for a map that is later than `after`.
-    async fn shard_map(&self, after: Epoch) -> Result<ShardMap, Refusal>;
+    /// As [`Self::join`], for an attached group. It ends the launch of any process in that place.
+    async fn attach(&self, id: ContainerId, applicant: Applicant) -> Result<Welcome, Refusal>;
+
+    /// Waits for a map that is later than `after`. An attached process whose launch has ended gets
+    /// none, since it could not be killed.
+    async fn shard_map(&self, caller: LaunchId, after: Epoch) -> Result<ShardMap, Refusal>;
 
     /// Merges values into the job's metrics. If `durably`, it returns once they are stored.
     async fn report(&self, metrics: Vec<(String, f64)>, durably: bool) -> Result<(), Refusal>;
@@ -80,7 +86,8 @@ pub trait MasterService: 'static {
 #[derive(Serialize, Deserialize)]
 enum Call {
     Join(Option<(String, u32)>),
-    ShardMap(Epoch),
+    Attach(ContainerId, Applicant),
+    ShardMap(LaunchId, Epoch),
     Report(Vec<(String, f64)>, bool),
     Beat(LaunchId),
     Status,

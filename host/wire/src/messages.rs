@@ -25,6 +25,8 @@ pub struct Welcome {
     pub map: Option<ShardMap>,
     /// The caller's launch number, which its later calls carry; 0 outside the job.
     pub launch: u64,
+    /// Whether some trainers start only after the caller's group.
+    pub precedes_trainers: bool,
 }
 
 /// What a container tells the master. Every notice is idempotent.
@@ -39,4 +41,6 @@ pub enum Notice {
         outcome: Result<(), String>,
     },
     StopJob,
+    /// An attached process has completed, or has failed as the text says: "raised KeyError".
+    Detach(Result<(), String>),
 }

@@ -1,10 +1,10 @@
 //! What a master has its servers do, apart from following the shard map.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sateen_model::{ActivePlugin, OptimizerPlan, Position, ShardId, TrainerId};
+use sateen_model::{ActivePlugin, OptimizerPlan, Position, ShardId, TicketDigest, TrainerId};
 use serde::{Deserialize, Serialize};
 
 /// An idempotent order to a server. The answer is JSON: `null`, unless the variant names a type.
@@ -14,6 +14,8 @@ pub enum Order {
     Follow(OptimizerPlan),
     /// Sets the server's memory limit in bytes, which is its share of its node's or machine's.
     Limit(u64),
+    /// Admits the holders of these tickets, and ends the connections of any others.
+    Admit(BTreeSet<TicketDigest>),
     /// Gives `shards` their initial contents, before the server gets its first shard map.
     Fill {
         shards: Vec<ShardId>,

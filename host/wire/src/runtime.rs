@@ -13,6 +13,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
 
 pub fn new_runtime() -> io::Result<Runtime> {
     keep_freed_memory();
+    crate::tls::choose_provider();
     Builder::new_current_thread().enable_all().build()
 }
 

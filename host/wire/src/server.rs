@@ -38,6 +38,9 @@ pub trait ServerService: 'static {
         appends: &[Append<&[u8]>],
     ) -> Result<Appended, Refusal>;
 
+    /// The address of the job's master, as this server knows it.
+    fn find_master(&self) -> Result<String, Refusal>;
+
     async fn order(&self, master: Epoch, order: Order) -> Result<serde_json::Value, Refusal>;
 
     /// Has the roster, which this server must own, keep the job from passing the returned step

@@ -6,11 +6,11 @@ use sateen_model::store::{Aspect, Found, Mark, Op, StoreError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::CallError;
 use crate::codec::{pack, unpack};
 use crate::outcome::{answer, call, data, unpacked};
 use crate::sateen_capnp::store;
 use crate::transport::{Connection, Served};
+use crate::{CallError, Way};
 
 type Result<T> = std::result::Result<T, StoreError>;
 
@@ -80,6 +80,8 @@ impl<S: StoreService> store::Server for Served<S> {
 pub struct StoreStub {
     pub(crate) client: store::Client,
     pub(crate) connection: Rc<Connection>,
+    /// The way to the store's host, and that host's address.
+    pub(crate) master: (Way, String),
 }
 
 impl StoreStub {
@@ -93,7 +95,7 @@ impl StoreStub {
         request.get().set_session(session);
         let answer = async {
             request.get().set_call(&sateen_protocol::pack(&asked)?);
-            call(request, unpacked).await
+            self.master.0.unless_replaced(&self.master.1, call(request, unpacked)).await
         };
         answer.await.map_err(|error| match error {
             CallError::Refused(refusal) => StoreError::Failed(refusal.to_string()),

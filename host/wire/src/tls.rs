@@ -21,6 +21,14 @@ fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
+/// The clients of Kubernetes and ZooKeeper use the process's provider, and would not choose one.
+pub(crate) fn choose_provider() {
+    if CryptoProvider::get_default().is_none() {
+        // It fails only if another thread was first.
+        let _ = Arc::unwrap_or_clone(provider()).install_default();
+    }
+}
+
 fn parse(
     Certificates { authority, certificate, key }: &Certificates,
 ) -> Result<(RootCertStore, Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {

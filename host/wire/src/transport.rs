@@ -22,8 +22,8 @@ use tokio_util::either::Either;
 use tokio_util::io::InspectWriter;
 
 use crate::awake::note_sent;
-use crate::handshake::{Halves, Traffic, greet, within_limit};
-use crate::{CallError, Tunnel, shared_memory};
+use crate::handshake::{Halves, Traffic, greet, tune, within_limit};
+use crate::{CallError, Right, Tunnel, shared_memory};
 
 /// The largest message accepted. Clients cut bulk data into far smaller frames.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
@@ -74,8 +74,7 @@ impl<S> Served<S> {
 /// What one caller has asked for and not yet received. capnp-rpc itself would queue without end.
 #[derive(Debug, Default)]
 pub(crate) struct Load {
-    /// Whether the caller presented the master's token, and so may give commands.
-    pub(crate) commands: bool,
+    pub(crate) right: Right,
     /// Each connection for bulk on this thread has a clone of this, and so is counted.
     neighbours: Arc<()>,
     calls: Cell<usize>,
@@ -85,8 +84,8 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    pub(crate) fn new(commands: bool, neighbours: Arc<()>) -> Rc<Self> {
-        Rc::new(Self { commands, neighbours, ..Self::default() })
+    pub(crate) fn new(right: Right, neighbours: Arc<()>) -> Rc<Self> {
+        Rc::new(Self { right, neighbours, ..Self::default() })
     }
 
     /// Whether the thread has so many connections that a caller gains nothing by opening more.
@@ -174,7 +173,7 @@ pub(crate) async fn connect_for<C: FromClientHook>(
 ) -> Result<(C, Rc<Connection>), CallError> {
     let handshake = async {
         let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
+        tune(&stream)?;
         match greet(stream, credentials, traffic).await? {
             Either::Left(plain) if traffic == Traffic::Bulk => shared_memory::accept(plain).await,
             stream => Ok(Halves::of(stream)),

@@ -106,7 +106,12 @@ fn what_the_cluster_lacks_or_refuses_is_named_and_nothing_is_left() {
         ("", VOLUME, 2, "has no PersistentVolumeClaim `state`; create it"),
         ("", "cluster.pods.g.spec.toleration = []", 2, r#"unknown field "spec.toleration""#),
         ("", "cluster.upload = ['absent.py']", 2, "absent.py: No such file"),
-        ("", "cluster.images.master = 'absent:1'", 1, "its image absent:1 cannot be pulled"),
+        (
+            "--set cluster.launch_timeout=2s",
+            "cluster.images.master = 'absent:1'",
+            1,
+            "its image absent:1 cannot be pulled",
+        ),
         ("", "cluster.images.master = 'busybox:local'", 1, "its image has no `sateen` on its PATH"),
     ] {
         site.prepare_app(&format!("{setting}\n{group}"));
@@ -144,6 +149,33 @@ fn a_user_is_told_the_rights_they_lack_and_needs_none_beyond_the_namespace() {
     until("the right", || {
         site.kubectl(&format!("get pods --as=system:serviceaccount:{account}")).code == Some(0)
     });
-    assert_contains(as_user("run job.toml").exits(0, "placement sees one node"), "g/0 | hello");
+    assert_contains(as_user("run job.toml").exits(0, "places pods alone"), "g/0 | hello");
     site.assert_no_process_is_left();
+
+    let app = site.prepare_app("servers = { instances = 2, replicas = 2 }");
+    as_user("run job.toml --detach").succeeds();
+    let servers = ["servers/0", "servers/1"];
+    let nodes = servers.map(|it| app.when_in(it, "running")["node"].clone());
+    assert_eq!(nodes, servers.map(|it| site.pod(it)["spec"]["nodeName"].clone()));
+    assert_ne!(nodes[0], nodes[1]);
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_missing_kubeconfig_is_skipped_and_a_broken_one_is_an_error_even_in_a_pod() {
+    let site = Site::on_kubernetes();
+    let (app, real) =
+        (site.prepare_app(&format!("groups.g = {{ {IDLE} }}")), std::env::var("KUBECONFIG"));
+    let both = format!("{}:{}", site.path("absent").display(), real.unwrap());
+    Outcome::of(site.command("run job.toml --detach").env("KUBECONFIG", both).spawn().unwrap())
+        .succeeds();
+    app.when_in("g/0", "running");
+
+    let in_pod = "exec sateen-job-0 -- env SATEEN_HOME=/sateen/home";
+    let run = "sateen run /sateen/folder/job.toml";
+    site.kubectl(&format!("{in_pod} {run}")).exits(2, "ask the cluster's administrator");
+    for config in ["/sateen/folder/job.toml", "/absent"] {
+        site.kubectl(&format!("{in_pod} KUBECONFIG={config} {run}"))
+            .exits(2, "no Kubernetes cluster to use");
+    }
 }

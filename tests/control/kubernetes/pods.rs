@@ -1,14 +1,9 @@
 //! Where pods go, and what their failures are called.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::kubernetes::Relay;
-use crate::harness::{App, IDLE, Site, assert_contains, until};
-
-#[track_caller]
-fn pending_for(app: &App, container: &str, reason: &str) -> Value {
-    app.when(container, |it| it["pending"]["reason"].as_str().is_some_and(|it| it.contains(reason)))
-}
+use crate::harness::{IDLE, Site, assert_contains, until};
 
 #[test]
 #[ignore = "needs Kubernetes"]
@@ -33,11 +28,13 @@ fn spread_uses_real_nodes_and_what_cannot_start_says_why_and_reaches_the_handler
     });
     assert!(nodes[0] != nodes[1] && nodes.iter().all(|(chosen, real)| chosen == real), "{nodes:?}");
     assert_contains(
-        &pending_for(&app, "g/2", "no node takes it")["pending"]["nodes"]["node2"],
+        &app.pending_for("g/2", "no node takes it")["pending"]["nodes"]["node2"],
         "refused by `apart`",
     );
-    pending_for(&app, "ghost/0", "its image absent:1 cannot be pulled");
-    pending_for(&app, "huge/0", "too few CPUs");
+    app.pending_for("ghost/0", "its image absent:1 cannot be pulled");
+    // It has a pod, which an autoscaler would see.
+    app.pending_for("huge/0", "Insufficient cpu");
+    assert_eq!(site.pods("sateen/group=huge")[0]["spec"]["affinity"], json!(null));
     app.when("lonely/0", |it| it["pending"].to_string().contains("didn't match pod affinity"));
     let status = app.status();
     assert_eq!([&status["nodes"][0]["rack"], &status["nodes"][1]["rack"]], ["zone1", "zone2"]);
@@ -74,7 +71,7 @@ fn the_scheduler_and_quotas_have_the_last_word() {
 
     let scale = site.spawn("scale job picky=2 --timeout 10m");
     until("the new instance", || !app.instance("picky/1").is_null());
-    pending_for(&app, "picky/1", "exceeded quota");
+    app.pending_for("picky/1", "exceeded quota");
     site.kubectl("delete quota few").succeeds();
     crate::harness::Outcome::of(scale).succeeds();
 }
@@ -117,12 +114,12 @@ fn a_master_that_was_cut_off_from_the_api_server_catches_up() {
         relay.host, relay.port
     ));
     app.when_in("g/0", "running");
-    pending_for(&app, "ghost/0", "its image absent:1 cannot be pulled");
+    app.pending_for("ghost/0", "its image absent:1 cannot be pulled");
     relay.while_cut(|| {
         site.kubectl("delete pod --selector=sateen/group=ghost --force --grace-period=0")
             .succeeds();
         site.delete_by_force("g/0");
-        pending_for(&app, "g/0", "cannot reach the Kubernetes API server");
+        app.pending_for("g/0", "cannot reach the Kubernetes API server");
     });
     assert_eq!(app.when_in("g/0", "running")["restarts"], 1);
     // Nothing ran in this one, so only the watch can tell of its end.

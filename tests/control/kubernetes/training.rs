@@ -12,7 +12,7 @@ use crate::harness::{App, Backend, Outcome, Site, assert_contains, until};
 
 const EPOCHS: u32 = 3;
 /// Its gate names an epoch, of 391 steps. After that the trainer is paused until the gate opens again.
-const TRAINER: &str = r#"checkpoint.dir = 'checkpoints'
+pub(crate) const TRAINER: &str = r#"checkpoint.dir = 'checkpoints'
     coordination.heartbeat_timeout = '10m'
     [groups.workers]
     trainer = true
@@ -27,20 +27,20 @@ const TRAINER: &str = r#"checkpoint.dir = 'checkpoints'
             true
         }''']"#;
 
-static UNDISTURBED: LazyLock<String> = LazyLock::new(|| {
+pub(crate) static UNDISTURBED: LazyLock<String> = LazyLock::new(|| {
     let site = Site::new();
     finish(&site, &site.app(TRAINER), 1)
 });
 
 /// `meanwhile` begins as the epoch does.
-fn train(app: &App, epoch: u32, meanwhile: impl FnOnce()) {
+pub(crate) fn train(app: &App, epoch: u32, meanwhile: impl FnOnce()) {
     app.end("workers/0", epoch as i32);
     meanwhile();
     app.logged("workers", &format!("trained {epoch}"));
 }
 
 /// Returns the digest.
-fn finish(site: &Site, app: &App, next: u32) -> String {
+pub(crate) fn finish(site: &Site, app: &App, next: u32) -> String {
     (next..=EPOCHS).for_each(|epoch| train(app, epoch, || ()));
     app.end("workers/0", 0);
     app.wait().succeeds();
@@ -48,7 +48,7 @@ fn finish(site: &Site, app: &App, next: u32) -> String {
     site.digest("checkpoints")
 }
 
-fn is_ready_after(app: &App, kind: &str) -> bool {
+pub(crate) fn is_ready_after(app: &App, kind: &str) -> bool {
     !app.events(kind).is_empty() && app.status()["activity"] == "ready"
 }
 

@@ -8,7 +8,7 @@ use sateen_coord::Client;
 use sateen_job_folder::JobDir;
 use sateen_model::LaunchId;
 use sateen_model::store::{Aspect, Creation, Op, StoreError};
-use sateen_wire::block_on;
+use sateen_wire::{Way, block_on};
 
 use crate::control::store::idle;
 use crate::harness::{Backend, Site};
@@ -28,7 +28,7 @@ struct Side {
 
 fn connect(dir: &JobDir) -> Rc<Client> {
     let config = dir.stored_job().unwrap().job.coordination;
-    sateen_coord::connect(dir, &config, LaunchId::default()).unwrap()
+    sateen_coord::connect(&Way::Folder(dir.clone()), &config, LaunchId::default()).unwrap()
 }
 
 impl Side {

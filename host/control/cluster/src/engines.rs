@@ -13,17 +13,20 @@ use crate::kubernetes::site::launcher::KubernetesLauncher;
 use crate::kubernetes::{self, Kubernetes};
 use crate::local::site::LocalSite;
 use crate::site::Result;
+use crate::slurm::site::SlurmSite;
+use crate::slurm::{self, Slurm};
 use crate::{Cluster, Launcher, Local, NewRun, Site};
 
 /// Opens the job's cluster for a master that listens at `address`.
 pub async fn open_cluster(dir: &JobDir, job: &Job, address: &str) -> io::Result<Box<dyn Cluster>> {
-    Ok(match job.kubernetes {
-        Some(_) => Box::new(Kubernetes::open(dir, job, address).await?),
-        None => Box::new(Local::of(dir)?),
+    Ok(match (&job.kubernetes, &job.slurm) {
+        (Some(_), _) => Box::new(Kubernetes::open(dir, job, address).await?),
+        (_, Some(_)) => Box::new(Slurm::open(dir, job).await?),
+        _ => Box::new(Local::of(dir)?),
     })
 }
 
-/// Opens the job where it runs. One that has left Kubernetes is opened as a finished local job.
+/// Opens the job where it runs. One that has left its cluster is opened as a finished local job.
 pub async fn open_site(dir: &JobDir) -> Result<Box<dyn Site>> {
     // Waits for any `sateen run` that is setting the job up. If locking fails, the worst case is
     // that a starting job is shown without a master.
@@ -32,9 +35,14 @@ pub async fn open_site(dir: &JobDir) -> Result<Box<dyn Site>> {
     {
         let _ = lock.lock_shared();
     }
-    Ok(match KubernetesSite::open(dir).await? {
-        Some(site) => Box::new(site),
-        None => Box::new(LocalSite::of(dir)?),
+    Ok(open_in_cluster(dir).await?.unwrap_or(Box::new(LocalSite::of(dir)?)))
+}
+
+/// `None` if nothing of the job is in a cluster.
+async fn open_in_cluster(dir: &JobDir) -> Result<Option<Box<dyn Site>>> {
+    Ok(match SlurmSite::open(dir)? {
+        Some(site) => Some(Box::new(site)),
+        None => KubernetesSite::open(dir).await?.map(|site| Box::new(site) as _),
     })
 }
 
@@ -46,17 +54,18 @@ pub async fn lock_for_new_run(dir: &JobDir, warn: &dyn Fn(String)) -> Result<Fil
             "the job `{name}` is running{how}; end it with `sateen stop {name}`"
         )))
     };
-    if let Some(site) = KubernetesSite::open(dir).await?
+    let is_in_cluster = || dir.deployment_file().exists() || slurm::Submission::exists(dir);
+    if let Some(site) = open_in_cluster(dir).await?
         && !site.goes_on().await?
     {
         site.collect(warn).await?;
     }
-    if dir.deployment_file().exists() {
+    if is_in_cluster() {
         return running("");
     }
     let (lock, local) = (dir.lock()?, Local::of(dir)?);
     match () {
-        () if dir.deployment_file().exists() || local.has_master() => running(""),
+        () if is_in_cluster() || local.has_master() => running(""),
         () if !local.running().is_empty() => running(" without supervision"),
         () => Ok(lock),
     }
@@ -64,9 +73,10 @@ pub async fn lock_for_new_run(dir: &JobDir, warn: &dyn Fn(String)) -> Result<Fil
 
 /// Checks that the cluster will accept the run, without touching the previous run's state.
 pub async fn open_launcher(run: &NewRun<'_>) -> Result<Box<dyn Launcher>> {
-    Ok(match run.file.job.kubernetes {
-        Some(_) => Box::new(KubernetesLauncher::prepare(run).await?),
-        None => Box::new(LocalSite::prepare(run).await?),
+    Ok(match (&run.file.job.kubernetes, &run.file.job.slurm) {
+        (Some(_), _) => Box::new(KubernetesLauncher::prepare(run).await?),
+        (_, Some(_)) => Box::new(SlurmSite::prepare(run).await?),
+        _ => Box::new(LocalSite::prepare(run).await?),
     })
 }
 
@@ -75,15 +85,13 @@ pub fn is_distant(job: &Job, path: &Path) -> bool {
     job.kubernetes.is_some() && path.starts_with(VOLUME)
 }
 
-/// A warning about cluster settings that are allowed, but probably a mistake.
-pub fn warning(job: &Job) -> Option<String> {
-    let fragile =
-        "without `cluster.volume`, the job and its checkpoints are lost with the master's pod";
-    job.kubernetes.as_ref()?.volume.is_none().then(|| fragile.into())
-}
-
-/// The manifests that starting the job would create in its cluster.
+/// What starting the job would ask of its cluster: manifests, or the arguments of `sbatch`.
 pub fn preview(job: &Job) -> Result<serde_json::Value> {
-    let only = r#"only a job with `cluster.kind = "kubernetes"` has manifests; `sateen check` validates any"#;
-    job.kubernetes.as_ref().map(|_| kubernetes::preview(job)).ok_or_else(|| Error::bad_input(only))
+    match (&job.kubernetes, &job.slurm) {
+        (Some(_), _) => Ok(kubernetes::preview(job)),
+        (_, Some(_)) => Ok(slurm::preview(job)),
+        _ => Err(Error::bad_input(
+            "without a `cluster.kind`, a job asks nothing of a cluster; `sateen check` validates any job",
+        )),
+    }
 }

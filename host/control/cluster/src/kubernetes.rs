@@ -3,7 +3,6 @@
 
 pub(crate) mod agent;
 mod api;
-mod certificates;
 mod deployment;
 mod launch;
 mod layout;
@@ -12,12 +11,14 @@ mod nodes;
 mod objects;
 mod pods;
 mod preflight;
+mod requests;
 pub(crate) mod site;
 mod template;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::net::IpAddr;
 use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
@@ -43,7 +44,8 @@ use launch::PodLaunch;
 use manifests::Manifests;
 pub(crate) use manifests::preview;
 use nodes::KubeNode;
-use pods::Pod;
+use pods::{Pod, Stage};
+use requests::Requests;
 
 /// The time limit for the first listing of the pods and nodes.
 const LIST_LIMIT: Duration = Duration::from_secs(30);
@@ -152,28 +154,38 @@ impl Cluster for Kubernetes {
         if !self.deployment.sees_nodes {
             return vec![nodes::any().into()];
         }
-        let mut taken = self.deployment.taken_elsewhere.clone();
+        let Deployment { taken_elsewhere, devices_elsewhere, admitted, .. } = &self.deployment;
+        let mut of_others = devices_elsewhere.clone();
+        for (node, &taken) in taken_elsewhere {
+            of_others.entry(node.clone()).or_default().add(&taken.into());
+        }
         let pods = self.pods.all();
-        pods::add_requests(
-            &mut taken,
-            pods.iter().map(|it| &**it).filter(|it| !it.is_container_of(&self.deployment)),
-        );
-        let wants: Vec<(String, Value)> = self
-            .job
-            .all_groups()
-            .map(|it| (it.name.clone(), self.manifests().template(&it.name)))
-            .collect();
+        let (own, others): (Vec<&Pod>, _) =
+            pods.iter().map(|it| &**it).partition(|it| it.is_container_of(&self.deployment));
+        pods::add_requests(&mut of_others, others.into_iter());
+        let mut of_all = of_others.clone();
+        pods::add_requests(&mut of_all, own.into_iter().filter(|it| it.removal.is_none()));
+        let wants = Vec::from_iter(self.job.all_groups().filter(|it| !it.attached).map(|it| {
+            let asked = || self.manifests().template(&it.name)["spec"].take();
+            (
+                admitted.get(&it.name).cloned().unwrap_or_else(asked),
+                it.needs.resources.into(),
+                it.name,
+            )
+        }));
         let refusals = &mut *self.refusals.borrow_mut();
         let recent = refusals.iter().filter(|(_, (_, at))| at.elapsed() < BARRED_FOR);
         let searching = BTreeSet::from_iter(recent.map(|((_, group), _)| group.clone()));
         refusals.retain(|(_, group), _| searching.contains(group));
         let offer = |machine: &Rc<KubeNode>| {
-            let node = machine.node(&taken);
-            let bar = |(group, pod): &(String, Value)| {
+            let [of_others, of_all] =
+                [&of_others, &of_all].map(|it| it.get(&machine.name).cloned().unwrap_or_default());
+            let node = machine.node(of_others.resources());
+            let bar = |(spec, booked, group): &(Value, Requests, String)| {
                 let refused = || {
                     refusals.get(&(node.name.clone(), group.clone())).map(|(why, _)| why.clone())
                 };
-                Some((group.clone(), machine.bars(&pod["spec"]).or_else(refused)?))
+                Some((group.clone(), machine.bars(spec, &of_all, booked).or_else(refused)?))
             };
             Offer { bars: wants.iter().filter_map(bar).collect(), node }
         };
@@ -230,6 +242,17 @@ impl Cluster for Kubernetes {
                 () = machines => {}
                 () = sleep(BARRED_FOR / 8) => {}
             }
+        }
+    }
+
+    fn queues(&self) -> bool {
+        true
+    }
+
+    fn host_of(&self, which: &LaunchId) -> Option<IpAddr> {
+        match self.pods.get(&self.deployment.pod(which))?.stage {
+            Stage::Running(address) => Some(address),
+            _ => None,
         }
     }
 

@@ -1,14 +1,18 @@
-//! Where a job runs: on this machine, or on Kubernetes. A master sees either as a [`Cluster`], and
+//! Where a job runs: on this machine, on Kubernetes or on Slurm. A master sees each as a [`Cluster`], and
 //! the user's commands see it as a [`Launcher`] and then a [`Site`].
 
+mod certificates;
 mod engines;
 mod kubernetes;
+mod listening;
 mod local;
 mod site;
+mod slurm;
 mod stage;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -18,13 +22,12 @@ use sateen_spec::Rotation;
 use sateen_wire::CallError;
 use serde::{Deserialize, Serialize};
 
-pub use engines::{
-    is_distant, lock_for_new_run, open_cluster, open_launcher, open_site, preview, warning,
-};
+pub use engines::{is_distant, lock_for_new_run, open_cluster, open_launcher, open_site, preview};
 pub use kubernetes::agent::{POD_COMMAND, run_pod};
 pub use local::masters::MasterSlot;
 pub use local::{GIVES_WAY, Local, LogLine, Logs, SHIM_COMMAND, Stream, last_lines, run_shim};
 pub use site::{Launcher, NewRun, ResumeCheck, Site, ToMaster, no_master_message};
+pub use slurm::task::{TASK_COMMAND, run_task};
 pub use stage::stage;
 
 /// Where containers run.
@@ -55,6 +58,22 @@ pub trait Cluster {
 
     /// Enforces memory limits, and calls `tell` when the nodes change, until the future is dropped.
     async fn monitor(&self, tell: &dyn Fn(Vec<Offer>));
+
+    /// Whether it takes a launch on [`ANY_NODE`](sateen_model::ANY_NODE), and keeps that until some
+    /// node has room.
+    fn queues(&self) -> bool {
+        false
+    }
+
+    /// Where others reach a launch that runs, unless that is on loopback.
+    fn host_of(&self, _which: &LaunchId) -> Option<IpAddr> {
+        None
+    }
+
+    /// Returns, with the reason, once the job must save and end before the cluster kills it.
+    async fn expiring(&self) -> String {
+        std::future::pending().await
+    }
 
     /// The node that the master runs on, unless that is the user's machine.
     fn own_node(&self) -> Option<String> {
@@ -97,6 +116,8 @@ pub trait Cluster {
 pub enum Progress {
     /// The container does not run yet, for this reason. From here on, a signal still ends it.
     Held(String),
+    /// The container is on the node of this name, which the cluster may have chosen.
+    Landed(String),
     /// The container runs, with this process id.
     Started(u32),
     /// Someone else has asked the container to end, and will kill it after a while.

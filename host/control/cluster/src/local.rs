@@ -141,6 +141,11 @@ impl Local {
         self.files(id).state().exit
     }
 
+    /// A container's own folder, which has its log.
+    pub(crate) fn folder(&self, id: &ContainerId) -> PathBuf {
+        self.files(id).folder().to_owned()
+    }
+
     /// The first half of [`Cluster::run`]: starts the container, and returns its process id.
     pub async fn launch(&self, which: &LaunchId, launch: &Launch) -> io::Result<u32> {
         let files = self.files(&which.id);
@@ -184,6 +189,30 @@ impl Local {
             sleep(ORPHAN_POLL).await;
         }
         state.exit.unwrap_or(Exit::Lost)
+    }
+
+    /// What one container uses now.
+    pub(crate) async fn usage_of(&self, id: &ContainerId) -> Option<Usage> {
+        let only = id.clone();
+        self.measure(|| vec![only]).await.remove(id)
+    }
+
+    async fn measure(
+        &self,
+        ids: impl FnOnce() -> Vec<ContainerId> + Send + 'static,
+    ) -> BTreeMap<ContainerId, Usage> {
+        let root = self.root.clone();
+        let measure = move || {
+            let tree = ProcessTree::take();
+            let measure = |id: ContainerId| {
+                let first = Files::of(&root, &id).state().process()?;
+                // The master's descendants are the other containers.
+                let usage = if id.group == MASTER { tree.alone(first) } else { tree.usage(first) };
+                Some((id, usage?))
+            };
+            ids().into_iter().filter_map(measure).collect()
+        };
+        spawn_blocking(measure).await.unwrap_or_default()
     }
 
     /// Returns once the launch has happened or failed, through this shim or an earlier one.
@@ -244,17 +273,7 @@ impl Cluster for Local {
 
     async fn usage(&self) -> BTreeMap<ContainerId, Usage> {
         let root = self.root.clone();
-        let measure = move || {
-            let tree = ProcessTree::take();
-            let measure = |id: ContainerId| {
-                let first = Files::of(&root, &id).state().process()?;
-                // The master's descendants are the other containers.
-                let usage = if id.group == MASTER { tree.alone(first) } else { tree.usage(first) };
-                Some((id, usage?))
-            };
-            files::list(&root).into_iter().filter_map(measure).collect()
-        };
-        spawn_blocking(measure).await.unwrap_or_default()
+        self.measure(move || files::list(&root)).await
     }
 
     async fn monitor(&self, _: &dyn Fn(Vec<Offer>)) {

@@ -1,18 +1,22 @@
 //! How the user's commands start a job and reach it, wherever it runs.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
 use sateen_credentials::Token;
 use sateen_job_file::JobFile;
 use sateen_job_folder::JobDir;
-use sateen_model::{Command, ContainerId, Error, Node};
+use sateen_machine::{at_path, own_binary};
+use sateen_model::{Command, ContainerId, Error, Node, Refusal};
 use sateen_spec::StoredJob;
 use sateen_status::Status;
 use sateen_wire::{CallError, MasterStub};
+use tokio::time::{sleep, timeout};
 
 pub(crate) type Result<T = ()> = std::result::Result<T, Error>;
 /// Sends a command to the leading master, and returns its answer.
@@ -77,6 +81,17 @@ pub struct NewRun<'a> {
     pub warn: &'a dyn Fn(String),
 }
 
+impl NewRun<'_> {
+    /// Puts the binary, the groups' files and the secrets into a folder that the containers use too.
+    pub(crate) fn furnish_shared_folder(&self) -> io::Result<()> {
+        let Self { dir, incoming, secrets, .. } = self;
+        symlink(own_binary()?, dir.bin().join("sateen")).map_err(at_path(&dir.bin()))?;
+        fs::rename(incoming, dir.staging()).map_err(at_path(incoming))?;
+        dir.secrets().create()?;
+        secrets.iter().try_for_each(|(name, value)| dir.secrets().set(name, value))
+    }
+}
+
 /// Starts a run that has passed its cluster's checks.
 #[async_trait(?Send)]
 pub trait Launcher {
@@ -85,6 +100,25 @@ pub trait Launcher {
 
     /// Returns once the master answers. Drops the job's `lock` as soon as others can reach the job.
     async fn start(self: Box<Self>, run: &NewRun<'_>, lock: File) -> Result<Box<dyn Site>>;
+}
+
+/// The leading master's status, or `None` if none gives it in time.
+pub(crate) async fn ask_for_status(site: &dyn Site) -> Result<Option<Status>> {
+    /// A status waits on nothing but a server's step and the store.
+    const LIMIT: Duration = Duration::from_secs(5);
+    let ask = async {
+        loop {
+            match site.connect().await?.status().await {
+                Err(CallError::Lost(_)) => sleep(Duration::from_millis(10)).await,
+                outcome => return outcome,
+            }
+        }
+    };
+    match timeout(LIMIT, ask).await {
+        Ok(Ok(json)) => serde_json::from_str(&json).map_err(Error::failed),
+        Ok(Err(CallError::Refused(why @ Refusal::Invalid(_)))) => Err(why.into()),
+        _ => Ok(None),
+    }
 }
 
 /// The message for a job that is still going, but has no master that answers.

@@ -8,10 +8,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use sateen_job_folder::JobDir;
 use sateen_model::Backoff;
 use sateen_model::store::{Aspect, Found, Mark, Op, StoreError};
-use sateen_wire::{CallError, MasterStub, StoreService, StoreStub};
+use sateen_wire::{CallError, MasterStub, StoreService, StoreStub, Way};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
@@ -39,7 +38,7 @@ impl Route for Rc<Attachment> {
 
 /// The route over RPC, which follows the store from one master to the next.
 struct Remote {
-    dir: JobDir,
+    way: Way,
     stub: Mutex<Option<Rc<StoreStub>>>,
 }
 
@@ -52,7 +51,7 @@ impl Route for Remote {
             return Ok(stub);
         }
         loop {
-            match async { MasterStub::connect(&self.dir).await?.store().await }.await {
+            match async { MasterStub::connect_by(&self.way).await?.store().await }.await {
                 Ok(stub) => return Ok(known.insert(Rc::new(stub)).clone()),
                 Err(CallError::Refused(why)) => return Err(StoreError::Failed(why.to_string())),
                 Err(CallError::Lost(_)) => sleep(backoff.pause()).await,
@@ -65,8 +64,8 @@ impl Route for Remote {
     }
 }
 
-pub(crate) fn remote(dir: JobDir, timeout: Duration) -> impl Backend {
-    Embedded { route: Rc::new(Remote { dir, stub: Mutex::default() }), timeout, id: 0 }
+pub(crate) fn remote(way: Way, timeout: Duration) -> impl Backend {
+    Embedded { route: Rc::new(Remote { way, stub: Mutex::default() }), timeout, id: 0 }
 }
 
 impl Host {

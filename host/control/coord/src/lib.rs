@@ -19,10 +19,10 @@ mod zookeeper;
 
 use std::rc::Rc;
 
-use sateen_job_folder::JobDir;
 use sateen_model::LaunchId;
 use sateen_model::store::StoreError;
 use sateen_spec::Coordination;
+use sateen_wire::Way;
 
 pub use claim::{Claim, Fence};
 pub use client::Client;
@@ -39,17 +39,16 @@ pub use zookeeper::Tree;
 type Result<T> = std::result::Result<T, StoreError>;
 
 /// Joins the tree that a job's processes share, wherever the job keeps it.
-pub fn connect(
-    dir: &JobDir,
-    config: &Coordination,
-    owner: LaunchId,
-) -> std::io::Result<Rc<Client>> {
+pub fn connect(way: &Way, config: &Coordination, owner: LaunchId) -> std::io::Result<Rc<Client>> {
     let timeout = config.session_timeout;
-    Ok(match &config.zookeeper {
-        Some(ensemble) => {
+    Ok(match (&config.zookeeper, way) {
+        (Some(_), Way::Ticket(_)) => {
+            return Err(std::io::Error::other("a ticket gives no access to a store in ZooKeeper"));
+        }
+        (Some(ensemble), Way::Folder(dir)) => {
             let tree = Tree::shared(ensemble, dir.name(), &dir.token()?);
             Client::start(tree.backend(timeout), owner)
         }
-        None => Client::start(embedded::remote(dir.clone(), timeout), owner),
+        (None, _) => Client::start(embedded::remote(way.clone(), timeout), owner),
     })
 }

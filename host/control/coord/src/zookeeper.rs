@@ -2,13 +2,14 @@
 
 mod session;
 
+use std::fs;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use sateen_credentials::Token;
 use sateen_model::store::StoreError;
-use sateen_spec::Ensemble;
+use sateen_spec::{Ensemble, EnsembleTls};
 use sha2::{Digest, Sha256};
 use tokio::time::timeout;
 use zookeeper_client::{self as zk, Acl, Acls, AuthId, CreateMode, Permission};
@@ -60,7 +61,10 @@ impl Tree {
         session_timeout: Duration,
     ) -> std::result::Result<zk::Client, zk::Error> {
         let credential = format!("sateen:{}", self.password);
-        let connector = zk::Client::connector().with_auth("digest", credential.as_bytes());
+        let mut connector = zk::Client::connector().with_auth("digest", credential.as_bytes());
+        if let Some(files) = &self.ensemble.tls {
+            connector = connector.with_tls(tls_options(files)?);
+        }
         connector.with_session_timeout(session_timeout).connect(&self.ensemble.servers).await
     }
 
@@ -126,6 +130,16 @@ impl Tree {
     /// Deletes the tree with all its entries, if it exists.
     pub async fn remove(&self) -> Result<()> {
         self.chore(async |client| remove(client, self.root()).await).await
+    }
+}
+
+fn tls_options(files: &EnsembleTls) -> std::result::Result<zk::TlsOptions, zk::Error> {
+    const UNREADABLE: &&str = &"a file of `coordination.tls` cannot be read";
+    let read = |path| fs::read_to_string(path).map_err(|_| zk::Error::BadArguments(UNREADABLE));
+    let options = zk::TlsOptions::new().with_pem_ca(&read(&files.authority)?)?;
+    match &files.identity {
+        Some([certificate, key]) => options.with_pem_identity(&read(certificate)?, &read(key)?),
+        None => Ok(options),
     }
 }
 

@@ -12,6 +12,7 @@ use crate::core::Core;
 use crate::saves::Saves;
 use crate::secrets::SecretChanges;
 use crate::swaps::Swaps;
+use crate::tickets::TicketChanges;
 
 /// The most swaps that may wait, and likewise the most saves for handlers.
 const MAX_WAITING: usize = 64;
@@ -21,6 +22,7 @@ pub(crate) struct Commands {
     pub(crate) saves: Rc<Saves>,
     pub(crate) swaps: Rc<Swaps>,
     pub(crate) secrets: SecretChanges,
+    pub(crate) tickets: TicketChanges,
     pub(crate) set_own_levels: Box<dyn Fn(&Levels)>,
 }
 
@@ -79,6 +81,12 @@ impl Commands {
                     self.core.state.borrow_mut().commands.removals.insert(ticket, name.clone());
                 }
                 self.change_secret(ticket, name, value);
+            }
+            Command::IssueTicket(it) => {
+                spawn_local(async move { this.core.answer(ticket, this.tickets.issue(it).await) });
+            }
+            Command::RevokeTicket(it) => {
+                spawn_local(async move { this.core.answer(ticket, this.tickets.revoke(it).await) });
             }
             Command::Swap(_) if self.core.state.borrow().commands.swaps.0.len() >= MAX_WAITING => {
                 self.core.answer(

@@ -15,7 +15,7 @@ use sateen_model::{ContainerId, Records, Refusal, Role};
 use sateen_planner::{Answer, Input, MasterState, Planner, Ticket, Time, since_1970};
 use sateen_spec::StoredJob;
 use sateen_status::{Event, PluginUsage, Recorded};
-use sateen_wire::{Maps, Network, Router};
+use sateen_wire::{Maps, Network, Router, Tickets};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::Instant;
 
@@ -47,6 +47,8 @@ pub(crate) struct Core {
     pub(crate) router: Router,
     /// The servers' memory limits, as they were last stored and shown to them.
     pub(crate) limits: watch::Sender<Limits>,
+    /// The tickets that are valid, likewise. This master's own listener admits them too.
+    pub(crate) tickets: Tickets,
     /// Held while the servers' optimizers change, and while a checkpoint is saved.
     pub(crate) switching: Mutex<()>,
     /// The highest step that the servers have reported since the job last rewound.
@@ -86,6 +88,7 @@ impl Core {
                 Maps::new(Refusal::Failed("the servers are not ready".into())),
             ),
             limits: watch::Sender::default(),
+            tickets: Tickets::new(state.tickets.clone()),
             switching: Mutex::new(()),
             step: Cell::new(state.run.step),
             planner: RefCell::new(planner),
@@ -96,6 +99,9 @@ impl Core {
             cluster,
         };
         core.observe(Input::Nodes(offers));
+        if core.cluster.queues() {
+            core.observe(Input::ClusterQueues);
+        }
         for (policy, active) in
             core.state.borrow().plugins.placements.iter().filter(|it| it.1.swapped)
         {

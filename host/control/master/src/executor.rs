@@ -92,6 +92,7 @@ impl Executor {
                 self.master.rewinds.save_before_faults(),
                 core.keep_reviewing(),
                 core.cluster.monitor(&tell),
+                self.end_in_time(),
                 self.master.registry.keep()
             )
         };
@@ -238,6 +239,14 @@ impl Executor {
         }
     }
 
+    /// Saves and ends the job before its cluster would kill it.
+    async fn end_in_time(&self) {
+        let reason = self.core.cluster.expiring().await;
+        if !self.core.planner.borrow().is_ending() {
+            self.core.observe(Input::Fail(reason));
+        }
+    }
+
     async fn find_silent(&self) {
         let core = &self.core;
         loop {
@@ -252,7 +261,12 @@ impl Executor {
     fn execute(self: &Rc<Self>, action: Action) {
         let (core, this) = (&self.core, self.clone());
         match action {
-            Action::Record(event) => core.record(event),
+            Action::Record(event) => {
+                if matches!(event, Event::ContainerStopped { .. }) {
+                    self.master.registry.has_leftovers.notify_one();
+                }
+                core.record(event);
+            }
             Action::Answer(ticket, answer) => core.answer(ticket, answer),
             Action::Signal(which, signal) => {
                 tracing::debug!("sending {signal:?} to {}", which.id);
@@ -270,7 +284,6 @@ impl Executor {
                 let launch = self.launch(&which, node.clone(), instances);
                 self.observe(async move {
                     let exit = this.supervise(&which, &node, launch).await;
-                    this.master.registry.has_leftovers.notify_one();
                     Input::Exited(which.id, exit)
                 });
             }
@@ -293,7 +306,13 @@ impl Executor {
                 })
             }
             Action::ReportExit { trainer, leaves } => self.observe(async move {
-                this.tell_roster(&trainer, |trainer| Request::Exit { trainer, leaves }).await;
+                let Group { attached, distributed, .. } = this.groups[&trainer.group];
+                let retracts = (attached || distributed) && !leaves;
+                this.tell_roster(&trainer, |trainer| Request::Exit { trainer, leaves, retracts })
+                    .await;
+                if attached {
+                    this.core.refresh_step().await;
+                }
                 Input::ExitReported(trainer)
             }),
             Action::Save { completed } => self
@@ -311,6 +330,7 @@ impl Executor {
         let tell = |progress| {
             core.observe(match progress {
                 Progress::Held(why) => Input::Held(id.clone(), core.fit_to_show(&why)),
+                Progress::Landed(node) => Input::Landed(id.clone(), node),
                 Progress::Started(pid) => Input::Launched(id.clone(), pid),
                 Progress::Evicted => Input::Evicted(id.clone()),
             })

@@ -28,6 +28,7 @@ mod service;
 mod status;
 mod swaps;
 mod tenure;
+mod tickets;
 mod view;
 
 pub use process::run;

@@ -1,13 +1,13 @@
-//! Keeps a connection to each server, to send it the stored shard map, the optimizer plan and its
-//! memory limit, and to receive its reports.
+//! Keeps a connection to each server, to send it the stored shard map, the optimizer plan, the
+//! tickets and its memory limit, and to receive its reports.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::rc::Rc;
 
 use sateen_fleet::{Limits, View};
-use sateen_model::{Epoch, OptimizerPlan, Refusal, Report, Role, ServerId, ShardMap};
+use sateen_model::{Epoch, OptimizerPlan, Refusal, Report, Role, ServerId, ShardMap, TicketDigest};
 use sateen_status::Event;
 use sateen_wire::{Attempts, CallError, Link, Order, ServerStub};
 use tokio::sync::watch;
@@ -22,6 +22,8 @@ pub(crate) struct Links {
     rewinds: Rc<Rewinds>,
     plan: watch::Sender<OptimizerPlan>,
     tasks: RefCell<BTreeMap<ServerId, JoinHandle<()>>>,
+    /// The servers that admit exactly the stored tickets.
+    admitting: RefCell<BTreeSet<ServerId>>,
 }
 
 /// What is sent to the servers, once the state that it was taken from is stored.
@@ -30,11 +32,23 @@ pub(crate) struct Snapshot {
     map: Result<ShardMap, Refusal>,
     plan: OptimizerPlan,
     limits: Limits,
+    tickets: BTreeSet<TicketDigest>,
 }
 
 impl Links {
     pub(crate) fn new(core: Rc<Core>, rewinds: Rc<Rewinds>) -> Self {
-        Self { core, rewinds, plan: Default::default(), tasks: Default::default() }
+        Self {
+            core,
+            rewinds,
+            plan: Default::default(),
+            tasks: Default::default(),
+            admitting: Default::default(),
+        }
+    }
+
+    /// Whether every server has the stored tickets.
+    pub(crate) fn have_tickets(&self, view: &View) -> bool {
+        view.servers.keys().all(|server| self.admitting.borrow().contains(server))
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
@@ -49,10 +63,15 @@ impl Links {
             map,
             plan: fleet.optimizers().clone(),
             limits: fleet.limits(),
+            tickets: self.core.state.borrow().tickets.clone(),
         }
     }
 
-    pub(crate) fn show(self: &Rc<Self>, Snapshot { view, map, plan, limits }: Snapshot) {
+    pub(crate) fn show(self: &Rc<Self>, Snapshot { view, map, plan, limits, tickets }: Snapshot) {
+        if self.core.tickets.send_if_modified(|old| std::mem::replace(old, tickets) != *old) {
+            self.admitting.take();
+        }
+        self.admitting.borrow_mut().retain(|server| view.servers.contains_key(server));
         self.core.limits.send_if_modified(|old| std::mem::replace(old, limits) != *old);
         match map {
             Ok(map) => self.core.router.offer(map),
@@ -117,7 +136,20 @@ impl Links {
                 let _ = limits.changed().await;
             }
         };
+        let tickets = async {
+            let mut tickets = self.core.tickets.subscribe();
+            loop {
+                let valid = tickets.borrow_and_update().clone();
+                server.order::<()>(epoch, &Order::Admit(valid)).await?;
+                if tickets.has_changed().is_ok_and(|has_changed| !has_changed) {
+                    self.admitting.borrow_mut().insert(id);
+                    self.core.touch();
+                }
+                let _ = tickets.changed().await;
+            }
+        };
         tokio::select! {
+            ended = tickets => ended,
             ended = limits => ended,
             ended = reports => ended,
             ended = maps => ended,

@@ -20,6 +20,7 @@ use crate::rewinds::Rewinds;
 use crate::saves::Saves;
 use crate::secrets::SecretChanges;
 use crate::swaps::Swaps;
+use crate::tickets::TicketChanges;
 
 pub(crate) struct Master {
     pub(crate) core: Rc<Core>,
@@ -42,15 +43,16 @@ impl Master {
         let saves = Rc::new(Saves::new(core.clone()));
         let rewinds = Rc::new(Rewinds::new(core.clone(), saves.clone()));
         let swaps = Rc::new(Swaps::new(core.clone(), sandbox));
+        let links = Rc::new(Links::new(core.clone(), rewinds.clone()));
         let commands = Rc::new(Commands {
             core: core.clone(),
             saves: saves.clone(),
             swaps: swaps.clone(),
             secrets: SecretChanges::new(core.clone()),
+            tickets: TicketChanges { core: core.clone(), links: links.clone() },
             set_own_levels,
         });
         let handlers = Rc::new(Handlers::new(commands.clone(), loader.clone()));
-        let links = Rc::new(Links::new(core.clone(), rewinds.clone()));
         let (policies, registry) =
             (Policies::new(core.clone(), loader), Registry::new(core.clone()));
         Ok(Self { core, saves, rewinds, swaps, commands, handlers, links, policies, registry })

@@ -112,7 +112,7 @@ impl Candidate<'_> {
 
         let Self { dir, stored, stores, own, slot } = self;
         let tenure = Tenure { id: own.id, epoch: log.epoch(), claim, stores };
-        let listener = Listener::bind(dir.credentials()?)?.with_master_token(dir.master_token()?);
+        let listener = listen(dir)?.with_master_token(dir.master_token()?);
         let cluster = sateen_cluster::open_cluster(dir, &stored.job, listener.address()).await?;
         let master = Rc::new(Master::new(
             Core::new(dir, stored, tenure, log.records(), cluster)?,
@@ -140,9 +140,9 @@ impl Candidate<'_> {
             write_address(dir, &address).await?;
         }
         let connections = Cell::new(0);
-        spawn_local(serve_master(listener, move || {
+        spawn_local(serve_master(listener.with_tickets(core.tickets.clone()), move |right| {
             connections.update(|count| count + 1);
-            Service { master: master.clone(), connection: connections.get() }
+            Service { master: master.clone(), connection: connections.get(), right }
         }));
         let fence = log.fence().clone();
         let finish = async {
@@ -182,6 +182,17 @@ impl Candidate<'_> {
         let log = StateLog::take_over(self.stores.own.clone(), claim.won().await?).await?;
         Ok((claim, log))
     }
+}
+
+/// Listens on the last master's port if that is free, since tickets name it.
+fn listen(dir: &JobDir) -> io::Result<Listener> {
+    let last = fs::read_to_string(dir.port_file()).ok().and_then(|port| port.parse().ok());
+    let credentials = dir.credentials()?;
+    let listener = Listener::bind_port(credentials.clone(), last.unwrap_or(0))
+        .or_else(|_| Listener::bind(credentials))?;
+    // If this fails, the holders of tickets ask the servers for the next master.
+    let _ = fs::write(dir.port_file(), listener.port()?.to_string());
+    Ok(listener)
 }
 
 async fn write_address(dir: &JobDir, address: &str) -> io::Result<()> {

@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use sateen_coord::Attachment;
 use sateen_model::{
-    Command, Conditions, ContainerId, Epoch, LaunchId, News, Refusal, Request, Seen, ShardMap,
-    Trainer, TrainerId,
+    Applicant, Command, Conditions, ContainerId, Epoch, Exit, LaunchId, News, Refusal, Request,
+    Seen, ShardMap, Trainer, TrainerId,
 };
-use sateen_planner::{Input, Ticket};
+use sateen_planner::{Attaching, Input, Ticket};
 use sateen_spec::{Readiness, SERVERS};
-use sateen_wire::{Link, MasterService, Notice, Welcome, check_metrics};
+use sateen_wire::{Link, MasterService, Notice, Right, Welcome, check_metrics};
 
 use crate::master::Master;
 
@@ -18,11 +18,13 @@ use crate::master::Master;
 pub(crate) struct Service {
     pub(crate) master: Rc<Master>,
     pub(crate) connection: u64,
+    pub(crate) right: Right,
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
-        if self.master.core.state.borrow_mut().heartbeats.hang_up(self.connection) {
+        let has_lease = |which: &LaunchId| self.is_attached(&which.id);
+        if self.master.core.state.borrow_mut().heartbeats.hang_up(self.connection, has_lease) {
             self.master.core.touch();
         }
     }
@@ -34,43 +36,85 @@ impl Service {
         answer
     }
 
+    fn is_attached(&self, id: &ContainerId) -> bool {
+        self.master.core.stored.job.is_attached(&id.group)
+    }
+
+    /// Tells whether the caller should stop. Refuses one that has ended, or is not who it says.
+    fn check(&self, caller: &LaunchId) -> Result<bool, Refusal> {
+        if !self.is_attached(&caller.id) {
+            self.right.check_member("speak for a container")?;
+        }
+        self.master.core.planner.borrow().is_stopping(caller)
+    }
+
     fn hear(&self, caller: &LaunchId) {
-        if self.master.core.state.borrow_mut().heartbeats.hear(caller, self.connection) {
+        let heartbeats = &mut self.master.core.state.borrow_mut().heartbeats;
+        if match self.is_attached(&caller.id) {
+            true => heartbeats.renew(caller, self.connection),
+            false => heartbeats.hear(caller, self.connection),
+        } {
             self.master.core.touch();
         }
     }
 
-    async fn welcome(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal> {
+    /// Welcomes a caller from outside the job, or an instance once it has a `launch`.
+    async fn welcome(
+        &self,
+        id: Option<&ContainerId>,
+        launch: impl AsyncFnOnce(&ContainerId) -> Result<u64, Refusal>,
+    ) -> Result<Welcome, Refusal> {
         let (core, job) = (&self.master.core, &self.master.core.stored.job);
-        let map = match instance {
-            // A server must not wait for the servers to be ready, which needs it to join first.
-            Some((SERVERS, _)) => None,
-            _ => core.await_ready().await.map(|()| core.state.borrow().fleet.map().cloned())?,
+        // A server must not wait for the servers to be ready, which needs it to join first.
+        let is_server = id.is_some_and(|id| id.group == SERVERS);
+        if !is_server {
+            core.await_ready().await?;
+        }
+        let launch = match id {
+            Some(id) => launch(id).await?,
+            None => 0,
         };
-        let mut welcome =
-            Welcome { mode: job.mode, step: 0, instances: 1, trainer: None, map, launch: 0 };
-        let Some((group, instance)) = instance else { return Ok(welcome) };
-        let id = ContainerId::new(group, instance);
-        welcome.launch = core.until(|planner| planner.launch_of(&id)).await?;
-        welcome.instances = core.planner.borrow().size(group)?;
-        if let Some(trainer) = job.trainer(group, instance) {
-            let (trainer, step) = self.admit(&id, trainer).await?;
+        let mut welcome = Welcome {
+            mode: job.mode,
+            step: 0,
+            instances: 1,
+            trainer: None,
+            map: core.state.borrow().fleet.map().filter(|_| !is_server).cloned(),
+            launch,
+            precedes_trainers: id.is_some_and(|id| job.precedes_trainers(&id.group)),
+        };
+        let Some(id) = id else { return Ok(welcome) };
+        let which = LaunchId { id: id.clone(), launch };
+        welcome.instances = core.planner.borrow().size(&id.group)?;
+        if let Some(trainer) = job.trainer(&id.group, id.instance) {
+            let (trainer, step) = self.admit(&which, trainer).await?;
             (welcome.trainer, welcome.step) = (Some(trainer), step);
         }
         // This follows the admission, since it may dismiss the trainer, which admission would undo.
         core.observe(Input::Reached(id.clone(), Readiness::Connected));
-        self.hear(&LaunchId { id, launch: welcome.launch });
+        self.hear(&which);
         Ok(welcome)
     }
 
-    /// The trainer's new incarnation, and the step that it goes on with.
-    async fn admit(
-        &self,
-        container: &ContainerId,
-        id: TrainerId,
-    ) -> Result<(Trainer, u64), Refusal> {
+    /// Gives the applicant its place, and returns its launch.
+    async fn seat(&self, id: &ContainerId, applicant: &Applicant) -> Result<u64, Refusal> {
         let core = &self.master.core;
+        loop {
+            let step = core.until(|planner| planner.attach(id, applicant, core.now())).await?;
+            core.touch();
+            if let Attaching::Attached(launch) = step {
+                // The lease begins now, in case the process dies before it is welcomed.
+                self.hear(&LaunchId { id: id.clone(), launch });
+                return Ok(launch);
+            }
+        }
+    }
+
+    /// The trainer's new incarnation, and the step that it goes on with.
+    async fn admit(&self, which: &LaunchId, id: TrainerId) -> Result<(Trainer, u64), Refusal> {
+        let (core, container) = (&self.master.core, &which.id);
         self.master.rewinds.await_replay_holds().await?;
+        self.check(which)?;
         let trainer = Trainer { id, incarnation: core.incarnation(container) + 1 };
         core.state.borrow_mut().incarnations.insert(container.to_string(), trainer.incarnation);
         // Store the incarnation first, so that a successor cannot hand it out again.
@@ -81,7 +125,7 @@ impl Service {
 
     fn notice(&self, caller: LaunchId, notice: Notice) -> Result<(), Refusal> {
         let core = &self.master.core;
-        core.planner.borrow().is_stopping(&caller)?;
+        self.check(&caller)?;
         let id = caller.id;
         core.observe(match notice {
             Notice::Ready => Input::Reached(id, Readiness::Signalled),
@@ -90,7 +134,11 @@ impl Service {
                 let outcome = outcome.map_err(|reason| core.fit_to_show(&reason));
                 Input::Answered { id, message: Ticket(message), outcome }
             }
+            Notice::Detach(_) if !self.is_attached(&id) => return Ok(()),
+            Notice::Detach(Ok(())) => Input::Exited(id, Exit::Status { code: 0, last_words: None }),
+            Notice::Detach(Err(how)) => Input::Exited(id, Exit::Removed(core.fit_to_show(&how))),
             Notice::StopJob => {
+                self.right.check_member("stop the job")?;
                 tracing::info!("{id} asks for the job to be stopped");
                 Input::Stop { force: false }
             }
@@ -100,7 +148,7 @@ impl Service {
 
     async fn news(&self, caller: LaunchId, seen: Seen) -> Result<News, Refusal> {
         let (core, group) = (&self.master.core, &caller.id.group);
-        core.planner.borrow().is_stopping(&caller)?;
+        self.check(&caller)?;
         if seen.conditions.is_none() {
             core.observe(Input::Listening(caller.id.clone()));
         }
@@ -123,11 +171,32 @@ impl MasterService for Service {
     type Store = Attachment;
 
     async fn join(&self, instance: Option<(&str, u32)>) -> Result<Welcome, Refusal> {
-        self.once_stored(self.welcome(instance).await).await
+        let id = instance.map(|(group, instance)| ContainerId::new(group, instance));
+        let launch = async |id: &ContainerId| {
+            self.right.check_member("join a group that Sateen starts")?;
+            if self.is_attached(id) {
+                return Err(Refusal::Invalid(format!("`{}` is attached; attach to it", id.group)));
+            }
+            self.master.core.until(|planner| planner.launch_of(id)).await
+        };
+        self.once_stored(self.welcome(id.as_ref(), launch).await).await
     }
 
-    async fn shard_map(&self, after: Epoch) -> Result<ShardMap, Refusal> {
+    async fn attach(&self, id: ContainerId, applicant: Applicant) -> Result<Welcome, Refusal> {
+        let applicant = Applicant {
+            host: self.master.core.fit_to_show(&applicant.host),
+            is_watched: applicant.is_watched && self.master.core.stored.job.is_local(),
+            ..applicant
+        };
+        self.once_stored(self.welcome(Some(&id), async |id| self.seat(id, &applicant).await).await)
+            .await
+    }
+
+    async fn shard_map(&self, caller: LaunchId, after: Epoch) -> Result<ShardMap, Refusal> {
+        let detached = self.master.core.until(|planner| planner.is_stopping(&caller).map(|_| None));
         tokio::select! {
+            biased;
+            ended = detached, if self.is_attached(&caller.id) => self.once_stored(ended).await,
             map = self.master.core.router.later_than(after) => Ok(ShardMap::clone(&map)),
             over = self.master.core.while_serving(|| None) => self.once_stored(over).await,
         }
@@ -147,11 +216,10 @@ impl MasterService for Service {
     }
 
     fn beat(&self, caller: LaunchId) -> Result<(), Refusal> {
-        if self.master.core.planner.borrow().has_ended(&caller) {
-            return Err(Refusal::Fenced(format!("this launch of {} has ended", caller.id)));
-        }
-        if self.master.core.planner.borrow().is_stopping(&caller).is_ok() {
-            self.hear(&caller);
+        match self.check(&caller) {
+            Ok(_) => self.hear(&caller),
+            Err(why) if self.master.core.planner.borrow().has_ended(&caller) => return Err(why),
+            Err(_) => {}
         }
         Ok(())
     }
@@ -171,6 +239,7 @@ impl MasterService for Service {
     }
 
     async fn keep_instances(&self, caller: LaunchId, why: String) -> Result<u32, Refusal> {
+        self.check(&caller)?;
         let why = self.master.core.fit_to_show(&why);
         let size = self.master.core.planner.borrow_mut().keep_instances(&caller, why);
         self.once_stored(size).await
@@ -182,7 +251,10 @@ impl MasterService for Service {
         folder: Option<PathBuf>,
         request: u64,
     ) -> Result<String, Refusal> {
-        self.master.core.planner.borrow().is_stopping(&caller)?;
+        self.check(&caller)?;
+        if folder.is_some() {
+            self.right.check_member("name a folder on the job's machines")?;
+        }
         folder.iter().try_for_each(|folder| self.master.core.cluster.check_durable(folder))?;
         let folder = folder.unwrap_or_else(|| self.master.core.own_checkpoints());
         self.command(request, Command::Save(folder)).await

@@ -3,6 +3,7 @@
 //! [`Planner::observe`] takes in what has happened, and [`Planner::plan`] compares the result with
 //! what is wanted. The modules below each hold one part of that.
 
+mod attached;
 mod changes;
 mod ending;
 mod group;
@@ -11,6 +12,7 @@ mod mail;
 mod memory;
 mod nodes;
 mod placing;
+mod ranks;
 mod report;
 mod server_change;
 mod servers;
@@ -27,6 +29,7 @@ use sateen_spec::{Job, Readiness, SERVERS};
 use sateen_status::Event;
 use serde::{Deserialize, Serialize};
 
+pub use attached::Attaching;
 use changes::Changes;
 use group::Group;
 use instance::{Instance, LiveLaunch};
@@ -57,6 +60,10 @@ pub enum Input {
     },
     /// The cluster's full current list of nodes.
     Nodes(Vec<Offer>),
+    /// The cluster keeps a launch for which no node has room, until one has.
+    ClusterQueues,
+    /// The cluster has put the container on the node of this name.
+    Landed(ContainerId, String),
     /// The cluster's reason why a launched container does not run yet.
     Held(ContainerId, String),
     /// The cluster is about to evict the container.
@@ -183,8 +190,9 @@ pub struct Planner {
     /// All groups. The servers, if there are any, come first.
     groups: Vec<Group>,
     nodes: Nodes,
-    /// Whether nodes come and go, as in a cluster. If so, their order is stored.
+    /// Whether nodes come and go, as in a cluster.
     nodes_can_change: bool,
+    cluster_queues: bool,
     policies: BTreeMap<String, Policy>,
     changes: Changes,
     mail: Mailbox,
@@ -225,6 +233,7 @@ impl Planner {
             policies: job.placements.iter().map(policy).collect(),
             nodes: Nodes::new(nodes),
             nodes_can_change: !job.is_local(),
+            cluster_queues: false,
             changes: Changes::default(),
             mail: Mailbox::default(),
             launch_timeout: job.launch_timeout,
@@ -259,6 +268,8 @@ impl Planner {
             Input::Ranked { policy, ranking } => self.ranked(&policy, ranking),
             Input::PolicySwapped { policy, plugin } => self.policy_swapped(&policy, plugin),
             Input::Nodes(offers) => self.offered(offers),
+            Input::ClusterQueues => self.cluster_queues = true,
+            Input::Landed(id, node) => self.landed(&id, &node),
             Input::Held(id, why) => self.with_life(&id, |life| life.held = Some(why)),
             Input::Evicted(id) => {
                 self.with_life(&id, |life| life.evicted = Some(now).filter(|_| id.group == SERVERS))
@@ -269,6 +280,7 @@ impl Planner {
             // A server listens only for its log levels.
             Input::Listening(id) => self.with_life(&id, |life| life.listens = id.group != SERVERS),
             Input::GaveUp(id, reason) => self.with_life(&id, |life| life.give_up(reason, now)),
+            Input::Silent(id) if self.is_attached(&id.group) => self.lease_lapsed(&id),
             Input::Silent(id) => self.with_life(&id, |life| life.silent = true),
             Input::Exited(id, exit) => self.exited(&id, &exit),
             Input::HandlersCaughtUp(events) => {
@@ -298,6 +310,17 @@ impl Planner {
 
     pub fn plan(&mut self, now: Time) -> Vec<Action> {
         self.now = now;
+        // An attached process ends at once, which may let the plan go further.
+        self.advance_all();
+        while self.let_go_of_attached() {
+            self.advance_all();
+        }
+        self.send_signals();
+        self.settle_mail();
+        std::mem::take(&mut self.actions)
+    }
+
+    fn advance_all(&mut self) {
         if !self.is_ending() {
             self.stop_drained();
         }
@@ -314,9 +337,6 @@ impl Planner {
             self.notice_shortages();
             self.running = self.running || self.has_started();
         }
-        self.send_signals();
-        self.settle_mail();
-        std::mem::take(&mut self.actions)
     }
 
     /// When [`Self::plan`] must be called again, even if nothing has happened.

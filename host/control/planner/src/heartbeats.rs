@@ -1,7 +1,8 @@
 //! Finds containers that have gone silent.
 //!
 //! A connection that closes is no failure: a script may run many programs that use the client. One
-//! that stays open without heartbeats belongs to a process that is paused.
+//! that stays open without heartbeats belongs to a process that is paused. An attached process is
+//! its instance, though, and its heartbeats renew a lease that outlives the connection.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,9 +27,21 @@ impl Heartbeats {
         self.0.insert((who.clone(), Some(connection)), 0).is_none()
     }
 
-    /// Forgets a closed connection. Returns whether it had sent a heartbeat.
-    pub fn hang_up(&mut self, connection: u64) -> bool {
-        self.0.extract_if(.., |(_, own), _| *own == Some(connection)).count() > 0
+    /// As [`Self::hear`], for a process whose earlier connections no longer matter.
+    pub fn renew(&mut self, who: &LaunchId, connection: u64) -> bool {
+        let all = (who.clone(), None)..=(who.clone(), Some(u64::MAX));
+        self.0.extract_if(all, |(_, own), _| *own != Some(connection)).for_each(drop);
+        self.hear(who, connection)
+    }
+
+    /// Forgets a closed connection. Returns whether it had sent a heartbeat. A lease is cut short,
+    /// since a process that lives connects again at once.
+    pub fn hang_up(&mut self, connection: u64, has_lease: impl Fn(&LaunchId) -> bool) -> bool {
+        let closed = Vec::from_iter(self.0.extract_if(.., |(_, own), _| *own == Some(connection)));
+        for ((who, _), ticks) in closed.iter().filter(|((who, _), _)| has_lease(who)) {
+            self.0.insert((who.clone(), None), *ticks.max(&(TICKS - 1)));
+        }
+        !closed.is_empty()
     }
 
     /// Counts a tick. Returns the launches silent for the time-out, on every tick until they end.
@@ -65,7 +78,7 @@ mod tests {
             [1, 2, 3].map(|launch| LaunchId { launch, ..LaunchId::default() });
         let mut first = Heartbeats::default();
         [&paused, &talking, &gone].iter().for_each(|who| assert!(first.hear(who, who.launch)));
-        assert!(first.hang_up(3));
+        assert!(first.hang_up(3, |_| false));
         let second = serde_json::from_value(serde_json::to_value(&first).unwrap()).unwrap();
         for mut master in [first, second] {
             let mut tick = || {

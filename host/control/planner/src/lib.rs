@@ -14,7 +14,7 @@ mod state;
 pub mod swaps;
 
 pub use commands::{Answer, Asker};
-pub use containers::{Action, Input, Planner, Shards, Ticket, Time};
+pub use containers::{Action, Attaching, Input, Planner, Shards, Ticket, Time};
 pub use handlers::{HandlerStage, HandlerState};
 pub use heartbeats::TICKS;
 pub use last_save::LastSave;

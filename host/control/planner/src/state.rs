@@ -1,10 +1,10 @@
 //! All that a master leaves to its successor, beside the planner's own state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use sateen_fleet::Fleet;
-use sateen_model::{OptimizerPlan, Plugins, Records};
+use sateen_model::{OptimizerPlan, Plugins, Records, TicketDigest};
 use sateen_spec::StoredJob;
 use sateen_status::Recorded;
 use serde::de::DeserializeOwned;
@@ -28,6 +28,7 @@ pub struct MasterState {
     /// Each trainer's latest incarnation, by its container.
     pub incarnations: BTreeMap<String, u32>,
     pub heartbeats: Heartbeats,
+    pub tickets: BTreeSet<TicketDigest>,
     pub commands: CommandLog,
     /// The events that may not be in the journal yet.
     pub events: Vec<Recorded>,
@@ -68,6 +69,7 @@ impl MasterState {
         records.put("metrics", &self.metrics)?;
         records.put("incarnations", &self.incarnations)?;
         records.put("heartbeats", &self.heartbeats)?;
+        records.put("tickets", &self.tickets)?;
         self.commands.store(records)?;
         records.put("events", &self.events)?;
         self.handlers.iter().try_for_each(|(name, it)| records.put(format!("handler/{name}"), it))
@@ -92,6 +94,7 @@ impl MasterState {
             metrics: or_default(records, "metrics")?,
             incarnations: or_default(records, "incarnations")?,
             heartbeats: or_default(records, "heartbeats")?,
+            tickets: or_default(records, "tickets")?,
             commands: CommandLog::restore(records)?,
             events: or_default(records, "events")?,
             handlers: records.all("handler/")?,

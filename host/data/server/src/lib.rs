@@ -69,7 +69,8 @@ async fn serve(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce
         threads.push(thread);
     }
     let server = Server::controlling(&process.shared, Thread::new(&process));
-    let listener = Listener::bind(process.credentials.clone())?;
+    let listener =
+        Listener::bind(process.credentials.clone())?.with_tickets(process.tickets.clone());
     let listener = if process.is_tcp_only { listener } else { listener.with_shared_memory() };
     let (address, (failed, failure)) = (listener.address().to_owned(), oneshot::channel());
     thread::Builder::new().spawn(move || failed.send(announce(&address)))?;

@@ -13,6 +13,7 @@ use sateen_job_folder::JobDir;
 use sateen_model::{ServerId, Sharding};
 use sateen_service::Shared;
 use sateen_storage::ShardStore;
+use sateen_wire::Tickets;
 use tokio::sync::SetOnce;
 
 use crate::load::Load;
@@ -25,7 +26,9 @@ const OTHER_FILES: u64 = 64;
 
 pub(crate) struct Process {
     pub(crate) shared: Arc<Shared>,
+    pub(crate) dir: JobDir,
     pub(crate) credentials: Credentials,
+    pub(crate) tickets: Tickets,
     pub(crate) is_tcp_only: bool,
     /// The threads that help a serving thread with a large step, and that restore shards.
     pub(crate) helpers: ThreadPool,
@@ -50,7 +53,9 @@ impl Process {
         let helpers = ThreadPoolBuilder::new().num_threads(threads);
         Ok(Arc::new(Self {
             shared: Shared::new(store, threads),
+            dir: dir.clone(),
             credentials: dir.credentials()?,
+            tickets: Tickets::default(),
             helpers: helpers.thread_name(|number| format!("helper-{number}")).build()?,
             optimizers: Optimizers::new(dir, sateen)?,
             is_tcp_only: servers.is_tcp_only,

@@ -41,6 +41,11 @@ impl ServerService for Service {
         self.0.append(route, appends).await
     }
 
+    fn find_master(&self) -> Result<String, Refusal> {
+        let address = self.0.host().process.dir.master_address();
+        address.ok_or_else(|| Refusal::Failed("the job has ended".into()))
+    }
+
     async fn order(&self, master: Epoch, order: Order) -> Result<Value, Refusal> {
         let (Server { shared, router, .. }, process) = (&*self.0, &self.0.host().process);
         shared.check_master(master)?;
@@ -51,6 +56,10 @@ impl ServerService for Service {
             }
             Order::Limit(bytes) => {
                 shared.store.budget().set_limit(bytes.min(process.memory.host.most_bytes));
+                Value::Null
+            }
+            Order::Admit(tickets) => {
+                process.tickets.send_replace(tickets);
                 Value::Null
             }
             Order::Fill { shards, trainers, start, checkpoint, is_resumed } => {

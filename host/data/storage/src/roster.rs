@@ -297,8 +297,8 @@ impl Roster {
                 }
                 _ => (false, true),
             },
-            Request::Exit { trainer, leaves } => {
-                self.exit(*trainer, *leaves);
+            Request::Exit { trainer, leaves, retracts } => {
+                self.exit(*trainer, *leaves, *retracts);
                 (true, true)
             }
             Request::Switch(new) => {
@@ -335,8 +335,12 @@ impl Roster {
     }
 
     /// Steps wait for a trainer that will restart, to keep runs repeatable, unless it takes pieces.
-    fn exit(&mut self, trainer: Trainer, leaves: bool) {
-        let member = self.shared.barrier.member(trainer.id);
+    fn exit(&mut self, trainer: Trainer, leaves: bool, retracts: bool) {
+        let barrier = &mut self.shared.barrier;
+        if retracts && trainer.incarnation >= barrier.member(trainer.id).incarnation {
+            barrier.retract(trainer.id);
+        }
+        let member = barrier.member(trainer.id);
         if trainer.incarnation >= member.incarnation {
             (member.incarnation, member.has_exited) = (trainer.incarnation, true);
             let part = match member.part {

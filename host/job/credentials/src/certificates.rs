@@ -4,8 +4,11 @@ use std::path::Path;
 use std::{fmt, fs, io};
 
 use sateen_machine::{at_path, write_atomically};
+use serde::{Deserialize, Serialize};
 
-/// TLS files in PEM. Both ends of a connection show the one certificate, signed by the job's CA.
+/// TLS files in PEM. A job's processes all show one certificate, signed by the job's CA. Tickets have
+/// another, with which nobody can pose as one of those.
+#[derive(Serialize, Deserialize)]
 pub struct Certificates {
     pub authority: String,
     pub certificate: String,

@@ -4,9 +4,12 @@ use std::path::Path;
 use std::{fmt, fs, io};
 
 use sateen_machine::{at_path, write_atomically};
+use sateen_model::TicketDigest;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-#[derive(Clone)]
-pub struct Token([u8; Self::BYTES]);
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Token(#[serde(with = "hex")] [u8; Self::BYTES]);
 
 impl Token {
     pub const BYTES: usize = 32;
@@ -34,6 +37,11 @@ impl Token {
     /// The token in hexadecimal, as its file holds it.
     pub fn text(&self) -> String {
         hex::encode(self.0)
+    }
+
+    /// What a job keeps of a ticket whose token has these bytes.
+    pub fn digest(bytes: &[u8; Self::BYTES]) -> TicketDigest {
+        Sha256::digest(bytes).into()
     }
 
     pub fn bytes(&self) -> &[u8; Self::BYTES] {

@@ -1,6 +1,7 @@
 //! A TOML document in which every value knows where it came from.
 
 use sateen_text::Problem;
+use serde_json::Value as Json;
 use toml::de::{DeTable, DeValue};
 
 /// The most keys in a table, since each lookup is a linear search.
@@ -84,6 +85,42 @@ impl Node {
             }
         };
         Ok(Self { place, value, typed: None })
+    }
+
+    /// The keys of a program's own dictionary, all at `place`. A null counts as left out.
+    pub(crate) fn from_json(json: &Json, place: &str) -> Result<Self, Problem> {
+        let problem = |message: String| Problem { place: place.to_owned(), message };
+        let value = match json {
+            Json::Null => return Err(problem("a list cannot hold None".into())),
+            Json::Bool(flag) => Value::Boolean(*flag),
+            Json::Number(it) if it.is_f64() => Value::Number(it.as_f64().unwrap_or(f64::NAN)),
+            Json::Number(whole) => Value::Integer(whole.as_i64()),
+            Json::String(text) => Value::Text(text.clone()),
+            Json::Array(all) => Value::List(
+                all.iter().map(|it| Self::from_json(it, place)).collect::<Result<_, _>>()?,
+            ),
+            Json::Object(all) if all.len() > MAX_KEYS => {
+                return Err(problem(format!("a table can have at most {MAX_KEYS} keys")));
+            }
+            Json::Object(all) => {
+                let entries = all.iter().filter(|(_, it)| !it.is_null()).map(|(key, it)| {
+                    check_key(key, place)?;
+                    Ok((key.clone(), Self::from_json(it, place)?))
+                });
+                Value::Table(entries.collect::<Result<_, Problem>>()?)
+            }
+        };
+        Ok(Self { place: place.to_owned(), value, typed: None })
+    }
+
+    /// Gives this table the key, unless it has it. Returns whether it had not.
+    pub(crate) fn default(&mut self, key: &str, value: Value) -> bool {
+        let Value::Table(entries) = &mut self.value else { return false };
+        let is_new = entries.iter().all(|(name, _)| name != key);
+        entries.extend(
+            is_new.then(|| (key.into(), Self { place: self.place.clone(), value, typed: None })),
+        );
+        is_new
     }
 
     /// Applies `--set KEY=VALUE`. A value that is not TOML counts as a string.

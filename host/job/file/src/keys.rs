@@ -3,11 +3,12 @@
 mod cluster;
 mod coordination;
 mod groups;
+mod slurm;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
 use sateen_model::{DEFAULT, MAX_SHARDS, Mode, Setting};
@@ -46,12 +47,8 @@ pub struct JobFile {
 impl JobFile {
     /// Reads `path`, with each of `overrides` (`KEY=VALUE`) applied.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self, Problems> {
-        let file = path.display().to_string();
-        let unreadable =
-            |error: io::Error| Problem { place: file.clone(), message: error.to_string() };
-        let text = sateen_text::read_document(path, "job file")?;
-        let absolute = path::absolute(path).map_err(unreadable)?;
-        Self::parse(&file, &text, absolute.parent().unwrap_or(&absolute), overrides)
+        let (text, folder) = read_file(path)?;
+        Self::parse(&path.display().to_string(), &text, &folder, overrides)
     }
 
     fn parse(
@@ -64,6 +61,10 @@ impl JobFile {
         for assignment in overrides {
             root.set(assignment)?;
         }
+        Self::of(root, folder)
+    }
+
+    pub(crate) fn of(root: Node, folder: &Path) -> Result<Self, Problems> {
         let problems = RefCell::default();
         let job = Section::read_root(&root, &problems, |top| job(top, folder));
         match (job, problems.take()) {
@@ -78,6 +79,17 @@ impl JobFile {
     }
 }
 
+/// A job file's text, and its folder as an absolute path.
+pub(crate) fn read_file(path: &Path) -> Result<(String, PathBuf), Problems> {
+    let unreadable = |error: io::Error| Problem {
+        place: path.display().to_string(),
+        message: error.to_string(),
+    };
+    let text = sateen_text::read_document(path, "job file")?;
+    let absolute = path::absolute(path).map_err(unreadable)?;
+    Ok((text, absolute.parent().unwrap_or(&absolute).to_owned()))
+}
+
 fn job(top: &mut Section<'_>, folder: &Path) -> Job {
     top.require("name");
     let name = top.text("name").inspect(|name| top.check_name("name", name)).unwrap_or_default();
@@ -89,15 +101,19 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
     let handlers = plugin_uses(top, "handlers");
     let policies: Vec<&str> = placements.keys().map(String::as_str).collect();
     let servers = top.table("servers", |table| servers(table, &policies, has_default_policy));
-    let groups = groups::read(top, folder, &policies, mode);
+    let has_servers = servers.is_some() || !optimizers.is_empty();
+    let mut groups = groups::read(top, folder, &policies, mode, has_servers);
     let checkpoints = top.table("checkpoint", |table| checkpoints(table, folder));
     let cluster = top.table("cluster", |table| cluster::read(table, &groups)).unwrap_or_default();
     let (env, secrets) = (groups::env(top), secrets(top, folder));
     let logs = top.table("logs", logs).unwrap_or_default();
-    let mut coordination = top.table("coordination", coordination::read).unwrap_or_default();
-    if let Some(kubernetes) = &cluster.kubernetes {
-        // Kubernetes replaces the master's pod.
+    let mut coordination =
+        top.table("coordination", |it| coordination::read(it, folder)).unwrap_or_default();
+    if cluster.kubernetes.is_some() || cluster.slurm.is_some() {
+        // The cluster replaces a master that has lost its machine.
         coordination.standby_masters = 0;
+    }
+    if let Some(kubernetes) = &cluster.kubernetes {
         let dir = checkpoints.as_ref().and_then(|it| it.dir.as_ref());
         if kubernetes.volume.is_none() && dir.is_some_and(|dir| dir.starts_with(VOLUME)) {
             top.refuse_below(
@@ -108,7 +124,11 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
     }
 
     let has_parameters = !optimizers.is_empty() || groups.iter().any(|group| group.trainer);
-    let servers = servers.or(has_parameters.then(Servers::default));
+    let mut servers = servers.or(has_parameters.then(Servers::default));
+    if cluster.slurm.is_some() {
+        let launched = groups.iter_mut().filter(|it| !it.attached).map(|it| &mut it.needs);
+        launched.chain(servers.as_mut().map(|it| &mut it.needs)).for_each(slurm::ask_for_a_cpu);
+    }
     if servers.as_ref().is_some_and(|servers| servers.needs.placement == APART) {
         // A shard that is short of copies is better off with one on the same node than with none.
         let params = [("relax_after".into(), Setting::Text("0s".into()))].into();
@@ -139,6 +159,8 @@ fn job(top: &mut Section<'_>, folder: &Path) -> Job {
         logs,
         coordination,
         kubernetes: cluster.kubernetes,
+        slurm: cluster.slurm,
+        listen: cluster.listen,
     };
     if job.all_groups().map(|group| group.instances).sum::<u32>() > MAX_CONTAINERS {
         top.refuse("groups", format!("can have at most {MAX_CONTAINERS} instances in all"));

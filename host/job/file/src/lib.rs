@@ -2,9 +2,11 @@
 
 mod document;
 mod keys;
+mod script;
 mod section;
 
 pub use keys::JobFile;
+pub use script::{ScriptJob, Source};
 pub use section::parse_setting;
 
 #[cfg(test)]

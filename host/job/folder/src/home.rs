@@ -1,6 +1,7 @@
 //! The folder that holds all jobs, and the paths of the files in each job's own folder.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::{env, fs, io};
@@ -99,6 +100,15 @@ impl JobDir {
         Home(self.home().to_owned()).cache()
     }
 
+    /// Makes the job's folder, for its owner alone.
+    pub fn create(&self) -> io::Result<()> {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.root)
+            .map_err(at_path(&self.root))
+    }
+
     fn exists(&self) -> bool {
         self.job_file().is_file()
     }
@@ -146,9 +156,19 @@ impl JobDir {
         self.run().join("master-token")
     }
 
-    /// The folder of TLS certificates, which exists only in a job that spans machines.
+    /// The folder of TLS certificates, which exists only in a job that listens beyond loopback.
     pub fn certificates(&self) -> PathBuf {
         self.run().join("certificates")
+    }
+
+    /// The folder of the certificates that go into tickets, beside [`Self::certificates`].
+    pub fn ticket_certificates(&self) -> PathBuf {
+        self.run().join("ticket-certificates")
+    }
+
+    /// Holds the port of the last master, which its successor takes again for the sake of tickets.
+    pub fn port_file(&self) -> PathBuf {
+        self.run().join("port")
     }
 
     /// The file that says where in a cluster the job is. It stays until nothing is left there.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sateen_model::{DEFAULT, Mode, Node, Resources, Role, Setting, TrainerId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Checkpoints, Kubernetes};
+use crate::{Checkpoints, Kubernetes, Slurm};
 
 /// The group that the parameter servers form.
 pub const SERVERS: &str = "servers";
@@ -53,8 +53,13 @@ pub struct Job {
     pub launch_timeout: Duration,
     pub logs: Rotation,
     pub coordination: Coordination,
-    /// `None` for a job on the user's machine.
+    /// A job on the user's machine has neither of these two.
     pub kubernetes: Option<Kubernetes>,
+    #[serde(default)]
+    pub slurm: Option<Slurm>,
+    /// The address or host name on which a local job listens, in place of loopback.
+    #[serde(default)]
+    pub listen: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,6 +98,16 @@ pub struct Ensemble {
     pub servers: String,
     /// A path, or empty for ZooKeeper's own root.
     pub chroot: String,
+    #[serde(default)]
+    pub tls: Option<EnsembleTls>,
+}
+
+/// The PEM files for TLS to ZooKeeper, by their absolute paths.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EnsembleTls {
+    pub authority: PathBuf,
+    /// The client's certificate and its key, for an ensemble that asks for one.
+    pub identity: Option<[PathBuf; 2]>,
 }
 
 /// How much of a log is kept.
@@ -196,8 +211,14 @@ pub enum Condition {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub name: String,
-    /// The program and its arguments. It is never empty.
+    /// The program and its arguments. It is empty only in an attached group.
     pub command: Vec<String>,
+    /// Whether something else starts the group's processes.
+    #[serde(default)]
+    pub attached: bool,
+    /// Whether the instances are the ranks of one program, and so restart together.
+    #[serde(default)]
+    pub distributed: bool,
     pub instances: u32,
     pub trainer: bool,
     pub service: bool,
@@ -222,6 +243,8 @@ impl Group {
         Self {
             name: name.to_owned(),
             command,
+            attached: false,
+            distributed: false,
             instances: 1,
             trainer: false,
             service: false,
@@ -234,6 +257,11 @@ impl Group {
             may_fail: false,
             stop_grace: STOP_GRACE,
         }
+    }
+
+    /// An attached group with every default. Its own launcher decides how often it restarts.
+    pub fn attached(name: &str) -> Self {
+        Self { attached: true, max_restarts: u32::MAX, ..Self::new(name, Vec::new()) }
     }
 }
 
@@ -278,7 +306,16 @@ impl Job {
 
     /// Whether the job runs on the machine that started it, sharing its files and memory.
     pub fn is_local(&self) -> bool {
+        self.kubernetes.is_none() && self.slurm.is_none()
+    }
+
+    /// Whether the job's processes use the very folder that the user's commands do.
+    pub fn shares_folder(&self) -> bool {
         self.kubernetes.is_none()
+    }
+
+    pub fn is_attached(&self, group: &str) -> bool {
+        self.group(group).is_some_and(|group| group.attached)
     }
 
     pub fn group(&self, name: &str) -> Option<&Group> {

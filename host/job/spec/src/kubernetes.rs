@@ -17,8 +17,14 @@ pub struct Kubernetes {
     /// The context and the namespace. `None` leaves either to the kubeconfig.
     pub context: Option<String>,
     pub namespace: Option<String>,
-    /// The name of a PersistentVolumeClaim.
+    /// The name of a PersistentVolumeClaim. Without one, a claim is made for the job.
     pub volume: Option<String>,
+    /// The bytes that such a claim asks for. `None` leaves that to the default.
+    #[serde(default)]
+    pub volume_size: Option<u64>,
+    /// Whether the job does without any volume.
+    #[serde(default)]
+    pub is_volatile: bool,
     /// The paths to upload, within the job's folder. `None` stands for all that is not hidden.
     pub upload: Option<Vec<PathBuf>>,
     /// A template for every pod, and one for the pods of each group.

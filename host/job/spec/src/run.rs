@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use sateen_model::{Lineage, Plugins, Position};
 use serde::{Deserialize, Serialize};
 
-use crate::Job;
+use crate::{Coordination, Job};
 
 /// The job and the starting point of this run, stored before anything is started.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,4 +28,21 @@ pub struct StoredJob {
     /// This run, and those that it continues.
     #[serde(default)]
     pub lineage: Lineage,
+}
+
+/// What a client must know of a run before it connects.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Terms {
+    pub name: String,
+    pub run_id: u64,
+    pub seed: u64,
+    pub timeout: Duration,
+    pub coordination: Coordination,
+}
+
+impl StoredJob {
+    pub fn terms(&self) -> Terms {
+        let Job { name, seed, timeout, coordination, .. } = self.job.clone();
+        Terms { name, run_id: self.lineage.run().unwrap_or(0), seed, timeout, coordination }
+    }
 }

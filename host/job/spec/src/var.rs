@@ -14,5 +14,7 @@ pub const LAUNCH: &str = "SATEEN_LAUNCH";
 /// This variable and the next are set only if the group requests CPUs or memory, respectively.
 pub const CPUS: &str = "SATEEN_CPUS";
 pub const MEMORY: &str = "SATEEN_MEMORY";
-/// Only on Kubernetes: the IP address at which others reach the container.
+/// In a job that listens beyond loopback: the IP address at which others reach the container.
 pub const ADDRESS: &str = "SATEEN_ADDRESS";
+/// Set where Sateen's own listeners must bind that address alone.
+pub const LISTEN: &str = "SATEEN_LISTEN";

@@ -67,6 +67,10 @@ pub enum Event {
     LogLevelChanged { group: Option<String>, logger: Option<String>, level: Option<Level> },
     #[display("secret `{name}` is {}", if *removed { "removed" } else { "set" })]
     SecretChanged { name: String, removed: bool },
+    #[display("a ticket is issued, and {valid} are valid")]
+    TicketIssued { valid: usize },
+    #[display("tickets are revoked: {revoked}, and {valid} stay valid")]
+    TicketsRevoked { revoked: usize, valid: usize },
     /// `name` is the job file's name for this use of the plugin.
     #[display("`{name}` has faulted: {reason}")]
     PluginFault { role: Role, name: String, plugin: String, reason: String },

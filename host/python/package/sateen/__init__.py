@@ -1,5 +1,6 @@
 """Train on a Sateen job's parameter servers. `sateen.torch` has the PyTorch modules."""
 
+from sateen._connecting import connect
 from sateen._coordination import Announcement, Candidacy, Endpoint, Fence, Leader, Lock, Watch
 from sateen._errors import (
     ConflictError,
@@ -11,10 +12,11 @@ from sateen._errors import (
     TimedOutError,
 )
 from sateen._events import Event, Events, LogLevels, Message, Resized, SecretChanged, Stop
-from sateen._job import Job, connect
+from sateen._job import Job
 from sateen._native import VERSION as _VERSION
 from sateen._parameters import Dense, Prefetch, Table
 from sateen._pieces import Pieces
+from sateen._starting import start
 from sateen._store import Entry, Store
 
 __version__ = _VERSION
@@ -48,4 +50,5 @@ __all__ = [
     "TimedOutError",
     "Watch",
     "connect",
+    "start",
 ]

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 import reprlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -28,6 +29,12 @@ def text(value: object, name: str) -> str:
     except UnicodeEncodeError:
         raise unexpected(f"`{name}` to be valid Unicode", value) from None
     return value
+
+
+def path(value: object, name: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise unexpected(f"`{name}` to be a path", value)
+    return text(os.fspath(value), name)
 
 
 def whole(value: Any, name: str, least: int = 0, most: int = 2**64 - 1) -> int:

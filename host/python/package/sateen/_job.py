@@ -3,12 +3,11 @@
 import atexit
 import os
 import sys
-import threading
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal, SupportsFloat, TypedDict
+from typing import Literal, NoReturn, SupportsFloat, TypedDict
 
 from numpy.typing import ArrayLike
 
@@ -38,10 +37,16 @@ class TableOptions(TypedDict, total=False):
 
 
 class Job(Remote):
-    """A running job, from `connect`. Any thread can use it, and `with` closes it."""
+    """A running job, from `connect` or `start`. Any thread can use it, and `with` closes it."""
 
-    def __init__(self, native: _native.Job, place: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self, native: _native.Job, name: str, place: tuple[int, int] | None = None
+    ) -> None:
+        self.name = name
+        """The job's name, as commands take it."""
         self._native = native
+        self._after_close: list[Callable[[BaseException | None], None]] = []
+        """Each gets the exception that has ended the connection, if one has."""
         self._process = os.getpid()
         self._place = place
         self._closed = False
@@ -142,10 +147,9 @@ class Job(Remote):
         A sync trainer gets exactly the steps that it has ended, with what it has changed in its
         PyTorch model since. Only the buffers of a step that is under way wait for its end.
         """
-        if folder is not None and not isinstance(folder, str | os.PathLike):
-            raise _arguments.unexpected("`folder` to be a path", folder)
+        path = None if folder is None else _arguments.path(folder, "folder")
         self._flush()
-        return self._native.save(None if folder is None else text(os.fspath(folder), "folder"))
+        return self._native.save(path)
 
     def dense(self, name: str, initial: ArrayLike, optimizer: str = "default") -> Dense:
         """Opens a dense tensor. A checkpoint's values win, and then the first trainer's."""
@@ -258,7 +262,7 @@ class Job(Remote):
 
     def close(self) -> None:
         """Delivers what is under way, and ends the connection. Exiting does the same."""
-        self._close(is_orderly=True)
+        self._close(None)
 
     def _flush(self) -> None:
         is_training = self.is_trainer and not (self._has_finished or self.is_leaving)
@@ -272,90 +276,76 @@ class Job(Remote):
             lost = "no step has followed the last `assign` or `delete`, so it has no effect"
             warnings.warn(f"{lost}; call `job.step()` after it", stacklevel=3)
 
-    def _close(self, *, is_orderly: bool) -> None:
+    def _close(self, cause: BaseException | None) -> None:
         """After an exception, the model may be anywhere within a step, so none of it is sent."""
         if self._process != os.getpid():
             return
         try:
-            if is_orderly and not self._closed:
+            if cause is None and not self._closed:
                 self._wind_up()
+        except BaseException as error:
+            cause = error
+            raise
         finally:
-            self._disconnect()
+            self._disconnect(cause)
 
-    def _disconnect(self) -> None:
+    def _disconnect(self, cause: BaseException | None) -> None:
         self._closed = True
-        if self is _Container.job:
-            _Container.job = None
-            if self._place is None:
-                os.environ.pop(_Container.OWNER, None)
-        self._native.close()
+        failure = None if cause is None else f"raised {type(cause).__name__}: {cause}".rstrip(": ")
+        try:
+            self._native.close(failure)
+        except BaseException as error:
+            cause = cause or error
+            raise
+        finally:
+            while self._after_close:
+                self._after_close.pop(0)(cause)
 
     def __enter__(self) -> "Job":
         return self
 
-    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
-        is_success = isinstance(exception, SystemExit) and not exception.code
-        self._close(is_orderly=exception is None or is_success)
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        self._close(_failure(exception))
 
     def __repr__(self) -> str:
         return "a connection to a Sateen job"
 
 
-class _Container:
-    """A second connection as a trainer would end the first, so a container has only one."""
+def _failure(exception: BaseException | None) -> BaseException | None:
+    """Lightning leaves on SIGTERM by a kind of `SystemExit` that has no code."""
+    return None if type(exception) is SystemExit and not exception.code else exception
 
-    OWNER = "SATEEN_CONNECTED"
-    """In the environment: the process that has it."""
-    job: Job | None = None
-    lock = threading.RLock()
 
-    @classmethod
-    def connect(cls) -> Job:
-        with cls.lock:
-            if cls.job is None:
-                cls.job = cls._as_child() or cls._as_owner()
-            return cls.job
+class Exit:
+    """How the program is ending, which Python does not tell those that run at its exit."""
+
+    _last: SystemExit | None = None
+    _is_watching = False
 
     @classmethod
-    def _mark(cls) -> str:
-        # A job that a container starts inherits its environment.
-        return os.environ.get("SATEEN_LAUNCH", "")
+    def watch(cls) -> None:
+        """Notes calls of `sys.exit`, for a process whose exit status Sateen does not see."""
+        if cls._is_watching:
+            return
+        cls._is_watching, plain = True, sys.exit
+
+        def exit(status: str | int | None = None, /) -> NoReturn:
+            cls._last = SystemExit(status)
+            plain(status)
+
+        sys.exit = exit
 
     @classmethod
-    def _as_owner(cls) -> Job:
-        job = Job(_native.Job(None))
-        os.environ[cls.OWNER] = f"{os.getpid()} {cls._mark()}"
-        return job
-
-    @classmethod
-    def _as_child(cls) -> Job | None:
-        owner, _, mark = os.environ.get(cls.OWNER, "").partition(" ")
-        if owner in ("", str(os.getpid())) or mark != cls._mark():
-            return None
-        place = int(os.environ["SATEEN_INSTANCE"]), int(os.environ["SATEEN_INSTANCES"])
-        return Job(_native.Job(os.environ["SATEEN_JOB"]), place)
-
-    @classmethod
-    def forget(cls) -> None:
-        cls.job, cls.lock = None, threading.RLock()
-
-
-def connect(name: str | None = None) -> Job:
-    """Connects as this container, or as a reader to the job `name` under `SATEEN_HOME`.
-
-    All calls without a name in one process share a connection. In a child of a connected process,
-    such as a DataLoader's worker, it is a reader's.
-    """
-    return _Container.connect() if name is None else Job(_native.Job(text(name, "name")))
+    def failure(cls) -> BaseException | None:
+        # An interactive session has `last_value` after any exception, and a script after its last.
+        is_script = not hasattr(sys, "ps1")
+        return _failure(getattr(sys, "last_value", cls._last)) if is_script else None
 
 
 _open: weakref.WeakSet[Job] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_Container.forget)
 
 
 @atexit.register
 def _close_all() -> None:
-    # An interactive session has this attribute after any exception, and a script after its last.
-    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     for job in list(_open):
-        job._close(is_orderly=not has_crashed)
+        job._close(Exit.failure())

@@ -14,6 +14,10 @@ from sateen._steps import Steps
 _Self = TypeVar("_Self")
 
 
+class _NotPicklableError(InvalidError, TypeError):
+    """Tools that leave out what cannot be pickled, as Lightning does, catch `TypeError`."""
+
+
 class Remote:
     """It stands for something in the job, so a copy is the same thing."""
 
@@ -24,7 +28,7 @@ class Remote:
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise InvalidError(
+        raise _NotPicklableError(
             f"{self} cannot be pickled: another process calls `sateen.connect()` itself, "
             "and `sateen checkpoint` saves a model"
         )

@@ -42,7 +42,7 @@ pub(crate) enum Command {
         detach: bool,
         #[command(flatten)]
         resume: ResumeArguments,
-        /// Print the job's Kubernetes manifests, and start nothing
+        /// Print what the job would ask of Kubernetes or Slurm, and start nothing
         #[arg(long, conflicts_with_all = ["detach", "checkpoint"])]
         dry_run: bool,
     },
@@ -96,6 +96,19 @@ pub(crate) enum Command {
     },
     #[command(flatten)]
     Live(LiveCommand),
+    /// Write what a trainer or a reader on another machine needs to connect
+    Ticket {
+        job: String,
+        /// Only its owner can read it
+        #[arg(required_unless_present = "revoke_all")]
+        file: Option<PathBuf>,
+        /// Revoke the ticket in FILE instead, and end its connections
+        #[arg(long)]
+        revoke: bool,
+        /// Revoke all of the job's tickets
+        #[arg(long, conflicts_with_all = ["file", "revoke"])]
+        revoke_all: bool,
+    },
     /// Serve a job's dashboard, HTTP routes and Prometheus metrics, until Ctrl-C
     Ui(UiArguments),
     /// Save, inspect or export a checkpoint

@@ -30,6 +30,8 @@ sateen swap clicks default adam --param lr=0.01
 sateen swap clicks default ./mine.wasm --shadow
 sateen log-level clicks servers debug
 sateen secret clicks db --from-file password.txt
+sateen ticket clicks clicks.ticket
+sateen ticket clicks clicks.ticket --revoke
 sateen ui clicks
 sateen ui clicks --port 9400 --token-file ui.token
 sateen checkpoint save clicks backups

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufWriter, Write};
 use std::iter;
+use std::path::Path;
 use std::time::Duration;
 
 use sateen_cluster::LogLine;
@@ -99,6 +100,20 @@ async fn print(
             done => return unless_closed(done),
         }
     }
+}
+
+/// Issues a ticket, or revokes that in `file`. Without a file, it revokes all.
+pub(crate) async fn ticket(job: &str, file: Option<&Path>, revoke: bool) -> Result {
+    let handle = JobHandle::named(job).await?;
+    let Some(file) = file.filter(|_| !revoke) else {
+        return say(handle.revoke_ticket(file).await?);
+    };
+    if !handle.issue_ticket(file).await? {
+        warn(
+            "the job listens on loopback, so the ticket works only on this machine; for others, run it with `cluster.listen`",
+        );
+    }
+    say(format_args!("Wrote {}. Whoever has it can read and train `{job}`", file.display()))
 }
 
 pub(crate) async fn wait(job: &str) -> Result {

@@ -5,6 +5,7 @@ mod arguments;
 mod checkpoint;
 mod help;
 mod jobs;
+mod keeper;
 mod live;
 mod output;
 mod plugin;
@@ -20,6 +21,7 @@ use clap::FromArgMatches;
 use sateen_model::Error;
 
 use arguments::{Arguments, Command};
+pub use keeper::{KEEPER_COMMAND, keep};
 pub use output::note;
 pub use process::{allow_many_files, start_logging};
 
@@ -58,6 +60,9 @@ fn dispatch(command: Command) -> Result {
         Command::Wait { job } => on_this_thread(jobs::wait(&job)),
         Command::Stop { job, force } => on_this_thread(jobs::stop(&job, force)),
         Command::Live(command) => on_this_thread(live::dispatch(command)),
+        Command::Ticket { job, file, revoke, .. } => {
+            on_this_thread(jobs::ticket(&job, file.as_deref(), revoke))
+        }
         Command::Ui(arguments) => on_this_thread(ui::ui(arguments)),
         Command::Completions { shell } => help::completions(shell),
         Command::Ready => {

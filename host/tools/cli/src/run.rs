@@ -68,29 +68,33 @@ pub(crate) fn run(file: &JobFileArguments, detach: bool, resume: Option<&Resume>
     on_this_thread(async {
         // Caught before anything starts, so that no Ctrl-C can leave a job behind.
         let mut signals = StopSignals::catch()?;
-        // A master on another machine can take minutes to start.
-        let is_slow = !prepared.stored().job.is_local();
-        let earlier = || fs::read(home.dir_for(&name).deployment_file()).ok();
-        let before = earlier();
-        let handle = tokio::select! {
-            handle = prepared.launch(&home, warn) => Some(handle?),
-            () = signals.next(), if is_slow => None,
-        };
-        let Some(handle) = handle else {
-            if earlier().is_some_and(|now| Some(now) != before) {
-                JobHandle::named(&name).await?.stop(true, warn).await?;
-            }
-            return Err(Error::failed(format!("the job `{name}` was stopped")));
-        };
+        let handle = launch(&prepared, &home, signals.next()).await?;
         note(format_args!("started the {summary}"));
         if detach { say(name) } else { attend(&handle, signals).await }
     })
 }
 
+/// Starts the job. In a cluster that can take minutes, so `given_up` ends the attempt.
+pub(crate) async fn launch(
+    prepared: &Prepared,
+    home: &Home,
+    given_up: impl Future<Output = ()>,
+) -> Result<JobHandle> {
+    let job = &prepared.stored().job;
+    tokio::select! {
+        handle = prepared.launch(home, warn) => return handle,
+        () = given_up, if !job.is_local() => {}
+    }
+    if home.dir_for(&job.name).stored_job().is_ok_and(|it| it.lineage == prepared.stored().lineage)
+    {
+        JobHandle::named(&job.name).await?.stop(true, warn).await?;
+    }
+    Err(Error::failed(format!("the job `{}` was stopped", job.name)))
+}
+
 /// Shows a job's progress until its end, and stops it on a signal.
 async fn attend(handle: &JobHandle, signals: StopSignals) -> Result {
-    let logs = handle.logs(is_users);
-    let mut news = News { logs, events: handle.events() };
+    let mut news = News::of(handle);
     let ended = async {
         handle.site.ended().await?;
         handle.rescue().await
@@ -156,14 +160,18 @@ async fn show_progress(handle: &JobHandle, news: &mut News) {
 }
 
 /// Readers of what the user's groups write, and of the events that report trouble.
-struct News {
+pub(crate) struct News {
     logs: Logs,
     events: JournalReader,
 }
 
 impl News {
+    pub(crate) fn of(handle: &JobHandle) -> Self {
+        Self { logs: handle.logs(is_users), events: handle.events() }
+    }
+
     /// Returns whether there was anything new.
-    async fn show(&mut self, handle: &JobHandle) -> bool {
+    pub(crate) async fn show(&mut self, handle: &JobHandle) -> bool {
         // Whatever this fails to copy comes with a later call.
         let _ = handle.site.refresh(&is_users).await;
         // Events are read first and shown last, so a container's last words precede its failure.

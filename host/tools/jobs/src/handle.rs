@@ -65,6 +65,8 @@ impl JobHandle {
         let limit = (takeover + ANSWER_LIMIT).saturating_add(match command {
             // The servers may first have to start, and an earlier save to end.
             Command::Save(_) => job.timeout * 3,
+            // The servers may have to start, or a silent one to be killed.
+            Command::IssueTicket(_) | Command::RevokeTicket(_) => job.timeout,
             // As for a save, plus the time for compiling and for the servers' two phases.
             Command::Swap(swap) => job.timeout * 5 + swap.shadow.unwrap_or_default(),
             // Containers that a failed change removes again get their grace period after the limit.

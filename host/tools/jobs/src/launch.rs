@@ -1,9 +1,7 @@
 //! Stores a job in its folder, and starts its master.
 
-use std::fs::{self, DirBuilder};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use sateen_checkpoint::{Checkpoint, Pending};
 use sateen_cluster::{Launcher, NewRun};
@@ -39,11 +37,7 @@ impl Prepared {
         let secrets = staging::read_secrets(&self.file).map_err(Error::bad_input)?;
 
         let dir = home.dir_for(&job.name);
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(dir.root())
-            .map_err(at_path(dir.root()))?;
+        dir.create()?;
         let lock = sateen_cluster::lock_for_new_run(&dir, &warn).await?;
         // Gathered beside the last run's state, so that a bad archive does not destroy that state.
         let incoming = dir.root().join("incoming");

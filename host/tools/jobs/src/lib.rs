@@ -6,6 +6,7 @@ mod prepare;
 mod resume;
 mod staging;
 mod stopping;
+mod tickets;
 
 pub use handle::JobHandle;
 pub use prepare::Prepared;

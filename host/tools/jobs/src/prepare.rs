@@ -1,14 +1,15 @@
 //! Everything that can be checked before a job starts: its plugins and its checkpoint.
 
-use sateen_machine::own_binary;
 mod resuming;
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 
 use sateen_checkpoint::Checkpoint;
 use sateen_job_file::JobFile;
 use sateen_job_folder::Home;
+use sateen_machine::{at_path, own_binary};
 use sateen_model::{ActivePlugin, Error, Lineage, Plugins, Position, Role, Slot};
 use sateen_sandbox::{ConfigureError, Plugin, Sandbox, Settings};
 use sateen_spec::{Group, Needs, PluginUse, Servers, StoredJob};
@@ -36,7 +37,10 @@ impl Prepared {
         overrides: &[String],
         resume: Option<&Resume>,
     ) -> Result<Self, Error> {
-        let file = JobFile::load(path, overrides).map_err(Error::bad_input)?;
+        Self::check_file(JobFile::load(path, overrides).map_err(Error::bad_input)?, resume)
+    }
+
+    pub fn check_file(file: JobFile, resume: Option<&Resume>) -> Result<Self, Error> {
         let Some(resume) = resume else { return Self::of(file, None) };
         if sateen_cluster::is_distant(&file.job, &resume.from) {
             return Ok(Self { distant_resume: Some(resume.clone()), ..Self::of(file, None)? });
@@ -54,6 +58,15 @@ impl Prepared {
     pub(crate) fn of(file: JobFile, resume: Option<(&Checkpoint, &Resume)>) -> Result<Self, Error> {
         let checkpoint = resume.map(|(checkpoint, _)| checkpoint);
         let job = file.job.clone();
+        for tls in job.coordination.zookeeper.iter().flat_map(|it| &it.tls) {
+            for path in tls.identity.iter().flatten().chain([&tls.authority]) {
+                File::open(path).map_err(at_path(path)).map_err(|why| {
+                    Error::bad_input(Problems::from(
+                        file.problem(&["coordination", "tls"], why.to_string()),
+                    ))
+                })?;
+            }
+        }
         let shards = job.servers.as_ref().map_or(0, Servers::fresh_shards);
         let stored = StoredJob {
             job: job.clone(),
@@ -107,7 +120,7 @@ impl Prepared {
         let pending = too_large.map(|group| {
             format!("no node is large enough for `{}`, so it will stay pending", group.name)
         });
-        pending.chain(sateen_cluster::warning(job)).collect()
+        pending.collect()
     }
 
     /// Stages the groups' files in a temporary folder, to find the errors that a start would.

@@ -72,7 +72,8 @@ fn stamps_callers_and_welcomes_arrive_as_they_were_sent() {
         packs(case, &caller);
         let mode = case.pick(&[Mode::Sync, Mode::Async, Mode::Bounded { staleness }]);
         let (instances, trainer, map) = (case.u32(..), case.maybe(trainer), case.maybe(map));
-        let sent = Welcome { mode, step, instances, trainer, map, launch };
+        let sent =
+            Welcome { mode, step, instances, trainer, map, launch, precedes_trainers: case.bool() };
         packs(case, &sent);
     });
 }
@@ -121,7 +122,7 @@ fn what_servers_are_asked_and_answer_arrives_as_it_was_sent() {
                 },
                 has_pushed: case.bool(),
             }),
-            Request::Exit { trainer, leaves: case.bool() },
+            Request::Exit { trainer, leaves: case.bool(), retracts: case.bool() },
             Request::Switch(switch(case)),
         ];
         packs(case, &requests);

@@ -8,12 +8,15 @@ use super::Call;
 use crate::codec::{pack, read_json, unpack};
 use crate::outcome::{answer, data, text};
 use crate::sateen_capnp::master;
-use crate::transport::Served;
-use crate::{Listener, MasterService};
+use crate::transport::{Load, Served};
+use crate::{Listener, MasterService, Right};
 
 /// Serves until the future is dropped, with a service from `connect` for each connection.
-pub async fn serve_master<S: MasterService>(listener: Listener, connect: impl Fn() -> S + 'static) {
-    let served = move |load| Served { service: Rc::new(connect()), load };
+pub async fn serve_master<S: MasterService>(
+    listener: Listener,
+    connect: impl Fn(Right) -> S + 'static,
+) {
+    let served = move |load: Rc<Load>| Served { service: Rc::new(connect(load.right)), load };
     listener
         .serve(move |load| capnp_rpc::new_client::<master::Client, _>(served(load)).client)
         .await;
@@ -31,7 +34,8 @@ impl<S: MasterService> master::Server for Served<S> {
         let carry_out = async {
             Ok(match call {
                 Call::Join(who) => pack(&master.join(who.as_ref().map(|it| (&*it.0, it.1))).await?),
-                Call::ShardMap(after) => pack(&master.shard_map(after).await?),
+                Call::Attach(id, applicant) => pack(&master.attach(id, applicant).await?),
+                Call::ShardMap(caller, after) => pack(&master.shard_map(caller, after).await?),
                 Call::Report(metrics, durably) => pack(&master.report(metrics, durably).await?),
                 Call::Beat(caller) => pack(&master.beat(caller)?),
                 Call::Status => pack(&master.status().await?),
@@ -65,7 +69,7 @@ impl<S: MasterService> master::Server for Served<S> {
         params: master::CommandParams,
         results: master::CommandResults,
     ) -> capnp::Result<()> {
-        if !self.load.commands {
+        if self.load.right != Right::Commander {
             let refusal = Refusal::Fenced("a command needs the master's token".into());
             return answer(results, Err(refusal), text);
         }

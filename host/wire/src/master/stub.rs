@@ -3,63 +3,45 @@
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
-use std::time::Duration;
 
 use sateen_credentials::Credentials;
 use sateen_job_folder::JobDir;
-use sateen_model::{Command, Epoch, LaunchId, News, Refusal, Seen, ShardMap};
+use sateen_model::{
+    Applicant, Command, ContainerId, Epoch, LaunchId, News, Refusal, Seen, ShardMap,
+};
 use sateen_protocol::pack;
 use serde::de::DeserializeOwned;
-use tokio::time::sleep;
 
 use super::Call;
 use crate::codec::json;
 use crate::outcome::{call, lost, unpacked};
 use crate::sateen_capnp::master;
 use crate::transport::{Connection, connect, connect_over};
-use crate::{CallError, Notice, StoreStub, Tunnel, Welcome};
+use crate::{CallError, Notice, StoreStub, Tunnel, Way, Welcome};
 
 type Result<T> = std::result::Result<T, CallError>;
-
-/// How often a waiting call checks whether its master has been replaced.
-const LOOKUP_EVERY: Duration = Duration::from_millis(500);
 
 /// A connection to a master. Calls have no time limit, but fail once another master takes over.
 pub struct MasterStub {
     client: master::Client,
     connection: Rc<Connection>,
-    job: JobDir,
+    way: Way,
     address: String,
-}
-
-/// A paused master keeps its connections open, so only its job's folder shows that it is replaced.
-async fn unless_replaced<T>(
-    job: &JobDir,
-    address: &str,
-    call: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    let replaced = async {
-        sleep(LOOKUP_EVERY).await;
-        while job.master_address().is_none_or(|current| current == address) {
-            sleep(LOOKUP_EVERY).await;
-        }
-    };
-    tokio::select! {
-        biased;
-        outcome = call => outcome,
-        () = replaced => Err(CallError::Lost("another master has taken over".into())),
-    }
 }
 
 impl MasterStub {
     /// Connects to the job's current master, whose address is in the job's folder.
     pub async fn connect(job: &JobDir) -> Result<Self> {
-        Self::present(job, job.credentials()).await
+        Self::connect_by(&Way::Folder(job.clone())).await
+    }
+
+    pub async fn connect_by(way: &Way) -> Result<Self> {
+        Self::present(way.clone(), way.credentials()).await
     }
 
     /// As [`Self::connect`], with the token that commands need.
     pub async fn connect_to_command(job: &JobDir) -> Result<Self> {
-        Self::present(job, job.master_credentials()).await
+        Self::present(Way::Folder(job.clone()), job.master_credentials()).await
     }
 
     /// As [`Self::connect_to_command`], from outside the job's cluster.
@@ -68,26 +50,19 @@ impl MasterStub {
             job.master_credentials().map_err(|error| Refusal::Failed(error.to_string()))?;
         let connected = connect_over(tunnel, &credentials).await;
         let (client, connection) = connected.map_err(|error| CallError::Lost(error.to_string()))?;
-        Ok(Self { client, connection, job: job.clone(), address: String::new() })
+        Ok(Self { client, connection, way: Way::Folder(job.clone()), address: String::new() })
     }
 
-    async fn present(job: &JobDir, credentials: io::Result<Credentials>) -> Result<Self> {
-        let absent = || {
-            let why = match job.deployment_file().exists() {
-                true => "runs on Kubernetes, where only its own containers can connect to it",
-                false => "is not running",
-            };
-            Refusal::Failed(format!("the job `{}` {why}", job.name()))
-        };
-        let address = job.master_address().ok_or_else(absent)?;
+    async fn present(way: Way, credentials: io::Result<Credentials>) -> Result<Self> {
+        let address = way.master_address().ok_or_else(|| way.absence())?;
         let credentials = credentials.map_err(|error| Refusal::Failed(error.to_string()))?;
-        // A process that refuses the job's token is not the master: it reuses a dead one's port.
-        let connected = unless_replaced(job, &address, connect(&address, &credentials)).await;
-        let (client, connection) = connected.map_err(|error| match error {
-            CallError::Refused(Refusal::Fenced(why)) => CallError::Lost(why),
-            other => other,
-        })?;
-        Ok(Self { client, connection, job: job.clone(), address })
+        match way.unless_replaced(&address, connect(&address, &credentials)).await {
+            Ok((client, connection)) => {
+                way.note_contact();
+                Ok(Self { client, connection, way, address })
+            }
+            Err(error) => Err(way.judge(&address, error).await),
+        }
     }
 
     /// Returns when the master has closed the connection, or has died.
@@ -96,7 +71,7 @@ impl MasterStub {
     }
 
     async fn await_answer<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        unless_replaced(&self.job, &self.address, call).await
+        self.way.unless_replaced(&self.address, call).await
     }
 
     async fn ask<T: DeserializeOwned>(&self, asked: Call) -> Result<T> {
@@ -109,8 +84,12 @@ impl MasterStub {
         self.ask(Call::Join(instance.map(|(group, id)| (group.into(), id)))).await
     }
 
-    pub async fn shard_map(&self, after: Epoch) -> Result<ShardMap> {
-        self.ask(Call::ShardMap(after)).await
+    pub async fn attach(&self, id: &ContainerId, applicant: &Applicant) -> Result<Welcome> {
+        self.ask(Call::Attach(id.clone(), applicant.clone())).await
+    }
+
+    pub async fn shard_map(&self, caller: &LaunchId, after: Epoch) -> Result<ShardMap> {
+        self.ask(Call::ShardMap(caller.clone(), after)).await
     }
 
     pub async fn report(&self, metrics: &[(String, f64)], durably: bool) -> Result<()> {
@@ -146,6 +125,7 @@ impl MasterStub {
         Ok(StoreStub {
             client: self.await_answer(client).await?,
             connection: self.connection.clone(),
+            master: (self.way.clone(), self.address.clone()),
         })
     }
 

@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use capnp::capability::Client;
-use sateen_model::{Append, Epoch};
-use sateen_protocol::{Frame, Malformed};
+use sateen_model::{Append, Epoch, Refusal};
+use sateen_protocol::{Call, Frame, Malformed};
 
 use super::AppendsHead;
 use crate::codec::{malformed, pack, read_json, read_path, unpack};
@@ -33,14 +33,27 @@ fn bootstrap<S: ServerService>(service: Rc<S>) -> impl Fn(Rc<Load>) -> Client + 
     }
 }
 
+impl<S> Served<S> {
+    async fn for_members<T>(
+        &self,
+        call: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<T, Refusal> {
+        self.load.right.check_member("act as a master or a server")?;
+        self.load.admit(call).await
+    }
+}
+
 impl<S: ServerService> server::Server for Served<S> {
     async fn ask(
         self: Rc<Self>,
         params: server::AskParams,
         results: server::AskResults,
     ) -> capnp::Result<()> {
-        let call = self.service.answer(unpack(params.get()?.get_call()?)?);
-        let answered = self.load.admit(call).await;
+        let call: Call<'_> = unpack(params.get()?.get_call()?)?;
+        let answered = match call.is_for_members() {
+            true => self.for_members(self.service.answer(call)).await,
+            false => self.load.admit(self.service.answer(call)).await,
+        };
         answer(results, answered.inspect(|bytes| self.load.queued(bytes.len())), data)
     }
 
@@ -84,7 +97,15 @@ impl<S: ServerService> server::Server for Served<S> {
         let appends = heads.iter().map(|(head, len)| Some(head.with(bulk.split_off(..*len)?)));
         let short = || self.load.end(malformed(Malformed("an append lacks some bytes".into())));
         let appends = appends.collect::<Option<Vec<_>>>().ok_or_else(short)?;
-        answer(results, self.load.admit(self.service.append(route, &appends)).await, packed)
+        answer(results, self.for_members(self.service.append(route, &appends)).await, packed)
+    }
+
+    async fn find_master(
+        self: Rc<Self>,
+        _: server::FindMasterParams,
+        results: server::FindMasterResults,
+    ) -> capnp::Result<()> {
+        answer(results, self.service.find_master(), text)
     }
 
     async fn order(
@@ -94,7 +115,7 @@ impl<S: ServerService> server::Server for Served<S> {
     ) -> capnp::Result<()> {
         let params = params.get()?;
         let call = self.service.order(Epoch(params.get_master()), read_json(params.get_json()?)?);
-        answer(results, self.load.admit(call).await.map(|json| json.to_string()), text)
+        answer(results, self.for_members(call).await.map(|json| json.to_string()), text)
     }
 
     async fn hold(
@@ -104,7 +125,7 @@ impl<S: ServerService> server::Server for Served<S> {
     ) -> capnp::Result<()> {
         let params = params.get()?;
         let call = self.service.hold(Epoch(params.get_master()), params.get_step());
-        answer(results, self.load.admit(call).await, |to, (step, hold)| {
+        answer(results, self.for_members(call).await, |to, (step, hold)| {
             let mut held = to.init_done();
             held.set_step(step);
             held.set_hold(capnp_rpc::new_client(self.beside(hold)));
@@ -124,7 +145,7 @@ impl<S: ServerService> server::Server for Served<S> {
             unpack(params.get_shards()?)?,
             unpack(params.get_increments()?)?,
         );
-        answer(results, self.load.admit(call).await, |to, frozen| {
+        answer(results, self.for_members(call).await, |to, frozen| {
             to.init_done().set_frozen(capnp_rpc::new_client(self.beside(frozen)));
             Ok(())
         })

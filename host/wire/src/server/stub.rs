@@ -66,6 +66,10 @@ impl ServerStub {
         Self { client, _connection }
     }
 
+    pub async fn find_master(&self) -> Result<String> {
+        call(self.client.find_master_request(), |found| Ok(found.get_value()?.to_string()?)).await
+    }
+
     /// Sends a frame's packed `head`, and a bulk of `len` bytes that `write` fills in.
     pub async fn send_bytes<T>(
         &self,

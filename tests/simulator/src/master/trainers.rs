@@ -154,7 +154,7 @@ impl Master {
                     // Once the roster may have heard that it leaves, a successor must say the same.
                     is_dismissed.set(!is_wanted);
                     let leaves = has_succeeded || !is_wanted;
-                    self.ask(Request::Exit { trainer, leaves }).await?;
+                    self.ask(Request::Exit { trainer, leaves, retracts: false }).await?;
                     trace!("{} has exited, and leaves: {leaves}", trainer.id);
                     is_dismissed.set(false);
                     state.set(match (has_succeeded, leaves) {

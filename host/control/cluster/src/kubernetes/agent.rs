@@ -9,9 +9,9 @@ mod files;
 mod link;
 mod service;
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -85,6 +85,8 @@ fn furnish(dir: &JobDir, is_master: bool) -> io::Result<File> {
     // A master's pod that was deleted by force can still be running.
     let lock = dir.lock()?;
 
+    let mut private = DirBuilder::new();
+    private.recursive(true).mode(0o700).create(layout::COMPILED)?;
     let credentials = Path::new(layout::CREDENTIALS);
     for (link, target) in [
         (dir.bin().join("sateen"), own_binary()?.into()),
@@ -92,6 +94,7 @@ fn furnish(dir: &JobDir, is_master: bool) -> io::Result<File> {
         (dir.certificates(), credentials.to_owned()),
         (dir.master_token_file(), Path::new(layout::MASTER_TOKEN).join(layout::TOKEN)),
         (dir.staging(), layout::MEMORY.into()),
+        (dir.cache(), layout::COMPILED.into()),
     ] {
         // Usually there is no old link. If one cannot be removed, `symlink` fails and says why.
         let _ = fs::remove_file(&link);

@@ -2,9 +2,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
+use std::{env, io};
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
@@ -12,7 +14,7 @@ use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GetParams, GroupVersionKind, ListParams, Patch,
     PatchParams, PostParams,
 };
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::core::Request;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Client, Config};
@@ -130,8 +132,8 @@ impl Api {
                 with_causes(why)
             ))
         };
-        let (config, context) = match Kubeconfig::read() {
-            Ok(file) => {
+        let (config, context) = match read_kubeconfig().map_err(|it| missing(&it))? {
+            Some(file) => {
                 let context = context.map(str::to_owned).or(file.current_context.clone());
                 let options = KubeConfigOptions { context: context.clone(), ..Default::default() };
                 (
@@ -141,7 +143,14 @@ impl Api {
                     context,
                 )
             }
-            Err(error) => (Config::incluster().map_err(|_| missing(&error))?, None),
+            // A pod's own cluster is meant only if nothing names another.
+            None => {
+                let is_named = context.is_some() || kubeconfig_variable().is_some();
+                let absent = kubeconfig_variable().unwrap_or("~/.kube/config".into());
+                let absent = format!("there is no file {}", absent.display());
+                let own = Config::incluster().ok().filter(|_| !is_named);
+                (own.ok_or_else(|| missing(&io::Error::other(absent)))?, None)
+            }
         };
         let namespace = namespace.unwrap_or(&config.default_namespace).to_owned();
         Ok((Self::new(config, namespace)?, context))
@@ -244,8 +253,9 @@ impl Api {
         self.send(kind, |it| it.create(&PostParams::default(), object.to_string().into())).await
     }
 
-    /// Creates `object` as a dry run, which also fails on a field unknown to the API server.
-    pub(super) async fn try_out(&self, kind: Kind, object: &Value) -> Result {
+    /// Creates `object` as a dry run, which also fails on a field unknown to the API server. Returns
+    /// the object as admission has changed it.
+    pub(super) async fn try_out(&self, kind: Kind, object: &Value) -> Result<Value> {
         let build = |request: Request| {
             let params = PostParams { dry_run: true, ..PostParams::default() };
             let mut request = request.create(&params, object.to_string().into())?;
@@ -254,7 +264,7 @@ impl Api {
             }
             Ok(request)
         };
-        self.send(kind, build).await.map(drop)
+        self.send(kind, build).await
     }
 
     pub(super) async fn patch(&self, kind: Kind, name: &str, patch: &Value) -> Result {
@@ -321,6 +331,23 @@ impl Api {
             cache.changed.notify_waiters();
         }
     }
+}
+
+fn kubeconfig_variable() -> Option<OsString> {
+    env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty())
+}
+
+/// Merges the files of `KUBECONFIG`, or else reads the default one. As kubectl does, it skips those
+/// that do not exist, and fails on any that is broken.
+fn read_kubeconfig() -> std::result::Result<Option<Kubeconfig>, KubeconfigError> {
+    let paths = match kubeconfig_variable() {
+        Some(paths) => Vec::from_iter(env::split_paths(&paths)),
+        None => Vec::from_iter(env::home_dir().map(|home| home.join(".kube/config"))),
+    };
+    let files = paths.iter().filter(|path| path.try_exists().unwrap_or(true));
+    files.map(Kubeconfig::read_from).try_fold(None, |merged: Option<Kubeconfig>, file| {
+        merged.unwrap_or_default().merge(file?).map(Some)
+    })
 }
 
 type Built = std::result::Result<http::Request<Vec<u8>>, kube::core::request::Error>;

@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 use sateen_job_folder::{Home, JobDir};
 use sateen_model::{ContainerId, LaunchId, Resources};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::kubernetes::layout;
+use crate::kubernetes::requests::Requests;
 
 /// Short enough that a pod's name, which has two slugs, fits the 63 bytes of a host name.
 const MAX_SLUG_BYTES: usize = 20;
@@ -32,6 +34,15 @@ pub(crate) struct Deployment {
     pub(crate) sees_nodes: bool,
     /// The requests of other namespaces' pods at the start, by node. The master may not list them.
     pub(super) taken_elsewhere: BTreeMap<String, Resources>,
+    /// The same for their other resources, such as GPUs.
+    #[serde(default)]
+    pub(super) devices_elsewhere: BTreeMap<String, Requests>,
+    /// Whether the namespace admits only pods that meet the Pod Security level `restricted`.
+    #[serde(default)]
+    pub(super) is_restricted: bool,
+    /// The `spec` of each group's pods, with the tolerations and defaults that admission adds.
+    #[serde(default)]
+    pub(super) admitted: BTreeMap<String, Value>,
 }
 
 /// Turns `name` into one that Kubernetes allows. Different names give different slugs.
@@ -66,6 +77,11 @@ impl Deployment {
 
     pub(super) fn secrets(&self) -> String {
         format!("{}.secrets", self.name())
+    }
+
+    /// The name of the claim that is made for a job whose file names none.
+    pub(super) fn own_claim(&self) -> String {
+        format!("{}-{}", self.name(), self.run)
     }
 
     pub(super) fn master_pod(&self) -> String {

@@ -14,7 +14,7 @@ use std::{fs, io};
 use sateen_job_folder::{read_versioned, write_versioned};
 use sateen_journal::JournalReader;
 use sateen_machine::at_path;
-use sateen_model::LaunchId;
+use sateen_model::{ANY_NODE, LaunchId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 use tokio::task::{spawn_blocking, spawn_local};
@@ -75,7 +75,7 @@ impl<'a> PodLaunch<'a> {
         Self {
             cluster,
             which,
-            node: cluster.deployment.sees_nodes.then_some(node),
+            node: Some(node).filter(|&node| node != ANY_NODE),
             launch,
             tell,
             name: cluster.deployment.pod(which),

@@ -11,6 +11,8 @@ pub(crate) const SCRATCH: &str = "/sateen";
 pub(crate) const FOLDER: &str = "/sateen/folder";
 /// Holds a checkpoint on its way to the user's machine, if the volume cannot take it.
 pub(crate) const COPIES: &str = "/sateen/copies";
+/// The cache of compiled plugins. On a volume, `fsGroup` would open it to others, which turns it off.
+pub(crate) const COMPILED: &str = "/sateen/compiled";
 /// The group's `files`.
 pub(crate) const FILES: &str = "/sateen/files";
 
@@ -19,6 +21,7 @@ pub(crate) const STATE: &str = "/volume/.sateen";
 
 /// A folder in memory, whose files never reach a disk.
 pub(crate) const MEMORY: &str = "/run/sateen/memory";
+pub(crate) const SHARED_MEMORY: &str = "/dev/shm";
 /// Where the job's Secrets are mounted. The last two are in the master's pod alone.
 pub(crate) const CREDENTIALS: &str = "/run/sateen/credentials";
 pub(crate) const MASTER_TOKEN: &str = "/run/sateen/master";

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::Deployment;
 use super::api::{Kind, items};
 use super::deployment::slug;
+use super::nodes::REQUIRED;
 use super::template::{MAIN, lay_over, merge};
 use crate::kubernetes::agent::POD_COMMAND;
 use crate::kubernetes::layout;
@@ -22,6 +23,10 @@ const INSTANCE_LABEL: &str = "sateen/instance";
 
 /// The time that a server has to hand its shards over, when its pod is deleted.
 const SERVER_GRACE_SECONDS: u64 = 120;
+/// The size of the claim that is made for a job whose file names none.
+const VOLUME_BYTES: u64 = 32 << 30;
+/// The user and the group of pods that must not be root, as in the "distroless" images.
+const NOT_ROOT: u32 = 65_532;
 /// The RBAC verbs that the master needs on pods.
 pub(super) const POD_VERBS: [&str; 5] = ["create", "delete", "get", "list", "watch"];
 pub(super) const NODE_VERBS: [&str; 2] = ["list", "watch"];
@@ -62,9 +67,23 @@ pub(crate) fn preview(job: &Job) -> Value {
     let all = roots
         .into_iter()
         .chain(parts)
+        .chain(manifests.own_claim())
         .map(|(_, object)| object)
         .chain(manifests.samples().map(|(_, pod)| pod));
     json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(all)})
+}
+
+/// What the Pod Security level `restricted` asks of a pod.
+fn restricted() -> Value {
+    let user = json!({
+        "runAsNonRoot": true, "runAsUser": NOT_ROOT, "runAsGroup": NOT_ROOT, "fsGroup": NOT_ROOT,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    });
+    let rights = json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
+    // The image may not know the user, whose name and home PyTorch asks for.
+    let env =
+        json!([{"name": "USER", "value": "sateen"}, {"name": "HOME", "value": layout::SCRATCH}]);
+    json!({"spec": {"securityContext": user, "containers": [{"name": MAIN, "securityContext": rights, "env": env}]}})
 }
 
 pub(super) fn owned_by(kind: Kind, name: &str, uid: &str) -> Value {
@@ -143,9 +162,18 @@ impl Manifests<'_> {
         ]
     }
 
+    /// The claim of a job whose file names none. It is deleted with the job.
+    pub(super) fn own_claim(&self) -> Option<(Kind, Value)> {
+        let config =
+            self.job.kubernetes.as_ref().filter(|it| it.volume.is_none() && !it.is_volatile)?;
+        let size = json!({"requests": {"storage": config.volume_size.unwrap_or(VOLUME_BYTES).to_string()}});
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": size});
+        Some(self.object(Kind::CLAIM, &self.deployment.own_claim(), json!({"spec": spec})))
+    }
+
     /// A sample pod of each group.
     pub(super) fn samples(&self) -> impl Iterator<Item = (String, Value)> {
-        self.job.all_groups().map(|group| {
+        self.job.all_groups().filter(|group| !group.attached).map(|group| {
             let pod = self.pod(&LaunchId { id: ContainerId::new(&group.name, 0), launch: 0 }, None);
             (group.name, pod)
         })
@@ -169,7 +197,6 @@ impl Manifests<'_> {
     pub(super) fn pod(&self, which: &LaunchId, node: Option<&str>) -> Value {
         let mut pod = self.complete(&which.id, "Never");
         if let Some(node) = node {
-            const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
             let pin = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
             // Selector terms are ORed, so the pin is added to each of the user's terms.
             let terms = pod
@@ -181,6 +208,15 @@ impl Manifests<'_> {
                     &json!({"spec": {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [pin]}}}}}),
                 ),
             }
+        } else if which.id.group == SERVERS
+            && self.job.servers.as_ref().is_some_and(|it| it.replicas > 1)
+        {
+            // No policy has chosen the node, so the scheduler must keep the copies apart.
+            let servers =
+                json!({"matchLabels": {RUN_LABEL: self.deployment.run, GROUP_LABEL: SERVERS}});
+            let term = json!({"labelSelector": servers, "topologyKey": "kubernetes.io/hostname"});
+            let apart = json!({"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]});
+            merge(&mut pod, &json!({"spec": {"affinity": {"podAntiAffinity": apart}}}));
         }
         self.object(Kind::POD, &self.deployment.pod(which), pod).1
     }
@@ -216,6 +252,9 @@ impl Manifests<'_> {
                 "terminationMessagePolicy": "FallbackToLogsOnError",
             }],
         }});
+        if self.deployment.is_restricted {
+            merge(&mut pod, &restricted());
+        }
         config
             .pod
             .iter()
@@ -227,7 +266,8 @@ impl Manifests<'_> {
     /// A container's pod: its group's template, and the settings that no template can change.
     fn complete(&self, id: &ContainerId, restart_policy: &str) -> Value {
         let (deployment, is_master) = (self.deployment, id.group == MASTER);
-        let claim = self.job.kubernetes.as_ref().and_then(|it| it.volume.as_ref());
+        let named = self.job.kubernetes.as_ref().and_then(|it| it.volume.clone());
+        let claim = named.or(self.own_claim().map(|_| deployment.own_claim()));
         let claim = claim.filter(|_| is_master || deployment.shares_volume);
         let (empty, secret) =
             (json!({"emptyDir": {}}), |name: String| json!({"secret": {"secretName": name}}));
@@ -250,6 +290,13 @@ impl Manifests<'_> {
         } else {
             mounts.push(("state", layout::STATE, empty));
         }
+        let mut pod = self.template(&id.group);
+        let own_mounts =
+            items(&pod["spec"]["containers"]).flat_map(|it| items(&it["volumeMounts"]));
+        if own_mounts.into_iter().all(|it| it["mountPath"] != layout::SHARED_MEMORY) {
+            // The runtime's own has 64 MiB, which the workers of a DataLoader overrun.
+            mounts.push(("shm", layout::SHARED_MEMORY, json!({"emptyDir": {"medium": "Memory"}})));
+        }
         let (mut volumes, mut places) = (Vec::new(), Vec::new());
         for (name, path, mut volume) in mounts {
             volume["name"] = format!("sateen-{name}").into();
@@ -262,7 +309,6 @@ impl Manifests<'_> {
             &json!({GROUP_LABEL: slug(&id.group), INSTANCE_LABEL: id.instance.to_string()}),
         );
 
-        let mut pod = self.template(&id.group);
         merge(
             &mut pod,
             &json!({"metadata": {"labels": labels}, "spec": {

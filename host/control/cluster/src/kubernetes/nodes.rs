@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Node, Resources};
+use sateen_model::{ANY_NODE, Node, Resources};
 use serde_json::Value;
 
 use super::api::{items, text};
+use super::requests::Requests;
 
+pub(super) const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// The prefix under which a taint appears among a node's labels. No real label has this domain.
 const TAINT_PREFIX: &str = "taint.sateen/";
 
 /// The placeholder node of a master that may not list nodes. The scheduler then places pods alone.
 pub(super) fn any() -> Node {
-    Node { name: "any".into(), rack: "any".into(), ..Node::default() }
+    Node { name: ANY_NODE.into(), rack: ANY_NODE.into(), ..Node::default() }
 }
 
 /// Parses a Kubernetes quantity, such as `250m` or `2Gi`. Anything else is 0.
@@ -29,18 +31,11 @@ pub(super) fn quantity(value: &Value) -> f64 {
     if quantity.is_finite() { quantity } else { 0.0 }
 }
 
-pub(super) fn resources(list: &Value) -> Resources {
-    Resources {
-        millicpus: (quantity(&list["cpu"]) * 1e3).round() as u64,
-        memory: quantity(&list["memory"]).round() as u64,
-    }
-}
-
 pub(super) struct KubeNode {
-    name: String,
+    pub(super) name: String,
     labels: BTreeMap<String, String>,
     taints: Vec<Value>,
-    allocatable: Value,
+    allocatable: Requests,
 }
 
 impl From<Value> for KubeNode {
@@ -49,16 +44,15 @@ impl From<Value> for KubeNode {
             name: text(&node["metadata"]["name"]).into(),
             labels: serde_json::from_value(node["metadata"]["labels"].clone()).unwrap_or_default(),
             taints: items(&node["spec"]["taints"]).cloned().collect(),
-            allocatable: node["status"]["allocatable"].clone(),
+            allocatable: Requests::listed(&node["status"]["allocatable"]),
         }
     }
 }
 
 impl KubeNode {
-    /// This node, less the resources that `taken` lists under its name. Its zone is its rack.
-    pub(super) fn node(&self, taken: &BTreeMap<String, Resources>) -> Node {
-        let (all, taken) =
-            (resources(&self.allocatable), taken.get(&self.name).copied().unwrap_or_default());
+    /// This node, less what is `taken`. Its zone is its rack.
+    pub(super) fn node(&self, taken: Resources) -> Node {
+        let all = self.allocatable.resources();
         let taint = |it: &Value| {
             (
                 format!("{TAINT_PREFIX}{}", text(&it["key"])),
@@ -76,8 +70,9 @@ impl KubeNode {
 
     /// Why the scheduler would surely refuse a pod with this `spec`. It may still refuse others.
     ///
-    /// A node that is cordoned or not ready has a taint for that.
-    pub(super) fn bars(&self, spec: &Value) -> Option<String> {
+    /// A node that is cordoned or not ready has a taint for that. `taken` is what all pods have of
+    /// the node. The planner itself sees to the part of the pod's request that is `booked`.
+    pub(super) fn bars(&self, spec: &Value, taken: &Requests, booked: &Requests) -> Option<String> {
         let is_tolerated =
             |taint: &Value| items(&spec["tolerations"]).any(|it| tolerates(it, taint));
         if let Some(taint) =
@@ -94,13 +89,34 @@ impl KubeNode {
         {
             return Some(format!("it lacks the label {key}={}", text(value)));
         }
-        // Extended resources, such as GPUs.
-        let limits =
-            items(&spec["containers"]).filter_map(|it| it["resources"]["limits"].as_object());
-        let mut extended = limits.flatten().filter(|(name, _)| name.contains('/'));
+        let terms = items(&spec["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]);
+        if terms.clone().next().is_some() && !terms.clone().any(|term| self.matches(term)) {
+            return Some("it does not match the pod's node affinity".into());
+        }
+        let free = |name: &str| self.allocatable.get(name) - taken.get(name);
+        let mut asked = Requests::of_pod(spec).0.into_iter();
         let (name, _) =
-            extended.find(|(name, asked)| quantity(asked) > quantity(&self.allocatable[name]))?;
-        Some(format!("it has too few of {name}"))
+            asked.find(|(name, asked)| *asked > booked.get(name).max(free(name)) + 1e-9)?;
+        Some(format!("it has too little of {name} free"))
+    }
+
+    fn matches(&self, term: &Value) -> bool {
+        let holds = |rule: &Value, own: Option<&String>| {
+            let mut values = items(&rule["values"]).map(text);
+            let numbers = own
+                .and_then(|it| it.parse::<i64>().ok())
+                .zip(text(&rule["values"][0]).parse().ok());
+            match text(&rule["operator"]) {
+                "In" => own.is_some_and(|own| values.any(|it| it == own)),
+                "NotIn" => own.is_none_or(|own| values.all(|it| it != own)),
+                "Exists" => own.is_some(),
+                "DoesNotExist" => own.is_none(),
+                "Gt" => numbers.is_some_and(|(own, bound)| own > bound),
+                _ => numbers.is_some_and(|(own, bound)| own < bound),
+            }
+        };
+        items(&term["matchExpressions"]).all(|it| holds(it, self.labels.get(text(&it["key"]))))
+            && items(&term["matchFields"]).all(|it| holds(it, Some(&self.name)))
     }
 }
 
@@ -152,16 +168,16 @@ mod tests {
         let machine = KubeNode::from(json!({
             "metadata": {"name": "a", "labels": {ZONE_LABEL: "east", "disk": "ssd"}},
             "spec": {"taints": [{"key": "gpu", "value": "yes", "effect": "NoSchedule"}, {"key": "old", "effect": "PreferNoSchedule"}]},
-            "status": {"allocatable": {"cpu": "4", "memory": "1Ki", "example.com/gpu": "1"}},
+            "status": {"allocatable": {"cpu": "4", "memory": "1Ki", "example.com/gpu": "2"}},
         }));
-        let node =
-            machine.node(&[("a".into(), Resources { millicpus: 1500, memory: 2048 })].into());
+        let node = machine.node(Resources { millicpus: 1500, memory: 2048 });
         assert_eq!((&*node.rack, node.millicpus, node.memory), ("east", Some(2500), Some(0)));
         assert_eq!(node.labels["taint.sateen/gpu"], "yes:NoSchedule");
 
+        let taken = Requests::listed(&json!({"example.com/gpu": 1}));
         let bars = |toleration: Value, disk: &str, gpus: u32| {
             let containers = json!([{"resources": {"limits": {"example.com/gpu": gpus}}}]);
-            machine.bars(&json!({"tolerations": [toleration], "nodeSelector": {"disk": disk}, "containers": containers}))
+            machine.bars(&json!({"tolerations": [toleration], "nodeSelector": {"disk": disk}, "containers": containers}), &taken, &Requests::default())
         };
         let (exact, all) = (json!({"key": "gpu", "value": "yes"}), json!({"operator": "Exists"}));
         assert_eq!([bars(exact, "ssd", 1), bars(all.clone(), "ssd", 0)], [None, None]);
@@ -172,6 +188,12 @@ mod tests {
             assert!(bars(wrong, "ssd", 1).unwrap().contains("the taint gpu"));
         }
         assert_eq!(bars(all.clone(), "hdd", 1).unwrap(), "it lacks the label disk=hdd");
-        assert_eq!(bars(all, "ssd", 2).unwrap(), "it has too few of example.com/gpu");
+        assert_eq!(bars(all, "ssd", 2).unwrap(), "it has too little of example.com/gpu free");
+
+        let matches = |operator: &str, values: Value| {
+            machine.matches(&json!({"matchExpressions": [{"key": "disk", "operator": operator, "values": values}]}))
+        };
+        assert!(matches("In", json!(["hdd", "ssd"])) && matches("Exists", Value::Null));
+        assert!(!matches("NotIn", json!(["ssd"])) && !matches("Gt", json!(["1"])));
     }
 }

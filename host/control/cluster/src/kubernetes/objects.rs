@@ -31,6 +31,8 @@ pub(crate) enum MasterPod {
     Running,
     /// The pod is not running yet, for this reason.
     Coming(String),
+    /// The pod's image could not be pulled yet.
+    Unpulled(String),
     /// The pod will not start unless someone fixes this problem.
     Stuck(String),
     /// The whole job has been deleted.
@@ -81,7 +83,8 @@ impl JobObjects {
         self.deployment.owner =
             Some(text(&api.create(kind, &stateful_set).await?["metadata"]["uid"]).into());
         let manifests = Manifests { job, deployment: &self.deployment };
-        for (kind, object) in manifests.parts(&SecretData::new(tokens, certificates, secrets)) {
+        let parts = manifests.parts(&SecretData::new(tokens, certificates, secrets));
+        for (kind, object) in parts.into_iter().chain(manifests.own_claim()) {
             self.create_anew(kind, &object).await?;
         }
         api.patch(Kind::STATEFUL_SET, &self.deployment.name(), &json!({"spec": {"replicas": 1}}))
@@ -121,6 +124,7 @@ impl JobObjects {
         Ok(match pod.map(|it| Pod::from(it).stage) {
             Some(Stage::Running(_)) => MasterPod::Running,
             Some(Stage::Stuck(why)) => MasterPod::Stuck(why),
+            Some(Stage::Unpulled(why)) => MasterPod::Unpulled(why),
             Some(Stage::Starting(why)) => MasterPod::Coming(why),
             Some(Stage::Unschedulable(why)) => {
                 MasterPod::Coming(format!("its pod cannot be scheduled: {why}"))

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use sateen_model::Resources;
 use sateen_spec::MASTER;
 use serde_json::Value;
 
 use super::Deployment;
 use super::api::{items, text};
 use super::manifests::{GROUP_LABEL, RUN_LABEL};
-use super::nodes::resources;
+use super::requests::Requests;
 use super::template::MAIN;
 use crate::Exit;
 
+/// The first two can pass, as when a registry is busy.
 const IMAGE_TROUBLES: [&str; 4] =
     ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
 /// The most characters that are quoted from a Kubernetes message.
@@ -24,8 +24,8 @@ pub(super) const DELETED: &str = "was deleted by someone else";
 pub(super) struct Pod {
     /// The id of the pod's run. Empty for a master, and for a pod that is not Sateen's.
     run: String,
-    node: String,
-    requests: Resources,
+    pub(super) node: String,
+    requests: Requests,
     pub(super) stage: Stage,
     /// How the pod is being removed, if it is.
     pub(super) removal: Option<String>,
@@ -38,6 +38,8 @@ pub(super) enum Stage {
     /// The scheduler refuses the pod, for this reason.
     Unschedulable(String),
     Starting(String),
+    /// The pod's image could not be pulled, and the kubelet will try again.
+    Unpulled(String),
     /// The pod will not start unless someone fixes this problem.
     Stuck(String),
     Running(IpAddr),
@@ -47,13 +49,11 @@ pub(super) enum Stage {
 impl From<Value> for Pod {
     fn from(pod: Value) -> Self {
         let labels = &pod["metadata"]["labels"];
-        let requests =
-            items(&pod["spec"]["containers"]).map(|it| resources(&it["resources"]["requests"]));
         let removal = removal(&pod);
         Self {
             run: if labels[GROUP_LABEL] == MASTER { "" } else { text(&labels[RUN_LABEL]) }.into(),
             node: text(&pod["spec"]["nodeName"]).into(),
-            requests: requests.fold(Resources::default(), sum),
+            requests: Requests::of_pod(&pod["spec"]),
             grace: pod["metadata"]["deletionGracePeriodSeconds"].as_u64().map(Duration::from_secs),
             stage: stage(&pod, removal.as_deref()),
             removal,
@@ -67,21 +67,13 @@ impl Pod {
     }
 }
 
-fn sum(a: Resources, b: Resources) -> Resources {
-    Resources {
-        millicpus: a.millicpus.saturating_add(b.millicpus),
-        memory: a.memory.saturating_add(b.memory),
-    }
-}
-
 /// Adds the resource requests of the live `pods` to `taken`, by node.
 pub(super) fn add_requests<'a>(
-    taken: &mut BTreeMap<String, Resources>,
+    taken: &mut BTreeMap<String, Requests>,
     pods: impl Iterator<Item = &'a Pod>,
 ) {
     for pod in pods.filter(|it| !it.node.is_empty() && !matches!(it.stage, Stage::Ended(_))) {
-        let taken = taken.entry(pod.node.clone()).or_default();
-        *taken = sum(*taken, pod.requests);
+        taken.entry(pod.node.clone()).or_default().add(&pod.requests);
     }
 }
 
@@ -112,7 +104,9 @@ fn stage(pod: &Value, removal: Option<&str>) -> Stage {
     if ended["reason"] == "OOMKilled" && removal.is_none() {
         let main = items(&pod["spec"]["containers"]).find(|it| it["name"] == MAIN);
         return Stage::Ended(
-            match main.map_or(0, |it| resources(&it["resources"]["limits"]).memory) {
+            match main
+                .map_or(0, |it| Requests::listed(&it["resources"]["limits"]).resources().memory)
+            {
                 0 => Exit::Removed("was killed, since its node ran out of memory".into()),
                 limit => Exit::OutOfMemory { limit },
             },
@@ -173,11 +167,15 @@ fn waiting(status: &Value) -> Stage {
         return Stage::Stuck(match text(&waiting["reason"]) {
             "" | "ContainerCreating" | "PodInitializing" => continue,
             reason if IMAGE_TROUBLES.contains(&reason) => {
-                format!(
+                let why = format!(
                     "its image {} cannot be pulled: {}",
                     text(&container["image"]),
                     words(waiting)
-                )
+                );
+                if IMAGE_TROUBLES[..2].contains(&reason) {
+                    return Stage::Unpulled(why);
+                }
+                why
             }
             "CrashLoopBackOff" => {
                 format!("it keeps failing: {}", not_started(&container["lastState"]["terminated"]))

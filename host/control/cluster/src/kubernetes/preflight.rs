@@ -1,8 +1,9 @@
 //! Everything that can be learned from a cluster before a job changes it.
 
+use std::collections::BTreeMap;
+
 use futures::future::try_join_all;
 use sateen_spec::{Job, MASTER};
-use serde_json::Value;
 
 use super::Deployment;
 use super::api::{Api, Error, Kind, Result, items};
@@ -72,15 +73,38 @@ pub(super) async fn survey(api: &Api, job: &Job, deployment: &mut Deployment) ->
         let others = Vec::from_iter(
             all.filter(|it| it["metadata"]["namespace"] != **namespace).map(Pod::from),
         );
-        pods::add_requests(&mut deployment.taken_elsewhere, others.iter());
+        let mut taken = BTreeMap::new();
+        pods::add_requests(&mut taken, others.iter());
+        for (node, mut requests) in taken {
+            deployment.taken_elsewhere.insert(node.clone(), requests.resources());
+            requests.0.retain(|name, _| name != "cpu" && name != "memory");
+            deployment.devices_elsewhere.insert(node, requests);
+        }
     }
+    check_own_claim(api, &Manifests { job, deployment }).await?;
+    match try_out_pods(api, job, deployment).await {
+        // Pods run as their image's user wherever they may, since its files can need that.
+        Err(error) if error.message.contains("violates PodSecurity") => {
+            deployment.is_restricted = true;
+            try_out_pods(api, job, deployment).await
+        }
+        outcome => outcome,
+    }
+}
 
-    let manifests = Manifests { job, deployment };
-    let samples = manifests.samples().chain([(MASTER.to_owned(), manifests.master_sample())]);
-    for (group, pod) in samples {
-        try_out(api, &group, &pod).await?;
-    }
-    Ok(())
+/// Checks that a job whose file names no claim can have one of the default storage class.
+async fn check_own_claim(api: &Api, manifests: &Manifests<'_>) -> Result {
+    let Some((kind, claim)) = manifests.own_claim() else { return Ok(()) };
+    let why = match api.try_out(kind, &claim).await {
+        Ok(admitted) if admitted["spec"]["storageClassName"].is_string() => return Ok(()),
+        Ok(_) => "the cluster has no default storage class".into(),
+        Err(error) if error.is_refusal() => error.message,
+        Err(error) => return Err(error),
+    };
+    Err(Error::refusal(format!(
+        "the job needs a volume, and none can be made: {why}. Name a claim as `cluster.volume`, or set that to \"none\", \
+         and lose the job and its checkpoints with the master's pod"
+    )))
 }
 
 /// The `rights` that the user lacks, each written like "create pods".
@@ -95,15 +119,24 @@ async fn lacking(api: &Api, rights: impl Iterator<Item = (&str, Kind)>) -> Resul
     Ok(try_join_all(rights.map(ask)).await?.into_iter().flatten().collect())
 }
 
-async fn try_out(api: &Api, group: &str, pod: &Value) -> Result {
-    match api.try_out(Kind::POD, pod).await {
-        // The quota may have room by the time that the group starts.
-        Err(error) if group != MASTER && error.message.contains("exceeded quota") => Ok(()),
-        Err(error) if error.is_refusal() => Err(Error::refusal(format!(
-            "the cluster refuses the pods of `{group}`: {error}; `cluster.pod` and `cluster.pods.{group}` can change them"
-        ))),
-        outcome => outcome,
+/// Has the API server check a pod of each group, and records how it would admit them.
+async fn try_out_pods(api: &Api, job: &Job, deployment: &mut Deployment) -> Result {
+    let manifests = Manifests { job, deployment };
+    let samples = manifests.samples().chain([(MASTER.to_owned(), manifests.master_sample())]);
+    for (group, pod) in Vec::from_iter(samples) {
+        match api.try_out(Kind::POD, &pod).await {
+            Ok(mut admitted) => _ = deployment.admitted.insert(group, admitted["spec"].take()),
+            // The quota may have room by the time that the group starts.
+            Err(error) if group != MASTER && error.message.contains("exceeded quota") => {}
+            Err(error) if error.is_refusal() => {
+                return Err(Error::refusal(format!(
+                    "the cluster refuses the pods of `{group}`: {error}; `cluster.pod` and `cluster.pods.{group}` can change them"
+                )));
+            }
+            Err(error) => return Err(error),
+        }
     }
+    Ok(())
 }
 
 pub(super) async fn check_name(api: &Api, deployment: &Deployment) -> Result {

@@ -140,7 +140,9 @@ impl KubernetesSite {
             Err(error) => {
                 match self.objects.master_pod().await.map_err(with_removal_hint(&self.dir))? {
                     MasterPod::Running => RemoteState::Away(error.to_string()),
-                    MasterPod::Coming(why) | MasterPod::Stuck(why) => RemoteState::Away(why),
+                    MasterPod::Coming(why) | MasterPod::Unpulled(why) | MasterPod::Stuck(why) => {
+                        RemoteState::Away(why)
+                    }
                     MasterPod::Gone => RemoteState::Lost("it was deleted from the cluster"),
                 }
             }

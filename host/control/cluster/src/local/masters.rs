@@ -7,6 +7,7 @@ use sateen_job_folder::JobDir;
 use sateen_model::ContainerId;
 use sateen_spec::{Job, MASTER, MASTER_COMMAND, SecretSource, var};
 
+use crate::listening::{listen_on, own_address};
 use crate::{Launch, Local};
 
 /// With a standby to take over, a silent master is given this many time-outs to wake and exit.
@@ -31,7 +32,12 @@ impl Local {
     pub(crate) async fn launch_master(&self, dir: &JobDir, slot: MasterSlot) -> io::Result<()> {
         let mut next = self.latest(&ContainerId::new(MASTER, slot.number));
         next.launch += 1;
-        self.launch(&next, &master_launch(dir, &dir.stored_job()?.job, slot)).await.map(drop)
+        let job = dir.stored_job()?.job;
+        let mut launch = master_launch(dir, &job, slot);
+        if let Some(name) = &job.listen {
+            listen_on(own_address(name)?, &mut launch.env);
+        }
+        self.launch(&next, &launch).await.map(drop)
     }
 }
 

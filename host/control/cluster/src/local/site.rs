@@ -2,27 +2,26 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::symlink;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::future::{LocalBoxFuture, OptionFuture, join_all};
+use futures::future::{LocalBoxFuture, join_all};
 use sateen_coord::trees;
 use sateen_job_folder::{JobDir, reserve};
-use sateen_machine::{at_path, own_binary};
 use sateen_model::{Command, ContainerId, Error, LaunchId, Node, Refusal, Signal};
 use sateen_spec::{MASTER, SERVERS};
 use sateen_status::{InstanceState, JobState, Status};
+use sateen_text::Problems;
 use sateen_wire::{CallError, MasterStub};
 use tokio::time::{sleep, timeout};
 
-use crate::site::Result;
+use crate::certificates::make_certificates;
+use crate::listening::own_address;
+use crate::site::{Result, ask_for_status};
 use crate::{Cluster, Launcher, Local, MasterSlot, NewRun, Site, ToMaster, no_master_message};
 
 /// The time limit for a master to listen. That takes milliseconds, unless the machine is starved.
 const LISTEN_LIMIT: Duration = Duration::from_secs(60);
-/// The time limit for a status, which waits on nothing but a server's step and the store.
-const STATUS_LIMIT: Duration = Duration::from_secs(5);
 /// The pause between two attempts to reach a master.
 const RETRY: Duration = Duration::from_millis(10);
 
@@ -33,14 +32,12 @@ pub(crate) struct LocalSite {
 
 #[async_trait(?Send)]
 impl Launcher for LocalSite {
-    fn furnish(
-        &self,
-        NewRun { dir, stored, incoming, secrets, .. }: &NewRun<'_>,
-    ) -> io::Result<Vec<Node>> {
-        symlink(own_binary()?, dir.bin().join("sateen")).map_err(at_path(&dir.bin()))?;
-        fs::rename(incoming, dir.staging()).map_err(at_path(incoming))?;
-        dir.secrets().create()?;
-        secrets.iter().try_for_each(|(name, value)| dir.secrets().set(name, value))?;
+    fn furnish(&self, run: &NewRun<'_>) -> io::Result<Vec<Node>> {
+        let NewRun { dir, stored, .. } = run;
+        run.furnish_shared_folder()?;
+        if stored.job.listen.is_some() {
+            make_certificates(dir)?;
+        }
         trees::plant_in_folder(dir, &stored.job.coordination)?;
         Ok(self.local.nodes(&stored.job.nodes).into_iter().map(|offer| offer.node).collect())
     }
@@ -87,20 +84,10 @@ impl Site for LocalSite {
     }
 
     async fn status(&self) -> Result<Status> {
-        let ask = async {
-            loop {
-                match self.connect().await?.status().await {
-                    Err(CallError::Lost(_)) => sleep(RETRY).await,
-                    outcome => return outcome,
-                }
-            }
-        };
-        match timeout(STATUS_LIMIT, OptionFuture::from(self.local.has_master().then_some(ask)))
-            .await
+        if self.local.has_master()
+            && let Some(status) = ask_for_status(self).await?
         {
-            Ok(Some(Ok(json))) => return serde_json::from_str(&json).map_err(Error::failed),
-            Ok(Some(Err(CallError::Refused(why @ Refusal::Invalid(_))))) => return Err(why.into()),
-            _ => {}
+            return Ok(status);
         }
         // In this order, because a master records the job's end before it exits.
         let (supervised, mut status) = (self.local.has_master(), self.dir.status()?);
@@ -190,12 +177,18 @@ impl LocalSite {
     }
 
     pub(crate) async fn prepare(
-        NewRun { dir, stored, tokens, .. }: &NewRun<'_>,
-    ) -> io::Result<Self> {
+        NewRun { file, dir, stored, tokens, .. }: &NewRun<'_>,
+    ) -> Result<Self> {
+        if let Some(name) = &stored.job.listen {
+            own_address(name).map_err(|error| {
+                let why = format!("`cluster.listen` must be where others reach this machine, and cannot be {name:?}: {error}");
+                Error::bad_input(Problems::from(file.problem(&["cluster", "listen"], why)))
+            })?;
+        }
         if let Some(ensemble) = &stored.job.coordination.zookeeper {
             trees::plant_in_zookeeper(ensemble, dir.name(), tokens).await?;
         }
-        Self::of(dir)
+        Ok(Self::of(dir)?)
     }
 
     fn masters(&self) -> Vec<ContainerId> {

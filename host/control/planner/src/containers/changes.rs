@@ -1,6 +1,6 @@
 //! Scaling and restarting on request: one change at a time, answered when it has taken effect.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use sateen_model::{Change, LaunchId, Refusal, unknown_instance};
@@ -250,10 +250,13 @@ impl Planner {
 
     fn resize(&mut self, group: usize, size: u32) {
         let group = &mut self.groups[group];
-        group.size = size;
+        let is_resized = std::mem::replace(&mut group.size, size) != size;
         let len = group.instances.len().max(size as usize);
         group.instances.resize_with(len, Instance::default);
         group.instances[size as usize..].iter_mut().for_each(|instance| instance.retire(self.now));
+        if is_resized && group.started {
+            group.regroup(self.now);
+        }
     }
 
     fn begin_restart(&mut self, chosen: &[(String, Option<u32>)]) -> Result<Stage, Refusal> {
@@ -291,6 +294,8 @@ impl Planner {
                 group => group.instances[instance].restart(self.now),
             }
         }
+        let groups = BTreeSet::from_iter(awaited.iter().map(|it| it.group));
+        groups.into_iter().for_each(|group| self.groups[group].regroup(self.now));
         let shift = (!servers.is_empty())
             .then(|| self.begin_server_change(self.groups[Self::SERVERS].size, servers));
         Ok(Stage::Restarting { awaited, skipped, shift })
@@ -300,6 +305,13 @@ impl Planner {
     /// Returns whether the roster has been told of them all.
     fn dismiss_trainers(&mut self, group: usize) -> bool {
         let (is_ready, group) = (self.is_ready(), &mut self.groups[group]);
+        // Ranks take back their open step first, which would else close without those that leave.
+        if group.spec.distributed
+            && group.members().iter().any(|it| it.life().is_some() || it.settling.is_some())
+            && group.instances.len() > group.size as usize
+        {
+            return false;
+        }
         for place in group.size as usize..group.instances.len() {
             let (trainer, instance) = (group.id(place), &mut group.instances[place]);
             if let Some(life) = instance.life_mut() {

@@ -54,11 +54,12 @@ impl Planner {
             return;
         }
         let others = self.groups.iter().filter(|group| !group.is_servers());
-        // A job of nothing but services runs until they exit, or it is stopped.
+        // A job of nothing but services runs until they exit, and one of servers until it is stopped.
         let only_services = others.clone().all(|group| group.spec.service);
         let mut awaited = others.filter(|group| only_services || !group.spec.service);
         let is_over = |it: &Group| it.is(Condition::Completed) && (it.size > 0 || !it.spec.service);
-        if self.changes.is_idle() && awaited.all(is_over) {
+        let has_only_servers = self.groups.iter().all(Group::is_servers);
+        if !has_only_servers && self.changes.is_idle() && awaited.all(is_over) {
             self.complete();
         } else if !self.is_ready() && self.now >= self.start_limit.unwrap_or(self.timeout) {
             let limit = self.timeout;

@@ -117,16 +117,15 @@ impl Planner {
         {
             self.groups[place].started = true;
         }
-        let started = self.groups.iter_mut().filter(|group| group.started);
-        for instance in started.flat_map(|group| &mut group.instances) {
-            if let Phase::Waiting(until) = instance.phase {
+        for group in self.groups.iter_mut().filter(|group| group.started) {
+            for id in 0..group.instances.len() {
+                let Phase::Waiting(until) = group.instances[id].phase else { continue };
+                let is_due = now >= until && !group.spec.attached && group.lets_rank_start(id, now);
+                let instance = &mut group.instances[id];
                 instance.requested.get_or_insert(now);
-                if now >= until && instance.settling.is_none() {
-                    instance.phase = Phase::Unplaced(Search {
-                        since: now,
-                        retry: Some(now),
-                        ..Search::default()
-                    });
+                if is_due && instance.settling.is_none() {
+                    let search = Search { since: now, retry: Some(now), ..Search::default() };
+                    instance.phase = Phase::Unplaced(search);
                 }
             }
         }
@@ -134,12 +133,17 @@ impl Planner {
 
     /// Whether some container has run, and the rest wait on the start order or found no node.
     pub(super) fn has_started(&self) -> bool {
-        let instances = self.groups.iter().filter(|it| it.started).flat_map(Group::members);
+        let launched = self.groups.iter().filter(|it| it.started && !it.spec.attached);
+        let instances = launched.flat_map(Group::members);
         let has_run = |it: &Instance| it.state() != InstanceState::Pending || it.last.is_some();
-        let is_refused =
-            |it: &Instance| matches!(it.phase, Phase::Unplaced(Search { why: Some(_), .. }));
+        let is_refused = |it: &Instance| match &it.phase {
+            Phase::Unplaced(search) => search.why.is_some(),
+            Phase::Alive(life) => life.is_queued,
+            _ => false,
+        };
+        let awaits_others = self.groups.iter().any(|it| it.started && it.spec.attached);
         self.is_ready()
-            && instances.clone().any(has_run)
+            && (awaits_others || instances.clone().any(has_run))
             && instances.clone().all(|it| has_run(it) || is_refused(it))
     }
 
@@ -211,10 +215,14 @@ impl Planner {
             None if life.rewinds && matches!(exit, Exit::Signal(_)) => {
                 "was killed, to go back to a checkpoint".into()
             }
+            None if life.regroups && matches!(exit, Exit::Signal(_)) => {
+                "was killed, to restart with the other ranks".into()
+            }
             None => exit.to_string(),
         };
         let wanted = !ending && id.instance < *size;
         match (told, failed) {
+            (true, _) if wanted && life.regroups => instance.phase = Phase::Waiting(now),
             (true, _) if wanted => instance.restart(now),
             (true, _) => instance.finish(InstanceState::Stopped),
             (_, false) => instance.finish(InstanceState::Completed),
@@ -237,6 +245,9 @@ impl Planner {
         let settle =
             instance.settling.map(|leaves| Action::ReportExit { trainer: id.clone(), leaves });
         let fate = format!("{id} {how}");
+        if !instance.is_done() && !life.regroups {
+            self.groups[place].regroup(now);
+        }
 
         self.release(place, id, life.node);
         let node = self.nodes.name(life.node).to_owned();

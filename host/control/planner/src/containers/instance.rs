@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sateen_model::{Backoff, Signal};
+use sateen_model::{Applicant, Backoff, Signal};
 use sateen_status::{InstanceState, PendingStatus};
 use serde::{Deserialize, Serialize};
 
@@ -73,6 +73,9 @@ pub(super) struct LiveLaunch {
     /// The cluster's reason why the container does not run yet. A new master is told again.
     #[serde(skip)]
     pub(super) held: Option<String>,
+    /// Whether no node had room, so that the cluster chooses one when it can.
+    #[serde(default)]
+    pub(super) is_queued: bool,
     /// For a server that the cluster is evicting: when to next try handing over its shards.
     #[serde(skip)]
     pub(super) evicted: Option<Time>,
@@ -88,6 +91,12 @@ pub(super) struct LiveLaunch {
     pub(super) superseded: bool,
     /// Whether the container is being killed because the job goes back to a checkpoint.
     pub(super) rewinds: bool,
+    /// Whether the container is being killed because its group's ranks restart together.
+    #[serde(default)]
+    pub(super) regroups: bool,
+    /// The process, if it has attached itself.
+    #[serde(default)]
+    pub(super) applicant: Option<Applicant>,
     /// Whether this trainer has been asked to leave. A new master asks again.
     #[serde(skip)]
     pub(super) dismissed: bool,
@@ -95,7 +104,7 @@ pub(super) struct LiveLaunch {
     pub(super) stopping: Option<Time>,
     /// The last signal sent. A new master resends it, in case its predecessor never did.
     #[serde(skip)]
-    signalled: Option<Signal>,
+    pub(super) signalled: Option<Signal>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -190,7 +199,7 @@ impl LiveLaunch {
         Self { node, since, ..Self::default() }
     }
 
-    fn stop(&mut self, now: Time) {
+    pub(super) fn stop(&mut self, now: Time) {
         self.stopping.get_or_insert(now);
     }
 
@@ -205,7 +214,7 @@ impl LiveLaunch {
         if self.pid.is_none() && !is_called_off {
             return None;
         }
-        if self.pid.is_none() || self.silent || self.superseded || self.rewinds {
+        if self.pid.is_none() || self.silent || self.superseded || self.rewinds || self.regroups {
             return (self.signalled != Some(Signal::Kill)).then_some((Signal::Kill, Time::ZERO));
         }
         let since = self.stopping?;

@@ -25,7 +25,7 @@ struct BookedNode {
     occupants: Arc<Vec<ContainerId>>,
     /// The groups that cannot run here, and why.
     bars: BTreeMap<String, String>,
-    /// Whether the node has left the cluster. It keeps its index, by which instances refer to it.
+    /// Whether the cluster does not offer the node. It keeps its index, by which instances refer to it.
     is_gone: bool,
 }
 
@@ -71,6 +71,20 @@ impl Nodes {
         }
         self.find_racks();
         self.releases += 1;
+    }
+
+    /// The index of the node of this name. One that is unknown is added, and offered to nobody.
+    pub(super) fn named(&mut self, name: &str) -> usize {
+        self.all.iter().position(|booked| booked.node.name == name).unwrap_or_else(|| {
+            let node = Node { name: name.into(), rack: name.into(), ..Node::default() };
+            self.all.push(BookedNode { is_gone: true, ..BookedNode::new(node) });
+            self.find_racks();
+            self.all.len() - 1
+        })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
     }
 
     /// The nodes' names by index, including nodes that are gone.
@@ -130,7 +144,6 @@ impl Nodes {
     }
 
     pub(super) fn take(&mut self, node: usize, id: &ContainerId, group: &Group) {
-        assert!(self.fits(node, group), "the host checks capacity, whatever a policy says");
         let asks = group.needs.resources;
         let BookedNode { used, occupants, .. } = &mut self.all[node];
         used.millicpus += asks.millicpus;

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sateen_model::placement::{Ranking, Request};
-use sateen_model::{Backoff, ContainerId, LaunchId, Offer, Role};
+use sateen_model::{ANY_NODE, Backoff, ContainerId, LaunchId, Offer, Role};
 use sateen_status::{Event, PendingStatus};
 
-use super::instance::{LiveLaunch, Phase, Search};
+use super::instance::{Instance, LiveLaunch, Phase, Search};
 use super::{Action, Planner, Time};
 
 /// Bounds on when a policy that refused every node is asked again, if no container has ended.
@@ -98,6 +98,12 @@ impl Planner {
                     }
                     no_room = Some(self.explain(group, BTreeMap::new()));
                 }
+                if self.cluster_queues {
+                    // Only a cluster that sees the demand can add a node, or make room on one.
+                    let life = LiveLaunch::new(self.node_named(ANY_NODE), now);
+                    self.launch(group, instance, LiveLaunch { is_queued: true, ..life });
+                    continue;
+                }
                 let why = no_room.clone();
                 self.groups[group].instances[instance].phase = Phase::Unplaced(Search {
                     since,
@@ -168,7 +174,7 @@ impl Planner {
 
         match ranking.best().map(|at| nodes[at]) {
             Some(node) if self.nodes.fits(node, &self.groups[group].spec) => {
-                self.launch(group, instance, node)
+                self.launch(group, instance, LiveLaunch::new(node, self.now))
             }
             // Another policy has taken that room meanwhile, and the search is still due.
             Some(_) => {}
@@ -242,22 +248,50 @@ impl Planner {
         Arc::new(PendingStatus { reason, nodes })
     }
 
-    fn launch(&mut self, group: usize, instance: usize, node: usize) {
+    /// The index of a node, which the cluster need not offer.
+    pub(super) fn node_named(&mut self, name: &str) -> usize {
+        let node = self.nodes.named(name);
+        for Policy { on_node, in_rack, .. } in self.policies.values_mut() {
+            [on_node, in_rack].into_iter().for_each(|counts| counts.resize(self.nodes.len(), 0));
+        }
+        node
+    }
+
+    /// Books a container on the node where it is, in place of that which it was launched for.
+    pub(super) fn landed(&mut self, id: &ContainerId, node: &str) {
+        let (Ok(group), node) = (self.find(&id.group), self.node_named(node)) else { return };
+        let Some(life) = self.instance_mut(id).and_then(Instance::life_mut) else { return };
+        let before = std::mem::replace(&mut life.node, node);
+        if before != node {
+            self.release(group, id, before);
+            self.book(group, id, node);
+        }
+    }
+
+    pub(super) fn launch(&mut self, group: usize, instance: usize, life: LiveLaunch) {
+        let node = life.node;
         self.launches += 1;
         let it = &mut self.groups[group].instances[instance];
         it.restarts += u32::from(it.launch > 0 && !std::mem::take(&mut it.was_refused));
-        (it.launch, it.phase) = (self.launches, Phase::Alive(LiveLaunch::new(node, self.now)));
+        (it.launch, it.phase) = (self.launches, Phase::Alive(life));
         self.occupy(group, instance, node);
     }
 
     /// Books the node's resources for an instance's current launch, and orders that launch.
     pub(super) fn occupy(&mut self, place: usize, instance: usize, node: usize) {
-        self.count_peer(place, node, 1);
         let group = &self.groups[place];
         let which = LaunchId { id: group.id(instance), launch: group.instances[instance].launch };
-        self.nodes.take(node, &which.id, &group.spec);
-        let node = self.nodes.name(node).to_owned();
-        self.actions.push(Action::Launch { which, node, instances: group.size });
+        let (instances, is_attached) = (group.size, group.spec.attached);
+        self.book(place, &which.id, node);
+        if !is_attached {
+            let node = self.nodes.name(node).to_owned();
+            self.actions.push(Action::Launch { which, node, instances });
+        }
+    }
+
+    fn book(&mut self, group: usize, id: &ContainerId, node: usize) {
+        self.count_peer(group, node, 1);
+        self.nodes.take(node, id, &self.groups[group].spec);
     }
 
     pub(super) fn release(&mut self, group: usize, id: &ContainerId, node: usize) {

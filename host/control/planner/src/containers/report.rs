@@ -110,6 +110,12 @@ impl Planner {
             (Phase::Waiting(_), Some((other, Condition::Completed))) => {
                 format!("waits for `{other}` to complete")
             }
+            (Phase::Waiting(_), None) if group.started && group.spec.attached => {
+                "waits for a process to attach".into()
+            }
+            (Phase::Waiting(_), None) if group.started && group.spec.distributed => {
+                "waits for the other ranks, which start together".into()
+            }
             (Phase::Waiting(_), None) => match &instance.last {
                 Some(ended) => format!("waits to be restarted, after it {}", ended.how),
                 None => "waits for the handlers to initialize".into(),
@@ -159,7 +165,11 @@ impl Planner {
     /// Refuses a launch that has ended, and otherwise tells whether it should stop.
     pub fn is_stopping(&self, LaunchId { id, launch }: &LaunchId) -> Result<bool, Refusal> {
         let life = self.instance(id).filter(|it| it.launch == *launch).and_then(Instance::life);
-        let ended = || Refusal::Fenced(format!("this launch of {id} has ended"));
+        let ended = || {
+            Refusal::Fenced(
+                self.why_detached(id).unwrap_or(format!("this launch of {id} has ended")),
+            )
+        };
         Ok(life.ok_or_else(ended)?.stopping.is_some())
     }
 }

@@ -55,7 +55,8 @@ impl Planner {
         };
         records.put("progress", &progress)?;
         records.put("changes", &self.changes)?;
-        if self.nodes_can_change {
+        // Instances refer to nodes by index, and an attached process brings its own.
+        if self.nodes_can_change || self.groups.iter().any(|group| group.spec.attached) {
             records.put("nodes", &self.nodes.names())?;
         }
         for group in &self.groups {

@@ -165,6 +165,15 @@ impl Barrier {
         Ok(true)
     }
 
+    /// In sync mode, takes back a member's end of the open step, whose pushes then count nowhere.
+    pub(super) fn retract(&mut self, id: TrainerId) {
+        let (open, is_sync) = (self.open_step(), self.mode == Mode::Sync);
+        let member = self.member(id);
+        if is_sync && member.progress.ended > open {
+            member.progress = Progress::at(open);
+        }
+    }
+
     /// Records a share of an amendment. Returns whether it is new, and whether it is applied.
     pub(super) fn amend(&mut self, share: &Amend) -> Result<(bool, bool), Refusal> {
         let member = self.current(share.trainer)?;

@@ -12,7 +12,7 @@ fn request(case: &mut Case, step: u64) -> Request {
     let (done, has_pushed) = (case.maybe(|it| it.u64(..3)), case.bool());
     let hand = Hand { done, kept: case.list(..3, |it| it.u64(..3)), wants_more: case.u8(..4) > 0 };
     match case.u8(..14) {
-        0 => Request::Exit { trainer, leaves: case.bool() },
+        0 => Request::Exit { trainer, leaves: case.bool(), retracts: case.bool() },
         1 => Request::Initialized(pushed[0]),
         2 => {
             Request::Switch(Switch { number: case.number(), optimizer: case.name(), stack: vec![] })

@@ -39,6 +39,7 @@ impl Roster {
         }
         let fresh =
             Cursor { size: pieces.size, piece: pieces.piece, next: 0, again: BTreeSet::new() };
+        let was_asked = queues.get(&pieces.name).map(|queue| queue.was_asked);
         let queue = queues.entry(pieces.name.clone()).or_insert(Queue::new(fresh));
         let Cursor { size, piece, .. } = queue.cursor;
         if (size, piece) != (pieces.size, pieces.piece) {
@@ -52,6 +53,7 @@ impl Roster {
         let (held, stays) = (queue.held_by(id, kept).filter(|_| *wants_more), !member.is_dismissed);
         let number = held.or_else(|| (stays && *wants_more).then(|| queue.hand_out(id, count))?);
         let is_at_rest = number.is_none() && queue.is_at_rest(count);
+        let is_news = is_done || held != number || was_asked != Some(queue.was_asked);
         let reply = if number.is_some() || (stays && *wants_more && is_at_rest) {
             barrier.activate(id);
             let step = barrier.member(id).progress.ended;
@@ -67,8 +69,7 @@ impl Roster {
             self.set_aside(id, Participation::Gone);
             Some(Reply::Dismissed(step))
         };
-        let has_changed =
-            is_done || held != number || before != (self.shared.barrier.member(id).part, *turn);
+        let has_changed = is_news || before != (self.shared.barrier.member(id).part, *turn);
         self.membership_changes += u64::from(has_changed && number.is_none());
         Ok((has_changed, reply))
     }

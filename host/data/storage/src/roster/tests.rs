@@ -86,9 +86,20 @@ fn a_step_cannot_be_skipped_or_begun_early() {
 fn a_step_waits_for_a_trainer_that_will_be_back_and_refuses_its_last_life() {
     let mut it = roster(Mode::Sync, 2);
     it.end(trainer(0), 1).unwrap();
-    it.tell(Request::Exit { trainer: trainer(1), leaves: false });
+    it.tell(Request::Exit { trainer: trainer(1), leaves: false, retracts: false });
     assert_eq!((it.apply(), it.tell(Request::Admit(again(1)))), (None, Some(Reply::Step(0))));
     assert!(matches!(it.end(trainer(1), 1), Err(Refusal::Fenced(_))));
+    it.end(again(1), 1).unwrap();
+    assert_eq!(it.closing().unwrap().trainers, [trainer(0), again(1)]);
+}
+
+#[test]
+fn a_rank_that_exits_takes_back_its_end_of_the_open_step() {
+    let mut it = roster(Mode::Sync, 2);
+    it.end(trainer(1), 1).unwrap();
+    it.tell(Request::Exit { trainer: trainer(1), leaves: false, retracts: true });
+    it.end(trainer(0), 1).unwrap();
+    assert_eq!((it.apply(), it.tell(Request::Admit(again(1)))), (None, Some(Reply::Step(0))));
     it.end(again(1), 1).unwrap();
     assert_eq!(it.closing().unwrap().trainers, [trainer(0), again(1)]);
 }
@@ -98,7 +109,7 @@ fn a_trainer_that_leaves_counts_only_in_a_step_that_it_has_ended() {
     let mut it = roster(Mode::Sync, 3);
     it.end(trainer(1), 1).unwrap();
     for instance in [1, 2] {
-        it.tell(Request::Exit { trainer: trainer(instance), leaves: true });
+        it.tell(Request::Exit { trainer: trainer(instance), leaves: true, retracts: false });
     }
     it.end(trainer(0), 1).unwrap();
     assert_eq!(it.apply(), Some(vec![0, 1]));
@@ -188,7 +199,7 @@ fn a_piece_comes_back_unless_the_step_of_its_last_push_was_ended() {
         if has_ended {
             it.end(trainer(0), 1).unwrap();
         }
-        it.tell(Request::Exit { trainer: trainer(0), leaves: false });
+        it.tell(Request::Exit { trainer: trainer(0), leaves: false, retracts: false });
         assert_eq!(it.next(trainer(1), None, false), expected);
     }
 }

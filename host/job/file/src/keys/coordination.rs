@@ -1,7 +1,9 @@
 //! The `[coordination]` table.
 
+use std::path::Path;
+
 use sateen_model::store::check_path;
-use sateen_spec::{Coordination, Ensemble};
+use sateen_spec::{Coordination, Ensemble, EnsembleTls};
 
 use crate::section::Section;
 
@@ -10,7 +12,11 @@ const DEFAULT_CHROOT: &str = "/sateen";
 const MAX_CHROOT_BYTES: usize = 200;
 const MAX_STANDBYS: u32 = 4;
 
-pub(super) fn read(table: &mut Section<'_>) -> Coordination {
+pub(super) fn read(table: &mut Section<'_>, folder: &Path) -> Coordination {
+    let tls = table.table("tls", |table| tls(table, folder));
+    if tls.is_some() && !table.has("zookeeper") {
+        table.refuse("tls", "needs `zookeeper`");
+    }
     let zookeeper = table
         .text("zookeeper")
         .and_then(|text| ensemble(&text).inspect_err(|why| table.refuse("zookeeper", why)).ok());
@@ -26,10 +32,21 @@ pub(super) fn read(table: &mut Section<'_>) -> Coordination {
     let default = Coordination::default();
     Coordination {
         standby_masters: standbys.unwrap_or(zookeeper.is_some().into()),
-        zookeeper,
+        zookeeper: zookeeper.map(|ensemble| Ensemble { tls, ..ensemble }),
         session_timeout: session.unwrap_or(default.session_timeout),
         heartbeat_timeout: heartbeat.unwrap_or(default.heartbeat_timeout),
     }
+}
+
+fn tls(table: &mut Section<'_>, folder: &Path) -> EnsembleTls {
+    table.require("authority");
+    let [authority, certificate, key] =
+        ["authority", "certificate", "key"].map(|key| table.text(key).map(|it| folder.join(it)));
+    if certificate.is_some() || key.is_some() {
+        ["certificate", "key"].into_iter().for_each(|key| table.require(key));
+    }
+    let identity = certificate.zip(key).map(Into::into);
+    EnsembleTls { authority: authority.unwrap_or_default(), identity }
 }
 
 fn ensemble(text: &str) -> Result<Ensemble, String> {
@@ -47,7 +64,7 @@ fn ensemble(text: &str) -> Result<Ensemble, String> {
     if !chroot.is_empty() {
         check_path(chroot).map_err(|error| format!("has a wrong chroot: {error}"))?;
     }
-    Ok(Ensemble { servers: servers.join(","), chroot: chroot.into() })
+    Ok(Ensemble { servers: servers.join(","), chroot: chroot.into(), tls: None })
 }
 
 /// Whether `text` is a host name, an IPv4 address or a bracketed IPv6 one, with an optional port.

@@ -10,12 +10,16 @@ use crate::section::Section;
 
 /// The most groups, since checking their start order takes quadratic time.
 const MAX_GROUPS: usize = 256;
+/// The keys that say how a group's processes are started.
+const OF_LAUNCHES: [&str; 8] =
+    ["command", "distributed", "env", "files", "cpus", "memory", "reserved_memory", "placement"];
 
 pub(super) fn read(
     top: &mut Section<'_>,
     folder: &Path,
     policies: &[&str],
     mode: Mode,
+    has_servers: bool,
 ) -> Vec<Group> {
     let mut named = 0;
     let groups = top.each("groups", |all, name| {
@@ -28,18 +32,25 @@ pub(super) fn read(
     });
     let groups: Vec<Group> = groups.into_iter().map(|(_, group)| group).collect();
     match named {
-        0 => top.refuse(
+        0 if !has_servers => top.refuse(
             "groups",
             "needs at least one group, such as [groups.workers] with a `command`",
         ),
-        1..=MAX_GROUPS => check_order(top, &groups, mode),
+        0..=MAX_GROUPS => check_order(top, &groups, mode),
         _ => top.refuse("groups", format!("can have at most {MAX_GROUPS} entries")),
     }
     groups
 }
 
 fn group(table: &mut Section<'_>, name: &str, folder: &Path, policies: &[&str]) -> Group {
-    table.require("command");
+    let attached = table.flag("attached").unwrap_or(false);
+    if attached {
+        for key in OF_LAUNCHES.into_iter().filter(|key| table.has(key)) {
+            table.refuse(key, "has no meaning in an attached group, which Sateen does not start");
+        }
+    } else {
+        table.require("command");
+    }
     let command = table.texts("command", r#"["python", "train.py"]"#).unwrap_or_default();
     if command.first().is_some_and(String::is_empty) {
         table.refuse("command", "must start with a program");
@@ -54,8 +65,9 @@ fn group(table: &mut Section<'_>, name: &str, folder: &Path, policies: &[&str]) 
             Condition::Ready
         })
     });
-    let default = Group::new(name, command);
+    let default = if attached { Group::attached(name) } else { Group::new(name, command) };
     Group {
+        distributed: table.flag("distributed").unwrap_or(default.distributed),
         instances: table.whole("instances", 1..=MAX_INSTANCES).unwrap_or(default.instances),
         trainer: table.flag("trainer").unwrap_or(default.trainer),
         service: table.flag("service").unwrap_or(default.service),

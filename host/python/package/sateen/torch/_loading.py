@@ -108,6 +108,9 @@ def _choose(root: nn.Module, storage: Served, run: object, has_ids: bool) -> _Lo
     has_rival = any(is_optimized(it) and _has_other(it, storage) for it in session.roots())
     if has_rival and not is_optimized(root):
         return _Load.COPY if has_ids else _Load.WARM_START
+    # A new job that goes on from a state of an earlier one has no training that this could undo.
+    if run is not None and session.job._native.is_sync() and session.job.current_step == 0:
+        return _Load.RESTORE
     was_trained = has_ids and storage.name in session.outbox.trained_tables
     if storage.opened_after < session.steps_taken or (
         is_optimized(root) and (is_of_run or was_trained)

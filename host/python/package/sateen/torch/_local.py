@@ -173,7 +173,7 @@ def check_trainable(weight: Weight) -> None:
         )
     if not isinstance(storage.session, Trainer):
         raise InvalidError(
-            f"{storage}: only a trainer can train it; set `trainer = true` in its group"
+            f"{storage}: only a trainer can train it; {storage.session.why_no_trainer()}"
         )
 
 

@@ -126,7 +126,7 @@ class Optimizer(_optimizers.Served):
         """
         session = self._session
         if not isinstance(session, Trainer):
-            raise InvalidError("only a trainer can take steps; set `trainer = true` in its group")
+            raise InvalidError(f"only a trainer can take steps; {session.why_no_trainer()}")
         with torch.enable_grad():
             loss = None if closure is None else closure()
         session.step_with(lambda: self._gather(session))

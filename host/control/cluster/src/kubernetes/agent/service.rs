@@ -98,6 +98,8 @@ impl Agent {
 
     async fn run(self: Rc<Self>, which: LaunchId, mut launch: Launch) {
         launch.files = None;
+        // The pod's own variable names the node that it is really on.
+        launch.env.remove(var::NODE);
         launch.env.insert(var::FILES.into(), layout::FILES.into());
         let start = async {
             files::unpack(&layout::folder_archive(&self.dir), Path::new(layout::FOLDER)).await?;

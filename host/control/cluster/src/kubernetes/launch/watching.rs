@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{API_PAUSE, PodLaunch};
-use crate::Exit;
 use crate::kubernetes::api::Kind;
 use crate::kubernetes::pods::{DELETED, Pod, Stage};
+use crate::{Exit, Progress};
 
 /// How long a pod may be unschedulable. A binding volume or a terminating pod causes that briefly.
 const SCHEDULING_LIMIT: Duration = Duration::from_secs(5);
@@ -70,6 +70,9 @@ impl PodLaunch<'_> {
         if pod.removal.is_some() {
             self.removal.send_replace(pod.removal.clone());
         }
+        if !pod.node.is_empty() && !self.is_started.get() {
+            (self.tell)(Progress::Landed(pod.node.clone()));
+        }
         match &pod.stage {
             Stage::Ended(exit) => return Some(exit.clone()),
             Stage::Running(address) => {
@@ -78,7 +81,9 @@ impl PodLaunch<'_> {
                 self.hold("its pod is getting the job's files".into());
             }
             Stage::Unschedulable(why) => self.hold(format!("its pod cannot be scheduled: {why}")),
-            Stage::Starting(why) | Stage::Stuck(why) => self.hold(why.clone()),
+            Stage::Starting(why) | Stage::Unpulled(why) | Stage::Stuck(why) => {
+                self.hold(why.clone())
+            }
         }
         None
     }

@@ -16,8 +16,8 @@ use sateen_text::Problems;
 use tokio::time::{Instant, sleep};
 
 use super::{KubernetesSite, POLL, RemoteState};
+use crate::certificates::make_certificates;
 use crate::kubernetes::agent::AgentLink;
-use crate::kubernetes::certificates::make_certificates;
 use crate::kubernetes::layout;
 use crate::kubernetes::objects::{JobObjects, MasterPod};
 use crate::stage::pack;
@@ -45,7 +45,7 @@ impl KubernetesLauncher {
             false => Error::failed(error),
         })?;
         if !objects.deployment.sees_nodes {
-            warn("you may not give the master a ClusterRole to list nodes, so placement sees one node, `any`".into());
+            warn("you may not give the master a ClusterRole to list nodes, so the scheduler places pods alone".into());
         }
         let place = |archive: PathBuf| incoming.join(archive.file_name().unwrap_or_default());
         let groups = incoming.join(JobDir::GROUP_FILES);
@@ -75,8 +75,7 @@ impl Launcher for KubernetesLauncher {
         lock: File,
     ) -> Result<Box<dyn Site>, Error> {
         let (NewRun { stored, dir, tokens, secrets, warn, .. }, certificates) =
-            (run, make_certificates()?);
-        certificates.write(&dir.certificates())?;
+            (run, make_certificates(run.dir)?);
         let path = KubernetesSite::start_lock(dir);
         let starting = File::create(&path).and_then(|it| it.lock().map(|()| it));
         let starting = starting.map_err(sateen_machine::at_path(&path))?;
@@ -89,7 +88,7 @@ impl Launcher for KubernetesLauncher {
             write_versioned(&dir.deployment_file(), &site.objects.deployment)?;
             // Other commands can now show the job, or stop it.
             drop(lock);
-            let link = site.await_pod(warn).await?;
+            let link = site.await_pod(stored.job.launch_timeout, warn).await?;
             site.send_job(&link, run).await?;
             drop(starting);
             site.await_master().await
@@ -129,8 +128,13 @@ fn pack_folder(NewRun { stored, dir, .. }: &NewRun<'_>, archive: &Path) -> io::R
 }
 
 impl KubernetesSite {
-    async fn await_pod(&self, warn: &dyn Fn(String)) -> Result<AgentLink, Error> {
-        let (began, mut told) = (Instant::now(), String::new());
+    /// `pull_limit` is how long after its first failure the image may still be pulled.
+    async fn await_pod(
+        &self,
+        pull_limit: Duration,
+        warn: &dyn Fn(String),
+    ) -> Result<AgentLink, Error> {
+        let (began, mut told, mut unpulled) = (Instant::now(), String::new(), None);
         let failed = |why: &str| Error::failed(format!("the master cannot be started: {why}"));
         loop {
             let why = match self
@@ -144,7 +148,12 @@ impl KubernetesSite {
                     Err(error) => error.to_string(),
                 },
                 MasterPod::Coming(why) => why,
-                MasterPod::Stuck(why) => return Err(failed(&why)),
+                MasterPod::Unpulled(why)
+                    if unpulled.get_or_insert_with(Instant::now).elapsed() < pull_limit =>
+                {
+                    why
+                }
+                MasterPod::Unpulled(why) | MasterPod::Stuck(why) => return Err(failed(&why)),
                 MasterPod::Gone => return Err(failed("the job was deleted from the cluster")),
             };
             if began.elapsed() > POD_LIMIT {

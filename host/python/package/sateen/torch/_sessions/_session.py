@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sateen import _native
 from sateen._arguments import Floats
+from sateen._connecting import SEVERAL_RANKS
 from sateen._job import Job
 from sateen._parameters import Table
 from sateen.torch._sessions import _modules, _optimizers
@@ -55,6 +56,12 @@ class Session(ABC):
     def structure(self) -> object:
         """It changes when the process has other modules or optimizers."""
         return _modules.revision, _optimizers.revision
+
+    def why_no_trainer(self) -> str:
+        """What a reader that tries to train should do."""
+        if self.job._place:
+            return f"this process is a child of the one that is connected, and {SEVERAL_RANKS}"
+        return "set `trainer = true` in its group"
 
     def open(self, storage: Storage, table: Table) -> None:
         self.tables[storage] = table
