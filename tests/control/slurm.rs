@@ -11,6 +11,8 @@ use crate::harness::process::{self, Signal};
 use crate::harness::slurm::slurm;
 use crate::harness::{GATED, IDLE, Outcome, SATEEN, SGD, Site, assert_contains, until};
 
+const ENDLESS: &str = "checkpoint.dir = 'checkpoints'
+    groups.workers = { command = ['sateen', 'train', '--synthetic', '10000', '--epochs', '999999'], trainer = true }";
 /// Held by the one test that has the node n3.
 static SPARE: Mutex<()> = Mutex::new(());
 
@@ -23,8 +25,9 @@ fn the_digest_is_the_local_one_through_a_scaling_a_cancelled_server_and_a_killed
     assert_ne!(nodes[0], nodes[1]);
     train(&app, 1, || _ = site.sateen("scale job servers=3").succeeds());
     train(&app, 2, || _ = slurm(&format!("scancel {}", site.task("servers/0"))));
-    until("new copies", || is_ready_after(&app, "copies-restored"));
-    assert_eq!(app.instance("servers/0")["exit"], "was cancelled in Slurm");
+    let replaced = app.when("servers/0", |it| it["restarts"] == 1 && it["ready"] == true);
+    assert_eq!(replaced["exit"], "was cancelled in Slurm");
+    until("all copies", || app.status()["activity"] == "ready");
     train(&app, 3, || process::signal(app.master_pid(), Signal::KILL));
     until("the next master", || is_ready_after(&app, "master-changed"));
     assert_eq!(app.instance("workers/0")["restarts"], 0);
@@ -125,12 +128,7 @@ fn waiting_pre_emption_and_a_lost_node_have_their_reasons() {
 #[ignore = "needs Slurm"]
 fn a_job_saves_and_ends_before_its_time_limit() {
     let site = Site::on_slurm();
-    let app = site.app(
-        "cluster.time = '1m'
-        cluster.save_before = '40s'
-        checkpoint.dir = 'checkpoints'
-        groups.workers = { command = ['sateen', 'train', '--synthetic', '10000', '--epochs', '999999'], trainer = true }",
-    );
+    let app = site.app(&format!("cluster.time = '1m'\ncluster.save_before = '40s'\n{ENDLESS}"));
     app.wait().exits(1, "Slurm's time limit is near");
     assert!(site.json("checkpoint inspect checkpoints")["step"].as_u64() > Some(0));
     site.assert_no_process_is_left();
@@ -145,22 +143,30 @@ fn inside_an_allocation_a_job_runs_as_steps_on_its_nodes() {
         groups.g = { command = ['sh', '-c', 'echo $SLURM_JOB_ID $(hostname)'], instances = 2, placement = 'apart' }
         groups.workers = { command = ['sateen', 'train', '--synthetic', '10000'], trainer = true, after.g = 'completed' }",
     );
-    let mut salloc = Command::new("salloc");
-    salloc.args([
-        "--nodes=2",
-        "--ntasks-per-node=2",
-        "sh",
-        "-c",
-        r#"echo $SLURM_JOB_ID; exec "$0" run job.toml"#,
-        SATEEN,
-    ]);
-    salloc.current_dir(site.path("")).env("SATEEN_HOME", site.home().path());
-    let printed =
+    let script = r#"echo $SLURM_JOB_ID; exec "$0" run job.toml"#;
+    let salloc = |nodes, tasks| {
+        let mut salloc = Command::new("salloc");
+        salloc.args([nodes, tasks, "sh", "-c", script, SATEEN]);
+        salloc.current_dir(site.path("")).env("SATEEN_HOME", site.home().path());
         Outcome::of(salloc.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
-            .succeeds();
+    };
+    salloc("--nodes=1", "--ntasks=1").exits(2, "need 2 CPUs");
+    let printed = salloc("--nodes=2", "--ntasks-per-node=2").succeeds();
     let (id, logs) = (printed.lines().next().unwrap(), site.sateen("logs job g").succeeds());
     ["n1", "n2"].iter().for_each(|node| assert_contains(&logs, &format!("{id} {node}")));
     assert_contains(&printed, "job: completed");
     assert_eq!(site.json("status job")["nodes"][0]["cpus"], 2.0);
     site.assert_no_process_is_left();
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_job_saves_when_all_of_it_is_cancelled_at_once() {
+    let site = Site::on_slurm();
+    let app = site.app(ENDLESS);
+    until("training", || app.status()["step"].as_u64() > Some(0));
+    let all = Vec::from_iter(site.tasks().into_iter().map(|[id, _]| id));
+    slurm(&format!("scancel {}", all.join(" ")));
+    until("the checkpoint", || app.status()["checkpoint"].is_string());
+    assert!(site.json("checkpoint inspect checkpoints")["step"].as_u64() > Some(0));
 }

@@ -39,8 +39,8 @@ impl Place {
         Self { group: group.to_owned(), instance, ranks: None, is_watched: false }
     }
 
-    /// The instance that `RANK` or `SLURM_PROCID` names, or else 0. Beside `RANK`, any `WORLD_SIZE`
-    /// must be the group's size.
+    /// The instance that `RANK` or `SLURM_PROCID` names, or else 0. If the launcher says how many
+    /// processes it has started, that must be the group's size.
     pub fn of_rank(group: &str) -> Result<Self> {
         let read = |name: &str| {
             let text = env::var(name).ok().filter(|text| !text.is_empty());
@@ -49,11 +49,19 @@ impl Place {
             text.map(|text| text.parse().map_err(|_| wrong(text))).transpose()
         };
         // Lightning numbers the processes that it starts only within their machine.
-        let local = read("LOCAL_RANK")?.filter(|_| read("NODE_RANK") == Ok(Some(0)));
-        Ok(match read("RANK")?.or(local) {
-            Some(rank) => Self { ranks: read("WORLD_SIZE")?, ..Self::new(group, rank) },
-            None => Self::new(group, read("SLURM_PROCID")?.unwrap_or(0)),
-        })
+        let machine = read("NODE_RANK")?;
+        let local = read("LOCAL_RANK")?.filter(|_| machine == Some(0));
+        let (instance, ranks) = match (read("RANK")?.or(local), read("SLURM_PROCID")?) {
+            (Some(rank), _) => (rank, read("WORLD_SIZE")?),
+            (None, Some(task)) => (task, read("SLURM_STEP_NUM_TASKS")?),
+            (None, None) if machine > Some(0) => {
+                let why =
+                    "NODE_RANK does not say which rank this is; set RANK, or name the instance";
+                return Err(Error::Invalid(why.into()));
+            }
+            (None, None) => (0, None),
+        };
+        Ok(Self { ranks, ..Self::new(group, instance) })
     }
 
     /// The instance's number.

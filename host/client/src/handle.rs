@@ -40,6 +40,7 @@ pub(crate) struct Handle {
     pub(crate) access: Access,
     pub(crate) run_id: u64,
     pub(crate) seed: u64,
+    pub(crate) bare_optimizers: Vec<String>,
     /// The last generation of each parameter that this connection has dropped.
     pub(crate) dropped: Mutex<BTreeMap<ParameterId, u64>>,
     /// The size of this container's group, as last heard from the master.
@@ -73,6 +74,7 @@ impl Handle {
             access,
             run_id: terms.run_id,
             seed: terms.seed,
+            bare_optimizers: terms.bare_optimizers,
             dropped: Mutex::default(),
             instances: welcome.instances.into(),
             amending: Mutex::default(),

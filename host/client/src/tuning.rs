@@ -23,6 +23,11 @@ impl Job {
         self.handle.describe(name, Tuning::new()).map(|(info, _)| info)
     }
 
+    /// Whether the job file gives this optimizer no values, and nothing has been swapped since.
+    pub fn has_only_defaults(&self, optimizer: &str) -> bool {
+        self.swaps() == 0 && self.handle.bare_optimizers.iter().any(|it| it == optimizer)
+    }
+
     /// A number that grows with each optimizer swap or rollback, as of this trainer's last step.
     pub fn swaps(&self) -> u64 {
         self.handle.client.pushes().map_or(0, |pushes| pushes.switch())

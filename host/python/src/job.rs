@@ -134,6 +134,10 @@ impl Job {
         self.0.call(py, |job| job.save(folder.as_deref()))
     }
 
+    fn has_only_defaults(&self, optimizer: &str) -> PyResult<bool> {
+        Ok(self.0.get()?.has_only_defaults(optimizer))
+    }
+
     fn run_id(&self) -> PyResult<u64> {
         Ok(self.0.get()?.run_id())
     }

@@ -30,6 +30,7 @@ TORCHRUN += ["--local-addr=127.0.0.1", "--rdzv-conf=is_host=1"]
 def loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
 
 
 def launched(program, *settings):
@@ -37,16 +38,9 @@ def launched(program, *settings):
     return "\n".join(lines)
 
 
-def join_ranks():
-    """torchrun's store outlives a restart, and would give the addresses of the dead ranks."""
-    store, rank, ranks = next(distributed.rendezvous("env://"))
-    store = distributed.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
-    distributed.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
-
-
 def rank(style, *deaths):
     """Each of `deaths` is RANK-STEP-PLACE, at which that rank is killed once."""
-    join_ranks()
+    distributed.init_process_group("gloo")
     job = sateen.connect("test", group="workers")
     model = nn.parallel.DistributedDataParallel(twins.model(job).eval())
     if style == "served":
@@ -117,7 +111,8 @@ def fit(job, style, ranks=1, **options):
             super().__init__()
             self.save_hyperparameters()
             model = twins.model(job).eval()
-            self.users, self.top = model.users, model.top
+            # A state is loaded in this order, so some of it comes before the rows.
+            self.top, self.users = model.top, model.users
 
         forward = twins.Model.forward
 
@@ -142,16 +137,28 @@ def fit(job, style, ranks=1, **options):
 @pytest.mark.parametrize("resume", [None, "saved"])
 @pytest.mark.parametrize("style", twins.STYLES)
 def test_lightning_clips_accumulates_and_resumes_as_in_plain_pytorch(style, resume, monkeypatch):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
     options = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
     Path("plain").mkdir()
     with monkeypatch.context() as patch:
         patch.chdir("plain")
         plain = fit(None, "local", max_epochs=4, **options)
     Path("job.toml").write_text(f'name = "test"\n{twins.settings("adagrad")}\n{SAVED}')
-    for epochs, checkpoint in [(2, None), (4, resume)]:
-        with sateen.start("job.toml", resume=checkpoint) as job:
-            fit(job, style, max_epochs=epochs, **options)
+    with sateen.start("job.toml") as job:
+        # Lightning's checkpoint is then older than the job's.
+        fit(job, style, max_epochs=3, callbacks=[ModelCheckpoint(every_n_epochs=2)], **options)
+    with sateen.start("job.toml", resume=resume) as job:
+        fit(job, style, max_epochs=4, **options)
     assert_close(twins.exported("saved"), twins.values(plain), rtol=0, atol=1e-5)
+
+
+def test_a_rate_that_does_not_reach_the_rows_of_a_job_without_settings_is_named():
+    with sateen.start() as job:
+        model = twins.model(job)
+        twins.loss(model, 0).backward()
+        with pytest.warns(UserWarning, match="default rate of 0.01, and not at this .* 0.5"):
+            torch.optim.Adagrad(model.parameters(), 0.5).step()
 
 
 def lightning_rank():

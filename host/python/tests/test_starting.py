@@ -94,7 +94,11 @@ def test_an_exception_saves_the_ended_steps_and_fails_the_job():
     ("end", "state"),
     [
         ("", "completed"),
+        ("sys.exit(0)", "completed"),
         ("sys.exit(3)", "failed"),
+        ("raise SystemExit(3)", "failed"),
+        ("raise type('Preempted', (SystemExit,), {})", "failed"),
+        ("try: sys.exit(3)\nexcept SystemExit: pass", "completed"),
         ("1 / 0", "failed"),
         ("os.kill(os.getpid(), 9)", "stopped"),
         ("os.fork() and os.kill(os.getpid(), 9); input()", "stopped"),
@@ -105,6 +109,28 @@ def test_however_a_script_ends_its_job_is_saved(end, state):
         program.wait()
         until("the job to end", has_ended)
     assert (status()["state"], saved_step()) == (state, 2)
+
+
+def test_an_attached_process_has_failed_unless_its_status_is_0():
+    start("groups.g = { attached = true, trainer = true }")
+    text = "import sys, sateen\nsys.exit(sateen.connect('test', group='g').step() or {})"
+    assert script(text.format(3)).wait() == 3
+    assert "SystemExit: 3" in status()["groups"]["g"]["instances"][0]["exit"]
+    assert script(text.format(0)).wait() == 0
+    assert "completed at step 2" in command("wait", "test")
+
+
+def test_a_launcher_that_does_not_fit_the_group_is_refused(monkeypatch):
+    start("groups.g = { attached = true, trainer = true, instances = 2 }")
+    monkeypatch.setenv("NODE_RANK", "1")
+    with refused("NODE_RANK", "name the instance"):
+        sateen.connect("test", group="g")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
+    with refused("srun's tasks, is 3"):
+        sateen.connect("test", group="g")
+    with refused("`attached = true`"):
+        sateen.start()
 
 
 def test_a_debuggers_pause_is_no_death():

@@ -80,13 +80,14 @@ impl Drop for Births {
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn the_click_example_needs_only_an_image_and_gives_the_local_digest() {
+fn the_click_example_needs_no_volume_and_gives_the_local_digest() {
     let (local, site) = (Site::new(), Site::on_kubernetes());
     [&local, &site].iter().for_each(|it| _ = it.sateen("init").succeeds());
     let expected = local.sateen("run job.toml").succeeds();
     let (births, namespace) = (Births::watch(&site), site.namespace());
     let cluster = format!(
-        "--set cluster.kind=kubernetes --set cluster.image=sateen:test --set cluster.namespace={namespace}"
+        "--set cluster.kind=kubernetes --set cluster.image=sateen:test --set cluster.namespace={namespace} \
+         --set cluster.volume=none"
     );
     let run = site.sateen(&format!("run job.toml {cluster}"));
     assert_contains(&run.err, "workers/0 | test AUC");

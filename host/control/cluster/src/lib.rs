@@ -116,6 +116,8 @@ pub trait Cluster {
 pub enum Progress {
     /// The container does not run yet, for this reason. From here on, a signal still ends it.
     Held(String),
+    /// As [`Self::Held`], but the container only waits its turn, which may take any time.
+    Queued(String),
     /// The container is on the node of this name, which the cluster may have chosen.
     Landed(String),
     /// The container runs, with this process id.

@@ -12,7 +12,7 @@ mod submission;
 pub(crate) mod task;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -29,7 +29,7 @@ use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::{Cluster, Exit, Launch, Local, Offer, Progress, Signal, Usage};
 use launch::TaskLaunch;
-use queue::{Entry, Queue};
+use queue::{Entry, LEAST_AGE, Queue};
 pub(crate) use submission::{Submission, preview};
 use task::{Record, TaskLink};
 
@@ -49,6 +49,8 @@ pub(crate) struct Slurm {
     local: Local,
     offers: RefCell<Vec<Offer>>,
     launches: RefCell<BTreeMap<LaunchId, Rc<Channel>>>,
+    /// The launches that were cancelled, until Slurm shows that they have ended.
+    killed: RefCell<BTreeSet<LaunchId>>,
     /// Notified when a launch has ended.
     released: Notify,
 }
@@ -70,12 +72,23 @@ impl Slurm {
             credentials: dir.credentials()?,
             local: Local::of(dir)?,
             launches: RefCell::default(),
+            killed: RefCell::default(),
             released: Notify::new(),
         })
     }
 
     fn channel(&self, which: &LaunchId) -> Rc<Channel> {
         self.launches.borrow_mut().entry(which.clone()).or_default().clone()
+    }
+
+    /// Cancels again what is still in the queue, as after a time without the controller.
+    async fn cancel_leftovers(&self) -> io::Result<()> {
+        let killed = self.killed.borrow().clone();
+        let listing = self.queue.try_listing(LEAST_AGE).await?;
+        let left = Vec::from_iter(listing.unended().filter(|(which, _)| killed.contains(which)));
+        let is_left = |which: &LaunchId| left.iter().any(|(other, _)| other == which);
+        self.killed.borrow_mut().retain(|which| is_left(which) || !killed.contains(which));
+        self.queue.cancel(left.iter().filter(|it| !it.1.is_completing()).map(|it| &*it.1.id)).await
     }
 
     /// How long before the end of `entry` the job must begin to save.
@@ -120,11 +133,14 @@ impl Cluster for Slurm {
         others.into_iter().flatten().chain(usage.map(|usage| (own, usage))).collect()
     }
 
-    /// Watches only the nodes, since each task enforces its own memory limit.
+    /// Watches no memory, since each task enforces its own limit.
     async fn monitor(&self, tell: &dyn Fn(Vec<Offer>)) {
         loop {
             sleep(OFFER_PAUSE).await;
             let _ = timeout(IDLE_POLL, self.released.notified()).await;
+            if let Err(error) = self.cancel_leftovers().await {
+                tracing::warn!("{error}");
+            }
             match nodes::offers(&self.queue, &self.job).await {
                 Ok(offers) if offers == *self.offers.borrow() => {}
                 Ok(offers) => {

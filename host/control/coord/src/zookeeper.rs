@@ -61,11 +61,14 @@ impl Tree {
         session_timeout: Duration,
     ) -> std::result::Result<zk::Client, zk::Error> {
         let credential = format!("sateen:{}", self.password);
-        let mut connector = zk::Client::connector().with_auth("digest", credential.as_bytes());
-        if let Some(files) = &self.ensemble.tls {
-            connector = connector.with_tls(tls_options(files)?);
+        let connector = zk::Client::connector()
+            .with_auth("digest", credential.as_bytes())
+            .with_session_timeout(session_timeout);
+        let Ensemble { servers, tls, .. } = &self.ensemble;
+        match tls {
+            Some(files) => connector.with_tls(tls_options(files)?).secure_connect(servers).await,
+            None => connector.connect(servers).await,
         }
-        connector.with_session_timeout(session_timeout).connect(&self.ensemble.servers).await
     }
 
     fn explain(&self, error: &zk::Error) -> String {

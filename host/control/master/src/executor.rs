@@ -330,6 +330,7 @@ impl Executor {
         let tell = |progress| {
             core.observe(match progress {
                 Progress::Held(why) => Input::Held(id.clone(), core.fit_to_show(&why)),
+                Progress::Queued(why) => Input::Queued(id.clone(), core.fit_to_show(&why)),
                 Progress::Landed(node) => Input::Landed(id.clone(), node),
                 Progress::Started(pid) => Input::Launched(id.clone(), pid),
                 Progress::Evicted => Input::Evicted(id.clone()),

@@ -66,6 +66,8 @@ pub enum Input {
     Landed(ContainerId, String),
     /// The cluster's reason why a launched container does not run yet.
     Held(ContainerId, String),
+    /// The same, for one that waits its turn in a queue. That is repeated for as long as it does.
+    Queued(ContainerId, String),
     /// The cluster is about to evict the container.
     Evicted(ContainerId),
     /// The container has started, with this process id.
@@ -271,6 +273,12 @@ impl Planner {
             Input::ClusterQueues => self.cluster_queues = true,
             Input::Landed(id, node) => self.landed(&id, &node),
             Input::Held(id, why) => self.with_life(&id, |life| life.held = Some(why)),
+            Input::Queued(id, why) => {
+                self.with_life(&id, |life| (life.held, life.is_queued) = (Some(why), true));
+                if id.group == SERVERS && !self.is_ready() {
+                    self.start_limit = Some(now + self.timeout);
+                }
+            }
             Input::Evicted(id) => {
                 self.with_life(&id, |life| life.evicted = Some(now).filter(|_| id.group == SERVERS))
             }

@@ -30,6 +30,8 @@ pub fn has_trained(run: &StoredJob, position: &Position, updates: u64) -> bool {
 /// Whether the roster's `review` already shows that `run` has nothing worth saving.
 pub fn is_unchanged(run: &StoredJob, review: &Review) -> bool {
     match run.job.mode {
+        // Only readers write to such a model, by warm starts, of which the roster hears nothing.
+        _ if !run.job.groups.iter().any(|group| group.trainer) => false,
         Mode::Sync => (review.step, review.amendments) == (run.start.step, run.start.amendments),
         // Pushes apply before their step ends, but are not worth saving if that step was refused.
         _ => review.refusal.is_some() && !run.start.is_before(review.step, &review.trainers),

@@ -51,7 +51,7 @@ pub fn run(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce>) -
         let _too_large = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
         tokio::select! {
             served = serve(dir, id, sateen, announce) => served?,
-            () = signals.next() => {}
+            () = signals.next(), if std::env::var_os(sateen_spec::var::STAYS).is_none() => {}
         }
         tracing::info!("stopped");
         Ok(())

@@ -335,6 +335,7 @@ impl Roster {
     }
 
     /// Steps wait for a trainer that will restart, to keep runs repeatable, unless it takes pieces.
+    /// They wait for a rank, which `retracts`, even then: the others' gradients may include its own.
     fn exit(&mut self, trainer: Trainer, leaves: bool, retracts: bool) {
         let barrier = &mut self.shared.barrier;
         if retracts && trainer.incarnation >= barrier.member(trainer.id).incarnation {
@@ -345,7 +346,7 @@ impl Roster {
             (member.incarnation, member.has_exited) = (trainer.incarnation, true);
             let part = match member.part {
                 _ if leaves => Participation::Gone,
-                Participation::Active if member.turn > 0 => Participation::Idle,
+                Participation::Active if member.turn > 0 && !retracts => Participation::Idle,
                 part => part,
             };
             self.set_aside(trainer.id, part);

@@ -38,11 +38,16 @@ pub struct Terms {
     pub seed: u64,
     pub timeout: Duration,
     pub coordination: Coordination,
+    /// The optimizers to which the job file gives no values.
+    pub bare_optimizers: Vec<String>,
 }
 
 impl StoredJob {
     pub fn terms(&self) -> Terms {
-        let Job { name, seed, timeout, coordination, .. } = self.job.clone();
-        Terms { name, run_id: self.lineage.run().unwrap_or(0), seed, timeout, coordination }
+        let Job { name, seed, timeout, coordination, optimizers, .. } = self.job.clone();
+        let bare = optimizers.into_iter().filter(|(_, it)| it.params.is_empty());
+        let bare_optimizers = bare.map(|(name, _)| name).collect();
+        let run_id = self.lineage.run().unwrap_or(0);
+        Terms { name, run_id, seed, timeout, coordination, bare_optimizers }
     }
 }

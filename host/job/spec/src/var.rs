@@ -18,3 +18,5 @@ pub const MEMORY: &str = "SATEEN_MEMORY";
 pub const ADDRESS: &str = "SATEEN_ADDRESS";
 /// Set where Sateen's own listeners must bind that address alone.
 pub const LISTEN: &str = "SATEEN_LISTEN";
+/// Set for a server that must outlast SIGTERM, and is killed when the master has no more use for it.
+pub const STAYS: &str = "SATEEN_STAYS";

@@ -7,14 +7,14 @@ import threading
 from dataclasses import astuple, dataclass
 from typing import ClassVar
 
-from sateen import _arguments, _native
+from sateen import _arguments, _exit, _native
 from sateen._errors import InvalidError
-from sateen._job import Exit, Job
+from sateen._job import Job
 
 SEVERAL_RANKS = (
     "several processes of this program would be one trainer. For DDP, either give its group "
     "`distributed = true` and an instance for each rank, or give it `attached = true` and start "
-    'the ranks with torchrun, where each calls `sateen.connect("JOB", group="GROUP")`'
+    'the ranks with torchrun or srun, where each calls `sateen.connect("JOB", group="GROUP")`'
 )
 _OUTSIDE = (
     "this is not a container of a Sateen job. `sateen.start()` starts a job with this process as "
@@ -131,7 +131,7 @@ def attach(name: str, ticket: str | None, group: str, place: _native.Place) -> J
             return seat.read()
         job = Job(_native.Job(_native.Address(name, ticket), place), name)
         _Process.attached.add(job)
-        Exit.watch()
+        _exit.watch()
         return _Process.hold(job, ticket, group)
 
 

@@ -2,16 +2,15 @@
 
 import atexit
 import os
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal, NoReturn, SupportsFloat, TypedDict
+from typing import Literal, SupportsFloat, TypedDict
 
 from numpy.typing import ArrayLike
 
-from sateen import _arguments, _native
+from sateen import _arguments, _exit, _native
 from sateen._arguments import Floats, text
 from sateen._coordination import Announcement, Candidacy, Endpoint, Leader, Lock, Watch
 from sateen._errors import TimedOutError
@@ -305,41 +304,10 @@ class Job(Remote):
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        self._close(_failure(exception))
+        self._close(_exit.failure(exception))
 
     def __repr__(self) -> str:
         return "a connection to a Sateen job"
-
-
-def _failure(exception: BaseException | None) -> BaseException | None:
-    """Lightning leaves on SIGTERM by a kind of `SystemExit` that has no code."""
-    return None if type(exception) is SystemExit and not exception.code else exception
-
-
-class Exit:
-    """How the program is ending, which Python does not tell those that run at its exit."""
-
-    _last: SystemExit | None = None
-    _is_watching = False
-
-    @classmethod
-    def watch(cls) -> None:
-        """Notes calls of `sys.exit`, for a process whose exit status Sateen does not see."""
-        if cls._is_watching:
-            return
-        cls._is_watching, plain = True, sys.exit
-
-        def exit(status: str | int | None = None, /) -> NoReturn:
-            cls._last = SystemExit(status)
-            plain(status)
-
-        sys.exit = exit
-
-    @classmethod
-    def failure(cls) -> BaseException | None:
-        # An interactive session has `last_value` after any exception, and a script after its last.
-        is_script = not hasattr(sys, "ps1")
-        return _failure(getattr(sys, "last_value", cls._last)) if is_script else None
 
 
 _open: weakref.WeakSet[Job] = weakref.WeakSet()
@@ -348,4 +316,6 @@ _open: weakref.WeakSet[Job] = weakref.WeakSet()
 @atexit.register
 def _close_all() -> None:
     for job in list(_open):
-        job._close(Exit.failure())
+        if _exit.is_in_doubt() and job._process == os.getpid() and not job._closed:
+            job._wind_up()
+        job._close(_exit.cause())

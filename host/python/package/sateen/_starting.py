@@ -88,6 +88,13 @@ def _default_name() -> str:
     return name.strip("-_")[:48] or "job"
 
 
+def _is_one_of_several() -> bool:
+    """Whether a launcher has started other ranks of this program."""
+    is_rank = "RANK" in os.environ or "LOCAL_RANK" in os.environ
+    ranks = os.getenv("WORLD_SIZE" if is_rank else "SLURM_STEP_NUM_TASKS")
+    return ranks not in (None, "", "1")
+
+
 def _plain(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -117,9 +124,7 @@ def start(
     """
     if _connecting.is_in_container():
         return _connecting.connect()
-    if os.getenv("WORLD_SIZE", "1") not in ("", "1") and (
-        "RANK" in os.environ or "LOCAL_RANK" in os.environ
-    ):
+    if _is_one_of_several():
         raise InvalidError(_connecting.SEVERAL_RANKS)
     if resume is not None and warm_start is not None:
         raise InvalidError("give either `resume` or `warm_start`")

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use sateen_model::{ANY_NODE, Backoff, LaunchId};
 use sateen_wire::CallError;
-use tokio::sync::Notify;
+use tokio::process::Child;
+use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::queue::{Entry, LEAST_AGE, Submitted};
@@ -38,6 +39,8 @@ pub(super) struct TaskLaunch<'a> {
     channel: Rc<Channel>,
     /// Slurm's id of the task, once that is known.
     id: RefCell<Option<String>>,
+    /// The `srun` of a step, which alone can be cancelled while the step waits.
+    srun: Mutex<Option<Child>>,
     is_submitting: Cell<bool>,
     is_started: Cell<bool>,
     /// Notified when the task stops answering.
@@ -60,6 +63,7 @@ impl<'a> TaskLaunch<'a> {
             tell,
             channel: cluster.channel(which),
             id: RefCell::default(),
+            srun: Mutex::default(),
             is_submitting: Cell::new(false),
             is_started: Cell::new(false),
             unlinked: Notify::new(),
@@ -99,6 +103,8 @@ impl<'a> TaskLaunch<'a> {
     }
 
     async fn cancel(&self) {
+        self.cluster.killed.borrow_mut().insert(self.which.clone());
+        let _ = self.srun.lock().await.as_mut().map(Child::start_kill);
         let (queue, mut id) = (&self.cluster.queue, self.id.take());
         if id.is_none() {
             let listing = queue.try_listing(Duration::ZERO).await.ok();
@@ -152,8 +158,14 @@ impl<'a> TaskLaunch<'a> {
                 let _ = signals.changed().await;
             }
         };
+        let heed_slurm = async {
+            link.cut_short().await?;
+            (self.tell)(Progress::Evicted);
+            std::future::pending().await
+        };
         tokio::select! {
             end = link.wait() => end,
+            Err::<Infallible, CallError>(error) = heed_slurm => Err(error),
             Err::<Infallible, CallError>(error) = pass_signals => Err(error),
         }
     }
@@ -166,9 +178,9 @@ impl<'a> TaskLaunch<'a> {
         if !known && self.record().is_none() {
             match self.submit().await {
                 Ok(Submitted::Job(id)) => _ = self.id.replace(Some(id)),
-                Ok(Submitted::Step(mut srun)) => {
+                Ok(Submitted::Step(srun)) => {
                     self.hold("it waits for its step in Slurm's allocation".into());
-                    let _ = srun.wait().await;
+                    let _ = self.srun.lock().await.insert(srun).wait().await;
                     return self.vanished(None);
                 }
                 Err(error) => return Exit::NotStarted(error.to_string()),
@@ -192,7 +204,7 @@ impl<'a> TaskLaunch<'a> {
             };
             self.id.replace(Some(entry.id.clone()));
             if entry.state == "PENDING" {
-                self.hold(entry.delay());
+                (self.tell)(Progress::Queued(entry.delay()));
                 if is_pinned && submitted.elapsed() >= PIN_LIMIT {
                     is_pinned = self.cluster.queue.unpin(&entry.id).await.is_err();
                 }

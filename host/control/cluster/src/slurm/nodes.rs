@@ -1,7 +1,7 @@
 //! Slurm's nodes, as placement sees them.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::{env, io};
 
 use sateen_model::{Node, Offer, Resources};
 use sateen_spec::{Job, MASTER, SlurmRequest};
@@ -147,13 +147,14 @@ impl SlurmNode {
 
     /// Why Slurm would surely not start such a task here now.
     fn bars(&self, request: &SlurmRequest) -> Option<String> {
-        let is_wanted = |own: &String| match &request.partition {
+        let partition = request.partition.clone().or_else(|| env::var("SBATCH_PARTITION").ok());
+        let is_wanted = |own: &String| match &partition {
             Some(wanted) => wanted.split(',').any(|it| it == own.trim_end_matches('*')),
             None => own.ends_with('*'),
         };
         // A state can have a mark at its end, such as `*` for a node that does not answer.
-        if !["idle", "mixed", "allocated", "completing"]
-            .contains(&self.state.trim_end_matches(['+', '-', '~', '#']))
+        if !["idle", "mixed", "allocated", "completing", "planned"]
+            .contains(&self.state.trim_end_matches(['+', '-', '~', '#', '%']))
         {
             Some(format!("it is {}", self.state))
         } else if !self.partitions.iter().any(is_wanted) {

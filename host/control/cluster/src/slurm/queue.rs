@@ -3,6 +3,7 @@
 //! Each command is a call to the cluster's one controller. So all who need the queue share a listing,
 //! and each says how old it may be.
 
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -26,6 +27,8 @@ use crate::Local;
 
 /// The least time between two listings by one process.
 pub(super) const LEAST_AGE: Duration = Duration::from_secs(1);
+/// The most time between two tries, while listings fail.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Slurm's commands retry by themselves for about this long, if the controller is away.
 const CALL_LIMIT: Duration = Duration::from_secs(120);
 /// The most submissions and cancellations at a time.
@@ -116,16 +119,25 @@ pub(super) enum Submitted {
     Step(Child),
 }
 
+/// Listings that have failed in a row. All who ask get the last error, until the next try is due.
+struct Outage {
+    began: Instant,
+    next_try: Instant,
+    error: String,
+}
+
 pub(super) struct Queue {
     pub(super) dir: JobDir,
     pub(super) submission: Submission,
     last: Mutex<Option<Rc<Listing>>>,
+    outage: RefCell<Option<Outage>>,
     calls: Semaphore,
 }
 
 impl Queue {
     pub(super) fn new(dir: &JobDir, submission: Submission) -> Self {
-        Self { dir: dir.clone(), submission, last: None.into(), calls: Semaphore::new(MAX_CALLS) }
+        let (last, outage) = Default::default();
+        Self { dir: dir.clone(), submission, last, outage, calls: Semaphore::new(MAX_CALLS) }
     }
 
     /// A listing that is at most `age` old. It waits for as long as Slurm is away.
@@ -148,6 +160,18 @@ impl Queue {
             Some(last) => sleep_until(last.taken + LEAST_AGE).await,
             None => {}
         }
+        let began = match &*self.outage.borrow() {
+            Some(it) if Instant::now() < it.next_try => return Err(io::Error::other(&*it.error)),
+            outage => outage.as_ref().map_or(asked, |it| it.began),
+        };
+        let listing = self.list().await;
+        let next_try = Instant::now() + (began.elapsed() / 2).clamp(LEAST_AGE, LONGEST_PAUSE);
+        let outage = |error: &io::Error| Outage { began, next_try, error: error.to_string() };
+        self.outage.replace(listing.as_ref().err().map(outage));
+        Ok(last.insert(listing?.into()).clone())
+    }
+
+    async fn list(&self) -> io::Result<Listing> {
         let (taken, submission) = (Instant::now(), &self.submission);
         let common = ["--noheader", "--me", "--all"];
         let mut jobs = command("squeue");
@@ -176,7 +200,7 @@ impl Queue {
         }
         let tasks =
             all.into_iter().filter_map(|(name, it)| Some((submission.launch_named(&name)?, it)));
-        Ok(last.insert(Listing { taken, tasks: tasks.collect(), allocation }.into()).clone())
+        Ok(Listing { taken, tasks: tasks.collect(), allocation })
     }
 
     /// The file with what Slurm and the task itself have said, as opposed to the container.
@@ -269,6 +293,8 @@ pub(super) fn command(program: &str) -> Command {
     };
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     names.filter(|name| is_inherited(name)).for_each(|name| _ = command.env_remove(name));
+    // Each would make `sbatch` do other than submit one job here, and no option turns it off.
+    command.env_remove("SBATCH_WAIT").env_remove("SBATCH_ARRAY_INX").env_remove("SBATCH_CLUSTERS");
     command.stdin(Stdio::null());
     command
 }

@@ -81,9 +81,17 @@ impl SlurmSite {
         let submission = &site.queue.submission;
         if let Some(id) = &submission.allocation {
             let listing = site.queue.try_listing(LEAST_AGE).await?;
-            return match listing.allocation.as_ref().is_some_and(|it| it.runs()) {
-                true => Ok(site),
-                false => Err(Error::bad_input(format!(
+            let together = job.all_groups().filter(|it| it.trainer || it.name == SERVERS);
+            let asks = together.filter(|it| !it.attached);
+            let millicpus = asks.map(|it| it.needs.resources.millicpus * u64::from(it.instances));
+            let needed = millicpus.sum::<u64>().div_ceil(1000);
+            return match listing.allocation.as_ref().filter(|it| it.runs()).map(|it| it.cpus) {
+                Some(cpus) if cpus >= needed => Ok(site),
+                Some(cpus) => Err(Error::bad_input(format!(
+                    "the servers and the trainers need {needed} CPUs, and the allocation {id} has \
+                     {cpus}; ask Slurm for more, or give them lower `cpus`"
+                ))),
+                None => Err(Error::bad_input(format!(
                     "SLURM_JOB_ID names the allocation {id}, which does not run; unset it"
                 ))),
             };

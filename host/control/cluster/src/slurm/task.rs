@@ -1,7 +1,6 @@
 //! The process that Slurm starts for one launch. It says in the container's folder where it listens,
 //! and runs the container once the master asks for that. The master's own task asks nobody.
 
-use std::cell::Cell;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -11,7 +10,7 @@ use std::{env, fs, io};
 use sateen_credentials::Credentials;
 use sateen_job_folder::{JobDir, read_versioned, write_versioned};
 use sateen_model::{LaunchId, Refusal};
-use sateen_spec::{MASTER, var};
+use sateen_spec::{MASTER, SERVERS, var};
 use sateen_wire::{CallError, Listener, PodService, PodStub, StopSignals, serve_pod};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -72,6 +71,7 @@ enum Call {
     Launch(Box<Launch>),
     Signal(Signal),
     Usage,
+    CutShort,
     Wait,
 }
 
@@ -106,6 +106,11 @@ impl TaskLink {
         self.ask(Call::Usage).await
     }
 
+    /// Returns once Slurm has told the task to end.
+    pub(super) async fn cut_short(&self) -> Result<(), CallError> {
+        self.ask(Call::CutShort).await
+    }
+
     pub(super) async fn wait(&self) -> Result<End, CallError> {
         self.ask(Call::Wait).await
     }
@@ -116,6 +121,9 @@ struct Task {
     local: Local,
     launch: SetOnce<Launch>,
     pid: SetOnce<Option<u32>>,
+    cut_short: SetOnce<()>,
+    /// Set once the master has told a server to stop.
+    dismissed: SetOnce<()>,
     end: SetOnce<End>,
     /// Each caller has a receiver, and so is counted.
     callers: watch::Sender<()>,
@@ -139,11 +147,17 @@ impl PodService for Connection {
                 let _ = task.launch.set(*launch);
                 serde_json::to_vec(task.pid.wait().await)
             }
+            Call::Signal(Signal::Terminate) if which.id.group == SERVERS => {
+                let _ = task.dismissed.set(());
+                task.local.signal(&which, Signal::Kill);
+                serde_json::to_vec(&())
+            }
             Call::Signal(signal) => {
                 task.local.signal(&which, signal);
                 serde_json::to_vec(&())
             }
             Call::Usage => serde_json::to_vec(&task.local.usage_of(&which.id).await),
+            Call::CutShort => serde_json::to_vec(task.cut_short.wait().await),
             Call::Wait => serde_json::to_vec(task.end.wait().await),
         };
         answer.map_err(|error| Refusal::Failed(error.to_string()))
@@ -171,15 +185,15 @@ pub fn run_task(dir: &JobDir, which: LaunchId, rescues: bool) -> io::Result<()> 
         let (address, file) = ((own, listener.port()?).into(), Record::file(&local, &which));
         let mut record = Record { address, node: node.clone(), launch: which.launch, end: None };
         write_versioned(&file, &record)?;
-        let (launch, pid, end, callers) = Default::default();
-        let task = Rc::new(Task { which, local, launch, pid, end, callers });
+        let (launch, pid, cut_short, dismissed, end, callers) = Default::default();
+        let task = Rc::new(Task { which, local, launch, pid, cut_short, dismissed, end, callers });
         let shared = task.clone();
         spawn_local(serve_pod(listener, move || Connection {
             task: shared.clone(),
             _counted: shared.callers.subscribe(),
         }));
 
-        let (mut which, was_cut_short) = (task.which.clone(), Cell::new(false));
+        let mut which = task.which.clone();
         if is_master {
             which.launch = task.local.latest(&which.id).launch + 1;
             let _ = task.launch.set(master_launch(
@@ -192,18 +206,27 @@ pub fn run_task(dir: &JobDir, which: LaunchId, rescues: bool) -> io::Result<()> 
             let mut launch = task.launch.wait().await.clone();
             listen_on(own, &mut launch.env);
             launch.env.insert(var::NODE.into(), node);
+            if which.id.group == SERVERS {
+                // Slurm signals every process, and a server must stay to hand over or to be saved.
+                launch.env.insert(var::STAYS.into(), "1".into());
+            }
             launch.unset.extend(RANK_VARIABLES.map(Into::into));
             let started = task.local.launch(&which, &launch).await;
             let _ = task.pid.set(started.as_ref().ok().copied());
             match started {
-                Ok(_) => task.local.wait(&which).await,
+                Ok(_) => match task.local.wait(&which).await {
+                    Exit::Signal(_) if task.dismissed.initialized() => {
+                        Exit::Status { code: 0, last_words: None }
+                    }
+                    exit => exit,
+                },
                 Err(error) => Exit::NotStarted(error.to_string()),
             }
         };
         let heed_slurm = async {
             loop {
                 signals.next().await;
-                was_cut_short.set(true);
+                let _ = task.cut_short.set(());
                 if !task.launch.initialized() {
                     return;
                 }
@@ -222,7 +245,7 @@ pub fn run_task(dir: &JobDir, which: LaunchId, rescues: bool) -> io::Result<()> 
             () = orphaned => Exit::Lost,
             () = task.local.monitor(&|_| ()) => Exit::Lost,
         };
-        let end = End { exit, was_cut_short: was_cut_short.get() };
+        let end = End { exit, was_cut_short: task.cut_short.initialized() };
         record.end = Some(end.clone());
         // The master can still hear of the end, if the disk is full.
         let written = write_versioned(&file, &record);

@@ -69,7 +69,8 @@ impl Planner {
                  needs `attached = true` in place of a `command`"
             ))),
             Some(ranks) if ranks != size => Err(Refusal::Invalid(format!(
-                "WORLD_SIZE is {ranks}, but `{name}` has `instances = {size}`; make them agree"
+                "WORLD_SIZE, or the number of srun's tasks, is {ranks}, but `{name}` has \
+                 `instances = {size}`; make them agree"
             ))),
             _ if id.instance >= size => Err(unknown_instance(name, id.instance, size)),
             _ => Ok(place),
@@ -112,7 +113,9 @@ impl Planner {
         let how = &instance.last.as_ref()?.how;
         Some(match (&instance.phase, self.reason()) {
             (_, Some(reason)) => format!("{id} {how}; the job has failed: {reason}"),
-            (Phase::Waiting(_), _) => format!("{id} {how}; restart this process to attach again"),
+            (Phase::Waiting(_), _) => format!(
+                "{id} {how}; restart this process to attach again, or with `resume=` if it started the job"
+            ),
             _ => format!("{id} {how}"),
         })
     }

@@ -72,6 +72,17 @@ impl Story {
 }
 
 #[test]
+fn the_time_that_a_server_waits_in_a_queue_does_not_count_against_its_start() {
+    let mut story = Story::begin("training.timeout = '10s'\n[servers]");
+    story.at(Duration::from_secs(9));
+    story.after(Input::Queued(ContainerId::new(SERVERS, 0), "others come first".into()));
+    story.at(Duration::from_secs(18));
+    assert_eq!(story.0.reason(), None);
+    story.at(Duration::from_secs(19));
+    assert!(story.0.reason().unwrap().contains("the servers were not ready"));
+}
+
+#[test]
 fn servers_stop_only_after_the_last_checkpoint() {
     let (mut story, server, trainer) = Story::training();
     let settle = Action::ReportExit { trainer: trainer.clone(), leaves: true };

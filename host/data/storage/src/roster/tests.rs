@@ -105,6 +105,15 @@ fn a_rank_that_exits_takes_back_its_end_of_the_open_step() {
 }
 
 #[test]
+fn a_step_waits_for_a_rank_that_takes_pieces() {
+    let mut it = roster(Mode::Sync, 2);
+    (0..2).for_each(|instance| _ = it.next(trainer(instance), None, false));
+    it.end(trainer(1), 1).unwrap();
+    it.tell(Request::Exit { trainer: trainer(0), leaves: false, retracts: true });
+    assert_eq!((it.apply(), it.tell(Request::Admit(again(0)))), (None, Some(Reply::Step(0))));
+}
+
+#[test]
 fn a_trainer_that_leaves_counts_only_in_a_step_that_it_has_ended() {
     let mut it = roster(Mode::Sync, 3);
     it.end(trainer(1), 1).unwrap();

@@ -9,10 +9,11 @@ use crate::section::Section;
 
 const MAX_GPUS: u32 = 1024;
 /// The options of `sbatch` on which Sateen relies, or for which the job file has a key.
-const RESERVED: [&str; 20] = [
+const RESERVED: [&str; 21] = [
     "account",
     "array",
     "chdir",
+    "clusters",
     "comment",
     "cpus-per-task",
     "error",

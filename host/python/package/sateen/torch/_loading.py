@@ -49,7 +49,7 @@ def load(
     """False if the module needs rows, and `state` has none."""
     storage, rows = weight.home, state.get(f"{prefix}weight")
     has_ids = f"{prefix}ids" in state
-    roots = _modules.ancestors(module, prefix)
+    roots = sorted(_modules.ancestors(module, prefix), key=_is_lightnings, reverse=True)
     root, how = roots[0] if roots else module, None
     if isinstance(storage, Served):
         how = _choose(root, storage, about.get(RUN), has_ids)
@@ -73,6 +73,8 @@ def load(
         weight.home, weight.on_gradient, weight.grad = Copy(storage, ids, values), None, None
         then(partial(_leave, session))
     elif how is _Load.RESTORE and isinstance(session, Trainer):
+        if _is_lightnings(root):
+            session.end_restart()
         session.catch_up()
         session.edits.append(storage.table._native.replacement(ids.view(np.uint64), values.ravel()))
         then(session.commit)
@@ -108,8 +110,7 @@ def _choose(root: nn.Module, storage: Served, run: object, has_ids: bool) -> _Lo
     has_rival = any(is_optimized(it) and _has_other(it, storage) for it in session.roots())
     if has_rival and not is_optimized(root):
         return _Load.COPY if has_ids else _Load.WARM_START
-    # A new job that goes on from a state of an earlier one has no training that this could undo.
-    if run is not None and session.job._native.is_sync() and session.job.current_step == 0:
+    if _is_lightnings(root) and run is not None and session.job._native.is_sync():
         return _Load.RESTORE
     was_trained = has_ids and storage.name in session.outbox.trained_tables
     if storage.opened_after < session.steps_taken or (
@@ -117,6 +118,11 @@ def _choose(root: nn.Module, storage: Served, run: object, has_ids: bool) -> _Lo
     ):
         return _Load.RESTORE
     return _Load.WARM_START
+
+
+def _is_lightnings(model: nn.Module) -> bool:
+    """Lightning resumes by itself, at a place in the data that must fit the weights."""
+    return any(it.__name__ == "LightningModule" for it in type(model).__mro__)
 
 
 def _has_other(model: nn.Module, storage: Served) -> bool:

@@ -113,7 +113,8 @@ class Trainer(Session):
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         """Call it when any optimizer of the model begins its step."""
-        self._end_restart()
+        self.catch_up()
+        self.end_restart()
         if optimizer in self._stepped:
             self.settle()
         _optimizers.schedule_of(optimizer).before_step(optimizer)
@@ -199,6 +200,9 @@ class Trainer(Session):
     def commit(self, loaded: nn.Module | None = None) -> None:
         """Sends `edits` and the rest of the model together, after a state was loaded."""
         self.follow()
+        if loaded is not None and not any(self.models):
+            # It has no optimizer yet, but the job's tensors must go back with the rows.
+            self.models.follow([loaded], creates=False)
         tensors = set(map(id, [] if loaded is None else [*loaded.parameters(), *loaded.buffers()]))
         for mirror in self.models:
             if id(mirror.tensor) in tensors and self._sends(mirror):
@@ -206,7 +210,8 @@ class Trainer(Session):
         self._amend(self._changes(is_thorough=True))
 
     def _begin(self, ending: Ending) -> Ending:
-        self._end_restart()
+        self.catch_up()
+        self.end_restart()
         self.watch_forward(is_on=False)
         self.follow()
         self.models.check_unkept()
@@ -283,9 +288,9 @@ class Trainer(Session):
             self.models.follow(roots, creates=True)
             self._followed = now
 
-    def _end_restart(self) -> None:
+    def end_restart(self) -> None:
+        """From here on, what the program changes or loads wins over the job's values."""
         if self.restart:
-            self.catch_up()
             self.restart = None
             self.memory.forget_recalled()
             self.watch_forward(is_on=False)

@@ -92,8 +92,15 @@ class Tuner:
                 key == "lr" and not first[key]
             ):
                 values[key] = group[key]
-            elif key == "lr" and not _is_same(group[key], first[key]):
-                values[key] = own * float(group[key]) / first[key]
+            elif key == "lr":
+                if not _is_same(group[key], first[key]):
+                    values[key] = own * float(group[key]) / first[key]
+                if self._native.has_only_defaults(optimizer):
+                    self._warn_once(
+                        f"the rows are trained by the job's optimizer `{optimizer}` at its default "
+                        f"rate of {own:g}, and not at this optimizer's {float(first[key]):g}; give "
+                        f"the job `optimizers.{optimizer}` with a `plugin` and an `lr` in `params`"
+                    )
             elif key in ("weight_decay", "momentum", "maximize") and group[key] and not own:
                 self._warn_once(
                     f"the rows of table `{table}` get no `{key}`, since the job's optimizer "
