@@ -11,7 +11,7 @@ use std::rc::Rc;
 use sateen_checkpoint::{Checkpoint, Manifest};
 use sateen_model::Refusal;
 use sateen_planner::LastSave;
-use sateen_planner::saves::{Occasion, has_trained};
+use sateen_planner::saves::{Occasion, has_trained, has_trainers};
 use sateen_status::Event;
 use sateen_wire::{HoldStub, off_thread};
 use tokio::sync::Mutex;
@@ -111,13 +111,28 @@ impl Saves {
         match occasion {
             Occasion::Request => false,
             Occasion::Period => !has_trained,
-            Occasion::BreakOff => !has_trained && self.is_start_readable().await,
+            Occasion::BreakOff => {
+                !has_trained && !self.was_loaded(manifest).await && self.is_start_readable().await
+            }
             Occasion::Completion => {
                 let (folder, job) = (folder.to_owned(), manifest.job.clone());
                 manifest.is_blank()
                     && off_thread(move || Checkpoint::open_for(&folder, &job)).await.is_ok()
             }
         }
+    }
+
+    /// Whether readers have added to the model of a job without trainers.
+    async fn was_loaded(&self, manifest: &Manifest) -> bool {
+        let keys = |it: &Manifest| it.parameters().map(|saved| saved.keys).sum::<u64>();
+        let before = match self.core.stored.resume.clone() {
+            _ if has_trainers(&self.core.stored) => return false,
+            None => Ok(0),
+            Some(path) => {
+                off_thread(move || Checkpoint::open(&path).map(|it| keys(it.manifest()))).await
+            }
+        };
+        before.ok() != Some(keys(manifest))
     }
 
     /// Whether the model that this run began with can still be restored without its servers.

@@ -27,11 +27,15 @@ pub fn has_trained(run: &StoredJob, position: &Position, updates: u64) -> bool {
             != (run.start.step, run.start.amendments, run.start_updates)
 }
 
+/// Without any, only readers write to the model, by warm starts of which the roster hears nothing.
+pub fn has_trainers(run: &StoredJob) -> bool {
+    run.job.groups.iter().any(|group| group.trainer)
+}
+
 /// Whether the roster's `review` already shows that `run` has nothing worth saving.
 pub fn is_unchanged(run: &StoredJob, review: &Review) -> bool {
     match run.job.mode {
-        // Only readers write to such a model, by warm starts, of which the roster hears nothing.
-        _ if !run.job.groups.iter().any(|group| group.trainer) => false,
+        _ if !has_trainers(run) => false,
         Mode::Sync => (review.step, review.amendments) == (run.start.step, run.start.amendments),
         // Pushes apply before their step ends, but are not worth saving if that step was refused.
         _ => review.refusal.is_some() && !run.start.is_before(review.step, &review.trainers),
