@@ -136,14 +136,15 @@ fn a_job_of_servers_alone_serves_a_checkpoint_until_it_is_stopped() {
     count(&trainer, 3.0).and(trainer.close()).unwrap();
     app.wait().succeeds();
 
-    let app = site.app_with("--resume checkpoints", &format!("{SGD}\n[servers]"));
+    let alone = format!("{SGD}\ncheckpoint.dir = 'checkpoints'\n[servers]");
+    let app = site.app_with("--resume checkpoints", &alone);
     assert_eq!(counted(&app.reader()), 3.0);
     site.sateen("scale job servers=2").succeeds();
     assert_eq!(app.status()["state"], "running");
     let table = |job: &Job| job.table("count", 1, "default", Init::Zeros).unwrap();
     table(&app.reader()).warm_start(&[5], &[7.0]).unwrap();
     assert_contains(site.sateen("stop job").succeeds(), "stopped");
-    let app = site.app_with("--resume checkpoints", &format!("{SGD}\n[servers]"));
+    let app = site.app_with("--resume checkpoints", &alone);
     let reader = app.reader();
     assert_eq!(table(&reader).pull(&[0, 5]).unwrap(), [3.0, 7.0]);
 }
