@@ -109,6 +109,7 @@ impl Master {
 
     async fn plan(self: Rc<Self>) {
         let (world, mut known, mut last) = (&self.world, BTreeSet::new(), None);
+        let mut has_lost = false;
         loop {
             let changed = world.changed.notified();
             let view = self.view();
@@ -116,6 +117,8 @@ impl Master {
             new.for_each(|&server| self.attend(server));
             let time = Duration::from_micros(now());
             let outcomes = self.decide(&view, time);
+            // As the planner does, it then launches the servers anew before it fills any.
+            has_lost |= outcomes.iter().any(|outcome| matches!(outcome, Outcome::Lost(_)));
             let (state, deadline) = {
                 let fleet = self.fleet.borrow();
                 let epoch = fleet.map().map(ShardMap::epoch);
@@ -126,7 +129,7 @@ impl Master {
                 self.unstored.borrow_mut().get_or_insert_default().extend(outcomes);
                 self.planned.notify();
             }
-            if !has_map && view.is_complete && self.has_shown_its_plan() {
+            if !has_map && !has_lost && view.is_complete && self.has_shown_its_plan() {
                 self.begin(&view).await;
             } else if let Some(deadline) = deadline.filter(|&it| it > time) {
                 timeout((deadline - time).as_micros() as u64, changed).await;
