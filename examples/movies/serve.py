@@ -15,7 +15,7 @@ class Lookup(nn.Module):
 
     def __init__(self, ids: Tensor, weight: Tensor) -> None:
         super().__init__()
-        self.ids, self.weight = nn.Buffer(ids), nn.Buffer(weight)
+        self.ids, self.weight = nn.Buffer(ids), nn.Buffer(weight.float())
 
     def forward(self, ids: Tensor) -> Tensor:
         places = torch.searchsorted(self.ids, ids).clamp(max=len(self.ids) - 1)
@@ -24,6 +24,11 @@ class Lookup(nn.Module):
 
 def main(file: str) -> None:
     export = load_file(file)
+    # An export with `--dtype int8` has a scale for each row.
+    for table in [it.removesuffix(".scale") for it in export if it.endswith(".scale")]:
+        export[f"{table}.weight"] = (
+            export[f"{table}.weight"] * export.pop(f"{table}.scale")[:, None]
+        )
     model = DeepFM(lambda name, _: Lookup(export[f"{name}.ids"], export[f"{name}.weight"]))
     model.load_state_dict(export)
 

@@ -124,6 +124,8 @@ fn a_model_without_a_record_of_its_columns_scores_the_same_and_trains_on() {
         site.json("status j")["metrics"]["logloss"].as_f64().unwrap()
     };
     assert!((run("train.csv", 1, "--resume old") - 0.5887148288523966).abs() < 1e-9);
+    site.sateen("predict old --data test.csv").exits(2, "resume such a model once");
+    assert_contains(site.sateen("predict checkpoints --data test.csv").err, "log loss 0.5887");
     assert!((run("train.csv", 2, "--resume old") - 0.5177324235059085).abs() < 1e-9);
     let digest = "sha256:a9d1f216fbd5ff4797a851685eaa7ca696d0c5f35511037901cf01ba07796c40";
     assert_eq!(site.digest("checkpoints"), digest);

@@ -26,18 +26,18 @@ fn csv(records: &[Record]) -> String {
     format!("a,b,label\n{}", String::from_iter(lines))
 }
 
-fn utf16(text: &str) -> Vec<u8> {
+pub(crate) fn utf16(text: &str) -> Vec<u8> {
     let text = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     text.encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
 
-fn gzip(text: &str) -> Vec<u8> {
+pub(crate) fn gzip(text: &str) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(text.as_bytes()).unwrap();
     encoder.finish().unwrap()
 }
 
-fn parquet(records: &[Record]) -> Vec<u8> {
+pub(crate) fn parquet(records: &[Record]) -> Vec<u8> {
     let schema = "message m { required int32 a; required int32 b; required int32 label; }";
     let schema = Arc::new(parse_message_type(schema).unwrap());
     let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();

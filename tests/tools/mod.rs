@@ -5,6 +5,7 @@ pub(crate) mod dashboard;
 pub(crate) mod days;
 pub(crate) mod features;
 pub(crate) mod files;
+mod predict;
 pub(crate) mod routes;
 pub(crate) mod terminal;
 pub(crate) mod train;

@@ -1,7 +1,7 @@
 //! The ways to connect to a job: as a container, from outside, by attaching, and with a ticket.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, absolute};
 
 use sateen_credentials::Ticket;
 use sateen_job_folder::Home;
@@ -122,26 +122,12 @@ impl Job {
     }
 
     fn enter(job: &Address, role: Role) -> Result<Self> {
-        match job {
-            Address::Name(name) => {
-                Self::enter_home(&Home::from_env().map_err(Error::io)?, name, role)
-            }
-            Address::Within(home, name) => {
-                Self::enter_home(&Home::at(home).map_err(Error::io)?, name, role)
-            }
-            Address::Ticket(path) => {
-                let (ticket, maps) = (read_ticket(path)?, no_maps());
-                let (terms, way) = (ticket.job.clone(), Way::by_ticket(ticket, maps.clone()));
-                Handle::join(Entry { way, terms, role, maps }).map(|handle| Self::new(handle, None))
-            }
-        }
-    }
-
-    fn enter_home(home: &Home, job: &str, role: Role) -> Result<Self> {
-        let dir = home.job(job).map_err(|unknown| Error::Invalid(unknown.to_string()))?;
-        let (terms, secrets) = (dir.stored_job().map_err(Error::io)?.terms(), dir.secrets());
-        let entry = Entry { way: Way::Folder(dir), terms, role, maps: no_maps() };
-        Handle::join(entry).map(|handle| Self::new(handle, Some(secrets)))
+        let entry = job.entry(role)?;
+        let secrets = match &entry.way {
+            Way::Folder(dir) => Some(dir.secrets()),
+            Way::Ticket(_) => None,
+        };
+        Handle::join(entry).map(|handle| Self::new(handle, secrets))
     }
 }
 
@@ -152,6 +138,36 @@ impl Address {
             Self::Name(name) | Self::Within(_, name) => Ok(name.clone()),
             Self::Ticket(path) => Ok(read_ticket(path)?.job.name),
         }
+    }
+
+    /// Finds the job's present run.
+    pub(crate) fn entry(&self, role: Role) -> Result<Entry> {
+        let maps = no_maps();
+        let (home, name) = match self {
+            Self::Name(name) => (Home::from_env(), name),
+            Self::Within(home, name) => (Home::at(home), name),
+            Self::Ticket(path) => {
+                let ticket = read_ticket(path)?;
+                let (terms, way) = (ticket.job.clone(), Way::by_ticket(ticket, maps.clone()));
+                return Ok(Entry { way, terms, role, maps });
+            }
+        };
+        let dir =
+            home.map_err(Error::io)?.job(name).map_err(|it| Error::Invalid(it.to_string()))?;
+        let terms = dir.stored_job().map_err(Error::io)?.terms();
+        Ok(Entry { way: Way::Folder(dir), terms, role, maps })
+    }
+
+    /// The same job, whatever becomes of the environment and the working directory.
+    pub(crate) fn fixed(&self) -> Result<Self> {
+        let fixed = match self {
+            Self::Name(name) => {
+                Home::from_env().map(|it| Self::Within(it.path().into(), name.clone()))
+            }
+            Self::Within(home, name) => absolute(home).map(|it| Self::Within(it, name.clone())),
+            Self::Ticket(path) => absolute(path).map(Self::Ticket),
+        };
+        fixed.map_err(Error::io)
     }
 }
 

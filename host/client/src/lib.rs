@@ -20,6 +20,8 @@
 //! Calls block, and any thread may make them. The client reconnects and resends by itself, and a
 //! thread of its own delivers what no caller waits for. No call waits longer than the job's `training.timeout`, except for an
 //! event or a change that is watched.
+//!
+//! To serve a model, [`open`] a checkpoint or [`follow`] the job.
 #![warn(missing_docs)]
 
 mod catalog;
@@ -35,6 +37,7 @@ mod job;
 mod lookup;
 mod membership;
 mod metrics;
+mod model;
 mod network;
 mod notes;
 mod offers;
@@ -64,6 +67,7 @@ pub use events::{Event, Events, Message};
 pub use gradient::Gradient;
 pub use job::Job;
 pub use lookup::{Ahead, Lookup};
+pub use model::{Model, ModelOptions, Snapshot, follow, open};
 pub use offers::Offered;
 pub use options::TableOptions;
 pub use pieces::{Piece, Pieces};
@@ -72,7 +76,7 @@ pub use recipes::{Announcement, Candidacy, Endpoint, Leader, Lock};
 pub use sateen_coord::Fence;
 pub use sateen_model::store::{Conflict, Creation, Op};
 pub use sateen_model::{
-    Element, Init, Initial, Level, Levels, Precision, Setting, Settings, Tuning,
+    Dtype, Element, Init, Initial, Level, Levels, Precision, Setting, Settings, Tuning,
 };
 pub use scan::{Rows, Scan};
 pub use slots::Slots;

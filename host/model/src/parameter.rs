@@ -222,6 +222,11 @@ impl Parameter {
         (self.storage.admit_after > 1).then(|| ParameterId(mix(!self.id.0)))
     }
 
+    /// Whether this is the table of another's [candidates](Self::candidates).
+    pub fn is_candidates(&self) -> bool {
+        self.id != ParameterId::of(&self.name)
+    }
+
     pub fn id(&self) -> ParameterId {
         self.id
     }

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use sateen_model::{
-    Answer, Append, Appended, Closing, Epoch, Parameter, Query, Refusal, Reply, Report, Request,
-    ServerId, ServerState, ShardId, ShardMap,
+    Answer, Append, Appended, Bulk, Closing, Epoch, Fed, Feed, Parameter, Query, Refusal, Reply,
+    Report, Request, ServerId, ServerState, ShardChanges, ShardId, ShardMap,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -34,12 +34,15 @@ impl From<CallError> for sateen_model::Error {
 
 type Result<T> = std::result::Result<T, CallError>;
 
-/// A call that carries no bulk. The method of [`Link`] with the same name describes it.
+/// A call that is no frame and no append. The method of [`Link`] with the same name describes it.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call<'a> {
     Declare(Cow<'a, Parameter>, Cow<'a, [ShardId]>),
     Ask(Cow<'a, Request>),
     Query(Cow<'a, Query>),
+    Feed(Cow<'a, Feed>),
+    /// The next piece of a parked answer to [`Self::Feed`], by its number and an offset.
+    Parked(u64, u64),
     Exchange(Cow<'a, ShardMap>),
     Close(Cow<'a, Closing>, Cow<'a, [ShardId]>),
     Report(Epoch, Option<Cow<'a, ServerState>>),
@@ -50,6 +53,7 @@ impl Call<'_> {
     pub fn is_for_members(&self) -> bool {
         match self {
             Self::Declare(..) | Self::Query(_) | Self::Exchange(_) => false,
+            Self::Feed(_) | Self::Parked(..) => false,
             Self::Ask(request) => request.is_for_masters(),
             Self::Close(..) | Self::Report(..) => true,
         }
@@ -88,6 +92,20 @@ pub trait Link: 'static {
 
     async fn query(&self, query: &Query) -> Result<Answer> {
         self.call(&Call::Query(Cow::Borrowed(query))).await
+    }
+
+    /// What a follower lacks of some shards.
+    async fn feed(&self, request: &Feed) -> Result<Vec<ShardChanges>> {
+        let (number, bytes) = match self.call(&Call::Feed(Cow::Borrowed(request))).await? {
+            Fed::Whole(changes) => return Ok(changes),
+            Fed::Parked { number, bytes } => (number, bytes),
+        };
+        let mut packed = Vec::new();
+        while (packed.len() as u64) < bytes {
+            let piece: Bulk<u8> = self.call(&Call::Parked(number, packed.len() as u64)).await?;
+            packed.extend_from_slice(&piece);
+        }
+        Ok(unpack(&packed)?)
     }
 
     /// Installs `map` if it is the later one. Otherwise returns the server's own, if that is later.

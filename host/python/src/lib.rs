@@ -12,6 +12,7 @@ mod events;
 mod job;
 mod locks;
 mod lookups;
+mod model;
 mod options;
 mod outbox;
 mod parameters;
@@ -37,6 +38,8 @@ mod _native {
     use crate::locks::Lock;
     #[pymodule_export]
     use crate::lookups::{Lookups, pool, unpool};
+    #[pymodule_export]
+    use crate::model::{Model, Snapshot, StoredIds, distinct};
     #[pymodule_export]
     use crate::parameters::{Dense, Prefetch, Table};
     #[pymodule_export]

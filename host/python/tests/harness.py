@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -47,6 +48,28 @@ def command(*arguments, status=0):
     done = subprocess.run(["sateen", *arguments], capture_output=True, text=True, timeout=600)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout if status == 0 else done.stderr
+
+
+def follow_guide(page, **environment):
+    """Runs a guide's `sh` blocks in one shell, and finds the lines of its `text` in their output.
+
+    A block with `file=PATH` is written there, an `untested` one is left out, and `…` is anything.
+    """
+    script, expected = ["exec >output 2>&1", "trap 'jobs -p | xargs -r kill' EXIT"], []
+    for language, name, text in re.findall(r"```(\w+)(?: file=(\S+))?\n(.*?)```", page, re.DOTALL):
+        if name:
+            script.append(f"cat >{name} <<'END OF FILE'\n{text}END OF FILE")
+        script += [text] if language == "sh" else []
+        expected += text.splitlines() if language == "text" else []
+    environment = {**os.environ, "no_proxy": "127.0.0.1", **environment}
+    done = subprocess.run(["bash", "-euc", "\n".join(script)], env=environment, timeout=600)
+    printed = Path("output").read_text()
+    assert done.returncode == 0 and expected, printed
+    output = " ".join(printed.split())
+    for line in expected:
+        parts = (re.escape(" ".join(it.split())) for it in line.split("…"))
+        assert re.search(".*?".join(parts), output), f"expected {line!r} in:\n{printed}"
+    return output
 
 
 def status():

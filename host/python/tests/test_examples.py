@@ -6,13 +6,14 @@ import os
 import random
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from harness import REPOSITORY, command
+from harness import REPOSITORY, command, follow_guide
 from safetensors.torch import load_file
 
 MOVIES = REPOSITORY / "examples/movies"
@@ -49,6 +50,10 @@ def movies():
     served = python("serve.py", "movies.safetensors").splitlines()
     served_auc, difference = (float(line.split()[-1]) for line in served)
     assert served_auc == pytest.approx(auc, abs=1e-4) and difference < 1e-6
+    command("checkpoint", "export", "checkpoints", "small.safetensors", "--dtype", "int8")
+    small_auc = float(python("serve.py", "small.safetensors").split()[1])
+    print("AUC with int8 rows:", small_auc)
+    assert small_auc == pytest.approx(auc, abs=0.002)
     return auc
 
 
@@ -127,19 +132,17 @@ def test_the_manuals_two_scripts_both_learn():
     assert json.loads(command("status", "clicks", "--json"))["metrics"]["loss"] < 0.1
 
 
+def test_the_guide_to_serving_works():
+    shutil.copytree(REPOSITORY / "examples/serving", ".", dirs_exist_ok=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    follow_guide((REPOSITORY / "docs/guides/serving.md").read_text().replace("8080", port))
+
+
 def test_the_guide_to_daily_training_covers_every_record_once():
     page = (REPOSITORY / "docs/guides/daily-training.md").read_text()
     page = page[: page.index("## With `sateen train`")] + page[page.index("## With Python") :]
-    blocks = re.findall(r"```(\w+)(?: file=(\S+))?\n(.*?)```", page, re.DOTALL)
-    for _, name, text in blocks:
-        if name:
-            Path(name).write_text(text)
-    script = "".join(text for language, _, text in blocks if language == "sh")
-    done = subprocess.run(["bash", "-euc", f"exec 2>&1\n{script}"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
-    output = " ".join(done.stdout.split())
-    assert all(line in output for line in blocks[-1][2].splitlines()), done.stdout
-    trained = re.findall(r"day-(\d).csv: records (\d+) to", output)
+    trained = re.findall(r"day-(\d).csv: records (\d+) to", follow_guide(page))
     assert trained == [(day, str(start)) for day in "123" for start in range(0, 1000, 100)]
 
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use sateen_simulator::{Safeguard, run, run_all};
 
 const USAGE: &str = "usage: cargo simulate [--seeds N] [--first SEED] [--trace] \
-                     [--without duplicates|fencing|catch-up]
+                     [--without duplicates|fencing|catch-up|whole-steps]
 
   --seeds N      how many seeds to run (1000)
   --first SEED   the first of them (0)
@@ -31,6 +31,7 @@ fn parse(mut words: impl Iterator<Item = String>) -> Option<Options> {
                 "duplicates" => it.off = Some(Safeguard::Duplicates),
                 "fencing" => it.off = Some(Safeguard::Fencing),
                 "catch-up" => it.off = Some(Safeguard::CatchUp),
+                "whole-steps" => it.off = Some(Safeguard::WholeSteps),
                 _ => return None,
             },
             _ => return None,

@@ -1,9 +1,10 @@
 //! Gives the protocol virtual time, and links that go through the simulated network.
 
+use std::borrow::Cow;
 use std::rc::Rc;
 use std::time::Duration;
 
-use sateen_model::{Append, Appended, Refusal, ServerId};
+use sateen_model::{Append, Appended, Feed, Refusal, ServerId};
 use sateen_protocol::{Answered, Call, CallError, Driver, Frame, Link, Maps, pack, unpack};
 use serde::de::DeserializeOwned;
 
@@ -73,7 +74,14 @@ impl Wire {
 
 impl Link for Wire {
     async fn call<T: DeserializeOwned>(&self, call: &Call<'_>) -> Result<T, CallError> {
-        let (bytes, thread) = (Rc::new(pack(call)?), self.thread);
+        // With little room, a follower gets a shard in pieces, as it gets a large one.
+        let cramped = match call {
+            Call::Feed(feed) if self.from.world.job.is_choppy && one_in(2) => {
+                Some(Call::Feed(Cow::Owned(Feed { room: random(1..100), ..Feed::clone(feed) })))
+            }
+            _ => None,
+        };
+        let (bytes, thread) = (Rc::new(pack(cramped.as_ref().unwrap_or(call))?), self.thread);
         let answer = async move |server: &Rc<Server>| {
             server.thread(thread).answer(unpack(&bytes).map_err(failed)?).await
         };

@@ -11,7 +11,7 @@ use crate::optimizer::Plugin;
 use crate::runtime::{MS, Process, count, fail, now, one_in, pick, random, sleep, trace};
 use crate::waiting::timeout;
 use crate::world::World;
-use crate::{Event, verdict};
+use crate::{Event, follower, verdict};
 
 /// For the job to finish in once the faults have stopped: many times what it needs.
 const GRACE: u64 = 180_000 * MS;
@@ -44,6 +44,9 @@ pub(crate) async fn direct(world: Rc<World>) {
     world.network.odds.set(Odds::pick());
     trace!("{:?}, {:?}", world.job, world.network.odds.get());
     Master::start(&world);
+    if one_in(2) {
+        follower::start(&world);
+    }
     // Each seed has its own mix, since some bugs need one fault many times and no other.
     let mix = STRIKES.map(|strike| vec![strike; pick([0, 0, 1, 1, 4]).unwrap_or(0)]).concat();
     if !one_in(8) {
@@ -136,9 +139,10 @@ fn pause_server(world: &Rc<World>) -> Option<()> {
 }
 
 fn pause_other(world: &Rc<World>) -> Option<()> {
-    match one_in(2) {
-        true => world.master().map(|master| pause(world, &master.process, "the master")),
-        false => pick(world.trainers.running()).map(|(_, it)| pause(world, &it, "a trainer")),
+    match random(0..5) {
+        0 => world.following.process.get().map(|it| pause(world, it, "the follower")),
+        1 | 2 => world.master().map(|master| pause(world, &master.process, "the master")),
+        _ => pick(world.trainers.running()).map(|(_, it)| pause(world, &it, "a trainer")),
     }
 }
 

@@ -48,9 +48,10 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) fn start_over(&mut self) {
+    /// Returns the history so far.
+    pub(crate) fn start_over(&mut self) -> Self {
         let swaps = self.swaps.keys().map(|&tag| (tag, 0)).collect();
-        *self = Self { swaps, ..Self::default() };
+        std::mem::replace(self, Self { swaps, ..Self::default() })
     }
 
     /// The furthest that a trainer has pushed in.

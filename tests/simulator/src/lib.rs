@@ -1,12 +1,13 @@
 //! Runs whole jobs on the shipped protocol code, in virtual time and under faults that a seed picks.
 //!
-//! The client, the router, the server and the master's [`Fleet`](sateen_fleet::Fleet) are the
+//! The client, the router, the server, the follower and the master's [`Fleet`](sateen_fleet::Fleet) are the
 //! product's own. This crate is their world: time, tasks, a network and a user's program.
 //! docs/simulator.md is the manual.
 
 mod cluster;
 mod driver;
 mod faults;
+mod follower;
 mod history;
 mod job;
 mod master;

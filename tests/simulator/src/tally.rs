@@ -57,6 +57,9 @@ events! {
     Rollback "rollbacks",
     Probation "probations passed",
     Save "saves",
+    Shown "states that a follower has shown",
+    Appointed "of them at a revision that it had to name",
+    Recopied "of them after a new copy of a shard",
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -60,7 +60,7 @@ pub(crate) fn start(
     process
 }
 
-async fn follow_maps(Simulated { world, process, .. }: Simulated, maps: Arc<Maps>) {
+pub(crate) async fn follow_maps(Simulated { world, process, .. }: Simulated, maps: Arc<Maps>) {
     while let Ok(known) = maps.map() {
         let later = || {
             let master = world.master()?;

@@ -10,12 +10,12 @@ use sateen_model::{
 use sateen_service::Shared;
 use sateen_storage::{ApplyError, ByShard, HoldId, Pull, Push, Room, ShardStore};
 
-use crate::Event;
 use crate::history::{History, Sent};
 use crate::job::{FIRST_ROW, INITIAL, Job, MAX_TRAINERS, Row, UNIT, trainer_id};
 use crate::runtime::{check, count, fail};
 use crate::server::Server;
 use crate::world::World;
+use crate::{Event, follower};
 
 /// By their places in the history.
 type Rows = BTreeMap<usize, Row>;
@@ -45,6 +45,7 @@ pub(crate) fn awaited(world: &World) -> Option<&'static str> {
         (fleet.is_steady() && world.offer.get().is_none(), "a swap does not end"),
         (holders.all(|id| servers.get(id).is_some_and(|it| is_level(it))), "a backup lags"),
         (is_applied(world, fleet.map()), "the last step is not applied"),
+        (follower::is_current(world), "the follower lacks the last state"),
     ];
     conditions.into_iter().find(|(holds, _)| !holds).map(|(_, why)| why)
 }

@@ -9,6 +9,7 @@ use sateen_fleet::Fleet;
 use sateen_model::{OptimizerPlan, ServerId, ShardMap};
 
 use crate::cluster::Cluster;
+use crate::follower::Following;
 use crate::history::History;
 use crate::job::{Job, OPTIMIZERS};
 use crate::master::{Master, Trainers};
@@ -34,6 +35,9 @@ pub(crate) struct World {
     pub(crate) offer: Cell<Option<usize>>,
     pub(crate) wants_save: Cell<bool>,
     pub(crate) history: RefCell<History>,
+    /// The histories that the job has gone back from.
+    pub(crate) past: RefCell<Vec<History>>,
+    pub(crate) following: Following,
     /// There is something for the master to look at.
     pub(crate) changed: Notify,
     /// A master has shown a map or a plan.
@@ -52,6 +56,8 @@ impl World {
             trainers: Trainers::new(job.trainers),
             record: serde_json::to_string(&fleet).expect("a fleet can be encoded").into(),
             plugins: vec![Plugin::default()].into(),
+            past: RefCell::default(),
+            following: Following::default(),
             job,
             network,
             servers,
@@ -79,7 +85,7 @@ impl World {
         self.servers.take().values().for_each(|server| server.process.kill());
         self.cluster.borrow_mut().start_over();
         self.trainers.start_over();
-        self.history.borrow_mut().start_over();
+        self.past.borrow_mut().push(self.history.borrow_mut().start_over());
         Master::start(self);
     }
 

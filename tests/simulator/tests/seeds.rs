@@ -45,3 +45,8 @@ fn without_fencing_a_shard_has_two_owners() {
 fn without_catch_up_an_acknowledged_push_is_lost() {
     assert_missed(Safeguard::CatchUp, "is applied 0 times");
 }
+
+#[test]
+fn without_whole_steps_a_follower_shows_half_of_one() {
+    assert_missed(Safeguard::WholeSteps, ", the follower has");
+}

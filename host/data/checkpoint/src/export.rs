@@ -10,7 +10,7 @@ use std::path::Path;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use sateen_machine::{folder_of, replace_with};
-use sateen_model::{Element, Init, Initial, Kind, Parameter};
+use sateen_model::{self as model, Element, Init, Initial, Kind, Parameter};
 use serde::Serialize;
 
 use crate::sorter::Sorter;
@@ -31,8 +31,12 @@ pub enum ExportError {
     Write(CheckpointError),
 }
 
-/// The tensors that a parameter is exported as: a table's ids, if any, and then the weights.
-fn tensors_of(parameter: &Parameter, rows: usize) -> Vec<(String, Dtype, Vec<usize>)> {
+/// The tensors that a parameter is exported as. A table has its ids, its weights, and any scales.
+fn tensors_of(
+    parameter: &Parameter,
+    rows: usize,
+    dtype: model::Dtype,
+) -> Vec<(String, Dtype, Vec<usize>)> {
     let name = parameter.name();
     match parameter.kind() {
         Kind::Dense { shape } => {
@@ -48,24 +52,34 @@ fn tensors_of(parameter: &Parameter, rows: usize) -> Vec<(String, Dtype, Vec<usi
             };
             vec![(name.to_owned(), dtype, shape.iter().map(|&side| side as usize).collect())]
         }
-        Kind::Table { .. } => vec![
-            (format!("{name}.ids"), Dtype::I64, vec![rows]),
-            (format!("{name}.weight"), Dtype::F32, vec![rows, parameter.width()]),
-        ],
+        Kind::Table { .. } => {
+            let (dtype, scale) = match dtype {
+                model::Dtype::Float16 => (Dtype::F16, None),
+                model::Dtype::Bfloat16 => (Dtype::BF16, None),
+                model::Dtype::Int8 => {
+                    (Dtype::I8, Some((format!("{name}.scale"), Dtype::F32, vec![rows])))
+                }
+                model::Dtype::Float32 => (Dtype::F32, None),
+            };
+            let ids = (format!("{name}.ids"), Dtype::I64, vec![rows]);
+            let weights = (format!("{name}.weight"), dtype, vec![rows, parameter.width()]);
+            [ids, weights].into_iter().chain(scale).collect()
+        }
     }
 }
 
 impl Checkpoint {
-    /// Verifies the checkpoint, and replaces `file` atomically with its export. The weights are
-    /// sorted in the folder of `file`, since the temporary folder is often held in memory.
-    pub fn export(&self, file: &Path) -> Result<(), ExportError> {
+    /// Verifies the checkpoint, and replaces `file` atomically with its export, whose rows are
+    /// `dtype`. They are sorted in the folder of `file`, since the temporary one is often in memory.
+    pub fn export(&self, file: &Path, dtype: model::Dtype) -> Result<(), ExportError> {
         let failed = |error: io::Error| ExportError::Write(CheckpointError::new(file, error));
         if file.exists() && (!file.is_file() || is_of_checkpoint(file)) {
             return Err(failed(io::Error::other("this is not a file that an export may replace")));
         }
         let parameters = Vec::from_iter(self.manifest.model().map(|it| &it.parameter));
-        let mut names =
-            Vec::from_iter(parameters.iter().flat_map(|it| tensors_of(it, 0)).map(|it| it.0));
+        let mut names = Vec::from_iter(
+            parameters.iter().flat_map(|it| tensors_of(it, 0, dtype)).map(|it| it.0),
+        );
         names.sort_unstable();
         if let Some([name, _]) = names.windows(2).find(|pair| pair[0] == pair[1]) {
             let reason = format!("two parameters would both be exported as `{name}`");
@@ -78,9 +92,20 @@ impl Checkpoint {
         let read = self.read_all(|saved, RowBatch { keys, columns, .. }| {
             let place: usize = places[&saved.parameter.id()];
             counts[place] += keys.len();
-            let mut rows = keys.iter().zip(columns[0].chunks(columns[0].len() / keys.len()));
-            let added = rows.try_for_each(|(&key, weights)| sorter.add(place, key as i64, weights));
-            added.map_err(CheckpointError::io(file))
+            let (parameter, width) = (&saved.parameter, columns[0].len() / keys.len());
+            let dtype = if parameter.is_table() { dtype } else { model::Dtype::Float32 };
+            let mut aligned = vec![0u32; dtype.row_bytes(width).div_ceil(size_of::<u32>())];
+            let bytes = &mut bytemuck::cast_slice_mut(&mut aligned)[..dtype.row_bytes(width)];
+            for (&key, weights) in keys.iter().zip(columns[0].chunks(width)) {
+                if let Some(value) = dtype.overflow(weights) {
+                    let why =
+                        format!("{parameter} has {value} for id {key}, which {dtype} cannot hold");
+                    return Err(CheckpointError::new(&self.path, why));
+                }
+                dtype.encode(weights, bytes);
+                sorter.add(place, key as i64, bytes).map_err(CheckpointError::io(file))?;
+            }
+            Ok(())
         });
         read.map_err(
             |it| if it.path == file { ExportError::Write(it) } else { ExportError::Read(it) },
@@ -96,8 +121,9 @@ impl Checkpoint {
             // Those who can read the checkpoint can read the file.
             let mode = fs::metadata(self.path.join(MANIFEST))?.permissions().mode() | 0o600;
             to.set_permissions(Permissions::from_mode(mode))?;
-            let tensors =
-                Vec::from_iter(parameters.iter().zip(counts).map(|it| tensors_of(it.0, it.1)));
+            let tensors = Vec::from_iter(
+                parameters.iter().zip(counts).map(|it| tensors_of(it.0, it.1, dtype)),
+            );
             let ranges = write_header(to, &tensors, self.metadata()?)?;
             write_tensors(to, &ranges, sorter)
         };
@@ -173,9 +199,15 @@ fn write_tensors(to: &File, places: &[Vec<Range<u64>>], sorter: Sorter) -> io::R
             tensors =
                 places[head.parameter as usize].iter().map(|at| (at.clone(), Vec::new())).collect();
         }
-        let key = head.key.to_le_bytes();
-        for ((_, bytes), more) in tensors.iter_mut().rev().zip([weights, &key]) {
-            bytes.extend_from_slice(more);
+        match &mut tensors[..] {
+            [(_, ids), (_, values), scales @ ..] => {
+                let (row, scale) =
+                    weights.split_at(weights.len() - scales.len() * size_of::<f32>());
+                ids.extend(head.key.to_le_bytes());
+                values.extend_from_slice(row);
+                scales.iter_mut().for_each(|(_, scales)| scales.extend_from_slice(scale));
+            }
+            dense => dense.iter_mut().for_each(|(_, values)| values.extend_from_slice(weights)),
         }
         let is_due = tensors.iter().any(|(_, bytes)| bytes.len() >= WRITE_BYTES);
         if is_due { flush(&mut tensors) } else { Ok(()) }

@@ -17,7 +17,7 @@ mod sorter;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use sateen_model::ShardId;
+use sateen_model::{ShardId, Sharding};
 
 pub use export::ExportError;
 pub use folder::Pending;
@@ -79,6 +79,11 @@ impl Checkpoint {
     /// Whether a file of this name holds parameters. [`Self::open`] reads none of those.
     pub fn is_bulk(name: &str) -> bool {
         name.starts_with(shard_file::PREFIX)
+    }
+
+    pub fn sharding(&self) -> Result<Sharding> {
+        let damaged = || CheckpointError::damaged(&self.path.join(MANIFEST), "it lacks a shard");
+        self.manifest.sharding().ok_or_else(damaged)
     }
 
     pub fn manifest(&self) -> &Manifest {

@@ -49,6 +49,53 @@ impl Checkpoint {
         self.read_in_passes(shard, IDS_A_PASS, visit)
     }
 
+    /// Visits the changes in a shard's files from the place `first` on, oldest first: a parameter's
+    /// keys with their weights, and its removed keys. Only `Ok` shows that the checksums match.
+    pub fn read_weights(
+        &self,
+        shard: ShardId,
+        first: usize,
+        mut visit: impl FnMut(ParameterId, (&[u64], &[f32]), &[u64]),
+    ) -> Result<()> {
+        let (sharding, chain) = (self.sharding()?, self.manifest.contents.chain(shard));
+        let known = if first < chain.len() { self.known() } else { return Ok(()) };
+        for (place, expected) in chain.iter().enumerate().skip(first) {
+            // Within a file, a run wins over a removal, whichever comes first.
+            let (mut stored, mut removed) = (HashSet::new(), Vec::new());
+            let path = path_of(&self.path, shard, place);
+            Reader::open(&path, expected, (shard, sharding), &known)?.read(
+                expected,
+                |id, entry| {
+                    match entry {
+                        Entry::Run(RowBatch { keys, columns, .. }) => {
+                            stored.extend(
+                                keys.iter().take_while(|_| place > 0).map(|&key| (id, key)),
+                            );
+                            visit(id, (&keys, &columns[0]), &[]);
+                        }
+                        Entry::Removed(keys) => removed.push((id, keys)),
+                        Entry::Updates(_) => {}
+                    }
+                    Ok(())
+                },
+            )?;
+            for (id, mut keys) in removed {
+                keys.retain(|&key| !stored.contains(&(id, key)));
+                visit(id, (&[], &[]), &keys);
+            }
+        }
+        Ok(())
+    }
+
+    fn known(&self) -> Known<'_> {
+        let mut known = Known::new();
+        for saved in self.manifest.contents.parameters.values() {
+            known.extend(saved.parameter.candidates().map(|it| (it.id(), (saved, Some(it)))));
+            known.insert(saved.parameter.id(), (saved, None));
+        }
+        known
+    }
+
     pub fn read_in_passes(
         &self,
         shard: ShardId,
@@ -60,12 +107,7 @@ impl Checkpoint {
             let path = path_of(&self.path, shard, 0);
             return Err(CheckpointError::damaged(&path, "the manifest does not list it"));
         };
-        let mut known = Known::new();
-        for saved in self.manifest.contents.parameters.values() {
-            known.extend(saved.parameter.candidates().map(|it| (it.id(), (saved, Some(it)))));
-            known.insert(saved.parameter.id(), (saved, None));
-        }
-
+        let known = self.known();
         let read = |place: usize, visit: &mut dyn FnMut(ParameterId, Entry) -> Result<()>| {
             let (path, expected) = (&path_of(&self.path, shard, place), &chain[place]);
             Reader::open(path, expected, (shard, sharding), &known)?.read(expected, visit)

@@ -38,10 +38,10 @@ impl Sorter {
         Self { folder: folder.to_owned(), batch_bytes, fan_in, heads, weights, levels }
     }
 
-    pub(crate) fn add(&mut self, parameter: usize, key: i64, weights: &[f32]) -> io::Result<()> {
-        let head = Head { parameter: parameter as u64, key, bytes: size_of_val(weights) as u64 };
+    pub(crate) fn add(&mut self, parameter: usize, key: i64, weights: &[u8]) -> io::Result<()> {
+        let head = Head { parameter: parameter as u64, key, bytes: weights.len() as u64 };
         self.heads.push((head, self.weights.len()));
-        self.weights.extend_from_slice(bytemuck::cast_slice(weights));
+        self.weights.extend_from_slice(weights);
         if size_of_val(&self.heads[..]) + self.weights.len() >= self.batch_bytes {
             self.spill()?;
         }
@@ -126,7 +126,9 @@ mod tests {
         let entry = |_| (random.usize(..3), random.i64(..), vec![random.f32(); random.usize(1..9)]);
         let mut entries = Vec::from_iter((0..2000).map(entry));
         let mut sorter = Sorter::new(folder.path(), 1000, 3);
-        entries.iter().for_each(|(parameter, key, it)| sorter.add(*parameter, *key, it).unwrap());
+        entries.iter().for_each(|(parameter, key, it)| {
+            sorter.add(*parameter, *key, bytemuck::cast_slice(it)).unwrap()
+        });
         assert!(sorter.levels.len() > 3);
 
         let mut sorted = Vec::new();

@@ -49,17 +49,26 @@ pub fn run(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce>) -
         let mut signals = StopSignals::catch()?;
         // Catch SIGXFSZ, so that a limit on file size fails a save and does not kill the server.
         let _too_large = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
+        let process = Process::new(dir, id, sateen)?;
+        let server = Server::controlling(&process.shared, Thread::new(&process));
+        let stopped = async {
+            signals.next().await;
+            server.see_followers_off().await;
+        };
         tokio::select! {
-            served = serve(dir, id, sateen, announce) => served?,
-            () = signals.next(), if std::env::var_os(sateen_spec::var::STAYS).is_none() => {}
+            served = serve(process, server.clone(), announce) => served?,
+            () = stopped, if std::env::var_os(sateen_spec::var::STAYS).is_none() => {}
         }
         tracing::info!("stopped");
         Ok(())
     })?
 }
 
-async fn serve(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce>) -> Result<()> {
-    let process = Process::new(dir, id, sateen)?;
+async fn serve(
+    process: Arc<Process>,
+    server: Rc<Server<Thread>>,
+    announce: Box<Announce>,
+) -> Result<()> {
     let mut threads = Vec::new();
     for number in 0..process.shared.workers.len() {
         let ((thread, handed), process) = (ServingThread::channel(), process.clone());
@@ -68,7 +77,6 @@ async fn serve(dir: &JobDir, id: ServerId, sateen: &Path, announce: Box<Announce
         thread::Builder::new().name(format!("serving-{number}")).spawn(serve)?;
         threads.push(thread);
     }
-    let server = Server::controlling(&process.shared, Thread::new(&process));
     let listener =
         Listener::bind(process.credentials.clone())?.with_tickets(process.tickets.clone());
     let listener = if process.is_tcp_only { listener } else { listener.with_shared_memory() };

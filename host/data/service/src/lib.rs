@@ -7,6 +7,7 @@
 //! Each thread has a [`Server`] of its own, which serves whole connections from the first byte to
 //! the optimizer. All of them work on one [`Shared`] state.
 
+mod followers;
 mod frames;
 mod host;
 mod peers;

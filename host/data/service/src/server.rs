@@ -60,11 +60,13 @@ impl<H: Host> Server<H> {
     }
 
     /// Carries out a call, and returns its packed answer.
-    pub async fn answer(&self, call: Call<'_>) -> Result<Vec<u8>, Refusal> {
+    pub async fn answer(self: &Rc<Self>, call: Call<'_>) -> Result<Vec<u8>, Refusal> {
         let packed = match call {
             Call::Declare(parameter, shards) => pack(&self.declare(&parameter, &shards).await?),
             Call::Ask(request) => pack(&self.ask(&request).await?),
             Call::Query(query) => pack(&self.query(&query).await?),
+            Call::Feed(request) => return self.feed(request.into_owned()).await,
+            Call::Parked(number, offset) => pack(&self.shared.followers.piece(number, offset)?),
             Call::Exchange(map) => pack(&self.exchange(map.into_owned()).await?),
             Call::Close(closing, shards) => pack(&self.close(&closing, &shards).await?),
             Call::Report(master, seen) => pack(&self.report(master, seen.as_deref()).await?),

@@ -10,6 +10,8 @@ use sateen_protocol::Maps;
 use sateen_storage::{ApplyError, ShardStore, Worker};
 use tokio::sync::Notify;
 
+use crate::followers::Followers;
+
 /// The least time between two events of one kind.
 const TELL_EVERY: Duration = Duration::from_secs(60);
 
@@ -19,6 +21,7 @@ pub struct Shared {
     /// A worker for each serving thread. Helpers take those that are free.
     pub workers: Vec<Mutex<Worker>>,
     pub(crate) wakes: Wakes,
+    pub(crate) followers: Followers,
     /// Held by the thread that has the shards apply the roster's steps.
     pub(crate) driving: tokio::sync::Mutex<()>,
     /// The first fault from which no optimizer could take over.
@@ -90,6 +93,7 @@ impl Shared {
             maps: Maps::new(Refusal::StaleMap),
             workers: (0..threads).map(|_| Mutex::default()).collect(),
             wakes: Wakes { acknowledged, due, ..Wakes::default() },
+            followers: Followers::default(),
             driving: tokio::sync::Mutex::default(),
             failure: OnceLock::new(),
             shortage: Trouble::default(),

@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicUsize;
 
 use sateen_checkpoint::RowBatch;
 use sateen_model::{Layout, Refusal, Slot, SlotId, VersionId};
+use sateen_rows::{ABSENT, Row};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
@@ -18,7 +19,6 @@ use crate::Schema;
 use crate::budget::Reservation;
 use crate::change_buffer::ChangeBuffer;
 use crate::dense::Dense;
-use crate::index::{ABSENT, Row};
 use crate::shard::Change;
 use crate::table::Table;
 pub(crate) use footprint::ALLOCATION_BYTES;
@@ -239,6 +239,7 @@ impl Block {
             let (parameter, columns) = (&self.schema.parameter, vec![weights]);
             changes_out
                 .add(|| Change::stored(parameter, (&[], &[]), &keys, [&columns[0][..]], &steps));
+            changes_out.journal.note(parameter.id(), &keys);
             self.put(RowBatch { keys, columns, steps }, memory);
         }
     }
@@ -254,6 +255,7 @@ impl Block {
             return;
         }
         changes_out.add(|| Change::removed(&self.schema.parameter, ids));
+        changes_out.journal.note(self.schema.parameter.id(), ids);
         self.preserve(ids, memory);
         self.note_removed(ids, memory.budget());
         if let Values::Table(table) = &mut self.values {

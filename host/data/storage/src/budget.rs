@@ -9,6 +9,9 @@ use sateen_model::{Parameter, Refusal};
 const LENT_SHARE: u64 = 16;
 /// A save can always set aside one part in this many of the limit. Reserved memory covers that.
 const SAVE_SHARE: u64 = 32;
+/// The journals for followers take at most one part in this many of the limit, and so can their
+/// answers. Reserved memory covers both.
+const FOLLOWERS_SHARE: u64 = 64;
 /// The most by which a restore may exceed the limit: well within the default reserved memory.
 const MAX_OVERDRAFT: u64 = 64 << 20;
 
@@ -26,6 +29,8 @@ pub struct Budget {
     /// The bytes of old values set aside for a save. They are not part of `used`, so that a save
     /// can delay a push but never gets one refused.
     aside: AtomicU64,
+    /// The bytes kept for followers. They are not part of `used` either, and delay nothing.
+    followed: AtomicU64,
     /// The bytes that all tables would take beyond their rows' average cost, if each grew one step.
     leaps: AtomicU64,
     /// The least [room](Self::room) of any server that has replicas of this server's shards.
@@ -38,6 +43,7 @@ enum Charge {
     Promised,
     Lent,
     Aside,
+    Followed,
 }
 
 /// Bytes that go back to the budget when this is dropped.
@@ -104,7 +110,7 @@ impl Budget {
     }
 
     pub(crate) fn used(&self) -> u64 {
-        self.used.load(Relaxed) + self.aside.load(Relaxed)
+        self.used.load(Relaxed) + self.aside.load(Relaxed) + self.followed.load(Relaxed)
     }
 
     /// Charges and returns the part of `resident` that is not counted yet, such as a plugin's own
@@ -203,6 +209,20 @@ impl Budget {
         (self.aside.load(Relaxed) <= self.limit() / SAVE_SHARE + free / 2).then_some(reserved)
     }
 
+    /// The most bytes for the journals of all shards together.
+    pub(crate) fn most_for_journals(&self) -> u64 {
+        self.limit() / FOLLOWERS_SHARE
+    }
+
+    /// Reserves as many of `bytes` as followers may still take.
+    pub(crate) fn for_followers(self: &Arc<Self>, bytes: u64) -> Reservation {
+        let free = self.most_kept().saturating_sub(self.used.load(Relaxed));
+        let most = 2 * self.most_for_journals() + free / 4;
+        let bytes = bytes.min(most.saturating_sub(self.followed.load(Relaxed)));
+        self.followed.fetch_add(bytes, Relaxed);
+        Reservation { budget: self.clone(), purpose: Charge::Followed, bytes, leaps: 0 }
+    }
+
     fn take(
         self: &Arc<Self>,
         bytes: u64,
@@ -218,13 +238,19 @@ impl Budget {
         Ok(Reservation { budget: self.clone(), purpose, bytes, leaps: 0 })
     }
 
-    /// The counter for `purpose`. `aside` counts instead of `used`, and the others as part of it.
+    /// The counters that bytes for `purpose` are in.
+    fn counters(&self, purpose: Charge) -> impl Iterator<Item = &AtomicU64> {
+        let is_used = !matches!(purpose, Charge::Aside | Charge::Followed);
+        self.part(purpose).into_iter().chain(is_used.then_some(&self.used))
+    }
+
     fn part(&self, purpose: Charge) -> Option<&AtomicU64> {
         match purpose {
             Charge::Kept => None,
             Charge::Promised => Some(&self.promised),
             Charge::Lent => Some(&self.lent),
             Charge::Aside => Some(&self.aside),
+            Charge::Followed => Some(&self.followed),
         }
     }
 }
@@ -259,7 +285,9 @@ impl Reservation {
     /// Records that something in this reservation went from `old` to `new` bytes. Another
     /// reservation, about to be dropped, has usually made room for the difference.
     pub(crate) fn resize(&mut self, old: u64, new: u64) {
-        self.budget.used.fetch_add(new.wrapping_sub(old), Relaxed);
+        for counter in self.budget.counters(self.purpose) {
+            counter.fetch_add(new.wrapping_sub(old), Relaxed);
+        }
         self.bytes = self.bytes + new - old;
     }
 
@@ -275,8 +303,7 @@ impl Drop for Reservation {
         if self.bytes == 0 {
             return;
         }
-        let used = Some(&self.budget.used).filter(|_| self.purpose != Charge::Aside);
-        for counter in self.budget.part(self.purpose).into_iter().chain(used) {
+        for counter in self.budget.counters(self.purpose) {
             counter.fetch_sub(self.bytes, Relaxed);
         }
         self.budget.leaps.fetch_sub(self.leaps, Relaxed);

@@ -4,11 +4,15 @@ use bytemuck::Pod;
 use sateen_model::Refusal;
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::journal::Journal;
+
 #[derive(Default)]
 pub(crate) struct ChangeBuffer {
     /// Whether changes are recorded. They are not while there is no other replica.
     pub(crate) is_kept: bool,
     bytes: Vec<u8>,
+    /// What followers are told of the changes to weights.
+    pub(crate) journal: Journal,
 }
 
 impl ChangeBuffer {

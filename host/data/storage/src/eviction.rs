@@ -7,9 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use sateen_model::{Precision, mix};
-
-use crate::column::Column;
-use crate::index::{ABSENT, Index, Row};
+use sateen_rows::{ABSENT, Column, Index, Row};
 
 /// The rows that were updated in one step.
 #[derive(Default)]

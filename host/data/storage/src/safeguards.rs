@@ -10,6 +10,8 @@ pub enum Safeguard {
     Fencing,
     /// A learner is sent the updates that come while a shard is copied to it.
     CatchUp,
+    /// A shard tells a follower its revision only once the follower has all its changes.
+    WholeSteps,
 }
 
 #[cfg(feature = "switches")]

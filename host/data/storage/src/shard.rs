@@ -7,6 +7,7 @@ mod changes;
 mod checks;
 mod closing;
 mod edits;
+mod feeding;
 mod preserving;
 mod pulls;
 mod staging;
@@ -16,19 +17,21 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use sateen_model::{ParameterId, Part, Refusal, ShardId, Sharding};
+use sateen_rows::{ABSENT, MAX_ROWS};
 
 use crate::applied_pushes::AppliedPushes;
 use crate::block::Block;
 use crate::blocks::Blocks;
 use crate::budget::Reservation;
 use crate::change_buffer::ChangeBuffer;
-use crate::index::{ABSENT, MAX_ROWS};
 use crate::push::Place;
 use crate::saving::series::Saving;
 use crate::touched::Tracker;
 use crate::{Budget, Push, Schema};
 pub(crate) use changes::Change;
 use changes::Copying;
+use feeding::Appointment;
+pub use feeding::Delivery;
 pub(crate) use staging::{Held, staged_bytes};
 use staging::{Staged, StagedKey};
 
@@ -51,6 +54,10 @@ pub struct Shard {
     staged_keys: HashSet<StagedKey>,
     pub(crate) changes_out: ChangeBuffer,
     pub(crate) tracker: Tracker,
+    /// The followers' requests that wait for a later revision.
+    appointments: Vec<Appointment>,
+    /// Whether a step is half applied. It stays so after an optimizer's fault.
+    is_torn: bool,
     copying: Copying,
     pub(crate) saving: Saving,
 }
@@ -71,6 +78,8 @@ impl Shard {
             staged_keys: HashSet::new(),
             changes_out: ChangeBuffer::default(),
             tracker: Tracker::default(),
+            appointments: Vec::new(),
+            is_torn: false,
             copying: Copying::default(),
             saving: Saving::default(),
         }
@@ -82,6 +91,7 @@ impl Shard {
         let id = schema.parameter.id();
         if self.blocks.get(&id).is_none() && self.sharding.has_share(self.id, &schema.parameter) {
             self.changes_out.add(|| Change::Declared(Cow::Borrowed(&schema.parameter)));
+            self.changes_out.journal.note_declared();
             for schema in schema.candidates().iter().chain([schema]) {
                 let (mut block, parameter) = (Block::new(schema), &schema.parameter);
                 block.recount(&mut self.memory);

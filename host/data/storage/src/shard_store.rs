@@ -4,6 +4,7 @@
 //! [is safe](ShardStore::is_safe). The caller sends [appends](ShardStore::outgoing) to the peers.
 
 mod bulk;
+mod feeding;
 mod optimizers;
 mod peers;
 mod queries;

@@ -6,14 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sateen_checkpoint::RowBatch;
 use sateen_model::{Parameter, Slot};
+use sateen_rows::{ABSENT, Column, Index, Row};
 use smallvec::{SmallVec, smallvec};
 
 use crate::Schema;
 use crate::block::ALLOCATION_BYTES;
 use crate::budget::Claim;
-use crate::column::Column;
 use crate::eviction::LastUses;
-use crate::index::{ABSENT, Index, Row};
 
 /// Saves keep a few bits for each row, which are less than one part in this many of the index.
 const BITS_SHARE: usize = 32;
@@ -38,7 +37,7 @@ impl Table {
         let columns = smallvec![Column::new(parameter.width(), storage.dtype)];
         let usage = storage.evicts().then(|| LastUses::new().into());
         let (places, free, claimed, coming) = Default::default();
-        Self { index: Index::new(), columns, places, free, claimed, coming, usage }
+        Self { index: Index::default(), columns, places, free, claimed, coming, usage }
     }
 
     pub(crate) fn bytes(&self) -> usize {

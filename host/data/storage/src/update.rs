@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use sateen_model::{Batch, Layout, Precision, SLICE_VALUES, Tuning, Updated};
+use sateen_rows::Row;
 
 use crate::block::Values;
-use crate::index::Row;
 use crate::shard::Change;
 use crate::table::Table;
 use crate::worker::Kernel;
@@ -250,6 +250,7 @@ impl Call<'_> {
             let steps = block.table().map_or(Vec::new(), |table| table.steps_for(keys, used));
             let slots = (&self.layout.ids[..], &self.layout.slots[..]);
             changes_out.add(|| Change::stored(parameter, slots, keys, own(), &steps));
+            changes_out.journal.note(parameter.id(), keys);
             match &mut block.values {
                 Values::Table(table) => {
                     let rows = &mut rows[start..][..count];

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use sateen_model::{Distinct, Optimizer, Refusal, Settings, Tuning, VersionId};
+use sateen_rows::Row;
 
-use crate::index::Row;
 use crate::merge::Means;
 
 #[derive(Debug, PartialEq, thiserror::Error)]

@@ -1,4 +1,4 @@
-"""Train on a Sateen job's parameter servers. `sateen.torch` has the PyTorch modules."""
+"""Train on a Sateen job's servers, and serve the model. `sateen.torch` has the PyTorch modules."""
 
 from sateen._connecting import connect
 from sateen._coordination import Announcement, Candidacy, Endpoint, Fence, Leader, Lock, Watch
@@ -16,6 +16,8 @@ from sateen._job import Job
 from sateen._native import VERSION as _VERSION
 from sateen._parameters import Dense, Prefetch, Table
 from sateen._pieces import Pieces
+from sateen._serving._model import Model, follow, open
+from sateen._serving._parameters import ModelDense, ModelTable
 from sateen._starting import start
 from sateen._store import Entry, Store
 
@@ -40,6 +42,9 @@ __all__ = [
     "Lock",
     "LogLevels",
     "Message",
+    "Model",
+    "ModelDense",
+    "ModelTable",
     "Pieces",
     "Prefetch",
     "Resized",
@@ -50,5 +55,7 @@ __all__ = [
     "TimedOutError",
     "Watch",
     "connect",
+    "follow",
+    "open",
     "start",
 ]

@@ -135,7 +135,7 @@ def attach(name: str, ticket: str | None, group: str, place: _native.Place) -> J
         return _Process.hold(job, ticket, group)
 
 
-def _address(name: str | None, ticket: object) -> tuple[str | None, str | None]:
+def locate(name: str | None, ticket: object) -> tuple[str | None, str | None]:
     """The job's name, and the ticket with which to reach it."""
     if ticket is None:
         ticket = os.getenv("SATEEN_TICKET") or None
@@ -178,7 +178,7 @@ def connect(
                 return _as_container()
     if name is None and ticket is None and group and group == os.getenv("SATEEN_GROUP"):
         return connect()
-    name, ticket = _address(name, ticket)
+    name, ticket = locate(name, ticket)
     if name is None:
         raise InvalidError(_OUTSIDE)
     if group is None:

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use sateen_jobs::Resume;
+use sateen_model::Dtype;
 
 use crate::live::{LiveCommand, selector};
 use crate::plugin::PluginCommand;
-use crate::train::TrainArguments;
+use crate::train::{PredictArguments, TrainArguments};
 use crate::ui::UiArguments;
 
 /// An elastic parameter server with its own application master.
@@ -119,6 +120,8 @@ pub(crate) enum Command {
     Plugin(PluginCommand),
     /// The built-in trainer, used as a group's command
     Train(Box<TrainArguments>),
+    /// Print the built-in trainer's probability for each record, one a line
+    Predict(PredictArguments),
     /// In a container: say that it is ready, for a group with ready = "signalled"
     Ready,
     /// Print a shell's script for completing commands
@@ -176,5 +179,11 @@ pub(crate) enum CheckpointCommand {
         json: bool,
     },
     /// Write a checkpoint's weights to a safetensors file
-    Export { dir: PathBuf, file: PathBuf },
+    Export {
+        dir: PathBuf,
+        file: PathBuf,
+        /// The type of the tables' rows: float32, float16, bfloat16, or int8 with a scale for each row
+        #[arg(long, value_name = "TYPE", default_value = "float32")]
+        dtype: Dtype,
+    },
 }

@@ -18,9 +18,9 @@ pub(crate) fn dispatch(command: CheckpointCommand) -> Result {
             on_this_thread(async { say(JobHandle::named(&job).await?.command(&save).await?) })
         }
         CheckpointCommand::Inspect { dir, json } => inspect(&dir, json),
-        CheckpointCommand::Export { dir, file } => {
+        CheckpointCommand::Export { dir, file, dtype } => {
             let checkpoint = Checkpoint::open(&dir).map_err(Error::bad_input)?;
-            checkpoint.export(&file).map_err(|error| match error {
+            checkpoint.export(&file, dtype).map_err(|error| match error {
                 ExportError::Read(error) => Error::bad_input(error),
                 ExportError::Write(error) => Error::failed(error),
             })?;

@@ -37,12 +37,14 @@ sateen ui clicks --port 9400 --token-file ui.token
 sateen checkpoint save clicks backups
 sateen checkpoint inspect checkpoints
 sateen checkpoint export checkpoints model.safetensors
+sateen checkpoint export checkpoints small.safetensors --dtype int8
 sateen plugin new optimizer mine
 sateen plugin build mine
 sateen plugin test adam --param lr=0.01
 sateen plugin inspect spread
 sateen plugin list
 sateen train --data train.csv --test test.csv --label clicked --model fm
+sateen predict checkpoints --data tomorrow.csv
 sateen ready
 sateen completions bash > ~/.local/share/bash-completion/completions/sateen
 sateen completions zsh > ~/.zfunc/_sateen

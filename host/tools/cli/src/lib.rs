@@ -71,6 +71,7 @@ fn dispatch(command: Command) -> Result {
         Command::Checkpoint(command) => checkpoint::dispatch(command),
         Command::Plugin(command) => plugin::dispatch(command),
         Command::Train(arguments) => train::train(*arguments),
+        Command::Predict(arguments) => train::predict(arguments),
     }
 }
 

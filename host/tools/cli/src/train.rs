@@ -1,5 +1,6 @@
-//! `sateen train`.
+//! `sateen train` and `sateen predict`.
 
+use std::io::{self, BufWriter};
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
@@ -8,6 +9,7 @@ use sateen_text::Encoding;
 use sateen_train::{Data, Files, Format, Options};
 
 use crate::Result;
+use crate::output::unless_closed;
 
 const DEFAULT_FACTORS: u32 = 8;
 
@@ -58,6 +60,21 @@ pub(crate) struct TrainArguments {
     pieces: bool,
 }
 
+#[derive(Args)]
+pub(crate) struct PredictArguments {
+    /// A checkpoint of `sateen train`, or a folder of them
+    dir: PathBuf,
+    /// The files, with or without the label: paths or patterns, read as one file
+    #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
+    data: Vec<PathBuf>,
+    /// [default: found from the content]
+    #[arg(long)]
+    format: Option<FormatArgument>,
+    /// The encoding of files without a byte-order mark, such as windows-1252 [default: utf-8]
+    #[arg(long, value_name = "NAME", value_parser = encoding)]
+    encoding: Option<&'static Encoding>,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum FormatArgument {
     /// Fields between commas, semicolons, tabs, bars, `::` or spaces
@@ -67,6 +84,16 @@ enum FormatArgument {
     Libsvm,
     /// Apache Parquet
     Parquet,
+}
+
+impl From<FormatArgument> for Format {
+    fn from(format: FormatArgument) -> Self {
+        match format {
+            FormatArgument::Csv => Self::Csv,
+            FormatArgument::Libsvm => Self::Libsvm,
+            FormatArgument::Parquet => Self::Parquet,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -89,15 +116,10 @@ pub(crate) fn train(given: TrainArguments) -> Result {
     if given.factors.is_some() && given.model != ModelArgument::Fm {
         return Err(Error::bad_input("--factors needs --model fm"));
     }
-    let format = given.format.map(|format| match format {
-        FormatArgument::Csv => Format::Csv,
-        FormatArgument::Libsvm => Format::Libsvm,
-        FormatArgument::Parquet => Format::Parquet,
-    });
     let files = Files {
         train: given.data,
         test: given.test,
-        format,
+        format: given.format.map(Format::from),
         encoding: given.encoding,
         label: given.label,
         positive: given.positive,
@@ -112,7 +134,19 @@ pub(crate) fn train(given: TrainArguments) -> Result {
         batch_size: given.batch_size as usize,
         pieces: given.pieces,
     };
-    sateen_train::train(&options).map_err(|error| {
-        if error.is_bad_input() { Error::bad_input(error) } else { Error::failed(error) }
-    })
+    sateen_train::train(&options).map_err(failure)
+}
+
+pub(crate) fn predict(given: PredictArguments) -> Result {
+    let PredictArguments { dir, data, format, encoding } = given;
+    let files =
+        Files { test: data, format: format.map(Format::from), encoding, ..Files::default() };
+    match sateen_train::predict(&dir, files, &mut BufWriter::new(io::stdout().lock())) {
+        Err(sateen_train::Error::Output(error)) => unless_closed(Err(error)),
+        outcome => outcome.map_err(failure),
+    }
+}
+
+fn failure(error: sateen_train::Error) -> Error {
+    if error.is_bad_input() { Error::bad_input(error) } else { Error::failed(error) }
 }

@@ -1,6 +1,7 @@
 //! Reads several files as one source of records, and skips or fails on bad lines.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use crate::examples::Examples;
 use crate::features::{Column, Columns};
@@ -39,6 +40,13 @@ pub(crate) struct DataFile {
     entries: u64,
 }
 
+pub(crate) enum Entry {
+    /// A record, with its label unless it needs none and has none.
+    Record(Option<bool>),
+    Title,
+    Bad,
+}
+
 #[derive(Default)]
 struct RowCounts {
     lines: u64,
@@ -74,27 +82,9 @@ impl DataFile {
         // Later files may have no positive label. That is suspect only if `--positive` is given.
         let needs_positive = known.last.is_none() || options.positive.is_some();
         let ([train, test], changes) = input_files::find(options, &labels, known)?;
-        let open = |parts: Vec<InputFile>, paths, needs_positive| {
-            let (name, layout) = (paths::name(paths), parts[0].layout.as_ref());
-            let found = layout.map_or("libsvm format".into(), |it| it.describe(&known.columns));
-            let mut file = Self {
-                description: [format!("{name}: {found}")]
-                    .into_iter()
-                    .chain(changes.clone())
-                    .collect(),
-                name,
-                labels: labels.clone(),
-                columns: known.columns.clone(),
-                at: 0,
-                reader: Reader::open(&parts[0].origin)?,
-                parts,
-                features: Vec::new(),
-                row: Row::default(),
-                tally: Some(RowCounts::default()),
-                marks: BTreeMap::new(),
-                entries: 0,
-            };
-            file.check_starts()?;
+        let open = |parts: Vec<InputFile>, paths: &[PathBuf], needs_positive| {
+            let found = describe(&parts, &known.columns);
+            let mut file = Self::new((parts, paths), &labels, &known.columns, &changes)?;
             if needs_positive && !file.has_positive()? {
                 let positive = options.positive.as_ref();
                 let wanted =
@@ -110,6 +100,40 @@ impl DataFile {
         let test =
             (!test.is_empty()).then(|| open(test, &options.test, options.positive.is_some()));
         Ok((train, test.transpose()?))
+    }
+
+    /// Opens the test files for a prediction, in which a record needs no label.
+    pub(crate) fn open_unlabelled(options: &Files, known: &mut ModelColumns) -> Result<Self> {
+        let mut labels = Labels::new(options.positive.as_deref());
+        labels.are_optional = true;
+        let ([_, parts], changes) = input_files::find(options, &labels, known)?;
+        let mut file = Self::new((parts, &options.test), &labels, &known.columns, &changes)?;
+        file.rewind().map(|()| file)
+    }
+
+    fn new(
+        (parts, paths): (Vec<InputFile>, &[PathBuf]),
+        labels: &Labels,
+        columns: &Columns,
+        changes: &[String],
+    ) -> Result<Self> {
+        let name = paths::name(paths);
+        let found = format!("{name}: {}", describe(&parts, columns));
+        let mut file = Self {
+            description: [found].into_iter().chain(changes.iter().cloned()).collect(),
+            name,
+            labels: labels.clone(),
+            columns: columns.clone(),
+            at: 0,
+            reader: Reader::open(&parts[0].origin)?,
+            parts,
+            features: Vec::new(),
+            row: Row::default(),
+            tally: Some(RowCounts::default()),
+            marks: BTreeMap::new(),
+            entries: 0,
+        };
+        file.check_starts().map(|()| file)
     }
 
     /// Reads the start of each file, so that a fault in a late one costs no training.
@@ -138,7 +162,7 @@ impl DataFile {
     fn has_positive(&mut self) -> Result<bool> {
         self.rewind()?;
         while self.advance()? {
-            if matches!(self.read(&mut Examples::default())?, Ok(true)) {
+            if matches!(self.read(&mut Examples::default())?, Ok(Some(true))) {
                 return Ok(true);
             }
         }
@@ -178,7 +202,7 @@ impl DataFile {
     }
 
     /// Adds the current entry as a record, and returns its label or else a tolerated flaw.
-    fn read(&mut self, into: &mut Examples) -> Result<std::result::Result<bool, Flaw>> {
+    fn read(&mut self, into: &mut Examples) -> Result<std::result::Result<Option<bool>, Flaw>> {
         let Self { reader, row, features, labels, .. } = self;
         let parsed = match &self.parts[self.at].layout {
             Some(layout) => reader
@@ -188,7 +212,7 @@ impl DataFile {
             None => libsvm::parse(reader.line(), labels, into).map_err(Flaw::BadLine),
         };
         match &parsed {
-            Ok(label) => into.end_record(*label),
+            Ok(label) => into.end_record(label.unwrap_or_default()),
             Err(Flaw::Doubtful(why)) => {
                 return Err(Error::Input(format!("{}: {why}", reader.place())));
             }
@@ -196,6 +220,40 @@ impl DataFile {
         }
         Ok(parsed)
     }
+
+    /// Adds the next entry if it is a record, and reports it if not. `None` at the end.
+    pub(crate) fn next_entry(&mut self, into: &mut Examples) -> Result<Option<Entry>> {
+        if !self.advance()? {
+            return self.end_pass().map(|()| None);
+        }
+        let (read, mut unreported) = (self.read(into)?, RowCounts::default());
+        let (is_reported, place) = (self.tally.is_some(), || self.reader.place());
+        let tally = self.tally.as_mut().unwrap_or(&mut unreported);
+        tally.lines += 1;
+        let entry = match read {
+            Ok(label) => Entry::Record(label),
+            Err(Flaw::Title(why)) => {
+                if is_reported {
+                    eprintln!("warning: {}: {why}; it is taken as a title", place());
+                }
+                Entry::Title
+            }
+            Err(Flaw::BadLine(why) | Flaw::Doubtful(why)) => {
+                let flaw = format!("{}: {why}", place());
+                if is_reported && tally.bad < REPORTED {
+                    let fate = if self.labels.are_optional { "gets nan" } else { "is skipped" };
+                    eprintln!("warning: {flaw}; the line {fate}");
+                }
+                tally.add_bad(flaw);
+                Entry::Bad
+            }
+        };
+        tally.judge(JUDGED_EARLY, 100).map(|()| Some(entry))
+    }
+}
+
+fn describe(parts: &[InputFile], columns: &Columns) -> String {
+    parts[0].layout.as_ref().map_or("libsvm format".into(), |it| it.describe(columns))
 }
 
 impl Source for DataFile {
@@ -204,26 +262,11 @@ impl Source for DataFile {
     }
 
     fn next(&mut self, into: Option<&mut Examples>) -> Result<bool> {
-        if !self.advance()? {
-            return self.end_pass().map(|()| false);
+        match into {
+            Some(into) => self.next_entry(into).map(|entry| entry.is_some()),
+            None if self.advance()? => Ok(true),
+            None => self.end_pass().map(|()| false),
         }
-        let Some(into) = into else { return Ok(true) };
-        let (read, Some(tally)) = (self.read(into)?, &mut self.tally) else { return Ok(true) };
-        tally.lines += 1;
-        match read {
-            Ok(_) => {}
-            Err(Flaw::Title(why)) => {
-                eprintln!("warning: {}: {why}; it is taken as a title", self.reader.place())
-            }
-            Err(Flaw::BadLine(why) | Flaw::Doubtful(why)) => {
-                let flaw = format!("{}: {why}", self.reader.place());
-                if tally.bad < REPORTED {
-                    eprintln!("warning: {flaw}; the line is skipped");
-                }
-                tally.add_bad(flaw);
-            }
-        }
-        tally.judge(JUDGED_EARLY, 100).map(|()| true)
     }
 
     fn index(&mut self, every: u64) -> Result<u64> {

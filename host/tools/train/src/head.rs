@@ -67,6 +67,15 @@ impl Head {
         }
     }
 
+    /// Reads text that has no separator, as that of a model with one feature has without its label.
+    pub(crate) fn of_one_column(origin: &Origin) -> Result<Self> {
+        let origin = Origin { separator: Some("\t"), ..origin.clone() };
+        let rows = Reader::open(&origin)?.sample()?;
+        let names =
+            Vec::from_iter(rows.first().map(|it| String::from_utf8_lossy(&it.row[0]).into()));
+        Ok(Self { origin, width: 1, used: 1, names, rows, has_header: false })
+    }
+
     /// The column whose first value is `name`, regardless of case and spaces.
     pub(crate) fn named(&self, name: &str) -> Option<usize> {
         let (exact, name) =

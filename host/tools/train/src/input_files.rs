@@ -7,7 +7,7 @@ use crate::labels::Labels;
 use crate::layout::Layout;
 use crate::reader::{Origin, Reader, Rows, in_file};
 use crate::schema::{ModelColumns, Schema};
-use crate::{Files, Format, Result, libsvm, paths};
+use crate::{Files, Format, Result, libsvm, paths, unlabelled};
 
 /// One of the files that are read as one.
 pub(crate) struct InputFile {
@@ -36,7 +36,9 @@ pub(crate) fn find(
     let schema = Schema::new(options, labels, known);
     let mut finder = Finder { options, labels, schema, is_libsvm, likely: None };
     let train = finder.parts(&options.train, true)?;
-    finder.schema.check_options().map_err(|why| in_file(&train[0].origin.path, why))?;
+    if let Some(first) = train.first() {
+        finder.schema.check_options().map_err(|why| in_file(&first.origin.path, why))?;
+    }
     let test = finder.parts(&options.test, false)?;
     Ok(([train, test], finder.schema.changes))
 }
@@ -64,7 +66,7 @@ impl Finder<'_> {
             let is = if is_parquet { "is" } else { "is not" };
             return Err(refusal(format!("it {is} a Parquet file; leave out --format")));
         }
-        let fits = || !is_parquet && libsvm::fits(rows.iter().map(|it| &it.row[0]));
+        let fits = || !is_parquet && libsvm::fits(rows.iter().map(|it| &it.row[0]), self.labels);
         let (mut head, readable) = match (*self.is_libsvm.get_or_insert_with(fits), reader.rows) {
             (true, Rows::Parquet(_)) => {
                 return Err(refusal("it is Parquet, and the files before are libsvm".into()));
@@ -73,6 +75,11 @@ impl Finder<'_> {
                 let why =
                     "a libsvm or libffm file has no columns for --label, --ignore or --categorical";
                 return Err(refusal(why.into()));
+            }
+            (true, _) if self.labels.are_optional && self.schema.known.last.is_some() => {
+                return Err(refusal(
+                    "it is in libsvm format, and the model was trained on columns".into(),
+                ));
             }
             (true, _) => return Ok(Some(InputFile { origin, layout: None })),
             (false, Rows::Parquet(batches)) => {
@@ -83,12 +90,25 @@ impl Finder<'_> {
                 )
             }
             (false, Rows::Text(_)) => {
-                (Head::read(&origin, &rows, self.likely, self.labels)?, Vec::new())
+                let head = Head::read(&origin, &rows, self.likely, self.labels);
+                let last = self.schema.known.last.as_ref();
+                let has_one_feature =
+                    self.labels.are_optional && last.is_some_and(|it| it.features().count() == 1);
+                (
+                    head.or_else(|why| {
+                        if has_one_feature { Head::of_one_column(&origin) } else { Err(why) }
+                    })?,
+                    Vec::new(),
+                )
             }
         };
         self.likely = head.origin.separator.map(|it| (it, head.width)).or(self.likely);
-        let shape =
-            if is_training { self.schema.learn(&mut head) } else { self.schema.adapt(&mut head) };
+        let shape = match self.schema.known.last.clone().filter(|_| self.labels.are_optional) {
+            Some(last) => unlabelled::adapt(&mut self.schema, &last, &mut head, self.labels),
+            None if self.labels.are_optional => Err(unlabelled::NO_COLUMNS.into()),
+            None if is_training => self.schema.learn(&mut head),
+            None => self.schema.adapt(&mut head),
+        };
         let layout = Layout::new(&head, shape.map_err(refusal)?);
         let features = layout.features(&self.schema.known.columns);
         if let Some((at, _)) = features.iter().find(|(at, _)| readable.get(*at) == Some(&false)) {

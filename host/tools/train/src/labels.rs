@@ -6,11 +6,18 @@ use crate::value::{folded, is_missing, number, quoted};
 pub(crate) struct Labels {
     /// The positive label, normalized. `None` accepts 0 and 1, -1 and 1, or false and true.
     positive: Option<String>,
+    /// Whether a record needs no label, as for a prediction.
+    pub(crate) are_optional: bool,
 }
 
 impl Labels {
     pub(crate) fn new(positive: Option<&str>) -> Self {
-        Self { positive: positive.map(|text| folded(text.as_bytes())) }
+        Self { positive: positive.map(|text| folded(text.as_bytes())), are_optional: false }
+    }
+
+    /// The label that was read, or `None` if it could not be and the record needs none.
+    pub(crate) fn excuse(&self, read: Result<bool, String>) -> Result<Option<bool>, String> {
+        if self.are_optional { Ok(read.ok()) } else { read.map(Some) }
     }
 
     pub(crate) fn read(&self, text: &[u8]) -> Result<bool, String> {

@@ -78,7 +78,7 @@ impl Layout {
         };
         let ignored = Vec::from_iter(ignored.iter().copied());
         for (kind, places) in [
-            ("label", vec![*label]),
+            ("label", Vec::from_iter((*label < names.len()).then_some(*label))),
             ("numeric", of_kind(true)),
             ("categorical", of_kind(false)),
             ("ignored", ignored),
@@ -100,7 +100,7 @@ impl Layout {
         features: &[(usize, Column)],
         labels: &Labels,
         into: &mut Examples,
-    ) -> Result<bool, Flaw> {
+    ) -> Result<Option<bool>, Flaw> {
         let FileColumns { names, used, label, .. } = &*self.shape;
         if !(*used..=names.len()).contains(&row.width()) {
             let why = format!("expected {} fields, found {}", names.len(), row.width());
@@ -109,10 +109,11 @@ impl Layout {
         }
         let has_decimal_comma = self.separator == Some(";");
         let pointed = |text| if has_decimal_comma { with_decimal_point(text) } else { text.into() };
-        if row.values(*label).nth(1).is_some() {
-            return Err(Flaw::BadLine("the label is a list; see --label".into()));
-        }
-        let label = labels.read(&pointed(&row[*label])).map_err(Flaw::BadLine)?;
+        let label = match row.values(*label).nth(1) {
+            Some(_) => Err("the label is a list; see --label".into()),
+            None => labels.read(&pointed(&row[*label])),
+        };
+        let label = labels.excuse(label).map_err(Flaw::BadLine)?;
         for (at, column) in features {
             for text in row.values(*at) {
                 // A separator at the end of each line adds nothing.

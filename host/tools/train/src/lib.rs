@@ -1,5 +1,5 @@
-//! `sateen train`: logistic regression and a factorization machine, on streamed files or on
-//! generated clicks. It is an ordinary user of the client.
+//! `sateen train` and `sateen predict`: logistic regression and a factorization machine, on streamed
+//! files or on generated clicks. It is an ordinary user of the client.
 
 mod examples;
 mod features;
@@ -16,6 +16,7 @@ mod parquet;
 mod paths;
 mod pieces;
 mod plan;
+mod predict;
 mod progress;
 mod reader;
 mod record;
@@ -27,10 +28,12 @@ mod shares;
 mod source;
 mod synthetic;
 mod training;
+mod unlabelled;
 mod value;
 
 use std::path::PathBuf;
 
+pub use predict::predict;
 pub use sateen_text::Encoding;
 pub use training::train;
 
@@ -82,6 +85,9 @@ pub enum Error {
     Input(String),
     #[error(transparent)]
     Job(#[from] sateen_client::Error),
+    /// The predictions cannot be written.
+    #[error(transparent)]
+    Output(#[from] std::io::Error),
 }
 
 impl Error {

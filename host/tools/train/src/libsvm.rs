@@ -39,11 +39,13 @@ pub(crate) fn is_comment(line: &[u8]) -> bool {
 }
 
 /// Whether most of these lines have this format.
-pub(crate) fn fits<'a>(lines: impl Iterator<Item = &'a [u8]>) -> bool {
+pub(crate) fn fits<'a>(lines: impl Iterator<Item = &'a [u8]>, labels: &Labels) -> bool {
     // A label alone is a record too, but says nothing about the format.
     let telling = lines.filter(|line| !is_comment(line) && number(line.trim_ascii()).is_none());
     let votes = telling.map(|line| {
-        let mut pairs = pairs(words(line).skip(1)).peekable();
+        let has_label =
+            !labels.are_optional || words(line).next().is_some_and(|it| !it.contains(&b':'));
+        let mut pairs = pairs(words(line).skip(has_label.into())).peekable();
         let separated =
             words(line).next().is_some_and(|label| label.iter().any(|byte| b",;".contains(byte)));
         if !separated && pairs.peek().is_some() && pairs.all(|pair| pair.is_ok()) { 1 } else { -1 }
@@ -52,9 +54,16 @@ pub(crate) fn fits<'a>(lines: impl Iterator<Item = &'a [u8]>) -> bool {
 }
 
 /// Adds the line's features, and returns its label.
-pub(crate) fn parse(line: &[u8], labels: &Labels, into: &mut Examples) -> Result<bool, String> {
-    let mut words = words(line);
-    let label = words.next().filter(|word| !word.contains(&b':')).ok_or("the label is missing")?;
+pub(crate) fn parse(
+    line: &[u8],
+    labels: &Labels,
+    into: &mut Examples,
+) -> Result<Option<bool>, String> {
+    let mut words = words(line).peekable();
+    let label = words.next_if(|word| !word.contains(&b':')).ok_or("the label is missing");
+    if let (Err(why), false) = (label, labels.are_optional) {
+        return Err(why.into());
+    }
     for pair in pairs(words) {
         let (index, value) = pair?;
         if value.abs() > MAX_VALUE {
@@ -62,5 +71,5 @@ pub(crate) fn parse(line: &[u8], labels: &Labels, into: &mut Examples) -> Result
         }
         into.add_feature(index, value);
     }
-    labels.read(label)
+    labels.excuse(label.map_err(String::from).and_then(|label| labels.read(label)))
 }

@@ -1,6 +1,6 @@
 //! A factorization machine (Rendle, 2010). Without factors, it is logistic regression.
 
-use sateen_client::{Dense, Init, Job, Table};
+use sateen_client::{Dense, Init, Job, Snapshot, Table};
 
 use crate::Result;
 use crate::examples::Examples;
@@ -56,11 +56,21 @@ impl Model {
 
     /// Each record's log-odds and label.
     pub(crate) fn predict(&self, batch: &Examples) -> Result<Vec<(f32, bool)>> {
-        let (rows, mut sums) = (self.pull(batch)?, Vec::new());
-        Ok(batch
-            .records()
-            .map(|(label, features)| (rows.log_odds(batch, features, &mut sums), label))
-            .collect())
+        self.pull(batch).map(|rows| rows.predict(batch))
+    }
+
+    /// As [`Self::predict`], with a saved model.
+    pub(crate) fn predict_from(
+        saved: &Snapshot,
+        has_factors: bool,
+        batch: &Examples,
+    ) -> Result<Vec<(f32, bool)>> {
+        let (bias, linear) = (saved.dense("bias")?[0], saved.pull("linear", &batch.ids)?);
+        let mut rows = Rows { bias, linear, ..Rows::default() };
+        if has_factors {
+            (rows.factors, rows.dim) = (saved.pull("factors", &batch.ids)?, saved.dim("factors")?);
+        }
+        Ok(rows.predict(batch))
     }
 
     /// Pushes the gradient of the batch's mean log loss, and returns the sum of its losses.
@@ -79,6 +89,14 @@ impl Model {
 }
 
 impl Rows {
+    fn predict(&self, batch: &Examples) -> Vec<(f32, bool)> {
+        let mut sums = Vec::new();
+        batch
+            .records()
+            .map(|(label, features)| (self.log_odds(batch, features, &mut sums), label))
+            .collect()
+    }
+
     fn factors_of(&self, feature: usize) -> &[f32] {
         &self.factors[feature * self.dim..][..self.dim]
     }

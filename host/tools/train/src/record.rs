@@ -13,15 +13,15 @@ use crate::rounds::{History, Round, WARM_START_ADVICE};
 use crate::value::folded;
 use crate::{Data, Error, Options, Result};
 
-const NOTE: &str = "sateen-train";
+pub(crate) const NOTE: &str = "sateen-train";
 const FORMAT: u32 = 1;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Record {
     format: u32,
     /// The model's `--factors` and `--positive`, which only a warm start can change.
-    factors: Option<usize>,
-    positive: Option<String>,
+    pub(crate) factors: Option<usize>,
+    pub(crate) positive: Option<String>,
     /// The job's first step when those two were set.
     first_step: u64,
     /// Whether the model was saved without this record, and no group has begun other data since.
@@ -36,7 +36,7 @@ impl Record {
         Self::parse(job.note(NOTE)?.as_deref())
     }
 
-    fn parse(text: Option<&str>) -> Result<Self> {
+    pub(crate) fn parse(text: Option<&str>) -> Result<Self> {
         let Some(text) = text else { return Ok(Self::default()) };
         serde_json::from_str(text).ok().filter(|it: &Self| it.format == FORMAT).ok_or_else(|| {
             Error::Input(format!("this version of Sateen cannot read the model's note `{NOTE}`"))

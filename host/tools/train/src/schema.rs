@@ -201,6 +201,15 @@ impl<'a> Schema<'a> {
     /// Matches a test file, which must have the columns that the model has had from its start.
     pub(crate) fn adapt(&mut self, head: &mut Head) -> Result<Rc<FileColumns>, String> {
         let shape = self.shape(head, false)?;
+        self.check_complete(head, shape)
+    }
+
+    /// Fails if a file that is not trained on lacks a column that the model has had from its start.
+    pub(crate) fn check_complete(
+        &mut self,
+        head: &Head,
+        shape: FileColumns,
+    ) -> Result<Rc<FileColumns>, String> {
         for (name, key) in self.known.last.iter().flat_map(|last| last.beyond(&shape)) {
             if self.known.columns.get(&key).is_some_and(|column| !column.is_added) {
                 return Err(format!("it lacks the column `{name}` of the training files"));

@@ -1,5 +1,7 @@
 //! Log loss and AUC. Predictions are log-odds, which stay distinct where probabilities round to 1.
 
+use std::fmt;
+
 pub(crate) fn probability(log_odds: f32) -> f32 {
     1.0 / (1.0 + libm::expf(-log_odds))
 }
@@ -11,7 +13,7 @@ pub(crate) fn log_loss(log_odds: f32, label: bool) -> f64 {
 
 /// The chance that a positive record outranks a negative one, with a tie as half. `None` unless
 /// there are both.
-pub(crate) fn auc(predictions: &mut [(f32, bool)]) -> Option<f64> {
+fn auc(predictions: &mut [(f32, bool)]) -> Option<f64> {
     predictions.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
     let (mut positives, mut negatives, mut wins) = (0.0, 0.0, 0.0);
     for tied in predictions.chunk_by(|a, b| a.0 == b.0) {
@@ -22,6 +24,35 @@ pub(crate) fn auc(predictions: &mut [(f32, bool)]) -> Option<f64> {
         negatives += tied_negatives;
     }
     (positives * negatives > 0.0).then(|| wins / (positives * negatives))
+}
+
+/// How well predictions fit their labels.
+pub(crate) struct Scores {
+    pub(crate) auc: Option<f64>,
+    pub(crate) log_loss: f64,
+    records: usize,
+}
+
+impl Scores {
+    pub(crate) fn of(mut predictions: Vec<(f32, bool)>) -> Self {
+        let records = predictions.len();
+        let losses = predictions.iter().map(|&(log_odds, label)| log_loss(log_odds, label));
+        let log_loss = losses.sum::<f64>() / records as f64;
+        Self { auc: auc(&mut predictions), log_loss, records }
+    }
+}
+
+impl fmt::Display for Scores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { log_loss, records, .. } = self;
+        match self.auc {
+            Some(auc) => write!(f, "AUC {auc:.4}, log loss {log_loss:.4}, on {records} records"),
+            None => write!(
+                f,
+                "log loss {log_loss:.4}; no AUC, because all {records} records have the same label"
+            ),
+        }
+    }
 }
 
 #[cfg(test)]

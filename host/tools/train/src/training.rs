@@ -11,7 +11,7 @@ use crate::plan::{Inputs, Opened};
 use crate::progress::Progress;
 use crate::record::Record;
 use crate::rounds::Split;
-use crate::score::{auc, log_loss};
+use crate::score::Scores;
 use crate::source::{Share, Source};
 use crate::{Options, Result, pieces, shares};
 
@@ -98,18 +98,8 @@ fn evaluate(job: &Job, model: &Model, test: &mut dyn Source) -> Result<()> {
     while (Share { reader: 0, readers: 1, batch_size: TEST_BATCH }).step(test, Some(&mut batch))? {
         predictions.extend(model.predict(&batch)?);
     }
-    let records = predictions.len();
-    let loss = predictions.iter().map(|&(log_odds, label)| log_loss(log_odds, label)).sum::<f64>()
-        / records as f64;
-    job.report(&[("logloss", loss)])?;
-    match auc(&mut predictions) {
-        Some(auc) => {
-            println!("test AUC {auc:.4}, log loss {loss:.4}, on {records} records");
-            job.report(&[("auc", auc)])?;
-        }
-        None => println!(
-            "test log loss {loss:.4}; no AUC, because all {records} records have the same label"
-        ),
-    }
-    Ok(())
+    let scores = Scores::of(predictions);
+    println!("test {scores}");
+    let auc = scores.auc.map(|auc| ("auc", auc));
+    Ok(job.report(&Vec::from_iter([("logloss", scores.log_loss)].into_iter().chain(auc)))?)
 }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use fixedbitset::FixedBitSet;
 use sateen_checkpoint::{RowBatch, column_widths, run_keys};
 use sateen_model::Layout;
+use sateen_rows::Row;
 
 use super::{ALLOCATION_BYTES, Block, Values};
 use crate::budget::Reservation;
-use crate::index::Row;
 
 const RELEASED: &str = "the shard has moved, or its optimizer has changed";
 

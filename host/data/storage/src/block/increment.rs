@@ -2,10 +2,10 @@
 
 use fixedbitset::FixedBitSet;
 use sateen_model::SlotId;
+use sateen_rows::Row;
 
 use super::{ALLOCATION_BYTES, Block};
 use crate::Budget;
-use crate::index::Row;
 
 /// Once removals outnumber a block's rows by this many, it is cheaper to save the block whole.
 const SPARE_REMOVALS: usize = 1024;

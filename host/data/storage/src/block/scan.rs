@@ -2,9 +2,9 @@
 
 use sateen_checkpoint::column_widths;
 use sateen_model::{Columns, Page};
+use sateen_rows::Row;
 
 use super::{Block, Values};
-use crate::index::Row;
 
 /// A page has about this many values and ids (1 MiB). The shard is locked while it is read.
 const PAGE_VALUES: usize = 256 << 10;

@@ -8,9 +8,9 @@ use std::ops::DerefMut;
 use std::sync::Arc;
 
 use sateen_model::{Layout, Parameter, Precision, Refusal, Slot, SlotId};
+use sateen_rows::Column;
 
 use super::{Block, Values};
-use crate::column::Column;
 use crate::{Schema, Shard};
 
 /// The values of one slot, apart from its block.

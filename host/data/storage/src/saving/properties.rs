@@ -8,7 +8,7 @@ use sateen_cases::{Case, check, scratch};
 use sateen_checkpoint::{
     Checkpoint, Contents, ExportError, Item, MANIFEST, Manifest, Result, SavedFile, checksum,
 };
-use sateen_model::{Mode, ShardId};
+use sateen_model::{Dtype, Mode, ShardId};
 use serde_json::json;
 use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_128;
@@ -95,7 +95,8 @@ fn nonsense_with_matching_checksums_is_refused_or_gives_a_sound_shard() {
             reseal(folder.path(), damaged);
             let checkpoint = Checkpoint::open(folder.path());
             let is_sound = checkpoint.as_ref().is_ok_and(|it| it.digest().is_ok());
-            let exported = checkpoint.map(|it| it.export(&scratch().path().join("export")));
+            let exported =
+                checkpoint.map(|it| it.export(&scratch().path().join("export"), Dtype::Int8));
             assert!(!matches!(exported, Ok(Err(ExportError::Write(_)))));
             assert!(restore(folder.path()).is_err() || is_sound);
         });

@@ -4,12 +4,12 @@
 //! early, as it would be by a sketch, and the counts are copied and saved as any rows are.
 
 use sateen_model::Purpose;
+use sateen_rows::ABSENT;
 
 use super::Shard;
 use crate::Schema;
 use crate::block::Block;
 use crate::budget::Claim;
-use crate::index::ABSENT;
 use crate::update::Update;
 
 impl Shard {

@@ -11,6 +11,7 @@ use sateen_model::{
     Amendment, Distinct, Edit, Parameter, ParameterId, Part, Purpose, Refusal, ShardId, Slot,
     SlotId, Stamp,
 };
+use sateen_rows::ABSENT;
 use serde::{Deserialize, Serialize};
 
 use super::Shard;
@@ -18,7 +19,7 @@ use super::staging::{Held, Staged, StagedKey, staged_bytes};
 use crate::applied_pushes::AppliedPushes;
 use crate::block::{Block, Counts};
 use crate::change_buffer::{Bulk, ChangeBuffer, changes, damaged};
-use crate::index::ABSENT;
+use crate::journal::Bookmark;
 use crate::replica::State;
 use crate::schema::Schemas;
 
@@ -58,6 +59,10 @@ pub(crate) enum Change<'a> {
     Told(u64),
     /// An amendment is applied. The results of its edits are in the changes before this one.
     Amended(Cow<'a, Amendment>),
+    /// The owner has answered a follower.
+    Bookmarked(Bookmark),
+    /// The rest of this entry copies rows to a learner, and so is no news to a follower.
+    Copying,
 }
 
 impl<'a> Change<'a> {
@@ -132,6 +137,7 @@ impl Shard {
                 {
                     return Err(damaged());
                 }
+                self.changes_out.journal.note(parameter.id(), keys);
                 block.put(records, &mut self.memory);
             }
             Change::Removed(table, ids) => {
@@ -173,6 +179,8 @@ impl Shard {
             }
             Change::Told(step) => self.latest = step,
             Change::Amended(amendment) => self.end_amendment(&amendment, schemas),
+            Change::Bookmarked(bookmark) => self.add_bookmark(bookmark),
+            Change::Copying => self.changes_out.journal.is_muted = true,
         }
         Ok(())
     }
@@ -193,7 +201,9 @@ impl State for Shard {
 
     fn replay(&mut self, entry: &[u8], schemas: &Schemas) -> Result<(), Refusal> {
         self.tracker.disturb();
-        changes(entry).try_for_each(|change| self.make(change?, schemas))
+        let replayed = changes(entry).try_for_each(|change| self.make(change?, schemas));
+        self.changes_out.journal.is_muted = false;
+        replayed
     }
 
     fn begin_copy(&mut self) {
@@ -209,6 +219,10 @@ impl State for Shard {
         }
         self.blocks.values().for_each(|block| self.changes_out.add(|| Change::counted(block)));
         self.staged.iter().for_each(|staged| self.changes_out.add(|| Change::staged(staged)));
+        // In a job that rests, no other bookmark would follow.
+        if let Some(bookmark) = self.changes_out.journal.current_bookmark() {
+            self.changes_out.add(|| Change::Bookmarked(bookmark));
+        }
         self.copying = Copying {
             parameters: self.blocks.ids().iter().copied().collect(),
             ..Copying::default()
@@ -216,6 +230,7 @@ impl State for Shard {
     }
 
     fn copy_more(&mut self) -> bool {
+        self.changes_out.add(|| Change::Copying);
         let Copying { parameters, stage, met } = &mut self.copying;
         while let Some(id) = parameters.front() {
             // The parameter may have been dropped since the copy began.

@@ -99,6 +99,8 @@ impl Shard {
             shard.step += 1;
             shard.evict_all(shard.step);
             shard.changes_out.add(|| Change::Stepped(shard.step));
+            shard.is_torn = false;
+            shard.keep_appointments();
         }
         Ok(())
     }
@@ -111,6 +113,7 @@ impl Shard {
         let counts = |id: PushId| {
             closing.trainers.binary_search(&id.trainer).is_ok() && !closing.withdrawn.contains(&id)
         };
+        self.is_torn = true;
         self.sort_staged();
         self.staged.iter().for_each(|staged| self.blocks.prefetch(staged.key.0));
         let staged = self.staged.iter().map(|staged| (staged.key.0, staged.part(self.id).keys));

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::cmp::Reverse;
 
 use sateen_model::{Action, Amendment, Moment, Parameter, ParameterId, Part, PushId, SlotShape};
+use sateen_rows::ABSENT;
 
 use super::{Change, Shard, Staged};
-use crate::index::ABSENT;
 use crate::schema::Schemas;
 
 impl Shard {
@@ -42,6 +42,7 @@ impl Shard {
             self.evict_all(self.step.max(self.latest));
             self.changes_out.add(|| Change::Amended(Cow::Borrowed(amendment)));
             self.end_amendment(amendment, schemas);
+            self.keep_appointments();
         }
     }
 
@@ -66,6 +67,7 @@ impl Shard {
         }
         self.staged.retain(|staged| staged.key.0 != parameter.id());
         self.saving.break_off_series();
+        self.changes_out.journal.note_declared();
     }
 
     /// Applies one part of an edit. A row that it stores counts as last used in `step`.

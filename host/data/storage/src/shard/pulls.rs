@@ -1,9 +1,9 @@
 //! Reads one shard's share of a frame's pulls.
 
 use sateen_model::Refusal;
+use sateen_rows::{LOOKUP_IDS, Row};
 
 use super::Shard;
-use crate::index::{LOOKUP_IDS, Row};
 use crate::push::Place;
 use crate::table::Table;
 use crate::{Pull, Schema};

@@ -1,11 +1,11 @@
 //! Answers what clients ask about the stored keys and the optimizers.
 
 use sateen_model::{Answer, ParameterRef, Query, Refusal, ShardId, Tuning};
+use sateen_rows::ABSENT;
 
 use super::ShardStore;
 use crate::Worker;
 use crate::block::Block;
-use crate::index::ABSENT;
 
 impl ShardStore {
     pub fn answer(&self, query: &Query, worker: &mut Worker) -> Result<Answer, Refusal> {

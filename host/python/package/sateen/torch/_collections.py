@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from sateen import _arguments
 from sateen._errors import InvalidError
 from sateen._job import Job, TableOptions
+from sateen._serving._model import Model
 from sateen.torch import _tensors
 from sateen.torch._embedding import Embedding, EmbeddingBag
 from sateen.torch._lookups import _ahead, _call, _features, _plan
 from sateen.torch._lookups._ahead import Item
 from sateen.torch._rows import Rows
+from sateen.torch._serving._serving import Local
 from sateen.torch._sessions import _modules
 from sateen.torch._sessions._served import Served
 
@@ -120,6 +122,8 @@ class _Collection(nn.Module):
             # `add_module` would refuse a table with the name of an attribute, such as `type`.
             self._modules[self._keys[name]] = make(name, chosen.pop("dim"), **chosen)
         _modules.note(self)
+        if isinstance(storage := self[next(iter(self))]._weight.home, Local):
+            storage.serving.adopt(self)
 
     def __getitem__(self, table: str) -> Rows:
         """The module of one table, which has its `weight` and its `table`."""
@@ -200,7 +204,7 @@ class EmbeddingBagCollection(_Collection):
 
     def __init__(
         self,
-        job: Job,
+        job: Job | Model,
         tables: Tables,
         features: Mapping[str, str] | None = None,
         *,
@@ -214,6 +218,10 @@ class EmbeddingCollection(_Collection):
     """As `EmbeddingBagCollection`, with an `Embedding` for each table, so each id gives a row."""
 
     def __init__(
-        self, job: Job, tables: Tables, features: Mapping[str, str] | None = None, **options: Any
+        self,
+        job: Job | Model,
+        tables: Tables,
+        features: Mapping[str, str] | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(partial(Embedding, job), tables, features, options)

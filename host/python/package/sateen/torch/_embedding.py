@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sateen import _arguments
 from sateen._errors import InvalidError
 from sateen._job import Init, Job, TableOptions
+from sateen._serving._model import Model
 from sateen.torch import _tensors
 from sateen.torch._lookups._plan import Feature
 from sateen.torch._rows import Rows
@@ -35,7 +36,7 @@ class EmbeddingBag(Rows, nn.EmbeddingBag):  # type: ignore[misc, override]
 
     def __init__(
         self,
-        job: Job,
+        job: Job | Model,
         name: str,
         embedding_dim: int,
         *,

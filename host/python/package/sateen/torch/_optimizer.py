@@ -12,7 +12,9 @@ from torch.nn.parameter import is_lazy
 from sateen import _arguments
 from sateen._errors import InvalidError
 from sateen._job import Job
+from sateen._serving._model import Model
 from sateen.torch import _devices, _local, _slots, _tensors
+from sateen.torch._serving._serving import Serving
 from sateen.torch._sessions import _mirror, _modules, _optimizers, _tuning
 from sateen.torch._sessions._mirror import Mirror
 from sateen.torch._sessions._served import Served, session_of
@@ -51,9 +53,12 @@ class Optimizer(_optimizers.Served):
     _step_supports_amp_scaling = True
     """`GradScaler` then calls `step` even if it is to be skipped, for which other trainers wait."""
 
+    def __new__(cls, job: object = None, *others: object, **named: object) -> "Optimizer":
+        return object.__new__(_ReadOnly if isinstance(job, Model) else cls)
+
     def __init__(
         self,
-        job: Job,
+        job: Job | Model,
         module: nn.Module,
         optimizer: str | Callable[[str], str | None] = "default",
     ) -> None:
@@ -267,3 +272,28 @@ class Optimizer(_optimizers.Served):
             group.update({**new, **own})
             given[place].update(new)
             self._settings[place] = new
+
+
+class _ReadOnly(Optimizer):
+    """What the code that builds a model gets beside a read-only one. It only names the module."""
+
+    def __init__(self, job: Model, module: nn.Module, optimizer: object = "default") -> None:
+        if not isinstance(module, nn.Module):
+            raise _arguments.unexpected("a module, whose parameters have names", module)
+        self._serving = Serving.of(job)
+        torch.optim.Optimizer.__init__(self, [{"params": list(module.parameters())}], {"lr": 0.0})
+        self._serving.adopt(module)
+        _modules.note(module)
+        self.pull()
+
+    def pull(self) -> None:
+        self._serving.request(lambda: None, is_strict=False)
+
+    def _refuse(self, *arguments: object, **named: object) -> NoReturn:
+        raise InvalidError(f"{self._serving.model} is read-only, so it has no optimizer")
+
+    add_param_group, zero_grad = (
+        torch.optim.Optimizer.add_param_group,
+        torch.optim.Optimizer.zero_grad,
+    )
+    step = state_dict = load_state_dict = _refuse

@@ -12,9 +12,13 @@ from sateen import _arguments, _native
 from sateen._errors import InvalidError
 from sateen._job import Init, Job, TableOptions
 from sateen._parameters import Table
+from sateen._serving._model import Model
+from sateen._serving._parameters import ModelTable
 from sateen.torch import _loading, _tensors
 from sateen.torch._lookups import _call
 from sateen.torch._lookups._plan import Feature, Use
+from sateen.torch._serving import _export
+from sateen.torch._serving._serving import Local, Serving
 from sateen.torch._sessions import _modules
 from sateen.torch._sessions._served import Served, session_of
 from sateen.torch._table._row_tensor import Fetched
@@ -35,7 +39,7 @@ class Rows(nn.Module):
 
     def __init__(
         self,
-        job: Job,
+        job: Job | Model,
         name: str,
         embedding_dim: int,
         *,
@@ -50,23 +54,40 @@ class Rows(nn.Module):
         # The base class in PyTorch would make a matrix. `sparse` has no effect, and DDP reads it.
         nn.Module.__init__(self)
         vars(self).update(max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False)
-        session = session_of(job)
         self.padding_idx = None
         if padding_idx is not None:
             self.padding_idx = _arguments.signed_id(padding_idx, "padding_idx")
-        table = job.table(name, embedding_dim, optimizer, init, scale=scale, **options)
-        storage, padding = Served(session, table), None
+        storage: Storage
+        if isinstance(job, Model):
+            storage = Local(Serving.of(job), job.table(name, embedding_dim, **options))
+        else:
+            session = session_of(job)
+            table = job.table(name, embedding_dim, optimizer, init, scale=scale, **options)
+            storage = Served(session, table)
+        padding = None
         if self.padding_idx is not None:
             unstored = torch.from_numpy(storage.initial_rows(np.array([self.padding_idx]))[0])
             transfer = getattr(torch, options.get("transfer", "float32"))
             padding = self.padding_idx, _tensors.floats(unstored.to(transfer))
-        weight = Weight(storage, torch.empty(0), not freeze, padding)
-        weight.on_gradient = session.note_gradient
+        like = torch.empty(0)
+        if like.is_meta and isinstance(storage, Local):
+            # The dense weights come to the CPU too.
+            like = torch.empty(0, device="cpu")
+        weight = Weight(storage, like, not freeze, padding)
         self.weight = weight
+        if isinstance(storage, Local):
+            storage.serving.adopt(self)
+        else:
+            weight.on_gradient = session.note_gradient
 
     @classmethod
     def from_pretrained(
-        cls: type[_Self], job: Job, name: str, embeddings: Tensor, freeze: bool = True, **named: Any
+        cls: type[_Self],
+        job: Job | Model,
+        name: str,
+        embeddings: Tensor,
+        freeze: bool = True,
+        **named: Any,
     ) -> _Self:
         """Gives the ids 0, 1, 2 and on these rows, unless the table has theirs already."""
         if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
@@ -78,9 +99,9 @@ class Rows(nn.Module):
         return module
 
     @property
-    def table(self) -> Table:
+    def table(self) -> Table | ModelTable:
         """The job's table. A copy of the module has none."""
-        if not isinstance(storage := self._weight.home, Served):
+        if not isinstance(storage := self._weight.home, Served | Local):
             raise AttributeError("table")
         return storage.table
 
@@ -194,6 +215,7 @@ class Rows(nn.Module):
     ) -> None:
         # PyTorch gives each module a dict of its own, so the caller's keeps its keys.
         key, missing = f"{prefix}weight", list[str]()
+        _export.widen(state_dict, prefix)
         own = {it: state_dict.pop(it) for it in (key, f"{prefix}ids") if it in state_dict}
         super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing, *others)
         is_loaded = _loading.load(self, self._weight, prefix, own, local_metadata)

@@ -167,12 +167,7 @@ def _fetch(
 
     pulled = iter(served[0].session.read(pull) if served else ())
     pairs = zip(storages, ids, strict=True)
-    return [next(pulled) if isinstance(it, Served) else _read(it, own) for it, own in pairs]
-
-
-def _read(storage: Storage, ids: _arguments.Ids) -> tuple[_arguments.Ids, Places, Floats]:
-    distinct, places = np.unique(ids, return_inverse=True)
-    return distinct, places.astype(np.uint32), storage.read(distinct.view(np.int64)).ravel()
+    return [next(pulled) if isinstance(it, Served) else it.look_up(own) for it, own in pairs]
 
 
 def is_awaited(node: torch.autograd.graph.Node | None) -> bool:

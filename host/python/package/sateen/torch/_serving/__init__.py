@@ -1,1 +1,1 @@
-"""An exported model in plain PyTorch."""
+"""Models that answer requests: from an export, from a checkpoint, or from a follower."""

@@ -49,6 +49,7 @@ def load_export(
     # Everything is checked first, so that an error leaves the module as it was.
     initials = {}
     for part, table in lookups.values():
+        widen(export, f"{table}.")
         _check(export, f"{table}.weight", (len(export[f"{table}.ids"]), part.embedding_dim), path)
         if description := about.get(f"{table}.initial"):
             initials[table] = Initial(description, part.embedding_dim)
@@ -74,7 +75,16 @@ def load_export(
         )
     for name, (tensor, places) in dense.items():
         if name not in lacking:
-            _fill(tensor, places, export[name])
+            fill(tensor, places, export[name])
+
+
+def widen(state: dict[str, Tensor], prefix: str) -> None:
+    """Turns a table's int8 rows and their scales into plain rows."""
+    rows = state.get(f"{prefix}weight")
+    if isinstance(rows, Tensor) and rows.dtype == torch.int8 and f"{prefix}ids" in state:
+        if (scales := state.pop(f"{prefix}scale", None)) is None or scales.shape != rows.shape[:1]:
+            raise InvalidError(f"the int8 rows of `{prefix}weight` need a `{prefix}scale` for each")
+        state[f"{prefix}weight"] = rows.float().mul_(scales.unsqueeze(1))
 
 
 def _dense(module: nn.Module, lookups: list[nn.Module]) -> dict[str, tuple[Tensor, list[Place]]]:
@@ -88,7 +98,7 @@ def _dense(module: nn.Module, lookups: list[nn.Module]) -> dict[str, tuple[Tenso
     return {name: (tensor, places) for name, tensor, places in found.values()}
 
 
-def _fill(tensor: Tensor, places: list[Place], values: Tensor) -> None:
+def fill(tensor: Tensor, places: list[Place], values: Tensor) -> None:
     if not tensor.is_meta:
         tensor.detach().copy_(values)
         return

@@ -39,6 +39,12 @@ def roots() -> list[nn.Module]:
     return sorted((it for it in known if id(it) in sizes), key=lambda it: -sizes[id(it)])
 
 
+def parents(module: nn.Module) -> list[nn.Module]:
+    return [
+        it for it in list(_known.values()) if any(own is module for own in it._modules.values())
+    ]
+
+
 def ancestors(module: nn.Module, path: str) -> list[nn.Module]:
     """The modules that have `module` under the dotted name `path`."""
 

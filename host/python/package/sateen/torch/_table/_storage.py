@@ -1,4 +1,4 @@
-"""Where an embedding's rows are: in a job, or in a copy that this process holds."""
+"""Where an embedding's rows are: in a job, in a read-only model, or in a copy."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from sateen import _native
+from sateen import _arguments, _native
 from sateen._arguments import Floats
 from sateen._errors import InvalidError
 from sateen.torch._tensors import Ids
@@ -36,6 +36,11 @@ class Storage(ABC):
     @abstractmethod
     def write(self, ids: Ids, rows: Floats, *, replaces: bool) -> None:
         """Stores the rows. If it `replaces`, all others are removed."""
+
+    def look_up(self, ids: _arguments.Ids) -> tuple[_arguments.Ids, NDArray[np.uint32], Floats]:
+        """The distinct ids, the place of each id among them, and their rows, flat."""
+        distinct, places = _native.distinct(ids)
+        return distinct, places, self.read(distinct.view(np.int64)).ravel()
 
     def initial_rows(self, ids: Ids) -> Floats:
         rows = np.empty((len(ids), self.dim), np.float32)

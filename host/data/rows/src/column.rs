@@ -13,7 +13,7 @@ const LINE_BYTES: usize = size_of::<CacheLine>();
 /// The most cache lines of a row to prefetch. The processor fetches the rest by itself.
 const PREFETCHED_LINES: usize = 4;
 
-pub(crate) struct Column {
+pub struct Column {
     width: usize,
     precision: Precision,
     row_bytes: usize,
@@ -23,28 +23,32 @@ pub(crate) struct Column {
 }
 
 impl Column {
-    pub(crate) fn new(width: usize, precision: Precision) -> Self {
-        let row_bytes = width * precision.bytes();
-        let shift = (CHUNK_LINES * LINE_BYTES / row_bytes).max(1).ilog2();
-        Self { width, precision, row_bytes, shift, chunks: SmallVec::new() }
+    pub fn new(width: usize, precision: Precision) -> Self {
+        Self { width, precision, ..Self::of_bytes(width * precision.bytes()) }
     }
 
-    pub(crate) fn width(&self) -> usize {
+    /// A column whose rows are only used as [bytes](Self::row).
+    pub fn of_bytes(row_bytes: usize) -> Self {
+        let shift = (CHUNK_LINES * LINE_BYTES / row_bytes).max(1).ilog2();
+        Self { width: 0, precision: Precision::Float32, row_bytes, shift, chunks: SmallVec::new() }
+    }
+
+    pub fn width(&self) -> usize {
         self.width
     }
 
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.chunks.first().map_or(0, |chunk| self.chunks.len() * chunk.len() * LINE_BYTES)
     }
 
     /// The most bytes that the column's next step of growth takes.
-    pub(crate) fn next_growth(&self) -> usize {
+    pub fn next_growth(&self) -> usize {
         self.chunks.first().map_or(0, |chunk| chunk.len() * LINE_BYTES)
     }
 
     /// The bytes needed to grow the capacity from `from` rows to `to`. Replacing the first chunk
     /// counts as freeing nothing, since the allocator may find no use for the hole.
-    pub(crate) fn growth(&self, from: usize, to: usize) -> usize {
+    pub fn growth(&self, from: usize, to: usize) -> usize {
         let [old, new] = [from, to].map(|rows| self.chunk_lines(rows) * LINE_BYTES);
         let chunks = |rows: usize| rows.div_ceil(1 << self.shift);
         chunks(to) * new - if old == new { chunks(from) * old } else { 0 }
@@ -63,19 +67,32 @@ impl Column {
 
     /// The chunk of a row as values of any type, and the row's place there.
     #[inline(always)]
-    pub(crate) fn chunk<T: bytemuck::Pod>(&self, row: Row) -> (&[T], usize) {
+    pub fn chunk<T: bytemuck::Pod>(&self, row: Row) -> (&[T], usize) {
         let (chunk, place) = self.place(row);
         (bytemuck::cast_slice(&self.chunks[chunk]), place)
     }
 
     #[inline(always)]
-    pub(crate) fn chunk_mut<T: bytemuck::Pod>(&mut self, row: Row) -> (&mut [T], usize) {
+    pub fn chunk_mut<T: bytemuck::Pod>(&mut self, row: Row) -> (&mut [T], usize) {
         let (chunk, place) = self.place(row);
         (bytemuck::cast_slice_mut(&mut self.chunks[chunk]), place)
     }
 
     #[inline(always)]
-    pub(crate) fn prefetch(&self, row: Row) {
+    pub fn row(&self, row: Row) -> &[u8] {
+        let (bytes, place) = self.chunk(row);
+        &bytes[place * self.row_bytes..][..self.row_bytes]
+    }
+
+    #[inline(always)]
+    pub fn row_mut(&mut self, row: Row) -> &mut [u8] {
+        let len = self.row_bytes;
+        let (bytes, place) = self.chunk_mut(row);
+        &mut bytes[place * len..][..len]
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, row: Row) {
         let (lines, place) = self.chunk::<CacheLine>(row);
         let start = place * self.row_bytes;
         prefetch(&lines[start / LINE_BYTES]);
@@ -86,7 +103,8 @@ impl Column {
     }
 
     /// Prefetches those of `rows` that exist, in a loop short enough to have many loads in flight.
-    pub(crate) fn prefetch_all(&self, rows: &[Row]) {
+    #[inline]
+    pub fn prefetch_all(&self, rows: &[Row]) {
         if self.row_bytes > LINE_BYTES || !self.row_bytes.is_power_of_two() {
             return rows.iter().filter(|&&row| row != ABSENT).for_each(|&row| self.prefetch(row));
         }
@@ -99,17 +117,17 @@ impl Column {
 
     /// Copies the values of `rows` into `to`. Returns false if some are absent, and leaves their
     /// places untouched.
-    pub(crate) fn gather(&self, rows: &[Row], to: &mut [f32]) -> bool {
+    pub fn gather(&self, rows: &[Row], to: &mut [f32]) -> bool {
         gather(self, rows, to)
     }
 
     /// Writes `values` to `rows`, for which the column must have room.
-    pub(crate) fn scatter(&mut self, rows: &[Row], values: &[f32]) {
+    pub fn scatter(&mut self, rows: &[Row], values: &[f32]) {
         scatter(self, rows, values);
     }
 
     /// Gives each value of a slot's `rows` the same `value`.
-    pub(crate) fn fill(&mut self, rows: impl IntoIterator<Item = Row>, value: f32) {
+    pub fn fill(&mut self, rows: impl IntoIterator<Item = Row>, value: f32) {
         let width = self.width;
         for row in rows {
             let (to, place) = self.chunk_mut(row);
@@ -118,13 +136,14 @@ impl Column {
     }
 
     /// Makes room for a slot's `rows`, and fills them.
-    pub(crate) fn extend(&mut self, rows: Range<usize>, value: f32) {
+    pub fn extend(&mut self, rows: Range<usize>, value: f32) {
         self.make_room(rows.end);
         self.fill(rows.map(|row| row as Row), value);
     }
 
     /// Only the first chunk grows by steps, so that a small table stays small on every shard.
-    pub(crate) fn make_room(&mut self, rows: usize) {
+    #[inline]
+    pub fn make_room(&mut self, rows: usize) {
         let lines = self.chunk_lines(rows);
         if let [first] = &mut self.chunks[..]
             && first.len() < lines

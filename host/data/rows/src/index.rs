@@ -14,12 +14,12 @@ use smallvec::{SmallVec, smallvec};
 use crate::chunk::{CHUNK_LINES, Chunk};
 
 /// A row's place in its table's columns.
-pub(crate) type Row = u32;
+pub type Row = u32;
 /// The row of an id that has none.
-pub(crate) const ABSENT: Row = Row::MAX;
-pub(crate) const MAX_ROWS: usize = Row::MAX as usize - 1;
+pub const ABSENT: Row = Row::MAX;
+pub const MAX_ROWS: usize = Row::MAX as usize - 1;
 /// The most ids that are looked up together.
-pub(crate) const LOOKUP_IDS: usize = 512;
+pub const LOOKUP_IDS: usize = 512;
 
 const PLACES: usize = 5;
 /// A segment grows when its buckets hold this many entries on average, or up to half an entry more.
@@ -194,7 +194,7 @@ fn resolve<'a>(mut probes: &mut [Probe<'a>], rows: &mut [Row]) {
     }
 }
 
-pub(crate) struct Index {
+pub struct Index {
     /// The segment for each value of the hash's low bits.
     directory: SmallVec<[u32; 4]>,
     segments: SmallVec<[Segment; 1]>,
@@ -202,8 +202,8 @@ pub(crate) struct Index {
     buckets: usize,
 }
 
-impl Index {
-    pub(crate) fn new() -> Self {
+impl Default for Index {
+    fn default() -> Self {
         Self {
             directory: smallvec![0],
             segments: smallvec![Segment::new(1, 0, 0)],
@@ -211,17 +211,24 @@ impl Index {
             buckets: 1,
         }
     }
+}
 
-    pub(crate) fn len(&self) -> usize {
+impl Index {
+    #[inline]
+    pub fn len(&self) -> usize {
         self.len
     }
 
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn bytes(&self) -> usize {
         self.buckets * size_of::<Bucket>() + size_of_val(&self.directory[..])
     }
 
     /// The bytes by which the new `ids` grow the index, after `others` more ids with any hashes.
-    pub(crate) fn growth(&self, ids: &[u64], others: usize) -> usize {
+    pub fn growth(&self, ids: &[u64], others: usize) -> usize {
         let mut numbers = Vec::from_iter(ids.iter().map(|&id| self.segment_of(mix(id))));
         numbers.sort_unstable();
         let growth = |same: &[usize]| {
@@ -251,7 +258,7 @@ impl Index {
     /// Each pass starts the loads that the next one needs, for all runs, so that they overlap. No
     /// pass branches on what it loads, since a wrong guess would cancel the loads behind it. A call
     /// should have a few hundred ids: fewer would wait for memory, and many more leave the cache.
-    pub(crate) fn find_all<'a>(
+    pub fn find_all<'a>(
         runs: impl Iterator<Item = (&'a Self, &'a [u64])> + Clone,
         rows: &mut Vec<Row>,
     ) {
@@ -270,8 +277,20 @@ impl Index {
         resolve(&mut probes, rows);
     }
 
+    /// As [`Self::find_all`], where each id has an index of its own.
+    pub fn find_each<'a>(ids: impl Iterator<Item = (&'a Self, u64)>, rows: &mut Vec<Row>) {
+        let mut probes = Vec::from_iter(ids.zip(0..).map(|((index, id), nth)| {
+            let hash = mix(id);
+            let segment = &index.segments[index.segment_of(hash)];
+            Probe { buckets: segment.buckets(), id, at: segment.home(hash) as u32, nth }
+        }));
+        rows.clear();
+        rows.resize(probes.len(), ABSENT);
+        resolve(&mut probes, rows);
+    }
+
     /// As [`Self::find_all`], for any number of this index's ids. `found` gets each row that exists.
-    pub(crate) fn find(&self, ids: &[u64], rows: &mut Vec<Row>, found: impl Fn(Row)) {
+    pub fn find(&self, ids: &[u64], rows: &mut Vec<Row>, found: impl Fn(Row)) {
         let mut some = Vec::new();
         rows.clear();
         for ids in ids.chunks(LOOKUP_IDS) {
@@ -281,8 +300,16 @@ impl Index {
         }
     }
 
+    /// The row of one id, for where there are too few to look them up together.
+    pub fn get(&self, id: u64) -> Option<Row> {
+        let hash = mix(id);
+        let segment = &self.segments[self.segment_of(hash)];
+        segment.locate(id, hash).map(|(bucket, place)| segment.buckets()[bucket].rows[place])
+    }
+
     /// Adds `id`, which must not be in the index.
-    pub(crate) fn insert(&mut self, id: u64, row: Row) {
+    #[inline]
+    pub fn insert(&mut self, id: u64, row: Row) {
         let hash = mix(id);
         loop {
             let number = self.segment_of(hash);
@@ -295,7 +322,7 @@ impl Index {
         }
     }
 
-    pub(crate) fn remove(&mut self, id: u64) -> Option<Row> {
+    pub fn remove(&mut self, id: u64) -> Option<Row> {
         let hash = mix(id);
         let number = self.segment_of(hash);
         self.segments[number].remove(id, hash).inspect(|_| self.len -= 1)
@@ -330,14 +357,14 @@ impl Index {
 
     /// The entries of one segment. A walk from 0 up meets each id that stays in the index, whatever
     /// else changes meanwhile, though perhaps twice.
-    pub(crate) fn entries(&self, segment: usize) -> Option<Vec<(u64, Row)>> {
+    pub fn entries(&self, segment: usize) -> Option<Vec<(u64, Row)>> {
         self.segments.get(segment).map(Segment::entries)
     }
 
     /// About `most` entries of rank `from` or higher, in order of rank, and the rank at which the
     /// rest begins. An id's rank is its hash with the bits reversed, so a segment holds one range
     /// of ranks however the index has grown.
-    pub(crate) fn page(&self, mut from: u64, most: usize) -> (Vec<(u64, Row)>, Option<u64>) {
+    pub fn page(&self, mut from: u64, most: usize) -> (Vec<(u64, Row)>, Option<u64>) {
         let (rank, mut page) = (|entry: &(u64, Row)| mix(entry.0).reverse_bits(), Vec::new());
         while page.len() < most {
             let segment = &self.segments[self.segment_of(from.reverse_bits())];
@@ -370,7 +397,7 @@ mod tests {
     #[test]
     fn it_agrees_with_a_standard_map() {
         let mut random = fastrand::Rng::with_seed(3);
-        let (mut index, mut map) = (Index::new(), HashMap::new());
+        let (mut index, mut map) = (Index::default(), HashMap::new());
         for row in 0..400_000 {
             // Includes 0 and u64::MAX, which careless indexes take for "empty".
             let id = random.u64(..60_000).wrapping_sub(30_000);
@@ -391,7 +418,7 @@ mod tests {
 
     #[test]
     fn a_walk_meets_every_id_while_the_index_grows() {
-        let (mut index, mut met) = (Index::new(), HashSet::new());
+        let (mut index, mut met) = (Index::default(), HashSet::new());
         (0..20_000).for_each(|id| index.insert(id, 0));
         let mut later = 20_000..100_000;
         for segment in 0.. {
@@ -404,7 +431,7 @@ mod tests {
 
     #[test]
     fn pages_meet_every_id_once_while_the_index_grows_and_on_another_copy() {
-        let mut copies = [Index::new(), Index::new()];
+        let mut copies = [Index::default(), Index::default()];
         (0..20_000).for_each(|id| copies[0].insert(id, 0));
         (0..20_000).rev().for_each(|id| copies[1].insert(id, 0));
         let (mut later, mut met, mut next) = (20_000..100_000, HashSet::new(), Some(0));
@@ -420,7 +447,7 @@ mod tests {
 
     #[test]
     fn an_entry_costs_at_most_32_bytes() {
-        let mut index = Index::new();
+        let mut index = Index::default();
         for id in 0..300_000 {
             index.insert(id, 0);
             assert!(index.bytes() <= 32 * index.len() + 1024, "at {id}");
