@@ -70,22 +70,33 @@ fn assert_whole(snapshot: &Snapshot) {
     }
 }
 
-/// Runs `disturb` while the job counts, and while two threads check every state that they see.
-fn count_during(job: &Running<'_>, model: &Model, disturb: impl FnOnce()) {
-    struct Over<'a>(&'a AtomicBool);
-    impl Drop for Over<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, SeqCst);
-        }
+struct Over<'a>(&'a AtomicBool);
+
+impl Drop for Over<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
     }
+}
+
+fn count_during(job: &Running<'_>, model: &Model, disturb: impl FnOnce()) {
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let _over = Over(&is_over);
         scope.spawn(|| {
             let trainer = job.trainer(0);
-            // A rewind ends the trainer.
-            while !is_over.load(SeqCst) && count_all(&trainer).is_ok() {}
+            while !is_over.load(SeqCst) {
+                count_all(&trainer).unwrap();
+            }
         });
+        watch_during(model, disturb);
+    });
+}
+
+/// Runs `disturb` while two threads check every state that they see.
+fn watch_during(model: &Model, disturb: impl FnOnce()) {
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _over = Over(&is_over);
         for _ in 0..2 {
             scope.spawn(|| {
                 let mut old = model.snapshot();
@@ -123,6 +134,8 @@ fn a_counting_job_shows_only_whole_steps_through_every_disturbance() {
         let step = job.step();
         job.without_master(|| assert!(model.wait_for_step(step + 20, PATIENCE).unwrap() > step));
         goes_on();
+    });
+    watch_during(&model, || {
         let pids = [0, 1, 2].map(|it| job.pid(&format!("servers/{it}")));
         pids.into_iter().for_each(|pid| process::signal(pid, Signal::KILL));
         let step = job.rewound(1)["step"].as_u64().unwrap();
@@ -183,6 +196,8 @@ fn it_outlives_its_job_says_how_old_it_is_and_takes_up_the_next_run() {
     let job = site.start(1, 1, &[SGD, "servers.shards = 3", "training.seed = 5"]);
     let trainer = job.trainer(0);
     let table = trainer.table("a", 3, "default", Init::Normal { std: 1.0 }).unwrap();
+    until("the new run", || model.problem().is_some_and(|it| it.to_string().contains("afresh")));
+    assert_whole(&at_step(&model, 3));
     count(&trainer, &table, &[7]).unwrap();
     for model in [model, late] {
         until("the next run", || model.step() == 1);
@@ -240,7 +255,7 @@ fn it_keeps_only_the_chosen_tables_in_the_chosen_type() {
 fn a_step_that_is_larger_than_a_message_arrives_whole_while_training_goes_on() {
     const LARGE: usize = 3 << 20;
     let site = Site::new();
-    let job = site.start(1, 1, &[SGD, "servers.shards = 2"]);
+    let job = site.start(1, 1, &[SGD, "servers.shards = 1"]);
     let (trainer, model) = (job.trainer(0), follow(&site));
     let dense = trainer.dense("d", &[LARGE], &vec![0.0; LARGE], "default").unwrap();
     let (gradient, mut seen) = (vec![-1.0; LARGE], Vec::new());
@@ -255,31 +270,32 @@ fn a_step_that_is_larger_than_a_message_arrives_whole_while_training_goes_on() {
     });
 }
 
-/// Asks the shard's owner for its changes. Returns the next cursor, and whether a copy has begun.
-fn ask(job: &Running<'_>, cursor: Option<FeedCursor>) -> (Option<FeedCursor>, bool) {
-    let owner = job.status()["shards"]["map"][0]["owner"].as_u64().unwrap() as usize;
+/// Asks a shard's owner for its changes. Returns the next cursor, and whether a copy has begun.
+fn ask(job: &Running<'_>, shard: u32, cursor: Option<FeedCursor>) -> (Option<FeedCursor>, bool) {
+    let owner =
+        job.status()["shards"]["map"][shard as usize]["copies"][0].as_u64().unwrap() as usize;
     let (address, credentials) = (addresses(job).remove(owner), job.dir().credentials().unwrap());
     let request =
-        Feed { shards: vec![(ShardId(0), cursor)], tables: None, at: None, room: 1 << 20 };
+        Feed { shards: vec![(ShardId(shard), cursor)], tables: None, at: None, room: 1 << 20 };
     let call = async { ServerStub::connect(&address, &credentials).await?.feed(&request).await };
     let changes = block_on(call).unwrap().unwrap().remove(0);
     (Some(changes.cursor), changes.is_reset)
 }
 
 #[test]
-fn a_failover_needs_no_new_copy_and_a_follower_that_stops_asking_is_forgotten() {
+fn a_backup_that_takes_over_needs_no_new_copy_and_a_follower_that_stops_asking_is_forgotten() {
     let site = Site::new();
-    let job = site.start(2, 1, &[SGD, REPLICATED, "servers.shards = 2"]);
-    let trainer = job.trainer(0);
+    let job = site.start(3, 1, &[SGD, REPLICATED, "servers.shards = 3"]);
+    let (trainer, map) = (job.trainer(0), job.status()["shards"]["map"].clone());
+    let shard = (0..3).find(|&it| map[it as usize]["copies"][0] == 2).unwrap();
     let (table, ids) = (zeros(&trainer, "t", 1, options()), Vec::from_iter(0..50_000));
-    let (cursor, _) = ask(&job, None);
+    let (cursor, _) = ask(&job, shard, None);
     count(&trainer, &table, &ids).unwrap();
-    job.kill(&format!("servers/{}", job.status()["shards"]["map"][0]["owner"]));
+    site.sateen("scale job servers=2").succeeds();
     count(&trainer, &table, &ids).unwrap();
-    job.once("the copy", |it| it["activity"] == "ready" && it["shards"]["short_of_copies"] == 0);
-    let (cursor, is_reset) = ask(&job, cursor);
+    let (cursor, is_reset) = ask(&job, shard, cursor);
     assert!(!is_reset);
 
     (0..50).for_each(|_| count(&trainer, &table, &ids).unwrap());
-    assert!(ask(&job, cursor).1);
+    assert!(ask(&job, shard, cursor).1);
 }

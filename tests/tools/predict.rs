@@ -11,7 +11,7 @@ fn predict(site: &Site, name: &str, content: impl AsRef<[u8]>) -> Outcome {
 
 /// One in eight labels is wrong, so that the AUC is no round number.
 fn label(a: u8, b: u8) -> u8 {
-    u8::from((a > b) != ((a + 3 * b) % 8 == 0))
+    u8::from((a > b) != ((a + 3 * b).is_multiple_of(8)))
 }
 
 fn lines(line: impl Fn(u8, u8) -> String) -> String {
@@ -66,7 +66,19 @@ fn every_form_of_a_file_gives_the_same_lines_and_they_have_the_auc_of_the_traini
     let torn = torn.succeeds();
     let [first, "nan", third, _] = Vec::from_iter(torn.lines())[..] else { panic!("{torn}") };
     assert_eq!(first, third);
+    let blank = predict(&site, "x.csv", "a,b\n1,c2\n,\n\n1,c3\n").succeeds();
+    assert_eq!(Vec::from_iter(blank.lines().map(|it| it == "nan")), [false, true, false]);
+    predict(&site, "x.csv", "c2,7,1\nc3,7,0\n").exits(2, "the model takes `a` for numbers");
     site.sateen("predict nowhere --data test.csv").exits(2, "nowhere");
+}
+
+#[test]
+fn a_record_that_is_fuller_than_the_first_is_no_header() {
+    let site = Site::new();
+    site.write("train.csv", records(1, 300, |a, b| format!("{},u{a},a{b},x", label(a, b))));
+    train(&site, "--data train.csv --label 1", "").succeeds();
+    let printed = predict(&site, "x.csv", "u1,,x\nu2,a9,y\nu3,a7,z\n").succeeds();
+    assert_eq!(printed.lines().count(), 3);
 }
 
 #[test]

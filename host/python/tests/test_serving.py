@@ -189,6 +189,26 @@ def test_each_task_holds_a_step_of_its_own(job):
     assert asyncio.run(both()) == [0, 1]
 
 
+def test_a_task_does_not_block_the_loop_on_which_an_older_request_must_end(job, monkeypatch):
+    tensor = job.dense("d", [0])
+    follower = sateen.follow(NAME)
+    follower._requests.is_shared = True
+    monkeypatch.setattr(follower._requests._ended, "wait", pytest.fail)
+
+    async def request():
+        with follower.hold():
+            tensor.push([-1])
+            job.step()
+            follower.wait_for_step(job.current_step, PATIENCE)
+            await asyncio.sleep(0)
+            return follower.step
+
+    async def both():
+        return await asyncio.gather(request(), request())
+
+    assert (asyncio.run(both()), follower.step) == ([0, 0], 2)
+
+
 def test_arrays_are_read_as_from_a_job_and_bad_calls_say_why(job):
     table = job.table("t", 2, init="uniform")
     table.warm_start([-1, 5], [[1, 2], [3, 254]])
@@ -263,6 +283,33 @@ def test_the_habits_of_a_service_give_the_trained_model_or_an_error(job):
     renamed.second = renamed._parameters.pop("first")
     with refused("`second` is not stored", "`first`"):
         renamed()
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_copy_a_conversion_or_a_single_layer_has_the_trained_weights(job):
+    def built(source):
+        model = nn.Sequential(Embedding(source, "t", 2), nn.Sequential(nn.Linear(2, 1)))
+        model.offset = nn.Parameter(torch.zeros(1))
+        return model
+
+    def step():
+        optimizer.zero_grad()
+        (trained(ids) + trained.offset).sum().backward()
+        optimizer.step()
+        follower.wait_for_step(job.current_step, PATIENCE)
+
+    trained, ids, ones = built(job), torch.arange(3), torch.ones(2)
+    optimizer, follower = Optimizer(job, trained), sateen.follow(NAME)
+    step()
+    assert copy.deepcopy(built(follower)).offset == trained.offset != 0
+    small = torch.ao.quantization.quantize_dynamic(built(follower), {nn.Linear}, inplace=True)
+    assert_close(small(ids), trained(ids), rtol=0.05, atol=0.2)
+    served = built(follower)
+    for _ in range(2):
+        assert served[1][0](ones) == trained[1][0](ones)
+        step()
+    with follower.hold():
+        assert served.offset == trained.offset
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8"])

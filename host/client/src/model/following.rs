@@ -9,7 +9,7 @@ use sateen_checkpoint::Checkpoint;
 use sateen_credentials::Token;
 use sateen_model::{Mode, Revision, TicketDigest};
 use sateen_protocol::{Driver, unless};
-use sateen_serving::{Draft, Follower, Loader};
+use sateen_serving::{Caught, Draft, Follower, Loader, Snapshot};
 use sateen_status::JobState;
 use sateen_wire::{MasterStub, Network, Router, Way};
 use tokio::sync::{Notify, oneshot};
@@ -135,8 +135,14 @@ impl State {
                 loop {
                     let (began, then) = (Instant::now(), router.driver().now());
                     let caught = follower.catch_up(&router, draft).await.map_err(Error::refused)?;
-                    run.reached = Some((welcome.mode, caught.snapshot.revision()));
-                    shown.show_live(caught.snapshot, began + caught.as_of.saturating_sub(then));
+                    let Caught { snapshot, as_of, .. } = caught;
+                    match run.reached.is_none().then(|| unready(&snapshot, shown)).flatten() {
+                        Some(why) => shown.set_problem(why),
+                        None => {
+                            run.reached = Some((welcome.mode, snapshot.revision()));
+                            shown.show_live(snapshot, began + as_of.saturating_sub(then));
+                        }
+                    }
                     let _ = timeout_at((began + PERIOD).into(), hurry.notified()).await;
                 }
             };
@@ -174,6 +180,13 @@ impl State {
         }
         Ok(())
     }
+}
+
+/// Why the first snapshot of a run cannot yet take the place of what is `shown`.
+fn unready(first: &Snapshot, shown: &Shown) -> Option<Error> {
+    let old = shown.read(|it| it.snapshot.clone());
+    let name = (first.revision().step == 0).then(|| old.lacking_in(first))??;
+    Some(Error::Failed(format!("the job has begun afresh, and has not opened `{name}` yet")))
 }
 
 /// Takes in the master's shard maps, until the job ends or cannot be reached.

@@ -119,18 +119,19 @@ impl Follower {
     /// Doubles the room if the changes have not fit, and halves it if they need far less.
     fn fit_room<'a>(&mut self, answers: impl Iterator<Item = &'a Vec<ShardChanges>> + Clone) {
         let known = |it: &ShardChanges| self.shards[it.shard.0 as usize];
-        // A copy that begins again under the same owner has been too slow for the journal.
+        // A copy that begins again under the same owner has been too slow for the journal, and one
+        // that stays at its place has lost all the room to it.
         let is_cramped = |it: &ShardChanges| match it.is_reset {
             _ if it.revision.is_some() => false,
             true => known(it).cursor.is_some_and(|old| old.term == it.cursor.term),
-            false => known(it).is_copied(),
+            false => {
+                known(it).is_copied() || known(it).cursor.and_then(|old| old.copy) == it.cursor.copy
+            }
         };
-        let news = |all: &Vec<ShardChanges>| {
-            all.iter().filter(|it| known(it).is_copied()).map(|it| it.bytes() as u64).sum::<u64>()
-        };
+        let bytes = |all: &Vec<ShardChanges>| all.iter().map(|it| it.bytes() as u64).sum::<u64>();
         if answers.clone().flatten().any(is_cramped) {
             self.room = (2 * self.room).min(ROOM.1);
-        } else if answers.map(news).all(|bytes| bytes < self.room / 4) {
+        } else if answers.map(bytes).all(|bytes| bytes < self.room / 4) {
             self.room = (self.room / 2).max(ROOM.0);
         }
     }
@@ -143,7 +144,9 @@ impl Follower {
         latest: Revision,
     ) -> Revision {
         match named {
-            Some(named) if least < named => self.lead = 0,
+            Some(named) if least < named => {
+                self.lead = self.lead.saturating_sub((named.step - least.step).max(1));
+            }
             Some(_) => self.lead = (2 * self.lead).max(1),
             None => {}
         }

@@ -1,6 +1,6 @@
 //! One state of a model, which stays as it is for as long as anyone holds it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sateen_model::{Parameter, ParameterId, Refusal, Revision, choices};
@@ -49,6 +49,12 @@ impl Snapshot {
     /// Whether the job has a parameter of this name, even one that is not kept here.
     pub fn knows(&self, name: &str) -> bool {
         self.parameters().any(|it| it.name() == name)
+    }
+
+    /// The name of a parameter that this has and `other` does not.
+    pub fn lacking_in(&self, other: &Self) -> Option<&str> {
+        let names = BTreeSet::from_iter(other.parameters().map(Parameter::name));
+        self.parameters().map(Parameter::name).find(|it| !names.contains(it))
     }
 
     pub fn table(&self, name: &str) -> Result<&TableView, Refusal> {

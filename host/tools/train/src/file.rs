@@ -7,8 +7,8 @@ use crate::examples::Examples;
 use crate::features::{Column, Columns};
 use crate::input_files::{self, InputFile};
 use crate::labels::Labels;
-use crate::layout::Flaw;
-use crate::reader::{Mark, Reader, SAMPLE_ROWS};
+use crate::layout::{Flaw, Layout};
+use crate::reader::{Mark, Reader, Rows, SAMPLE_ROWS};
 use crate::row::Row;
 use crate::schema::ModelColumns;
 use crate::source::Source;
@@ -219,6 +219,24 @@ impl DataFile {
             Err(_) => into.drop_features(),
         }
         Ok(parsed)
+    }
+
+    /// The rows just before the last entry that may be records with all their values missing,
+    /// since the file has no label to tell them from blank rows.
+    pub(crate) fn empty_records(&self) -> usize {
+        let is_unlabelled = |it: &Layout| it.shape.label >= it.shape.names.len();
+        match &self.reader.rows {
+            Rows::Text(lines) if self.parts[self.at].layout.as_ref().is_some_and(is_unlabelled) => {
+                if lines.empty_rows > 0 {
+                    eprintln!(
+                        "warning: {}: the row above has no value, and gets nan",
+                        self.reader.place()
+                    );
+                }
+                lines.empty_rows
+            }
+            _ => 0,
+        }
     }
 
     /// Adds the next entry if it is a record, and reports it if not. `None` at the end.

@@ -31,12 +31,14 @@ pub(crate) struct Head {
 
 impl Head {
     /// Reads delimited text, whose first `lines` are given. `likely` is the separator and the width
-    /// of the file before, since a short file says little by itself.
+    /// of the file before, since a short file says little by itself. Where records may have no
+    /// label to tell them by, a header below titles must have one of the `known` names.
     pub(crate) fn read(
         origin: &Origin,
         lines: &[Sampled],
         likely: Option<(Separator, usize)>,
         labels: &Labels,
+        known: &[String],
     ) -> Result<Self> {
         let (separator, width) = separator(origin, lines, likely)?;
         let origin = Origin { separator: Some(separator), ..origin.clone() };
@@ -46,7 +48,11 @@ impl Head {
         // The header may lack the separators that the records end with, or have some of its own.
         let fits = |it: &Sampled| it.row.width() >= filled.max(2) && it.row.used() <= width;
         let (mut rows, others): (Vec<_>, Vec<_>) = sample.into_iter().partition(fits);
-        let titles = titles(&rows, labels);
+        let known = BTreeSet::from_iter(known.iter().map(|it| folded(it.as_bytes())));
+        let is_known = |name: String| name == LABEL || (!name.is_empty() && known.contains(&name));
+        let titles = Some(titles(&rows, labels))
+            .filter(|&at| !labels.are_optional || rows[at].row.fields().map(folded).any(is_known))
+            .unwrap_or(0);
         rows.drain(..titles);
         let used = rows.iter().map(|it| it.row.used()).max().unwrap_or(0);
         let names =

@@ -90,8 +90,9 @@ impl Finder<'_> {
                 )
             }
             (false, Rows::Text(_)) => {
-                let head = Head::read(&origin, &rows, self.likely, self.labels);
                 let last = self.schema.known.last.as_ref();
+                let names = last.filter(|it| it.is_named).map_or(&[][..], |it| &it.names);
+                let head = Head::read(&origin, &rows, self.likely, self.labels, names);
                 let has_one_feature =
                     self.labels.are_optional && last.is_some_and(|it| it.features().count() == 1);
                 (

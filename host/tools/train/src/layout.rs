@@ -22,7 +22,7 @@ pub(crate) enum Flaw {
 }
 
 pub(crate) struct Layout {
-    shape: Rc<FileColumns>,
+    pub(crate) shape: Rc<FileColumns>,
     separator: Option<&'static str>,
     /// The number of the header's line, or else of the first record's.
     first_line: u64,

@@ -18,6 +18,8 @@ pub(crate) struct Lines {
     pub(crate) line: Vec<u8>,
     /// The number of `line`, from 1. If several were joined, it is that of the last.
     pub(crate) number: u64,
+    /// The rows of nothing but separators that were passed over just before `line`.
+    pub(crate) empty_rows: usize,
     /// The lines that were read in search of a closing quote, each with its offset.
     ahead: VecDeque<(u64, Vec<u8>)>,
 }
@@ -25,11 +27,12 @@ pub(crate) struct Lines {
 impl Lines {
     pub(crate) fn new(text: Text, separator: Option<Separator>) -> Self {
         let splitter = separator.map(Splitter::new);
-        Self { text, splitter, line: Vec::new(), number: 0, ahead: VecDeque::new() }
+        Self { text, splitter, line: Vec::new(), number: 0, empty_rows: 0, ahead: VecDeque::new() }
     }
 
     /// Moves to the next line that has a value. False at the end.
     pub(crate) fn advance(&mut self) -> io::Result<bool> {
+        self.empty_rows = 0;
         loop {
             self.number += 1;
             if let Some((_, line)) = self.ahead.pop_front() {
@@ -46,6 +49,7 @@ impl Lines {
             if !is_blank && !self.line.trim_ascii().is_empty() {
                 return Ok(true);
             }
+            self.empty_rows += usize::from(self.line.iter().any(|it| !b" \r\n".contains(it)));
         }
     }
 

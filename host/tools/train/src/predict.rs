@@ -38,6 +38,7 @@ pub fn predict(dir: &Path, files: Files, to: &mut impl Write) -> Result<()> {
         while entries.len() < BATCH
             && let Some(entry) = data.next_entry(&mut batch)?
         {
+            entries.extend(std::iter::repeat_with(|| Entry::Bad).take(data.empty_records()));
             entries.push(entry);
         }
         let is_last = entries.len() < BATCH;

@@ -53,7 +53,21 @@ pub(crate) fn adapt(
     } else {
         names.remove(last.label);
         names.resize(head.width, String::new());
-        head.has_header |= has_words_for_numbers(schema, &names, head);
+        if !head.has_header && has_words_for_numbers(schema, &names, head) {
+            head.has_header = true;
+            let path = head.origin.path.display();
+            eprintln!(
+                "warning: {path}: its first line has words for numbers, so it is taken as a header"
+            );
+        }
+        let has_words = |&at: &usize| head.rows.iter().all(|it| is_a_word(&it.row[at]));
+        let wrong = numeric(schema, &names, head).into_iter().find(has_words);
+        if let Some(at) = wrong.filter(|_| head.rows.len() > 1) {
+            let (name, at) = (&names[at], at + 1);
+            return Err(format!(
+                "the model takes `{name}` for numbers, and column {at} has words; add a header that names the columns"
+            ));
+        }
         if head.has_header && last.is_named {
             names.clone_from(&head.names);
         }
@@ -83,6 +97,16 @@ fn has_label(last: &FileColumns, head: &Head, labels: &Labels) -> Result<bool, S
 
 /// Whether the first row has a word in each column that the model takes for numbers.
 fn has_words_for_numbers(schema: &Schema<'_>, names: &[String], head: &Head) -> bool {
+    let numeric = numeric(schema, names, head);
+    !numeric.is_empty() && numeric.iter().all(|&at| is_a_word(head.names[at].as_bytes()))
+}
+
+fn is_a_word(text: &[u8]) -> bool {
+    text.first().is_some_and(u8::is_ascii_alphabetic) && !is_no_number(text)
+}
+
+/// The places of the columns that the model takes for numbers.
+fn numeric(schema: &Schema<'_>, names: &[String], head: &Head) -> Vec<usize> {
     let shape = FileColumns {
         names: names.to_vec(),
         is_named: false,
@@ -93,7 +117,5 @@ fn has_words_for_numbers(schema: &Schema<'_>, names: &[String], head: &Head) -> 
     let numeric = shape
         .features()
         .filter(|(_, key)| schema.known.columns.get(key).is_some_and(|it| it.is_numeric));
-    let mut values = numeric.map(|(at, _)| head.names[at].as_bytes()).peekable();
-    values.peek().is_some()
-        && values.all(|it| it.first().is_some_and(u8::is_ascii_alphabetic) && !is_no_number(it))
+    numeric.map(|(at, _)| at).collect()
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use sateen_model::{
-    Bulk, ChangedRows, Columns, Distinct, Epoch, Feed, FeedCursor, Parameter, ParameterId,
+    Bulk, ChangedRows, Columns, Distinct, Epoch, Feed, FeedCursor, Parameter, ParameterId, Refusal,
     Revision, ShardChanges,
 };
 use sateen_rows::ABSENT;
@@ -22,6 +22,8 @@ use crate::safeguards::Safeguard;
 const JOURNAL_KEYS: usize = 2 << 20;
 /// An answer has this much room even on a full server, as a pull has.
 const LEAST_ROOM: u64 = 1 << 20;
+/// The most that is copied while a shard is locked.
+const COPY_BYTES: usize = 1 << 20;
 const KEY_BYTES: usize = size_of::<u64>();
 
 /// One request of a follower, while its shards are read.
@@ -42,8 +44,9 @@ pub(super) struct Appointment {
 
 impl Delivery {
     pub(crate) fn new(request: Feed, budget: &Arc<Budget>) -> Self {
-        let memory = budget.for_followers(request.room);
-        let room = memory.bytes().max(request.room.min(LEAST_ROOM)).into();
+        // The rows are there twice while they are packed.
+        let memory = budget.for_followers(request.room.saturating_mul(2));
+        let room = (memory.bytes() / 2).max(request.room.min(LEAST_ROOM)).into();
         Self { request, room, read: Mutex::default(), _memory: memory }
     }
 
@@ -87,7 +90,10 @@ impl Shard {
         delivery: &Arc<Delivery>,
         cursor: Option<FeedCursor>,
         term: Epoch,
-    ) {
+    ) -> Result<(), Refusal> {
+        if self.is_torn {
+            return Err(Refusal::StaleMap);
+        }
         self.appointments.retain(|it| it.delivery.strong_count() > 0);
         if delivery.request.at > Some(self.revision()) {
             self.appointments.push(Appointment {
@@ -98,6 +104,7 @@ impl Shard {
         } else {
             self.deliver(delivery, cursor, term);
         }
+        Ok(())
     }
 
     /// Call it when the shard has come to a new revision.
@@ -207,12 +214,13 @@ impl Shard {
         (first, place): (ParameterId, u64),
         to: &mut Vec<ChangedRows>,
     ) -> Option<(ParameterId, u64)> {
+        let spare = delivery.room().saturating_sub(COPY_BYTES);
         for block in self.blocks.values_mut() {
             let parameter = block.schema.parameter.id();
             let is_due = parameter >= first && delivery.wants(&block.schema.parameter);
             let mut next = is_due.then_some(if parameter == first { place } else { 0 });
             while let Some(from) = next {
-                if delivery.room() == 0 {
+                if delivery.room() <= spare {
                     return Some((parameter, from));
                 }
                 let mut page = block.page(from, Columns::Weights);

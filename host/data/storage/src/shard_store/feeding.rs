@@ -19,21 +19,21 @@ impl ShardStore {
     /// Reads the shards that `delivery` still waits for. The receipts cover all that it has read.
     pub fn end_wait(&self, delivery: &Delivery) -> Result<Vec<Receipt>, Refusal> {
         self.on_fed_shards(delivery, |shard, _, _| {
-            shard.deliver_where(|it| std::ptr::eq(it, delivery))
+            shard.deliver_where(|it| std::ptr::eq(it, delivery));
+            Ok(())
         })
     }
 
     fn on_fed_shards(
         &self,
         delivery: &Delivery,
-        work: impl Fn(&mut Shard, Option<FeedCursor>, Epoch),
+        work: impl Fn(&mut Shard, Option<FeedCursor>, Epoch) -> Result<(), Refusal>,
     ) -> Result<Vec<Receipt>, Refusal> {
         let on_shard = |&(id, cursor)| {
             let replica = self.shard(id)?;
             let written = replica.write(|shard| {
                 let term = replica.log.lock().term();
-                work(shard, cursor, term);
-                Ok::<_, Refusal>(())
+                work(shard, cursor, term)
             });
             written.map(|((), receipt)| receipt)
         };

@@ -111,6 +111,7 @@ class Model(Remote):
         """Within the block, all that this thread or task reads is of one step, which it gives."""
         request = None if self._requests.held() else self._requests.begin()
         try:
+            self._requests.share(self._requests.snapshot())
             yield self.step
         finally:
             if request:

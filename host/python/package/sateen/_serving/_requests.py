@@ -3,9 +3,9 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from sateen import _native
@@ -22,6 +22,7 @@ class Request:
     """When the snapshot was last known to be the latest."""
     dense_version: int
     began: float
+    thread: int = field(default_factory=threading.get_ident)
 
 
 _held: ContextVar[Mapping["Requests", Request]] = ContextVar("held", default=MappingProxyType({}))
@@ -37,6 +38,8 @@ class Requests:
 
     def __init__(self, native: _native.Model) -> None:
         self.native, self.is_shared = native, False
+        self.share: Callable[[_native.Snapshot], None] = lambda snapshot: None
+        """Gives the shared copy a snapshot's dense weights."""
         self._open: dict[Request, None] = {}
         self._ended = threading.Condition()
         self._durations: deque[float] = deque([0.0], maxlen=64)
@@ -64,7 +67,9 @@ class Requests:
                 if not (old := self._outdated(request.dense_version)):
                     break
                 patience = min(max(2 * max(self._durations), PATIENCE[0]), PATIENCE[1])
-                if (left := next(iter(self._open)).began + patience - now) <= 0:
+                left = next(iter(self._open)).began + patience - now
+                # Another task of this thread cannot end while the thread waits.
+                if left <= 0 or any(it.thread == request.thread for it in self._open):
                     request = Request(old.snapshot, old.as_of, old.dense_version, now)
                     break
                 self._ended.wait(left)

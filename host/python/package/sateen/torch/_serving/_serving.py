@@ -6,6 +6,7 @@ methods is a request. Hooks cannot tell where those end, so each holder gets wra
 
 import functools
 import inspect
+import itertools
 import threading
 import types
 import warnings
@@ -13,7 +14,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import compiler, nn
+from torch.jit import ScriptModule
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from sateen import _native
@@ -44,15 +46,19 @@ class Serving:
         self._holders: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._binding, self._bound_for = Binding(), object()
+        self._was_bound: set[str] = set()
         self._versions: dict[str, int] = {}
         """Those of the tensors that the modules have."""
         self._loaded_for: object = None
         self._complaint: str | None = None
+        self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        load = weakref.WeakMethod(self._load)
         model._requests.is_shared = True
+        model._requests.share = lambda snapshot: own(snapshot) if (own := load()) else None
 
     @classmethod
     def of(cls, model: Model) -> "Serving":
-        return _servings.setdefault(id(model), cls(model))
+        return _servings.get(id(model)) or _servings.setdefault(id(model), cls(model))
 
     def adopt(self, module: nn.Module) -> None:
         """Makes the module a holder, and all that it is a part of."""
@@ -61,8 +67,18 @@ class Serving:
         self._holders.add(module)
         for name in _methods(type(module)):
             vars(module)[name] = _Method(self, getattr(module, name), is_forward=name == "forward")
+        for child in module.children():
+            self.wrap_layers(child)
         for parent in _modules.parents(module):
             self.adopt(parent)
+
+    def wrap_layers(self, module: nn.Module) -> None:
+        """Makes a request of a call that goes straight to a dense layer, as to one of two towers."""
+        for layer in module.modules():
+            is_new = layer not in self._wrapped and layer not in self._holders
+            if is_new and not isinstance(layer, ScriptModule) and _has_tensors(layer):
+                self._wrapped.add(layer)
+                vars(layer)["forward"] = _Layer(self, layer.forward, is_forward=False)
 
     def expire(self) -> None:
         """The next request gives the modules all their dense weights anew."""
@@ -134,10 +150,15 @@ class Serving:
             self._versions, self._loaded_for = versions, wanted
 
     def _bind(self, snapshot: _native.Snapshot, versions: dict[str, int]) -> None:
+        self._was_bound.update(name for name, _ in self._binding.bound if self.has_read)
         self._binding = binding = Binding.of(self._roots(), self._holders, snapshot)
         self._versions, self._complaint = {}, None
+        for root in self._roots():
+            self.wrap_layers(root)
         unused = sorted(versions.keys() - {name for name, _ in binding.bound})
-        if binding.lacking and unused:
+        if gone := self._was_bound.intersection(binding.lacking):
+            self._complaint = f"{self.model} no longer has `{min(gone)}`, which the module reads"
+        elif binding.lacking and unused:
             name, others = min(binding.lacking), ", ".join(f"`{it}`" for it in unused[:8])
             self._complaint = (
                 f"the parameter `{name}` {binding.lacking[name]}, and {self.model} has {others}, "
@@ -195,20 +216,40 @@ class _Method:
         return functools.partial, (self._method,)
 
 
+class _Layer(_Method):
+    """A dense layer's `forward`, which is nearly always called within a request."""
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if compiler.is_compiling() or self._serving.model._requests.held():
+            return self._method(*arguments, **named)
+        return super().__call__(*arguments, **named)
+
+
+def _has_tensors(module: nn.Module) -> bool:
+    return any(True for _ in itertools.chain(module.parameters(), module.buffers()))
+
+
 def _methods(kind: type) -> set[str]:
-    """`forward`, and the public methods that the program has written."""
+    """`forward`, the program's public methods, and those that come before a copy or a conversion."""
     own = (it for it in kind.__mro__ if it.__module__.split(".")[0] not in _LIBRARIES)
     names = {name for it in own for name in vars(it) if not name.startswith("_")}
     is_method = (
         it for it in names if isinstance(inspect.getattr_static(kind, it), types.FunctionType)
     )
-    return {"forward", *(it for it in is_method if not hasattr(nn.Module, it))}
+    return {
+        "forward",
+        "train",
+        "__getstate__",
+        *(it for it in is_method if not hasattr(nn.Module, it)),
+    }
 
 
 def _note_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     for serving in list(_servings.values()) if child is not None else ():
         if child in serving._holders:
             serving.adopt(parent)
+        elif child is not None and parent in serving._holders:
+            serving.wrap_layers(child)
 
 
 register_module_module_registration_hook(_note_child)
