@@ -89,8 +89,10 @@ fn the_guide_to_writing_a_policy_works() {
 
 #[test]
 #[ignore = "needs `cargo xtask generate`"]
-fn the_guide_to_swapping_an_optimizer_works() {
-    follow(&Site::new(), &guide("swapping-an-optimizer"), "");
+fn the_guide_to_swapping_an_optimizer_works_in_rust() {
+    let (site, page) = (Site::new(), guide("swapping-an-optimizer"));
+    site.write("job.toml", blocks(&page).next().unwrap().1);
+    follow(&site, page.split_once("## The same in Rust").unwrap().1, "");
 }
 
 #[test]

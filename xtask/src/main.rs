@@ -1,7 +1,8 @@
-//! `cargo xtask generate` rebuilds the plugins' components and the compiled Cap'n Proto schema.
+//! `cargo xtask generate` rebuilds the SDK's bindings, the plugins and the compiled Cap'n Proto schema.
 //!
 //! They are committed so that building the host needs neither a Wasm target nor `capnp`.
 
+mod bindings;
 mod sources;
 mod tools;
 
@@ -23,6 +24,7 @@ fn main() -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?;
     env::set_current_dir(root)?;
     let tools = Tools::find(&root.join("target/tools"))?;
+    bindings::generate()?;
     build_plugins(root, &tools)?;
     compile_schema(&tools)?;
     Ok(fs::write(sources::LIST, sources::digests(root)?)?)
@@ -47,7 +49,11 @@ fn build_plugins(root: &Path, tools: &Tools) -> Result<()> {
             if name.starts_with("faulty-") { "tests/fixtures/plugins" } else { "plugins/built" };
         let library = name.replace('-', "_");
         let module = fs::read(format!("plugins/target/{TARGET}/release/{library}.wasm"))?;
-        let component = ComponentEncoder::default().validate(true).module(&module)?.encode()?;
+        let component = match &*name {
+            // It becomes a component together with the kernel of a function in Python.
+            "traced" => module,
+            _ => ComponentEncoder::default().validate(true).module(&module)?.encode()?,
+        };
         let path = format!("{folder}/{name}.wasm");
         fs::write(&path, &component)?;
         eprintln!("{path}: {} bytes", component.len());

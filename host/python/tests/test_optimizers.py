@@ -1,75 +1,51 @@
-"""The bundled optimizers, beside torch.optim or the formula of their paper."""
+"""`@sateen.optimizer`, in the servers' sandbox and on NumPy."""
 
 import json
+import math
+import operator
+import os
+import random
+import runpy
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from harness import NAME, command
-from torch import optim
+from harness import NAME, REPOSITORY, SGD, command, follow_guide, refused, status
+from numpy.testing import assert_allclose
 
-STEPS, SHAPE = 100, (6, 7)
+import sateen
+from sateen import ops
 
-
-def pytorch(kind, sparse=False):
-    def run(weights, gradients, params, scheduler=None):
-        weights = torch.tensor(weights, dtype=torch.float32, requires_grad=True)
-        optimizer = kind([weights], **params)
-        scheduler = scheduler and scheduler(optimizer)
-        for gradient in torch.tensor(gradients, dtype=torch.float32):
-            weights.grad = gradient.to_sparse(1) if sparse else gradient
-            optimizer.step()
-            scheduler and scheduler.step()
-        return weights.detach().numpy()
-
-    return run
+SOURCE = REPOSITORY / "examples/plugins/optimizers.py"
+EXAMPLES = runpy.run_path(str(SOURCE))
+SCHEDULED = {"lr": 0.05, "schedule": "cosine", "decay_steps": 9, "warmup_steps": 2, "clip_value": 1}
+BUNDLED = {
+    "adam": SCHEDULED,
+    "adagrad": {"lr": 0.3},
+    "rowwise_adagrad": SCHEDULED,
+    "lion": {"lr": 0.01, "weight_decay": 0.1},
+    "ftrl": {"l1": 2.0, "l2": 0.5},
+}
 
 
-def lion(weights, gradients, params):
-    (beta1, beta2), momentum = params.get("betas", (0.9, 0.99)), 0
-    for gradient in gradients:
-        step = np.sign(beta1 * momentum + (1 - beta1) * gradient)
-        weights = weights - params.get("lr", 1e-4) * (
-            step + params.get("weight_decay", 0) * weights
-        )
-        momentum = beta2 * momentum + (1 - beta2) * gradient
-    return weights
+def noise(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def ftrl(weights, gradients, params):
-    alpha, beta, l1, l2 = ({"lr": 0.1, "beta": 1, "l1": 0, "l2": 0} | params).values()
-    z = n = np.zeros(SHAPE)
-    for gradient in gradients:
-        sigma = (np.sqrt(n + gradient**2) - np.sqrt(n)) / alpha
-        z, n = z + gradient - sigma * weights, n + gradient**2
-        weights = -(z - np.sign(z) * l1) / ((beta + np.sqrt(n)) / alpha + l2) * (abs(z) > l1)
-    return weights
-
-
-def rowwise(weights, gradients, params):
-    total = params.get("initial_accumulator_value", 0)
-    for gradient in gradients:
-        total = total + (gradient**2).mean(1, keepdims=True)
-        weights = weights - params.get("lr", 0.01) * gradient / (np.sqrt(total) + 1e-10)
-    return weights
-
-
-DECAY = {"weight_decay": 0.1}
-CASES = [
-    ("sgd", pytorch(optim.SGD), None, [{"lr": 0.01, "momentum": 0.9, "nesterov": True} | DECAY]),
-    ("adagrad", pytorch(optim.Adagrad), None, [{"lr": 0.1, "lr_decay": 0.1, "eps": 0.1} | DECAY]),
-    ("rowwise-adagrad", pytorch(optim.Adagrad), rowwise, [{"initial_accumulator_value": 2}]),
-    ("adam", pytorch(optim.Adam), pytorch(optim.SparseAdam, True), [{"lr": 0.01, "eps": 0.1}]),
-    ("adamw", pytorch(optim.AdamW), None, [{"lr": 0.01, "eps": 0.1, "amsgrad": True} | DECAY]),
-    (
-        "rmsprop",
-        pytorch(optim.RMSprop),
-        None,
-        [{"centered": True}, {"momentum": 0.5} | DECAY, {"centered": True, "momentum": 0.5}],
-    ),
-    ("ftrl", ftrl, None, [{"lr": 0.5, "beta": 0.3, "l1": 3, "l2": 2}]),
-    ("lion", lion, None, [{"lr": 0.01, "betas": [0.8, 0.9]} | DECAY]),
-]
+def trained(job, optimizers, steps=12):
+    """What each optimizer makes of the same table and the same dense tensor."""
+    ids, start = np.arange(37), noise(0, 37, 7)
+    pairs = [(job.table(it, 7, it), job.dense(f"{it}.dense", start, it)) for it in optimizers]
+    for table, _ in pairs:
+        table.warm_start(ids, start)
+    for step in range(steps):
+        for table, dense in pairs:
+            table.push(ids, noise(step + 1, 37, 7))
+            dense.push(noise(step + 1, 37, 7))
+        job.step()
+    return [np.stack([table.pull(ids), dense.pull()]) for table, dense in pairs]
 
 
 def entry(name, plugin, params):
@@ -77,68 +53,208 @@ def entry(name, plugin, params):
     return f'optimizers.{name} = {{ plugin = "{plugin}", params = {{ {values} }} }}'
 
 
-def problem():
-    draw = np.random.default_rng(1).standard_normal
-    return draw(SHAPE, np.float32).astype(float), draw((STEPS, *SHAPE), np.float32).astype(float)
+def adan_of_the_paper(w, gradients, lr, decay, b1=0.02, b2=0.08, b3=0.01):
+    m = v = n = 0
+    for k, (last, g) in enumerate(zip([gradients[0], *gradients], gradients, strict=False), 1):
+        m, v = (1 - b1) * m + b1 * g, (1 - b2) * v + b2 * (g - last)
+        n = (1 - b3) * n + b3 * (g + (1 - b2) * (g - last)) ** 2
+        m_, v_, n_ = (x / (1 - (1 - b) ** k) for x, b in [(m, b1), (v, b2), (n, b3)])
+        w = (w - lr * (m_ + (1 - b2) * v_) / (np.sqrt(n_) + 1e-8)) / (1 + lr * decay)
+    return w
 
 
-def trained(job, optimizer, weights, gradients, before_step=lambda step: None):
-    """A dense tensor and a table."""
-    dense = job.dense(f"{optimizer} dense", weights, optimizer)
-    table, ids = job.table(f"{optimizer} table", SHAPE[1], optimizer), range(SHAPE[0])
-    table.warm_start(ids, weights)
-    for step, gradient in enumerate(gradients):
-        before_step(step)
-        dense.push(gradient)
-        table.push(ids, gradient)
+def test_the_examples_match_the_bundled_plugins_torch_and_the_paper(join):
+    own = BUNDLED | {"radam": {"lr": 0.05}, "adan": {"lr": 0.05, "weight_decay": 0.1}}
+    job = join(
+        *(entry(it, f"{SOURCE}:{it}", params) for it, params in own.items()),
+        *(entry(f"{it}_", it.replace("_", "-"), params) for it, params in BUNDLED.items()),
+    )
+    names = [*own, *(f"{it}_" for it in BUNDLED)]
+    got = dict(zip(names, trained(job, names), strict=True))
+    gradients = [noise(step + 1, 37, 7) for step in range(12)]
+    weight = torch.tensor(noise(0, 37, 7))
+    radam = torch.optim.RAdam([weight], 0.05)
+    for gradient in gradients:
+        weight.grad = torch.tensor(gradient)
+        radam.step()
+    got["radam_"] = weight.numpy()
+    got["adan_"] = adan_of_the_paper(noise(0, 37, 7), np.float64(gradients), 0.05, 0.1)
+    for it in own:
+        assert abs(got[it] - got[f"{it}_"]).max() < 1e-5 < abs(got[it] - noise(0, 37, 7)).max(), it
+
+
+@pytest.mark.parametrize("name", [*BUNDLED, "radam", "adan"])
+def test_each_example_is_small_and_passes_its_checks(name):
+    shutil.copy(SOURCE, ".")
+    built = Path(command("plugin", "build", f"optimizers.py:{name}").strip())
+    assert built == Path(f"{name}.wasm") and built.stat().st_size < 100_000
+    command("plugin", "test", built)
+
+
+UNARY = [
+    *(ops.abs, ops.sign, ops.floor, ops.square, ops.tanh, ops.cos, operator.neg),
+    *(ops.row_sum, ops.row_mean, ops.row_max, ops.row_min),
+    lambda x: ops.sqrt(abs(x)),
+    lambda x: ops.rsqrt(abs(x) + 1),
+    lambda x: ops.exp(-abs(x)) + ops.expm1(ops.minimum(x, 1)),
+    lambda x: ops.log(abs(x) + 0.5) - ops.log1p(abs(x)),
+    lambda x: ops.clip(x, -1, 2) ** 3 + (abs(x) + 1) ** -2,
+    lambda x: x % 0.75 + x // 2,
+]
+BINARY = [
+    *(operator.add, operator.sub, operator.mul, ops.minimum, ops.maximum),
+    lambda a, b: a / (abs(b) + 0.5),
+    lambda a, b: (abs(a) + 0.5) ** ops.tanh(b),
+    lambda a, b: ops.where((a > 0.1) & (b <= 0.3) | (a < -1), a, -b),
+    lambda a, b: 1.0 * ((a >= 0.2) ^ (b != 0)) + ops.where(ops.logical_not(a == 0), b, 2),
+]
+
+
+def random_optimizer(seed):
+    @sateen.optimizer(slots={f"e{seed}": 0.25}, row_slots={f"r{seed}": "a"})
+    def rule(w, g, each, row, step, sparse, width, a=0.7, b=(0.4, -1.3), on=True):
+        choose, values = random.Random(seed), [w, g, each, row, a, *b, 1.0 * on, 0.6]
+        values += [ops.where(sparse, 0.3, -0.8), 1 / width + 0.01, ops.cos(step), w, g]
+        for _ in range(choose.randrange(4, 30)):
+            count = choose.choice([1, 2])
+            function = choose.choice(UNARY if count == 1 else BINARY)
+            values.append(function(*choose.choices(values[-9:] + values, k=count)))
+        last = [ops.tanh(it) for it in values[14:]]
+        return w + sum(last) + each + row, last[-1], ops.row_mean(last[-2])
+
+    return rule
+
+
+def test_random_graphs_give_in_the_sandbox_what_they_give_in_numpy(job):
+    shapes = [(33, 1), (5, 3), (2, 4), (3, 7), (7, 21), (1, 67), (1,), (15,), (53,)]
+    own = [
+        job.table(str(place), it[1]) if len(it) == 2 else job.dense(str(place), np.zeros(it))
+        for place, it in enumerate(shapes)
+    ]
+    for seed in range(int(os.getenv("GRAPHS", 40))):
+        job.swap("default", rule := random_optimizer(seed))
+        slots = [[] for _ in shapes]
+        for turn in range(2):
+            expected = []
+            for parameter, shape, kept in zip(own, shapes, slots, strict=True):
+                ids, gradient = [range(shape[0])][: len(shape) - 1], noise([seed, turn], *shape)
+                new = rule(parameter.pull(*ids), gradient, *kept, step=job.current_step)
+                kept[:] = new[1:]
+                expected.append((parameter, ids, new[0]))
+                parameter.push(*ids, gradient)
+            job.step()
+            for parameter, ids, new in expected:
+                assert_allclose(parameter.pull(*ids), new, 1e-4, 1e-3, err_msg=f"seed {seed}")
+        for parameter, shape in zip(own, shapes, strict=True):
+            start = noise([seed, 9], *shape)
+            parameter.assign(*[range(shape[0])][: len(shape) - 1], start)
         job.step()
-    return dense.pull(), table.pull(ids)
 
 
-def assert_matches(values, expected):
-    np.testing.assert_allclose(values, expected, rtol=0, atol=1e-5)
+def endless(w, g):
+    for _ in range(10**12):
+        w = w + g
 
 
-@pytest.mark.parametrize(("plugin", "for_dense", "for_table", "variants"), CASES)
-def test_an_optimizer_matches_its_reference(join, plugin, for_dense, for_table, variants):
-    variants = {f"v{number}": params for number, params in enumerate([{}, *variants])}
-    job = join(*(entry(name, plugin, params) for name, params in variants.items()))
-    weights, gradients = problem()
-    if plugin == "ftrl":
-        weights *= 0
-    for name, params in variants.items():
-        dense, table = trained(job, name, weights, gradients)
-        assert_matches(dense, for_dense(weights, gradients, params))
-        assert_matches(table, (for_table or for_dense)(weights, gradients, params))
+def deep(w, g):
+    for _ in range(9):
+        g = g / ops.row_sum(g)
+    return g
 
 
-@pytest.mark.parametrize(
-    ("schedule", "scheduler"),
-    [
-        ("step", lambda it: optim.lr_scheduler.StepLR(it, STEPS // 3, 0.5)),
-        ("cosine", lambda it: optim.lr_scheduler.CosineAnnealingLR(it, STEPS, 0.05)),
-    ],
-)
-def test_schedules_and_clipping_match_pytorch(join, schedule, scheduler):
-    steps = STEPS // 3 if schedule == "step" else STEPS
-    params = {"schedule": schedule, "decay_steps": steps, "decay_factor": 0.5, "clip_value": 1}
-    weights, gradients = problem()
-    dense, _ = trained(join(entry("o", "adam", {"lr": 0.1} | params)), "o", weights, gradients)
-    expected = pytorch(optim.Adam)(weights, gradients.clip(-1, 1), {"lr": 0.1}, scheduler)
-    assert_matches(dense, expected)
+def masked(w, g):
+    w[g > 0] = 0
 
 
-def test_two_swaps_match_torch_optim_doing_the_same(join):
-    def swap(step):
-        if rate := {10: 0.01, 20: 0.003}.get(step):
-            command("swap", NAME, "o", "adam", "--param", f"lr={rate}")
+def test_what_cannot_be_traced_is_refused_at_its_line_with_what_to_write(job):
+    for function, words, is_at_a_line in [
+        (lambda w, g: w if g > 0 else -w, "ops.where(condition, a, b)", True),
+        (lambda w, g, lr=1.0: w - max(lr, 1) * g, "ops.maximum", True),
+        (lambda w, g: w - math.sqrt(g), "ops.sqrt(x)", True),
+        (lambda w, g: w - torch.sqrt(g), "write ops.sqrt(x)", True),
+        (lambda w, g: w - g.mean(), "write ops.row_mean(x)", True),
+        (lambda w, g: w - np.linalg.norm(g), "ops.row_sum(x * x)", True),
+        (lambda w, g: w - np.ones(3) * g, "rows of any width", True),
+        (lambda w, g: (w > 0) + (g > 0), "1.0 * (x > 0)", True),
+        (lambda w, g: w - missing, "NameError", True),  # noqa: F821
+        (masked, "for a mask", True),
+        (endless, "at most 1,000 operations", True),
+        (lambda w, g: w - random.random() * g, "no random numbers", False),
+        (lambda w, g: (w, g), "must end with `return w`", False),
+    ]:
+        line = function.__code__.co_firstlineno + {masked: 1, endless: 2}.get(function, 0)
+        with refused(f"{__file__}:{line}: ", words, "\n    " if is_at_a_line else ""):
+            job.swap("default", sateen.optimizer(function))
+    with refused("at most 8 sums"):
+        job.swap("default", sateen.optimizer(deep))
+    with refused("ops.row_mean(x)"):
+        job.swap("default", sateen.optimizer(lambda w, g, s: (w, g), row_slots=["s"]))
+    with refused("must take (weight, gradient), not (w, g, m)"):
+        sateen.optimizer(lambda w, g, m: w)
+    with refused("a function with `@sateen.optimizer`"):
+        job.swap("default", deep)
+    with refused("`lr`", "at least 0"):
+        job.swap("default", EXAMPLES["adam"], lr=-1)
+    assert status()["optimizers"]["default"]["plugin"] == "sgd"
 
-    def slow_down(optimizer):
-        return optim.lr_scheduler.MultiStepLR(optimizer, [10], 0.3)
 
-    weights, gradients = problem()
-    job = join(entry("o", "sgd", {"lr": 0.1}), servers=3)
-    dense, table = trained(job, "o", weights, gradients, swap)
-    weights = pytorch(optim.SGD)(weights, gradients[:10], {"lr": 0.1})
-    for values, adam in (dense, pytorch(optim.Adam)), (table, pytorch(optim.SparseAdam, True)):
-        assert_matches(values, adam(weights, gradients[10:], {"lr": 0.01}, slow_down))
+def test_an_update_in_place_means_the_same_traced_and_on_arrays(job):
+    @sateen.optimizer(slots=["b", "a"])
+    def rule(w, g, a, b, lr=1):
+        old = w
+        w -= lr * np.sign(g)
+        return old + w + a, a + 1, b
+
+    weights, tensor = np.float32([4, 6]), job.dense("d", [4, 6])
+    assert [it.tolist() for it in rule(weights, [1, -1], lr=0.5)] == [[7, 13], [1, 1], [0, 0]]
+    assert "rule.py" in job.swap("default", rule, lr=0.5)
+    tensor.push([1, -1])
+    job.step()
+    assert (tensor.pull().tolist(), weights.tolist()) == ([7, 13], [4, 6])
+
+
+def test_a_source_is_pinned_and_saved_and_never_runs_in_the_job(join):
+    command("plugin", "new", "optimizer", "mine", "--python")
+    source = Path("mine/mine.py")
+    source.write_text(source.read_text() + "open('runs', 'a').write('x')")
+    shown = command("plugin", "inspect", source)
+    assert "Share of the last update to keep" in shown and "warmup_steps" in shown
+    digest = shown.split("digest: ")[1].split()[0]
+    pinned = f'optimizers.default = {{ plugin = "{source}", sha256 = "{digest}" }}'
+    job = join(pinned, 'checkpoint.dir = "saved"')
+    job.dense("d", [0]).push([1])
+    job.step()
+    command("scale", NAME, "servers=3")
+    command("stop", NAME)
+    assert Path("runs").read_text() == "xx"
+
+    source.write_text("import sateen\nsateen.start()")
+    error = command("run", "job.toml", "--resume", "saved", status=2)
+    assert "mine.py:2: " in error and "__main__" in error
+    source.unlink()
+    command("run", "job.toml", "--resume", "saved", "--detach")
+    assert status()["optimizers"]["default"]["digest"] == digest
+
+
+def test_a_file_with_a_mistake_says_where(join):
+    join(SGD)
+    for text, words in [
+        ("def f(:", "x.py:1: "),
+        ("1", "has no function with `@sateen.optimizer`"),
+        (SOURCE.read_text(), "name one, as in x.py:adam"),
+        ("import sys\nsys.exit(3)", "x.py:2: SystemExit"),
+    ]:
+        Path("x.py").write_text(text, "utf-8-sig")
+        assert words in command("swap", NAME, "default", "x.py", status=2)
+    assert "y.py: No such file" in command("plugin", "test", "y.py", status=2)
+
+
+def test_the_guide_to_swapping_needs_only_the_wheel():
+    page = (REPOSITORY / "docs/guides/swapping-an-optimizer.md").read_text()
+    tools = Path("tools").resolve()
+    tools.mkdir()
+    for name in ["bash", "cat", "grep", "sed", "sleep", "xargs"]:
+        (tools / name).symlink_to(shutil.which(name))
+    wheel = os.getenv("BARE_PATH") or Path(shutil.which("sateen")).parent
+    assert not shutil.which("cargo", path=f"{wheel}:{tools}")
+    follow_guide(page.split("## The same in Rust")[0], PATH=f"{wheel}:{tools}")

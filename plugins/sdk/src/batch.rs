@@ -116,6 +116,17 @@ impl Batch {
     /// Calls `rule` on each row, with its share of the `N` slots: a value for each weight, or a
     /// single one if the slot is per row.
     ///
+    /// ```
+    /// /// Adagrad with the one slot `Slot::per_row("sum", 0.0)`.
+    /// fn update(batch: &mut sateen_sdk::Batch, lr: f32) {
+    ///     batch.each_row(|mut row, [sum]| {
+    ///         sum[0] += row.mean(|_weight, gradient| gradient * gradient);
+    ///         let rate = lr / (sum[0].sqrt() + 1e-10);
+    ///         row.each(|weight, gradient| *weight -= rate * gradient);
+    ///     });
+    /// }
+    /// ```
+    ///
     /// # Panics
     ///
     /// Unless the batch has exactly `N` slots.

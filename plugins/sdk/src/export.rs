@@ -1,5 +1,6 @@
 //! Joins the SDK's traits to the WIT worlds. Only the `export_` macros may use this module.
 
+#[cfg(feature = "handler")]
 pub mod handler;
 pub mod optimizer;
 pub mod placement;

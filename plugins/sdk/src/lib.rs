@@ -4,12 +4,13 @@
 //! |---|---|
 //! | [`Optimizer`] | [`export_optimizer!`] |
 //! | [`Placement`] | [`export_placement!`] |
-//! | [`Handler`] | [`export_handler!`] |
+//! | `Handler`, with the feature `handler` | `export_handler!` |
 #![warn(missing_docs)]
 
 mod batch;
 #[doc(hidden)]
 pub mod export;
+#[cfg(feature = "handler")]
 mod handler;
 mod optimizer;
 mod params;
@@ -19,6 +20,7 @@ mod schedule;
 mod trial;
 
 pub use batch::{Batch, Lanes, Row, Slot};
+#[cfg(feature = "handler")]
 pub use handler::{Container, Event, Handler, Job, Server, Shortage};
 pub use optimizer::Optimizer;
 pub use params::{Params, Value};

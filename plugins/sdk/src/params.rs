@@ -108,17 +108,26 @@ impl Params {
         range: impl RangeBounds<f64>,
         help: &str,
     ) -> [f64; N] {
+        self.list(name, &default, range, help).try_into().unwrap_or(default)
+    }
+
+    /// As many numbers as `default` has, each within `range`.
+    pub fn list(
+        &mut self,
+        name: &str,
+        default: &[f64],
+        range: impl RangeBounds<f64>,
+        help: &str,
+    ) -> Vec<f64> {
         let values = match self.declare(name, help, Value::Numbers(default.to_vec())) {
-            Some(Value::Numbers(values)) => values.as_slice().try_into().ok(),
-            _ => Some(default),
+            Some(Value::Numbers(values)) => values.clone(),
+            _ => default.to_vec(),
         };
-        let Some(values) = values else {
-            self.refuse(name, &format!("must hold {N} numbers"));
-            return default;
-        };
-        for value in values {
-            self.check_range(name, value, &range);
+        if values.len() != default.len() {
+            self.refuse(name, &format!("must hold {} numbers", default.len()));
+            return default.to_vec();
         }
+        values.iter().for_each(|&value| self.check_range(name, value, &range));
         values
     }
 

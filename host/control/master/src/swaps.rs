@@ -9,12 +9,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use sateen_machine::write_atomically;
-use sateen_model::placement::{Candidate, Request};
-use sateen_model::{ActivePlugin, ContainerId, Node, Refusal, Role, Swap, choices};
+use sateen_model::{ActivePlugin, Refusal, Role, Swap, choices};
 use sateen_planner::swaps::kept_params;
 use sateen_planner::{Input, Ticket};
-use sateen_sandbox::handler::{self, View};
-use sateen_sandbox::{ConfigureError, Loaded, Plugin, Sandbox, Settings};
+use sateen_sandbox::{Loaded, Plugin, Sandbox};
 use sateen_status::Event;
 use sateen_wire::{HoldStub, off_thread};
 use tokio::sync::Mutex;
@@ -157,7 +155,7 @@ impl Swaps {
         let check = move || {
             params.extend(loaded.signature().read(&typed)?);
             let params = loaded.signature().complete(&params)?;
-            try_out(&loaded, &params, view).map(|()| params)
+            loaded.try_out(&params, view).map(|()| params)
         };
         let params = off_thread(check).await.map_err(Refusal::Invalid)?;
         Ok(ActivePlugin { plugin: swap.plugin.clone(), digest, params, swapped: true })
@@ -206,30 +204,4 @@ impl Swaps {
             .filter(|it| !used.contains(it))
             .for_each(|it| _ = fs::remove_file(it));
     }
-}
-
-/// Makes one trial call of a plugin, and discards the result.
-fn try_out(
-    loaded: &Loaded,
-    params: &Settings,
-    view: View,
-) -> std::result::Result<(), ConfigureError> {
-    match loaded {
-        Loaded::Optimizer(plugin) => plugin.try_on_scratch(params)?,
-        Loaded::Handler(plugin) => {
-            plugin.configure(params)?.handle(
-                handler::Event::Initialize,
-                view.now,
-                view,
-                &mut Vec::new(),
-            )?;
-        }
-        Loaded::Placement(plugin) => {
-            let node = Node { name: "local".into(), ..Node::default() }.into();
-            let nodes = vec![Candidate { node, ..Candidate::default() }];
-            let container = ContainerId::new(view.groups.last().map_or("", |it| &it.name), 0);
-            plugin.configure(params)?.place(Request { container, nodes, ..Request::default() })?;
-        }
-    }
-    Ok(())
 }

@@ -32,19 +32,26 @@ pub fn check(
     params: &Settings,
     scenario: Option<&Path>,
 ) -> Result<Vec<Check>, Error> {
-    let read = || {
-        scenario
-            .map_or_else(|| Scenario::parse(scenario::BUILT_IN), Scenario::read)
-            .map_err(Error::BadInput)
-    };
-    Ok(match plugin {
-        Loaded::Optimizer(_) if scenario.is_some() => {
-            return Err(Error::BadInput("a scenario is for a policy or a handler".into()));
+    if matches!(plugin, Loaded::Optimizer(_)) && scenario.is_some() {
+        return Err(Error::BadInput("a scenario is for a policy or a handler".into()));
+    }
+    let scenario = scenario.map_or_else(|| Scenario::parse(scenario::BUILT_IN), Scenario::read);
+    let scenario = &scenario.map_err(Error::BadInput)?;
+    let (mut checks, setting) = match plugin {
+        Loaded::Optimizer(plugin) => (optimizer::check(plugin, params), "a small batch"),
+        Loaded::Placement(plugin) => {
+            (twice(scenario, |it| placement::check(plugin, params, it)), "a node without limits")
         }
-        Loaded::Optimizer(plugin) => optimizer::check(plugin, params),
-        Loaded::Placement(plugin) => twice(&read()?, |it| placement::check(plugin, params, it)),
-        Loaded::Handler(plugin) => twice(&read()?, |it| handler::check(plugin, params, it)),
-    })
+        Loaded::Handler(plugin) => {
+            (twice(scenario, |it| handler::check(plugin, params, it)), "its first event")
+        }
+    };
+    let outcome = match plugin.try_out(params, handler::view(scenario)) {
+        Ok(()) => Ok(format!("it takes {setting}, with which `sateen swap` tries it")),
+        Err(error) => Err(format!("with {setting}, {error}")),
+    };
+    checks.push(Check::new("swap", outcome));
+    Ok(checks)
 }
 
 /// Runs the checks, then checks that a second instance does the same, as under a new master.

@@ -1,8 +1,10 @@
 //! A compiled plugin of any kind.
 
-use sateen_model::{Role, Slot};
+use sateen_model::placement::{Candidate, Request};
+use sateen_model::{ContainerId, Node, Role, Slot};
 use wasmtime::component::Component;
 
+use crate::handler::{Event, View};
 use crate::linked::Linked;
 use crate::{
     ConfigureError, HandlerPlugin, LoadError, OptimizerPlugin, PlacementPlugin, Plugin, Settings,
@@ -45,6 +47,27 @@ impl Loaded {
             Self::Placement(plugin) => &plugin.0.signature,
             Self::Handler(plugin) => &plugin.0.signature,
         }
+    }
+
+    /// Makes the one call that a swap asks of a plugin, in an instance that nothing else uses.
+    pub fn try_out(&self, given: &Settings, view: View) -> Result<(), ConfigureError> {
+        match self {
+            Self::Optimizer(plugin) => plugin.try_on_scratch(given)?,
+            Self::Handler(plugin) => {
+                plugin.configure(given)?.handle(Event::Initialize, view.now, view, &mut vec![])?;
+            }
+            Self::Placement(plugin) => {
+                let node = Node { name: "local".into(), ..Node::default() }.into();
+                let nodes = vec![Candidate { node, ..Candidate::default() }];
+                let container = ContainerId::new(view.groups.last().map_or("", |it| &it.name), 0);
+                plugin.configure(given)?.place(Request {
+                    container,
+                    nodes,
+                    ..Request::default()
+                })?;
+            }
+        }
+        Ok(())
     }
 
     /// Whether the plugin accepts these values. Returns an optimizer's slots.

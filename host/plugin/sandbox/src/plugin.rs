@@ -49,6 +49,16 @@ pub struct Plugin {
 }
 
 impl Plugin {
+    pub fn new(name: &str, bytes: Vec<u8>) -> Self {
+        Self { name: name.to_owned(), bytes: Cow::Owned(bytes) }
+    }
+
+    /// If `name` is `FILE.py` or `FILE.py:FUNCTION`, the file, and the function or nothing.
+    pub fn python_file(name: &str) -> Option<(&str, &str)> {
+        let named = name.rsplit_once(':').filter(|(_, function)| !function.contains(['/', '.']));
+        Some(named.unwrap_or((name, ""))).filter(|(file, _)| file.ends_with(".py"))
+    }
+
     pub fn bundled(name: &str) -> Option<Self> {
         let (_, _, bytes) = BUNDLED.iter().find(|(_, bundled, _)| *bundled == name)?;
         Some(Self { name: name.to_owned(), bytes: Cow::Borrowed(bytes) })
@@ -60,7 +70,7 @@ impl Plugin {
 
     /// Finds a bundled plugin of one of `roles`, or the component at a path relative to `folder`.
     pub fn find(name: &str, folder: &Path, roles: &[Role]) -> Result<Self, String> {
-        if name.contains('/') || name.ends_with(".wasm") {
+        if name.contains('/') || name.ends_with(".wasm") || Self::python_file(name).is_some() {
             return Self::read(name, &folder.join(name)).map_err(|error| error.to_string());
         }
         let fitting = || roles.iter().flat_map(|&role| Self::bundled_names(role));
@@ -75,7 +85,7 @@ impl Plugin {
                     )
                 }
                 _ => format!(
-                    "no plugin `{name}` is bundled, and it is no path to a .wasm file; {hint}"
+                    "no plugin `{name}` is bundled, and it is no path to a .wasm or .py file; {hint}"
                 ),
             }
         })
@@ -95,7 +105,12 @@ impl Plugin {
             }
             let mut bytes = Vec::new();
             File::open(path)?.take(MAX_PLUGIN_BYTES).read_to_end(&mut bytes)?;
-            Ok(Self { name: name.to_owned(), bytes: Cow::Owned(bytes) })
+            if Self::python_file(name).is_some() && !bytes.starts_with(b"\0asm") {
+                return Err(io::Error::other(
+                    "a job runs no Python, so give it the .wasm file that `sateen plugin build` makes",
+                ));
+            }
+            Ok(Self::new(name, bytes))
         };
         read().map_err(|error| LoadError {
             plugin: name.to_owned(),

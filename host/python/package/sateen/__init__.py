@@ -1,5 +1,6 @@
 """Train on a Sateen job's servers, and serve the model. `sateen.torch` has the PyTorch modules."""
 
+from sateen import ops
 from sateen._connecting import connect
 from sateen._coordination import Announcement, Candidacy, Endpoint, Fence, Leader, Lock, Watch
 from sateen._errors import (
@@ -16,6 +17,7 @@ from sateen._job import Job
 from sateen._native import VERSION as _VERSION
 from sateen._parameters import Dense, Prefetch, Table
 from sateen._pieces import Pieces
+from sateen._plugins._optimizer import optimizer
 from sateen._serving._model import Model, follow, open
 from sateen._serving._parameters import ModelDense, ModelTable
 from sateen._starting import start
@@ -57,5 +59,7 @@ __all__ = [
     "connect",
     "follow",
     "open",
+    "ops",
+    "optimizer",
     "start",
 ]

@@ -20,6 +20,8 @@ _OUTSIDE = (
     "this is not a container of a Sateen job. `sateen.start()` starts a job with this process as "
     'its trainer, and `sateen.connect("JOB", group="GROUP")` attaches to one that runs'
 )
+BUILDING = "SATEEN_BUILDING"
+"""In the environment of a Python that runs a plugin's source, to compile it."""
 _OWNER = "SATEEN_CONNECTED"
 """In the environment: the `Seat` of this process, or of the one that started it."""
 
@@ -47,7 +49,7 @@ class Seat:
     def read(self) -> Job:
         """A second connection as the instance would end the first, so a child only reads."""
         native = _native.Job(_native.Address(self.name, self.ticket), None)
-        return Job(native, self.name, (self.instance, self.instances))
+        return Job(native, self.name, (self.instance, self.instances), is_here=not self.ticket)
 
 
 class _Process:
@@ -93,6 +95,14 @@ class _Process:
 os.register_at_fork(after_in_child=_Process.forget)
 
 
+def check_not_building() -> None:
+    if BUILDING in os.environ:
+        raise RuntimeError(
+            "this file is being run to find its optimizer; "
+            'put its training under `if __name__ == "__main__":`'
+        )
+
+
 def is_in_container() -> bool:
     return "SATEEN_JOB" in os.environ and "SATEEN_GROUP" in os.environ
 
@@ -129,7 +139,7 @@ def attach(name: str, ticket: str | None, group: str, place: _native.Place) -> J
         key, seat = (name, group, place.instance()), Seat.of_ancestor()
         if seat and (seat.name, seat.group, seat.instance) == key:
             return seat.read()
-        job = Job(_native.Job(_native.Address(name, ticket), place), name)
+        job = Job(_native.Job(_native.Address(name, ticket), place), name, is_here=not ticket)
         _Process.attached.add(job)
         _exit.watch()
         return _Process.hold(job, ticket, group)
@@ -165,6 +175,7 @@ def connect(
     All calls without arguments share the process's own connection. In a child of a connected
     process, such as a DataLoader's worker, that is a reader's.
     """
+    check_not_building()
     name = None if name is None else _arguments.text(name, "name")
     if group is None and instance is not None:
         raise InvalidError("an `instance` needs its `group`")
@@ -182,7 +193,7 @@ def connect(
     if name is None:
         raise InvalidError(_OUTSIDE)
     if group is None:
-        return Job(_native.Job(_native.Address(name, ticket), None), name)
+        return Job(_native.Job(_native.Address(name, ticket), None), name, is_here=not ticket)
     group = _arguments.text(group, "group")
     # One script then serves a group whether it is attached or launched.
     if instance is None and (name, group) == (os.getenv("SATEEN_JOB"), os.getenv("SATEEN_GROUP")):

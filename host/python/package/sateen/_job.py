@@ -10,13 +10,14 @@ from typing import Literal, SupportsFloat, TypedDict
 
 from numpy.typing import ArrayLike
 
-from sateen import _arguments, _exit, _native
+from sateen import _arguments, _command, _exit, _native
 from sateen._arguments import Floats, text
 from sateen._coordination import Announcement, Candidacy, Endpoint, Leader, Lock, Watch
-from sateen._errors import TimedOutError
+from sateen._errors import InvalidError, TimedOutError
 from sateen._events import Events
 from sateen._parameters import Dense, Remote, Table
 from sateen._pieces import Pieces
+from sateen._plugins._optimizer import Optimizer
 from sateen._steps import Steps
 from sateen._store import Store
 
@@ -39,7 +40,12 @@ class Job(Remote):
     """A running job, from `connect` or `start`. Any thread can use it, and `with` closes it."""
 
     def __init__(
-        self, native: _native.Job, name: str, place: tuple[int, int] | None = None
+        self,
+        native: _native.Job,
+        name: str,
+        place: tuple[int, int] | None = None,
+        *,
+        is_here: bool = True,
     ) -> None:
         self.name = name
         """The job's name, as commands take it."""
@@ -48,6 +54,8 @@ class Job(Remote):
         """Each gets the exception that has ended the connection, if one has."""
         self._process = os.getpid()
         self._place = place
+        self._is_here = is_here
+        """Whether commands reach this job by its name. A ticket's may be another job's here."""
         self._closed = False
         self._has_finished = False
         self._steps = Steps(native)
@@ -149,6 +157,18 @@ class Job(Remote):
         path = None if folder is None else _arguments.path(folder, "folder")
         self._flush()
         return self._native.save(path)
+
+    def swap(
+        self, name: str, plugin: Optimizer | str | os.PathLike[str], /, **params: object
+    ) -> str:
+        """As `sateen swap`, also with an `@sateen.optimizer`. Returns the line that tells of it.
+
+        In sync mode, call it between two steps.
+        """
+        if not self._is_here:
+            raise InvalidError("a ticket cannot swap plugins; swap where the job was started")
+        self._flush()
+        return _command.swap(self.name, text(name, "name"), plugin, params)
 
     def dense(self, name: str, initial: ArrayLike, optimizer: str = "default") -> Dense:
         """Opens a dense tensor. A checkpoint's values win, and then the first trainer's."""

@@ -7,11 +7,10 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import IO, Any, cast
 
-from sateen import _arguments, _connecting, _native
+from sateen import _arguments, _command, _connecting, _native
 from sateen._errors import Error, FailedError, InvalidError
 from sateen._job import Job
 
@@ -25,10 +24,10 @@ class _Keeper:
     """
 
     def __init__(self) -> None:
-        (binary,) = (it.locate() for it in metadata.files("sateen") or [] if it.name == "sateen")
         # In a session of its own, it outlives a Ctrl-C and the restart of a notebook's kernel.
         self._process = subprocess.Popen(
-            [binary, "keeper"],
+            [_command.binary(), "keeper"],
+            env=_command.environment(),
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -95,16 +94,6 @@ def _is_one_of_several() -> bool:
     return ranks not in (None, "", "1")
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if item := getattr(value, "tolist", None):
-        return item()
-    raise _arguments.unexpected("keys whose values a job file could hold", value)
-
-
 def start(
     job: _Path | Mapping[str, Any] | None = None,
     *,
@@ -122,6 +111,7 @@ def start(
 
     In a container that `sateen run` has started, this is `connect()`, so one script serves both.
     """
+    _connecting.check_not_building()
     if _connecting.is_in_container():
         return _connecting.connect()
     if _is_one_of_several():
@@ -144,7 +134,7 @@ def start(
         "drops": drops,
     }
     try:
-        line = json.dumps(request, default=_plain, allow_nan=False)
+        line = json.dumps(request, default=_command.plain, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InvalidError(f"sateen.start(): {error}") from None
 
@@ -166,6 +156,7 @@ def start(
         _started.pop(wanted, None)
         keeper.finish(cause)
 
+    started._is_here = True
     started._after_close.append(end)
     _started[wanted] = started
     return started

@@ -13,7 +13,7 @@ use sateen_spec::{LONGEST_TIME, SERVERS};
 use tokio::time::sleep;
 
 use crate::output::{Bar, say};
-use crate::{Result, status};
+use crate::{Result, plugin, status};
 
 #[derive(Subcommand)]
 pub(crate) enum LiveCommand {
@@ -53,7 +53,7 @@ pub(crate) enum LiveCommand {
         job: String,
         /// As the job file calls it; `placements.default` is the default policy
         name: String,
-        /// A bundled plugin, or the path of a component
+        /// A bundled plugin, or the path of a .py file or a component
         plugin: String,
         #[command(flatten)]
         params: Params,
@@ -63,6 +63,9 @@ pub(crate) enum LiveCommand {
         /// How long a shadow run samples, unless 100 steps come sooner
         #[arg(long, value_name = "TIME", default_value = "10s", value_parser = time, requires = "shadow")]
         sample_for: Duration,
+        /// For `job.swap` in Python, which has traced the function itself
+        #[arg(long, hide = true)]
+        traced: bool,
     },
     /// Change how much all groups or one should log
     #[command(override_usage = "sateen log-level [OPTIONS] <JOB> [GROUP] <LEVEL>")]
@@ -135,6 +138,7 @@ pub(crate) async fn dispatch(command: LiveCommand) -> Result {
     | LiveCommand::LogLevel { job, .. }
     | LiveCommand::Secret { job, .. }) = &command;
     let handle = JobHandle::named(job).await?;
+    let _compiled;
     let command = match command {
         LiveCommand::Scale { size: (group, instances), limit, .. } => {
             Command::Change { change: Change::Scale { group, instances }, limit: limit.timeout }
@@ -143,9 +147,11 @@ pub(crate) async fn dispatch(command: LiveCommand) -> Result {
             Command::Change { change: Change::Restart(containers), limit: limit.timeout }
         }
         LiveCommand::Send { words, message, timeout, .. } => send(&words, message, timeout)?,
-        LiveCommand::Swap { name, plugin, params, shadow, sample_for, .. } => {
+        LiveCommand::Swap { job, name, plugin, params, shadow, sample_for, traced } => {
             let (folder, shadow) = (std::env::current_dir()?, shadow.then_some(sample_for));
-            Command::Swap(Swap { name, plugin, folder, params: params.typed, step: None, shadow })
+            let mut swap = Swap { name, plugin, folder, params: params.typed, step: None, shadow };
+            _compiled = plugin::compile_for(&job, &mut swap, traced)?;
+            Command::Swap(swap)
         }
         LiveCommand::LogLevel { mut words, logger, .. } => {
             let level = words.pop().filter(|level| level != "reset").map(|level| level.parse());

@@ -1,14 +1,16 @@
 //! `sateen plugin`.
 
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use clap::Subcommand;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use sateen_job_folder::Home;
 use sateen_kit::Check;
 use sateen_machine::own_binary;
-use sateen_model::{Error, Role, SlotShape};
+use sateen_model::{Error, Role, SlotShape, Swap};
 use sateen_sandbox::{ConfigureError, Declared, Loaded, Plugin, Sandbox};
+use tempfile::TempDir;
 
 use crate::live::Params;
 use crate::output::{self, note, say, table};
@@ -16,18 +18,21 @@ use crate::{Result, process};
 
 #[derive(Subcommand)]
 pub(crate) enum PluginCommand {
-    /// Start a Rust project with a working plugin
+    /// Start a project with a working plugin
     New {
         #[arg(value_parser = kind())]
         kind: Role,
         dir: PathBuf,
+        /// Write it in Python, and not in Rust
+        #[arg(long)]
+        python: bool,
     },
-    /// Compile a project, and print the path of its component
+    /// Compile a project or a .py file, and print the path of its component
     Build {
-        #[arg(default_value = ".")]
+        #[arg(default_value = ".", value_name = "DIR|FILE")]
         dir: PathBuf,
     },
-    /// Check a component or a bundled plugin, with no job
+    /// Check a .py file, a component or a bundled plugin, with no job
     Test {
         file: String,
         #[command(flatten)]
@@ -36,7 +41,7 @@ pub(crate) enum PluginCommand {
         #[arg(long, value_name = "FILE")]
         scenario: Option<PathBuf>,
     },
-    /// Show the kind, digest, parameters and slots of a component or a bundled plugin
+    /// Show the kind, digest, parameters and slots of a plugin
     Inspect { file: String },
     /// List the bundled plugins
     List,
@@ -49,7 +54,11 @@ fn kind() -> impl TypedValueParser<Value = Role> {
 
 pub(crate) fn dispatch(command: PluginCommand) -> Result {
     match command {
-        PluginCommand::New { kind, dir } => {
+        PluginCommand::New { kind, dir, python: true } => {
+            let path = sateen_kit::create_in_python(kind, &dir)?;
+            say(format_args!("Wrote the {kind} {0}. Next: sateen plugin test {0}", path.display()))
+        }
+        PluginCommand::New { kind, dir, python: false } => {
             let name = sateen_kit::create(kind, &dir)?;
             say(format_args!(
                 "Wrote the {kind} `{name}` to {0}. Next: sateen plugin build {0}",
@@ -58,9 +67,11 @@ pub(crate) fn dispatch(command: PluginCommand) -> Result {
         }
         PluginCommand::Build { dir } => {
             let path = sateen_kit::build(&dir)?;
-            let (plugin, loaded) = load(&path.to_string_lossy()).map_err(|error| {
-                Error::failed(format!("{error}; does it call one of the SDK's `export_` macros?"))
-            })?;
+            let is_rust = dir.join("Cargo.toml").exists();
+            let hint =
+                if is_rust { "; does it call one of the SDK's `export_` macros?" } else { "" };
+            let (plugin, loaded) = load(&path.to_string_lossy())
+                .map_err(|error| Error::failed(format!("{error}{hint}")))?;
             note(format_args!(
                 "built {} of {}",
                 loaded.role().described(),
@@ -79,8 +90,26 @@ pub(crate) fn dispatch(command: PluginCommand) -> Result {
     }
 }
 
+/// If a swap's plugin is in Python, compiles it and points the swap to the result, which lasts as
+/// long as the returned folder. One that `is_traced` has its graph on standard input.
+pub(crate) fn compile_for(job: &str, swap: &mut Swap, is_traced: bool) -> Result<Option<TempDir>> {
+    let component = match Plugin::python_file(&swap.plugin) {
+        None => return Ok(None),
+        Some(_) if is_traced => {
+            sateen_kit::compile_graph(io::read_to_string(io::stdin())?.as_bytes())
+        }
+        Some(_) => sateen_kit::find(&swap.plugin, Path::new(""), &[]).map(|it| it.bytes().into()),
+    };
+    // A master on another node can read the job's folder, and the next run clears it.
+    let folder = tempfile::tempdir_in(Home::from_env()?.dir_for(job).run())?;
+    swap.plugin = swap.plugin.rsplit('/').next().unwrap_or_default().into();
+    swap.folder = folder.path().into();
+    fs::write(swap.folder.join(&swap.plugin), component.map_err(Error::BadInput)?)?;
+    Ok(Some(folder))
+}
+
 fn load(name: &str) -> Result<(Plugin, Loaded)> {
-    let plugin = Plugin::find(name, Path::new(""), &Role::ALL).map_err(Error::BadInput)?;
+    let plugin = sateen_kit::find(name, Path::new(""), &Role::ALL).map_err(Error::BadInput)?;
     let sandbox = Sandbox::new(own_binary()?)?.with_cache(&Home::from_env()?.cache());
     let loaded = sandbox.load_any(&plugin, &Role::ALL).map_err(Error::bad_input)?;
     Ok((plugin, loaded))

@@ -175,10 +175,14 @@ impl Prepared {
         resume: Option<&Checkpoint>,
     ) -> Result<(Plugin, Settings, bool), Problem> {
         let PluginEntry { role, name, wanted } = entry;
-        let found = Plugin::find(&wanted.plugin, &self.file.job.folder, &[role]);
+        let folder = &self.file.job.folder;
+        let found = sateen_kit::find(&wanted.plugin, folder, &[role]);
+        // A mistake in a source that is there must not pass for a file that has gone.
+        let has_source =
+            Plugin::python_file(&wanted.plugin).is_some_and(|it| folder.join(it.0).exists());
         if let Some(checkpoint) = resume
             && let Some(held) = checkpoint.manifest().plugins.of(role).get(name)
-            && (held.swapped || found.is_err())
+            && (held.swapped || (found.is_err() && !has_source))
         {
             if checkpoint.manifest().declared.get(&role.key(name)) == Some(wanted) {
                 self.notes

@@ -7,18 +7,10 @@ use super::{Exported, configure, parameters, with_plugin};
 use crate::params::{Invalid, Parameter, Value};
 use crate::{Event, Handler, Job};
 
-#[allow(missing_docs)]
-pub mod bindings {
-    wit_bindgen::generate!({
-        path: "../../wit/handler",
-        pub_export_macro: true,
-        with: {
-            "sateen:handler/types@1.0.0/value": crate::params::Value,
-            "sateen:handler/types@1.0.0/parameter": crate::params::Parameter,
-            "sateen:handler/types@1.0.0/invalid": crate::params::Invalid,
-        },
-    });
-}
+#[allow(missing_docs, clippy::all)]
+#[rustfmt::skip]
+#[path = "../generated/handler.rs"]
+pub mod bindings;
 
 /// Makes a type that implements [`Handler`](crate::Handler) this component's plugin.
 #[macro_export]

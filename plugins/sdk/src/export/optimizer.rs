@@ -8,18 +8,10 @@ use crate::params::{Invalid, Parameter, Value};
 use crate::running::Running;
 use crate::{Batch, Optimizer};
 
-#[allow(missing_docs)]
-pub mod bindings {
-    wit_bindgen::generate!({
-        path: "../../wit/optimizer",
-        pub_export_macro: true,
-        with: {
-            "sateen:optimizer/types@1.0.0/value": crate::params::Value,
-            "sateen:optimizer/types@1.0.0/parameter": crate::params::Parameter,
-            "sateen:optimizer/types@1.0.0/invalid": crate::params::Invalid,
-        },
-    });
-}
+#[allow(missing_docs, clippy::all)]
+#[rustfmt::skip]
+#[path = "../generated/optimizer.rs"]
+pub mod bindings;
 
 /// Makes a type that implements [`Optimizer`](crate::Optimizer) this component's plugin.
 #[macro_export]

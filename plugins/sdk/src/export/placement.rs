@@ -7,18 +7,10 @@ use super::{Exported, configure, parameters, with_plugin};
 use crate::params::{Invalid, Parameter, Value};
 use crate::{Placement, Request};
 
-#[allow(missing_docs)]
-pub mod bindings {
-    wit_bindgen::generate!({
-        path: "../../wit/placement",
-        pub_export_macro: true,
-        with: {
-            "sateen:placement/types@1.0.0/value": crate::params::Value,
-            "sateen:placement/types@1.0.0/parameter": crate::params::Parameter,
-            "sateen:placement/types@1.0.0/invalid": crate::params::Invalid,
-        },
-    });
-}
+#[allow(missing_docs, clippy::all)]
+#[rustfmt::skip]
+#[path = "../generated/placement.rs"]
+pub mod bindings;
 
 /// Makes a type that implements [`Placement`](crate::Placement) this component's plugin.
 #[macro_export]

@@ -36,7 +36,7 @@ pub(super) fn check(plugin: &HandlerPlugin, params: &Settings, scenario: &Scenar
     checks
 }
 
-fn view(scenario: &Scenario) -> View {
+pub(super) fn view(scenario: &Scenario) -> View {
     let mut sizes =
         BTreeMap::from_iter(scenario.containers().map(|(id, _)| (id.group, id.instance + 1)));
     let servers = scenario.servers();

@@ -73,7 +73,7 @@ class Serving:
             self.adopt(parent)
 
     def wrap_layers(self, module: nn.Module) -> None:
-        """Makes a request of a call that goes straight to a dense layer, as to one of two towers."""
+        """Makes a request of a call that goes straight to a dense layer, such as a tower."""
         for layer in module.modules():
             is_new = layer not in self._wrapped and layer not in self._holders
             if is_new and not isinstance(layer, ScriptModule) and _has_tensors(layer):
@@ -230,7 +230,7 @@ def _has_tensors(module: nn.Module) -> bool:
 
 
 def _methods(kind: type) -> set[str]:
-    """`forward`, the program's public methods, and those that come before a copy or a conversion."""
+    """`forward`, the program's public methods, and those that precede a copy or a conversion."""
     own = (it for it in kind.__mro__ if it.__module__.split(".")[0] not in _LIBRARIES)
     names = {name for it in own for name in vars(it) if not name.startswith("_")}
     is_method = (

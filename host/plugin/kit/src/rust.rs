@@ -13,10 +13,10 @@ const TARGET: &str = "wasm32-unknown-unknown";
 const SIMD: &str = "-Ctarget-feature=+simd128";
 
 /// Returns the component's path, in `folder`. Cargo's own output goes to standard error.
-pub fn build(folder: &Path) -> Result<PathBuf, Error> {
+pub(crate) fn build(folder: &Path) -> Result<PathBuf, Error> {
     let manifest = folder.join("Cargo.toml").canonicalize().map_err(|_| {
         Error::BadInput(format!(
-            "{} has no Cargo.toml; `sateen plugin new` starts a project",
+            "{} is no .py file, and has no Cargo.toml; `sateen plugin new` starts a project",
             folder.display()
         ))
     })?;
