@@ -99,7 +99,7 @@ UNARY = [
     lambda x: ops.exp(-abs(x)) + ops.expm1(ops.minimum(x, 1)),
     lambda x: ops.log(abs(x) + 0.5) - ops.log1p(abs(x)),
     lambda x: ops.clip(x, -1, 2) ** 3 + (abs(x) + 1) ** -2,
-    lambda x: x % 0.75 + x // 2,
+    lambda x: x % -0.3 + x // 0.7,
 ]
 BINARY = [
     *(operator.add, operator.sub, operator.mul, ops.minimum, ops.maximum),
@@ -144,7 +144,7 @@ def test_random_graphs_give_in_the_sandbox_what_they_give_in_numpy(job):
                 parameter.push(*ids, gradient)
             job.step()
             for parameter, ids, new in expected:
-                assert_allclose(parameter.pull(*ids), new, 1e-4, 1e-3, err_msg=f"seed {seed}")
+                assert_allclose(parameter.pull(*ids), new, 1e-5, 1e-4, err_msg=f"seed {seed}")
         for parameter, shape in zip(own, shapes, strict=True):
             start = noise([seed, 9], *shape)
             parameter.assign(*[range(shape[0])][: len(shape) - 1], start)
@@ -180,6 +180,9 @@ def test_what_cannot_be_traced_is_refused_at_its_line_with_what_to_write(job):
         (masked, "for a mask", True),
         (endless, "at most 1,000 operations", True),
         (lambda w, g: w - random.random() * g, "no random numbers", False),
+        (lambda w, g, up=False: w + g if up is True else w - g, "`isinstance`", False),
+        (lambda w, g, lr=1: w - g * isinstance(lr, int), "ops.where(flag, a, b)", False),
+        (lambda w, g: (w > 0) * (g > 0) + (g > 1), "1.0 * (x > 0)", True),
         (lambda w, g: (w, g), "must end with `return w`", False),
     ]:
         line = function.__code__.co_firstlineno + {masked: 1, endless: 2}.get(function, 0)
@@ -191,6 +194,8 @@ def test_what_cannot_be_traced_is_refused_at_its_line_with_what_to_write(job):
         job.swap("default", sateen.optimizer(lambda w, g, s: (w, g), row_slots=["s"]))
     with refused("must take (weight, gradient), not (w, g, m)"):
         sateen.optimizer(lambda w, g, m: w)
+    with refused("the job gives `step`"):
+        sateen.optimizer(lambda w, g, step=0.1: w)
     with refused("a function with `@sateen.optimizer`"):
         job.swap("default", deep)
     with refused("`lr`", "at least 0"):
@@ -211,6 +216,20 @@ def test_an_update_in_place_means_the_same_traced_and_on_arrays(job):
     tensor.push([1, -1])
     job.step()
     assert (tensor.pull().tolist(), weights.tolist()) == ([7, 13], [4, 6])
+
+
+def test_an_optimizer_within_another_gets_the_facts_of_the_batch(job):
+    @sateen.optimizer(slots=["m", "v"])
+    def outer(w, g, m, v, lr=0.1):
+        return EXAMPLES["adam"](w, g, m, v, lr=lr, eps=0.1)
+
+    job.swap("default", outer)
+    tensor, state = job.dense("d", [1, 2]), [[1, 2]]
+    for step in range(4):
+        tensor.push([step, 1])
+        job.step()
+        state = outer(state[0], [step, 1], *state[1:], step=step)
+    assert_allclose(tensor.pull(), state[0], 1e-6)
 
 
 def test_a_source_is_pinned_and_saved_and_never_runs_in_the_job(join):

@@ -83,6 +83,7 @@ macro_rules! library {
 
 library!(
     sateen_power: f64::powf,
+    sateen_fmod: |it, divisor| it % divisor,
     sateen_exp: |it, _| it.exp(),
     sateen_expm1: |it, _| it.exp_m1(),
     sateen_log: |it, _| it.ln(),

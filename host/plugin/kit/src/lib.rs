@@ -24,7 +24,10 @@ pub fn find(name: &str, folder: &Path, roles: &[Role]) -> Result<Plugin, String>
         Some((file, function)) => {
             python::compile(&folder.join(file), function).map(|bytes| Plugin::new(name, bytes))
         }
-        None => Plugin::find(name, folder, roles),
+        None => Plugin::find(name, folder, roles).map_err(|why| {
+            let source = project::python_source(&folder.join(name)).ok().filter(|it| it.is_file());
+            source.map_or(why, |it| format!("{name} is a folder; name its file, {}", it.display()))
+        }),
     }
 }
 

@@ -30,6 +30,10 @@ def plain(value: object) -> object:
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Optimizer):
+        raise InvalidError(
+            f"give `{value.__name__}` to `job.swap`, or name its file as the `plugin`"
+        )
     if item := getattr(value, "tolist", None):
         return item()
     raise _arguments.unexpected("keys whose values a job file could hold", value)
@@ -38,7 +42,8 @@ def plain(value: object) -> object:
 def swap(job: str, name: str, plugin: object, params: Mapping[str, object]) -> str:
     flags, graph = [f"--param={key}={_typed(value)}" for key, value in params.items()], ""
     if isinstance(plugin, Optimizer):
-        plugin, graph, flags = f"{plugin.__name__}.py", plugin._graph(), [*flags, "--traced"]
+        graph, flags = plugin._graph(), [*flags, "--traced"]
+        plugin = f"{plugin.__name__}.py"
     elif not isinstance(plugin, str | os.PathLike):
         raise _arguments.unexpected("a function with `@sateen.optimizer`, a name or a path", plugin)
     command = [binary(), "swap", *flags, "--", job, name, os.fspath(plugin)]

@@ -112,7 +112,7 @@ def where(condition: Value, chosen: Value, other: Value) -> Value:
 
 def _over_rows(name: str, x: Value) -> Value:
     if isinstance(x, Traced):
-        return reduce(name, 1.0 * x if x.is_truth else x)
+        return reduce(name, call("multiply", 1, x) if x.is_truth else x)
     if np.ndim(x) == 0:
         return x
     x = np.asarray(x)

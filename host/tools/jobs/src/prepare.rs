@@ -185,8 +185,16 @@ impl Prepared {
             && (held.swapped || (found.is_err() && !has_source))
         {
             if checkpoint.manifest().declared.get(&role.key(name)) == Some(wanted) {
-                self.notes
-                    .push(format!("{role} `{name}` goes on as the checkpoint has it: {held}"));
+                let is_edited = Path::new(&wanted.plugin).ends_with(&held.plugin)
+                    && found.as_ref().is_ok_and(|it| it.digest() != held.digest);
+                let edits = if is_edited {
+                    "; its file has changed since, so swap that in to use it"
+                } else {
+                    ""
+                };
+                self.notes.push(format!(
+                    "{role} `{name}` goes on as the checkpoint has it: {held}{edits}"
+                ));
                 let plugin =
                     Plugin::read_kept(&held.plugin, &checkpoint.plugin_file(held), &held.digest);
                 let plugin = plugin.map_err(|why| entry.at(&self.file, &["plugin"], why))?;

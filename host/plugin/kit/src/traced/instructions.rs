@@ -23,6 +23,7 @@ pub(super) enum Operation {
     /// Its arguments are the two values, and then the truth.
     Where,
     Power,
+    Fmod,
     Exp,
     Expm1,
     Log,
@@ -33,8 +34,9 @@ pub(super) enum Operation {
 
 /// The operations that `plugins/traced` exports, by the index of the function that imports each.
 /// The function that applies one to four values has that index plus their number.
-pub(super) const LIBRARY: [(Operation, &str); 7] = [
+pub(super) const LIBRARY: [(Operation, &str); 8] = [
     (Operation::Power, "sateen_power"),
+    (Operation::Fmod, "sateen_fmod"),
     (Operation::Exp, "sateen_exp"),
     (Operation::Expm1, "sateen_expm1"),
     (Operation::Log, "sateen_log"),

@@ -31,7 +31,7 @@ def _compile(scratch: Path, file: Path, function: str) -> None:
     tree = ast.parse(source, str(file))
     classes = {it.name for it in tree.body if isinstance(it, ast.ClassDef)}
     if b"wit_world" in source and (kinds := classes & {"Placement", "Handler"}):
-        how = ["componentize", "-p", file.parent, file.stem, "-o", scratch / "plugin.wasm"]
+        how = "componentize", "-p", file.parent, file.stem, "-o", scratch / "plugin.wasm"
         _componentize(scratch, min(kinds).lower(), *how)
         return
     sys.argv, sys.path = [str(file)], [str(file.resolve().parent), *sys.path]

@@ -5,6 +5,7 @@ import json
 import linecache
 import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, overload
 
@@ -14,12 +15,15 @@ from numpy.typing import ArrayLike
 from sateen._arguments import Floats
 from sateen._errors import InvalidError
 from sateen._plugins._signature import Signature, Slots
-from sateen._plugins._tracing import KNOWN, Level, Trace, Traced, Untraceable
+from sateen._plugins._tracing import KNOWN, Level, Trace, Untraceable
 
 Function = Callable[..., Any]
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _STANDARD = f"{Path(linecache.__file__).parent}/"
+
+_outer_facts: ContextVar[Callable[[str], Any] | None] = ContextVar("facts", default=None)
+"""While an optimizer's function runs, it gives the batch's step and its other facts by name."""
 
 
 class Optimizer:
@@ -39,18 +43,18 @@ class Optimizer:
         """
         own = self._signature
         values = {it.name: it.default for it in own.parameters}
-        if any(isinstance(it, Traced) for it in arrays):
-            # Another optimizer builds on this one.
-            trace = next(it.trace for it in arrays if isinstance(it, Traced))
-            known = {it: trace.known(it) for it in own.known}
-            copies = (+it for it in arrays)
-            return self._function(**dict(zip(own.columns, copies, strict=False)), **known | named)
         if unknown := named.keys() - {*values, *KNOWN, *own.columns}:
             raise own.refusal(f"it has no parameter `{min(unknown)}`")
         given = dict(zip(own.columns, arrays, strict=False)) | named
         if len(arrays) > len(own.columns) or not given.keys() >= {*own.columns[:2]}:
             raise own.refusal(f"it takes ({', '.join(own.columns)})")
         values |= {name: named[name] for name in values.keys() & named}
+        if (outer := _outer_facts.get()) is not None:
+            # Another optimizer builds on this one.
+            if lacking := [it for it in own.columns if it not in given]:
+                raise own.refusal(f"within another optimizer it needs its slot `{lacking[0]}`")
+            facts = {it: named[it] if it in named else outer(it) for it in own.known}
+            return self._function(**{it: +given[it] for it in own.columns}, **values, **facts)
         shape = np.shape(given[own.columns[0]])
         is_sparse = given.get("sparse", len(shape) == 2)
         width = shape[-1] if is_sparse else 1
@@ -66,7 +70,7 @@ class Optimizer:
             for name, initial, size in zip(own.columns, initials, widths, strict=True)
         }
         with np.errstate(all="ignore"):
-            result = self._function(**columns, **values, **{it: known[it] for it in own.known})
+            result = self._run(columns | values, known.__getitem__)
         del widths[1]
         new = tuple(
             np.array(np.broadcast_to(it, (rows, size)), "f").reshape(
@@ -75,6 +79,13 @@ class Optimizer:
             for it, size in zip(self._results(result), widths, strict=True)
         )
         return new if isinstance(result, tuple | list) else new[0]
+
+    def _run(self, arguments: dict[str, Any], fact: Callable[[str], Any]) -> Any:
+        token = _outer_facts.set(fact)
+        try:
+            return self._function(**arguments, **{it: fact(it) for it in self._signature.known})
+        finally:
+            _outer_facts.reset(token)
 
     def _results(self, result: object) -> list[Any]:
         results = list(result) if isinstance(result, tuple | list) else [result]
@@ -87,7 +98,7 @@ class Optimizer:
         """Raises `InvalidError` with the line that cannot be traced."""
         try:
             # The second time shows what would otherwise be frozen without a word.
-            graph, again = self._trace(), self._trace()
+            (graph, trace, outputs), (again, *_) = self._trace(), self._trace()
         except InvalidError:
             raise
         except Exception as error:
@@ -97,12 +108,49 @@ class Optimizer:
                 "it computes something else in each call, and the servers would repeat one of "
                 "them. Keep state in slots, count with `updates`, and draw no random numbers"
             )
+        if not all(self._agrees(trace, outputs, flipped) for flipped in self._flags()):
+            raise self._signature.refusal(
+                "it computes something else when it is traced than on arrays. It must not ask what "
+                "an argument is, with `is`, `isinstance` or `try`; write ops.where(flag, a, b)"
+            )
         return graph
 
-    def _trace(self) -> str:
+    def _flags(self) -> list[str]:
+        return [
+            "",
+            "sparse",
+            *(it.name for it in self._signature.parameters if it.kind == "boolean"),
+        ]
+
+    def _agrees(self, trace: Trace, outputs: list[int], flipped: str) -> bool:
+        """Whether the graph gives what the function does, with the flag `flipped` turned around."""
+        own, random = self._signature, np.random.default_rng(0)
+        widths = [3, 3, *(1 if it.is_per_row else 3 for it in own.slots)]
+        columns = [random.uniform(-1 if at < 2 else 0, 1, (8, it)) for at, it in enumerate(widths)]
+        facts = {"step": 6, "updates": 7, "sparse": flipped != "sparse", "width": 3}
+        values = {
+            it.name: not it.default if it.name == flipped else it.default for it in own.parameters
+        }
+        scalars = np.hstack([*(facts[it] for it in KNOWN), *values.values()]).tolist()
+        arguments = {name: it.copy() for name, it in zip(own.columns, columns, strict=True)}
+        with np.errstate(all="ignore"):
+            try:
+                expected = self._results(self._run(arguments | values, facts.__getitem__))
+            except (ArithmeticError, TypeError):
+                # Python's numbers raise where the servers' give infinity or NaN.
+                return True
+            nodes = trace.compute(columns, scalars)
+            pairs = zip((nodes[it] for it in outputs), expected, strict=True)
+            # Rounding can put a few values on the other side of a comparison.
+            return all(
+                np.isclose(a, b, 1e-5, 1e-6, equal_nan=True).mean() > 0.8 or np.isnan(a).any()
+                for a, b in pairs
+            )
+
+    def _trace(self) -> tuple[str, Trace, list[int]]:
         own, trace = self._signature, Trace()
         levels = [Level.ROW if it.is_per_row else Level.ELEMENT for it in own.slots]
-        arguments: dict[str, Any] = {it: trace.known(it) for it in own.known}
+        arguments: dict[str, Any] = {}
         for place, level in enumerate([Level.ELEMENT, Level.ELEMENT, *levels]):
             arguments[own.columns[place]] = trace.add("column", place, level)
         places, count = {}, 0
@@ -113,7 +161,7 @@ class Optimizer:
                 for place in range(places[it.name], count)
             )
             arguments[it.name] = scalars if it.kind == "numbers" else scalars[0]
-        outputs = [trace.lift(it) for it in self._results(self._function(**arguments))]
+        outputs = [trace.lift(it) for it in self._results(self._run(arguments, trace.known))]
         for slot, output in zip(own.slots, outputs[1:], strict=True):
             if slot.is_per_row and output.level == Level.ELEMENT:
                 raise own.refusal(
@@ -128,7 +176,8 @@ class Optimizer:
         ]
         parameters = [(it.name, it.help, it.kind, it.numbers()) for it in own.parameters]
         graph = {"parameters": parameters, "slots": slots, "nodes": trace.nodes()}
-        return json.dumps(graph | {"outputs": [it.place for it in outputs]})
+        results = [it.place for it in outputs]
+        return json.dumps(graph | {"outputs": results}), trace, results
 
     def __repr__(self) -> str:
         return f"<sateen.optimizer {self.__name__}>"

@@ -48,9 +48,13 @@ class Signature:
         for it in arguments:
             if it.kind not in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY):
                 raise self.refusal("it can take no `*args`, `**kwargs` or `/`")
+            if it.name in KNOWN and it.default is not it.empty:
+                raise self.refusal(f"the job gives `{it.name}`; remove its default, or rename it")
             if it.kind == it.KEYWORD_ONLY and it.name in self.columns:
                 raise self.refusal(f"`{it.name}` needs a default, or to be {' or '.join(KNOWN)}")
         self._match_slots()
+        if self.columns[0] in ("g", "grad", "gradient"):
+            raise self.refusal("the weights come first, and the gradients second")
 
     def refusal(self, why: str) -> InvalidError:
         code = inspect.unwrap(self._function).__code__

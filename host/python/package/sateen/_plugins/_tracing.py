@@ -48,10 +48,29 @@ class Level(enum.IntEnum):
 
 class Trace:
     def __init__(self) -> None:
-        self._places: dict[tuple[str, object], int] = {}
+        self._places: dict[tuple[str, Any], int] = {}
 
     def nodes(self) -> list[dict[str, object]]:
         return [{kind: content} for kind, content in self._places]
+
+    def compute(self, columns: list[Any], scalars: list[float]) -> list[Any]:
+        """The value of each node, as NumPy computes it in 64 bits."""
+        values: list[Any] = []
+        for kind, content in self._places:
+            if kind == "constant":
+                value = struct.unpack("d", struct.pack("Q", content))[0]
+            elif kind in ("scalar", "column"):
+                value = (scalars if kind == "scalar" else columns)[content]
+            else:
+                name, own = content[0], [values[it] for it in content[1]]
+                if kind == "reduce":
+                    value = getattr(np, name).reduce(own[0], -1, keepdims=True)
+                else:
+                    value = (
+                        np.where(own[2], *own[:2]) if name == "where" else getattr(np, name)(*own)
+                    )
+            values.append(np.asarray(value, np.float64))
+        return values
 
     def add(self, kind: str, content: object, level: Level, is_truth: bool = False) -> "Traced":
         place = self._places.setdefault((kind, content), len(self._places))
@@ -62,7 +81,7 @@ class Trace:
     def known(self, name: str) -> "Traced":
         return self.add("scalar", KNOWN.index(name), Level.BATCH, name == "sparse")
 
-    def lift(self, value: object) -> "Traced":
+    def lift(self, value: Any) -> "Traced":
         if isinstance(value, Traced):
             if value.trace is not self:
                 raise Untraceable("a value was kept from an earlier call; keep all state in slots")
@@ -70,10 +89,8 @@ class Trace:
         if isinstance(value, np.ndarray | np.generic) and np.ndim(value) == 0:
             value = value.item()
         if not isinstance(value, Real):
-            raise Untraceable(
-                f"it needs a number here, not {type(value).__name__}; "
-                "the same rule must fit rows of any width"
-            )
+            why = "; the same rule must fit rows of any width" if np.ndim(value) else ""
+            raise Untraceable(f"it needs a Python number here, not {type(value).__name__}{why}")
         (bits,) = struct.unpack("Q", struct.pack("d", value))
         return self.add("constant", bits, Level.BATCH, isinstance(value, bool))
 
@@ -85,7 +102,7 @@ def apply(name: str, *values: object) -> "Traced":
     level, are_truths = max(it.level for it in own), all(it.is_truth for it in own)
     if are_truths and level > Level.BATCH and name in ("add", "subtract", "negative"):
         raise Untraceable("NumPy does not count with truths; write `1.0 * (x > 0)` for a number")
-    is_choice = name in ("minimum", "maximum", "where")
+    is_choice = name in ("minimum", "maximum", "where", "multiply", "absolute")
     is_truth = name in _COMPARISONS or (are_truths and is_choice)
     return trace.add("apply", (name, tuple(it.place for it in own)), level, is_truth)
 
@@ -102,7 +119,7 @@ def truth(value: Any) -> Any:
 
 def _power(base: Any, exponent: Any) -> "Traced":
     """The usual exponents need no call of a library."""
-    size = abs(exponent) if isinstance(exponent, Real) else None
+    size = abs(float(exponent)) if isinstance(exponent, Real) else 0
     if size not in (0.5, 1, 2, 3, 4):
         return apply("power", base, exponent)
     result = apply("sqrt", base) if size == 0.5 else +base
@@ -122,6 +139,17 @@ def _where(condition: Any, chosen: Any, other: Any) -> "Traced":
     return apply("where", chosen, other, truth(condition))
 
 
+def _remainder(a: Any, b: Any) -> "Traced":
+    """With the sign of `b`, where `fmod` has that of `a`."""
+    rest: Any = apply("fmod", a, b)
+    return _where((rest != 0) & ((rest < 0) ^ (rest.trace.lift(b) < 0)), rest + b, rest)
+
+
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    x = x if low is None else call("maximum", x, low)
+    return x if high is None else call("minimum", x, high)
+
+
 _KERNEL = (
     "add subtract multiply divide minimum maximum less less_equal equal not_equal negative "
     "absolute sqrt floor exp expm1 log log1p tanh cos"
@@ -133,14 +161,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "power": _power,
     "square": lambda x: x * x,
     "sign": lambda x: _where(x > 0, 1, _where(x < 0, -1, 0 * x)),
-    "floor_divide": lambda a, b: apply("floor", apply("divide", a, b)),
-    "remainder": lambda a, b: a - b * apply("floor", apply("divide", a, b)),
+    "floor_divide": lambda a, b: apply("floor", (a - _remainder(a, b)) / b + 0.5),
+    "remainder": _remainder,
     "bitwise_and": functools.partial(_logical, "minimum"),
     "bitwise_or": functools.partial(_logical, "maximum"),
     "bitwise_xor": functools.partial(_logical, "not_equal"),
     "logical_not": lambda x: x == 0,
     "where": _where,
-    "clip": lambda x, low, high: call("minimum", call("maximum", x, low), high),
+    "clip": _clip,
 }
 """By their names in NumPy."""
 
@@ -150,11 +178,8 @@ def call(name: str, *values: Any) -> Any:
     if any(isinstance(it, Traced) for it in values):
         return FUNCTIONS[name](*values)
     result = getattr(np, name)(*values)
-    if np.ndim(result) == 0:
-        # One of NumPy's own 64-bit numbers would widen every array that it meets.
-        return result.item()
-    arrays = [it for it in values if isinstance(it, np.ndarray) and it.dtype.kind == "f"]
-    return result if arrays or result.dtype == bool else result.astype(np.float32)
+    # One of NumPy's own 64-bit numbers would widen every array that it meets.
+    return result if np.ndim(result) else result.item()
 
 
 def _refuse(name: str) -> NoReturn:
@@ -163,6 +188,11 @@ def _refuse(name: str) -> NoReturn:
     name = name.rstrip("_")
     words = _ROW_WORDS.get(name, f"ops.{name}(x)" if name in ops.__all__ else None)
     advice = f"write {words}" if words else f"`sateen.ops` has {', '.join(ops.__all__[1:])}"
+    if "ops.row_" in (words or ""):
+        advice += (
+            " for a table's row. In a dense tensor each weight is a row, "
+            "and nothing can be computed over a whole tensor"
+        )
     raise Untraceable(f"`{name}` cannot be traced; {advice}")
 
 
