@@ -84,9 +84,9 @@ impl Browser {
         self.run(self.client.goto(url));
     }
 
-    pub(crate) fn set_width(&self, width: u32) {
+    pub(crate) fn set_size(&self, width: u32, height: u32) {
         let params =
-            json!({"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": false});
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
         self.call(
             "/goog/cdp/execute",
             json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": params}),
@@ -124,6 +124,36 @@ impl Browser {
         let field = self.find(selector);
         self.run(field.clear());
         self.run(field.send_keys(text));
+    }
+
+    /// Moves a mouse to the middle of an element, or taps there.
+    pub(crate) fn point_at(&self, selector: &str, is_tap: bool) {
+        let middle = format!(
+            "(it => (it.scrollIntoView({{block: 'center'}}), it.getBoundingClientRect()))(document.querySelector({selector:?})).toJSON()"
+        );
+        let place = self.evaluate(&middle);
+        let [x, y] = [["x", "width"], ["y", "height"]].map(|[at, size]| {
+            (place[at].as_f64().unwrap() + place[size].as_f64().unwrap() / 2.0) as u32
+        });
+        let mut actions = vec![json!({"type": "pointerMove", "x": x, "y": y})];
+        let press = ["pointerDown", "pointerUp"].map(|it| json!({"type": it, "button": 0}));
+        actions.extend(press.into_iter().filter(|_| is_tap));
+        let kind = if is_tap { "touch" } else { "mouse" };
+        let pointer = json!({"type": "pointer", "id": kind, "parameters": {"pointerType": kind}, "actions": actions});
+        self.call("/actions", json!({"actions": [pointer]}));
+    }
+
+    /// Saves the page, wide and narrow, in the folder that `SCREENSHOTS` names, if it names one.
+    pub(crate) fn photograph(&self, name: &str) {
+        let Some(folder) = std::env::var_os("SCREENSHOTS") else { return };
+        for width in [390, 1400] {
+            self.set_size(width, 1400);
+            until("the charts", || {
+                self.evaluate("document.querySelector('.chart').clientWidth == document.querySelector('.uplot').clientWidth") == true
+            });
+            let file = std::path::Path::new(&folder).join(format!("{name}-{width}.png"));
+            std::fs::write(file, self.run(self.client.screenshot())).unwrap();
+        }
     }
 
     /// Since the last call: exceptions, failed requests, and whatever the page's policy has blocked.

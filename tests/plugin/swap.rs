@@ -1,8 +1,6 @@
 //! Swapping an optimizer, and trying one in its shadow.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::{fs, thread};
+use std::fs;
 
 use sateen_client::{Init, Job, Table};
 use serde_json::{Value, json};
@@ -42,22 +40,7 @@ impl Counter {
 
     /// Takes steps for as long as `meanwhile` runs.
     pub(crate) fn during<T>(&self, meanwhile: impl FnOnce() -> T) -> T {
-        struct Done<'a>(&'a AtomicBool);
-        impl Drop for Done<'_> {
-            fn drop(&mut self) {
-                self.0.store(true, SeqCst);
-            }
-        }
-        let is_done = AtomicBool::new(false);
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                while !is_done.load(SeqCst) {
-                    self.steps(1);
-                }
-            });
-            let _done = Done(&is_done);
-            meanwhile()
-        })
+        crate::tools::figures::beside(|| self.steps(1), meanwhile)
     }
 }
 

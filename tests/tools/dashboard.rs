@@ -1,12 +1,18 @@
 //! The page in a real browser, and the metrics before Prometheus's own linter.
 
+mod curves;
+mod forms;
+
 use std::io::Write;
 use std::process::{Command, Stdio};
+
+use sateen_client::{Address, Init, ModelOptions};
 
 use crate::harness::browser::Browser;
 use crate::harness::process::Paused;
 use crate::harness::{Outcome, PATIENT, REPLICATED, SGD, Site, until};
 use crate::plugin::swap::{Counter, running};
+use crate::tools::figures::three_jobs;
 use crate::tools::terminal::{HOSTILE, SPELLED_OUT, shouting};
 
 /// How many of a chart's columns of pixels have the colour of its curve.
@@ -101,22 +107,41 @@ fn a_job_is_watched_scaled_and_swapped_from_the_page() {
 
 #[test]
 #[ignore = "needs .ci/dashboard"]
+fn three_jobs_each_get_their_sentence_on_the_page() {
+    three_jobs(|site, _, kind, words| {
+        let ui = site.ui("job");
+        let _follower = ModelOptions::default()
+            .follow(&Address::Within(site.home().path().into(), "job".into()))
+            .unwrap();
+        let page = Browser::open(&ui.url);
+        page.await_text("#bottleneck", words);
+        page.await_text("#trainers", "follows at step");
+        page.await_text("#tables", "200");
+        page.await_text("#shards", " of ");
+        page.photograph(kind);
+        assert_eq!(page.complaints(), [""; 0]);
+    });
+}
+
+#[test]
+#[ignore = "needs .ci/dashboard"]
 fn foreign_text_stays_text_in_the_page_which_fits_a_phone() {
     let site = Site::new();
     let job = site.start(1, 1, &[SGD, shouting(&site)]);
     let (ui, trainer) = (site.ui("job"), job.trainer(0));
     trainer.report(&[(HOSTILE, 1.0), (&"long".repeat(60), f64::NAN)]).unwrap();
+    trainer.table(HOSTILE, 1, "default", Init::Zeros).unwrap();
     let page = Browser::open(&format!("http://{}", ui.address));
     page.await_text("#problem", "with its token");
     page.go_to(&ui.url);
     page.complaints();
     page.click("[data-container='loud/0']");
-    for place in ["#log", "#events", "#figures", "#metric", "#nodes"] {
+    for place in ["#log", "#events", "#figures", "#metric", "#nodes", "#tables"] {
         page.await_text(place, SPELLED_OUT);
     }
     assert_eq!((page.count("img"), page.evaluate("document.title")), (1, "job · Sateen".into()));
     assert!(page.complaints().iter().all(|it| it.contains("401")));
-    page.set_width(360);
+    page.set_size(360, 900);
     until("the page to fit", || {
         page.evaluate("document.documentElement.scrollWidth <= 360") == true
     });
@@ -129,12 +154,29 @@ fn promtool_accepts_the_metrics_of_a_running_and_of_a_finished_job() {
     let job = site.start(
         2,
         1,
-        &[SGD, "servers.memory = '1GiB'", "handlers.h.plugin = 'circuit-breaker'"],
+        &[
+            SGD,
+            "servers.memory = '1GiB'",
+            "servers.shards = 2",
+            "handlers.h.plugin = 'circuit-breaker'",
+        ],
     );
     let ui = site.ui("job");
-    job.trainer(0).report(&[(HOSTILE, 1.0), ("camelCase ms\n", f64::NAN)]).unwrap();
-    job.shards("owned");
+    let trainer = job.trainer(0);
+    trainer.report(&[(HOSTILE, 1.0), ("camelCase ms\n", f64::NAN)]).unwrap();
+    for number in 0..4096 {
+        trainer.table(&format!("{HOSTILE}'\\{number}"), 1, "default", Init::Zeros).unwrap();
+    }
+    let _follower = ModelOptions::default()
+        .follow(&Address::Within(site.home().path().into(), "job".into()))
+        .unwrap();
+    job.once("all figures", |it| {
+        let count = |key: &str| it[key].as_object().unwrap().len();
+        (count("parameters"), count("followers")) == (4096, 1) && it["bottleneck"].is_object()
+    });
     let running = ui.metrics();
+    assert_eq!(running.matches("\nsateen_table_rows{").count(), 4096);
+    drop(trainer);
     job.complete();
     let check = |metrics: &str| {
         let mut promtool = Command::new("promtool");

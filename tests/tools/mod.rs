@@ -4,6 +4,7 @@ pub(crate) mod commands;
 pub(crate) mod dashboard;
 pub(crate) mod days;
 pub(crate) mod features;
+pub(crate) mod figures;
 pub(crate) mod files;
 mod predict;
 pub(crate) mod routes;

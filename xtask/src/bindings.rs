@@ -16,9 +16,10 @@ pub fn generate() -> Result<()> {
         let mut resolve = Resolve::default();
         let (package, _) = resolve.push_path(format!("wit/{kind}"))?;
         let world = resolve.select_world(&[package], None)?;
+        let types = resolve.packages[package].name.interface_id("types");
         let shared = |(name, own)| {
             let own = WithOption::Path(format!("crate::params::{own}"));
-            (format!("sateen:{kind}/types@1.0.0/{name}"), own)
+            (format!("{types}/{name}"), own)
         };
         let with = SHARED.map(shared).into();
         let options = Opts { with, format: true, pub_export_macro: true, ..Opts::default() };

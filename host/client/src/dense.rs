@@ -7,6 +7,7 @@ use sateen_protocol::{Keys, Parts, Push};
 
 use crate::handle::{Access, Handle};
 use crate::route::{cut_slices, slices};
+use crate::timesheet::Task;
 use crate::{Error, Gradient, Prefetch, Result};
 
 /// A dense tensor on the servers. Its values travel flattened, in row-major order.
@@ -59,6 +60,7 @@ impl Dense {
 
     /// Starts a pull, and returns without waiting for it.
     pub fn prefetch(&self) -> Result<Prefetch> {
+        let _timed = self.handle.timesheet.time(Task::Pull);
         Prefetch::start(&self.handle, &self.parameter, &self.keys, Precision::Float32, None)
     }
 
@@ -69,6 +71,7 @@ impl Dense {
 
     /// Validates a gradient for [`Job::push_all`](crate::Job::push_all), without sending it.
     pub fn gradient(&self, gradient: &[f32]) -> Result<Gradient> {
+        let _timed = self.handle.timesheet.time(Task::Push);
         let (parameter, parts) = (self.parameter.clone(), self.cut(gradient, "gradient")?);
         let (transfer, purpose) = (Precision::Float32, Purpose::default());
         Ok(Gradient(Push { parameter, transfer, purpose, parts }))

@@ -12,6 +12,7 @@ use sateen_wire::{Notice, Welcome};
 use crate::engine::Engine;
 use crate::network::Network;
 use crate::session::{Entry, Session};
+use crate::timesheet::{Task, Timesheet};
 use crate::{Error, Result};
 
 /// The connection's role, which decides what happens when it opens a parameter that does not exist.
@@ -34,6 +35,7 @@ pub(crate) struct Handle {
     /// The calls to the servers, and what carries them.
     pub(crate) client: Arc<Client>,
     pub(crate) engine: Engine,
+    pub(crate) timesheet: Arc<Timesheet>,
     pub(crate) welcome: Welcome,
     /// This container's launch, or `None` outside the job.
     caller: Option<LaunchId>,
@@ -66,8 +68,14 @@ impl Handle {
         let pushes =
             welcome.trainer.map(|trainer| Pushes::new(trainer, welcome.mode, welcome.step));
         let client = Client::new(pushes);
+        let timesheet = Arc::<Timesheet>::default();
+        if let Some(trainer) = client.pushes().cloned() {
+            let timesheet = timesheet.clone();
+            network.spawn(async move |session| timesheet.keep_telling(session, trainer).await);
+        }
         let handle = Self {
             network,
+            timesheet,
             engine: Engine::start(&client, (credentials, maps), terms.timeout)?,
             client,
             caller: id.map(|id| LaunchId { id, launch: welcome.launch }),
@@ -139,6 +147,7 @@ impl Handle {
 
     /// Ends a trainer's step.
     pub(crate) fn step(&self) -> Result<()> {
+        let _timed = self.timesheet.time(Task::Push);
         self.wait(self.client.step())
     }
 
@@ -174,6 +183,7 @@ impl Handle {
 
     /// Starts a push, and returns without its answer. On an error, `push` keeps its values.
     pub(crate) fn push(&self, push: &mut Push) -> Result<()> {
+        let _timed = self.timesheet.time(Task::Push);
         self.trainer()?;
         self.check_kept(&push.parameter)?;
         self.wait(self.client.push(push))?;

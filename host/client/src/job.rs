@@ -218,6 +218,7 @@ impl Job {
         self.handle.wait(pushes.finish())?;
         self.handle.ask("the servers".into(), Request::Finish(trainer))?;
         self.has_left.store(true, Relaxed);
+        self.handle.timesheet.finish();
         self.handle.conclude(Ok(()));
         Ok(())
     }

@@ -54,6 +54,7 @@ mod slots;
 mod state;
 mod store;
 mod table;
+mod timesheet;
 mod tuning;
 mod waiting;
 mod watch;

@@ -9,6 +9,7 @@ use sateen_model::Mode;
 use sateen_protocol::Pull;
 
 use crate::route::Route;
+use crate::timesheet::Task;
 use crate::waiting::until;
 use crate::{Error, Result, Table};
 
@@ -80,6 +81,7 @@ impl Lookup {
             self.start()?;
         }
         let handle = &self.table.handle;
+        let _timed = handle.timesheet.time(Task::Pull);
         self.pull.iter().try_for_each(|(pull, _)| handle.wait(pull.arrived()))?;
         Ok(self.pull.take().map(|(pull, _)| pull.take_rows()).unwrap_or_default())
     }

@@ -8,6 +8,7 @@ use sateen_model::{Hand, Reply};
 use sateen_protocol::Taking;
 
 use crate::handle::Handle;
+use crate::timesheet::Task;
 use crate::{Error, Result};
 
 /// Some records of one pass over the data.
@@ -101,6 +102,8 @@ impl Pieces {
     }
 
     fn take(&mut self) -> Result<Option<Piece>> {
+        let handle = self.handle.clone();
+        let _timed = handle.timesheet.time(Task::Push);
         self.finish_all_but(1)?;
         while !self.is_over {
             let hand = Hand::after(self.held.front().copied());

@@ -7,6 +7,7 @@ use sateen_protocol::{Keys, Pull};
 
 use crate::handle::Handle;
 use crate::route::Route;
+use crate::timesheet::Task;
 use crate::{Error, Result};
 
 /// Values that are being fetched, from [`Table::prefetch`](crate::Table::prefetch) or
@@ -50,6 +51,7 @@ impl Prefetch {
 
     /// As [`Self::wait`], into a buffer of the values' size.
     pub fn wait_into(&mut self, to: &mut [f32]) -> Result<()> {
+        let _timed = self.handle.timesheet.time(Task::Pull);
         let (expected, given) = (self.len(), to.len());
         if given != expected {
             let wrong = format!("expected {expected} values, got {given}");
@@ -65,6 +67,7 @@ impl Prefetch {
 
     /// Copies a dense tensor's parts as they arrive, and keeps none.
     pub(crate) fn stream_slices(self, to: &mut [f32]) -> Result<()> {
+        let _timed = self.handle.timesheet.time(Task::Pull);
         self.handle.wait(self.pull.stream_slices(to))
     }
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use sateen_coord::Presence;
-use sateen_model::{Applicant, ContainerId, LaunchId, Refusal};
+use sateen_model::{Applicant, ContainerId, LaunchId, Reading, Refusal};
 use sateen_spec::Terms;
 use sateen_wire::{Attempts, CallError, Maps, MasterStub, Way, Welcome};
 use tokio::sync::Notify;
@@ -136,6 +136,11 @@ impl Session {
             self.master.borrow_mut().take_if(|current| Rc::ptr_eq(current, &master));
         }
         outcome
+    }
+
+    /// A reading that no master hears is left out.
+    pub(crate) async fn tell_reading(&self, reading: Reading) {
+        let _ = self.on_master(async |master| master.read(&self.owner, reading).await).await;
     }
 
     /// Follows the master's shard maps, as a paused server never says that it has been replaced.

@@ -9,6 +9,7 @@ use sateen_protocol::{Parts, Push};
 
 use crate::handle::{Access, Handle};
 use crate::route::{Route, add_empty, check_finite};
+use crate::timesheet::Task;
 use crate::{Error, Gradient, Prefetch, Result};
 
 /// A warm start copies only this many values (16 MiB) at a time.
@@ -110,6 +111,7 @@ impl Table {
     /// Starts a pull, and returns without waiting for it. Pulls that are started together, of any
     /// tables and tensors, share a round trip to each server.
     pub fn prefetch(&self, ids: &[u64]) -> Result<Prefetch> {
+        let _timed = self.handle.timesheet.time(Task::Pull);
         let route = self.route(ids, ids.len() * self.dim())?;
         self.stored()??;
         Prefetch::start(
@@ -170,6 +172,7 @@ impl Table {
 
     /// Sums and validates the gradient that [`Self::push`] would send, without sending it.
     pub fn gradient(&self, ids: &[u64], gradients: &[f32]) -> Result<Gradient> {
+        let _timed = self.handle.timesheet.time(Task::Push);
         let mut parts = self.summed(ids, gradients)?;
         check_finite(&self.parameter, &parts.keys.all, &parts.values, "gradient")?;
         self.check_range(&parts)?;

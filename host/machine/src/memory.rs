@@ -58,6 +58,19 @@ fn own_limit(group: &Path) -> Option<u64> {
     files.iter().map(String::as_str).chain(inherited).filter_map(|it| it.trim().parse().ok()).min()
 }
 
+/// Gives the allocator's free pages back to the kernel, which glibc does only at a heap's end.
+///
+/// Without it, a server that hands over three quarters of 60 MiB in small blocks keeps all 60, and
+/// a busy master's resident memory creeps up for hours while its heap stays the same.
+#[allow(unsafe_code)]
+pub fn trim() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Layout, ShardId, Slot, VersionId};
+use crate::{Epoch, Layout, ShardId, Slot, TrainerId, VersionId};
 
 /// A stretch of one shard's log, from one of its holders to another.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -92,13 +92,15 @@ pub struct Report {
     pub server_state: ServerState,
     /// The job's step, if this server owns the roster.
     pub step: Option<u64>,
+    /// The trainers that wait for other trainers at this moment, if it owns the roster.
+    pub held_up: Vec<TrainerId>,
     /// The bytes of all that grows with the model, and the server's limit on them.
     pub memory_used: u64,
     pub memory_limit: u64,
     pub host: Option<Host>,
     /// The size in bytes of each shard that the server owns.
     pub sizes: BTreeMap<ShardId, u64>,
-    /// The share of its threads' recent time that the server spent working.
+    /// The share of recent time in which the server could not have taken more work.
     pub load: f64,
     /// The number of calls of each optimizer since the last report, and their total time.
     pub calls: BTreeMap<String, (u64, Duration)>,

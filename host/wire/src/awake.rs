@@ -28,6 +28,7 @@ static POLLED_NANOS: AtomicU64 = AtomicU64::new(0);
 struct Traffic {
     last_sent: Cell<Option<Instant>>,
     sent: Notify,
+    polled: Cell<Duration>,
 }
 
 thread_local! {
@@ -44,6 +45,10 @@ pub(crate) fn note_sent() {
 /// Makes its thread busy-poll after each message that it sends.
 pub async fn stay_awake() {
     let traffic = TRAFFIC.with(Rc::clone);
+    let count = |idle: Duration| {
+        POLLED_NANOS.fetch_add(idle.as_nanos() as u64, Relaxed);
+        traffic.polled.update(|polled| polled + idle);
+    };
     let mut rests_until = Instant::now();
     loop {
         let (mut last, mut idle) = (Instant::now(), Duration::ZERO);
@@ -61,10 +66,10 @@ pub async fn stay_awake() {
             }
             (idle, last) = (idle + (now - last).min(IDLE_ROUND), now);
             if idle > AWAKE_FOR {
-                POLLED_NANOS.fetch_add(std::mem::take(&mut idle).as_nanos() as u64, Relaxed);
+                count(std::mem::take(&mut idle));
             }
         }
-        POLLED_NANOS.fetch_add(idle.as_nanos() as u64, Relaxed);
+        count(idle);
         traffic.sent.notified().await;
     }
 }
@@ -72,4 +77,9 @@ pub async fn stay_awake() {
 /// The processor time that this process's threads have spent polling for nothing.
 pub fn polled_time() -> Duration {
     Duration::from_nanos(POLLED_NANOS.load(Relaxed))
+}
+
+/// This thread's part of [`polled_time`].
+pub fn own_polled_time() -> Duration {
+    TRAFFIC.with(|traffic| traffic.polled.get())
 }

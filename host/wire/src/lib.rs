@@ -27,7 +27,7 @@ mod sateen_capnp {
     include!(concat!(env!("OUT_DIR"), "/sateen_capnp.rs"));
 }
 
-pub use awake::{polled_time, stay_awake};
+pub use awake::{own_polled_time, polled_time, stay_awake};
 pub use handshake::{GREETING, Tunnel};
 pub use listener::{Handed, Listener, ServingThread};
 pub use master::{MasterService, MasterStub, check_metrics, serve_master};

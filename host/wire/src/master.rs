@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use sateen_model::{
-    Applicant, Command, ContainerId, Epoch, LaunchId, News, Refusal, Seen, ShardMap,
+    Applicant, Command, ContainerId, Epoch, LaunchId, News, Reading, Refusal, Seen, ShardMap,
 };
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +54,9 @@ pub trait MasterService: 'static {
     /// A heartbeat. After it or a `join`, silence on this connection counts as a failed container.
     fn beat(&self, caller: LaunchId) -> Result<(), Refusal>;
 
+    /// Takes in a trainer's or a follower's figures, and stores nothing.
+    fn read(&self, caller: LaunchId, reading: Reading) -> Result<(), Refusal>;
+
     /// The job's coordination store, if this master hosts it.
     fn store(&self) -> Result<Self::Store, Refusal>;
 
@@ -90,6 +93,7 @@ enum Call {
     ShardMap(LaunchId, Epoch),
     Report(Vec<(String, f64)>, bool),
     Beat(LaunchId),
+    Read(LaunchId, Reading),
     Status,
     Tell(LaunchId, Notice),
     KeepInstances(LaunchId, String),

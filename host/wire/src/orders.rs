@@ -25,6 +25,8 @@ pub enum Order {
         /// Whether an earlier run saved that checkpoint.
         is_resumed: bool,
     },
+    /// Counts the tables of these shards. The answer has a `TableCensus` for each name.
+    Census(Vec<ShardId>),
     /// Samples the batches of `steps` steps, for at most `limit`, and then runs both plugins on
     /// them. The answer is a [`Comparison`].
     Shadow { optimizer: String, plugins: [ActivePlugin; 2], steps: u64, limit: Duration },

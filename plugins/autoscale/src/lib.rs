@@ -1,22 +1,34 @@
-//! Adds servers before they run out of memory.
+//! Adds servers before they run out of memory or while trainers wait for them, and removes those
+//! that are not needed.
 
+mod looks;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Bound;
 use std::time::Duration;
 
-use sateen_sdk::{Event, Handler, Job, Params, Server, log};
+use sateen_sdk::{Event, Handler, Job, Params, Server, Trainer, log};
 use serde::{Deserialize, Serialize};
 
+use looks::{Looks, share};
+
 const SERVERS: &str = "servers";
-/// A scaling aims at this part of the threshold, so that the next one is not due at once.
+/// A scaling aims at this part of a threshold, so that the next one is not due at once.
 const COMFORT: f64 = 0.75;
-/// Three pairs, which [`State::growth`] compares.
-const LOOKS: usize = 6;
+/// Below this load, a server is not what trainers wait for.
+const BUSY: f64 = 0.5;
+/// More servers have helped if training is this many times as fast.
+const GAIN: f64 = 1.1;
+/// The memory that is left after a removal must last for this many cool-downs.
+const LASTING: f64 = 10.0;
+/// The calm before a removal doubles at most this often.
+const MOST_REGRETS: u32 = 6;
 
 struct Autoscale {
     memory: f64,
+    waiting: f64,
+    min: u32,
     max: u32,
     cooldown: Duration,
     every: Duration,
@@ -24,56 +36,71 @@ struct Autoscale {
 
 #[derive(Default, Serialize, Deserialize)]
 struct State {
-    /// The latest ones since shards last moved, oldest first.
-    looks: Vec<Look>,
+    looks: Looks,
     /// When the last cool-down began.
     scaled: Option<Duration>,
-    /// Whether the log already says that no server can be added.
+    /// Whether the log already says why no server is added.
     warned: bool,
+    /// The size that the user has chosen last, and the sizes before and after this handler's last request.
+    chosen: u32,
+    own: [u32; 2],
+    /// The trainers' steps a second before servers were last added for them, while they still wait.
+    speed_before: Option<f64>,
+    /// Since when one server fewer would have done.
+    calm_since: Option<Duration>,
+    /// Whether its last request was a removal, and how often servers had to be added after a removal.
+    has_removed: bool,
+    regrets: u32,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Look {
-    time: Duration,
-    /// Of each server's limit. As `f32`, those of the largest group fit a handler's state.
-    shares: Vec<f32>,
+/// One look at the job.
+struct Sight {
+    now: Duration,
+    servers: Vec<Server>,
+    trainers: Vec<Trainer>,
+    is_settled: bool,
+    /// The group's size, and its bound.
+    size: u32,
+    most: u32,
+}
+
+impl Sight {
+    /// The share of their time that trainers wait for the servers.
+    fn waiting(&self) -> f64 {
+        let sum: f64 = self.trainers.iter().map(|it| it.pulls + it.pushes).sum();
+        sum / self.trainers.len().max(1) as f64
+    }
+
+    fn load(&self) -> f64 {
+        self.servers.iter().map(|it| it.load).fold(0.0, f64::max)
+    }
+
+    fn speed(&self) -> f64 {
+        self.trainers.iter().map(|it| it.speed).sum()
+    }
+
+    /// Shards move whole, and a server without one is no help.
+    fn copies(&self) -> u32 {
+        self.servers.iter().map(|server| server.shards).sum()
+    }
+
+    /// The server that will be fullest in `seconds`, and the share of its limit that it will use.
+    fn forecast(&self, looks: &Looks, seconds: f64) -> Option<(&Server, f64)> {
+        let holders = self.servers.iter().enumerate().filter(|(_, server)| server.shards > 0);
+        let forecasts = holders.map(|(place, it)| (it, share(it) + looks.growth(place) * seconds));
+        forecasts.max_by(|(_, a), (_, b)| a.total_cmp(b))
+    }
 }
 
 impl State {
     fn cool_down(&mut self, from: Duration) {
-        self.scaled = self.scaled.max(Some(from));
-        self.looks.clear();
+        (self.scaled, self.looks) = (self.scaled.max(Some(from)), Looks::default());
     }
 
-    fn record(&mut self, time: Duration, servers: &[Server]) {
-        self.looks.retain(|look| look.shares.len() == servers.len() && look.time < time);
-        if self.looks.len() == LOOKS {
-            self.looks.remove(0);
+    fn warn(&mut self, why: &str) {
+        if !std::mem::replace(&mut self.warned, true) {
+            log(why);
         }
-        self.looks.push(Look { time, shares: servers.iter().map(|it| share(it) as f32).collect() });
-    }
-
-    /// The share of its limit that the server at `place` gains in a second.
-    ///
-    /// A forecast multiplies any error, and servers are never taken back. So only the lower look
-    /// of each pair counts, since staged pushes come and go, and only the lower of the two rates,
-    /// since a model that is loaded at once is no trend.
-    fn growth(&self, place: usize) -> f64 {
-        let ([first, second, third], _) = self.looks.as_chunks::<2>() else {
-            return 0.0;
-        };
-        let floor = |[a, b]: &[Look; 2]| f64::from(a.shares[place].min(b.shares[place]));
-        let rate = |from: &[Look; 2], to: &[Look; 2]| {
-            (floor(to) - floor(from)) / (to[0].time - from[0].time).as_secs_f64()
-        };
-        rate(first, second).min(rate(second, third)).max(0.0)
-    }
-}
-
-fn share(server: &Server) -> f64 {
-    match server.memory_limit {
-        0 => 0.0,
-        limit => server.memory_used as f64 / limit as f64,
     }
 }
 
@@ -83,54 +110,91 @@ fn ends_a_scaling_of_servers(kind: &str, json: &str) -> bool {
 }
 
 impl Autoscale {
-    /// Returns the size to scale to. `size` and `most` are the group's.
-    fn look(
-        &self,
-        state: &mut State,
-        now: Duration,
-        servers: &[Server],
-        settled: bool,
-        size: u32,
-        most: u32,
-    ) -> Option<u32> {
-        if !settled {
-            state.looks.clear();
+    /// Returns the size to scale to.
+    fn look(&self, state: &mut State, sight: &Sight) -> Option<u32> {
+        let Sight { now, size, most, .. } = *sight;
+        if !sight.is_settled {
+            (state.looks, state.calm_since) = Default::default();
             return None;
         }
-        state.record(now, servers);
+        if !state.own.contains(&size) {
+            (state.chosen, state.own) = (size, [size; 2]);
+        }
+        // From now on, going back to the size before would be the user's choice.
+        state.own = if size == state.own[1] { [size; 2] } else { state.own };
+        let is_strained = sight.waiting() >= self.waiting && sight.load() >= BUSY;
+        state.looks.record(now, &sight.servers, is_strained);
+        state.calm_since = self.has_spare(state, sight).then(|| state.calm_since.unwrap_or(now));
         if state.scaled.is_some_and(|since| now.saturating_sub(since) < self.cooldown) {
             return None;
         }
+        state.speed_before.take_if(|_| sight.waiting() < self.waiting * COMFORT);
 
-        let ahead = self.cooldown.as_secs_f64();
-        let forecasts = servers.iter().enumerate().filter(|(_, server)| server.shards > 0);
-        let (fullest, forecast) = forecasts
-            .map(|(place, server)| (server, share(server) + state.growth(place) * ahead))
-            .max_by(|(_, a), (_, b)| a.total_cmp(b))
-            .filter(|&(_, forecast)| forecast >= self.memory)?;
+        let more = self.for_memory(state, sight).or_else(|| self.for_speed(state, sight));
+        let (wanted, why) = match more {
+            Some((needed, why)) => match needed.min(self.max).min(most).min(sight.copies()) {
+                wanted if wanted > size => (wanted, why),
+                _ => {
+                    state.warn(&format!("{why}, but the servers cannot grow beyond {size}"));
+                    return None;
+                }
+            },
+            None => self.fewer(state, sight)?,
+        };
+        log(&format!("{why}: scaling from {size} to {wanted}"));
+        if wanted > size && state.has_removed {
+            state.regrets = (state.regrets + 1).min(MOST_REGRETS);
+        }
+        state.speed_before = state.looks.are_all_strained().then(|| sight.speed());
+        (state.own, state.has_removed) = ([size, wanted], wanted < size);
+        (state.warned, state.calm_since) = (false, None);
+        state.cool_down(now);
+        Some(wanted)
+    }
 
-        // Shards move whole, and a server without one is no help.
-        let copies: u32 = servers.iter().map(|server| server.shards).sum();
+    fn for_memory(&self, state: &State, sight: &Sight) -> Option<(u32, String)> {
+        let (fullest, forecast) = sight.forecast(&state.looks, self.cooldown.as_secs_f64())?;
         let fitting = (f64::from(fullest.shards) * self.memory * COMFORT / forecast) as u32;
-        let needed = copies.div_ceil(fitting.max(1)).max(size + 1);
-        let wanted = needed.min(self.max).min(most).min(copies);
-
-        let outlook = format!(
+        let why = format!(
             "{SERVERS}/{} uses {:.0}% of its memory, and is heading for {:.0}%",
             fullest.instance,
             share(fullest) * 100.0,
             forecast * 100.0
         );
-        if wanted <= size {
-            if !std::mem::replace(&mut state.warned, true) {
-                log(&format!("{outlook}, but the servers cannot grow beyond {size}"));
-            }
+        let needed = sight.copies().div_ceil(fitting.max(1)).max(sight.size + 1);
+        (forecast >= self.memory).then_some((needed, why))
+    }
+
+    fn for_speed(&self, state: &mut State, sight: &Sight) -> Option<(u32, String)> {
+        state.looks.are_all_strained().then_some(())?;
+        let why =
+            format!("trainers wait for the servers {:.0}% of their time", sight.waiting() * 100.0);
+        if state.speed_before.is_some_and(|before| sight.speed() < before * GAIN) {
+            state.warn(&format!("{why}, but the last servers that were added have not helped"));
             return None;
         }
-        log(&format!("{outlook}: scaling from {size} to {wanted}"));
-        state.warned = false;
-        state.cool_down(now);
-        Some(wanted)
+        Some((sight.size + sight.size.div_ceil(2), why))
+    }
+
+    /// Whether one server fewer would be well within both thresholds.
+    fn has_spare(&self, state: &State, sight: &Sight) -> bool {
+        let fewer = sight.size.saturating_sub(1).max(1);
+        let fits = |(fullest, forecast): (&Server, f64)| {
+            let shards = f64::from(sight.copies().div_ceil(fewer));
+            forecast * shards / f64::from(fullest.shards) < self.memory * COMFORT
+        };
+        sight.load() * f64::from(sight.size) / f64::from(fewer) < BUSY * COMFORT
+            && sight.forecast(&state.looks, LASTING * self.cooldown.as_secs_f64()).is_some_and(fits)
+    }
+
+    fn fewer(&self, state: &State, sight: &Sight) -> Option<(u32, String)> {
+        let least = if self.min > 0 { self.min } else { state.chosen };
+        let calm = sight.now.saturating_sub(state.calm_since?);
+        let is_due = sight.size > least && calm >= self.cooldown.saturating_mul(1 << state.regrets);
+        let why = || {
+            format!("the servers have a load of {:.0}%, and room to spare", sight.load() * 100.0)
+        };
+        is_due.then(|| (sight.size - 1, why()))
     }
 }
 
@@ -141,14 +205,29 @@ impl Handler for Autoscale {
         let shares = (Bound::Excluded(0.0), Bound::Included(1.0));
         let memory =
             params.number("memory", 0.7, shares, "The share of a server's limit that adds servers");
+        let waiting = params.number(
+            "waiting",
+            0.5,
+            shares,
+            "The share of their time that trainers wait for busy servers before some are added",
+        );
+        let min = params.integer(
+            "min",
+            0,
+            0..=u32::MAX.into(),
+            "The fewest servers; 0 for as many as you last chose",
+        );
         let max = params.integer("max", 8, 1..=u32::MAX.into(), "The most servers to ask for");
         let cooldown =
             params.duration("cooldown", "60s", "The pause after a scaling, and the look ahead");
         let every = params.duration("every", "2s", "The time between looks");
+        if min > max {
+            params.refuse("min", "must be at most `max`");
+        }
         if every.is_zero() {
             params.refuse("every", "must be above zero");
         }
-        Self { memory, max: max as u32, cooldown, every }
+        Self { memory, waiting, min: min as u32, max: max as u32, cooldown, every }
     }
 
     fn handle(
@@ -165,9 +244,15 @@ impl Handler for Autoscale {
             Event::Timer if has_servers() => {
                 job.check_again(self.every);
                 let Some(most) = job.most(SERVERS) else { return Ok(()) };
-                let (servers, size) = (job.servers(), job.expected(SERVERS));
-                let settled = job.servers_settled();
-                if let Some(wanted) = self.look(state, job.now(), &servers, settled, size, most) {
+                let sight = Sight {
+                    now: job.now(),
+                    servers: job.servers(),
+                    trainers: job.trainers(),
+                    is_settled: job.servers_settled(),
+                    size: job.expected(SERVERS),
+                    most,
+                };
+                if let Some(wanted) = self.look(state, &sight) {
                     job.scale(SERVERS, wanted);
                 }
             }

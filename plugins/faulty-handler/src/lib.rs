@@ -53,6 +53,10 @@ impl Handler for Faulty {
                     job.step(),
                     job.metric("loss")
                 )),
+                ["figures"] => log(&format!(
+                    "figures: {:?}",
+                    (job.tables(), job.trainers(), job.followers(), job.bottleneck())
+                )),
                 _ => unreachable!(),
             }
         }

@@ -6,7 +6,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Params;
-pub use crate::export::handler::bindings::sateen::handler::host::Server;
+pub use crate::export::handler::bindings::sateen::handler::host::{
+    Follower, Server, Table, Trainer,
+};
 pub use crate::export::handler::bindings::sateen::handler::types::Container;
 use crate::export::handler::bindings::sateen::handler::{host, types};
 
@@ -202,6 +204,26 @@ impl Job<'_> {
     /// False while servers are starting, shards are moving or copies are short.
     pub fn servers_settled(&self) -> bool {
         self.0.servers_settled()
+    }
+
+    /// The tables, with their sizes and their growth.
+    pub fn tables(&self) -> Vec<Table> {
+        self.0.tables()
+    }
+
+    /// The running trainers, with where their time goes.
+    pub fn trainers(&self) -> Vec<Trainer> {
+        self.0.trainers()
+    }
+
+    /// The processes that follow the job, with their ages in milliseconds.
+    pub fn followers(&self) -> Vec<Follower> {
+        self.0.followers()
+    }
+
+    /// "compute", "straggler", "servers" or "memory", and the sentence of `sateen status`.
+    pub fn bottleneck(&self) -> Option<(String, String)> {
+        self.0.bottleneck()
     }
 
     /// Fails the job.

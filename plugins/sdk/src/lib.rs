@@ -21,7 +21,7 @@ mod trial;
 
 pub use batch::{Batch, Lanes, Row, Slot};
 #[cfg(feature = "handler")]
-pub use handler::{Container, Event, Handler, Job, Server, Shortage};
+pub use handler::{Container, Event, Follower, Handler, Job, Server, Shortage, Table, Trainer};
 pub use optimizer::Optimizer;
 pub use params::{Params, Value};
 pub use placement::{Capacity, Placement, Request, Verdict};

@@ -2,12 +2,12 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use sateen_checkpoint::Checkpoint;
 use sateen_credentials::Token;
-use sateen_model::{Mode, Revision, TicketDigest};
+use sateen_model::{Mode, READ_EVERY, Reading, Revision, TicketDigest};
 use sateen_protocol::{Driver, unless};
 use sateen_serving::{Caught, Draft, Follower, Loader, Snapshot};
 use sateen_status::JobState;
@@ -149,6 +149,7 @@ impl State {
             tokio::select! {
                 failed = rounds => failed,
                 ended = follow_maps(&session) => ended,
+                never = keep_telling(&session, shown) => match never {},
             }
         };
         unless(watch, follow).await.unwrap_or_else(|| Err(replaced()))
@@ -187,6 +188,20 @@ fn unready(first: &Snapshot, shown: &Shown) -> Option<Error> {
     let old = shown.read(|it| it.snapshot.clone());
     let name = (first.revision().step == 0).then(|| old.lacking_in(first))??;
     Some(Error::Failed(format!("the job has begun afresh, and has not opened `{name}` yet")))
+}
+
+/// Tells the master how old the model is, under the name of this machine and process.
+async fn keep_telling(session: &Session, shown: &Shown) -> Infallible {
+    let name =
+        format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), process::id());
+    loop {
+        let fresh = shown.read(|it| Some((it.snapshot.revision().step, it.confirmed?)));
+        if let Some((step, (at, age))) = fresh {
+            let age = age + at.elapsed();
+            session.tell_reading(Reading::Follower { name: name.clone(), step, age }).await;
+        }
+        sleep(if fresh.is_some() { READ_EVERY } else { PERIOD }).await;
+    }
 }
 
 /// Takes in the master's shard maps, until the job ends or cannot be reached.

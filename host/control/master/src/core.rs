@@ -19,6 +19,7 @@ use sateen_wire::{Maps, Network, Router, Tickets};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::Instant;
 
+use crate::figures::{Clients, MemoryTrends, Tables};
 use crate::tenure::Tenure;
 
 pub(crate) struct Core {
@@ -42,6 +43,9 @@ pub(crate) struct Core {
     pub(crate) stored_changes: watch::Sender<u64>,
     /// Each plugin's calls and faults. A successor goes on from the last recorded status.
     pub(crate) plugin_usage: RefCell<BTreeMap<String, PluginUsage>>,
+    pub(crate) clients: RefCell<Clients>,
+    pub(crate) tables: Tables,
+    pub(crate) memory_trends: RefCell<MemoryTrends>,
 
     /// Routes calls to the servers, by the last shard map that was stored.
     pub(crate) router: Router,
@@ -75,6 +79,7 @@ impl Core {
         let (credentials, epoch) = (dir.credentials()?, tenure.epoch);
 
         let elapsed = since_1970(SystemTime::now()).saturating_sub(state.run.began);
+        let last = dir.status().unwrap_or_default();
         let core = Self {
             dir: dir.clone(),
             began: (Instant::now(), elapsed.max(state.run.time)),
@@ -82,7 +87,10 @@ impl Core {
             planned: Notify::new(),
             changes: Cell::new(0),
             stored_changes: watch::Sender::new(0),
-            plugin_usage: dir.status().map(|last| last.plugin_usage).unwrap_or_default().into(),
+            plugin_usage: last.plugin_usage.into(),
+            clients: RefCell::default(),
+            tables: Tables::new(last.parameters),
+            memory_trends: RefCell::default(),
             router: Router::new(
                 Network::for_control(credentials.clone()),
                 Maps::new(Refusal::Failed("the servers are not ready".into())),

@@ -33,6 +33,8 @@ use crate::tenure::Departure;
 
 /// The stored status is read only if no master answers, so a burst of changes can share one write.
 const STATUS_PAUSE: Duration = Duration::from_millis(250);
+/// Each commit builds the whole state anew, which scatters free pages among those in use.
+const TRIM_EVERY: Duration = Duration::from_secs(2);
 /// How much of the journal a new master reads. That holds more events than a handler can lag by.
 const RECENT_EVENT_BYTES: u64 = 8 << 20;
 
@@ -91,8 +93,10 @@ impl Executor {
                 self.master.saves.save_periodically(),
                 self.master.rewinds.save_before_faults(),
                 core.keep_reviewing(),
+                core.keep_counting_tables(),
                 core.cluster.monitor(&tell),
                 self.end_in_time(),
+                keep_trimming(),
                 self.master.registry.keep()
             )
         };
@@ -315,8 +319,13 @@ impl Executor {
                 }
                 Input::ExitReported(trainer)
             }),
-            Action::Save { completed } => self
-                .observe(async move { Input::Saved(this.master.saves.save_last(completed).await) }),
+            Action::Save { completed } => self.observe(async move {
+                let (saved, ()) = tokio::join!(
+                    this.master.saves.save_last(completed),
+                    this.core.refresh_tables()
+                );
+                Input::Saved(saved)
+            }),
         }
     }
 
@@ -354,5 +363,12 @@ impl Executor {
         if let Err(why) = core.router.ask(&mut Attempts::default(), &request).await {
             tracing::debug!("cannot tell the servers of {container}: {why}");
         }
+    }
+}
+
+async fn keep_trimming() {
+    loop {
+        sleep(TRIM_EVERY).await;
+        sateen_machine::memory::trim();
     }
 }

@@ -31,6 +31,11 @@ impl History {
     }
 
     pub(crate) async fn keep(&mut self, core: &Core) {
+        // The stored step is old, and the leap from it would look like a burst of speed.
+        let is_successor = core.tenure.epoch.0 > 1 && core.stored.job.servers.is_some();
+        while is_successor && !core.ask_step().await {
+            sleep(SHORTEST_PAUSE).await;
+        }
         loop {
             self.take_sample(core);
             sleep((core.now() / PAUSES_IN_AGE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;

@@ -7,6 +7,7 @@
 mod commands;
 mod core;
 mod executor;
+mod figures;
 mod filling;
 mod fleet;
 mod handlers;

@@ -161,6 +161,9 @@ impl Links {
         for (name, &(calls, time)) in &report.calls {
             self.core.count_calls(Role::Optimizer, name, calls, time);
         }
+        if report.step.is_some() {
+            self.core.clients.borrow_mut().hear_roster(&report.held_up, self.core.now());
+        }
         let has_stepped = report.step.is_some_and(|step| self.core.note_step(step));
         if let Some(failure) = &report.server_state.failure {
             self.rewinds.meet_failure(failure);
@@ -181,6 +184,12 @@ impl Links {
             self.core.record(Event::MemoryFull { container, reason: reason.clone() });
         }
         let fleet = &mut self.core.state.borrow_mut().fleet;
+        match fleet.census().is_settled {
+            true => {
+                self.core.memory_trends.borrow_mut().add(from, report.memory_used, self.core.now())
+            }
+            false => self.core.memory_trends.borrow_mut().clear(),
+        }
         let is_on_probation =
             fleet.optimizers().by_name.values().any(|versions| versions.stack.len() > 1);
         let has_freed =

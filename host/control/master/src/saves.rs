@@ -110,7 +110,7 @@ impl Saves {
         let has_trained = has_trained(&self.core.stored, &manifest.position, manifest.updates());
         match occasion {
             Occasion::Request => false,
-            Occasion::Period => !has_trained,
+            Occasion::Period => !has_trained && !self.was_loaded(manifest).await,
             Occasion::BreakOff => {
                 !has_trained && !self.was_loaded(manifest).await && self.is_start_readable().await
             }

@@ -20,13 +20,18 @@ impl Core {
     }
 
     pub(crate) async fn refresh_step(&self) {
+        self.ask_step().await;
+    }
+
+    /// Returns whether the roster has told its step.
+    pub(crate) async fn ask_step(&self) -> bool {
         let attempts = &mut Attempts::default();
-        if let Ok(Ok(reply)) =
-            timeout(STEP_LIMIT, self.router.ask(attempts, &Request::AwaitStep(0))).await
-            && self.note_step(reply.step())
-        {
+        let asked = timeout(STEP_LIMIT, self.router.ask(attempts, &Request::AwaitStep(0))).await;
+        let Ok(Ok(reply)) = asked else { return false };
+        if self.note_step(reply.step()) {
             self.touch();
         }
+        self.planner.borrow().is_ready()
     }
 
     /// Waits until all servers follow the stored optimizer plan. Returns that plan's revision.

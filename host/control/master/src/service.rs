@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use sateen_coord::Attachment;
 use sateen_model::{
-    Applicant, Command, Conditions, ContainerId, Epoch, Exit, LaunchId, News, Refusal, Request,
-    Seen, ShardMap, Trainer, TrainerId,
+    Applicant, Command, Conditions, ContainerId, Epoch, Exit, LaunchId, News, Reading, Refusal,
+    Request, Seen, ShardMap, Trainer, TrainerId,
 };
 use sateen_planner::{Attaching, Input, Ticket};
 use sateen_spec::{Readiness, SERVERS};
@@ -23,6 +23,7 @@ pub(crate) struct Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
+        self.master.core.clients.borrow_mut().hang_up(self.connection);
         let has_lease = |which: &LaunchId| self.is_attached(&which.id);
         if self.master.core.state.borrow_mut().heartbeats.hang_up(self.connection, has_lease) {
             self.master.core.touch();
@@ -221,6 +222,14 @@ impl MasterService for Service {
             Err(why) if self.master.core.planner.borrow().has_ended(&caller) => return Err(why),
             Err(_) => {}
         }
+        Ok(())
+    }
+
+    fn read(&self, caller: LaunchId, reading: Reading) -> Result<(), Refusal> {
+        if !matches!(reading, Reading::Follower { .. }) {
+            self.check(&caller)?;
+        }
+        self.master.core.take_reading(self.connection, caller, reading);
         Ok(())
     }
 

@@ -30,6 +30,7 @@ impl Master {
             metrics: state.metrics.clone(),
             checkpoint: state.run.saves.last.clone(),
             shards: self.shards_status(),
+            parameters: self.core.tables.all.borrow().clone(),
             store: trees::describe(&self.core.dir, &self.core.stored.job.coordination).ok(),
             ..self.core.planner.borrow().status(&self.core.stored)
         };
@@ -74,9 +75,10 @@ impl Master {
                 tokio::join!(self.core.durable(), self.registry.refresh_services(), candidates);
             candidates.unwrap_or_default()
         };
-        let (usage, (), candidates) = tokio::join!(
+        let (usage, (), (), candidates) = tokio::join!(
             self.core.cluster.usage(),
             self.core.refresh_step(),
+            self.core.refresh_tables(),
             timeout(STORE_LIMIT, from_store)
         );
         match candidates {
@@ -88,13 +90,19 @@ impl Master {
             }
         }
         (status.step, status.services) = (self.core.step.get(), self.registry.services());
+        status.parameters.clone_from(&self.core.tables.all.borrow());
+        (status.followers, status.bottleneck) = (self.core.followers(), self.core.bottleneck());
+        let times = self.core.trainer_times();
         let of = |id: &ContainerId| {
             usage.get(id).map(|used| (used.memory_bytes, used.cpu_seconds)).unzip()
         };
         (status.master.memory_bytes, status.master.cpu_seconds) = of(&self.core.tenure.id);
         for (name, group) in &mut status.groups {
             for it in group.instances.iter_mut().filter(|it| it.state == InstanceState::Running) {
-                (it.memory_bytes, it.cpu_seconds) = of(&ContainerId::new(name, it.id));
+                let id = ContainerId::new(name, it.id);
+                (it.memory_bytes, it.cpu_seconds) = of(&id);
+                it.time = times.get(&id).copied();
+                it.waiting = it.time.map(|time| 1.0 - time.compute);
             }
         }
         status

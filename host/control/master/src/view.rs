@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use sateen_sandbox::handler::{self, ServerView, View};
-use sateen_status::{ServerShards, Shortage};
+use sateen_model::ContainerId;
+use sateen_sandbox::handler::{self, FollowerView, ServerView, TableView, TrainerView, View};
+use sateen_status::{FollowerStatus, ServerShards, Shortage, TableStatus, TrainerTime};
 
 use crate::core::Core;
 
@@ -28,7 +29,30 @@ impl Core {
             memory_limit: it.limit_bytes,
             load: it.load,
         };
+        let table = |(name, it): (&String, &TableStatus)| TableView {
+            name: name.clone(),
+            rows: it.rows,
+            bytes: it.bytes,
+            growth: it.bytes_per_second,
+            admitted: it.counts.admitted,
+            evicted: it.counts.evicted,
+            missing: it.missing,
+            optimizer: it.optimizer.clone(),
+        };
+        let trainer = |(ContainerId { group, instance }, it): (_, TrainerTime)| {
+            let TrainerTime { compute, pulls, pushes, others, steps_per_second: speed } = it;
+            TrainerView { group, instance, compute, pulls, pushes, others, speed }
+        };
+        let follower = |(name, it): (_, FollowerStatus)| FollowerView {
+            name,
+            step: it.step,
+            age: (it.age_seconds * 1e3) as u64,
+        };
         View {
+            tables: self.tables.all.borrow().iter().map(table).collect(),
+            trainers: self.trainer_times().into_iter().map(trainer).collect(),
+            followers: self.followers().into_iter().map(follower).collect(),
+            bottleneck: self.bottleneck().map(|it| (it.kind.to_string(), it.text)),
             name: self.stored.job.name.clone(),
             now: self.now(),
             step: self.step.get(),
@@ -57,9 +81,12 @@ impl Core {
             let most = report.host.as_ref().map_or(report.memory_limit, |host| host.most_bytes);
             let limit_bytes = limits.of(server).min(most);
             let (used_bytes, load) = (report.memory_used, report.load);
+            let growth = self.memory_trends.borrow().growth(server);
+            let full_in_seconds =
+                growth.map(|it| limit_bytes.saturating_sub(used_bytes) as f64 / it);
             Some((
                 planner.server(server)?.instance,
-                ServerShards { owned, copies, used_bytes, limit_bytes, load },
+                ServerShards { owned, copies, used_bytes, limit_bytes, load, full_in_seconds },
             ))
         };
         planner.view().servers.into_keys().filter_map(holding).collect()

@@ -92,5 +92,6 @@ async fn serve(
 async fn serve_bulk(process: Arc<Process>, number: usize, handed: Handed) {
     spawn_local(sateen_wire::stay_awake());
     let server = Server::serving(&process.shared, Thread::new(&process), number);
+    spawn_local(async move { process.load.watch(number).await });
     serve_handed(handed, Rc::new(Service(server))).await;
 }

@@ -54,19 +54,8 @@ impl Memory {
             *measured = Instant::now();
             if unseen > 0 && trimmed.elapsed() >= TRIM_EVERY {
                 *trimmed = Instant::now();
-                spawn_blocking(trim);
+                spawn_blocking(sateen_machine::memory::trim);
             }
         }
-    }
-}
-
-/// Gives the allocator's free pages back to the kernel, which glibc does only at the end of a heap.
-/// Without it, a server that hands over three quarters of 60 MiB in small blocks keeps all 60.
-#[allow(unsafe_code)]
-fn trim() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }

@@ -61,7 +61,7 @@ impl Process {
             is_tcp_only: servers.is_tcp_only,
             unfit: SetOnce::new(),
             memory,
-            load: Load::new(threads.min(cpus)),
+            load: Load::new(threads, cpus),
         }))
     }
 }

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use sateen_checkpoint::Checkpoint;
 use sateen_model::{Append, Appended, Epoch, Refusal, Request, ServerId, ShardId};
 use sateen_protocol::{Answered, Attempts, Call, Frame};
-use sateen_service::Server;
+use sateen_service::{Host, Server};
 use sateen_storage::{Origin, Series};
 use sateen_wire::{Increments, Order, ServerService};
 use serde_json::{Value, json};
@@ -72,6 +72,13 @@ impl ServerService for Service {
                     shards.into_par_iter().try_for_each(fill)
                 });
                 json!(fill.await?)
+            }
+            Order::Census(shards) => {
+                let shared = shared.clone();
+                self.0
+                    .host()
+                    .aside(move || shared.store.census(&shards).map(|it| json!(it)))
+                    .await?
             }
             Order::Shadow { optimizer, plugins, steps, limit } => {
                 let versions_of = shared.store.versions_of(&optimizer).map_err(Refusal::Invalid)?;

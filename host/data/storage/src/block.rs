@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use sateen_checkpoint::RowBatch;
-use sateen_model::{Layout, Refusal, Slot, SlotId, VersionId};
+use sateen_model::{Layout, Refusal, RowCounts, Slot, SlotId, VersionId};
 use sateen_rows::{ABSENT, Row};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
@@ -146,6 +146,13 @@ impl Block {
         }
     }
 
+    pub(crate) fn row_counts(&mut self) -> Option<&mut RowCounts> {
+        match &mut self.values {
+            Values::Table(table) => Some(&mut table.counts),
+            Values::Dense(_) => None,
+        }
+    }
+
     /// The number of stored rows or slices.
     pub(crate) fn keys(&self) -> usize {
         match &self.values {
@@ -272,13 +279,15 @@ impl Block {
         memory: &mut Reservation,
         changes_out: &mut ChangeBuffer,
     ) -> Vec<u64> {
-        let Values::Table(Table { index, usage: Some(usage), .. }) = &mut self.values else {
+        let Values::Table(Table { index, usage: Some(usage), counts, .. }) = &mut self.values
+        else {
             return Vec::new();
         };
         let lifetime = self.schema.parameter.storage().evict_after;
         let oldest = lifetime.map_or(0, |lifetime| steps.saturating_sub(lifetime));
         let excess = (index.len() as u64).saturating_sub(max_rows) as usize;
         let victims = usage.victims(oldest, excess, index);
+        counts.evicted += victims.len() as u64;
         self.remove(&victims, memory, changes_out);
         victims
     }

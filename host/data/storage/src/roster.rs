@@ -110,6 +110,10 @@ impl Roster {
         self.shared.barrier.step()
     }
 
+    pub(crate) fn held_up(&self) -> Vec<TrainerId> {
+        self.shared.barrier.held_up()
+    }
+
     /// A change marker. While it stays the same, so do all answers but to [`Request::AwaitTurn`].
     pub(crate) fn mark(&self) -> (u64, u64) {
         (self.step(), self.membership_changes)

@@ -186,6 +186,11 @@ impl ShardStore {
         Report {
             server_state: self.server_state(),
             step: self.step(),
+            held_up: self
+                .roster
+                .serve(self.roster.state.lock())
+                .map(|it| it.held_up())
+                .unwrap_or_default(),
             memory_used: self.budget.used(),
             memory_limit: self.budget.limit(),
             sizes,

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sateen_checkpoint::RowBatch;
-use sateen_model::{Parameter, Slot};
+use sateen_model::{Parameter, RowCounts, Slot};
 use sateen_rows::{ABSENT, Column, Index, Row};
 use smallvec::{SmallVec, smallvec};
 
@@ -29,6 +29,8 @@ pub(crate) struct Table {
     coming: Arc<AtomicUsize>,
     /// Each row's last use, if the table evicts rows.
     pub(crate) usage: Option<Box<LastUses>>,
+    /// Since the last census. Only a shard's owner counts.
+    pub(crate) counts: RowCounts,
 }
 
 impl Table {
@@ -36,8 +38,8 @@ impl Table {
         let storage = parameter.storage();
         let columns = smallvec![Column::new(parameter.width(), storage.dtype)];
         let usage = storage.evicts().then(|| LastUses::new().into());
-        let (places, free, claimed, coming) = Default::default();
-        Self { index: Index::default(), columns, places, free, claimed, coming, usage }
+        let (places, free, claimed, coming, counts) = Default::default();
+        Self { index: Index::default(), columns, places, free, claimed, coming, usage, counts }
     }
 
     pub(crate) fn bytes(&self) -> usize {

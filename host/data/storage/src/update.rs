@@ -254,7 +254,9 @@ impl Call<'_> {
             match &mut block.values {
                 Values::Table(table) => {
                     let rows = &mut rows[start..][..count];
+                    let before = table.index.len();
                     let may_have_grown = table.store((keys, rows), own(), &steps, &block.slots);
+                    table.counts.admitted += (table.index.len() - before) as u64;
                     block.note_changed(rows.iter().copied());
                     if may_have_grown {
                         block.recount(memory);

@@ -101,6 +101,9 @@ pub enum Event {
         step: u64,
         reason: String,
     },
+    /// `result` is what `sateen swap --shadow` has printed.
+    #[display("{plugin} has run in the shadow of optimizer `{name}`")]
+    ShadowRan { name: String, plugin: String, result: String },
     #[display("saved the checkpoint {}", path.display())]
     CheckpointSaved { path: PathBuf, step: u64 },
     /// An automatic checkpoint was not saved.

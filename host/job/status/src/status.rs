@@ -7,6 +7,8 @@ use derive_more::Display;
 use sateen_model::Plugins;
 use serde::{Deserialize, Serialize};
 
+use crate::{Bottleneck, FollowerStatus, TableStatus, TrainerTime};
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub name: String,
@@ -24,6 +26,13 @@ pub struct Status {
     pub groups: BTreeMap<String, GroupStatus>,
     /// `None` while no server has shards. A finished job shows them as of when it began to end.
     pub shards: Option<ShardsStatus>,
+    /// The tables, by name. A finished job shows them as they were at its end.
+    #[serde(default)]
+    pub parameters: BTreeMap<String, TableStatus>,
+    /// By their machines and process ids.
+    #[serde(default)]
+    pub followers: BTreeMap<String, FollowerStatus>,
+    pub bottleneck: Option<Bottleneck>,
     pub nodes: Vec<NodeStatus>,
     /// The announced endpoints, by service.
     pub services: BTreeMap<String, Vec<EndpointStatus>>,
@@ -53,6 +62,7 @@ pub enum Activity {
     #[display("rolling back")]
     RollingBack,
     Recovering,
+    Stopping,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -96,8 +106,10 @@ pub struct ServerShards {
     /// The bytes of the server's rows, slots and staged pushes, and its limit on them.
     pub used_bytes: u64,
     pub limit_bytes: u64,
-    /// The share of recent time that the server's threads were busy.
+    /// The share of recent time in which the server could not have taken more work.
     pub load: f64,
+    /// When it reaches its limit, if it has been growing steadily.
+    pub full_in_seconds: Option<f64>,
 }
 
 /// A local job's master runs on the machine that started it, and uses no node's capacity.
@@ -162,6 +174,9 @@ pub struct InstanceStatus {
     pub memory_bytes: Option<u64>,
     /// The instance's shards, if it is a server.
     pub shards: Option<ServerShards>,
+    /// If it trains: the share of its recent time that it spent in Sateen's calls, and the parts.
+    pub waiting: Option<f64>,
+    pub time: Option<TrainerTime>,
     pub pending: Option<PendingStatus>,
     /// How the instance's last launch ended, in words.
     pub exit: Option<String>,

@@ -11,7 +11,7 @@ use crate::guest::one_line;
 use crate::linked::{Linked, Renewing, millis};
 use crate::{ConfigureError, Fault, Settings};
 use view::Call;
-pub use view::{Act, ServerView, View};
+pub use view::{Act, FollowerView, ServerView, TableView, TrainerView, View};
 
 /// The limit on a handler's state, so that it fits one entry of the coordination store.
 const MAX_STATE_BYTES: usize = 256 << 10;

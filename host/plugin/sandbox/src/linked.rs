@@ -113,7 +113,12 @@ impl<K: Kind> Linked<K> {
             linker.define_unknown_imports_as_traps(component)?;
             linker.allow_shadowing(true);
             wasi::link(&mut linker, component)?;
-            let mut imports = linker.instance(&format!("sateen:{}/host@1.0.0", K::ROLE))?;
+            // Under the minor version that the plugin asks for, or the traps above would win.
+            let (host, kind) = (format!("sateen:{}/host@1.", K::ROLE), component.component_type());
+            let mut asked = kind.imports(component.engine()).map(|(name, _)| name);
+            let host =
+                asked.find(|it| it.starts_with(&host)).map_or(format!("{host}0.0"), String::from);
+            let mut imports = linker.instance(&host)?;
             link_log(&mut imports)?;
             K::link(&mut imports)?;
             linker.instantiate_pre(component)

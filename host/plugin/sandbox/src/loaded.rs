@@ -11,8 +11,13 @@ use crate::{
     Signature,
 };
 
-/// The newest minor version of each package in `wit/`. Any earlier 1.x loads too.
-const NEWEST_MINOR: u64 = 0;
+/// The minor version of the role's package in `wit/`. Any earlier 1.x loads too.
+fn newest_minor(role: Role) -> u64 {
+    match role {
+        Role::Optimizer | Role::Placement => 0,
+        Role::Handler => 1,
+    }
+}
 
 pub enum Loaded {
     Optimizer(OptimizerPlugin),
@@ -88,17 +93,18 @@ pub(crate) fn role_of(component: &Component, wanted: &[Role]) -> Result<Role, St
         let prefix = format!("sateen:{role}/{role}@");
         Some((role, exports.iter().find_map(|name| name.strip_prefix(&prefix))?))
     };
-    let is_supported = |version: &str| {
+    let is_supported = |role, version: &str| {
         let minor =
             version.strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse().ok());
-        minor.is_some_and(|minor| (0..=NEWEST_MINOR).contains(&minor))
+        minor.is_some_and(|minor| (0..=newest_minor(role)).contains(&minor))
     };
     match (wanted.iter().copied().find_map(version_of), Role::ALL.into_iter().find_map(version_of))
     {
-        (Some((role, version)), _) if is_supported(version) => Ok(role),
+        (Some((role, version)), _) if is_supported(role, version) => Ok(role),
         (Some((role, version)), _) => Err(format!(
             "it is built for version {version} of `sateen:{role}`, which is not supported; this \
-             Sateen has version 1.{NEWEST_MINOR}"
+             Sateen has version 1.{}",
+            newest_minor(role)
         )),
         (None, Some((role, _))) => {
             let wanted = Vec::from_iter(wanted.iter().map(|role| role.described()));

@@ -74,7 +74,13 @@ impl Signature {
             let readings = [parse_setting(text), listed, Some(verbatim.clone()), Some(words)];
             let fitting = readings.iter().flatten().find_map(|it| self.accept(name, it).ok());
             let value = fitting.or_else(|| parse_setting(text)).unwrap_or(verbatim);
-            Ok((name.clone(), self.accept(name, &value)?))
+            let mut accepted = self.accept(name, &value);
+            if let Err(ConfigureError::Invalid { reason, .. }) = &mut accepted
+                && text.contains('=')
+            {
+                *reason += "; give each KEY=VALUE a `--param` of its own, or on the page a space between them";
+            }
+            Ok((name.clone(), accepted?))
         };
         typed.iter().map(read).collect()
     }

@@ -1,5 +1,7 @@
 //! `sateen status`.
 
+mod figures;
+
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
@@ -51,7 +53,10 @@ pub(crate) fn results(status: &Status) -> impl Iterator<Item = String> {
 }
 
 /// Such as "clicks: running at step 7". A job without servers has no steps.
-pub(crate) fn headline(Status { name, state, step, plugins, .. }: &Status) -> String {
+pub(crate) fn headline(Status { name, state, activity, step, plugins, .. }: &Status) -> String {
+    let state = activity
+        .filter(|it| *it == Activity::Stopping)
+        .map_or(state.to_string(), |it| it.to_string());
     match plugins.optimizers.is_empty() {
         true => format!("{name}: {state}"),
         false => format!("{name}: {state} at step {step}"),
@@ -60,8 +65,9 @@ pub(crate) fn headline(Status { name, state, step, plugins, .. }: &Status) -> St
 
 /// Such as "scaling out: copied 3 of 32 shards". `None` if nothing is going on.
 pub(crate) fn activity(status: &Status) -> Option<String> {
-    let activity =
-        status.activity.filter(|it| !matches!(it, Activity::Ready | Activity::Starting))?;
+    let activity = status
+        .activity
+        .filter(|it| !matches!(it, Activity::Ready | Activity::Starting | Activity::Stopping))?;
     let mut details = Vec::new();
     if let Some(ShardsStatus { count, short_of_copies, copied, to_copy, .. }) = status.shards {
         details.extend(
@@ -81,6 +87,7 @@ pub(crate) fn activity(status: &Status) -> Option<String> {
 fn describe(status: &Status) -> String {
     let mut lines = vec![headline(status)];
     lines.extend(activity(status));
+    lines.extend(status.bottleneck.iter().map(|it| format!("bottleneck: {}", it.text)));
     lines.extend(status.reason.iter().map(|reason| format!("reason: {reason}")));
     let zookeeper = status.store.iter().filter(|store| status.supervised && *store != "embedded");
     lines.extend(zookeeper.map(|store| format!("ZooKeeper: {store}")));
@@ -126,6 +133,7 @@ fn describe(status: &Status) -> String {
             table(["SERVER", "SHARDS", "BACKUPS", "PARAMETERS", "LOAD"], server_shards.into_iter())
         ));
     }
+    lines.extend(figures::tables(status).map(|table| format!("\n{table}")));
     if !status.services.is_empty() {
         let rows = status.services.iter().flat_map(|(name, endpoints)| {
             endpoints
@@ -178,7 +186,7 @@ fn server_row(name: String, it: &ServerShards) -> [String; 5] {
         it.owned.to_string(),
         (it.copies - it.owned).to_string(),
         memory,
-        format!("{:.0}%", it.load * 100.0),
+        figures::percent(it.load),
     ]
 }
 

@@ -1,52 +1,21 @@
 // The curves of a metric and of throughput, with events marked on them.
 
 import { get } from "./api.js";
-import { byId, element, offer } from "./dom.js";
+import { byId, div, offer, show } from "./dom.js";
 import { clock, number } from "./format.js";
+import { answerTaps, colour, drawBroken, drawMarks, setMarks } from "./marks.js";
 
-const HEIGHT = 200;
-/** Of the newest events. More would hide the curve. */
-const MOST_MARKS = 200;
-const MARKED = {
-  "plugin-swapped": "swap",
-  "scale-finished": "scale",
-  "restart-finished": "scale",
-};
+const HEIGHT = 220;
 
-const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
 const tick = (value) =>
   value && Math.abs(value) < 1e-3 ? value.toExponential(1) : short.format(value);
 
-let marks = [];
-
-function drawMarks(chart) {
-  const { ctx, bbox, scales } = chart;
-  const shown = marks.filter(({ time }) => time >= scales.x.min && time <= scales.x.max);
-  ctx.save();
-  ctx.lineWidth = devicePixelRatio;
-  ctx.setLineDash([3 * devicePixelRatio]);
-  for (const { time, style } of shown) {
-    const x = chart.valToPos(time, "x", true);
-    ctx.strokeStyle = colour(style);
-    ctx.beginPath();
-    ctx.moveTo(x, bbox.top);
-    ctx.lineTo(x, bbox.top + bbox.height);
-    ctx.stroke();
-  }
-  ctx.restore();
-  // One pin for each mark, which is kept so that its tooltip stays open.
-  const pins = [...chart.over.querySelectorAll(".pin")];
-  for (const pin of pins.slice(shown.length)) pin.remove();
-  shown.forEach(({ time, style, text }, place) => {
-    const pin = pins[place] ?? chart.over.appendChild(element("span", {}, "▼"));
-    pin.className = `pin ${style}`;
-    pin.title = `${clock(time * 1000)} ${text}`;
-    pin.style.left = `${chart.valToPos(time, "x")}px`;
-  });
-}
+/** The places of the points at which the chosen metric was not finite. */
+let broken = new Set();
 
 function makeChart(place, label, range) {
+  const isBroken = (at) => !range && broken.has(at);
   const line = { stroke: () => colour("rule"), width: 1 };
   const axis = { stroke: () => colour("faint"), grid: line, ticks: line };
   const orDash = (format) => (_, value) => (value === null ? "-" : format(value));
@@ -61,7 +30,7 @@ function makeChart(place, label, range) {
   const options = {
     width: 1,
     height: HEIGHT,
-    padding: [18, 28, 0, 0],
+    padding: [38, 28, 0, 0],
     scales: { y: range ? { range } : {} },
     cursor: { sync: { key: "job" } },
     axes: [
@@ -72,10 +41,12 @@ function makeChart(place, label, range) {
       { label: "time", value: orDash((time) => clock(time * 1000)) },
       {
         label,
-        value: orDash(number),
+        value: (chart, value, _, at) =>
+          isBroken(at) ? number(null) : orDash(number)(chart, value),
+        // A metric holds its value until the next report.
+        paths: range ? undefined : uPlot.paths.stepped({ align: 1 }),
         stroke: () => colour("accent"),
         width: 2,
-        spanGaps: true,
         points: { filter: lonePoint },
       },
       {
@@ -86,16 +57,17 @@ function makeChart(place, label, range) {
         points: { show: false },
       },
     ],
-    hooks: { draw: [drawMarks] },
+    hooks: { draw: [(chart) => drawBroken(chart, range ? [] : broken), drawMarks] },
   };
   const chart = new uPlot(options, [[], [], []], place);
+  answerTaps(chart, place.appendChild(div("caption")));
   new ResizeObserver(() => chart.setSize({ width: place.clientWidth, height: HEIGHT })).observe(
     place,
   );
   return chart;
 }
 
-/** A metric that was reported once has no line. */
+/** A metric that was first reported just now has no line. */
 function lonePoint(chart, series) {
   const places = chart.data[series].flatMap((value, place) => (value === null ? [] : [place]));
   return places.length === 1 ? places : null;
@@ -117,24 +89,16 @@ const rateChart = makeChart(byId("rate-chart"), "steps a second", (_, __, most) 
 ]);
 
 /** Returns the latest steps a second. */
-export async function showCharts(status, events) {
-  const names = Object.keys(status.metrics).sort((a, b) => (b === "loss") - (a === "loss"));
+export async function showCharts(names, events) {
   offer(byId("metric"), names);
   byId("metric").hidden = names.length === 0;
-  const { time, step, value } = await get("page/curves", { metric: byId("metric").value });
-  // A job that goes back to a checkpoint has no rate for that moment.
-  const rate = (at) =>
-    step[at] >= step[at - 1] ? (step[at] - step[at - 1]) / (time[at] - time[at - 1]) : null;
-  const rates = time.map((_, at) => rate(at)).map((it) => it && Number(it.toPrecision(3)));
-  const mark = ({ time: at, kind, trouble, text }) => ({
-    time: Math.min(Date.parse(at) / 1000, time.at(-1)),
-    style: trouble ? "failure" : MARKED[kind],
-    text,
-  });
-  marks = events
-    .filter((it) => it.trouble || it.kind in MARKED)
-    .slice(-MOST_MARKS)
-    .map(mark);
+  const curves = await get("page/curves", { metric: byId("metric").value });
+  const { time, step, value, rate } = curves;
+  const rates = rate.map((it) => it && Number(it.toPrecision(3)));
+  broken = new Set(curves.broken);
+  const last = time[curves.broken.at(-1)];
+  show(byId("broken"), last && `not finite where it is shaded, last at ${clock(last * 1000)}`);
+  setMarks(events, time.at(-1));
   plot(metricChart, [time, value, step]);
   plot(rateChart, [time, rates, step]);
   return rates.at(-1);

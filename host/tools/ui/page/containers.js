@@ -1,8 +1,9 @@
 // Containers by node, the log of one, and scaling.
 
 import { get, post } from "./api.js";
-import { byId, div, element, offer, onSubmit, show, span } from "./dom.js";
+import { byId, div, element, offer, show, span } from "./dom.js";
 import { bytes, clock, count } from "./format.js";
+import { onSubmit } from "./forms.js";
 
 const form = byId("scale");
 let groups = {};
@@ -78,8 +79,10 @@ export async function showLog() {
   const [group, instance] = asked.split("/");
   const lines = await get("page/log", { group, instance });
   if (asked !== chosen) return;
-  // It is laid out from its end, so it follows new lines until it is scrolled.
+  // It is laid out from its end, where `scrollTop` is 0. While it is read further up, it stands still.
   if (byId("logged").textContent !== asked) log.scrollTop = 0;
+  byId("held").hidden = log.scrollTop > -2;
+  if (!byId("held").hidden) return;
   show(byId("logged"), asked);
   const rows = lines.map(({ time, text }) =>
     div("line", element("time", {}, clock(time)), span("", text)),
@@ -100,6 +103,6 @@ byId("nodes").addEventListener("click", ({ target }) => {
   byId("log").scrollIntoView({ block: "nearest", behavior: "smooth" });
 });
 form.elements.group.addEventListener("change", fillInSize);
-onSubmit(form, ({ group, instances }) =>
+onSubmit(form, { done: "scale-finished", undone: "scale-rolled-back" }, ({ group, instances }) =>
   post("api/scale", { group: group.value, instances: instances.valueAsNumber }),
 );

@@ -53,22 +53,3 @@ export function offer(list, values) {
   );
   if (values.includes(chosen) && list.value !== chosen) list.value = chosen;
 }
-
-/** Has a form call `send`, and show what comes of it. It takes one command at a time. */
-export function onSubmit(form, send) {
-  const output = form.querySelector("output");
-  const tell = (style, text) => {
-    output.className = style;
-    output.textContent = text;
-  };
-  form.addEventListener("submit", async (event) => {
-    event.preventDefault();
-    if (output.className === "busy") return;
-    tell("busy", "Under way…");
-    try {
-      tell("done", (await send(form.elements, event.submitter)).result);
-    } catch (error) {
-      tell("failed", error.message);
-    }
-  });
-}

@@ -3,11 +3,14 @@
 import { get } from "./api.js";
 import { byId, element, show, span } from "./dom.js";
 import { clock } from "./format.js";
+import { reviseResults } from "./forms.js";
 
 const MOST_KEPT = 10_000;
 const MOST_LISTED = 200;
 
 let events = [];
+/** Counts the runs of the job that this page has seen. */
+let run = 0;
 
 /** Returns them, oldest first. */
 export async function showEvents() {
@@ -15,6 +18,7 @@ export async function showEvents() {
   const last = events.at(-1);
   const fetched = await get("api/events", last?.number ? { after: last.number - 1 } : {});
   const goesOn = last?.number && fetched[0]?.time === last.time;
+  if (last?.number && !goesOn) run += 1;
   if (goesOn) events = events.concat(fetched.slice(1)).slice(-MOST_KEPT);
   else events = last?.number ? await get("api/events") : fetched;
 
@@ -26,5 +30,6 @@ export async function showEvents() {
       span(trouble ? "trouble" : "", text),
     );
   show(byId("events"), events.slice(-MOST_LISTED).reverse().map(item));
+  reviseResults(events, run);
   return events;
 }

@@ -21,6 +21,8 @@ export function duration(seconds) {
 
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
+export const percent = (share) => `${Math.round(share * 100)}%`;
+
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 
 /** Spells out control characters, and changes of the direction of writing. */

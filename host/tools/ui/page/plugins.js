@@ -1,8 +1,9 @@
 // The plugins with their parameters, time and faults, and swapping.
 
 import { get, post } from "./api.js";
-import { byId, div, element, offer, onSubmit, show, span } from "./dom.js";
+import { byId, div, element, offer, show, span } from "./dom.js";
 import { count, duration } from "./format.js";
+import { onSubmit } from "./forms.js";
 
 const form = byId("swap");
 const ROLES = ["optimizer", "placement", "handler"];
@@ -65,11 +66,21 @@ function pairs(text) {
   });
 }
 
-onSubmit(form, ({ use, plugin, params, shadow }, button) =>
-  post("api/swap", {
-    name: use.value,
-    plugin: plugin.value.trim(),
-    params: Object.fromEntries(pairs(params.value)),
-    shadow: button === shadow,
-  }),
+// Enter is also how one picks from the list, which must not swap with the default values.
+form.elements.plugin.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter") return;
+  event.preventDefault();
+  form.elements.params.focus();
+});
+
+onSubmit(
+  form,
+  { done: "plugin-swapped", undone: "plugin-rolled-back" },
+  ({ use, plugin, params, shadow }, button) =>
+    post("api/swap", {
+      name: use.value,
+      plugin: plugin.value.trim(),
+      params: Object.fromEntries(pairs(params.value)),
+      shadow: button === shadow,
+    }),
 );

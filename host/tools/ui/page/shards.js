@@ -1,7 +1,7 @@
 // The shard map: a strip of all shards for each server.
 
 import { byId, div, element, show, span } from "./dom.js";
-import { bytes } from "./format.js";
+import { bytes, percent } from "./format.js";
 
 /** For which a shard that has changed hands stands out. A small one moves between two looks. */
 const NEW_MS = 4000;
@@ -34,11 +34,11 @@ function strip({ id, shards: held }, map, isCrowded) {
   };
   const about =
     held &&
-    `, ${held.owned} owned, ${bytes(held.used_bytes)}, load ${Math.round(held.load * 100)}%`;
+    `, ${held.owned} owned, ${bytes(held.used_bytes)} of ${bytes(held.limit_bytes)}, load ${percent(held.load)}`;
   return [element("h3", {}, `servers/${id}`, span("faint", about)), div("cells", map.map(cell))];
 }
 
-export function showShards({ shards, groups, supervised }) {
+export function showShards({ shards, groups, supervised, state, activity }) {
   const { map = [], copied = 0, to_copy: left = 0, short_of_copies: short = 0 } = shards ?? {};
   const news = [
     map.length > 0 && !supervised && "as they were at the end",
@@ -52,7 +52,12 @@ export function showShards({ shards, groups, supervised }) {
     const key = ([style, words]) => span("cells faint", element("i", { class: style }), words);
     show(byId("shards"), div("map", strips), div("legend", Object.entries(LEGEND).map(key)));
   } else {
-    const why = supervised ? "No server has shards at the moment." : "The servers have stopped.";
+    let why = "The servers have stopped.";
+    if (groups.servers?.instances.some((it) => it.state === "running")) {
+      why = "Without a master, it is not known which server has which shards.";
+    }
+    if (activity || (supervised && state === "starting"))
+      why = "No server has shards at the moment.";
     show(byId("shards"), span("faint", groups.servers ? why : "This job has no servers."));
   }
   last = map;

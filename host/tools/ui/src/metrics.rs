@@ -7,7 +7,7 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use sateen_model::{Error, printable};
 use sateen_spec::MASTER;
-use sateen_status::{InstanceState, JobState, Status};
+use sateen_status::{BottleneckKind, InstanceState, JobState, Status, TrainerTime};
 
 pub(crate) const CONTENT_TYPE: &str = TEXT_FORMAT;
 
@@ -26,7 +26,19 @@ const HELP: &[(&str, &str)] = &[
     ("server_shards", "Shards that a server owns, or backs up."),
     ("server_parameter_bytes", "Memory of a server that counts against its limit."),
     ("server_parameter_limit_bytes", "The most that a server's parameters may take."),
-    ("server_load_ratio", "The share of their recent time that a server's threads were busy."),
+    ("server_load_ratio", "The share of recent time in which a server could take no more work."),
+    ("server_full_in_seconds", "When a server that grows steadily will reach its limit."),
+    ("trainer_time_ratio", "The share of its recent time that a trainer spent on something."),
+    ("table_info", "The optimizer of a table."),
+    ("table_rows", "Rows that a table has."),
+    ("table_bytes", "Memory of one copy of a table."),
+    ("table_growth_bytes_per_second", "The recent growth of a table."),
+    ("table_admitted_rows_total", "Rows that gradients have added to a table."),
+    ("table_evicted_rows_total", "Rows that a table has evicted."),
+    ("table_lookups_total", "Ids that were pulled from a table."),
+    ("table_misses_total", "Pulled ids that had no row."),
+    ("follower_age_seconds", "Time since a follower last knew that it had the latest step."),
+    ("bottleneck", "1 for what holds the job back."),
     ("shards_short_of_copies", "Shards that have fewer copies than the job asks for."),
     ("shards_to_copy", "Copies that the moves under way have still to make."),
     ("plugin_info", "The plugin that a use runs."),
@@ -125,6 +137,17 @@ impl<'a> Families<'a> {
                     own,
                     it.memory_limit_bytes.map(|it| it as f64),
                 );
+                if let Some(TrainerTime { compute, pulls, pushes, others, .. }) = it.time {
+                    let shares = [
+                        ("compute", compute),
+                        ("pulls", pulls),
+                        ("pushes", pushes),
+                        ("others", others),
+                    ];
+                    for (part, share) in shares {
+                        self.add("trainer_time_ratio", &[own[0], id, ("part", part)], share);
+                    }
+                }
                 let Some(held) = &it.shards else { continue };
                 self.add("server_shards", &[id, ("role", "owner")], f64::from(held.owned));
                 self.add(
@@ -135,7 +158,38 @@ impl<'a> Families<'a> {
                 self.add("server_parameter_bytes", &[id], held.used_bytes as f64);
                 self.add("server_parameter_limit_bytes", &[id], held.limit_bytes as f64);
                 self.add("server_load_ratio", &[id], held.load);
+                self.add(
+                    "server_full_in_seconds",
+                    &[id],
+                    held.full_in_seconds.unwrap_or(f64::INFINITY),
+                );
             }
+        }
+    }
+
+    fn add_figures(&mut self, status: &Status) {
+        use BottleneckKind::{Compute, Memory, Servers, Straggler};
+        for (name, it) in &status.parameters {
+            let own = &[("table", &**name)];
+            self.add("table_info", &[own[0], ("optimizer", &it.optimizer)], 1.0);
+            self.add("table_growth_bytes_per_second", own, it.bytes_per_second);
+            for (metric, count) in [
+                ("table_rows", it.rows),
+                ("table_bytes", it.bytes),
+                ("table_admitted_rows_total", it.counts.admitted),
+                ("table_evicted_rows_total", it.counts.evicted),
+                ("table_lookups_total", it.counts.lookups),
+                ("table_misses_total", it.counts.misses),
+            ] {
+                self.add(metric, own, count as f64);
+            }
+        }
+        for (name, it) in &status.followers {
+            self.add("follower_age_seconds", &[("name", name)], it.age_seconds);
+        }
+        for kind in [Compute, Straggler, Servers, Memory] {
+            let is_it = status.bottleneck.as_ref().map(|it| f64::from(it.kind == kind));
+            self.add("bottleneck", &[("kind", &kind.to_string())], is_it);
         }
     }
 
@@ -156,6 +210,7 @@ pub(crate) fn render(status: &Status) -> Result<String, Error> {
     let mut families = Families::new(&status.name);
     families.add_job(status);
     families.add_groups(status);
+    families.add_figures(status);
     families.add_plugins(status);
     families.all.retain(|family| !family.get_metric().is_empty());
     TextEncoder::new().encode_to_string(&families.all).map_err(Error::failed)

@@ -38,6 +38,7 @@ impl<S: MasterService> master::Server for Served<S> {
                 Call::ShardMap(caller, after) => pack(&master.shard_map(caller, after).await?),
                 Call::Report(metrics, durably) => pack(&master.report(metrics, durably).await?),
                 Call::Beat(caller) => pack(&master.beat(caller)?),
+                Call::Read(caller, reading) => pack(&master.read(caller, reading)?),
                 Call::Status => pack(&master.status().await?),
                 Call::Tell(caller, notice) => pack(&master.tell(caller, notice).await?),
                 Call::KeepInstances(caller, why) => {

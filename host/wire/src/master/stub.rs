@@ -7,7 +7,7 @@ use std::rc::Rc;
 use sateen_credentials::Credentials;
 use sateen_job_folder::JobDir;
 use sateen_model::{
-    Applicant, Command, ContainerId, Epoch, LaunchId, News, Refusal, Seen, ShardMap,
+    Applicant, Command, ContainerId, Epoch, LaunchId, News, Reading, Refusal, Seen, ShardMap,
 };
 use sateen_protocol::pack;
 use serde::de::DeserializeOwned;
@@ -98,6 +98,10 @@ impl MasterStub {
 
     pub async fn beat(&self, caller: &LaunchId) -> Result<()> {
         self.ask(Call::Beat(caller.clone())).await
+    }
+
+    pub async fn read(&self, caller: &LaunchId, reading: Reading) -> Result<()> {
+        self.ask(Call::Read(caller.clone(), reading)).await
     }
 
     pub async fn status(&self) -> Result<String> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use sateen_fleet::PROBATION_STEPS;
 use sateen_model::{ActivePlugin, Refusal};
+use sateen_status::Event;
 use sateen_wire::{Comparison, Order, Updates};
 
 use super::Swaps;
@@ -21,6 +22,7 @@ impl Swaps {
         let current = self.running(name);
         let head =
             format!("{candidate} ran in the shadow of {}, and stored nothing", current.plugin);
+        let plugin = candidate.plugin.clone();
         let (optimizer, plugins) = (name.to_owned(), [current, candidate]);
         let shadow = Order::Shadow { optimizer, plugins, steps: PROBATION_STEPS, limit };
         let compare = async || {
@@ -33,7 +35,7 @@ impl Swaps {
         };
         let compared = self.core.retry(limit + self.core.stored.job.timeout, compare).await?;
         let all = merge(compared.into_iter().map(|(_, comparison)| comparison));
-        match &all.fault {
+        let outcome = match &all.fault {
             Some(fault) => Err(Refusal::Failed(format!(
                 "{head}\n{}faults: it faulted {fault}",
                 describe(&all)
@@ -42,7 +44,10 @@ impl Swaps {
                 "`{name}` got no gradient to sample within {limit:?}; `--sample-for` allows longer"
             ))),
             None => Ok(format!("{head}\n{}faults: none", describe(&all))),
-        }
+        };
+        let result = outcome.clone().unwrap_or_else(|refusal| refusal.to_string());
+        self.core.record(Event::ShadowRan { name: name.into(), plugin, result });
+        outcome
     }
 }
 
@@ -78,11 +83,12 @@ fn describe(Comparison { batches, seconds, parameters, .. }: &Comparison) -> Str
             (0.0, 0.0) => "neither moves it".into(),
             (0.0, _) => "only the candidate moves it".into(),
             (_, 0.0) => "the candidate does not move it".into(),
-            _ => format!(
-                "{:.3} times the size, at a cosine of {:.3}",
-                new / old,
-                products / old / new
-            ),
+            _ => {
+                let (ratio, cosine) = (new / old, products / old / new);
+                let is_plain = (1e-2..1e4).contains(&ratio);
+                let ratio = if is_plain { format!("{ratio:.3}") } else { format!("{ratio:.2e}") };
+                format!("{ratio} times the size, at a cosine of {cosine:.3}")
+            }
         };
         text += &format!("updates of `{name}`: {compared}\n");
     }

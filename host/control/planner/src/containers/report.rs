@@ -22,9 +22,9 @@ impl Planner {
     }
 
     pub fn activity(&self) -> Activity {
-        let lacks =
-            |it: &Shards| it.census.short > 0 || !(it.census.is_settled || self.is_ending());
+        let lacks = |it: &Shards| it.census.short > 0 || !it.census.is_settled;
         match self.changes.activity() {
+            _ if self.is_ending() => Activity::Stopping,
             _ if !self.running => Activity::Starting,
             _ if !self.is_ready() => Activity::Recovering,
             Some(activity) => activity,
@@ -96,6 +96,8 @@ impl Planner {
             cpu_seconds: None,
             memory_bytes: None,
             shards: None,
+            waiting: None,
+            time: None,
             pending: self.why_pending(group, instance),
             exit: instance.last.as_ref().map(|ended| ended.how.clone()),
         }

@@ -186,6 +186,21 @@ impl Barrier {
         Ok((is_news, false))
     }
 
+    /// The trainers that wait for another trainer, and not for the shards.
+    pub(super) fn held_up(&self) -> Vec<TrainerId> {
+        let slowest = self.ended_by_all();
+        let most = match self.mode {
+            Mode::Sync => slowest.max(self.open_step()),
+            Mode::Async => u64::MAX,
+            Mode::Bounded { staleness } => slowest.saturating_add(staleness),
+        };
+        let waits = |it: &Member| match it.part {
+            Participation::Active => it.progress.ended > most,
+            part => part == Participation::Idle,
+        };
+        self.members.iter().filter(|(_, it)| waits(it)).map(|(id, _)| *id).collect()
+    }
+
     /// Whether a trainer that has ended `ended` steps may begin the next.
     pub(super) fn may_go_on(&self, ended: u64) -> bool {
         match self.mode {

@@ -1,6 +1,8 @@
 //! Answers what clients ask about the stored keys and the optimizers.
 
-use sateen_model::{Answer, ParameterRef, Query, Refusal, ShardId, Tuning};
+use std::collections::BTreeMap;
+
+use sateen_model::{Answer, ParameterRef, Query, Refusal, ShardId, TableCensus, Tuning};
 use sateen_rows::ABSENT;
 
 use super::ShardStore;
@@ -29,6 +31,35 @@ impl ShardStore {
             }
             Query::Optimizer(ref name, ref tuning) => self.describe(name, tuning, worker),
         }
+    }
+
+    /// The tables of `shards` by name. The shards' counts start anew, and each is locked in turn.
+    pub fn census(&self, shards: &[ShardId]) -> Result<BTreeMap<String, TableCensus>, Refusal> {
+        let mut tables = BTreeMap::<String, TableCensus>::new();
+        for &shard in shards {
+            let replica = self.shard(shard)?;
+            for block in replica.serve(replica.state.lock())?.blocks.values_mut() {
+                let Some(counts) = block.row_counts().map(std::mem::take) else { continue };
+                let parameter = &block.schema.parameter;
+                if !parameter.is_of_model() && !parameter.is_candidates() {
+                    continue;
+                }
+                let table = match tables.get_mut(parameter.name()) {
+                    Some(table) => table,
+                    None => tables.entry(parameter.name().into()).or_insert(TableCensus {
+                        optimizer: parameter.optimizer().into(),
+                        generation: parameter.generation(),
+                        ..TableCensus::default()
+                    }),
+                };
+                table.bytes += block.bytes;
+                if !parameter.is_candidates() {
+                    table.rows += block.keys() as u64;
+                    table.counts.add(counts);
+                }
+            }
+        }
+        Ok(tables)
     }
 
     fn read<T>(

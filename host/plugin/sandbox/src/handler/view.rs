@@ -30,6 +30,46 @@ pub struct View {
     pub servers: Vec<ServerView>,
     /// False while servers are starting, shards are moving or a shard is short of copies.
     pub servers_settled: bool,
+    pub tables: Vec<TableView>,
+    pub trainers: Vec<TrainerView>,
+    pub followers: Vec<FollowerView>,
+    /// Its kind and its sentence.
+    pub bottleneck: Option<(String, String)>,
+}
+
+// These three mirror records of `wit/handler`, which describes them.
+
+#[derive(Clone, Debug, ComponentType, Lower)]
+#[component(record)]
+pub struct TableView {
+    pub name: String,
+    pub rows: u64,
+    pub bytes: u64,
+    pub growth: f64,
+    pub admitted: u64,
+    pub evicted: u64,
+    pub missing: Option<f64>,
+    pub optimizer: String,
+}
+
+#[derive(Clone, Debug, ComponentType, Lower)]
+#[component(record)]
+pub struct TrainerView {
+    pub group: String,
+    pub instance: u32,
+    pub compute: f64,
+    pub pulls: f64,
+    pub pushes: f64,
+    pub others: f64,
+    pub speed: f64,
+}
+
+#[derive(Clone, Debug, ComponentType, Lower)]
+#[component(record)]
+pub struct FollowerView {
+    pub name: String,
+    pub step: u64,
+    pub age: u64,
 }
 
 /// A mirror of `server` in `wit/handler`, so it can gain no field.
@@ -45,7 +85,7 @@ pub struct ServerView {
     /// The bytes beyond which the server refuses new rows.
     #[component(name = "memory-limit")]
     pub memory_limit: u64,
-    /// The share of recent time, from 0 to 1, that the server's worker threads were busy.
+    /// The share of recent time, from 0 to 1, in which the server could not have taken more work.
     pub load: f64,
 }
 
@@ -134,6 +174,10 @@ impl Kind for Call {
         job.getter("shortages", |call| call.view.shortages.clone())?;
         job.getter("servers", |call| call.view.servers.clone())?;
         job.getter("servers-settled", |call| call.view.servers_settled)?;
+        job.getter("tables", |call| call.view.tables.clone())?;
+        job.getter("trainers", |call| call.view.trainers.clone())?;
+        job.getter("followers", |call| call.view.followers.clone())?;
+        job.getter("bottleneck", |call| call.view.bottleneck.clone())?;
         job.getter("groups", |call| {
             Vec::from_iter(call.view.groups.iter().map(|it| it.name.clone()))
         })?;
