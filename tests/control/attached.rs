@@ -148,3 +148,24 @@ fn a_job_of_servers_alone_serves_a_checkpoint_until_it_is_stopped() {
     let reader = app.reader();
     assert_eq!(table(&reader).pull(&[0, 5]).unwrap(), [3.0, 7.0]);
 }
+
+#[test]
+fn periodic_saves_have_what_readers_store_in_a_job_without_trainers() {
+    let site = Site::new();
+    let first = site.start(1, 1, &[SGD]);
+    count(&first.trainer(0), 3.0).unwrap();
+    first.complete();
+    let alone = format!("{SGD}\ncheckpoint = {{ dir = 'checkpoints', every = '1s' }}\n[servers]");
+    let app = site.app_with("--resume checkpoints", &alone);
+    let table = app.reader().table("count", 1, "default", Init::Zeros).unwrap();
+    table.warm_start(&[5], &[7.0]).unwrap();
+    until("a save", || !app.events("checkpoint-saved").is_empty());
+    assert_eq!(
+        sateen_client::open(site.path("checkpoints"))
+            .unwrap()
+            .snapshot()
+            .pull("count", &[5])
+            .unwrap(),
+        [7.0]
+    );
+}

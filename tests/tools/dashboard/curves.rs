@@ -23,11 +23,12 @@ fn a_loss_that_was_not_finite_is_shown_and_a_value_holds_until_the_next() {
     let page = Browser::open(&ui.url);
     // One report is a line, and both a mouse and a finger find its value anywhere on that.
     until("a line", || inked(&page, "#metric-chart") > 400);
-    page.point_at("#metric-chart .u-over", false);
-    page.await_text(VALUE, "0.5000");
-    page.point_at("h1", false);
-    page.await_text(VALUE, "-");
     page.point_at("#metric-chart .u-over", true);
+    page.await_text(VALUE, "0.5000");
+    page.go_to(&ui.url);
+    page.await_text(VALUE, "-");
+    until("the line", || inked(&page, "#metric-chart") > 400);
+    page.point_at("#metric-chart .u-over", false);
     page.await_text(VALUE, "0.5000");
 
     trainer.report(&[("loss", f64::NAN), ("z", f64::INFINITY)]).unwrap();
