@@ -135,9 +135,23 @@ fn a_tables_figures_are_exact_with_replicas_and_outlive_a_master_and_the_job() {
 }
 
 #[test]
+fn a_trainer_that_has_not_begun_is_named() {
+    let site = Site::new();
+    let job = site.start(1, 2, &[SGD]);
+    let first = Counter::new(job.trainer(0));
+    thread::scope(|scope| {
+        scope.spawn(|| first.steps(1));
+        let words = "for workers/1, which is not training yet";
+        until(words, || site.sateen("status job").succeeds().contains(words));
+        Counter::new(job.trainer(1)).steps(1);
+    });
+}
+
+#[test]
 fn memory_that_fills_is_named_with_its_table() {
     let site = Site::new();
-    let job = site.start(1, 1, &[SGD, "servers.memory = '512MiB'"]);
+    let job =
+        site.start(1, 1, &[SGD, "servers.memory = '1GiB'", "servers.reserved_memory = '900MiB'"]);
     let (trainer, mut next) = (job.trainer(0), 0..);
     let table = trainer.table("wide", 256, "default", Init::Zeros).unwrap();
     let grow = || {
@@ -150,6 +164,7 @@ fn memory_that_fills_is_named_with_its_table() {
     let text = status["bottleneck"]["text"].as_str().unwrap();
     assert!(text.contains("servers/0 will be full in about") && text.contains("`wide`"), "{text}");
     assert!(status["parameters"]["wide"]["bytes_per_second"].as_f64() > Some(0.0));
+    job.once("its end", |it| it["parameters"]["wide"]["bytes_per_second"] == 0.0);
 }
 
 #[test]
@@ -177,7 +192,7 @@ fn a_handler_sees_the_figures_and_a_follower_is_listed_while_it_follows() {
 #[test]
 fn autoscale_grows_a_job_whose_servers_are_slow_shrinks_it_afterwards_and_then_leaves_it() {
     let site = Site::new();
-    let autoscale = "handlers.size = { plugin = 'autoscale', params = { max = 2, cooldown = '1s', every = '200ms' } }";
+    let autoscale = "handlers.size = { plugin = 'autoscale', params = { max = 2, cooldown = '1s', every = '500ms' } }";
     let job = site.start(1, 2, &[SGD, PATIENT, autoscale]);
     let sizes = || Vec::from_iter(job.events("scale-finished").iter().map(|it| it["to"].clone()));
     let stays = |expected: &[u32]| {

@@ -54,6 +54,13 @@ impl Lookup {
     /// Starts to fetch what a pull would give now, unless it has that or is fetching it. If a sync
     /// trainer last called this in the step before, only the rows that have changed are sent.
     pub fn start(&mut self) -> Result<()> {
+        let timesheet = self.table.handle.timesheet.clone();
+        let _timed = timesheet.time(Task::Pull);
+        self.start_untimed()
+    }
+
+    /// For a thread that works while the trainer computes.
+    fn start_untimed(&mut self) -> Result<()> {
         let Table { handle, parameter, transfer, .. } = &self.table;
         handle.check_kept(parameter)?;
         let moment = handle.client.pushes().and_then(|pushes| pushes.moment());
@@ -100,7 +107,7 @@ impl Ahead {
         let look_up = |(table, ids): (Table, Vec<u64>)| {
             let (mut lookup, handle) = (table.look_up(&ids)?, &table.handle);
             if handle.welcome.mode == Mode::Sync && handle.client.pushes().is_some() {
-                lookup.start()?;
+                lookup.start_untimed()?;
             }
             Ok(lookup)
         };

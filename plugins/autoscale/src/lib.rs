@@ -118,17 +118,19 @@ impl Autoscale {
             return None;
         }
         if !state.own.contains(&size) {
-            (state.chosen, state.own) = (size, [size; 2]);
+            (state.chosen, state.own, state.speed_before) = (size, [size; 2], None);
         }
         // From now on, going back to the size before would be the user's choice.
         state.own = if size == state.own[1] { [size; 2] } else { state.own };
         let is_strained = sight.waiting() >= self.waiting && sight.load() >= BUSY;
-        state.looks.record(now, &sight.servers, is_strained);
+        state.looks.record(now, &sight.servers, is_strained.then(|| sight.speed()));
         state.calm_since = self.has_spare(state, sight).then(|| state.calm_since.unwrap_or(now));
         if state.scaled.is_some_and(|since| now.saturating_sub(since) < self.cooldown) {
             return None;
         }
-        state.speed_before.take_if(|_| sight.waiting() < self.waiting * COMFORT);
+        // A request that was refused or rolled back says nothing of what more servers would do.
+        let has_failed = state.own[1] != size;
+        state.speed_before.take_if(|_| has_failed || sight.waiting() < self.waiting * COMFORT);
 
         let more = self.for_memory(state, sight).or_else(|| self.for_speed(state, sight));
         let (wanted, why) = match more {
@@ -145,7 +147,7 @@ impl Autoscale {
         if wanted > size && state.has_removed {
             state.regrets = (state.regrets + 1).min(MOST_REGRETS);
         }
-        state.speed_before = state.looks.are_all_strained().then(|| sight.speed());
+        state.speed_before = state.looks.strained_speed();
         (state.own, state.has_removed) = ([size, wanted], wanted < size);
         (state.warned, state.calm_since) = (false, None);
         state.cool_down(now);
@@ -166,10 +168,12 @@ impl Autoscale {
     }
 
     fn for_speed(&self, state: &mut State, sight: &Sight) -> Option<(u32, String)> {
-        state.looks.are_all_strained().then_some(())?;
+        let speed = state.looks.strained_speed()?;
         let why =
             format!("trainers wait for the servers {:.0}% of their time", sight.waiting() * 100.0);
-        if state.speed_before.is_some_and(|before| sight.speed() < before * GAIN) {
+        if state.speed_before.is_some_and(|before| speed < before * GAIN) {
+            // The verdict stands, or noise would overturn it sooner or later.
+            state.speed_before = Some(f64::INFINITY);
             state.warn(&format!("{why}, but the last servers that were added have not helped"));
             return None;
         }
@@ -183,7 +187,9 @@ impl Autoscale {
             let shards = f64::from(sight.copies().div_ceil(fewer));
             forecast * shards / f64::from(fullest.shards) < self.memory * COMFORT
         };
-        sight.load() * f64::from(sight.size) / f64::from(fewer) < BUSY * COMFORT
+        // Before the trainers begin, all servers are idle.
+        !sight.trainers.is_empty()
+            && sight.load() * f64::from(sight.size) / f64::from(fewer) < BUSY * COMFORT
             && sight.forecast(&state.looks, LASTING * self.cooldown.as_secs_f64()).is_some_and(fits)
     }
 

@@ -17,22 +17,24 @@ struct Look {
     time: Duration,
     /// Of each server's limit. As `f32`, those of the largest group fit a handler's state.
     shares: Vec<f32>,
-    /// Whether the trainers were waiting for busy servers.
-    is_strained: bool,
+    /// The trainers' steps a second, if they were waiting for busy servers.
+    strained: Option<f64>,
 }
 
 impl Looks {
-    pub(crate) fn record(&mut self, time: Duration, servers: &[Server], is_strained: bool) {
+    pub(crate) fn record(&mut self, time: Duration, servers: &[Server], strained: Option<f64>) {
         self.0.retain(|look| look.shares.len() == servers.len() && look.time < time);
         if self.0.len() == LOOKS {
             self.0.remove(0);
         }
         let shares = servers.iter().map(|it| share(it) as f32).collect();
-        self.0.push(Look { time, shares, is_strained });
+        self.0.push(Look { time, shares, strained });
     }
 
-    pub(crate) fn are_all_strained(&self) -> bool {
-        self.0.len() == LOOKS && self.0.iter().all(|look| look.is_strained)
+    /// The mean speed of training, if the trainers were waiting for busy servers in all looks.
+    pub(crate) fn strained_speed(&self) -> Option<f64> {
+        let sum: f64 = self.0.iter().map(|look| look.strained).sum::<Option<_>>()?;
+        (self.0.len() == LOOKS).then_some(sum / LOOKS as f64)
     }
 
     /// The share of its limit that the server at `place` gains in a second.

@@ -218,3 +218,11 @@ fn no_server_is_removed_whose_rows_would_not_fit() {
         assert_eq!((0..100).find_map(|_| watch.look(&[used; 3])), expected);
     }
 }
+
+#[test]
+fn a_scaling_that_was_rolled_back_is_tried_again_and_noise_is_no_gain() {
+    let mut watch = Watch { pace: (0.9, 0.9, 1.0), ..Watch::new() };
+    assert_eq!(Vec::from_iter((0..50).filter_map(|_| watch.look(&[10; 2]))), [3, 3]);
+    let noisy = |second: u64, _| (0.9, 0.9, if second % 600 < 300 { 1.0 } else { 1.3 });
+    assert_eq!(sizes(&Watch::new().run(2, 60, noisy)), [3]);
+}

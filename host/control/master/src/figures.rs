@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use sateen_model::{ContainerId, LaunchId, READ_EVERY, Reading, TrainerId};
 use sateen_planner::Time;
-use sateen_status::{Bottleneck, FollowerStatus, TrainerTime};
+use sateen_status::{Bottleneck, BottleneckKind, FollowerStatus, TrainerTime};
 
 use crate::core::Core;
 pub(crate) use memory::MemoryTrends;
@@ -33,6 +33,8 @@ pub(crate) struct Clients {
 struct Trainer {
     launch: u64,
     id: TrainerId,
+    heard: Time,
+    has_finished: bool,
     /// By its own account: in all, in pulls and in pushes, and then its steps.
     own: [f64; 4],
     /// By the roster's: in all, and waiting for other trainers.
@@ -52,6 +54,11 @@ fn fade_in<const N: usize>(sums: &mut [f64; N], new: [f64; N], mean_seconds: f64
     sums.iter_mut().zip(new).for_each(|(sum, new)| *sum = *sum * kept + new);
 }
 
+/// The time since a reading, once the next is overdue.
+fn silence(heard: Time, now: Time) -> Duration {
+    Some(now.saturating_sub(heard)).filter(|it| *it > 2 * READ_EVERY).unwrap_or_default()
+}
+
 impl Clients {
     pub(crate) fn hear_roster(&mut self, held_up: &[TrainerId], now: Time) {
         let gap = now.saturating_sub(std::mem::replace(&mut self.roster_heard, now));
@@ -69,8 +76,11 @@ impl Clients {
 }
 
 impl Trainer {
-    fn time(&self) -> TrainerTime {
-        let [_, pulls, pushes, steps_per_second] = self.own.map(|it| it / self.own[0]);
+    fn time(&self, now: Time) -> TrainerTime {
+        // One that is paused or hangs takes no step, and is in no call that the servers could end.
+        let mut own = self.own;
+        fade_in(&mut own, [silence(self.heard, now).as_secs_f64(), 0.0, 0.0, 0.0], MEAN_SECONDS);
+        let [_, pulls, pushes, steps_per_second] = own.map(|it| it / own[0]);
         let others = (self.seen[1] / self.seen[0].max(f64::MIN_POSITIVE)).min(pushes);
         let compute = (1.0 - pulls - pushes).max(0.0);
         TrainerTime { compute, pulls, pushes: pushes - others, others, steps_per_second }
@@ -85,14 +95,19 @@ impl Core {
                 let LaunchId { id: own, launch } = caller;
                 let Some(id) = self.stored.job.trainer(&own.group, own.instance) else { return };
                 let trainer = trainers.entry(own).or_default();
-                if trainer.launch != launch {
+                if trainer.launch != launch || trainer.has_finished {
                     *trainer = Trainer { launch, id, ..Trainer::default() };
                 }
+                trainer.heard = self.now();
                 let [all, pulls, pushes] =
                     [elapsed.max(READ_EVERY), pulls, pushes].map(|it| it.as_secs_f64());
                 fade_in(&mut trainer.own, [all, pulls, pushes, steps as f64], MEAN_SECONDS);
             }
-            Reading::Finished => _ = trainers.remove(&caller.id),
+            Reading::Finished => {
+                let finished =
+                    Trainer { launch: caller.launch, has_finished: true, ..Trainer::default() };
+                trainers.insert(caller.id, finished);
+            }
             Reading::Follower { name, step, age } => {
                 let name = followers
                     .remove(&connection)
@@ -107,15 +122,18 @@ impl Core {
         let (planner, trainers) = (self.planner.borrow(), &mut self.clients.borrow_mut().trainers);
         trainers
             .retain(|id, it| !planner.has_ended(&LaunchId { id: id.clone(), launch: it.launch }));
-        trainers.iter().map(|(id, it)| (id.clone(), it.time())).collect()
+        trainers
+            .iter()
+            .filter(|(_, it)| !it.has_finished)
+            .map(|(id, it)| (id.clone(), it.time(self.now())))
+            .collect()
     }
 
     /// Of several followers in one process, it gives the oldest.
     pub(crate) fn followers(&self) -> BTreeMap<String, FollowerStatus> {
         let status = |Follower { name, step, age, heard }: &Follower| {
             // One whose reading is overdue may be paused, and then it ages.
-            let silence = Some(self.now().saturating_sub(*heard)).filter(|it| *it > 2 * READ_EVERY);
-            let age_seconds = age.saturating_add(silence.unwrap_or_default()).as_secs_f64();
+            let age_seconds = age.saturating_add(silence(*heard, self.now())).as_secs_f64();
             (name.clone(), FollowerStatus { step: *step, age_seconds })
         };
         let mut all = Vec::from_iter(self.clients.borrow().followers.values().map(status));
@@ -125,7 +143,29 @@ impl Core {
 
     pub(crate) fn bottleneck(&self) -> Option<Bottleneck> {
         let trains = self.planner.borrow().is_ready() && !self.planner.borrow().is_ending();
-        let tables = self.tables.all.borrow();
-        trains.then(|| Bottleneck::of(&self.trainer_times(), &self.server_shards(), &tables))?
+        let (times, tables) = (trains.then(|| self.trainer_times())?, self.tables.all.borrow());
+        let absent =
+            times.values().any(|it| it.others > 0.0).then(|| self.absent_trainer()).flatten();
+        let mut found = Bottleneck::of(&times, absent.as_ref(), &self.server_shards(), &tables)?;
+        let may_be_rank = |id: &ContainerId| {
+            let group = self.stored.job.group(&id.group);
+            id.instance > 0 && group.is_some_and(|it| it.distributed || it.attached)
+        };
+        if found.kind == BottleneckKind::Compute && times.keys().any(may_be_rank) {
+            found.text += " Under DDP, that includes the wait for the slowest rank.";
+        }
+        Some(found)
+    }
+
+    /// A trainer that has not ended, and has sent no reading.
+    fn absent_trainer(&self) -> Option<ContainerId> {
+        let (groups, clients) =
+            (self.planner.borrow().status(&self.stored).groups, self.clients.borrow());
+        let trainers = groups.iter().filter(|(name, _)| self.stored.job.trainer(name, 0).is_some());
+        let mut due = trainers.flat_map(|(name, group)| {
+            let unended = group.instances.iter().filter(|it| !it.state.is_final());
+            unended.map(|it| ContainerId::new(name, it.id))
+        });
+        due.find(|id| !clients.trainers.contains_key(id))
     }
 }

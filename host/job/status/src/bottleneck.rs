@@ -8,8 +8,8 @@ use crate::{Bottleneck, BottleneckKind, ServerShards, TableStatus, TrainerTime};
 
 /// From this share of the trainers' time on, waiting for each other counts.
 const MUCH_WAITING: f64 = 0.25;
-/// Servers below this load have time to spare, so more of them would not help.
-const IDLE: f64 = 0.3;
+/// Servers below this load have time to spare, so more would not help. `autoscale` agrees.
+const IDLE: f64 = 0.5;
 /// Memory counts if it will be full within the first time, or within the second once half is used.
 const SOON_SECONDS: (f64, f64) = (600.0, 3600.0);
 /// A server refuses new rows a little before its limit.
@@ -18,20 +18,22 @@ const FULL: f64 = 0.95;
 type Trainers = BTreeMap<ContainerId, TrainerTime>;
 
 impl Bottleneck {
-    /// `None` while nothing is known of the trainers, and memory is no concern.
+    /// `None` while nothing is known of the trainers, and memory is no concern. `absent` is a
+    /// trainer that should be at work, and has told nothing.
     pub fn of(
         trainers: &Trainers,
+        absent: Option<&ContainerId>,
         servers: &BTreeMap<u32, ServerShards>,
         tables: &BTreeMap<String, TableStatus>,
     ) -> Option<Self> {
         let named = |kind| move |text| Self { kind, text };
         let memory = memory(servers, tables).map(named(BottleneckKind::Memory));
-        memory.or_else(|| straggler(trainers).map(named(BottleneckKind::Straggler))).or_else(|| {
+        memory.or_else(|| straggler(trainers, absent).map(named(BottleneckKind::Straggler))).or_else(|| {
             let (waiting, compute) = (mean(trainers.values(), TrainerTime::servers)?, mean(trainers.values(), |it| it.compute)?);
             Some(match waiting > compute {
                 true => named(BottleneckKind::Servers)(slow_servers(waiting, servers)),
                 false => named(BottleneckKind::Compute)(format!(
-                    "The trainers' own compute takes {} of their time, so add trainers, or speed up the model and its data loading.",
+                    "The trainers' own compute takes {} of their time, so speed up the model or its data loading, or add trainers.",
                     percent(compute)
                 )),
             })
@@ -68,12 +70,31 @@ fn memory(
         _ => format!("will be full in about {:.0} minutes", left / 60.0),
     };
     let size = |it: &TableStatus| if left > 0.0 { it.bytes_per_second } else { it.bytes as f64 };
-    let table = tables.iter().max_by(|a, b| size(a.1).total_cmp(&size(b.1)));
+    let table =
+        tables.iter().filter(|it| size(it.1) > 0.0).max_by(|a, b| size(a.1).total_cmp(&size(b.1)));
     let or = table.map(|(name, _)| format!(", or limit the rows of the table `{name}`"));
-    Some(format!("The memory of servers/{id} {when}, so add servers{}.", or.unwrap_or_default()))
+    Some(format!(
+        "The memory of servers/{id} {when}, so give the servers more memory or more machines{}.",
+        or.unwrap_or_default()
+    ))
 }
 
-fn straggler(trainers: &Trainers) -> Option<String> {
+fn straggler(trainers: &Trainers, absent: Option<&ContainerId>) -> Option<String> {
+    let all = |figure: fn(&TrainerTime) -> f64| mean(trainers.values(), figure);
+    let (waiting, for_servers) = (all(|it| it.others)?, all(TrainerTime::servers)?);
+    if let Some(id) = absent.filter(|_| waiting >= MUCH_WAITING && waiting > for_servers) {
+        return Some(format!(
+            "The trainers wait {} of their time for {id}, which is not training yet, so see its state and its log.",
+            percent(waiting)
+        ));
+    }
+    // It waits for a trainer that is about to leave, or for a piece.
+    if trainers.len() == 1 && waiting > 0.5 {
+        return Some(format!(
+            "The trainer waits {} of its time for a piece or for a trainer that has left, so see the job's events.",
+            percent(waiting)
+        ));
+    }
     let advice = "so check its machine and its data, or give it less to do";
     let least = |figure: fn(&TrainerTime) -> f64| {
         let (id, own) = trainers.iter().min_by(|a, b| figure(a.1).total_cmp(&figure(b.1)))?;
@@ -89,7 +110,7 @@ fn straggler(trainers: &Trainers) -> Option<String> {
                 "{id} is a straggler, for which the other trainers wait {share} of their time, {advice}."
             ),
             false => format!(
-                "The trainers wait for each other in turn, {share} of their time, so even out their batches, or use the mode `bounded`."
+                "The trainers wait for each other in turn, {share} of their time, so even out their batches, or allow them more staleness."
             ),
         });
     }
@@ -97,6 +118,9 @@ fn straggler(trainers: &Trainers) -> Option<String> {
     let (id, own, usual, _) = least(|it| it.steps_per_second)?;
     (own.steps_per_second < usual / 3.0 && usual > 1.0 && own.compute > 0.5).then(|| {
         let share = percent(own.steps_per_second / usual);
+        if share == "0%" {
+            return format!("{id} is a straggler, which has all but stopped taking steps, so see its log.");
+        }
         format!("{id} is a straggler, which takes {share} as many steps as the other trainers, {advice}.")
     })
 }
@@ -122,7 +146,7 @@ fn slow_servers(waiting: f64, servers: &BTreeMap<u32, ServerShards>) -> String {
 mod tests {
     use super::*;
 
-    /// Each trainer has its shares of compute and of waiting for others, and its steps a second.
+    /// Beside three trainers, a fourth is absent. Each has its shares of compute and of waiting for others, and its steps a second.
     fn text(
         trainers: &[(f64, f64, f64)],
         load: f64,
@@ -148,6 +172,7 @@ mod tests {
         let tables = [("large".into(), table(9, 0.0)), ("growing".into(), table(1, 1.0))].into();
         let found = Bottleneck::of(
             &(0..).zip(trainers).map(time).collect(),
+            Some(&ContainerId::new("w", 9)).filter(|_| trainers.len() == 3),
             &[(0, server)].into(),
             &tables,
         );
@@ -164,15 +189,16 @@ mod tests {
             (text(&[slow, (0.2, 0.0, 50.0)], 0.9, roomy), "w/0 is a straggler, which takes 10%"),
             (text(&[(0.5, 0.45, 5.0), (0.55, 0.4, 5.0)], 0.1, roomy), "in turn"),
             (text(&[(0.1, 0.3, 5.0), (0.1, 0.0, 5.0)], 0.9, roomy), "load of 90%, so add servers"),
+            (text(&[(0.0, 1.0, 0.0); 3], 0.1, roomy), "for w/9, which is not training yet"),
             (text(&[(0.2, 0.0, 5.0)], 0.1, roomy), "time to spare"),
             (text(&[slow], 0.1, (10, Some(2000.0))), "own compute"),
             (
                 text(&[slow], 0.1, (60, Some(2000.0))),
-                "about 33 minutes, so add servers, or limit the rows of the table `growing`",
+                "about 33 minutes, so give the servers more memory or more machines, or limit the rows of the table `growing`",
             ),
             (
                 text(&[], 0.1, (99, None)),
-                "is full, so add servers, or limit the rows of the table `large`",
+                "is full, so give the servers more memory or more machines, or limit the rows of the table `large`",
             ),
         ] {
             assert!(found.contains(words), "{found}");

@@ -103,6 +103,9 @@ byId("nodes").addEventListener("click", ({ target }) => {
   byId("log").scrollIntoView({ block: "nearest", behavior: "smooth" });
 });
 form.elements.group.addEventListener("change", fillInSize);
-onSubmit(form, { done: "scale-finished", undone: "scale-rolled-back" }, ({ group, instances }) =>
-  post("api/scale", { group: group.value, instances: instances.valueAsNumber }),
+onSubmit(
+  form,
+  { done: "scale-finished", undone: "scale-rolled-back", subject: "group" },
+  ({ group, instances }) =>
+    post("api/scale", { group: group.value, instances: instances.valueAsNumber }),
 );

@@ -6,19 +6,23 @@ const WAIT = "Under way… Wait for this command to end, and then send the next.
 const forms = [];
 let latest = { run: 0, number: 0 };
 
+const subjectOf = ({ group, role = "optimizer", name }) => group ?? `${role}s.${name}`;
+
 function tell(output, style, text) {
   output.className = style;
   output.textContent = text;
 }
 
-/** Has a form call `send`, one command at a time. Its command leaves the event `done`, and `undone` takes it back. */
-export function onSubmit(form, { done, undone }, send) {
+/** Has a form call `send`, one command at a time. Its command leaves the event `done`, and `undone` takes it back.
+ * The field `subject` names the group or the plugin's use that it is about. */
+export function onSubmit(form, { done, undone, subject }, send) {
   const own = { output: form.querySelector("output"), done, undone, since: latest };
   forms.push(own);
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     if (own.output.className === "busy") return tell(own.output, "busy", WAIT);
     own.since = latest;
+    own.about = form.elements[subject].value;
     tell(own.output, "busy", "Under way…");
     const end = (style, text) => {
       const dropped = own.output.textContent === WAIT ? "\nThe second command was not sent." : "";
@@ -35,9 +39,9 @@ export function onSubmit(form, { done, undone }, send) {
 /** Replaces each result that a later event or another run has outdated. */
 export function reviseResults(events, run) {
   latest = { run, number: events.at(-1)?.number ?? 0 };
-  for (const { output, done, undone, since } of forms) {
+  for (const { output, done, undone, since, about } of forms) {
     if (output.className === "busy") continue;
-    const later = events.filter((it) => it.number > since.number);
+    const later = events.filter((it) => it.number > since.number && subjectOf(it) === about);
     const last = later.findLast((it) => [done, undone].includes(it.kind));
     if (since.run !== run || later.filter((it) => it.kind === done).length > 1)
       tell(output, "", "");

@@ -64,6 +64,7 @@ function showHeader(status, rate) {
 
 async function refresh() {
   const [status, events] = await Promise.all([get("api/status"), showEvents()]);
+  let problem = null;
   document.querySelector("main").hidden = false;
   showFigures(status);
   showContainers(status);
@@ -72,8 +73,11 @@ async function refresh() {
     showCharts(metricNames(status), events),
     showPlugins(status, events),
     showLog(),
-  ]);
-  showHeader(status, rate);
+  ]).catch((error) => {
+    problem = error.message;
+    return [];
+  });
+  showHeader({ ...status, reason: status.reason ?? problem }, rate);
 }
 
 /** A form's command, or a click, is worth a look at once. */

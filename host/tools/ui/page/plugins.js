@@ -75,7 +75,7 @@ form.elements.plugin.addEventListener("keydown", (event) => {
 
 onSubmit(
   form,
-  { done: "plugin-swapped", undone: "plugin-rolled-back" },
+  { done: "plugin-swapped", undone: "plugin-rolled-back", subject: "use" },
   ({ use, plugin, params, shadow }, button) =>
     post("api/swap", {
       name: use.value,

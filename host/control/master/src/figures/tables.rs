@@ -16,6 +16,8 @@ use crate::core::Core;
 
 /// The growth and the share of misses are means over about this time.
 const MEAN_SECONDS: f64 = 10.0;
+/// A table whose rows have been as many for this long has stopped growing.
+const STILL: Duration = Duration::from_secs(5);
 const EVERY: Duration = Duration::from_secs(1);
 /// After a census, the servers rest this long for each table on each shard. That is about a hundred
 /// times what counting it takes.
@@ -26,18 +28,33 @@ const WAIT_LIMIT: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(crate) struct Tables {
     pub(crate) all: RefCell<BTreeMap<String, TableStatus>>,
-    /// Each table's generation, and its fading sums: seconds, rows, bytes, lookups and misses.
-    recent: RefCell<BTreeMap<String, (u64, [f64; 5])>>,
+    recent: RefCell<BTreeMap<String, Recent>>,
     wanted: Notify,
     /// How many censuses have begun, and how many have ended.
     begun: Cell<u64>,
     ended: watch::Sender<u64>,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Recent {
+    generation: u64,
+    /// They fade, and are of seconds, new rows, new bytes, lookups and misses.
+    sums: [f64; 5],
+    /// For how long the number of rows has been the same.
+    still: Duration,
+}
+
 impl Tables {
     /// The totals go on from those of the last master.
     pub(crate) fn new(all: BTreeMap<String, TableStatus>) -> Self {
         Self { all: all.into(), ..Self::default() }
+    }
+
+    /// While shards move, some servers refuse, and the sizes of the rest would be too small.
+    fn take_counts(&self, of_servers: impl Iterator<Item = (String, TableCensus)>) {
+        for (name, census) in of_servers {
+            self.all.borrow_mut().entry(name).and_modify(|it| it.counts.add(census.counts));
+        }
     }
 
     fn take(&self, of_servers: impl Iterator<Item = (String, TableCensus)>, elapsed: Time) {
@@ -54,11 +71,11 @@ impl Tables {
         }
         for (name, TableCensus { optimizer, generation, rows, bytes, mut counts }) in found {
             let recent = old_recent.remove(&name);
-            let is_same = recent.is_none_or(|it| it.0 == generation);
+            let is_same = recent.is_none_or(|it| it.generation == generation);
             let last = old.remove(&name).filter(|_| is_same).unwrap_or_default();
             // What a table has when it is first seen may be from a checkpoint, and is no growth.
             let (mut sums, grown) = match recent.filter(|_| is_same) {
-                Some((_, sums)) => {
+                Some(Recent { sums, .. }) => {
                     (sums, [rows as f64 - last.rows as f64, bytes as f64 - last.bytes as f64])
                 }
                 None => Default::default(),
@@ -71,6 +88,11 @@ impl Tables {
                 counts.misses as f64,
             ];
             fade_in(&mut sums, new, MEAN_SECONDS);
+            let still =
+                recent.filter(|_| grown[0] == 0.0).map_or(Duration::ZERO, |it| it.still + elapsed);
+            if still >= STILL {
+                sums[1..3].fill(0.0);
+            }
             let [seconds, more_rows, more_bytes, lookups, misses] = sums;
             let rate = |sum: f64| (sum / seconds.max(1.0)).round() + 0.0;
             counts.add(last.counts);
@@ -83,7 +105,7 @@ impl Tables {
                 missing: (lookups > 0.1).then_some(misses / lookups),
                 optimizer,
             };
-            self.recent.borrow_mut().insert(name.clone(), (generation, sums));
+            self.recent.borrow_mut().insert(name.clone(), Recent { generation, sums, still });
             self.all.borrow_mut().insert(name, status);
         }
     }
@@ -102,11 +124,18 @@ impl Core {
             tables.begun.update(|begun| begun + 1);
             let count = self.on_each_owner(async |server, shards| {
                 let census = Order::Census(shards.into());
-                server.order::<BTreeMap<_, _>>(self.tenure.epoch, &census).await
+                Ok(server.order::<BTreeMap<_, _>>(self.tenure.epoch, &census).await.ok())
             });
             if let Ok(counted) = count.await {
-                let elapsed = self.now().saturating_sub(std::mem::replace(&mut last, self.now()));
-                tables.take(counted.into_iter().flat_map(|(_, it)| it), elapsed);
+                let is_whole = counted.iter().all(|(_, it)| it.is_some());
+                let counted = counted.into_iter().filter_map(|(_, it)| it).flatten();
+                if is_whole {
+                    let elapsed =
+                        self.now().saturating_sub(std::mem::replace(&mut last, self.now()));
+                    tables.take(counted, elapsed);
+                } else {
+                    tables.take_counts(counted);
+                }
             }
             tables.ended.send_replace(tables.begun.get());
             sleep(self.census_rest()).await;
