@@ -33,8 +33,6 @@ use crate::tenure::Departure;
 
 /// The stored status is read only if no master answers, so a burst of changes can share one write.
 const STATUS_PAUSE: Duration = Duration::from_millis(250);
-/// Each commit builds the whole state anew, which scatters free pages among those in use.
-const TRIM_EVERY: Duration = Duration::from_secs(2);
 /// How much of the journal a new master reads. That holds more events than a handler can lag by.
 const RECENT_EVENT_BYTES: u64 = 8 << 20;
 
@@ -96,7 +94,7 @@ impl Executor {
                 core.keep_counting_tables(),
                 core.cluster.monitor(&tell),
                 self.end_in_time(),
-                keep_trimming(),
+                crate::heap::keep_trimming(),
                 self.master.registry.keep()
             )
         };
@@ -363,12 +361,5 @@ impl Executor {
         if let Err(why) = core.router.ask(&mut Attempts::default(), &request).await {
             tracing::debug!("cannot tell the servers of {container}: {why}");
         }
-    }
-}
-
-async fn keep_trimming() {
-    loop {
-        sleep(TRIM_EVERY).await;
-        sateen_machine::memory::trim();
     }
 }

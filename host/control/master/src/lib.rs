@@ -11,6 +11,7 @@ mod figures;
 mod filling;
 mod fleet;
 mod handlers;
+mod heap;
 mod history;
 mod holds;
 mod links;

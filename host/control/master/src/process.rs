@@ -39,6 +39,7 @@ pub fn run(
     slot: MasterSlot,
     set_levels: Box<dyn Fn(&Levels)>,
 ) -> Result<(), Departure> {
+    crate::heap::share();
     sateen_wire::block_on(async {
         let (stored, local) = (dir.stored_job()?, Local::of(dir)?);
         let id = ContainerId::new(MASTER, slot.number);
