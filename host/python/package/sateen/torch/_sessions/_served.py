@@ -25,7 +25,7 @@ _sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictiona
 def session_of(job: object) -> Session:
     if not isinstance(job, Job):
         raise _arguments.unexpected(
-            "a job from `sateen.connect`, or a model from `sateen.open`", job
+            "a job from `sateen.connect()`, or a model from `sateen.open()`", job
         )
     if (session := _sessions.get(id(job))) is None:
         session = _sessions[id(job)] = Trainer(job) if job.is_trainer else Reader(job)
