@@ -1,7 +1,6 @@
 //! A model that follows its job.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
 use sateen_client::{Address, Dtype, Error, Init, Job, Model, ModelOptions, Snapshot};
@@ -14,6 +13,7 @@ use crate::data::protocol::addresses;
 use crate::data::tables::{FEW_SHARDS, churn_until, count, options, zeros};
 use crate::harness::process::{self, Signal};
 use crate::harness::{PATIENCE, REPLICATED, Running, SGD, Site, assert_contains, until};
+use crate::tools::figures::beside;
 
 /// So that slices lie on several shards.
 const DENSE: usize = 5 * 8192;
@@ -70,45 +70,24 @@ fn assert_whole(snapshot: &Snapshot) {
     }
 }
 
-struct Over<'a>(&'a AtomicBool);
-
-impl Drop for Over<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, SeqCst);
-    }
-}
-
 fn count_during(job: &Running<'_>, model: &Model, disturb: impl FnOnce()) {
-    let is_over = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let _over = Over(&is_over);
-        scope.spawn(|| {
-            let trainer = job.trainer(0);
-            while !is_over.load(SeqCst) {
-                count_all(&trainer).unwrap();
-            }
-        });
-        watch_during(model, disturb);
-    });
+    let trainer = job.trainer(0);
+    beside(|| count_all(&trainer).unwrap(), || watch_during(model, disturb));
 }
 
 /// Runs `disturb` while two threads check every state that they see.
 fn watch_during(model: &Model, disturb: impl FnOnce()) {
-    let is_over = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let _over = Over(&is_over);
-        for _ in 0..2 {
-            scope.spawn(|| {
-                let mut old = model.snapshot();
-                while !is_over.load(SeqCst) {
-                    [&model.snapshot(), &old].into_iter().for_each(assert_whole);
-                    old = if fastrand::u8(..) == 0 { model.snapshot() } else { old };
-                    thread::yield_now();
-                }
-            });
+    let watcher = || {
+        let mut old = model.snapshot();
+        move || {
+            [&model.snapshot(), &old].into_iter().for_each(assert_whole);
+            if fastrand::u8(..) == 0 {
+                old = model.snapshot();
+            }
+            thread::yield_now();
         }
-        disturb();
-    });
+    };
+    beside(watcher(), || beside(watcher(), disturb));
 }
 
 #[test]
