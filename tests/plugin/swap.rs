@@ -137,6 +137,7 @@ fn a_swap_whose_slots_do_not_fit_changes_nothing() {
     counter.job.dense("wide", &[1_200_000], &vec![0.0; 1_200_000], "default").unwrap();
     site.sateen("swap job default adam")
         .exits(1, "nothing was swapped: dense tensor `wide` does not fit");
+    // The table's first rows need memory at once, so the swap must have taken none.
     counter.steps(1);
     assert_eq!((counter.value(), &running(&job)["plugin"]), (1.0, &"sgd".into()));
     site.sateen("swap job default adagrad").succeeds();

@@ -167,6 +167,15 @@ impl Budget {
         Ok(granted)
     }
 
+    /// Refuses bytes for which this server has no room, and reserves none.
+    pub(crate) fn would_grant(&self, bytes: u64, parameter: &Parameter) -> Result<(), Refusal> {
+        if bytes > self.room() { Err(self.refusal(parameter)) } else { Ok(()) }
+    }
+
+    fn refusal(&self, parameter: &Parameter) -> Refusal {
+        full(parameter, &format!("the server's {} MiB", self.limit() >> 20))
+    }
+
     /// Reserves bytes for a short time, as for a staged push.
     pub(crate) fn lend(
         self: &Arc<Self>,
@@ -232,7 +241,7 @@ impl Budget {
     ) -> Result<Reservation, Refusal> {
         let fits = |used: u64| used.checked_add(bytes).filter(|&total| total <= most || bytes == 0);
         if self.used.fetch_update(Relaxed, Relaxed, fits).is_err() {
-            return Err(full(parameter, &format!("the server's {} MiB", self.limit() >> 20)));
+            return Err(self.refusal(parameter));
         }
         self.part(purpose).into_iter().for_each(|part| _ = part.fetch_add(bytes, Relaxed));
         Ok(Reservation { budget: self.clone(), purpose, bytes, leaps: 0 })

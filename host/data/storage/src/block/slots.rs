@@ -116,6 +116,13 @@ impl Block {
 }
 
 impl Shard {
+    /// The bytes that [`Self::add_slots`] would take.
+    pub(crate) fn bytes_of_new_slots(&self, parameter: &Parameter, layout: &Layout) -> u64 {
+        let Some(block) = self.blocks.get(&parameter.id()) else { return 0 };
+        let new = layout.ids.iter().zip(&layout.slots).filter(|(id, _)| !block.ids.contains(id));
+        new.map(|(_, slot)| block.bytes_of_slot(parameter, slot)).sum()
+    }
+
     /// Gives a parameter the slots of `layout` that it lacks. `lock` is held only briefly.
     pub(crate) fn add_slots<G: DerefMut<Target = Self>>(
         lock: impl Fn() -> G,

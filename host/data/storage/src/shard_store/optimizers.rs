@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sateen_model::{Layout, Optimizer, OptimizerPlan, Slot, Version, VersionId};
+use sateen_model::{Layout, Optimizer, OptimizerPlan, Refusal, Slot, Version, VersionId};
 
 use super::ShardStore;
-use crate::{LoadedVersions, Shard, Worker};
+use crate::{LoadedVersions, Schema, Shard, Worker};
 
 #[derive(Clone, Default)]
 pub(super) struct Followed {
@@ -70,27 +70,34 @@ impl ShardStore {
                 .into_iter()
                 .for_each(|&it| versions_of.pass(it));
         }
+        // An earlier candidate's slots must make way for this one's.
+        self.retain(&Vec::from_iter(plan.versions().map(|version| version.id)), workers);
         let candidate = plan.candidate.as_ref().map(|(name, version)| {
             let versions_of = self.versions_of(name)?;
             let after =
                 plan.by_name.get(name).and_then(|versions| versions.stack.last()).map(|it| it.id);
             let layout = add(name, version, after)?;
-            self.add_slots(&versions_of, &layout)
-                .map(|()| (versions_of.top().slots.clone(), Layout::clone(&layout)))
+            self.add_slots(&versions_of, &layout).map_err(|refusal| refusal.to_string())?;
+            Ok((versions_of.top().slots.clone(), Layout::clone(&layout)))
         });
-        self.retain(&Vec::from_iter(plan.versions().map(|version| version.id)), workers);
         *self.followed.lock() = Followed { revision: plan.revision, candidate };
         Ok(())
     }
 
     /// Adds the slots of `layout` everywhere. Later parameters and shards get them at first update.
-    fn add_slots(&self, versions_of: &Arc<LoadedVersions>, layout: &Layout) -> Result<(), String> {
-        let schemas = Vec::from_iter(self.schemas.all.read().values().cloned());
-        for schema in schemas.iter().filter(|schema| Arc::ptr_eq(&schema.versions_of, versions_of))
-        {
+    fn add_slots(&self, versions_of: &Arc<LoadedVersions>, layout: &Layout) -> Result<(), Refusal> {
+        let mut schemas = Vec::from_iter(self.schemas.all.read().values().cloned());
+        schemas.retain(|schema| Arc::ptr_eq(&schema.versions_of, versions_of));
+        // Filling the memory with slots that cannot all fit would get the trainers' pushes refused.
+        let mut bytes = 0;
+        for Schema { parameter, .. } in schemas.iter().map(Arc::as_ref) {
+            let of_shards = self.shards.iter().map(|it| it.state.lock());
+            bytes += of_shards.map(|it| it.bytes_of_new_slots(parameter, layout)).sum::<u64>();
+            self.budget.would_grant(bytes, parameter)?;
+        }
+        for schema in &schemas {
             for shard in &self.shards {
-                Shard::add_slots(|| shard.state.lock(), schema, layout)
-                    .map_err(|it| it.to_string())?;
+                Shard::add_slots(|| shard.state.lock(), schema, layout)?;
             }
         }
         Ok(())
