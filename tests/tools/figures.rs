@@ -118,9 +118,12 @@ fn a_tables_figures_are_exact_with_replicas_and_outlive_a_master_and_the_job() {
     };
     let expected = json!([100, 600, 500, 1800, 1600, "default"]);
     until("the counts", || counts() == expected);
-    let (status, used) = (job.status(), job.shards("used_bytes").iter().sum::<u64>());
-    assert!((used / 4..=used / 2).contains(&status["parameters"]["t"]["bytes"].as_u64().unwrap()));
-    assert!(status["parameters"]["t"]["missing"].as_f64() > Some(0.5));
+    let figures = &job.status()["parameters"]["t"];
+    assert!(figures["missing"].as_f64() > Some(0.5));
+    until("the servers to report both copies", || {
+        let used: u64 = job.shards("used_bytes").iter().sum();
+        (used / 4..=used / 2).contains(&figures["bytes"].as_u64().unwrap())
+    });
     assert_contains(site.sateen("status job").succeeds(), "default (sgd)");
 
     until("the stored status", || {
