@@ -119,6 +119,26 @@ def test_a_module_has_the_values_that_others_trained_while_it_waited():
     assert run(mirrors, SGD, trainers=2) == [(-3, 3)] * 2
 
 
+def accumulates(job):
+    """Two pieces go into each step, and the first launch dies with the third piece's gradient."""
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = Optimizer(job, embedding)
+    for number, piece in enumerate(job.pieces("p", 6, 1), 1):
+        if piece.start == 3 and not Path("died").exists():
+            Path("died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        embedding(torch.tensor(piece)).sum().backward()
+        if number % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return embedding(torch.arange(6)).ravel().tolist()
+
+
+def test_a_piece_whose_gradient_is_still_accumulated_comes_again_after_a_death():
+    start(SGD, group("workers", accumulates).replace("max_restarts = 0", "max_restarts = 1"))
+    assert results() == [[-1] * 6] and Path("died").exists()
+
+
 def counts(job):
     table, pieces = job.table("t", 1), job.pieces("p", size=1000, piece=64, epochs=3)
     for piece in pieces:

@@ -54,11 +54,15 @@ class Pieces(Remote, Iterator[range]):
             return None
         if not self._given:
             self._succeed()
-        if self._asked_in is None:
+        is_new_request = self._asked_in is None
+        if is_new_request:
             self._asked_in = job.current_step()
         finish = partial(self._finish, self._given)
         is_ahead = _reading.defers(self, finish, is_mid_step=self._is_mid_step)
-        piece = self._native.take(self._given, is_ahead)
+        piece = None
+        if is_new_request and self._is_mid_step and not is_ahead:
+            piece = self._take_mid_step()
+        piece = piece or self._native.take(self._given, is_ahead)
         self._is_over |= piece is None and not is_ahead
         if companion and (self._is_over or job.current_step() != self._asked_in):
             companion.pull()
@@ -68,6 +72,12 @@ class Pieces(Remote, Iterator[range]):
         self.epoch, self._asked_in, records = piece[0], None, range(*piece[1:])
         self._given += 1
         return records
+
+    def _take_mid_step(self) -> tuple[int, int, int] | None:
+        """A piece that is free now. Only a step finishes the last, whose gradient is still here."""
+        if piece := self._native.take(self._given, True):
+            self._steps.after_next[self._native] = partial(self._native.finish, self._given)
+        return piece
 
     def _succeed(self) -> None:
         """Goes on from an earlier loop over these pieces, whose last ones are not yet trained."""

@@ -1,6 +1,6 @@
 """The end of a trainer's step, in which `sateen.torch` can take part."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from sateen import _native
@@ -42,6 +42,8 @@ class Steps:
         self.has_pushed = False
         self.has_edited = False
         """Whether the program has assigned or deleted anything since the last step."""
+        self.after_next: dict[object, Callable[[], None]] = {}
+        """What to do once the open step has ended, by who has asked for it."""
 
     def before_read(self) -> None:
         if self.companion:
@@ -55,3 +57,5 @@ class Steps:
     ) -> None:
         self.native.step(rows, [] if dense is None else dense, edits)
         self.has_pushed = self.has_edited = False
+        while self.after_next:
+            self.after_next.popitem()[1]()
