@@ -190,6 +190,29 @@ def test_a_swap_sets_what_the_program_has_not(job):
     assert (group["lr"], step()) == (0.25, pytest.approx(0.25, abs=1e-2))
 
 
+def test_a_value_and_a_scheduler_outlast_a_plugin_that_has_no_such_parameter(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = sateen.torch.Optimizer(job, embedding)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def step():
+        before = embedding(tensor([1]))
+        optimizer.zero_grad()
+        before.backward()
+        optimizer.step()
+        scheduler.step()
+        return (before - embedding(tensor([1]))).item()
+
+    step()
+    job.swap("default", sateen.optimizer(lambda w, g: w - g))
+    with pytest.warns(match="has no `lr` since a swap"):
+        step()
+    assert step() == pytest.approx(1)
+    job.swap("default", "sgd", lr=5)
+    step()
+    assert step() == pytest.approx(twins.RATE / 16, abs=1e-5)
+
+
 def test_a_change_in_place_between_steps_holds(job, style):
     def script(side):
         linear, rows = side.model.top[1], side.model.users.weight

@@ -71,6 +71,8 @@ class Optimizer(_optimizers.Served):
         """By the `id` of their parameters."""
         self._settings: list[Settings] = []
         """The job's own values for each group, as of the last step."""
+        self._ever: list[Settings] = []
+        """The same, and the last values of parameters that only earlier plugins had."""
 
         groups: dict[str | None, list[Tensor]] = {}
         for name, parameter in self._named().values():
@@ -108,6 +110,7 @@ class Optimizer(_optimizers.Served):
         super().add_param_group(param_group)
         param_group.update(own)
         self._settings.append(settings)
+        self._ever.append(dict(settings))
         self._mirrors.update({key: it for key, it in mirrors.items() if it})
         _mirror.pull(it for it in mirrors.values() if it and it.is_new)
 
@@ -260,7 +263,7 @@ class Optimizer(_optimizers.Served):
             new = self._settings_of(group["optimizer"])
             if new is old:
                 continue
-            own = _tuning.changes(old, group)
+            own = _tuning.changes(self._ever[place], group)
             for key in own.keys() & _tuning.changes(old, new):
                 warnings.warn(
                     f"a swap has set `{key}` of optimizer `{group['optimizer']}` to {new[key]}, "
@@ -268,10 +271,19 @@ class Optimizer(_optimizers.Served):
                     stacklevel=5,
                 )
             for key in old.keys() - new.keys():
-                group.pop(key, None)
+                if key in own:
+                    warnings.warn(
+                        f"optimizer `{group['optimizer']}` has no `{key}` since a swap, so this "
+                        f"program's {own[key]} has no effect until a swap brings `{key}` back",
+                        stacklevel=5,
+                    )
+                # Schedulers read the rate.
+                elif key != "lr":
+                    group.pop(key, None)
             group.update({**new, **own})
             given[place].update(new)
             self._settings[place] = new
+            self._ever[place].update(new)
 
 
 class _ReadOnly(Optimizer):
