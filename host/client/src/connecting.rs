@@ -115,7 +115,7 @@ impl Job {
     /// [`Self::finish`]. After any other end it has failed, and waits for another process.
     pub fn attach(job: &Address, place: Place) -> Result<Self> {
         let Place { group, instance, ranks, is_watched } = place;
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = sateen_machine::host_name();
         let (mark, pid) = (fastrand::u64(..), std::process::id());
         let applicant = Applicant { mark, host, pid, ranks, is_watched };
         Self::enter(job, Role::Attached(ContainerId::new(&group, instance), applicant))

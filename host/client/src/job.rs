@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use sateen_credentials::Secrets;
 use sateen_model::{Init, Kind, Parameter, Request};
@@ -230,6 +231,12 @@ impl Job {
     pub fn report(&self, metrics: &[(&str, f64)]) -> Result<()> {
         let metrics = metrics.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
         self.handle.call(async move |session| session.report(metrics).await)
+    }
+
+    /// Has `sateen status` count this time as waiting for other trainers, and not as compute. It
+    /// is for a wait that the job does not see, such as an all-reduce.
+    pub fn note_wait_for_others(&self, wait: Duration) {
+        self.handle.timesheet.note_wait(wait);
     }
 
     /// Delivers the pushes and reports that are under way, and ends the connection. Every later

@@ -27,6 +27,8 @@ struct State {
     current: Option<(Task, Instant)>,
     /// By task, since the last reading.
     spent: [Duration; 2],
+    /// Waits for other trainers are told once they are over, so a long one fills several readings.
+    untold_waits: Duration,
     has_finished: bool,
 }
 
@@ -51,6 +53,11 @@ impl Timesheet {
         Timed(self)
     }
 
+    pub(crate) fn note_wait(&self, wait: Duration) {
+        let state = &mut *self.0.lock();
+        state.untold_waits = state.untold_waits.saturating_add(wait);
+    }
+
     pub(crate) fn finish(&self) {
         self.0.lock().has_finished = true;
     }
@@ -59,15 +66,17 @@ impl Timesheet {
         let (mut last, mut has_finished) = ((Instant::now(), trainer.step()), false);
         while !has_finished {
             sleep(READ_EVERY).await;
-            let [pulls, pushes] = {
+            let (since, step) = std::mem::replace(&mut last, (Instant::now(), trainer.step()));
+            let (elapsed, steps) = (last.0 - since, last.1.saturating_sub(step));
+            let reading = {
                 let state = &mut *self.0.lock();
                 state.book();
                 has_finished = state.has_finished;
-                std::mem::take(&mut state.spent)
+                let [pulls, pushes] = std::mem::take(&mut state.spent);
+                let others = state.untold_waits.min(elapsed.saturating_sub(pulls + pushes));
+                state.untold_waits -= others;
+                Reading::Trainer { elapsed, pulls, pushes, others, steps }
             };
-            let (since, step) = std::mem::replace(&mut last, (Instant::now(), trainer.step()));
-            let (elapsed, steps) = (last.0 - since, last.1.saturating_sub(step));
-            let reading = Reading::Trainer { elapsed, pulls, pushes, steps };
             session.tell_reading(if has_finished { Reading::Finished } else { reading }).await;
         }
     }

@@ -14,6 +14,8 @@ pub enum Reading {
         elapsed: Duration,
         pulls: Duration,
         pushes: Duration,
+        /// The time in which it has waited for other trainers outside the job's calls.
+        others: Duration,
         steps: u64,
     },
     /// The trainer takes no more steps.

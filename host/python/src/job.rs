@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use parking_lot::Mutex;
@@ -244,6 +245,11 @@ impl Job {
     fn report(&self, py: Python<'_>, metrics: Vec<(String, f64)>) -> PyResult<()> {
         let metrics: Vec<_> = metrics.iter().map(|(name, value)| (name.as_str(), *value)).collect();
         self.0.call(py, |job| job.report(&metrics))
+    }
+
+    fn note_wait_for_others(&self, seconds: f64) -> PyResult<()> {
+        let wait = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+        self.0.get().map(|job| job.note_wait_for_others(wait))
     }
 
     fn ready(&self, py: Python<'_>) -> PyResult<()> {

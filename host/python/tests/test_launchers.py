@@ -8,12 +8,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 import twins
-from harness import SGD, command, start, status, until
+from harness import NAME, SGD, command, start, status, until
 from torch import distributed, nn
 from torch.testing import assert_close
 
@@ -94,6 +95,34 @@ def test_a_distributed_group_runs_ddp_and_restarts_together():
     )
     assert_is_as_one_plain_process()
     assert [it["restarts"] for it in status()["groups"]["workers"]["instances"]] == [1, 1]
+
+
+def slow_rank():
+    """Rank 1 is slow before its forward pass, and rank 0 once a file says so, after its own."""
+    distributed.init_process_group("gloo")
+    job, device = sateen.connect(), "cuda" if torch.cuda.is_available() else "cpu"
+    model = nn.parallel.DistributedDataParallel(twins.model(job).to(device))
+    optimizer = torch.optim.Adagrad(model.parameters(), twins.RATE)
+    while True:
+        is_late = Path("late").exists()
+        time.sleep(0.2 * (job.instance == 1 and not is_late))
+        loss = model(torch.arange(8)).square().mean()
+        time.sleep(0.2 * (job.instance == 0 and is_late))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        job.step()
+
+
+def test_a_slow_rank_is_named_whether_the_others_wait_for_buffers_or_for_gradients():
+    def await_straggler(name):
+        until(name, lambda: f"{name} is a straggler" in command("status", NAME))
+
+    program = [sys.executable, __file__, "slow_rank"]
+    start(twins.settings("adagrad"), launched(program, "instances = 2", "distributed = true"))
+    await_straggler("workers/1")
+    Path("late").touch()
+    await_straggler("workers/0")
 
 
 def test_several_ranks_in_one_instance_are_told_the_two_ways():

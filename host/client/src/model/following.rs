@@ -192,8 +192,7 @@ fn unready(first: &Snapshot, shown: &Shown) -> Option<Error> {
 
 /// Tells the master how old the model is, under the name of this machine and process.
 async fn keep_telling(session: &Session, shown: &Shown) -> Infallible {
-    let name =
-        format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), process::id());
+    let name = format!("{}:{}", sateen_machine::host_name(), process::id());
     loop {
         let fresh = shown.read(|it| Some((it.snapshot.revision().step, it.confirmed?)));
         if let Some((step, (at, age))) = fresh {

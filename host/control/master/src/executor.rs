@@ -313,7 +313,7 @@ impl Executor {
                 this.tell_roster(&trainer, |trainer| Request::Exit { trainer, leaves, retracts })
                     .await;
                 if attached {
-                    this.core.refresh_step().await;
+                    this.core.ask_step().await;
                 }
                 Input::ExitReported(trainer)
             }),
@@ -346,7 +346,7 @@ impl Executor {
         let exit = core.cluster.run(which, node, &launch, &tell).await;
         if self.groups[&id.group].trainer {
             // A trainer's exit may end the job and stop the servers, so read their step first.
-            core.refresh_step().await;
+            core.ask_step().await;
         }
         exit
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use sateen_model::{ContainerId, LaunchId, READ_EVERY, Reading, TrainerId};
 use sateen_planner::Time;
-use sateen_status::{Bottleneck, BottleneckKind, FollowerStatus, TrainerTime};
+use sateen_status::{Bottleneck, FollowerStatus, TrainerTime};
 
 use crate::core::Core;
 pub(crate) use memory::MemoryTrends;
@@ -35,8 +35,8 @@ struct Trainer {
     id: TrainerId,
     heard: Time,
     has_finished: bool,
-    /// By its own account: in all, in pulls and in pushes, and then its steps.
-    own: [f64; 4],
+    /// By its own account: in all, in pulls, in pushes and waiting for others, and then its steps.
+    own: [f64; 5],
     /// By the roster's: in all, and waiting for other trainers.
     seen: [f64; 2],
 }
@@ -79,11 +79,16 @@ impl Trainer {
     fn time(&self, now: Time) -> TrainerTime {
         // One that is paused or hangs takes no step, and is in no call that the servers could end.
         let mut own = self.own;
-        fade_in(&mut own, [silence(self.heard, now).as_secs_f64(), 0.0, 0.0, 0.0], MEAN_SECONDS);
-        let [_, pulls, pushes, steps_per_second] = own.map(|it| it / own[0]);
-        let others = (self.seen[1] / self.seen[0].max(f64::MIN_POSITIVE)).min(pushes);
-        let compute = (1.0 - pulls - pushes).max(0.0);
-        TrainerTime { compute, pulls, pushes: pushes - others, others, steps_per_second }
+        fade_in(
+            &mut own,
+            [silence(self.heard, now).as_secs_f64(), 0.0, 0.0, 0.0, 0.0],
+            MEAN_SECONDS,
+        );
+        let [_, pulls, pushes, outside, steps_per_second] = own.map(|it| it / own[0]);
+        let held_up = (self.seen[1] / self.seen[0].max(f64::MIN_POSITIVE)).min(pushes);
+        let compute = (1.0 - pulls - pushes - outside).max(0.0);
+        let (pushes, others) = (pushes - held_up, outside + held_up);
+        TrainerTime { compute, pulls, pushes, others, steps_per_second }
     }
 }
 
@@ -91,7 +96,7 @@ impl Core {
     pub(crate) fn take_reading(&self, connection: u64, caller: LaunchId, reading: Reading) {
         let Clients { trainers, followers, .. } = &mut *self.clients.borrow_mut();
         match reading {
-            Reading::Trainer { elapsed, pulls, pushes, steps } => {
+            Reading::Trainer { elapsed, pulls, pushes, others, steps } => {
                 let LaunchId { id: own, launch } = caller;
                 let Some(id) = self.stored.job.trainer(&own.group, own.instance) else { return };
                 let trainer = trainers.entry(own).or_default();
@@ -99,9 +104,9 @@ impl Core {
                     *trainer = Trainer { launch, id, ..Trainer::default() };
                 }
                 trainer.heard = self.now();
-                let [all, pulls, pushes] =
-                    [elapsed.max(READ_EVERY), pulls, pushes].map(|it| it.as_secs_f64());
-                fade_in(&mut trainer.own, [all, pulls, pushes, steps as f64], MEAN_SECONDS);
+                let [all, pulls, pushes, others] =
+                    [elapsed.max(READ_EVERY), pulls, pushes, others].map(|it| it.as_secs_f64());
+                fade_in(&mut trainer.own, [all, pulls, pushes, others, steps as f64], MEAN_SECONDS);
             }
             Reading::Finished => {
                 let finished =
@@ -146,15 +151,7 @@ impl Core {
         let (times, tables) = (trains.then(|| self.trainer_times())?, self.tables.all.borrow());
         let absent =
             times.values().any(|it| it.others > 0.0).then(|| self.absent_trainer()).flatten();
-        let mut found = Bottleneck::of(&times, absent.as_ref(), &self.server_shards(), &tables)?;
-        let may_be_rank = |id: &ContainerId| {
-            let group = self.stored.job.group(&id.group);
-            id.instance > 0 && group.is_some_and(|it| it.distributed || it.attached)
-        };
-        if found.kind == BottleneckKind::Compute && times.keys().any(may_be_rank) {
-            found.text += " Under DDP, that includes the wait for the slowest rank.";
-        }
-        Some(found)
+        Bottleneck::of(&times, absent.as_ref(), &self.server_shards(), &tables)
     }
 
     /// A trainer that has not ended, and has sent no reading.

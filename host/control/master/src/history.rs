@@ -39,7 +39,7 @@ impl History {
         loop {
             self.take_sample(core);
             sleep((core.now() / PAUSES_IN_AGE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
-            core.refresh_step().await;
+            core.ask_step().await;
         }
     }
 

@@ -19,10 +19,6 @@ impl Core {
         self.planner.borrow().is_ready() && self.step.replace(self.step.get().max(step)) < step
     }
 
-    pub(crate) async fn refresh_step(&self) {
-        self.ask_step().await;
-    }
-
     /// Returns whether the roster has told its step.
     pub(crate) async fn ask_step(&self) -> bool {
         let attempts = &mut Attempts::default();

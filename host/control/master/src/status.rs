@@ -75,9 +75,9 @@ impl Master {
                 tokio::join!(self.core.durable(), self.registry.refresh_services(), candidates);
             candidates.unwrap_or_default()
         };
-        let (usage, (), (), candidates) = tokio::join!(
+        let (usage, _, (), candidates) = tokio::join!(
             self.core.cluster.usage(),
-            self.core.refresh_step(),
+            self.core.ask_step(),
             self.core.refresh_tables(),
             timeout(STORE_LIMIT, from_store)
         );

@@ -20,7 +20,7 @@ pub(crate) fn shortages(all: Vec<Shortage>) -> Vec<handler::Shortage> {
 
 impl Core {
     pub(crate) async fn view(&self) -> View {
-        self.refresh_step().await;
+        self.ask_step().await;
         let (planner, state) = (self.planner.borrow(), self.state.borrow());
         let server = |(instance, it): (u32, ServerShards)| ServerView {
             instance,

@@ -41,7 +41,8 @@ impl Bottleneck {
     }
 }
 
-fn percent(share: f64) -> String {
+/// A share from 0 to 1, as users read it.
+pub fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)
 }
 
@@ -110,7 +111,7 @@ fn straggler(trainers: &Trainers, absent: Option<&ContainerId>) -> Option<String
                 "{id} is a straggler, for which the other trainers wait {share} of their time, {advice}."
             ),
             false => format!(
-                "The trainers wait for each other in turn, {share} of their time, so even out their batches, or allow them more staleness."
+                "The trainers wait for each other in turn, {share} of their time, so even out their batches, allow them more staleness, or under DDP check their network."
             ),
         });
     }

@@ -6,6 +6,7 @@ mod figures;
 mod history;
 mod status;
 
+pub use bottleneck::percent;
 pub use events::{Event, Recorded, Shortage};
 pub use figures::{Bottleneck, BottleneckKind, FollowerStatus, TableStatus, TrainerTime};
 pub use history::Sample;

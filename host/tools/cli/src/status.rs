@@ -186,7 +186,7 @@ fn server_row(name: String, it: &ServerShards) -> [String; 5] {
         it.owned.to_string(),
         (it.copies - it.owned).to_string(),
         memory,
-        figures::percent(it.load),
+        sateen_status::percent(it.load),
     ]
 }
 

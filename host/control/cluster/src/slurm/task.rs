@@ -173,7 +173,7 @@ pub fn run_task(dir: &JobDir, which: LaunchId, rescues: bool) -> io::Result<()> 
     if dir.has_ended() || (is_taken && !is_master) {
         return Ok(());
     }
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let host = sateen_machine::host_name();
     let node = env::var("SLURMD_NODENAME").unwrap_or(host.clone());
     let addresses = [&node, &host].into_iter().filter_map(|name| own_address(name).ok());
     let own = addresses.min_by_key(|it| it.is_loopback());

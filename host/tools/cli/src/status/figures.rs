@@ -2,17 +2,13 @@
 
 use std::cmp::Reverse;
 
-use sateen_status::{Status, TableStatus};
+use sateen_status::{Status, TableStatus, percent};
 
 use super::{or_dash, seconds};
 use crate::output::{bytes, table};
 
 /// The most tables that are listed, the largest first. `--json` has all.
 const LISTED: usize = 30;
-
-pub(super) fn percent(share: f64) -> String {
-    format!("{:.0}%", share * 100.0)
-}
 
 /// Those of the three that have any row.
 pub(super) fn tables(status: &Status) -> impl Iterator<Item = String> {

@@ -1,16 +1,18 @@
 """Finds the tables whose models are under DDP."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from sateen.torch._sessions import _modules
+from sateen.torch._sessions import _modules, _waits
 from sateen.torch._table._weight import Weight
 
 
 class Parallel:
-    def __init__(self) -> None:
+    def __init__(self, note_wait: Callable[[float], None]) -> None:
+        self._note_wait = note_wait
         self._groups: dict[int, Any] = {}
         self._revision: int | None = None
 
@@ -21,10 +23,9 @@ class Parallel:
         if self._revision != _modules.revision:
             self._revision = _modules.revision
             parts = (part for root in _modules.roots() for part in root.modules())
-            self._groups = {
-                id(parameter): part.process_group
-                for part in parts
-                if isinstance(part, DistributedDataParallel) and part.process_group.size() > 1
-                for parameter in part.parameters()
-            }
+            self._groups = {}
+            for part in parts:
+                if isinstance(part, DistributedDataParallel) and part.process_group.size() > 1:
+                    self._groups |= dict.fromkeys(map(id, part.parameters()), part.process_group)
+                    _waits.watch(part, self._note_wait)
         return self._groups.get(id(weight))

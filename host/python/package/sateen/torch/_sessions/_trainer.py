@@ -59,7 +59,7 @@ class Trainer(Session):
         self.edits: list[_native.Edits] = []
         """They go with the next step or amendment."""
         self._thread = _PerThread()
-        self._parallel = Parallel()
+        self._parallel = Parallel(job._native.note_wait_for_others)
         self._progress = 0
         """It rises with each gradient and local step, which no earlier `Ending` has."""
         self._followed: object = None
