@@ -23,6 +23,8 @@ const DIM: usize = 16;
 /// Each step counts in the next so many rows.
 const WINDOW: u64 = 2000;
 const DENSE_VALUES: usize = 20_000;
+/// The first quarter has at least so many rounds, after which the master holds all the answers that it keeps.
+const FILLING_ROUNDS: usize = 57;
 const MIB: f64 = (1 << 20) as f64;
 
 /// It is the job's trainer, and does nothing outside one. The mean of all trainers' gradients is -1, unless
@@ -199,13 +201,17 @@ fn soak(mode: &str) {
         program("follower"),
         program("trainer")
     ));
-    let (ui, began, mut quarters) = (site.ui("job"), Instant::now(), [const { Vec::new() }; 4]);
+    let ui = site.ui("job");
     job.await_steps();
-    while let quarter @ 0..4 = (4.0 * began.elapsed().div_duration_f64(length)) as usize {
-        disturb(&site, &job, quarter == 0);
-        let _ = (ui.metrics(), ui.get("/api/events?after=1000000000"), ui.get("/page/curves"));
-        quarters[quarter].push(measure(&site, &job, &ui));
-    }
+    let quarters = [FILLING_ROUNDS, 1, 1, 1].map(|fewest| {
+        let (began, mut rounds) = (Instant::now(), Vec::new());
+        while rounds.len() < fewest || began.elapsed() < length / 4 {
+            disturb(&site, &job, fewest == FILLING_ROUNDS);
+            let _ = (ui.metrics(), ui.get("/api/events?after=1000000000"), ui.get("/page/curves"));
+            rounds.push(measure(&site, &job, &ui));
+        }
+        rounds
+    });
     job.once("a fresh follower", |it| {
         it["followers"]
             .as_object()
@@ -244,7 +250,6 @@ fn soak(mode: &str) {
         println!("{:>6} {kind}", job.events(kind).len());
     }
 
-    assert!(quarters.iter().all(|it| !it.is_empty()), "a quarter had no round; raise SOAK_MINUTES");
     println!("{:32}{:>32}", "", "median of each quarter");
     let mut growing = Vec::new();
     for name in quarters[1][0].keys() {

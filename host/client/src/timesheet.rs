@@ -10,6 +10,9 @@ use tokio::time::sleep;
 
 use crate::session::Session;
 
+/// Waits that overlap are told twice, and must not pile up.
+const MOST_UNTOLD: Duration = Duration::from_secs(60);
+
 #[derive(Clone, Copy)]
 pub(crate) enum Task {
     Pull,
@@ -55,7 +58,7 @@ impl Timesheet {
 
     pub(crate) fn note_wait(&self, wait: Duration) {
         let state = &mut *self.0.lock();
-        state.untold_waits = state.untold_waits.saturating_add(wait);
+        state.untold_waits = state.untold_waits.saturating_add(wait).min(MOST_UNTOLD);
     }
 
     pub(crate) fn finish(&self) {

@@ -120,7 +120,7 @@ def test_a_module_has_the_values_that_others_trained_while_it_waited():
 
 
 def accumulates(job):
-    """Two pieces go into each step, and the first launch dies with the third piece's gradient."""
+    """Two pieces go into each step, and the first launch dies with the third's gradient."""
     embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
     optimizer = Optimizer(job, embedding)
     for number, piece in enumerate(job.pieces("p", 6, 1), 1):
@@ -137,6 +137,23 @@ def accumulates(job):
 def test_a_piece_whose_gradient_is_still_accumulated_comes_again_after_a_death():
     start(SGD, group("workers", accumulates).replace("max_restarts = 0", "max_restarts = 1"))
     assert results() == [[-1] * 6] and Path("died").exists()
+
+
+def test_a_break_while_gradients_accumulate_repeats_only_its_own_piece(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    for piece in job.pieces("p", 4, 1):
+        if piece.start == 2:
+            break
+        embedding(torch.tensor(piece)).sum().backward()
+    assert list(job.pieces("p", 4, 1)) == [range(2, 3), range(3, 4)]
+
+
+def test_a_loop_that_takes_no_step_gets_more_pieces_than_a_trainer_can_hold(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    for piece in job.pieces("p", 4200, 1):
+        embedding(torch.tensor(piece)).sum().backward()
+        embedding.zero_grad()
+    assert piece.stop == 4200
 
 
 def counts(job):

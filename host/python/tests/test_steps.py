@@ -209,7 +209,8 @@ def test_a_value_and_a_scheduler_outlast_a_plugin_that_has_no_such_parameter(job
         step()
     assert step() == pytest.approx(1)
     job.swap("default", "sgd", lr=5)
-    step()
+    with pytest.warns(match="which wins"):
+        assert step() == pytest.approx(5)
     assert step() == pytest.approx(twins.RATE / 16, abs=1e-5)
 
 

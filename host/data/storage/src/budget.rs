@@ -167,9 +167,10 @@ impl Budget {
         Ok(granted)
     }
 
-    /// Refuses bytes for which this server has no room, and reserves none.
+    /// Refuses bytes that do not fit beside all that is used now, and reserves none.
     pub(crate) fn would_grant(&self, bytes: u64, parameter: &Parameter) -> Result<(), Refusal> {
-        if bytes > self.room() { Err(self.refusal(parameter)) } else { Ok(()) }
+        let free = self.most_kept().saturating_sub(self.used.load(Relaxed));
+        if bytes > free { Err(self.refusal(parameter)) } else { Ok(()) }
     }
 
     fn refusal(&self, parameter: &Parameter) -> Refusal {

@@ -201,7 +201,8 @@ class Job(Remote):
         """Gives ranges of `piece` record numbers below `size`, for `epochs` passes.
 
         All trainers that give this `name` share them, and each takes the next when it is ready.
-        That finishes the last, so only `lookahead` and `sateen.torch.PieceLoader` may read ahead.
+        That finishes the last, once a step has taken its gradients. So only `lookahead` and
+        `sateen.torch.PieceLoader` may read ahead.
         The loop ends when all pieces are finished, or this trainer `is_leaving`. Steps go on while
         it waits, so `current_step` can jump.
         """

@@ -10,6 +10,9 @@ from sateen._errors import FailedError, InvalidError
 from sateen._parameters import Remote
 from sateen._steps import Steps
 
+_MOST_ACCUMULATED = 1024
+"""A loop that has gradients from more pieces, and takes no step, is not training."""
+
 
 class Pieces(Remote, Iterator[range]):
     """The pieces that this trainer gets, from `Job.pieces`.
@@ -26,6 +29,10 @@ class Pieces(Remote, Iterator[range]):
         """The name, and the numbers of records in all and in a piece."""
         self._is_dry = False
         self._given = 0
+        self._progress = 0
+        """The companion's, when the latest piece was given."""
+        self._accumulated = 0
+        """The pieces that the next step is to finish."""
         self._asked_in: int | None = -1
         """The step in which it began to ask for the next piece. An earlier loop may have waited."""
         self.epoch = 0
@@ -60,7 +67,7 @@ class Pieces(Remote, Iterator[range]):
         finish = partial(self._finish, self._given)
         is_ahead = _reading.defers(self, finish, is_mid_step=self._is_mid_step)
         piece = None
-        if is_new_request and self._is_mid_step and not is_ahead:
+        if is_new_request and not is_ahead and self._holds_gradient:
             piece = self._take_mid_step()
         piece = piece or self._native.take(self._given, is_ahead)
         self._is_over |= piece is None and not is_ahead
@@ -71,16 +78,35 @@ class Pieces(Remote, Iterator[range]):
             return None
         self.epoch, self._asked_in, records = piece[0], None, range(*piece[1:])
         self._given += 1
+        self._progress = companion.progress if companion else 0
         return records
+
+    @property
+    def _holds_gradient(self) -> bool:
+        """Whether PyTorch has a gradient from these pieces that no step has taken."""
+        if self in self._steps.after_next:
+            return self._accumulated < _MOST_ACCUMULATED
+        companion = self._steps.companion
+        return bool(companion and companion.is_mid_step and companion.progress != self._progress)
 
     def _take_mid_step(self) -> tuple[int, int, int] | None:
         """A piece that is free now. Only a step finishes the last, whose gradient is still here."""
         if piece := self._native.take(self._given, True):
-            self._steps.after_next[self._native] = partial(self._native.finish, self._given)
+            due = self._steps.after_next
+            self._accumulated = self._accumulated + 1 if self in due else 1
+            due[self] = partial(self._native.finish, self._given)
         return piece
 
     def _succeed(self) -> None:
         """Goes on from an earlier loop over these pieces, whose last ones are not yet trained."""
+        due = self._steps.after_next
+        for broken in due:
+            if isinstance(broken, Pieces) and broken._cut == self._cut and not broken._is_over:
+                # Only the piece at which it broke comes again, since the others have a gradient.
+                self._native, self._given = broken._native, broken._given - 1
+                self._accumulated, due[self] = broken._accumulated, due.pop(broken)
+                self._native.set_epochs(self._epochs)
+                return
         for it in _reading.sources():
             if isinstance(it, Pieces) and it is not self and it._is_dry and it._cut == self._cut:
                 self._native, self._given, it._is_over = it._native, it._given, True

@@ -16,6 +16,8 @@ class Companion(Protocol):
 
     is_mid_step: bool
     """Whether a batch has been run for the step that is open."""
+    progress: int
+    """It rises with each gradient."""
 
     def step(self) -> None:
         """Does the work of `Job.step`."""

@@ -264,7 +264,7 @@ class Optimizer(_optimizers.Served):
             if new is old:
                 continue
             own = _tuning.changes(self._ever[place], group)
-            for key in own.keys() & _tuning.changes(old, new):
+            for key in own.keys() & (new.keys() - old.keys() | _tuning.changes(old, new).keys()):
                 warnings.warn(
                     f"a swap has set `{key}` of optimizer `{group['optimizer']}` to {new[key]}, "
                     f"but this program has set {own[key]}, which wins",

@@ -1,4 +1,4 @@
-"""Finds the tables whose models are under DDP."""
+"""Finds the models that are under DDP."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,14 +18,15 @@ class Parallel:
 
     def ranks_of(self, weight: Weight) -> Any:
         """The process group that averages the gradients of the weight's model, or None."""
+        self.find_models()
+        return self._groups.get(id(weight))
+
+    def find_models(self) -> None:
         if not (distributed.is_available() and distributed.is_initialized()):
-            return None
-        if self._revision != _modules.revision:
-            self._revision = _modules.revision
-            parts = (part for root in _modules.roots() for part in root.modules())
-            self._groups = {}
-            for part in parts:
+            self._groups, self._revision = {}, None
+        elif self._revision != _modules.revision:
+            self._groups, self._revision = {}, _modules.revision
+            for part in (part for root in _modules.roots() for part in root.modules()):
                 if isinstance(part, DistributedDataParallel) and part.process_group.size() > 1:
                     self._groups |= dict.fromkeys(map(id, part.parameters()), part.process_group)
                     _waits.watch(part, self._note_wait)
-        return self._groups.get(id(weight))

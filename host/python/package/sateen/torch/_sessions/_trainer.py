@@ -60,7 +60,7 @@ class Trainer(Session):
         """They go with the next step or amendment."""
         self._thread = _PerThread()
         self._parallel = Parallel(job._native.note_wait_for_others)
-        self._progress = 0
+        self.progress = 0
         """It rises with each gradient and local step, which no earlier `Ending` has."""
         self._followed: object = None
         self.is_mid_step = False
@@ -101,7 +101,7 @@ class Trainer(Session):
         self._amend([])
 
     def note_gradient(self, weight: Weight) -> None:
-        self._progress += 1
+        self.progress += 1
         self.is_mid_step = True
         self.outbox.note(weight)
         if weight.gradient:
@@ -120,7 +120,7 @@ class Trainer(Session):
         _optimizers.schedule_of(optimizer).before_step(optimizer)
 
     def after_local(self, optimizer: Optimizer) -> None:
-        self._progress += 1
+        self.progress += 1
         self.outbox.hold_loose()
         self._stepped[optimizer] = threading.get_ident()
         # The step must end before the next batch changes any buffer.
@@ -165,7 +165,7 @@ class Trainer(Session):
 
     def interrupted(self) -> Ending | None:
         ending = self._thread.ending
-        if ending and ending.progress != self._progress:
+        if ending and ending.progress != self.progress:
             self.abandon()
         return self._thread.ending
 
@@ -214,8 +214,9 @@ class Trainer(Session):
         self.end_restart()
         self.watch_forward(is_on=False)
         self.follow()
+        self._parallel.find_models()
         self.models.check_unkept()
-        ending.step, ending.progress = self.job._native.current_step(), self._progress
+        ending.step, ending.progress = self.job._native.current_step(), self.progress
         ending.changes = self._changes(is_thorough=self.steps_taken % THOROUGH_STEPS == 0)
         ending.edits += [*self.edits, *(it.assignment() for it in ending.changes)]
         ending.edits += self._state(ending.step + 1)

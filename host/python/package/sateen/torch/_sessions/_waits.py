@@ -7,10 +7,12 @@ from collections import deque
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _find_tensors
 from torch.utils.hooks import unserializable_hook
+
+from sateen.torch import _tensors
 
 
 class _Stopwatch:
@@ -42,23 +44,35 @@ class _Stopwatch:
 _watched: weakref.WeakKeyDictionary[DistributedDataParallel, _Stopwatch] = (
     weakref.WeakKeyDictionary()
 )
+_timed_backward: int | None = None
 
 
 def watch(model: DistributedDataParallel, note: Callable[[float], None]) -> None:
     """Has `note` called with the seconds of each wait for the model's gradients or buffers."""
-    trained = [it for it in model._module_parameters if it.requires_grad]
-    if model in _watched or not trained:
-        return
-    _watched[model] = stopwatch = _Stopwatch(trained[-1].device, note)
-    _time_broadcasts()
-    after_backward = Variable._execution_engine.queue_callback
+    if model not in _watched:
+        _watched[model] = _Stopwatch(model.device, note)
+        model.register_forward_hook(_hook_outputs)
+        _time_broadcasts()
 
-    # DDP waits in a callback that it queues after its last gradient. So the callback that this
-    # hook queues runs just before that one, and the callback that it queues in turn runs after.
-    def around_the_wait(_: Tensor) -> None:
-        after_backward(lambda: after_backward(stopwatch.start()))
 
-    trained[-1].register_hook(unserializable_hook(around_the_wait))
+@_tensors.uncompiled
+def _hook_outputs(model: DistributedDataParallel, _: object, outputs: object) -> None:
+    if stopwatch := _watched.get(model):
+        for output in _find_tensors(outputs):
+            if output.grad_fn:
+                output.register_hook(unserializable_hook(lambda _: _time_backward(stopwatch)))
+
+
+def _time_backward(stopwatch: _Stopwatch) -> None:
+    """DDP waits in a callback that it queues after its last gradient.
+
+    So a callback that is queued now runs before that one, and one that it queues runs after.
+    """
+    global _timed_backward
+    if _timed_backward != (backward := torch._C._current_graph_task_id()):
+        _timed_backward = backward
+        queue = Variable._execution_engine.queue_callback
+        queue(lambda: queue(stopwatch.start()))
 
 
 @functools.cache
@@ -71,4 +85,4 @@ def _time_broadcasts() -> None:
         broadcast(model)
         stop()
 
-    setattr(DistributedDataParallel, broadcast.__name__, torch.compiler.disable(timed))
+    setattr(DistributedDataParallel, broadcast.__name__, _tensors.uncompiled(timed))
