@@ -73,8 +73,16 @@ class Tuner:
                 )
             tuning[key] = new
         if outdated := [it for it in names if self._sent.get(it, {}) != tuning]:
-            self._native.tune(optimizer, outdated, tuning)
-            self._sent.update(dict.fromkeys(outdated, tuning))
+            try:
+                self._native.tune(optimizer, outdated, tuning)
+            except InvalidError:
+                # A swap that no step has told of yet may have taken a parameter away.
+                del self._known[optimizer]
+                if tuning.keys() <= self.settings(optimizer).keys():
+                    raise
+                self.send(optimizer, names, values)
+            else:
+                self._sent.update(dict.fromkeys(outdated, tuning))
 
     def follow(
         self, optimizer: str, table: str, origins: Sequence[Settings], group: Settings

@@ -82,7 +82,7 @@ def _time_broadcasts() -> None:
 
     def timed(model: DistributedDataParallel) -> None:
         stop = _watched[model].start() if model in _watched else lambda: None
-        broadcast(model)
+        broadcast(model)  # type: ignore[no-untyped-call]
         stop()
 
     setattr(DistributedDataParallel, broadcast.__name__, _tensors.uncompiled(timed))
