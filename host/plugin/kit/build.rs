@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../..");
+    let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../../..");
     let mut pending =
         Vec::from(["plugins/sdk/Cargo.toml", "plugins/sdk/src", "wit"].map(PathBuf::from));
     let mut list = String::new();
