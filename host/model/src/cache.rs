@@ -20,7 +20,8 @@ pub fn prefetch_all<T>(value: &T) {
     for offset in (0..size_of::<T>()).step_by(64).chain([size_of::<T>()]) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         let place = std::ptr::from_ref(value).cast::<i8>().wrapping_add(offset);
-        // SAFETY: a prefetch is only a hint, whatever its address. docs/performance.md has the gain.
+        // SAFETY: a prefetch is only a hint, whatever its address. It gains 3% on the Zipf
+        // workload, and 12% on the uniform one in 26 tables.
         unsafe { _mm_prefetch(place, _MM_HINT_T0) };
     }
     #[cfg(not(target_arch = "x86_64"))]

@@ -1,7 +1,8 @@
 //! The memory that tables are made of.
 //!
 //! A lookup in a large table misses the TLB as well as the data cache. So chunks are cut from huge
-//! pages, which the allocator does not ask for. docs/performance.md gives the gain.
+//! pages, which the allocator does not ask for. On a Zen 4 with 10M rows, that gives 2 to 10%
+//! more uniform steps, and makes filling a fifth slower.
 
 use std::collections::BTreeMap;
 use std::mem;

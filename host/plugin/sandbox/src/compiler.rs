@@ -49,7 +49,7 @@ pub(crate) fn compile(
     // SAFETY: the bytes are the whole output of `Engine::precompile_component`. They come from a
     // pipe that only our own child held, or with their checksum from a file that only this user
     // can have written. wasmtime itself refuses output from another version or configuration. The
-    // safe way is to compile in this process at every load (docs/performance.md).
+    // safe way is to compile in this process at every load, which takes 160 ms for Adam.
     #[allow(unsafe_code)]
     unsafe { Component::deserialize(engine, &code) }.map_err(|error| format!("{error:#}"))
 }
