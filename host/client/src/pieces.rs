@@ -55,11 +55,21 @@ impl Pieces {
     /// unfinished it does not wait, so `None` means only that no other is free now. The iterator's
     /// `next` finishes them all.
     pub fn take_ahead(&mut self) -> Result<Option<Piece>> {
+        self.take_another(false)
+    }
+
+    /// As [`Self::take_ahead`], for a trainer that needs more records before it can take its step.
+    /// If it has been scaled away, it leaves instead, and its unfinished pieces go to others.
+    pub fn take_mid_step(&mut self) -> Result<Option<Piece>> {
+        self.take_another(true)
+    }
+
+    fn take_another(&mut self, may_leave: bool) -> Result<Option<Piece>> {
         if self.held.is_empty() {
             return self.take();
         }
         let number =
-            self.tell(Hand { done: None, kept: self.held.clone().into(), wants_more: true })?;
+            self.tell(Hand { kept: self.held.clone().into(), may_leave, ..Hand::after(None) })?;
         Ok(number.map(|number| self.hold(number)))
     }
 

@@ -51,6 +51,8 @@ pub struct Hand {
     /// Those that it still works on. While it has any, it does not wait for another.
     pub kept: Vec<u64>,
     pub wants_more: bool,
+    /// Whether a trainer that is scaled away leaves at once, and hands the kept ones on.
+    pub may_leave: bool,
 }
 
 impl Hand {
@@ -59,7 +61,7 @@ impl Hand {
 
     /// Of a trainer that has nothing left to do.
     pub fn after(done: Option<u64>) -> Self {
-        Self { done, kept: Vec::new(), wants_more: true }
+        Self { done, kept: Vec::new(), wants_more: true, may_leave: false }
     }
 }
 

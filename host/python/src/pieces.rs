@@ -19,6 +19,21 @@ impl Pieces {
     pub(crate) fn new(pieces: client::Pieces) -> Self {
         Self(Unforked::new(Taken { pieces, count: 0, last: None }.into()))
     }
+
+    fn take_by(
+        &self,
+        py: Python<'_>,
+        given: u64,
+        take: impl Fn(&mut client::Pieces) -> client::Result<Option<Piece>> + Send + Sync,
+    ) -> PyResult<Option<(u64, u64, u64)>> {
+        self.0.call_alone(py, |taken| {
+            if taken.count == given {
+                taken.last = take(&mut taken.pieces)?;
+                taken.count += u64::from(taken.last.is_some());
+            }
+            Ok(taken.last.as_ref().map(|it| (it.epoch, it.records.start, it.records.end)))
+        })
+    }
 }
 
 #[pymethods]
@@ -31,15 +46,11 @@ impl Pieces {
         given: u64,
         is_ahead: bool,
     ) -> PyResult<Option<(u64, u64, u64)>> {
-        self.0.call_alone(py, |taken| {
-            if taken.count == given {
-                let pieces = &mut taken.pieces;
-                taken.last =
-                    if is_ahead { pieces.take_ahead() } else { pieces.next().transpose() }?;
-                taken.count += u64::from(taken.last.is_some());
-            }
-            Ok(taken.last.as_ref().map(|it| (it.epoch, it.records.start, it.records.end)))
-        })
+        self.take_by(py, given, |it| if is_ahead { it.take_ahead() } else { it.next().transpose() })
+    }
+
+    fn take_mid_step(&self, py: Python<'_>, given: u64) -> PyResult<Option<(u64, u64, u64)>> {
+        self.take_by(py, given, client::Pieces::take_mid_step)
     }
 
     /// Finishes the first `count` pieces.

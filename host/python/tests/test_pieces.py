@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -137,6 +138,33 @@ def accumulates(job):
 def test_a_piece_whose_gradient_is_still_accumulated_comes_again_after_a_death():
     start(SGD, group("workers", accumulates).replace("max_restarts = 0", "max_restarts = 1"))
     assert results() == [[-1] * 6] and Path("died").exists()
+
+
+def accumulates_and_leaves(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = Optimizer(job, embedding)
+    if job.instance == 0:
+        until("the other to leave", Path("left").exists)
+    for piece in job.pieces("p", 1000, 1):
+        embedding(torch.tensor(piece)).sum().backward()
+        if job.instance == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        elif piece.start >= 2:
+            Path("holding").touch()
+            until("the scaling", lambda: status()["groups"]["workers"]["expected"] == 1)
+            # Only asking for a piece tells whether the servers know of it yet.
+            time.sleep(0.1)
+    if job.is_leaving:
+        return Path("left").touch()
+    return set(embedding(torch.arange(1000)).ravel().tolist())
+
+
+def test_a_trainer_that_is_scaled_away_hands_on_the_pieces_that_it_has_accumulated():
+    start(SGD, ASYNC, group("workers", accumulates_and_leaves, 2), 'stop_grace = "4m"')
+    until("its pieces", Path("holding").exists)
+    command("scale", NAME, "workers=1")
+    assert results() == [{-1}, None]
 
 
 def test_a_break_while_gradients_accumulate_repeats_only_its_own_piece(job):

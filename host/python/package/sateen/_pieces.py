@@ -91,7 +91,7 @@ class Pieces(Remote, Iterator[range]):
 
     def _take_mid_step(self) -> tuple[int, int, int] | None:
         """A piece that is free now. Only a step finishes the last, whose gradient is still here."""
-        if piece := self._native.take(self._given, True):
+        if piece := self._native.take_mid_step(self._given):
             due = self._steps.after_next
             self._accumulated = self._accumulated + 1 if self in due else 1
             due[self] = partial(self._native.finish, self._given)

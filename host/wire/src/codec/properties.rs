@@ -116,6 +116,7 @@ fn what_servers_are_asked_and_answer_arrives_as_it_was_sent() {
                 turn: d,
                 pieces,
                 hand: sateen_model::Hand {
+                    may_leave: case.bool(),
                     done: Some(a),
                     kept: vec![b, c],
                     wants_more: case.bool(),

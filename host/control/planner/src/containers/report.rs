@@ -127,7 +127,7 @@ impl Planner {
                 None => format!("waits for placement `{}`", group.spec.needs.placement),
             },
             (Phase::Alive(life), _) if life.pid.is_none() => {
-                life.held.clone().unwrap_or_else(|| "is being launched".into())
+                life.held.clone().unwrap_or_else(|| "it is being launched".into())
             }
             _ => return None,
         }))

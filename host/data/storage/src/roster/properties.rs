@@ -10,7 +10,8 @@ fn request(case: &mut Case, step: u64) -> Request {
     let (trainer, pushed) = (Trainer { id, incarnation: 1 }, vec![ParameterId(case.number())]);
     let pieces = Pieces { name: case.text_of("ab", 1..2), size: 9, piece: 2, epochs: 2 };
     let (done, has_pushed) = (case.maybe(|it| it.u64(..3)), case.bool());
-    let hand = Hand { done, kept: case.list(..3, |it| it.u64(..3)), wants_more: case.u8(..4) > 0 };
+    let (kept, wants_more) = (case.list(..3, |it| it.u64(..3)), case.u8(..4) > 0);
+    let hand = Hand { done, kept, wants_more, may_leave: case.bool() };
     match case.u8(..14) {
         0 => Request::Exit { trainer, leaves: case.bool(), retracts: case.bool() },
         1 => Request::Initialized(pushed[0]),

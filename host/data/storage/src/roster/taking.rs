@@ -14,8 +14,9 @@ const MAX_QUEUES: usize = 4096;
 impl Roster {
     pub(super) fn take(
         &mut self,
-        Take { trainer, turn, pieces, hand: Hand { done, kept, wants_more }, has_pushed }: &Take,
+        Take { trainer, turn, pieces, hand, has_pushed }: &Take,
     ) -> Handled {
+        let Hand { done, kept, wants_more, may_leave } = hand;
         let (Shared { barrier, queues, .. }, id) = (&mut self.shared, trainer.id);
         let (count, member) = (pieces.count()?, barrier.current(*trainer)?);
         let (before, step) = ((member.part, member.turn), member.progress.ended);
@@ -58,7 +59,7 @@ impl Roster {
             barrier.activate(id);
             let step = barrier.member(id).progress.ended;
             barrier.may_go_on(step).then_some(Reply::Piece { number, step })
-        } else if !(*wants_more && kept.is_empty()) {
+        } else if !(*wants_more && (kept.is_empty() || (*may_leave && !stays))) {
             Some(Reply::Piece { number: None, step })
         } else if *has_pushed {
             Some(Reply::EndStepFirst)
