@@ -24,7 +24,7 @@ impl Pieces {
         &self,
         py: Python<'_>,
         given: u64,
-        take: impl Fn(&mut client::Pieces) -> client::Result<Option<Piece>> + Send + Sync,
+        take: impl Fn(&mut client::Pieces) -> Result<Option<Piece>, client::Error> + Send + Sync,
     ) -> PyResult<Option<(u64, u64, u64)>> {
         self.0.call_alone(py, |taken| {
             if taken.count == given {
