@@ -126,26 +126,34 @@ fn through_deaths_at_any_point_of_a_move() {
     });
 }
 
-#[test]
-fn through_a_death_in_the_middle_of_a_swap() {
+/// A job has one such swap, since a paused server would keep an earlier one's probation from ending.
+fn dies_in_a_swap(victim: usize) {
     stays_exact(PATIENT, |site, job| {
-        for (victim, other) in [("servers/0", 1), ("servers/1", 1)] {
-            job.recovered();
-            let (address, credentials) =
-                (addresses(job).remove(other), job.dir().credentials().unwrap());
-            let plugin =
-                job.status()["optimizers"]["default"]["plugin"].as_str().unwrap().to_owned();
-            let has_candidate = || {
-                let report = async {
-                    ServerStub::connect(&address, &credentials).await?.report(Epoch(1), None).await
-                };
-                block_on(report).unwrap().unwrap().server_state.candidate.is_some()
+        job.recovered();
+        let (other, credentials) =
+            (addresses(job).remove(1 - victim), job.dir().credentials().unwrap());
+        let plugin = job.status()["optimizers"]["default"]["plugin"].as_str().unwrap().to_owned();
+        let has_candidate = || {
+            let report = async {
+                ServerStub::connect(&other, &credentials).await?.report(Epoch(1), None).await
             };
-            let _paused = Paused::new(job.pid(victim));
-            let swap = site.spawn(&format!("swap job default {plugin}"));
-            until("the other server to load it", has_candidate);
-            job.kill(victim);
-            Outcome::of(swap).succeeds();
-        }
+            block_on(report).unwrap().unwrap().server_state.candidate.is_some()
+        };
+        let victim = format!("servers/{victim}");
+        let _paused = Paused::new(job.pid(&victim));
+        let swap = site.spawn(&format!("swap job default {plugin}"));
+        until("the other server to load it", has_candidate);
+        job.kill(&victim);
+        Outcome::of(swap).succeeds();
     });
+}
+
+#[test]
+fn through_the_first_servers_death_in_the_middle_of_a_swap() {
+    dies_in_a_swap(0);
+}
+
+#[test]
+fn through_the_second_servers_death_in_the_middle_of_a_swap() {
+    dies_in_a_swap(1);
 }
