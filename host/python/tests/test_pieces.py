@@ -140,17 +140,18 @@ def test_a_piece_whose_gradient_is_still_accumulated_comes_again_after_a_death()
     assert results() == [[-1] * 6] and Path("died").exists()
 
 
-def accumulates_and_leaves(job):
+def accumulates_and_leaves(job, how):
     embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
     optimizer = Optimizer(job, embedding)
     if job.instance == 0:
         until("the other to leave", Path("left").exists)
-    for piece in job.pieces("p", 1000, 1):
-        embedding(torch.tensor(piece)).sum().backward()
+    loader = sateen.torch.PieceLoader(job, range(1000), piece=1)
+    for piece in job.pieces("p", 1000, 1) if how == "pieces" else loader:
+        embedding(torch.as_tensor(piece)).sum().backward()
         if job.instance == 0:
             optimizer.step()
             optimizer.zero_grad()
-        elif piece.start >= 2:
+        elif piece[0] >= 2:
             Path("holding").touch()
             until("the scaling", lambda: status()["groups"]["workers"]["expected"] == 1)
             # Only asking for a piece tells whether the servers know of it yet.
@@ -160,8 +161,10 @@ def accumulates_and_leaves(job):
     return set(embedding(torch.arange(1000)).ravel().tolist())
 
 
-def test_a_trainer_that_is_scaled_away_hands_on_the_pieces_that_it_has_accumulated():
-    start(SGD, ASYNC, group("workers", accumulates_and_leaves, 2), 'stop_grace = "4m"')
+@pytest.mark.parametrize("how", ["pieces", "loader"])
+def test_a_trainer_that_is_scaled_away_hands_on_the_pieces_that_it_has_accumulated(how):
+    workers = group("workers", accumulates_and_leaves, 2)
+    start(SGD, ASYNC, workers, 'stop_grace = "4m"', argument=how)
     until("its pieces", Path("holding").exists)
     command("scale", NAME, "workers=1")
     assert results() == [{-1}, None]
