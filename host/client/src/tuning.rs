@@ -1,6 +1,6 @@
 //! Describes optimizers, and sends hyperparameters with each step, for learning-rate schedules.
 
-use sateen_model::{Answer, ParameterId, Query, Settings, Slot, Tuning};
+use sateen_model::{Answer, ParameterId, Query, Settings, Slot, Tuning, suggest};
 
 use crate::handle::Handle;
 use crate::{Error, Job, Result};
@@ -39,9 +39,39 @@ impl Job {
     /// The plugin checks the values first. In sync mode, each table or tensor gets the tuning of
     /// the first trainer that pushed to it in that step.
     pub fn tune(&self, optimizer: &str, parameters: &[&str], tuning: Tuning) -> Result<()> {
+        self.tune_checked(optimizer, parameters, tuning, |name, settings| {
+            if settings.contains_key(name) {
+                return Ok(());
+            }
+            let hint = suggest(name, settings.keys().map(String::as_str));
+            Err(Error::Invalid(format!(
+                "optimizer `{optimizer}` has no parameter `{name}`; {hint}"
+            )))
+        })
+    }
+
+    /// As [`Job::tune`], but a value for which the running plugin has no parameter is no error. It
+    /// applies from the first step of any later plugin that has one.
+    pub fn tune_for_any_plugin(
+        &self,
+        optimizer: &str,
+        parameters: &[&str],
+        tuning: Tuning,
+    ) -> Result<()> {
+        self.tune_checked(optimizer, parameters, tuning, |_, _| Ok(()))
+    }
+
+    fn tune_checked(
+        &self,
+        optimizer: &str,
+        parameters: &[&str],
+        tuning: Tuning,
+        check_name: impl Fn(&str, &Settings) -> Result<()>,
+    ) -> Result<()> {
         let pushes = self.handle.trainer()?;
         if !tuning.is_empty() {
-            self.handle.describe(optimizer, tuning.clone())?;
+            let (info, _) = self.handle.describe(optimizer, tuning.clone())?;
+            tuning.keys().try_for_each(|name| check_name(name, &info.settings))?;
         }
         pushes.tune(parameters.iter().map(|name| ParameterId::of(name)), tuning);
         Ok(())

@@ -165,7 +165,7 @@ impl Job {
         tuning: Tuning,
     ) -> PyResult<()> {
         let names = Vec::from_iter(names.iter().map(String::as_str));
-        self.0.call(py, |job| job.tune(optimizer, &names, tuning))
+        self.0.call(py, |job| job.tune_for_any_plugin(optimizer, &names, tuning))
     }
 
     fn slots<'py>(&self, py: Python<'py>, name: &str) -> PyResult<PlainSlots<'py>> {

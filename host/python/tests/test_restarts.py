@@ -100,6 +100,36 @@ def test_a_resumed_job_goes_on_as_if_it_had_not_ended(style):
     assert_same(ours, scheduled(None, (style, 1, STEPS, {})))
 
 
+def swapping(job, case):
+    """It swaps in step 3, and swaps the bundled plugin in again in step 7."""
+    has_rate, last, fatal_step = case
+    side = Side(job, "served")
+    scheduler = lr_scheduler.ExponentialLR(side.optimizer, 0.8)
+    for step in range(job.current_step, last):
+        if step == 3 and has_rate:
+            job.swap("default", "sgd", lr=0.5)
+        elif step == 3:
+            job.swap("default", sateen.optimizer(lambda w, g: w - 0.01 * g))
+        elif step == 7:
+            job.swap("default", "sgd", lr=0.3)
+        elif step == fatal_step and once("killed"):
+            kill_self()
+        side.train(step)
+        scheduler.step()
+    return side.optimizer.param_groups[0]["lr"], twins.values(side.model)
+
+
+@pytest.mark.parametrize("has_rate", [True, False])
+def test_a_schedule_goes_on_when_its_trainer_restarts_or_resumes_after_a_swap(has_rate):
+    ((rate, undisturbed),) = run(swapping, twins.settings(), argument=(has_rate, 9, None))
+    assert rate == pytest.approx(twins.RATE * 0.8**9)
+    restarting(swapping, twins.settings(), argument=(has_rate, 6, 5))
+    assert Path("killed").exists()
+    case, flags = (has_rate, 9, None), ["--resume", "saved"]
+    (ours,) = run(swapping, twins.settings(), argument=case, flags=flags)
+    assert_same(ours, (rate, undisturbed))
+
+
 def with_its_own_ways(job, style):
     """It loads and initializes after the optimizer is made, and moves its scheduler on itself."""
     side, first = Side(job, style), job.current_step if job else 0

@@ -122,6 +122,16 @@ def test_the_rows_follow_a_group_of_their_own(job, own):
     compare(job, "local", script)
 
 
+def test_the_rows_are_maximized_with_the_dense_weights_or_the_step_raises(job):
+    plain, ours = Side(maximize=True), Side(job, maximize=True)
+    plain.train(0, 1)
+    ours.train(0, 1)
+    twins.assert_same(twins.values(ours.model), twins.values(plain.model))
+    job.swap("default", "lion")
+    with pytest.raises(sateen.InvalidError, match="has no `maximize`"):
+        ours.train(2, 3)
+
+
 def test_a_decay_that_the_rows_do_not_get_is_pointed_out(job):
     with pytest.warns(match="get no `weight_decay`"):
         Side(job, weight_decay=0.5).train(0)
@@ -210,7 +220,7 @@ def test_a_value_and_a_scheduler_outlast_a_plugin_that_has_no_such_parameter(job
     assert step() == pytest.approx(1)
     job.swap("default", "sgd", lr=5)
     with pytest.warns(match="which wins"):
-        assert step() == pytest.approx(5)
+        assert step() == pytest.approx(twins.RATE / 8, abs=1e-5)
     assert step() == pytest.approx(twins.RATE / 16, abs=1e-5)
 
 

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Batch, Optimizer, Settings, Tuning, Updated, suggest};
+use sateen_model::{Batch, Optimizer, Settings, Tuning, Updated};
 use sateen_sandbox::{ConfigureError, OptimizerPlugin};
 
 /// The most tuned instances that a thread keeps of one version. If a model has more parameter
@@ -42,7 +42,7 @@ impl Tunable {
         Self { plugin, settings, own, tuned: Vec::new(), step: 0, columns: Vec::new() }
     }
 
-    /// Makes an instance, ignoring unknown names, as after a swap. The outer error is a fault.
+    /// Makes an instance, ignoring the names of other plugins' parameters. The outer error is a fault.
     fn configure(&self, tuning: &Tuning) -> Result<Instance, String> {
         let mut settings = self.settings.clone();
         for (name, own) in &mut settings {
@@ -107,11 +107,7 @@ impl Optimizer for Tunable {
 
     fn settings(&mut self, tuning: &Tuning) -> Result<Settings, String> {
         for (name, numbers) in tuning {
-            let own = self.settings.get(name).ok_or_else(|| {
-                let hint = suggest(name, self.settings.keys().map(String::as_str));
-                format!("it has no parameter `{name}`; {hint}")
-            })?;
-            if own.tuned(numbers).is_none() {
+            if let Some(own) = self.settings.get(name).filter(|it| it.tuned(numbers).is_none()) {
                 return Err(format!(
                     "`{name}` must be {}, and finite, not {numbers:?}",
                     own.kind()

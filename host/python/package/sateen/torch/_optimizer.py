@@ -71,8 +71,6 @@ class Optimizer(_optimizers.Served):
         """By the `id` of their parameters."""
         self._settings: list[Settings] = []
         """The job's own values for each group, as of the last step."""
-        self._ever: list[Settings] = []
-        """The same, and the last values of parameters that only earlier plugins had."""
 
         groups: dict[str | None, list[Tensor]] = {}
         for name, parameter in self._named().values():
@@ -105,12 +103,13 @@ class Optimizer(_optimizers.Served):
 
         mirrors = {id(it): self._serve(*named[id(it)], optimizer) for it in tensors}
         settings = self._settings_of(optimizer)
+        if isinstance(self._session, Trainer):
+            settings = self._session.memory.before_swaps(optimizer, settings)
         own = {key: param_group.pop(key) for key in settings if key in param_group}
         param_group.update(settings, params=members)
         super().add_param_group(param_group)
         param_group.update(own)
         self._settings.append(settings)
-        self._ever.append(dict(settings))
         self._mirrors.update({key: it for key, it in mirrors.items() if it})
         _mirror.pull(it for it in mirrors.values() if it and it.is_new)
 
@@ -221,6 +220,9 @@ class Optimizer(_optimizers.Served):
     def _gather(self, session: Trainer) -> Ending:
         if not isinstance(self.state, _RemoteState):
             raise InvalidError(_STATE_IS_REMOTE)
+        if session.restart:
+            session.catch_up()
+            self._follow_swaps()
         session.before_optimizer(self)
         session.follow()
         if replaced := [it for it in self._mirrors.values() if session.models.is_replaced(it)]:
@@ -231,7 +233,8 @@ class Optimizer(_optimizers.Served):
         ending, parameters = Ending(), list(_optimizers.parameters(self))
         is_applied = _optimizers.unscale(self, parameters)
         gradients: list[tuple[Mirror, Tensor]] = []
-        for group, settings in zip(self.param_groups, self._settings, strict=True):
+        given = _optimizers.schedule_of(self).given
+        for group, settings in zip(self.param_groups, given, strict=True):
             names = []
             for parameter in group["params"]:
                 if type(parameter) is Weight:
@@ -263,8 +266,9 @@ class Optimizer(_optimizers.Served):
             new = self._settings_of(group["optimizer"])
             if new is old:
                 continue
-            own = _tuning.changes(self._ever[place], group)
-            for key in own.keys() & (new.keys() - old.keys() | _tuning.changes(old, new).keys()):
+            own = _tuning.changes(given[place], group)
+            swapped = new.keys() - old.keys() | _tuning.changes(old, new).keys()
+            for key in swapped & _tuning.changes(new, own).keys():
                 warnings.warn(
                     f"a swap has set `{key}` of optimizer `{group['optimizer']}` to {new[key]}, "
                     f"but this program has set {own[key]}, which wins",
@@ -283,7 +287,6 @@ class Optimizer(_optimizers.Served):
             group.update({**new, **own})
             given[place].update(new)
             self._settings[place] = new
-            self._ever[place].update(new)
 
 
 class _ReadOnly(Optimizer):

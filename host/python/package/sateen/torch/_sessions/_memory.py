@@ -50,6 +50,24 @@ class Memory:
     def forget_recalled(self) -> None:
         self._recalled = {"optimizers": [], "tensors": {}}
 
+    def before_swaps(self, optimizer: str, settings: dict[str, Any]) -> dict[str, Any]:
+        """The job's `settings`, with the rate on which this trainer's schedule was first made.
+
+        The program can then make that schedule again. A resume with another rate begins a new one.
+        """
+        schedules = (it["schedule"] for it in reversed(self._recalled["optimizers"]))
+        for name, first, last in (rates for it in schedules if it for rates in it["rates"]):
+            if name == optimizer and self._has_schedules:
+                is_same_run = self._recalled["run"] == self._job._native.run_id()
+                is_swapped = is_same_run or last == settings.get("lr", last)
+                return {**settings, "lr": first} if is_swapped else settings
+        return settings
+
+    @property
+    def _has_schedules(self) -> bool:
+        """New data has a new schedule."""
+        return self._job._joined_at > self._job.first_step
+
     def restore_tensors(self, mirrors: Iterable[Mirror]) -> None:
         for mirror in mirrors:
             values = self._recalled["tensors"].get(mirror.name)
@@ -71,8 +89,7 @@ class Memory:
         if optimizer not in self._restored:
             self._restored.add(optimizer)
             _restore_state(optimizer, entry)
-        # New data has a new schedule.
-        if entry["schedule"] and self._job._joined_at > self._job.first_step:
+        if entry["schedule"] and self._has_schedules:
             _optimizers.schedule_of(optimizer).restore(optimizer, entry["schedule"])
 
     def assignment(

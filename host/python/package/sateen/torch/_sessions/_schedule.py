@@ -40,7 +40,9 @@ class Schedule:
 
     def __init__(self) -> None:
         self.given: list[dict[str, Any]] = []
-        """The settings with which each group was made."""
+        """The settings with which each group was made, or which the job's swaps have given it."""
+        self._rates: list[float | None] = []
+        """The rates among those, when the latest scheduler or the group was made."""
         self._schedulers: list[weakref.ref[LRScheduler]] = []
         self._beginning: str | None = None
         """How all was at the first step. A program that begins otherwise goes on by itself."""
@@ -50,11 +52,13 @@ class Schedule:
 
     def note_groups(self, optimizer: Optimizer) -> None:
         self.given.extend(map(values, optimizer.param_groups[len(self.given) :]))
+        self._rates.extend(it.get("lr") for it in self.given[len(self._rates) :])
 
     def note_scheduler(self, scheduler: LRScheduler) -> None:
         self._schedulers = [it for it in self._schedulers if it() not in (None, scheduler)]
         self._schedulers.append(weakref.ref(scheduler))
         self._beginning, self._rhythms = None, []
+        self._rates = [it.get("lr") for it in self.given]
 
     def before_step(self, optimizer: Optimizer) -> None:
         """A scheduler is stepped after the optimizer, so a restart can have lost that one call."""
@@ -75,6 +79,11 @@ class Schedule:
             return None
         return {
             "beginning": self._beginning,
+            "rates": [
+                (given["optimizer"], first, given.get("lr"))
+                for given, first in zip(self.given, self._rates, strict=True)
+                if given.get("optimizer") and first is not None
+            ],
             "groups": changes,
             "schedulers": [it.state_dict() for it in schedulers],
             "rhythms": list(map(astuple, self._rhythms)),
@@ -131,8 +140,7 @@ class Schedule:
 
     def _describe(self, optimizer: Optimizer) -> str:
         made = [_making(it) for reference in self._schedulers if (it := reference()) is not None]
-        rates = [given.get("lr") for given in self.given]
-        return repr(_packing.unpack(_packing.pack([rates, self._changes(optimizer), made])))
+        return repr(_packing.unpack(_packing.pack([self._rates, self._changes(optimizer), made])))
 
 
 def _epoch(scheduler: LRScheduler) -> int:

@@ -62,9 +62,10 @@ class Tuner:
         return self._describe(optimizer)[1]
 
     def send(self, optimizer: str, names: Sequence[str], values: Mapping[str, Any]) -> None:
-        """From now on, those of `values` that the plugin has a parameter for replace its own."""
-        tuning = {}
+        """From now on, `values` replace those of any plugin that has such parameters."""
         settings = self.settings(optimizer)
+        waiting = ((key, numbers(it)) for key, it in values.items() if key not in settings)
+        tuning = {key: it for key, it in waiting if it is not None}
         for key, value in changes(settings, values).items():
             if (new := numbers(value)) is None or numbers(settings[key]) is None:
                 raise InvalidError(
@@ -73,16 +74,8 @@ class Tuner:
                 )
             tuning[key] = new
         if outdated := [it for it in names if self._sent.get(it, {}) != tuning]:
-            try:
-                self._native.tune(optimizer, outdated, tuning)
-            except InvalidError:
-                # A swap that no step has told of yet may have taken a parameter away.
-                del self._known[optimizer]
-                if tuning.keys() <= self.settings(optimizer).keys():
-                    raise
-                self.send(optimizer, names, values)
-            else:
-                self._sent.update(dict.fromkeys(outdated, tuning))
+            self._native.tune(optimizer, outdated, tuning)
+            self._sent.update(dict.fromkeys(outdated, tuning))
 
     def follow(
         self, optimizer: str, table: str, origins: Sequence[Settings], group: Settings
@@ -91,9 +84,18 @@ class Tuner:
 
         `origins` are the group's first values and the optimizer's defaults. A value follows if the
         job's is one of those. Otherwise the two differ, and only the rate keeps its ratio.
+        `maximize` always follows, since rows and dense weights must not pull against each other.
         """
-        values, first = {}, origins[0]
-        for key, own in self.settings(optimizer).items():
+        values: Settings = {}
+        first, settings = origins[0], self.settings(optimizer)
+        if group.get("maximize"):
+            if "maximize" not in settings:
+                raise InvalidError(
+                    f"the job's optimizer `{optimizer}` updates the rows of table `{table}`, and "
+                    "has no `maximize`; minimize the negated objective instead"
+                )
+            values["maximize"] = True
+        for key, own in settings.items():
             if key not in group or key not in first or _is_close(group[key], own):
                 continue
             if any(_is_close(it.get(key), own) for it in origins) or (
@@ -109,7 +111,7 @@ class Tuner:
                         f"rate of {own:g}, and not at this optimizer's {float(first[key]):g}; give "
                         f"the job `optimizers.{optimizer}` with a `plugin` and an `lr` in `params`"
                     )
-            elif key in ("weight_decay", "momentum", "maximize") and group[key] and not own:
+            elif key in ("weight_decay", "momentum") and group[key] and not own:
                 self._warn_once(
                     f"the rows of table `{table}` get no `{key}`, since the job's optimizer "
                     f"`{optimizer}` updates them; give it `{key}` in the job file"
