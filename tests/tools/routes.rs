@@ -198,3 +198,19 @@ fn the_failure_of_a_job_is_trouble() {
     let failure = events.as_array().unwrap().iter().find(|it| it["kind"] == "job-failed");
     assert_eq!(failure.unwrap()["trouble"], true);
 }
+
+#[test]
+fn events_are_served_from_further_back_than_those_in_memory() {
+    let site = Site::new();
+    let job = site.app("groups.brief = { command = ['true'], instances = 150 }");
+    job.wait().succeeds();
+    let ui = site.ui("job");
+    let numbers = |route: &str| {
+        Vec::from_iter(ui.get(route).as_array().unwrap().iter().map(|it| it["number"].clone()))
+    };
+    let all = numbers("/api/events");
+    assert!(all.len() > 300 && all == Vec::from_iter(1..=all.len()), "{all:?}");
+    for after in [5, all.len() - 256, all.len() - 255, all.len()] {
+        assert_eq!(numbers(&format!("/api/events?after={after}")), all[after..]);
+    }
+}

@@ -17,6 +17,8 @@ use crate::curves::Curves;
 
 /// Only this many of the newest events are served. `sateen events` has more.
 const MAX_EVENTS: usize = 10_000;
+/// So many stay in memory for the pages that poll. A page that opens has the journal read anew.
+const KEPT_EVENTS: usize = 256;
 
 pub(crate) struct Watch {
     dir: JobDir,
@@ -27,17 +29,35 @@ pub(crate) struct Run {
     pub(crate) handle: JobHandle,
     /// The modification time of the stored job file, which tells one run from the next.
     began: Option<SystemTime>,
-    events: RefCell<(JournalReader, VecDeque<Described>)>,
+    events: RefCell<(JournalReader, VecDeque<Recorded>)>,
     history: RefCell<(JournalReader, Curves)>,
 }
 
 /// An event, with what `sateen events` says of it.
-#[derive(Clone, Serialize)]
+#[derive(Serialize)]
 pub(crate) struct Described {
     #[serde(flatten)]
     recorded: Recorded,
     text: String,
     trouble: bool,
+}
+
+impl From<Recorded> for Described {
+    fn from(recorded: Recorded) -> Self {
+        let event = &recorded.event;
+        let trouble = event.is_trouble() || matches!(event, Event::JobFailed { .. });
+        Self { text: event.to_string(), trouble, recorded }
+    }
+}
+
+/// Adds the rest of `journal` to `events`, of which it keeps the newest `most`.
+fn read_on(journal: &mut JournalReader, events: &mut VecDeque<Recorded>, most: usize) {
+    while let Some(recorded) = journal.read() {
+        if events.len() == most {
+            events.pop_front();
+        }
+        events.push_back(recorded);
+    }
 }
 
 fn began(dir: &JobDir) -> Option<SystemTime> {
@@ -71,16 +91,15 @@ impl Run {
 
     pub(crate) async fn events_after(&self, number: Option<u64>) -> Result<Vec<Described>, Error> {
         self.handle.site.refresh(&|_| false).await?;
-        let (journal, events) = &mut *self.events.borrow_mut();
-        while let Some(recorded) = journal.read::<Recorded>() {
-            if events.len() == MAX_EVENTS {
-                events.pop_front();
-            }
-            let (event, text) = (&recorded.event, recorded.event.to_string());
-            let trouble = event.is_trouble() || matches!(event, Event::JobFailed { .. });
-            events.push_back(Described { recorded, text, trouble });
+        let (journal, kept) = &mut *self.events.borrow_mut();
+        read_on(journal, kept, KEPT_EVENTS);
+        let is_new = |it: &&Recorded| Some(it.number) > number;
+        let (mut all, mut events) = (VecDeque::new(), &*kept);
+        if kept.iter().filter(is_new).count() == KEPT_EVENTS {
+            read_on(&mut self.handle.events(), &mut all, MAX_EVENTS);
+            events = &all;
         }
-        Ok(events.iter().filter(|it| Some(it.recorded.number) > number).cloned().collect())
+        Ok(events.iter().filter(is_new).cloned().map(Described::from).collect())
     }
 
     pub(crate) async fn curves(&self, metric: &str) -> Result<Value, Error> {
