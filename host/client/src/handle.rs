@@ -43,6 +43,7 @@ pub(crate) struct Handle {
     pub(crate) run_id: u64,
     pub(crate) seed: u64,
     pub(crate) bare_optimizers: Vec<String>,
+    pub(crate) swapped_optimizers: Vec<String>,
     /// The last generation of each parameter that this connection has dropped.
     pub(crate) dropped: Mutex<BTreeMap<ParameterId, u64>>,
     /// The size of this container's group, as last heard from the master.
@@ -83,6 +84,7 @@ impl Handle {
             run_id: terms.run_id,
             seed: terms.seed,
             bare_optimizers: terms.bare_optimizers,
+            swapped_optimizers: terms.swapped_optimizers,
             dropped: Mutex::default(),
             instances: welcome.instances.into(),
             amending: Mutex::default(),

@@ -25,7 +25,14 @@ impl Job {
 
     /// Whether the job file gives this optimizer no values, and nothing has been swapped since.
     pub fn has_only_defaults(&self, optimizer: &str) -> bool {
-        self.swaps() == 0 && self.handle.bare_optimizers.iter().any(|it| it == optimizer)
+        self.swaps() == 0
+            && !self.began_swapped(optimizer)
+            && self.handle.bare_optimizers.iter().any(|it| it == optimizer)
+    }
+
+    /// Whether this run was resumed with a plugin that an earlier run had swapped in as `optimizer`.
+    pub fn began_swapped(&self, optimizer: &str) -> bool {
+        self.handle.swapped_optimizers.iter().any(|it| it == optimizer)
     }
 
     /// A number that grows with each optimizer swap or rollback, as of this trainer's last step.

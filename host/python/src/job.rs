@@ -139,6 +139,10 @@ impl Job {
         Ok(self.0.get()?.has_only_defaults(optimizer))
     }
 
+    fn began_swapped(&self, optimizer: &str) -> PyResult<bool> {
+        Ok(self.0.get()?.began_swapped(optimizer))
+    }
+
     fn run_id(&self) -> PyResult<u64> {
         Ok(self.0.get()?.run_id())
     }

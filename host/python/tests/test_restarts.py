@@ -100,18 +100,40 @@ def test_a_resumed_job_goes_on_as_if_it_had_not_ended(style):
     assert_same(ours, scheduled(None, (style, 1, STEPS, {})))
 
 
+def warms_up(job, style):
+    side = Side(job, style)
+    scheduler = lr_scheduler.LinearLR(side.optimizer, 0.25, total_iters=2)
+    for step in range(job.current_step if job else 0, 6):
+        if job and step == 4 and once("killed"):
+            kill_self()
+        side.train(step)
+        scheduler.step()
+    return twins.values(side.model)
+
+
+def test_a_warm_up_that_has_ended_at_the_given_rate_does_not_begin_again(style):
+    (ours,) = restarting(warms_up, twins.settings(), argument=style)
+    assert Path("killed").exists()
+    assert_same(ours, warms_up(None, style))
+
+
+def one_cycle(optimizer):
+    """It sets the momentum too."""
+    return lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=20)
+
+
 def swapping(job, case):
-    """It swaps in step 3, and swaps the bundled plugin in again in step 7."""
+    """It swaps in steps 3 and 7."""
     has_rate, last, fatal_step = case
     side = Side(job, "served")
-    scheduler = lr_scheduler.ExponentialLR(side.optimizer, 0.8)
+    scheduler = one_cycle(side.optimizer)
     for step in range(job.current_step, last):
         if step == 3 and has_rate:
             job.swap("default", "sgd", lr=0.5)
         elif step == 3:
             job.swap("default", sateen.optimizer(lambda w, g: w - 0.01 * g))
         elif step == 7:
-            job.swap("default", "sgd", lr=0.3)
+            job.swap("default", "sgd", lr=0.3, momentum=0.5)
         elif step == fatal_step and once("killed"):
             kill_self()
         side.train(step)
@@ -121,13 +143,41 @@ def swapping(job, case):
 
 @pytest.mark.parametrize("has_rate", [True, False])
 def test_a_schedule_goes_on_when_its_trainer_restarts_or_resumes_after_a_swap(has_rate):
-    ((rate, undisturbed),) = run(swapping, twins.settings(), argument=(has_rate, 9, None))
-    assert rate == pytest.approx(twins.RATE * 0.8**9)
-    restarting(swapping, twins.settings(), argument=(has_rate, 6, 5))
+    plain, settings = Side(), twins.settings(momentum=0.9)
+    scheduler = one_cycle(plain.optimizer)
+    for step in range(9):
+        plain.train(step)
+        scheduler.step()
+    ((_, undisturbed),) = run(swapping, settings, argument=(has_rate, 9, None))
+    # The first run ends just after the swap, before its trainer has kept anything about it.
+    run(swapping, settings, SAVED, argument=(has_rate, 4, None))
+    workers = group("workers", swapping).replace("max_restarts = 0", "max_restarts = 1")
+    start(settings, workers, argument=(has_rate, 9, 6), flags=["--resume", "saved"])
+    assert_same(results(), [(plain.optimizer.param_groups[0]["lr"], undisturbed)])
     assert Path("killed").exists()
-    case, flags = (has_rate, 9, None), ["--resume", "saved"]
-    (ours,) = run(swapping, twins.settings(), argument=case, flags=flags)
-    assert_same(ours, (rate, undisturbed))
+
+
+def returns_to_the_first_rate(job, has_rate):
+    side = Side(job, "served")
+    (own,) = side.optimizer.param_groups
+    for step in range(job.current_step, 5):
+        if step == 1 and has_rate:
+            job.swap("default", "sgd", lr=0.5)
+        elif step == 1:
+            job.swap("default", sateen.optimizer(lambda w, g: w - 0.01 * g))
+        elif step == 2:
+            own["lr"] = twins.RATE
+        elif step == 4 and once("killed"):
+            kill_self()
+        side.train(step)
+    return own["lr"]
+
+
+@pytest.mark.parametrize("has_rate", [True, False])
+def test_the_first_rate_that_a_group_has_again_after_a_swap_comes_back(has_rate):
+    rates = restarting(returns_to_the_first_rate, twins.settings(), argument=has_rate)
+    assert rates == [twins.RATE]
+    assert Path("killed").exists()
 
 
 def with_its_own_ways(job, style):

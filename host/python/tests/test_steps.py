@@ -99,10 +99,11 @@ def test_each_optimizer_of_the_job_is_a_group(join):
     assert job.current_step == 1
 
 
-def test_the_rows_rate_keeps_its_ratio_to_that_of_a_local_optimizer(job):
+@pytest.mark.parametrize("first", [0.001, 2 * twins.RATE])
+def test_the_rows_rate_keeps_its_ratio_to_that_of_a_local_optimizer(job, first):
     embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
-    optimizer = optim.Adam(embedding.parameters(), lr=0.001)
-    optimizer.param_groups[0]["lr"] = 0.0005
+    optimizer = optim.Adam(embedding.parameters(), lr=first)
+    optimizer.param_groups[0]["lr"] = first / 2
     embedding(tensor([1])).backward()
     optimizer.step()
     job.step()
@@ -222,6 +223,25 @@ def test_a_value_and_a_scheduler_outlast_a_plugin_that_has_no_such_parameter(job
     with pytest.warns(match="which wins"):
         assert step() == pytest.approx(twins.RATE / 8, abs=1e-5)
     assert step() == pytest.approx(twins.RATE / 16, abs=1e-5)
+
+
+def test_a_scheduler_that_is_at_the_jobs_rate_wins_over_a_swap_in_every_step(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = sateen.torch.Optimizer(job, embedding)
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+
+    def train():
+        for _ in range(3):
+            optimizer.zero_grad()
+            embedding(tensor([1])).backward()
+            optimizer.step()
+            scheduler.step()
+
+    train()
+    job.swap("default", "sgd", lr=5)
+    with pytest.warns(match="which wins"):
+        train()
+    assert embedding(tensor([1])).item() == pytest.approx(-6 * twins.RATE)
 
 
 def test_a_change_in_place_between_steps_holds(job, style):

@@ -107,6 +107,9 @@ impl Optimizer for Tunable {
 
     fn settings(&mut self, tuning: &Tuning) -> Result<Settings, String> {
         for (name, numbers) in tuning {
+            if !numbers.iter().all(|it| it.is_finite()) {
+                return Err(format!("`{name}` must be finite, not {numbers:?}"));
+            }
             if let Some(own) = self.settings.get(name).filter(|it| it.tuned(numbers).is_none()) {
                 return Err(format!(
                     "`{name}` must be {}, and finite, not {numbers:?}",

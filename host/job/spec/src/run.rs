@@ -40,6 +40,8 @@ pub struct Terms {
     pub coordination: Coordination,
     /// The optimizers to which the job file gives no values.
     pub bare_optimizers: Vec<String>,
+    /// Those that a resume has taken over from an earlier run's swap, instead of from the job file.
+    pub swapped_optimizers: Vec<String>,
 }
 
 impl StoredJob {
@@ -47,7 +49,9 @@ impl StoredJob {
         let Job { name, seed, timeout, coordination, optimizers, .. } = self.job.clone();
         let bare = optimizers.into_iter().filter(|(_, it)| it.params.is_empty());
         let bare_optimizers = bare.map(|(name, _)| name).collect();
+        let swapped = self.plugins.optimizers.iter().filter(|(_, it)| it.swapped);
+        let swapped_optimizers = swapped.map(|(name, _)| name.clone()).collect();
         let run_id = self.lineage.run().unwrap_or(0);
-        Terms { name, run_id, seed, timeout, coordination, bare_optimizers }
+        Terms { name, run_id, seed, timeout, coordination, bare_optimizers, swapped_optimizers }
     }
 }

@@ -103,8 +103,8 @@ class Optimizer(_optimizers.Served):
 
         mirrors = {id(it): self._serve(*named[id(it)], optimizer) for it in tensors}
         settings = self._settings_of(optimizer)
-        if isinstance(self._session, Trainer):
-            settings = self._session.memory.before_swaps(optimizer, settings)
+        if optimizer and isinstance(self._session, Trainer):
+            settings = self._session.memory.before_swaps(optimizer) or settings
         own = {key: param_group.pop(key) for key in settings if key in param_group}
         param_group.update(settings, params=members)
         super().add_param_group(param_group)
@@ -136,6 +136,9 @@ class Optimizer(_optimizers.Served):
             raise InvalidError(f"only a trainer can take steps; {session.why_no_trainer()}")
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        # A restarted trainer has made its groups as they were before any swap.
+        session.catch_up()
+        self._follow_swaps()
         session.step_with(lambda: self._gather(session))
         self._follow_swaps()
         return loss
@@ -220,9 +223,6 @@ class Optimizer(_optimizers.Served):
     def _gather(self, session: Trainer) -> Ending:
         if not isinstance(self.state, _RemoteState):
             raise InvalidError(_STATE_IS_REMOTE)
-        if session.restart:
-            session.catch_up()
-            self._follow_swaps()
         session.before_optimizer(self)
         session.follow()
         if replaced := [it for it in self._mirrors.values() if session.models.is_replaced(it)]:
@@ -233,8 +233,7 @@ class Optimizer(_optimizers.Served):
         ending, parameters = Ending(), list(_optimizers.parameters(self))
         is_applied = _optimizers.unscale(self, parameters)
         gradients: list[tuple[Mirror, Tensor]] = []
-        given = _optimizers.schedule_of(self).given
-        for group, settings in zip(self.param_groups, given, strict=True):
+        for place, group in enumerate(self.param_groups):
             names = []
             for parameter in group["params"]:
                 if type(parameter) is Weight:
@@ -253,20 +252,25 @@ class Optimizer(_optimizers.Served):
                         "give an optimizer further parameters with `add_param_group`"
                     )
             if names:
-                session.tuner.send(group["optimizer"], names, _tuning.changes(settings, group))
+                session.tuner.send(group["optimizer"], names, self._own_values(place))
         hosts = _devices.to_host([it for _, it in gradients], torch.float32)
         for (mirror, _), host in zip(gradients, hosts, strict=True):
             ending.dense.append((mirror.remote, _tensors.floats(host).ravel()))
         return ending
 
+    def _own_values(self, place: int) -> Settings:
+        """Those that the program has set in a group. A scheduler's rate counts whatever it is."""
+        schedule, group = _optimizers.schedule_of(self), self.param_groups[place]
+        own = _tuning.changes(schedule.given[place], group)
+        return {**own, "lr": group["lr"]} if schedule.has_scheduler and "lr" in group else own
+
     def _follow_swaps(self) -> None:
         """A value that the program has set stays. Any other becomes that of the swap."""
-        given = _optimizers.schedule_of(self).given
         for place, (group, old) in enumerate(zip(self.param_groups, self._settings, strict=True)):
             new = self._settings_of(group["optimizer"])
             if new is old:
                 continue
-            own = _tuning.changes(given[place], group)
+            own, schedule = self._own_values(place), _optimizers.schedule_of(self)
             swapped = new.keys() - old.keys() | _tuning.changes(old, new).keys()
             for key in swapped & _tuning.changes(new, own).keys():
                 warnings.warn(
@@ -285,7 +289,8 @@ class Optimizer(_optimizers.Served):
                 elif key != "lr":
                     group.pop(key, None)
             group.update({**new, **own})
-            given[place].update(new)
+            schedule.given[place].update(new)
+            schedule.has_outlived_rate |= "lr" in group and "lr" not in new
             self._settings[place] = new
 
 

@@ -50,18 +50,18 @@ class Memory:
     def forget_recalled(self) -> None:
         self._recalled = {"optimizers": [], "tensors": {}}
 
-    def before_swaps(self, optimizer: str, settings: dict[str, Any]) -> dict[str, Any]:
-        """The job's `settings`, with the rate on which this trainer's schedule was first made.
+    def before_swaps(self, optimizer: str) -> dict[str, Any] | None:
+        """The settings of the job's `optimizer` on which this trainer's schedule was first made.
 
-        The program can then make that schedule again. A resume with another rate begins a new one.
+        The program can then make that schedule again. A resume from an edited job file has none.
         """
-        schedules = (it["schedule"] for it in reversed(self._recalled["optimizers"]))
-        for name, first, last in (rates for it in schedules if it for rates in it["rates"]):
-            if name == optimizer and self._has_schedules:
-                is_same_run = self._recalled["run"] == self._job._native.run_id()
-                is_swapped = is_same_run or last == settings.get("lr", last)
-                return {**settings, "lr": first} if is_swapped else settings
-        return settings
+        native = self._job._native
+        schedules = filter(None, (it["schedule"] for it in reversed(self._recalled["optimizers"])))
+        for first in (first for schedule in schedules for first in schedule["first"]):
+            if first.get("optimizer") == optimizer and self._has_schedules:
+                if self._recalled["run"] == native.run_id() or native.began_swapped(optimizer):
+                    return {key: it for key, it in first.items() if key != "optimizer"}
+        return None
 
     @property
     def _has_schedules(self) -> bool:

@@ -35,14 +35,20 @@ def values(group: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    return {key: it for key, it in now.items() if key not in before or before[key] != it}
+
+
 class Schedule:
     """It has no reference to its optimizer, which can thus be freed."""
 
     def __init__(self) -> None:
         self.given: list[dict[str, Any]] = []
         """The settings with which each group was made, or which the job's swaps have given it."""
-        self._rates: list[float | None] = []
-        """The rates among those, when the latest scheduler or the group was made."""
+        self._first: list[dict[str, Any]] = []
+        """Those settings as they were when the latest scheduler was made, or the group if later."""
+        self.has_outlived_rate = False
+        """Whether a swap has left a group with an `lr` that the job's plugin lacks."""
         self._schedulers: list[weakref.ref[LRScheduler]] = []
         self._beginning: str | None = None
         """How all was at the first step. A program that begins otherwise goes on by itself."""
@@ -52,13 +58,17 @@ class Schedule:
 
     def note_groups(self, optimizer: Optimizer) -> None:
         self.given.extend(map(values, optimizer.param_groups[len(self.given) :]))
-        self._rates.extend(it.get("lr") for it in self.given[len(self._rates) :])
+        self._first.extend(map(dict, self.given[len(self._first) :]))
 
     def note_scheduler(self, scheduler: LRScheduler) -> None:
         self._schedulers = [it for it in self._schedulers if it() not in (None, scheduler)]
         self._schedulers.append(weakref.ref(scheduler))
         self._beginning, self._rhythms = None, []
-        self._rates = [it.get("lr") for it in self.given]
+        self._first = list(map(dict, self.given))
+
+    @property
+    def has_scheduler(self) -> bool:
+        return any(it() is not None for it in self._schedulers)
 
     def before_step(self, optimizer: Optimizer) -> None:
         """A scheduler is stepped after the optimizer, so a restart can have lost that one call."""
@@ -75,15 +85,12 @@ class Schedule:
     def state(self, optimizer: Optimizer) -> dict[str, Any] | None:
         """None if a fresh optimizer would be the same."""
         schedulers, changes = self._observe(optimizer), self._changes(optimizer)
-        if not (schedulers or any(changes)):
+        if not (schedulers or any(changes) or self.has_outlived_rate):
             return None
         return {
             "beginning": self._beginning,
-            "rates": [
-                (given["optimizer"], first, given.get("lr"))
-                for given, first in zip(self.given, self._rates, strict=True)
-                if given.get("optimizer") and first is not None
-            ],
+            "first": self._first,
+            "swapped": list(map(_differences, self._first, self.given)),
             "groups": changes,
             "schedulers": [it.state_dict() for it in schedulers],
             "rhythms": list(map(astuple, self._rhythms)),
@@ -101,11 +108,19 @@ class Schedule:
         if self._describe(optimizer) != state["beginning"]:
             if (is_behind or state["groups"] != self._changes(optimizer)) and not self._has_warned:
                 self._has_warned = True
-                differs = "this schedule of the rate begins otherwise than the one that the job has"
-                warnings.warn(f"{differs}, so it is left as the program has set it", stacklevel=2)
+                warnings.warn(
+                    f"the rates or schedulers of this `{type(optimizer).__name__}` differ from "
+                    "those with which the job began, so they go on from what this program has set",
+                    stacklevel=2,
+                )
             return
-        for group, changes in zip(optimizer.param_groups, state["groups"], strict=True):
-            for key, value in _packing.whole_items(changes).items():
+        groups = optimizer.param_groups, self.given, state["swapped"], state["groups"]
+        for group, given, swapped, changes in zip(*groups, strict=True):
+            # Making a scheduler can change a value that has since returned to the given one.
+            outdated = _differences(given, values(group)).keys() | swapped.keys() & group.keys()
+            given.update(swapped)
+            saved = {key: given[key] for key in outdated & given.keys()} | changes
+            for key, value in _packing.whole_items(saved).items():
                 if isinstance(group.get(key), Tensor):
                     group[key].fill_(value)
                 else:
@@ -133,14 +148,12 @@ class Schedule:
         return schedulers
 
     def _changes(self, optimizer: Optimizer) -> list[dict[str, Any]]:
-        return [
-            {key: it for key, it in values(group).items() if key not in given or given[key] != it}
-            for group, given in zip(optimizer.param_groups, self.given, strict=False)
-        ]
+        return list(map(_differences, self.given, map(values, optimizer.param_groups)))
 
     def _describe(self, optimizer: Optimizer) -> str:
         made = [_making(it) for reference in self._schedulers if (it := reference()) is not None]
-        return repr(_packing.unpack(_packing.pack([self._rates, self._changes(optimizer), made])))
+        rates = [first.get("lr") for first in self._first]
+        return repr(_packing.unpack(_packing.pack([rates, self._changes(optimizer), made])))
 
 
 def _epoch(scheduler: LRScheduler) -> int:

@@ -50,8 +50,10 @@ class Tuner:
     def __init__(self, native: _native.Job) -> None:
         self._native = native
         self._known: dict[str, tuple[Settings, list[str], int]] = {}
-        self._sent: dict[str, dict[str, list[float]]] = {}
-        """By the names of tables and tensors."""
+        self._sent: dict[str, tuple[dict[str, list[float]], Settings]] = {}
+        """By the names of tables and tensors, with the settings of the plugin that checked them."""
+        self._last_rates: dict[str, Any] = {}
+        """Each optimizer's `lr`, from the last of its plugins that had one."""
         self._warned: set[str] = set()
 
     def settings(self, optimizer: str) -> Settings:
@@ -63,19 +65,21 @@ class Tuner:
 
     def send(self, optimizer: str, names: Sequence[str], values: Mapping[str, Any]) -> None:
         """From now on, `values` replace those of any plugin that has such parameters."""
-        settings = self.settings(optimizer)
-        waiting = ((key, numbers(it)) for key, it in values.items() if key not in settings)
-        tuning = {key: it for key, it in waiting if it is not None}
-        for key, value in changes(settings, values).items():
-            if (new := numbers(value)) is None or numbers(settings[key]) is None:
+        tuning, settings = {}, self.settings(optimizer)
+        for key, value in values.items():
+            own, new = settings.get(key, value), numbers(value)
+            if new is not None and numbers(own) is not None:
+                tuning[key] = new
+            elif not _is_same(own, value):
                 raise InvalidError(
-                    f"optimizer `{optimizer}`: `{key}` cannot go from {settings[key]!r} to "
+                    f"optimizer `{optimizer}`: `{key}` cannot go from {own!r} to "
                     f"{value!r} with a step, which carries only numbers; use `sateen swap`"
                 )
-            tuning[key] = new
-        if outdated := [it for it in names if self._sent.get(it, {}) != tuning]:
+        if outdated := [
+            it for it in names if self._sent.get(it, ({}, settings)) != (tuning, settings)
+        ]:
             self._native.tune(optimizer, outdated, tuning)
-            self._sent.update(dict.fromkeys(outdated, tuning))
+            self._sent.update(dict.fromkeys(outdated, (tuning, settings)))
 
     def follow(
         self, optimizer: str, table: str, origins: Sequence[Settings], group: Settings
@@ -84,7 +88,7 @@ class Tuner:
 
         `origins` are the group's first values and the optimizer's defaults. A value follows if the
         job's is one of those. Otherwise the two differ, and only the rate keeps its ratio.
-        `maximize` always follows, since rows and dense weights must not pull against each other.
+        A `maximize` that is set always follows, or the rows would pull against the dense weights.
         """
         values: Settings = {}
         first, settings = origins[0], self.settings(optimizer)
@@ -95,13 +99,16 @@ class Tuner:
                     "has no `maximize`; minimize the negated objective instead"
                 )
             values["maximize"] = True
+        if optimizer in self._last_rates:
+            settings = {**settings, "lr": self._last_rates[optimizer]}
         for key, own in settings.items():
-            if key not in group or key not in first or _is_close(group[key], own):
+            if key not in group or key not in first:
                 continue
             if any(_is_close(it.get(key), own) for it in origins) or (
                 key == "lr" and not first[key]
             ):
-                values[key] = group[key]
+                if not _is_close(group[key], own):
+                    values[key] = group[key]
             elif key == "lr":
                 if not _is_same(group[key], first[key]):
                     values[key] = own * float(group[key]) / first[key]
@@ -132,4 +139,6 @@ class Tuner:
                 k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()
             }
             known = self._known[optimizer] = settings, slots, swaps
+            if "lr" in settings:
+                self._last_rates[optimizer] = settings["lr"]
         return known
