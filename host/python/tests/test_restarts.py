@@ -117,6 +117,23 @@ def test_a_warm_up_that_has_ended_at_the_given_rate_does_not_begin_again(style):
     assert_same(ours, warms_up(None, style))
 
 
+def sets_its_rate_by_hand(job, style):
+    side = Side(job, style)
+    for step in range(job.current_step if job else 0, 6):
+        if job and step == 4 and once("killed"):
+            kill_self()
+        if step < 3:
+            side.optimizer.param_groups[0]["lr"] = 0.01 * (1 + step)
+        side.train(step)
+    return twins.values(side.model)
+
+
+def test_a_rate_that_the_program_has_set_in_its_first_steps_comes_back(style):
+    (ours,) = restarting(sets_its_rate_by_hand, twins.settings(), argument=style)
+    assert Path("killed").exists()
+    assert_same(ours, sets_its_rate_by_hand(None, style))
+
+
 def one_cycle(optimizer):
     """It sets the momentum too."""
     return lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=20)

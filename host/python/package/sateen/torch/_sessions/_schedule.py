@@ -17,6 +17,10 @@ _MOVING = {"last_epoch", "_step_count", "_last_lr", "best", "num_bad_epochs", "c
 """What PyTorch's schedulers change with each step. The rest is how they were made."""
 
 
+_Beginning = tuple[str, list[str]]
+"""As text: the given rates with the schedulers, and each value that the program has set."""
+
+
 @dataclass
 class _Rhythm:
     """How often the program steps a scheduler, in steps of its optimizer."""
@@ -50,7 +54,7 @@ class Schedule:
         self.has_outlived_rate = False
         """Whether a swap has left a group with an `lr` that the job's plugin lacks."""
         self._schedulers: list[weakref.ref[LRScheduler]] = []
-        self._beginning: str | None = None
+        self._beginning: _Beginning | None = None
         """How all was at the first step. A program that begins otherwise goes on by itself."""
         self._rhythms: list[_Rhythm] = []
         self._steps = 0
@@ -105,7 +109,9 @@ class Schedule:
         is_behind = any(_epoch(it) < rhythm.epoch for it, rhythm in pairs)
         if schedulers and not is_behind:
             return
-        if self._describe(optimizer) != state["beginning"]:
+        (made, own), (first_made, first_own) = self._describe(optimizer), state["beginning"]
+        # What a program sets only in its first steps, it does not set again after a restart.
+        if made != first_made or not set(own) <= set(first_own):
             if (is_behind or state["groups"] != self._changes(optimizer)) and not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
@@ -150,10 +156,12 @@ class Schedule:
     def _changes(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         return list(map(_differences, self.given, map(values, optimizer.param_groups)))
 
-    def _describe(self, optimizer: Optimizer) -> str:
+    def _describe(self, optimizer: Optimizer) -> _Beginning:
         made = [_making(it) for reference in self._schedulers if (it := reference()) is not None]
         rates = [first.get("lr") for first in self._first]
-        return repr(_packing.unpack(_packing.pack([rates, self._changes(optimizer), made])))
+        given, changes = _packing.unpack(_packing.pack([(rates, made), self._changes(optimizer)]))
+        own = [(place, *it) for place, group in enumerate(changes) for it in group.items()]
+        return repr(given), list(map(repr, own))
 
 
 def _epoch(scheduler: LRScheduler) -> int:
