@@ -2,7 +2,7 @@
 //!
 //! It runs a sync job, whose trainers look ahead, and an async one. Each has a follower.
 //!
-//! The first server and the first trainer are never killed, and the master only in the first quarter, so
+//! The first server and the first trainer are never killed, and the master only in the first rounds, so
 //! that a leak in any of them has time to show. Those that are killed are new in each round, since an
 //! instance that dies again and again waits up to 30 s for its restart.
 
@@ -23,7 +23,7 @@ const DIM: usize = 16;
 /// Each step counts in the next so many rows.
 const WINDOW: u64 = 2000;
 const DENSE_VALUES: usize = 20_000;
-/// The first quarter has at least so many rounds, after which the master holds all the answers that it keeps.
+/// With nine commands each, so many rounds fill the 512 answers that a master keeps.
 const FILLING_ROUNDS: usize = 57;
 const MIB: f64 = (1 << 20) as f64;
 
@@ -203,10 +203,11 @@ fn soak(mode: &str) {
     ));
     let ui = site.ui("job");
     job.await_steps();
-    let quarters = [FILLING_ROUNDS, 1, 1, 1].map(|fewest| {
+    // The last master reads its answers into a compact heap, and replaces them all before the second quarter.
+    let quarters = [FILLING_ROUNDS, 0, 0, 0].map(|kills| {
         let (began, mut rounds) = (Instant::now(), Vec::new());
-        while rounds.len() < fewest || began.elapsed() < length / 4 {
-            disturb(&site, &job, fewest == FILLING_ROUNDS);
+        while rounds.len() <= 2 * kills || began.elapsed() < length / 4 {
+            disturb(&site, &job, rounds.len() < kills);
             let _ = (ui.metrics(), ui.get("/api/events?after=1000000000"), ui.get("/page/curves"));
             rounds.push(measure(&site, &job, &ui));
         }
