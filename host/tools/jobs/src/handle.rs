@@ -106,6 +106,11 @@ impl JobHandle {
         JournalReader::new(&self.dir.events())
     }
 
+    /// As [`Self::events`], from about the last `bytes` of the journal.
+    pub fn recent_events(&self, bytes: u64) -> Result<JournalReader, Error> {
+        Ok(JournalReader::recent(&self.dir.events(), bytes)?)
+    }
+
     /// Reads [`Sample`](sateen_status::Sample)s, oldest first.
     pub fn history(&self) -> JournalReader {
         JournalReader::new(&self.dir.history())

@@ -17,7 +17,9 @@ use crate::curves::Curves;
 
 /// Only this many of the newest events are served. `sateen events` has more.
 const MAX_EVENTS: usize = 10_000;
-/// So many stay in memory for the pages that poll. A page that opens has the journal read anew.
+/// They are looked for in so much of the journal's end.
+const MAX_BYTES: u64 = 16 << 20;
+/// So many stay in memory for the pages that poll. A page that opens has them read anew.
 const KEPT_EVENTS: usize = 256;
 
 pub(crate) struct Watch {
@@ -84,7 +86,7 @@ impl Run {
     async fn open(dir: &JobDir) -> Result<Rc<Self>, Error> {
         let began = began(dir);
         let handle = JobHandle::open(dir.clone()).await?;
-        let events = (handle.events(), VecDeque::new()).into();
+        let events = (handle.recent_events(MAX_BYTES)?, VecDeque::new()).into();
         let history = (handle.history(), Curves::default()).into();
         Ok(Rc::new(Self { handle, began, events, history }))
     }
@@ -96,7 +98,7 @@ impl Run {
         let is_new = |it: &&Recorded| Some(it.number) > number;
         let (mut all, mut events) = (VecDeque::new(), &*kept);
         if kept.iter().filter(is_new).count() == KEPT_EVENTS {
-            read_on(&mut self.handle.events(), &mut all, MAX_EVENTS);
+            read_on(&mut self.handle.recent_events(MAX_BYTES)?, &mut all, MAX_EVENTS);
             events = &all;
         }
         Ok(events.iter().filter(is_new).cloned().map(Described::from).collect())
