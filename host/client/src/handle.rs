@@ -42,7 +42,7 @@ pub(crate) struct Handle {
     pub(crate) access: Access,
     pub(crate) run_id: u64,
     pub(crate) seed: u64,
-    pub(crate) bare_optimizers: Vec<String>,
+    pub(crate) bare_optimizers: BTreeMap<String, String>,
     pub(crate) swapped_optimizers: Vec<String>,
     /// The last generation of each parameter that this connection has dropped.
     pub(crate) dropped: Mutex<BTreeMap<ParameterId, u64>>,

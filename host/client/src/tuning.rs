@@ -15,6 +15,8 @@ pub struct OptimizerInfo {
     pub slots: Vec<String>,
     /// The job's count of [swaps](Job::swaps) that this description reflects.
     pub swaps: u64,
+    /// The plugin, if nobody has chosen its values: the job file gives none, and no swap is in effect.
+    pub bare_plugin: Option<String>,
 }
 
 impl Job {
@@ -23,16 +25,9 @@ impl Job {
         self.handle.describe(name, Tuning::new()).map(|(info, _)| info)
     }
 
-    /// Whether the job file gives this optimizer no values, and nothing has been swapped since.
-    pub fn has_only_defaults(&self, optimizer: &str) -> bool {
-        self.swaps() == 0
-            && !self.began_swapped(optimizer)
-            && self.handle.bare_optimizers.iter().any(|it| it == optimizer)
-    }
-
     /// Whether this run was resumed with a plugin that an earlier run had swapped in as `optimizer`.
     pub fn began_swapped(&self, optimizer: &str) -> bool {
-        self.handle.swapped_optimizers.iter().any(|it| it == optimizer)
+        self.handle.began_swapped(optimizer)
     }
 
     /// A number that grows with each optimizer swap or rollback, as of this trainer's last step.
@@ -86,6 +81,10 @@ impl Job {
 }
 
 impl Handle {
+    fn began_swapped(&self, optimizer: &str) -> bool {
+        self.swapped_optimizers.iter().any(|it| it == optimizer)
+    }
+
     pub(crate) fn describe(
         &self,
         name: &str,
@@ -103,11 +102,13 @@ impl Handle {
         }
         let query = Query::Optimizer(name.into(), tuning);
         match self.query(vec![self.sharding()?.roster()], move |_| query.clone())?.remove(0) {
-            Answer::Optimizer { settings, slots, switch } => {
+            Answer::Optimizer { settings, slots, is_swapped, switch } => {
                 let settings =
                     serde_json::from_str(&settings).map_err(|it| Error::io(it.into()))?;
                 let names = slots.iter().map(|slot| slot.name.clone()).collect();
-                Ok((OptimizerInfo { settings, slots: names, swaps: switch }, slots))
+                let bare_plugin = self.bare_optimizers.get(name).cloned();
+                let bare_plugin = bare_plugin.filter(|_| !is_swapped && !self.began_swapped(name));
+                Ok((OptimizerInfo { settings, slots: names, swaps: switch, bare_plugin }, slots))
             }
             other => Err(Error::unexpected(&other)),
         }

@@ -35,6 +35,8 @@ pub enum Answer {
         /// self-describing format.
         settings: String,
         slots: Vec<Slot>,
+        /// Whether a swap in this run has brought the running version.
+        is_swapped: bool,
         /// The number of the last version switch that the server has made, of any optimizer.
         switch: u64,
     },

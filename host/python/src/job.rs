@@ -135,10 +135,6 @@ impl Job {
         self.0.call(py, |job| job.save(folder.as_deref()))
     }
 
-    fn has_only_defaults(&self, optimizer: &str) -> PyResult<bool> {
-        Ok(self.0.get()?.has_only_defaults(optimizer))
-    }
-
     fn began_swapped(&self, optimizer: &str) -> PyResult<bool> {
         Ok(self.0.get()?.began_swapped(optimizer))
     }
@@ -155,10 +151,14 @@ impl Job {
         Ok(self.0.get()?.swaps())
     }
 
-    /// The optimizer's settings as JSON, the names of its slots, and the swaps that are in effect.
-    fn optimizer(&self, py: Python<'_>, name: &str) -> PyResult<(String, Vec<String>, u64)> {
+    /// The fields of a [`client::OptimizerInfo`] in their order, with the settings as JSON.
+    fn optimizer(
+        &self,
+        py: Python<'_>,
+        name: &str,
+    ) -> PyResult<(String, Vec<String>, u64, Option<String>)> {
         let info = self.0.call(py, |job| job.optimizer(name))?;
-        Ok((json(serde_json::to_string(&info.settings))?, info.slots, info.swaps))
+        Ok((json(serde_json::to_string(&info.settings))?, info.slots, info.swaps, info.bare_plugin))
     }
 
     fn tune(

@@ -182,12 +182,12 @@ def test_lightning_clips_accumulates_and_resumes_as_in_plain_pytorch(style, resu
     assert_close(twins.exported("saved"), twins.values(plain), rtol=0, atol=1e-5)
 
 
-def test_a_rate_that_does_not_reach_the_rows_of_a_job_without_settings_is_named():
+def test_an_algorithm_that_does_not_reach_the_rows_of_a_job_without_settings_is_named():
     with sateen.start() as job:
         model = twins.model(job)
         twins.loss(model, 0).backward()
-        with pytest.warns(UserWarning, match="default rate of 0.01, and not at this .* 0.5"):
-            torch.optim.Adagrad(model.parameters(), 0.5).step()
+        with pytest.warns(UserWarning, match="`adagrad` at its default rate, and not .* `Adam`"):
+            torch.optim.Adam(model.parameters(), 0.01).step()
 
 
 def lightning_rank():

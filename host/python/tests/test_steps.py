@@ -110,6 +110,46 @@ def test_the_rows_rate_keeps_its_ratio_to_that_of_a_local_optimizer(job, first):
     assert embedding(tensor([1])).item() == pytest.approx(-0.05)
 
 
+@pytest.mark.parametrize(
+    ("plugin", "kind", "params"),
+    [
+        (None, optim.Adagrad, {"lr_decay": 0.5, "eps": 0.1}),
+        ("sgd", optim.SGD, {}),
+        ("adam", optim.Adam, {"betas": (0.5, 0.6)}),
+    ],
+)
+def test_a_job_without_values_takes_those_of_a_local_optimizer_of_its_kind(
+    join, plugin, kind, params
+):
+    def script(side):
+        for number in range(3):
+            side.optimizer.zero_grad()
+            (twins.loss(side.model, number) + side.model.users(torch.arange(IDS)).mean()).backward()
+            side.step()
+
+    job = join(f'optimizers.default.plugin = "{plugin}"' if plugin else "")
+    compare(job, "local", script, kind=kind, **params)
+
+
+def test_a_local_rate_holds_in_a_job_without_values_unless_its_own_optimizer_is_swapped(join):
+    job = join('optimizers = { default.plugin = "sgd", other.plugin = "sgd" }')
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = optim.SGD(embedding.parameters(), 0.5)
+
+    def rate():
+        for _ in range(3):
+            optimizer.zero_grad()
+            (before := embedding(tensor([1]))).backward()
+            optimizer.step()
+            job.step()
+        return (before - embedding(tensor([1]))).item()
+
+    job.swap("other", "sgd", lr=5)
+    assert rate() == pytest.approx(0.5)
+    job.swap("default", "sgd", lr=0.001)
+    assert rate() == pytest.approx(0.001, abs=1e-5)
+
+
 @pytest.mark.parametrize("own", [{"lr": 1.0}, {"lr": 0.0}, {"maximize": True}])
 def test_the_rows_follow_a_group_of_their_own(job, own):
     def script(side):
@@ -242,6 +282,16 @@ def test_a_scheduler_that_is_at_the_jobs_rate_wins_over_a_swap_in_every_step(job
     with pytest.warns(match="which wins"):
         train()
     assert embedding(tensor([1])).item() == pytest.approx(-6 * twins.RATE)
+
+
+def test_a_scheduler_is_refused_if_the_plugin_has_no_rate(job):
+    embedding = sateen.torch.Embedding(job, "t", 1)
+    job.swap("default", sateen.optimizer(lambda w, g: w - 0.01 * g))
+    job.step()
+    job.step()
+    optimizer = sateen.torch.Optimizer(job, embedding)
+    with refused("`default` has no `lr` for this `StepLR`"):
+        lr_scheduler.StepLR(optimizer, 2)
 
 
 def test_a_change_in_place_between_steps_holds(job, style):

@@ -38,8 +38,8 @@ pub struct Terms {
     pub seed: u64,
     pub timeout: Duration,
     pub coordination: Coordination,
-    /// The optimizers to which the job file gives no values.
-    pub bare_optimizers: Vec<String>,
+    /// The optimizers to which the job file gives no values, each with its plugin.
+    pub bare_optimizers: BTreeMap<String, String>,
     /// Those that a resume has taken over from an earlier run's swap, instead of from the job file.
     pub swapped_optimizers: Vec<String>,
 }
@@ -48,7 +48,7 @@ impl StoredJob {
     pub fn terms(&self) -> Terms {
         let Job { name, seed, timeout, coordination, optimizers, .. } = self.job.clone();
         let bare = optimizers.into_iter().filter(|(_, it)| it.params.is_empty());
-        let bare_optimizers = bare.map(|(name, _)| name).collect();
+        let bare_optimizers = bare.map(|(name, it)| (name, it.plugin)).collect();
         let swapped = self.plugins.optimizers.iter().filter(|(_, it)| it.swapped);
         let swapped_optimizers = swapped.map(|(name, _)| name.clone()).collect();
         let run_id = self.lineage.run().unwrap_or(0);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Answer, ParameterRef, Query, Refusal, ShardId, TableCensus, Tuning};
+use sateen_model::{Answer, ParameterRef, Query, Refusal, ShardId, TableCensus, Tuning, VersionId};
 use sateen_rows::ABSENT;
 
 use super::ShardStore;
@@ -90,6 +90,7 @@ impl ShardStore {
             settings.map_err(|why| Refusal::Invalid(format!("optimizer `{name}`: {why}")))?;
         let settings =
             serde_json::to_string(&settings).map_err(|it| Refusal::Failed(it.to_string()))?;
-        Ok(Answer::Optimizer { settings, slots: layout.slots.clone(), switch })
+        let is_swapped = layout.version >= VersionId::FIRST_SWAPPED;
+        Ok(Answer::Optimizer { settings, slots: layout.slots.clone(), is_swapped, switch })
     }
 }

@@ -97,10 +97,8 @@ class _Link:
                     if is_fresh and storage in session.outbox.trained:
                         session.edits.append(_slots.replacement(session, storage.name, True, {}))
                     base = session.memory.first_rates.setdefault(storage.name, first)
-                    origins = base, optimizer.defaults
-                    session.tuner.follow(
-                        storage.table._native.optimizer(), storage.name, origins, group
-                    )
+                    served = storage.table._native.optimizer()
+                    session.tuner.follow(served, storage.name, optimizer, base, group)
                 session.outbox.hold(weight, optimizer)
         self._note_states(optimizer)
 

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from sateen._errors import InvalidError
 from sateen.torch._sessions._schedule import Schedule
 from sateen.torch._table._weight import Weight
 
@@ -95,6 +96,12 @@ class _NotedOptimizer:
 
     def __set__(self, scheduler: LRScheduler, optimizer: object) -> None:
         global revision
+        for group in optimizer.param_groups if isinstance(optimizer, Served) else []:
+            if "lr" not in group and group.get("optimizer"):
+                raise InvalidError(
+                    f"the plugin of the job's optimizer `{group['optimizer']}` has no `lr` for "
+                    f"this `{type(scheduler).__name__}` to move; `sateen status` names the plugin"
+                )
         vars(scheduler)["optimizer"] = optimizer
         if isinstance(optimizer, Optimizer) and hasattr(optimizer, "param_groups"):
             schedule_of(optimizer).note_scheduler(scheduler)

@@ -4,14 +4,26 @@ import json
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from sateen import _native
 from sateen._errors import InvalidError
 
 Settings = dict[str, Any]
+
+_ADOPTED = {"lr", "lr_decay", "eps", "betas", "alpha"}
+"""The values of `torch.optim` that mean the same for rows, and need no further slot."""
+
+
+class _Description(NamedTuple):
+    settings: Settings
+    slots: list[str]
+    swaps: int
+    bare_plugin: str | None
+    """The plugin, if neither the job file nor a swap has given it values."""
 
 
 def numbers(value: object) -> list[float] | None:
@@ -49,7 +61,7 @@ def _is_close(value: object, other: object) -> bool:
 class Tuner:
     def __init__(self, native: _native.Job) -> None:
         self._native = native
-        self._known: dict[str, tuple[Settings, list[str], int]] = {}
+        self._known: dict[str, _Description] = {}
         self._sent: dict[str, tuple[dict[str, list[float]], Settings]] = {}
         """By the names of tables and tensors, with the settings of the plugin that checked them."""
         self._last_rates: dict[str, Any] = {}
@@ -58,10 +70,10 @@ class Tuner:
 
     def settings(self, optimizer: str) -> Settings:
         """Those of the job file or the last swap. The same object stands for the same version."""
-        return self._describe(optimizer)[0]
+        return self._describe(optimizer).settings
 
     def slots(self, optimizer: str) -> list[str]:
-        return self._describe(optimizer)[1]
+        return self._describe(optimizer).slots
 
     def send(self, optimizer: str, names: Sequence[str], values: Mapping[str, Any]) -> None:
         """From now on, `values` replace those of any plugin that has such parameters."""
@@ -82,16 +94,24 @@ class Tuner:
             self._sent.update(dict.fromkeys(outdated, (tuning, settings)))
 
     def follow(
-        self, optimizer: str, table: str, origins: Sequence[Settings], group: Settings
+        self, optimizer: str, table: str, local: Optimizer, first: Settings, group: Settings
     ) -> None:
-        """Has a table follow its group in a local optimizer.
+        """Has a table follow its group in a `local` optimizer.
 
-        `origins` are the group's first values and the optimizer's defaults. A value follows if the
-        job's is one of those. Otherwise the two differ, and only the rate keeps its ratio.
+        A value follows if the job's is the group's `first` or the optimizer's default, or if the
+        job has the same algorithm and no values. Otherwise only the rate keeps its ratio.
         A `maximize` that is set always follows, or the rows would pull against the dense weights.
         """
         values: Settings = {}
-        first, settings = origins[0], self.settings(optimizer)
+        settings, _, _, bare_plugin = self._describe(optimizer)
+        kind = type(local).__name__
+        adopts = bare_plugin == kind.lower().removeprefix("sparse")
+        if bare_plugin and not adopts:
+            self._warn_once(
+                f"the job's optimizer `{optimizer}` trains the rows, with `{bare_plugin}` at its "
+                f"default rate, and not with this `{kind}`; give the job "
+                f"`optimizers.{optimizer}` with a `plugin` and an `lr` in `params`"
+            )
         if group.get("maximize"):
             if "maximize" not in settings:
                 raise InvalidError(
@@ -104,20 +124,13 @@ class Tuner:
         for key, own in settings.items():
             if key not in group or key not in first:
                 continue
-            if any(_is_close(it.get(key), own) for it in origins) or (
-                key == "lr" and not first[key]
-            ):
+            is_shared = any(_is_close(it.get(key), own) for it in (first, local.defaults))
+            if is_shared or (adopts and key in _ADOPTED) or (key == "lr" and not first[key]):
                 if not _is_close(group[key], own):
                     values[key] = group[key]
             elif key == "lr":
                 if not _is_same(group[key], first[key]):
                     values[key] = own * float(group[key]) / first[key]
-                if self._native.has_only_defaults(optimizer):
-                    self._warn_once(
-                        f"the rows are trained by the job's optimizer `{optimizer}` at its default "
-                        f"rate of {own:g}, and not at this optimizer's {float(first[key]):g}; give "
-                        f"the job `optimizers.{optimizer}` with a `plugin` and an `lr` in `params`"
-                    )
             elif key in ("weight_decay", "momentum") and group[key] and not own:
                 self._warn_once(
                     f"the rows of table `{table}` get no `{key}`, since the job's optimizer "
@@ -130,15 +143,15 @@ class Tuner:
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def _describe(self, optimizer: str) -> tuple[Settings, list[str], int]:
+    def _describe(self, optimizer: str) -> _Description:
         known = self._known.get(optimizer)
-        if known is None or known[2] < self._native.swaps():
+        if known is None or known.swaps < self._native.swaps():
             swaps = self._native.swaps()
-            text, slots, _ = self._native.optimizer(optimizer)
+            text, slots, _, bare_plugin = self._native.optimizer(optimizer)
             settings = {
                 k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()
             }
-            known = self._known[optimizer] = settings, slots, swaps
+            known = self._known[optimizer] = _Description(settings, slots, swaps, bare_plugin)
             if "lr" in settings:
                 self._last_rates[optimizer] = settings["lr"]
         return known
