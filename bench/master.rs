@@ -57,10 +57,10 @@ fn sleepers(sateen: &Path, instances: usize) -> Result<(Running, Launches, Vec<P
     Ok((job, launches, pids))
 }
 
-fn show(what: &str, samples: Vec<f64>, target: &str) {
+fn show(what: &str, samples: Vec<f64>) {
     let Spread { median, least, most } = Spread::of(samples);
     let [median, least, most] = [median, least, most].map(|seconds| seconds * 1e3);
-    println!("{what}: {median:.2} ms ({least:.2} to {most:.2}; target: {target})");
+    println!("{what}: {median:.2} ms ({least:.2} to {most:.2})");
 }
 
 pub(crate) fn restart(sateen: &Path) -> Result<()> {
@@ -71,11 +71,7 @@ pub(crate) fn restart(sateen: &Path) -> Result<()> {
             launches.next().map(drop)
         })
     };
-    show(
-        "From SIGKILL to running again",
-        pids.into_iter().map(crash).collect::<Result<_>>()?,
-        "100 ms",
-    );
+    show("From SIGKILL to running again", pids.into_iter().map(crash).collect::<Result<_>>()?);
     Ok(())
 }
 
@@ -95,7 +91,6 @@ pub(crate) fn launch(sateen: &Path) -> Result<()> {
     show(
         &format!("From `sateen run` to {CONTAINERS} containers"),
         (0..5).map(launch).collect::<Result<_>>()?,
-        "3 s",
     );
     Ok(())
 }
@@ -124,7 +119,7 @@ pub(crate) fn takeover(sateen: &Path) -> Result<()> {
     let samples = (0..CRASHES).map(crash).collect::<Result<_>>()?;
     let status = job.status()?;
     ensure!(status["master"]["epoch"] == CRASHES + 1 && status["step"] != 0, "{status}");
-    show("From a master's SIGKILL to a command's answer", samples, "2 s");
+    show("From a master's SIGKILL to a command's answer", samples);
     Ok(())
 }
 
@@ -173,7 +168,6 @@ pub(crate) fn place(sateen: &Path) -> Result<()> {
         show(
             &format!("`{name}` among {NODES} nodes"),
             (0..1001).map(choose).collect::<Result<_>>()?,
-            "1 ms",
         );
     }
     Ok(())
