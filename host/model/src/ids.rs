@@ -36,11 +36,6 @@ id! {
     VersionId(u64)
 }
 
-impl VersionId {
-    /// The base of the ids of swapped-in versions. The versions that a run begins with have lower ids.
-    pub const FIRST_SWAPPED: Self = Self(1 << 32);
-}
-
 impl ParameterId {
     pub fn of(name: &str) -> Self {
         Self(xxh3_64(name.as_bytes()))

@@ -14,6 +14,8 @@ use crate::Outcome;
 
 /// Probation is long enough to meet real gradients, and short enough to afford two sets of slots.
 pub const PROBATION_STEPS: u64 = 100;
+/// The base of the ids of swapped-in versions. The versions that a job begins with have lower ids.
+const FIRST_SWAPPED: u64 = 1 << 32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Swaps {
@@ -74,7 +76,7 @@ impl Swaps {
     pub(crate) fn offer(&mut self, ticket: u64, name: &str, plugin: ActivePlugin) -> bool {
         let is_free = self.change.is_none() && self.plan.by_name.contains_key(name);
         if is_free {
-            let id = VersionId(VersionId::FIRST_SWAPPED.0 + self.revise());
+            let id = VersionId(FIRST_SWAPPED + self.revise());
             self.plan.candidate = Some((name.into(), Version { id, plugin, layout: None }));
             self.change = Some((name.into(), Stage::Trying(ticket)));
         }

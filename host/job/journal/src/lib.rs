@@ -101,7 +101,10 @@ impl JournalReader {
         let (mut reader, mut newest_first) = (Self::new(path), Vec::from_iter(numbers(path)));
         newest_first.sort_by_key(|&number| std::cmp::Reverse(number));
         for number in newest_first {
-            let mut file = File::open(file_of(path, number)).map_err(at_path(path))?;
+            let mut file = match File::open(file_of(path, number)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                opened => opened.map_err(at_path(path))?,
+            };
             let size = file.metadata()?.len();
             // If the seek lands inside a line, that line is skipped.
             file.seek(SeekFrom::Start(size.saturating_sub(bytes)))?;

@@ -31,7 +31,8 @@ pub(crate) struct Run {
     pub(crate) handle: JobHandle,
     /// The modification time of the stored job file, which tells one run from the next.
     began: Option<SystemTime>,
-    events: RefCell<(JournalReader, VecDeque<Recorded>)>,
+    /// The reader is made at the first request, when a remote job's journal has been copied.
+    events: RefCell<Option<(JournalReader, VecDeque<Recorded>)>>,
     history: RefCell<(JournalReader, Curves)>,
 }
 
@@ -86,14 +87,17 @@ impl Run {
     async fn open(dir: &JobDir) -> Result<Rc<Self>, Error> {
         let began = began(dir);
         let handle = JobHandle::open(dir.clone()).await?;
-        let events = (handle.recent_events(MAX_BYTES)?, VecDeque::new()).into();
         let history = (handle.history(), Curves::default()).into();
-        Ok(Rc::new(Self { handle, began, events, history }))
+        Ok(Rc::new(Self { handle, began, events: None.into(), history }))
     }
 
     pub(crate) async fn events_after(&self, number: Option<u64>) -> Result<Vec<Described>, Error> {
         self.handle.site.refresh(&|_| false).await?;
-        let (journal, kept) = &mut *self.events.borrow_mut();
+        let mut events = self.events.borrow_mut();
+        let (journal, kept) = match &mut *events {
+            Some(opened) => opened,
+            none => none.insert((self.handle.recent_events(MAX_BYTES)?, VecDeque::new())),
+        };
         read_on(journal, kept, KEPT_EVENTS);
         let is_new = |it: &&Recorded| Some(it.number) > number;
         let (mut all, mut events) = (VecDeque::new(), &*kept);
