@@ -1,13 +1,13 @@
 //! An optimizer's values that a trainer sends with its steps, and its slots from a trainer's side.
 
-use sateen_client::{Job, Setting, Tuning};
+use sateen_client::{Job, Overrides, Setting};
 
 use crate::data::checkpoints::ADAM;
 use crate::data::parameters::MODES;
 use crate::data::tables::{count, options, zeros};
 use crate::harness::{SGD, Site, assert_contains, assert_near};
 
-fn tuning(name: &str, value: f64) -> Tuning {
+fn tuning(name: &str, value: f64) -> Overrides {
     [(name.to_owned(), vec![value])].into()
 }
 
@@ -25,7 +25,7 @@ fn a_tuning_goes_with_the_step_and_is_checked_by_the_plugin() {
             (tuning("lr", 2.0), 2.0),
             (tuning("momentum", 0.25), 3.25),
             (tuning("momentum", 0.0), 4.25),
-            (Tuning::new(), 5.875),
+            (Overrides::new(), 5.875),
         ];
         for (values, expected) in steps {
             trainer.tune("default", &["tuned"], values).unwrap();

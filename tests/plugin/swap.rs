@@ -163,7 +163,10 @@ fn a_resume_goes_on_with_the_swapped_plugin_unless_the_job_file_has_changed() {
         [&running(&job)["plugin"], &job.status()["placements"]["default"]["plugin"]],
         ["mine.wasm", "spread"]
     );
-    Counter::new(job.trainer(0)).steps(2);
+    let trainer = job.trainer(0);
+    let defaulted = trainer.optimizer("default").unwrap().defaulted;
+    assert!(defaulted.contains("betas") && !defaulted.contains("lr"), "{defaulted:?}");
+    Counter::new(trainer).steps(2);
     job.complete();
     assert_eq!(site.digest("checkpoints/000002-step-6"), site.digest("checkpoints/000001-step-6"));
 

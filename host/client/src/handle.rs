@@ -42,7 +42,6 @@ pub(crate) struct Handle {
     pub(crate) access: Access,
     pub(crate) run_id: u64,
     pub(crate) seed: u64,
-    pub(crate) bare_optimizers: BTreeMap<String, String>,
     pub(crate) swapped_optimizers: Vec<String>,
     /// The last generation of each parameter that this connection has dropped.
     pub(crate) dropped: Mutex<BTreeMap<ParameterId, u64>>,
@@ -83,7 +82,6 @@ impl Handle {
             access,
             run_id: terms.run_id,
             seed: terms.seed,
-            bare_optimizers: terms.bare_optimizers,
             swapped_optimizers: terms.swapped_optimizers,
             dropped: Mutex::default(),
             instances: welcome.instances.into(),

@@ -77,7 +77,8 @@ pub use recipes::{Announcement, Candidacy, Endpoint, Leader, Lock};
 pub use sateen_coord::Fence;
 pub use sateen_model::store::{Conflict, Creation, Op};
 pub use sateen_model::{
-    Dtype, Element, Init, Initial, Level, Levels, Precision, Setting, Settings, Tuning,
+    Derived, Dtype, Element, Init, Initial, Level, Levels, Overrides, Precision, Setting, Settings,
+    Tuning,
 };
 pub use scan::{Rows, Scan};
 pub use slots::Slots;

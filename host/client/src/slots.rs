@@ -44,7 +44,7 @@ impl Job {
     /// afresh, and slots that the optimizer lacks are an error.
     pub fn slot_replacement(&self, name: &str, slots: &Slots) -> Result<Vec<Edit>> {
         let parameter = self.handle.look_up(name)??;
-        let own = self.handle.describe(parameter.optimizer(), Tuning::new())?.1;
+        let own = self.handle.describe(parameter.optimizer(), Tuning::default())?.1;
         if let Some(name) = slots.values.keys().find(|name| own.iter().all(|it| it.name != **name))
         {
             let wrong = format!("optimizer `{}` has no slot `{name}`", parameter.optimizer());

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Settings, Tuning, VersionId};
+use crate::{ActivePlugin, Tuning, VersionId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -81,9 +81,9 @@ pub trait Optimizer: Send {
     /// Computes the batch's new weights and slots. An error says what the optimizer did wrong.
     fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String>;
 
-    /// Returns the optimizer's configured values, or else why it cannot run with `tuning`.
-    fn settings(&mut self, _tuning: &Tuning) -> Result<Settings, String> {
-        Ok(Settings::new())
+    /// Returns the optimizer's plugin and values, or else why it cannot run with `tuning`.
+    fn plugin(&mut self, _tuning: &Tuning) -> Result<ActivePlugin, String> {
+        Ok(ActivePlugin::default())
     }
 }
 

@@ -1,11 +1,11 @@
 //! The plugins that a job runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
-use crate::Setting;
+use crate::{Setting, Settings};
 
 /// The name of the optimizer, and of the placement policy, that is used where none is named.
 pub const DEFAULT: &str = "default";
@@ -91,7 +91,7 @@ impl Plugins {
 }
 
 /// A plugin that was found and checked.
-#[derive(Clone, Debug, Display, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Display, PartialEq, Serialize, Deserialize)]
 #[display("{}", Self::describe(plugin, params))]
 pub struct ActivePlugin {
     /// The plugin's name or path, as the job file or the swap gives it.
@@ -100,11 +100,28 @@ pub struct ActivePlugin {
     pub digest: String,
     /// The values of all its parameters, defaults included.
     pub params: BTreeMap<String, Setting>,
+    /// The parameters to which neither the job file nor a swap has given a value. Where this was not
+    /// stored, all values count as given.
+    #[serde(default)]
+    pub defaulted: BTreeSet<String>,
     /// Whether the plugin came by a swap, in this run or in one that this run resumes.
     pub swapped: bool,
 }
 
 impl ActivePlugin {
+    /// `params` are the `given` values, completed with the plugin's defaults.
+    pub fn new(plugin: &str, digest: String, given: &Settings, params: Settings) -> Self {
+        let defaulted = params.keys().filter(|&it| !given.contains_key(it)).cloned().collect();
+        Self { plugin: plugin.into(), digest, params, defaulted, swapped: false }
+    }
+
+    /// The values that the job file or a swap has given.
+    pub fn given(&self) -> Settings {
+        let mut given = self.params.clone();
+        given.retain(|name, _| !self.defaulted.contains(name));
+        given
+    }
+
     /// Such as `sgd (lr=0.1)`.
     pub fn describe(plugin: &str, params: &BTreeMap<String, Setting>) -> String {
         let params = Vec::from_iter(params.iter().map(|(name, value)| format!("{name}={value}")));

@@ -31,12 +31,10 @@ pub enum Answer {
     Keys(Vec<u64>),
     Page(Page),
     Optimizer {
-        /// The plugin's configured values as JSON, since a [`crate::Setting`] needs a
+        /// The running [`crate::ActivePlugin`] as JSON, since a [`crate::Setting`] needs a
         /// self-describing format.
-        settings: String,
+        plugin: String,
         slots: Vec<Slot>,
-        /// Whether a swap in this run has brought the running version.
-        is_swapped: bool,
         /// The number of the last version switch that the server has made, of any optimizer.
         switch: u64,
     },

@@ -1,6 +1,6 @@
 //! A connection to a job.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,7 +9,9 @@ use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use sateen_client::{self as client, Edit, Element, Error, Gradient, Slots, Tuning};
+use sateen_client::{
+    self as client, Derived, Edit, Element, Error, Gradient, Overrides, Slots, Tuning,
+};
 
 use crate::calls::{Unforked, invalid, json, wait};
 use crate::coordination::{Announcement, Candidacy, Watch};
@@ -29,6 +31,10 @@ type PlainSlots<'py> =
 
 /// A tensor's element type if it is a buffer, and its shape.
 type PlainTensor = (Option<String>, Vec<u64>);
+/// The plugin, its settings as JSON, those that are defaults, and the names of its slots.
+type PlainOptimizer = (String, String, BTreeSet<String>, Vec<String>);
+/// The fields of a [`Derived`], in their order.
+type PlainDerived = (String, BTreeMap<String, [Vec<f64>; 2]>, f64);
 
 /// A connection, and the edits and gradients that an interrupted step has left unsent.
 #[pyclass(frozen, module = "sateen._native")]
@@ -151,14 +157,9 @@ impl Job {
         Ok(self.0.get()?.swaps())
     }
 
-    /// The fields of a [`client::OptimizerInfo`] in their order, with the settings as JSON.
-    fn optimizer(
-        &self,
-        py: Python<'_>,
-        name: &str,
-    ) -> PyResult<(String, Vec<String>, u64, Option<String>)> {
+    fn optimizer(&self, py: Python<'_>, name: &str) -> PyResult<PlainOptimizer> {
         let info = self.0.call(py, |job| job.optimizer(name))?;
-        Ok((json(serde_json::to_string(&info.settings))?, info.slots, info.swaps, info.bare_plugin))
+        Ok((info.plugin, json(serde_json::to_string(&info.settings))?, info.defaulted, info.slots))
     }
 
     fn tune(
@@ -166,8 +167,13 @@ impl Job {
         py: Python<'_>,
         optimizer: &str,
         names: Vec<String>,
-        tuning: Tuning,
+        values: Overrides,
+        derived: Option<PlainDerived>,
     ) -> PyResult<()> {
+        let derived = derived.map(|(plugin, replacements, rate_factor)| {
+            Box::new(Derived { plugin, replacements, rate_factor })
+        });
+        let tuning = Tuning { values, derived };
         let names = Vec::from_iter(names.iter().map(String::as_str));
         self.0.call(py, |job| job.tune_for_any_plugin(optimizer, &names, tuning))
     }

@@ -186,7 +186,7 @@ def test_an_algorithm_that_does_not_reach_the_rows_of_a_job_without_settings_is_
     with sateen.start() as job:
         model = twins.model(job)
         twins.loss(model, 0).backward()
-        with pytest.warns(UserWarning, match="`adagrad` at its default rate, and not .* `Adam`"):
+        with pytest.warns(UserWarning, match="with `adagrad`, not with this `Adam`"):
             torch.optim.Adam(model.parameters(), 0.01).step()
 
 

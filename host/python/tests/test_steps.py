@@ -114,11 +114,12 @@ def test_the_rows_rate_keeps_its_ratio_to_that_of_a_local_optimizer(job, first):
     ("plugin", "kind", "params"),
     [
         (None, optim.Adagrad, {"lr_decay": 0.5, "eps": 0.1}),
-        ("sgd", optim.SGD, {}),
-        ("adam", optim.Adam, {"betas": (0.5, 0.6)}),
+        ("plugin = 'sgd', params.clip_value = 100", optim.SGD, {}),
+        ("plugin = 'adam'", optim.Adam, {"betas": (0.5, 0.6)}),
+        ("plugin = 'adamw'", optim.AdamW, {"weight_decay": 0.5}),
     ],
 )
-def test_a_job_without_values_takes_those_of_a_local_optimizer_of_its_kind(
+def test_values_that_the_job_leaves_out_are_those_of_a_local_optimizer_of_its_kind(
     join, plugin, kind, params
 ):
     def script(side):
@@ -127,27 +128,44 @@ def test_a_job_without_values_takes_those_of_a_local_optimizer_of_its_kind(
             (twins.loss(side.model, number) + side.model.users(torch.arange(IDS)).mean()).backward()
             side.step()
 
-    job = join(f'optimizers.default.plugin = "{plugin}"' if plugin else "")
+    job = join(f"optimizers.default = {{ {plugin} }}" if plugin else "")
     compare(job, "local", script, kind=kind, **params)
 
 
-def test_a_local_rate_holds_in_a_job_without_values_unless_its_own_optimizer_is_swapped(join):
+def test_each_step_around_a_swap_has_the_rate_that_suits_its_plugin(join):
     job = join('optimizers = { default.plugin = "sgd", other.plugin = "sgd" }')
     embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
     optimizer = optim.SGD(embedding.parameters(), 0.5)
 
-    def rate():
+    def has_rate(rate):
         for _ in range(3):
             optimizer.zero_grad()
             (before := embedding(tensor([1]))).backward()
             optimizer.step()
             job.step()
-        return (before - embedding(tensor([1]))).item()
+            assert (before - embedding(tensor([1]))).item() == pytest.approx(rate, abs=1e-5)
 
+    has_rate(0.5)
     job.swap("other", "sgd", lr=5)
-    assert rate() == pytest.approx(0.5)
+    has_rate(0.5)
+    job.swap("default", "sgd", clip_value=10)
+    has_rate(0.5)
+    optimizer.param_groups[0]["lr"] /= 2
+    has_rate(0.25)
+    job.swap("default", "adam", lr=0.001)
+    has_rate(0.0005)
     job.swap("default", "sgd", lr=0.001)
-    assert rate() == pytest.approx(0.001, abs=1e-5)
+    has_rate(0.0005)
+    job.swap("default", "sgd", lr=0.5)
+    has_rate(0.25)
+    job.swap("default", "sgd", lr=0.1)
+    has_rate(0.05)
+
+
+def test_a_value_that_the_job_leaves_out_and_the_rows_cannot_take_is_pointed_out(join):
+    side = Side(join(""), kind=optim.Adagrad, initial_accumulator_value=0.1)
+    with pytest.warns(match="have `initial_accumulator_value=0.0`, not `0.1`"):
+        side.train(0)
 
 
 @pytest.mark.parametrize("own", [{"lr": 1.0}, {"lr": 0.0}, {"maximize": True}])

@@ -19,9 +19,9 @@ use crate::rights::{Keys, Right};
 use crate::tls;
 
 /// What a caller sends before the token: a name and the protocol's version.
-pub const GREETING: &[u8; 8] = b"sateen\x00\x07";
+pub const GREETING: &[u8; 8] = b"sateen\x00\x08";
 /// The same, for a connection that carries bulk.
-const BULK_GREETING: &[u8; 8] = b"sateen\x01\x07";
+const BULK_GREETING: &[u8; 8] = b"sateen\x01\x08";
 const ACCEPTED: u8 = 0;
 const WRONG_TOKEN: u8 = 1;
 const WRONG_GREETING: u8 = 2;

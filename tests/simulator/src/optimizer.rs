@@ -49,8 +49,7 @@ impl Plugin {
 }
 
 pub(crate) fn named(tag: usize) -> ActivePlugin {
-    let (digest, params, swapped) = Default::default();
-    ActivePlugin { plugin: tag.to_string(), digest, params, swapped }
+    ActivePlugin { plugin: tag.to_string(), ..Default::default() }
 }
 
 pub(crate) fn tag_of(active: &ActivePlugin) -> usize {

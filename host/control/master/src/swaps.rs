@@ -150,15 +150,18 @@ impl Swaps {
         let (digest, running) =
             (plugin.digest(), self.core.state.borrow().plugins.of(loaded.role())[name].clone());
         let bundled = Plugin::bundled(&swap.plugin).map(|_| &*swap.plugin);
-        let mut params = kept_params(running, &digest, bundled);
+        let mut given = kept_params(&running, &digest, bundled);
         let (loaded, typed, view) = (loaded.clone(), swap.params.clone(), self.core.view().await);
         let check = move || {
-            params.extend(loaded.signature().read(&typed)?);
-            let params = loaded.signature().complete(&params)?;
-            loaded.try_out(&params, view).map(|()| params)
+            given.extend(loaded.signature().read(&typed)?);
+            let params = loaded.signature().complete(&given)?;
+            loaded.try_out(&params, view).map(|()| (given, params))
         };
-        let params = off_thread(check).await.map_err(Refusal::Invalid)?;
-        Ok(ActivePlugin { plugin: swap.plugin.clone(), digest, params, swapped: true })
+        let (given, params) = off_thread(check).await.map_err(Refusal::Invalid)?;
+        Ok(ActivePlugin {
+            swapped: true,
+            ..ActivePlugin::new(&swap.plugin, digest, &given, params)
+        })
     }
 
     /// Records a swap, and returns the line that tells the user of it.

@@ -26,9 +26,9 @@ impl SwapQueue {
 
 /// The parameters that a swap keeps unless it overrides them: none, unless the plugin is the same.
 /// A bundled plugin is matched by name, since a resumed job may run an earlier release's build.
-pub fn kept_params(running: ActivePlugin, digest: &str, bundled: Option<&str>) -> Settings {
+pub fn kept_params(running: &ActivePlugin, digest: &str, bundled: Option<&str>) -> Settings {
     let is_same = running.digest == digest || bundled == Some(&running.plugin);
-    if is_same { running.params } else { Settings::new() }
+    if is_same { running.given() } else { Settings::new() }
 }
 
 pub fn describe_slots([old, new]: &[Vec<Slot>; 2]) -> String {

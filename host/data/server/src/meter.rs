@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use sateen_model::{Batch, Optimizer, Settings, Tuning, Updated};
+use sateen_model::{ActivePlugin, Batch, Optimizer, Tuning, Updated};
 
 #[derive(Default)]
 pub(crate) struct Meter {
@@ -30,7 +30,7 @@ impl<O: Optimizer> Optimizer for Metered<O> {
         outcome
     }
 
-    fn settings(&mut self, tuning: &Tuning) -> Result<Settings, String> {
-        self.0.settings(tuning)
+    fn plugin(&mut self, tuning: &Tuning) -> Result<ActivePlugin, String> {
+        self.0.plugin(tuning)
     }
 }

@@ -55,7 +55,6 @@ impl Loader {
         meter: &Arc<Meter>,
     ) -> anyhow::Result<Loaded> {
         let plugin = Arc::new(self.load(active)?);
-        let settings = plugin.signature().complete(&active.params)?;
         if is_candidate {
             plugin.try_on_scratch(&active.params)?;
         }
@@ -65,7 +64,7 @@ impl Loader {
             let is_alike =
                 slots.get_or_insert_with(|| optimizer.slots().to_vec()) == optimizer.slots();
             anyhow::ensure!(is_alike, "its instances declare different slots");
-            let optimizer = Tunable::new(plugin.clone(), settings.clone(), optimizer);
+            let optimizer = Tunable::new(plugin.clone(), active.clone(), optimizer);
             instances.push(Box::new(Metered(optimizer, meter.clone())) as _);
         }
         Ok((slots.unwrap_or_default(), instances))

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use sateen_model::{Batch, Optimizer, Settings, Tuning, Updated};
+use sateen_model::{ActivePlugin, Batch, Optimizer, Overrides, Tuning, Updated};
 use sateen_sandbox::{ConfigureError, OptimizerPlugin};
 
 /// The most tuned instances that a thread keeps of one version. If a model has more parameter
@@ -15,7 +15,7 @@ const MAX_INSTANCES: usize = 64;
 /// One thread's instances of one version.
 pub(crate) struct Tunable {
     plugin: Arc<OptimizerPlugin>,
-    settings: Settings,
+    active: ActivePlugin,
     own: sateen_sandbox::Optimizer,
     tuned: Vec<Tuned>,
     /// The latest step of any batch.
@@ -36,31 +36,33 @@ type Instance = Result<(sateen_sandbox::Optimizer, Vec<usize>), String>;
 impl Tunable {
     pub(crate) fn new(
         plugin: Arc<OptimizerPlugin>,
-        settings: Settings,
+        active: ActivePlugin,
         own: sateen_sandbox::Optimizer,
     ) -> Self {
-        Self { plugin, settings, own, tuned: Vec::new(), step: 0, columns: Vec::new() }
+        Self { plugin, active, own, tuned: Vec::new(), step: 0, columns: Vec::new() }
     }
 
     /// Makes an instance, ignoring the names of other plugins' parameters. The outer error is a fault.
     fn configure(&self, tuning: &Tuning) -> Result<Instance, String> {
-        let mut settings = self.settings.clone();
+        let (mut settings, overrides) =
+            (self.active.params.clone(), tuning.overrides(&self.active));
         for (name, own) in &mut settings {
-            tuning.get(name).and_then(|it| own.tuned(it)).into_iter().for_each(|it| *own = it);
+            overrides.get(name).and_then(|it| own.tuned(it)).into_iter().for_each(|it| *own = it);
         }
         match self.plugin.configure(&settings) {
-            Ok(instance) => Ok(self.with_columns(instance, tuning)),
+            Ok(instance) => Ok(self.with_columns(instance, &overrides)),
             Err(ConfigureError::Fault(fault)) => Err(fault.to_string()),
             Err(refusal) => Ok(Err(refusal.to_string())),
         }
     }
 
-    fn with_columns(&self, instance: sateen_sandbox::Optimizer, tuning: &Tuning) -> Instance {
+    fn with_columns(&self, instance: sateen_sandbox::Optimizer, overrides: &Overrides) -> Instance {
         let mut columns = vec![0];
         for slot in instance.slots() {
             let place = self.own.slots().iter().position(|own| own.is_like(slot));
             columns.push(1 + place.ok_or_else(|| {
-                let (names, slot) = (Vec::from_iter(tuning.keys().cloned()).join("`, `"), &slot.name);
+                let names = Vec::from_iter(overrides.keys().cloned()).join("`, `");
+                let slot = &slot.name;
                 format!(
                     "with these values of `{names}` it needs the slot `{slot}`, which the servers do \
                      not keep; give it such values in the job file too"
@@ -105,12 +107,13 @@ impl Optimizer for Tunable {
         Ok(Updated { columns: &mut self.columns, left_out })
     }
 
-    fn settings(&mut self, tuning: &Tuning) -> Result<Settings, String> {
-        for (name, numbers) in tuning {
+    fn plugin(&mut self, tuning: &Tuning) -> Result<ActivePlugin, String> {
+        for (name, numbers) in &tuning.overrides(&self.active) {
             if !numbers.iter().all(|it| it.is_finite()) {
                 return Err(format!("`{name}` must be finite, not {numbers:?}"));
             }
-            if let Some(own) = self.settings.get(name).filter(|it| it.tuned(numbers).is_none()) {
+            if let Some(own) = self.active.params.get(name).filter(|it| it.tuned(numbers).is_none())
+            {
                 return Err(format!(
                     "`{name}` must be {}, and finite, not {numbers:?}",
                     own.kind()
@@ -121,6 +124,6 @@ impl Optimizer for Tunable {
             let place = self.place_of(tuning)?;
             self.tuned[place].instance.as_ref().map_err(String::clone)?;
         }
-        Ok(self.settings.clone())
+        Ok(self.active.clone())
     }
 }

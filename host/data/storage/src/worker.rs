@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Distinct, Optimizer, Refusal, Settings, Tuning, VersionId};
+use sateen_model::{ActivePlugin, Distinct, Optimizer, Refusal, Tuning, VersionId};
 use sateen_rows::Row;
 
 use crate::merge::Means;
@@ -53,13 +53,13 @@ impl Worker {
         self.kernel.optimizers.by_version.insert(version, optimizer);
     }
 
-    /// As [`Optimizer::settings`]. `None` if the version has just gone.
-    pub(crate) fn settings(
+    /// As [`Optimizer::plugin`]. `None` if the version has just gone.
+    pub(crate) fn plugin(
         &mut self,
         version: VersionId,
         tuning: &Tuning,
-    ) -> Option<Result<Settings, String>> {
-        Some(self.kernel.optimizers.by_version.get_mut(&version)?.settings(tuning))
+    ) -> Option<Result<ActivePlugin, String>> {
+        Some(self.kernel.optimizers.by_version.get_mut(&version)?.plugin(tuning))
     }
 
     /// Removes and returns unwanted versions' instances. Drop them after unlocking this worker.

@@ -38,20 +38,16 @@ pub struct Terms {
     pub seed: u64,
     pub timeout: Duration,
     pub coordination: Coordination,
-    /// The optimizers to which the job file gives no values, each with its plugin.
-    pub bare_optimizers: BTreeMap<String, String>,
-    /// Those that a resume has taken over from an earlier run's swap, instead of from the job file.
+    /// The optimizers that a resume has taken over from an earlier run's swap.
     pub swapped_optimizers: Vec<String>,
 }
 
 impl StoredJob {
     pub fn terms(&self) -> Terms {
-        let Job { name, seed, timeout, coordination, optimizers, .. } = self.job.clone();
-        let bare = optimizers.into_iter().filter(|(_, it)| it.params.is_empty());
-        let bare_optimizers = bare.map(|(name, it)| (name, it.plugin)).collect();
+        let Job { name, seed, timeout, coordination, .. } = self.job.clone();
         let swapped = self.plugins.optimizers.iter().filter(|(_, it)| it.swapped);
         let swapped_optimizers = swapped.map(|(name, _)| name.clone()).collect();
         let run_id = self.lineage.run().unwrap_or(0);
-        Terms { name, run_id, seed, timeout, coordination, bare_optimizers, swapped_optimizers }
+        Terms { name, run_id, seed, timeout, coordination, swapped_optimizers }
     }
 }

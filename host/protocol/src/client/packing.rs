@@ -105,5 +105,5 @@ fn tuning_bytes(intent: &Intent) -> usize {
     else {
         return 0;
     };
-    tuning.iter().map(|(name, numbers)| name.len() + size_of_val(&numbers[..])).sum()
+    tuning.bytes()
 }

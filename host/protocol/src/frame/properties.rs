@@ -1,7 +1,7 @@
 //! A frame arrives as it was sent, and damage to it gives an error or a frame no larger than it.
 
 use sateen_cases::{Case, check};
-use sateen_model::{Action, Edit, Moment, ParameterId};
+use sateen_model::{Action, Edit, Moment, Overrides, ParameterId};
 
 use super::*;
 use crate::pack;
@@ -22,7 +22,7 @@ fn intent(case: &mut Case) -> Intent {
     let id = PushId { trainer: Trainer::default(), sequence: case.number() };
     let stamp = Stamp { id, settled: case.number(), step: case.number() };
     let edit = Edit { action: Action::SetSlot(case.text()), moment: Moment::Amendment };
-    let tuned = Purpose::Gradient([(case.text(), vec![case.f64()])].into());
+    let tuned = Purpose::Gradient(Overrides::from([(case.text(), vec![case.f64()])]).into());
     let purpose = case.pick(&[Purpose::default(), Purpose::Edit(edit), tuned]);
     case.pick(&[
         Intent::Pull { step: stamp.step },

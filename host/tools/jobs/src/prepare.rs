@@ -160,14 +160,13 @@ impl Prepared {
         if role == Role::Optimizer {
             self.slots.insert(name.to_owned(), slots);
         }
-        let active =
-            ActivePlugin { plugin: plugin.name().into(), digest: plugin.digest(), params, swapped };
-        self.stored.plugins.set(role, name, active);
+        let active = ActivePlugin::new(plugin.name(), plugin.digest(), &given, params);
+        self.stored.plugins.set(role, name, ActivePlugin { swapped, ..active });
         self.plugins.push(plugin);
         Ok(())
     }
 
-    /// Returns the plugin, its values, and whether it came by a swap. A resume keeps a swapped
+    /// Returns the plugin, its given values, and whether it came by a swap. A resume keeps a swapped
     /// plugin, unless its entry in the job file has changed since the checkpoint was saved.
     fn choose(
         &mut self,
@@ -198,7 +197,7 @@ impl Prepared {
                 let plugin =
                     Plugin::read_kept(&held.plugin, &checkpoint.plugin_file(held), &held.digest);
                 let plugin = plugin.map_err(|why| entry.at(&self.file, &["plugin"], why))?;
-                return Ok((plugin, held.params.clone(), held.swapped));
+                return Ok((plugin, held.given(), held.swapped));
             }
             self.notes.push(format!(
                 "{role} `{name}` has changed in the job file, and replaces the swapped {held}"

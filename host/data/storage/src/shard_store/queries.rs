@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sateen_model::{Answer, ParameterRef, Query, Refusal, ShardId, TableCensus, Tuning, VersionId};
+use sateen_model::{Answer, ParameterRef, Query, Refusal, ShardId, TableCensus, Tuning};
 use sateen_rows::ABSENT;
 
 use super::ShardStore;
@@ -81,16 +81,15 @@ impl ShardStore {
         tuning: &Tuning,
         worker: &mut Worker,
     ) -> Result<Answer, Refusal> {
-        // Read the switch number first, so that the settings are at least as new as it is.
+        // Read the switch number first, so that the values are at least as new as it is.
         let switch =
             self.schemas.loaded_versions.read().values().map(|it| it.switches()).max().unwrap_or(0);
         let layout = self.versions_of(name).map_err(Refusal::Invalid)?.top();
-        let settings = worker.settings(layout.version, tuning).ok_or(Refusal::StaleMap)?;
-        let settings =
-            settings.map_err(|why| Refusal::Invalid(format!("optimizer `{name}`: {why}")))?;
-        let settings =
-            serde_json::to_string(&settings).map_err(|it| Refusal::Failed(it.to_string()))?;
-        let is_swapped = layout.version >= VersionId::FIRST_SWAPPED;
-        Ok(Answer::Optimizer { settings, slots: layout.slots.clone(), is_swapped, switch })
+        let plugin = worker.plugin(layout.version, tuning).ok_or(Refusal::StaleMap)?;
+        let plugin =
+            plugin.map_err(|why| Refusal::Invalid(format!("optimizer `{name}`: {why}")))?;
+        let plugin =
+            serde_json::to_string(&plugin).map_err(|it| Refusal::Failed(it.to_string()))?;
+        Ok(Answer::Optimizer { plugin, slots: layout.slots.clone(), switch })
     }
 }

@@ -7,8 +7,7 @@ use super::*;
 use crate::{Pull, Worker};
 
 fn first_plan() -> OptimizerPlan {
-    let (plugin, digest, params, swapped) = Default::default();
-    OptimizerPlan::first(&[("o".into(), ActivePlugin { plugin, digest, params, swapped })].into())
+    OptimizerPlan::first(&[("o".into(), ActivePlugin::default())].into())
 }
 
 /// The owner of a job's one shard, as far as it has heard.

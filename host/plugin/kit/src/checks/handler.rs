@@ -50,8 +50,8 @@ pub(super) fn view(scenario: &Scenario) -> View {
         actual: size,
         most: MAX_INSTANCES,
     });
-    let (mut plugins, (plugin, digest, params)) = (Plugins::default(), Default::default());
-    plugins.set(Role::Optimizer, DEFAULT, ActivePlugin { plugin, digest, params, swapped: false });
+    let mut plugins = Plugins::default();
+    plugins.set(Role::Optimizer, DEFAULT, ActivePlugin::default());
     let metrics =
         scenario.metrics.iter().map(|(name, &value)| (name.clone(), Some(value))).collect();
     View {

@@ -17,13 +17,18 @@ Settings = dict[str, Any]
 _ADOPTED = {"lr", "lr_decay", "eps", "betas", "alpha"}
 """The values of `torch.optim` that mean the same for rows, and need no further slot."""
 
+_Numbers = dict[str, list[float]]
+_Derived = tuple[str, dict[str, tuple[list[float], list[float]]], float]
+"""A plugin, its values with what replaces them, and the factor for the rate of any other."""
+
 
 class _Description(NamedTuple):
+    plugin: str
     settings: Settings
+    defaulted: set[str]
+    """The settings that neither the job file nor a swap has given."""
     slots: list[str]
     swaps: int
-    bare_plugin: str | None
-    """The plugin, if neither the job file nor a swap has given it values."""
 
 
 def numbers(value: object) -> list[float] | None:
@@ -58,14 +63,26 @@ def _is_close(value: object, other: object) -> bool:
     return all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(ours, theirs, strict=True))
 
 
+def _as_numbers(optimizer: str, settings: Settings, values: Mapping[str, Any]) -> _Numbers:
+    result = {}
+    for key, value in values.items():
+        own, new = settings.get(key, value), numbers(value)
+        if new is not None and numbers(own) is not None:
+            result[key] = new
+        elif not _is_same(own, value):
+            raise InvalidError(
+                f"optimizer `{optimizer}`: `{key}` cannot go from {own!r} to "
+                f"{value!r} with a step, which carries only numbers; use `sateen swap`"
+            )
+    return result
+
+
 class Tuner:
     def __init__(self, native: _native.Job) -> None:
         self._native = native
         self._known: dict[str, _Description] = {}
-        self._sent: dict[str, tuple[dict[str, list[float]], Settings]] = {}
+        self._sent: dict[str, tuple[_Numbers, _Derived | None, Settings]] = {}
         """By the names of tables and tensors, with the settings of the plugin that checked them."""
-        self._last_rates: dict[str, Any] = {}
-        """Each optimizer's `lr`, from the last of its plugins that had one."""
         self._warned: set[str] = set()
 
     def settings(self, optimizer: str) -> Settings:
@@ -75,43 +92,30 @@ class Tuner:
     def slots(self, optimizer: str) -> list[str]:
         return self._describe(optimizer).slots
 
-    def send(self, optimizer: str, names: Sequence[str], values: Mapping[str, Any]) -> None:
+    def send(
+        self,
+        optimizer: str,
+        names: Sequence[str],
+        values: Mapping[str, Any],
+        derived: _Derived | None = None,
+    ) -> None:
         """From now on, `values` replace those of any plugin that has such parameters."""
-        tuning, settings = {}, self.settings(optimizer)
-        for key, value in values.items():
-            own, new = settings.get(key, value), numbers(value)
-            if new is not None and numbers(own) is not None:
-                tuning[key] = new
-            elif not _is_same(own, value):
-                raise InvalidError(
-                    f"optimizer `{optimizer}`: `{key}` cannot go from {own!r} to "
-                    f"{value!r} with a step, which carries only numbers; use `sateen swap`"
-                )
-        if outdated := [
-            it for it in names if self._sent.get(it, ({}, settings)) != (tuning, settings)
-        ]:
-            self._native.tune(optimizer, outdated, tuning)
-            self._sent.update(dict.fromkeys(outdated, (tuning, settings)))
+        settings = self.settings(optimizer)
+        sent = _as_numbers(optimizer, settings, values), derived, settings
+        if outdated := [it for it in names if self._sent.get(it, ({}, None, settings)) != sent]:
+            self._native.tune(optimizer, outdated, sent[0], derived)
+            self._sent.update(dict.fromkeys(outdated, sent))
 
     def follow(
         self, optimizer: str, table: str, local: Optimizer, first: Settings, group: Settings
     ) -> None:
-        """Has a table follow its group in a `local` optimizer.
+        """Has a table follow its group in a `local` optimizer, which began with `first`.
 
-        A value follows if the job's is the group's `first` or the optimizer's default, or if the
-        job has the same algorithm and no values. Otherwise only the rate keeps its ratio.
+        The rate keeps its ratio to the local one, unless it is among the values that are taken.
         A `maximize` that is set always follows, or the rows would pull against the dense weights.
         """
+        plugin, settings, *_ = self._describe(optimizer)
         values: Settings = {}
-        settings, _, _, bare_plugin = self._describe(optimizer)
-        kind = type(local).__name__
-        adopts = bare_plugin == kind.lower().removeprefix("sparse")
-        if bare_plugin and not adopts:
-            self._warn_once(
-                f"the job's optimizer `{optimizer}` trains the rows, with `{bare_plugin}` at its "
-                f"default rate, and not with this `{kind}`; give the job "
-                f"`optimizers.{optimizer}` with a `plugin` and an `lr` in `params`"
-            )
         if group.get("maximize"):
             if "maximize" not in settings:
                 raise InvalidError(
@@ -119,24 +123,57 @@ class Tuner:
                     "has no `maximize`; minimize the negated objective instead"
                 )
             values["maximize"] = True
-        if optimizer in self._last_rates:
-            settings = {**settings, "lr": self._last_rates[optimizer]}
+        factor = 1.0
+        if "lr" in group and "lr" in first:
+            if first["lr"]:
+                factor = float(group["lr"]) / first["lr"]
+            else:
+                values["lr"] = group["lr"]
+        taken = _as_numbers(optimizer, settings, self._taken(optimizer, table, local, first, group))
+        replacements = {
+            key: (numbers(settings[key]) or [], new)
+            for key, new in taken.items()
+            if not _is_close(new, settings[key]) or (key == "lr" and factor != 1)
+        }
+        derived = (plugin, replacements, factor) if replacements or factor != 1 else None
+        self.send(optimizer, [table], values, derived)
+
+    def _taken(
+        self, optimizer: str, table: str, local: Optimizer, first: Settings, group: Settings
+    ) -> Settings:
+        """The group's values that replace the job's, with a warning of those that cannot.
+
+        A value is taken if the job's is the group's `first` or the optimizer's default, or if the
+        job has the same algorithm and leaves the value out.
+        """
+        plugin, settings, defaulted, *_ = self._describe(optimizer)
+        kind, taken = type(local).__name__, {}
+        is_alike = plugin == kind.lower().removeprefix("sparse")
+        if "lr" in defaulted and not is_alike:
+            self._warn_once(
+                f"the job's optimizer `{optimizer}` trains the rows with `{plugin}`, not with this "
+                f"`{kind}`, and has been given no rate; give the job `optimizers.{optimizer}` with "
+                "a `plugin` and an `lr` in `params`"
+            )
         for key, own in settings.items():
-            if key not in group or key not in first:
+            if key not in group or key == "maximize":
                 continue
+            value, is_left_out = group[key], is_alike and key in defaulted
             is_shared = any(_is_close(it.get(key), own) for it in (first, local.defaults))
-            if is_shared or (adopts and key in _ADOPTED) or (key == "lr" and not first[key]):
-                if not _is_close(group[key], own):
-                    values[key] = group[key]
-            elif key == "lr":
-                if not _is_same(group[key], first[key]):
-                    values[key] = own * float(group[key]) / first[key]
-            elif key in ("weight_decay", "momentum") and group[key] and not own:
+            # Where a plugin decays the rows by default, the script says by how much.
+            if is_shared or (is_left_out and (key in _ADOPTED or (key == "weight_decay" and own))):
+                taken[key] = value
+            elif key in ("weight_decay", "momentum") and value and not own:
                 self._warn_once(
                     f"the rows of table `{table}` get no `{key}`, since the job's optimizer "
                     f"`{optimizer}` updates them; give it `{key}` in the job file"
                 )
-        self.send(optimizer, [table], values)
+            elif is_left_out and not _is_same(value, own):
+                self._warn_once(
+                    f"the rows of table `{table}` have `{key}={own}`, not `{value}`, since the "
+                    f"job's optimizer `{optimizer}` updates them; give it `{key}` in the job file"
+                )
+        return taken
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -144,14 +181,11 @@ class Tuner:
             warnings.warn(message, stacklevel=2)
 
     def _describe(self, optimizer: str) -> _Description:
-        known = self._known.get(optimizer)
-        if known is None or known.swaps < self._native.swaps():
-            swaps = self._native.swaps()
-            text, slots, _, bare_plugin = self._native.optimizer(optimizer)
+        known, swaps = self._known.get(optimizer), self._native.swaps()
+        if known is None or known.swaps < swaps:
+            plugin, text, defaulted, slots = self._native.optimizer(optimizer)
             settings = {
                 k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()
             }
-            known = self._known[optimizer] = _Description(settings, slots, swaps, bare_plugin)
-            if "lr" in settings:
-                self._last_rates[optimizer] = settings["lr"]
+            known = self._known[optimizer] = _Description(plugin, settings, defaulted, slots, swaps)
         return known
