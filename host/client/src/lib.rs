@@ -77,8 +77,8 @@ pub use recipes::{Announcement, Candidacy, Endpoint, Leader, Lock};
 pub use sateen_coord::Fence;
 pub use sateen_model::store::{Conflict, Creation, Op};
 pub use sateen_model::{
-    Derived, Dtype, Element, Init, Initial, Level, Levels, Overrides, Precision, Setting, Settings,
-    Tuning,
+    Dtype, Element, Init, Initial, Level, Levels, LocalGroup, Overrides, Precision, Setting,
+    Settings, Tuning,
 };
 pub use scan::{Rows, Scan};
 pub use slots::Slots;

@@ -63,18 +63,19 @@ impl Job {
 
     /// As [`Job::tune`], but a value for which the running plugin has no parameter is no error. It
     /// applies from the first step of any later plugin that has one.
+    ///
+    /// Returns the values that the running plugin has with `tuning`, unless that is empty.
     pub fn tune_for_any_plugin(
         &self,
         optimizer: &str,
         parameters: &[&str],
         tuning: Tuning,
-    ) -> Result<()> {
+    ) -> Result<Option<Settings>> {
         let pushes = self.handle.trainer()?;
-        if !tuning.is_empty() {
-            self.handle.describe(optimizer, tuning.clone())?;
-        }
+        let checked = (!tuning.is_empty()).then(|| self.handle.describe(optimizer, tuning.clone()));
+        let settings = checked.transpose()?.map(|(info, _)| info.settings);
         pushes.tune(parameters.iter().map(|name| ParameterId::of(name)), tuning);
-        Ok(())
+        Ok(settings)
     }
 }
 

@@ -86,7 +86,7 @@ pub use step::{Dropped, Mode, Position, Progress};
 pub use storage::Storage;
 pub use suggestions::{choices, suggest, unknown_group, unknown_instance};
 pub use text::{printable, printable_json};
-pub use tuning::{Derived, Overrides, Tuning, Tunings};
+pub use tuning::{LocalGroup, Overrides, Tuning, Tunings};
 pub use versions::{OptimizerPlan, OptimizerVersions, Version};
 
 // Values cross the wire, the sandbox and checkpoint files in their in-memory byte order.

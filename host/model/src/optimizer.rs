@@ -81,7 +81,7 @@ pub trait Optimizer: Send {
     /// Computes the batch's new weights and slots. An error says what the optimizer did wrong.
     fn update(&mut self, batch: &Batch<'_>) -> Result<Updated<'_>, String>;
 
-    /// Returns the optimizer's plugin and values, or else why it cannot run with `tuning`.
+    /// Returns the optimizer's plugin with its values under `tuning`, or else why it cannot run so.
     fn plugin(&mut self, _tuning: &Tuning) -> Result<ActivePlugin, String> {
         Ok(ActivePlugin::default())
     }

@@ -44,6 +44,17 @@ impl Setting {
         }
     }
 
+    /// This value as a [`crate::Tuning`] has it, if it is a flag or numbers.
+    pub(crate) fn numbers(&self) -> Option<Vec<f64>> {
+        match self {
+            Self::Numbers(numbers) => Some(numbers.clone()),
+            &Self::Number(number) => Some(vec![number]),
+            &Self::Integer(whole) => Some(vec![whole as f64]),
+            &Self::Boolean(flag) => Some(vec![flag.into()]),
+            _ => None,
+        }
+    }
+
     /// Converts the `numbers` of a [`crate::Tuning`] to this setting's type, if they fit it.
     pub fn tuned(&self, numbers: &[f64]) -> Option<Self> {
         let tuned = match (self, numbers) {

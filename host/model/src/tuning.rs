@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ActivePlugin, ParameterId, Setting};
+use crate::{ActivePlugin, ParameterId};
 
 /// Values of a plugin's parameters, by name. A number is a list of one, and a flag is 0 or 1.
 pub type Overrides = BTreeMap<String, Vec<f64>>;
@@ -14,60 +14,83 @@ pub type Overrides = BTreeMap<String, Vec<f64>>;
 pub struct Tuning {
     /// They hold for any plugin that has such parameters.
     pub values: Overrides,
-    /// They hold only for what they were derived from.
-    pub derived: Option<Box<Derived>>,
+    /// What the gradients' parameter group has in the trainer's own optimizer.
+    pub local: Option<Box<LocalGroup>>,
 }
 
-/// Values that a trainer has derived from those of the running plugin.
+/// A parameter group of a trainer's own optimizer, whose values a table's rows follow.
 ///
-/// A trainer learns of a swap only after the swap's first step, and a rate that suits one plugin
-/// can wreck a model under another. So the servers check what each value was derived from.
+/// The servers decide which values the rows take. A trainer learns of a swap only after the swap's
+/// first step, and one step at another plugin's rate can wreck a model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Derived {
-    /// The plugin's name or path.
+pub struct LocalGroup {
+    /// The name of the plugin with that optimizer's algorithm.
     pub plugin: String,
-    /// By name: the value that the plugin must have, and the one that then replaces it.
-    pub replacements: BTreeMap<String, [Vec<f64>; 2]>,
-    /// It multiplies an `lr` that is not replaced.
-    pub rate_factor: f64,
+    /// The group's present values.
+    pub now: Overrides,
+    /// Those with which it began.
+    pub first: Overrides,
+    /// Those with which its optimizer was made.
+    pub defaults: Overrides,
+}
+
+impl LocalGroup {
+    /// The values that mean the same for rows as for dense tensors, and need no further slot.
+    const PORTABLE: [&str; 5] = ["lr", "lr_decay", "eps", "betas", "alpha"];
+
+    /// What the rows take in place of the `running` plugin's value of `name`.
+    fn replacement(&self, running: &ActivePlugin, name: &str) -> Option<Vec<f64>> {
+        let (own, now) = (running.params[name].numbers()?, self.now.get(name)?);
+        let mut origins = [&self.first, &self.defaults].into_iter().filter_map(|it| it.get(name));
+        let is_left_out = self.plugin == running.plugin && running.defaulted.contains(name);
+        // Where a plugin decays the rows by default, the trainer says by how much.
+        let is_portable =
+            Self::PORTABLE.contains(&name) || (name == "weight_decay" && own != [0.0]);
+        let new = if origins.any(|it| is_close(it, &own)) || (is_left_out && is_portable) {
+            now.clone()
+        } else if let ("lr", &[own], &[now], &[first]) =
+            (name, &own[..], &now[..], &self.first.get(name)?[..])
+        {
+            vec![if first == 0.0 { now } else { own * now / first }]
+        } else {
+            return None;
+        };
+        (!is_close(&new, &own)).then_some(new)
+    }
+}
+
+/// A value that has been through `f32` is still the same.
+fn is_close(ours: &[f64], theirs: &[f64]) -> bool {
+    ours.len() == theirs.len()
+        && ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() <= 1e-6 * b.abs())
 }
 
 impl From<Overrides> for Tuning {
     fn from(values: Overrides) -> Self {
-        Self { values, derived: None }
+        Self { values, local: None }
     }
 }
 
 impl Tuning {
     /// Whether it changes nothing.
     pub fn is_empty(&self) -> bool {
-        self.values.is_empty() && self.derived.is_none()
+        self.values.is_empty() && self.local.is_none()
     }
 
     /// About how many bytes it takes in a message.
     pub fn bytes(&self) -> usize {
-        let replacements = self.derived.iter().flat_map(|it| &it.replacements);
-        let pairs = replacements.flat_map(|(name, pair)| pair.iter().map(move |it| (name, it)));
-        let all = self.values.iter().chain(pairs);
-        let plugin = self.derived.as_ref().map_or(0, |it| it.plugin.len());
+        let groups = self.local.iter().flat_map(|it| [&it.now, &it.first, &it.defaults]);
+        let all = groups.chain([&self.values]).flatten();
+        let plugin = self.local.as_ref().map_or(0, |it| it.plugin.len());
         plugin + all.map(|(name, it)| name.len() + size_of_val(&it[..])).sum::<usize>()
     }
 
     /// What it comes to under the `running` plugin.
     pub fn overrides(&self, running: &ActivePlugin) -> Overrides {
-        let mut all = Overrides::new();
-        if let Some(Derived { plugin, replacements, rate_factor }) = self.derived.as_deref() {
-            if let Some(Setting::Number(rate)) = running.params.get("lr") {
-                all.insert("lr".into(), vec![rate * rate_factor]);
-            }
-            for (name, [old, new]) in replacements.iter().filter(|_| *plugin == running.plugin) {
-                if running.params.get(name).is_some_and(|it| it.tuned(old).as_ref() == Some(it)) {
-                    all.insert(name.clone(), new.clone());
-                }
-            }
-        }
-        all.extend(self.values.clone());
-        all
+        let taken = running.params.keys().filter_map(|name| {
+            Some((name.clone(), self.local.as_ref()?.replacement(running, name)?))
+        });
+        taken.chain(self.values.clone()).collect()
     }
 }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use sateen_client::{
-    self as client, Derived, Edit, Element, Error, Gradient, Overrides, Slots, Tuning,
+    self as client, Edit, Element, Error, Gradient, LocalGroup, Overrides, Slots, Tuning,
 };
 
 use crate::calls::{Unforked, invalid, json, wait};
@@ -33,8 +33,8 @@ type PlainSlots<'py> =
 type PlainTensor = (Option<String>, Vec<u64>);
 /// The plugin, its settings as JSON, those that are defaults, and the names of its slots.
 type PlainOptimizer = (String, String, BTreeSet<String>, Vec<String>);
-/// The fields of a [`Derived`], in their order.
-type PlainDerived = (String, BTreeMap<String, [Vec<f64>; 2]>, f64);
+/// The fields of a [`LocalGroup`], in their order.
+type PlainGroup = (String, Overrides, Overrides, Overrides);
 
 /// A connection, and the edits and gradients that an interrupted step has left unsent.
 #[pyclass(frozen, module = "sateen._native")]
@@ -162,20 +162,22 @@ impl Job {
         Ok((info.plugin, json(serde_json::to_string(&info.settings))?, info.defaulted, info.slots))
     }
 
+    /// Returns the values that the plugin then has, as JSON, or `null` if nothing is changed.
     fn tune(
         &self,
         py: Python<'_>,
         optimizer: &str,
         names: Vec<String>,
         values: Overrides,
-        derived: Option<PlainDerived>,
-    ) -> PyResult<()> {
-        let derived = derived.map(|(plugin, replacements, rate_factor)| {
-            Box::new(Derived { plugin, replacements, rate_factor })
+        local: Option<PlainGroup>,
+    ) -> PyResult<String> {
+        let local = local.map(|(plugin, now, first, defaults)| {
+            Box::new(LocalGroup { plugin, now, first, defaults })
         });
-        let tuning = Tuning { values, derived };
+        let tuning = Tuning { values, local };
         let names = Vec::from_iter(names.iter().map(String::as_str));
-        self.0.call(py, |job| job.tune_for_any_plugin(optimizer, &names, tuning))
+        let settings = self.0.call(py, |job| job.tune_for_any_plugin(optimizer, &names, tuning))?;
+        json(serde_json::to_string(&settings))
     }
 
     fn slots<'py>(&self, py: Python<'py>, name: &str) -> PyResult<PlainSlots<'py>> {

@@ -150,6 +150,12 @@ def test_each_step_around_a_swap_has_the_rate_that_suits_its_plugin(join):
     has_rate(0.5)
     job.swap("default", "sgd", clip_value=10)
     has_rate(0.5)
+    job.swap("default", "sgd", lr=0.001)
+    has_rate(0.001)
+    job.swap("default", "adam", lr=0.001)
+    has_rate(0.001)
+    job.swap("default", "sgd")
+    has_rate(0.5)
     optimizer.param_groups[0]["lr"] /= 2
     has_rate(0.25)
     job.swap("default", "adam", lr=0.001)
@@ -162,9 +168,26 @@ def test_each_step_around_a_swap_has_the_rate_that_suits_its_plugin(join):
     has_rate(0.05)
 
 
+@pytest.mark.parametrize("params", [{}, {"lr": 0.2}])
+def test_the_first_step_after_a_swap_has_the_values_of_a_group_with_its_own_rate(job, params):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = optim.Adagrad([{"params": embedding.parameters(), "lr": 0.4}], lr=0.2, eps=1)
+
+    def step():
+        optimizer.zero_grad()
+        (before := embedding(tensor([1]))).backward()
+        optimizer.step()
+        job.step()
+        return (before - embedding(tensor([1]))).item()
+
+    assert step() == pytest.approx(twins.RATE)
+    job.swap("default", "adagrad", **params)
+    assert step() == pytest.approx(0.4 / (1 + 1))
+
+
 def test_a_value_that_the_job_leaves_out_and_the_rows_cannot_take_is_pointed_out(join):
     side = Side(join(""), kind=optim.Adagrad, initial_accumulator_value=0.1)
-    with pytest.warns(match="have `initial_accumulator_value=0.0`, not `0.1`"):
+    with pytest.warns(match="get no `initial_accumulator_value`"):
         side.train(0)
 
 

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use sateen_model::{ActivePlugin, Batch, Optimizer, Overrides, Tuning, Updated};
+use sateen_model::{ActivePlugin, Batch, Optimizer, Overrides, Settings, Tuning, Updated};
 use sateen_sandbox::{ConfigureError, OptimizerPlugin};
 
 /// The most tuned instances that a thread keeps of one version. If a model has more parameter
@@ -42,14 +42,19 @@ impl Tunable {
         Self { plugin, active, own, tuned: Vec::new(), step: 0, columns: Vec::new() }
     }
 
-    /// Makes an instance, ignoring the names of other plugins' parameters. The outer error is a fault.
-    fn configure(&self, tuning: &Tuning) -> Result<Instance, String> {
-        let (mut settings, overrides) =
-            (self.active.params.clone(), tuning.overrides(&self.active));
+    /// The plugin's values under `overrides`, ignoring the names of other plugins' parameters.
+    fn settings(&self, overrides: &Overrides) -> Settings {
+        let mut settings = self.active.params.clone();
         for (name, own) in &mut settings {
             overrides.get(name).and_then(|it| own.tuned(it)).into_iter().for_each(|it| *own = it);
         }
-        match self.plugin.configure(&settings) {
+        settings
+    }
+
+    /// Makes an instance. The outer error is a fault.
+    fn configure(&self, tuning: &Tuning) -> Result<Instance, String> {
+        let overrides = tuning.overrides(&self.active);
+        match self.plugin.configure(&self.settings(&overrides)) {
             Ok(instance) => Ok(self.with_columns(instance, &overrides)),
             Err(ConfigureError::Fault(fault)) => Err(fault.to_string()),
             Err(refusal) => Ok(Err(refusal.to_string())),
@@ -108,7 +113,8 @@ impl Optimizer for Tunable {
     }
 
     fn plugin(&mut self, tuning: &Tuning) -> Result<ActivePlugin, String> {
-        for (name, numbers) in &tuning.overrides(&self.active) {
+        let overrides = tuning.overrides(&self.active);
+        for (name, numbers) in &overrides {
             if !numbers.iter().all(|it| it.is_finite()) {
                 return Err(format!("`{name}` must be finite, not {numbers:?}"));
             }
@@ -124,6 +130,6 @@ impl Optimizer for Tunable {
             let place = self.place_of(tuning)?;
             self.tuned[place].instance.as_ref().map_err(String::clone)?;
         }
-        Ok(self.active.clone())
+        Ok(ActivePlugin { params: self.settings(&overrides), ..self.active.clone() })
     }
 }

@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use std::ptr;
+
 use sateen_model::{Batch, Layout, Precision, SLICE_VALUES, Tuning, Updated};
 use sateen_rows::Row;
 
@@ -45,7 +47,10 @@ impl<'a> Update<'a> {
 
     fn can_join(&self, first: &Self) -> bool {
         Arc::ptr_eq(&self.schema.versions_of, &first.schema.versions_of)
-            && (self.kind(), self.step, self.tuning) == (first.kind(), first.step, first.tuning)
+            && (self.kind(), self.step) == (first.kind(), first.step)
+            // A sync step stores equal tunings once, so their addresses mostly decide.
+            && (self.tuning.map(ptr::from_ref) == first.tuning.map(ptr::from_ref)
+                || self.tuning == first.tuning)
     }
 
     /// The update with only the `admitted` keys and their gradients, if those are given.

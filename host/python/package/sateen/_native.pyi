@@ -101,8 +101,9 @@ class Job:
         optimizer: str,
         names: Sequence[str],
         values: dict[str, list[float]],
-        derived: tuple[str, dict[str, tuple[list[float], list[float]]], float] | None,
-    ) -> None: ...
+        local: tuple[str, dict[str, list[float]], dict[str, list[float]], dict[str, list[float]]]
+        | None,
+    ) -> str: ...
     def slots(self, name: str) -> tuple[int, Ids, dict[str, Floats]]: ...
     def slot_replacement(
         self, name: str, updates: int, ids: Ids, values: dict[str, Floats]
