@@ -28,9 +28,9 @@ pub struct LocalGroup {
     pub plugin: String,
     /// The group's present values.
     pub now: Overrides,
-    /// Those with which it began.
+    /// Those with which it began, where they differ.
     pub first: Overrides,
-    /// Those with which its optimizer was made.
+    /// Those with which its optimizer was made, where they differ from the present ones.
     pub defaults: Overrides,
 }
 
@@ -41,16 +41,15 @@ impl LocalGroup {
     /// What the rows take in place of the `running` plugin's value of `name`.
     fn replacement(&self, running: &ActivePlugin, name: &str) -> Option<Vec<f64>> {
         let (own, now) = (running.params[name].numbers()?, self.now.get(name)?);
-        let mut origins = [&self.first, &self.defaults].into_iter().filter_map(|it| it.get(name));
+        let [first, default] = [&self.first, &self.defaults].map(|it| it.get(name).unwrap_or(now));
+        let is_shared = is_close(first, &own) || is_close(default, &own);
         let is_left_out = self.plugin == running.plugin && running.defaulted.contains(name);
         // Where a plugin decays the rows by default, the trainer says by how much.
         let is_portable =
             Self::PORTABLE.contains(&name) || (name == "weight_decay" && own != [0.0]);
-        let new = if origins.any(|it| is_close(it, &own)) || (is_left_out && is_portable) {
+        let new = if is_shared || (is_left_out && is_portable) {
             now.clone()
-        } else if let ("lr", &[own], &[now], &[first]) =
-            (name, &own[..], &now[..], &self.first.get(name)?[..])
-        {
+        } else if let ("lr", &[own], &[now], &[first]) = (name, &own[..], &now[..], &first[..]) {
             vec![if first == 0.0 { now } else { own * now / first }]
         } else {
             return None;

@@ -62,9 +62,14 @@ def _is_close(value: object, other: object) -> bool:
     return all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(ours, theirs, strict=True))
 
 
-def _numeric(group: Settings) -> _Numbers:
+def _numeric(group: Settings, known: _Numbers | None = None) -> _Numbers:
+    """A group's numbers and flags, but for those that are `known` already."""
     values = ((key, it) for key, it in group.items() if key != "params" and it is not None)
-    return {key: found for key, it in values if (found := numbers(it)) is not None}
+    return {
+        key: found
+        for key, it in values
+        if (found := numbers(it)) and found != (known or {}).get(key)
+    }
 
 
 class Tuner:
@@ -132,9 +137,10 @@ class Tuner:
                 f"`{kind}`, and has been given no rate; give the job `optimizers.{optimizer}` with "
                 "a `plugin` and an `lr` in `params`"
             )
-        described = alike, _numeric(group), _numeric(first), _numeric(local.defaults)
+        now = _numeric(group)
+        described = alike, now, _numeric(first, now), _numeric(local.defaults, now)
         for key, own in (self.send(optimizer, [table], values, described) or {}).items():
-            if key not in defaulted or key not in described[1] or _is_close(own, group[key]):
+            if key not in defaulted or key not in now or _is_close(own, group[key]):
                 continue
             if plugin == alike or (key in ("weight_decay", "momentum") and not own):
                 self._warn_once(
