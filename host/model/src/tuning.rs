@@ -42,15 +42,22 @@ impl LocalGroup {
     fn replacement(&self, running: &ActivePlugin, name: &str) -> Option<Vec<f64>> {
         let (own, now) = (running.params[name].numbers()?, self.now.get(name)?);
         let [first, default] = [&self.first, &self.defaults].map(|it| it.get(name).unwrap_or(now));
-        let is_shared = is_close(first, &own) || is_close(default, &own);
-        let is_left_out = self.plugin == running.plugin && running.defaulted.contains(name);
+        let is_alike = self.plugin == running.plugin;
+        // A default that nobody wrote can equal the job's value by chance: 0, or a rate of 0.001.
+        let default_counts = own != [0.0] && (is_alike || name != "lr");
+        let is_shared = is_close(first, &own) || (default_counts && is_close(default, &own));
+        let is_left_out = is_alike && running.defaulted.contains(name);
         // Where a plugin decays the rows by default, the trainer says by how much.
         let is_portable =
             Self::PORTABLE.contains(&name) || (name == "weight_decay" && own != [0.0]);
         let new = if is_shared || (is_left_out && is_portable) {
             now.clone()
         } else if let ("lr", &[own], &[now], &[first]) = (name, &own[..], &now[..], &first[..]) {
-            vec![if first == 0.0 { now } else { own * now / first }]
+            vec![match first {
+                0.0 if is_alike || now == 0.0 => now,
+                0.0 => own,
+                _ => own * now / first,
+            }]
         } else {
             return None;
         };

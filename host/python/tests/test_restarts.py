@@ -100,6 +100,28 @@ def test_a_resumed_job_goes_on_as_if_it_had_not_ended(style):
     assert_same(ours, scheduled(None, (style, 1, STEPS, {})))
 
 
+def in_two_phases(job, last):
+    """It returns how far its last step has moved a row."""
+    embedding = Embedding(job, "t", 1, init="zeros")
+    for step in range(job.current_step, last):
+        optimizer = optim.Adam(embedding.parameters(), 1e-3 if step < 2 else 1e-4)
+        optimizer.zero_grad()
+        (before := embedding(tensor([1]))).backward()
+        optimizer.step()
+        job.step()
+    return (before - embedding(tensor([1]))).item()
+
+
+@pytest.mark.parametrize(
+    ("flag", "job_rate", "rate"),
+    [("--resume", 0.1, 0.01), ("--resume", 0.5, 0.5), ("--warm-start", 0.1, 0.1)],
+)
+def test_a_resume_keeps_the_rate_of_a_later_phase_unless_the_job_has_another(flag, job_rate, rate):
+    assert run(in_two_phases, twins.settings(), SAVED, argument=3) == [pytest.approx(0.01)]
+    resumed = run(in_two_phases, twins.settings(lr=job_rate), argument=5, flags=[flag, "saved"])
+    assert resumed == [pytest.approx(rate, rel=1e-4)]
+
+
 def warms_up(job, style):
     side = Side(job, style)
     scheduler = lr_scheduler.LinearLR(side.optimizer, 0.25, total_iters=2)

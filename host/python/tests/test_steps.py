@@ -1,6 +1,8 @@
 """Optimizers, schedulers and changes between steps give plain PyTorch's result."""
 
+import gc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -172,17 +174,82 @@ def test_each_step_around_a_swap_has_the_rate_that_suits_its_plugin(join):
 def test_the_first_step_after_a_swap_has_the_values_of_a_group_with_its_own_rate(job, params):
     embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
     optimizer = optim.Adagrad([{"params": embedding.parameters(), "lr": 0.4}], lr=0.2, eps=1)
-
-    def step():
-        optimizer.zero_grad()
-        (before := embedding(tensor([1]))).backward()
-        optimizer.step()
-        job.step()
-        return (before - embedding(tensor([1]))).item()
-
-    assert step() == pytest.approx(twins.RATE)
+    assert moved(job, embedding, optimizer) == twins.RATE
     job.swap("default", "adagrad", **params)
-    assert step() == pytest.approx(0.4 / (1 + 1))
+    assert moved(job, embedding, optimizer) == 0.4 / (1 + 1)
+
+
+def moved(job, embedding, optimizer=None):
+    """How far a step with a gradient of 1 moves a row."""
+    embedding.zero_grad()
+    (before := embedding(tensor([1]))).backward()
+    if optimizer:
+        optimizer.step()
+    job.step()
+    return pytest.approx((before - embedding(tensor([1]))).item(), abs=1e-6)
+
+
+def test_a_default_rate_that_equals_the_jobs_brings_no_rate_from_another_algorithm(join):
+    job = join(twins.settings("adam", lr=0.001))
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = optim.SGD([{"params": embedding.parameters(), "lr": 0.5}])
+    assert moved(job, embedding, optimizer) == 0.001
+
+
+@pytest.mark.parametrize(("kind", "rate"), [(optim.SGD, 0.5), (optim.Adam, twins.RATE)])
+def test_a_rate_that_began_at_zero_reaches_the_rows_only_from_the_same_kind(job, kind, rate):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = kind(embedding.parameters(), lr=0)
+    assert moved(job, embedding, optimizer) == 0
+    optimizer.param_groups[0]["lr"] = 0.5
+    assert moved(job, embedding, optimizer) == rate
+
+
+def test_a_rate_in_a_tensor_that_passes_the_jobs_keeps_its_ratio(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = optim.SGD(embedding.parameters(), lr=tensor(2 * twins.RATE))
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for step in range(3):
+        assert moved(job, embedding, optimizer) == twins.RATE / 2**step
+        scheduler.step()
+
+
+def test_an_optimizer_of_another_class_is_measured_from_its_own_first_rate(job):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    for kind, own, rows in [(optim.Adam, 1e-3, 0.1), (optim.SGD, 0.5, 0.1), (optim.SGD, 0.1, 0.02)]:
+        assert moved(job, embedding, kind(embedding.parameters(), own)) == rows
+
+
+def test_a_table_whose_optimizer_is_gone_has_the_jobs_rate(job, style):
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = Side(job, style, given=embedding).optimizer
+    optimizer.param_groups[0]["lr"] = 0
+    embedding(tensor([1])).backward()
+    optimizer.step()
+    assert embedding(tensor([1])).item() == 0
+    del optimizer
+    gc.collect()
+    assert moved(job, embedding) == twins.RATE
+
+
+@pytest.mark.parametrize("key", ["weight_decay", "momentum"])
+def test_a_decay_or_momentum_of_the_rows_group_is_pointed_out(job, key):
+    embedding = sateen.torch.Embedding.from_pretrained(job, "t", torch.ones(2, 1), freeze=False)
+    optimizer = optim.SGD([{"params": embedding.parameters(), key: 0.5}], twins.RATE)
+    with pytest.warns(match=f"get no `{key}`"):
+        assert moved(job, embedding, optimizer) == twins.RATE
+
+
+def test_a_shadow_run_gives_both_plugins_the_values_of_a_local_optimizer(join):
+    job = join('optimizers.default.plugin = "sgd"')
+    embedding = sateen.torch.Embedding(job, "t", 1, init="zeros")
+    optimizer = optim.SGD(embedding.parameters(), 0.5)
+    for params, size in [(["--param", "lr=0.125"], "0.250"), ([], "1.000")]:
+        with ThreadPoolExecutor() as pool:
+            told = pool.submit(command, "swap", NAME, "default", "sgd", "--shadow", *params)
+            while not told.done():
+                moved(job, embedding, optimizer)
+        assert f"{size} times the size" in told.result()
 
 
 def test_a_value_that_the_job_leaves_out_and_the_rows_cannot_take_is_pointed_out(join):

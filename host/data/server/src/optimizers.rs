@@ -144,7 +144,11 @@ impl Optimizers {
         drop(sampling);
         on(&self.background, move || {
             let [current, candidate] = plugins.map(|active| {
-                let load = || anyhow::Ok(loader.load(&active)?.configure(&active.params)?);
+                let load = || {
+                    let plugin = Arc::new(loader.load(&active)?);
+                    let own = plugin.configure(&active.params)?;
+                    anyhow::Ok(Tunable::new(plugin, active, own))
+                };
                 load().map_err(|error| Refusal::Failed(error.to_string()))
             });
             shadow::compare([current?, candidate?], sampler.take())

@@ -4,17 +4,19 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use sateen_model::{Batch, Refusal};
-use sateen_sandbox::{Fault, Optimizer};
+use sateen_model::{Batch, Optimizer, Refusal};
 use sateen_storage::{Sample, Samples};
 use sateen_wire::{Comparison, Updates};
+
+use crate::tuning::Tunable;
 
 /// The time limit of a comparison. Batches that a slow candidate has not reached are left out.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
-/// Both optimizers start each batch from the real weights. The candidate keeps its own slots.
+/// Both optimizers start each batch from the real weights, and get the values that its trainer
+/// sent. The candidate keeps its own slots.
 pub(crate) fn compare(
-    [mut current, mut candidate]: [Optimizer; 2],
+    [mut current, mut candidate]: [Tunable; 2],
     all: Vec<Samples>,
 ) -> Result<Comparison, Refusal> {
     let (mut comparison, began, slots) =
@@ -29,7 +31,7 @@ pub(crate) fn compare(
         let (width, sparse) = (parameter.width(), parameter.is_table());
         let mut own: HashMap<(u64, usize), Vec<f32>> = HashMap::new();
         let batches = batches.iter().zip(1..).take_while(|_| began.elapsed() < TIME_LIMIT);
-        for (Sample { keys, columns, gradients, step, updates }, count) in batches {
+        for (Sample { keys, columns, gradients, step, updates, tuning }, count) in batches {
             let real = Batch {
                 columns,
                 gradients,
@@ -37,7 +39,7 @@ pub(crate) fn compare(
                 sparse,
                 step: *step,
                 updates: *updates,
-                tuning: None,
+                tuning: tuning.as_ref(),
             };
             let rows = gradients.len() / width / keys.len();
             let mut tried = vec![columns[0].clone()];
@@ -80,13 +82,15 @@ pub(crate) fn compare(
 
 /// Runs a batch and adds its time to `seconds`. That is CPU time, since training has priority.
 fn timed<'a>(
-    optimizer: &'a mut Optimizer,
+    optimizer: &'a mut Tunable,
     batch: &Batch<'_>,
     seconds: &mut f64,
-) -> Result<&'a mut [Vec<f32>], Fault> {
+) -> Result<&'a mut [Vec<f32>], String> {
     let now = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let began = now();
-    optimizer.update(batch).inspect(|_| *seconds += (now() - began).as_secs_f64())
+    let updated = optimizer.update(batch)?;
+    *seconds += (now() - began).as_secs_f64();
+    Ok(updated.columns)
 }
 
 fn add(sums: &mut Updates, weights: &[f32], old: &[f32], new: &[f32]) {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use sateen_model::{ActivePlugin, Batch, Optimizer, Overrides, Settings, Tuning, Updated};
+use sateen_model::{ActivePlugin, Batch, Optimizer, Overrides, Settings, Slot, Tuning, Updated};
 use sateen_sandbox::{ConfigureError, OptimizerPlugin};
 
 /// The most tuned instances that a thread keeps of one version. If a model has more parameter
@@ -40,6 +40,10 @@ impl Tunable {
         own: sateen_sandbox::Optimizer,
     ) -> Self {
         Self { plugin, active, own, tuned: Vec::new(), step: 0, columns: Vec::new() }
+    }
+
+    pub(crate) fn slots(&self) -> &[Slot] {
+        self.own.slots()
     }
 
     /// The plugin's values under `overrides`, ignoring the names of other plugins' parameters.

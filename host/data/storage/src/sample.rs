@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sateen_model::{Batch, Layout, Parameter, ParameterId, ShardId};
+use sateen_model::{Batch, Layout, Parameter, ParameterId, ShardId, Tuning};
 
 const MAX_BYTES: usize = 32 << 20;
 /// A cap for each parameter, so that a large one leaves room for the others.
@@ -35,6 +35,7 @@ pub struct Sample {
     pub gradients: Vec<f32>,
     pub step: u64,
     pub updates: u64,
+    pub tuning: Option<Tuning>,
 }
 
 impl Sampler {
@@ -44,11 +45,11 @@ impl Sampler {
         parameter: &Parameter,
         layout: &Arc<Layout>,
         keys: &[u64],
-        &Batch { columns, gradients, step, updates, .. }: &Batch<'_>,
+        &Batch { columns, gradients, step, updates, tuning, .. }: &Batch<'_>,
     ) {
         let (all, used) = &mut *self.0.lock();
-        let bytes =
-            size_of_val(keys) + size_of_val(gradients) * (1 + columns.len()) + OVERHEAD_BYTES;
+        let values = size_of_val(gradients) * (1 + columns.len());
+        let bytes = size_of_val(keys) + values + tuning.map_or(0, Tuning::bytes) + OVERHEAD_BYTES;
         if *used + bytes > MAX_BYTES {
             return;
         }
@@ -59,7 +60,8 @@ impl Sampler {
         let is_followed = samples.shard == shard && samples.layout.version == layout.version;
         if is_followed && samples.bytes < MAX_BYTES_OF_A_PARAMETER {
             let (keys, columns, gradients) = (keys.to_vec(), columns.to_vec(), gradients.to_vec());
-            samples.batches.push(Sample { keys, columns, gradients, step, updates });
+            let tuning = tuning.cloned();
+            samples.batches.push(Sample { keys, columns, gradients, step, updates, tuning });
             (samples.bytes, *used) = (samples.bytes + bytes, *used + bytes);
         }
     }

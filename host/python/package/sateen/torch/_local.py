@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from sateen import _native
 from sateen._errors import InvalidError
 from sateen.torch import _slots, _tensors
-from sateen.torch._sessions import _optimizers
+from sateen.torch._sessions import _optimizers, _tuning
 from sateen.torch._sessions._served import Served
 from sateen.torch._sessions._session import Session, open_sessions
 from sateen.torch._sessions._trainer import Trainer
@@ -96,8 +96,10 @@ class _Link:
                     is_fresh = self._states.get(id(weight)) is not optimizer.state[weight]
                     if is_fresh and storage in session.outbox.trained:
                         session.edits.append(_slots.replacement(session, storage.name, True, {}))
-                    base = session.memory.first_rates.setdefault(storage.name, first)
                     served = storage.table._native.optimizer()
+                    key = storage.name, _tuning.algorithm(optimizer)
+                    rate = session.tuner.settings(served).get("lr")
+                    base = session.memory.first_settings(key, first, served, rate)
                     session.tuner.follow(served, storage.name, optimizer, base, group)
                 session.outbox.hold(weight, optimizer)
         self._note_states(optimizer)

@@ -30,8 +30,8 @@ class Memory:
         self._recalled: dict[str, Any] = {"optimizers": [], "tensors": {}}
         self._restored: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_kept = False
-        self.first_rates: dict[str, dict[str, Any]] = {}
-        """For each table, the settings with which its first local optimizer was made."""
+        self._first_rates: dict[tuple[str, str], dict[str, Any]] = {}
+        """By table and algorithm: its first local optimizer's settings, and the job's rate then."""
 
     def recall(self) -> None:
         """A trainer that is new to the job, or was away, goes on from where instance 0 is."""
@@ -44,8 +44,24 @@ class Memory:
         if found:
             self._recalled = _packing.unpack(max(found, key=lambda it: it[0])[1])
             self._has_kept = True
-            if self._recalled["run"] == native.run_id():
-                self.first_rates = self._recalled["first_rates"]
+            if self._recalled["run"] == native.run_id() or self._has_schedules:
+                self._first_rates = self._recalled["first_rates"]
+
+    def first_settings(
+        self, key: tuple[str, str], given: dict[str, Any], optimizer: str, job_rate: object
+    ) -> dict[str, Any]:
+        """What a table's schedule is measured from, so that a successor with half the rate halves
+        the rows' too. A resume that gives the job's `optimizer` another rate begins at `given`."""
+        native, first = self._job._native, self._first_rates.get(key)
+        if first is None or not (
+            first["run"] == native.run_id()
+            or first["job_rate"] == job_rate
+            or native.began_swapped(optimizer)
+        ):
+            first = self._first_rates[key] = {"settings": given, "job_rate": job_rate}
+        first["run"] = native.run_id()
+        settings: dict[str, Any] = first["settings"]
+        return settings
 
     def forget_recalled(self) -> None:
         self._recalled = {"optimizers": [], "tensors": {}}
@@ -105,7 +121,7 @@ class Memory:
         if not (entries or tensors or self._has_kept):
             return []
         native, self._has_kept = self._job._native, True
-        state = {"run": native.run_id(), "first_rates": self.first_rates}
+        state = {"run": native.run_id(), "first_rates": self._first_rates}
         data = _packing.pack({**state, "optimizers": entries, "tensors": tensors})
         self._remote = self._remote or native.trainer_state(self._job.instance)
         return [self._remote.assignment(ended, np.frombuffer(data, np.uint8))]

@@ -30,6 +30,9 @@ class Outbox:
         self.trained: weakref.WeakSet[Storage] = weakref.WeakSet()
         """The embeddings from which a step has taken a gradient."""
         self.trained_tables: set[str] = set()
+        self._loose_tables: dict[str, Table] = {}
+        self._optimized_tables: set[str] = set()
+        """Both hold those whose gradients were taken since `pop_loose_tables`."""
 
     def note(self, weight: Weight) -> None:
         self._with_gradients[id(weight)] = weight
@@ -48,6 +51,10 @@ class Outbox:
         gradient.taken_by, gradient.lookups = id(by), 0
         self.trained.add(weight.home)
         self.trained_tables.add(table.name)
+        if weight.optimizers:
+            self._optimized_tables.add(table.name)
+        else:
+            self._loose_tables[table.name] = table
         return [(table.name, table._native, ids.view(np.uint64), it.ravel()) for ids, it in batches]
 
     def hold(self, weight: Weight, by: Optimizer | None) -> None:
@@ -58,6 +65,12 @@ class Outbox:
         return [
             it for it in list(self._with_gradients.values()) if it.gradient and not it.optimizers
         ]
+
+    def pop_loose_tables(self) -> list[Table]:
+        """Those whose gradients in this step came from no optimizer."""
+        loose, self._loose_tables = self._loose_tables, {}
+        optimized, self._optimized_tables = self._optimized_tables, set()
+        return [table for name, table in loose.items() if name not in optimized]
 
     def hold_loose(self, *, also_served: bool = False) -> None:
         """With `also_served`, it also takes what only a `sateen.torch.Optimizer` is waiting for."""

@@ -47,6 +47,8 @@ class Schedule:
     """It has no reference to its optimizer, which can thus be freed."""
 
     def __init__(self) -> None:
+        self.defaults: dict[str, Any] = {}
+        """A copy of the optimizer's own, in which a scheduler moves a rate that is a tensor."""
         self.given: list[dict[str, Any]] = []
         """The settings with which each group was made, or which the job's swaps have given it."""
         self._first: list[dict[str, Any]] = []
@@ -61,6 +63,8 @@ class Schedule:
         self._is_restored = self._has_warned = False
 
     def note_groups(self, optimizer: Optimizer) -> None:
+        if not self.given:
+            self.defaults = values(getattr(optimizer, "defaults", {}))
         self.given.extend(map(values, optimizer.param_groups[len(self.given) :]))
         self._first.extend(map(dict, self.given[len(self._first) :]))
 

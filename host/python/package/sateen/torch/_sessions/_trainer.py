@@ -216,6 +216,8 @@ class Trainer(Session):
         self.follow()
         self._parallel.find_models()
         self.models.check_unkept()
+        for table in self.outbox.pop_loose_tables():
+            self.tuner.reset(table)
         ending.step, ending.progress = self.job._native.current_step(), self.progress
         ending.changes = self._changes(is_thorough=self.steps_taken % THOROUGH_STEPS == 0)
         ending.edits += [*self.edits, *(it.assignment() for it in ending.changes)]

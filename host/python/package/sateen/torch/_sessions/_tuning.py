@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from sateen import _native
 from sateen._errors import InvalidError
+from sateen._parameters import Table
+from sateen.torch._sessions import _optimizers
 
 Settings = dict[str, Any]
 
@@ -60,6 +62,11 @@ def _is_close(value: object, other: object) -> bool:
     if ours is None or theirs is None or len(ours) != len(theirs):
         return False
     return all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(ours, theirs, strict=True))
+
+
+def algorithm(local: Optimizer) -> str:
+    """The name of the plugin that is of the same kind, if there is one."""
+    return type(local).__name__.lower().removeprefix("sparse")
 
 
 def _numeric(group: Settings, known: _Numbers | None = None) -> _Numbers:
@@ -114,6 +121,11 @@ class Tuner:
             self._sent.update(dict.fromkeys(outdated, sent))
         return tuned
 
+    def reset(self, table: Table) -> None:
+        """From now on, the table has the job's own values."""
+        if self._sent.pop(table.name, None):
+            self._native.tune(table._native.optimizer(), [table.name], {}, None)
+
     def follow(
         self, optimizer: str, table: str, local: Optimizer, first: Settings, group: Settings
     ) -> None:
@@ -129,16 +141,15 @@ class Tuner:
                 f"the job's optimizer `{optimizer}` updates the rows of table `{table}`, and "
                 "has no `maximize`; minimize the negated objective instead"
             )
-        kind = type(local).__name__
-        alike = kind.lower().removeprefix("sparse")
+        kind, alike = type(local).__name__, algorithm(local)
         if "lr" in defaulted and plugin != alike:
             self._warn_once(
                 f"the job's optimizer `{optimizer}` trains the rows with `{plugin}`, not with this "
                 f"`{kind}`, and has been given no rate; give the job `optimizers.{optimizer}` with "
                 "a `plugin` and an `lr` in `params`"
             )
-        now = _numeric(group)
-        described = alike, now, _numeric(first, now), _numeric(local.defaults, now)
+        now, defaults = _numeric(group), _optimizers.schedule_of(local).defaults
+        described = alike, now, _numeric(first, now), _numeric(defaults, now)
         for key, own in (self.send(optimizer, [table], values, described) or {}).items():
             if key not in defaulted or key not in now or _is_close(own, group[key]):
                 continue
