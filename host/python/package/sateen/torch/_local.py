@@ -84,8 +84,8 @@ class _Link:
         session.after_local(optimizer)
 
     def _hand_over(self, optimizer: Optimizer, session: Trainer) -> None:
-        given = _optimizers.schedule_of(optimizer).given
-        for group, first in zip(optimizer.param_groups, given, strict=False):
+        schedule = _optimizers.schedule_of(optimizer)
+        for group, given in zip(optimizer.param_groups, schedule.given, strict=False):
             for weight in (it for it in group["params"] if type(it) is Weight):
                 storage = weight.home
                 if not (isinstance(storage, Served) and storage.session is session):
@@ -99,8 +99,9 @@ class _Link:
                     served = storage.table._native.optimizer()
                     key = storage.name, _tuning.algorithm(optimizer)
                     rate = session.tuner.settings(served).get("lr")
-                    base = session.memory.first_settings(key, first, served, rate)
-                    session.tuner.follow(served, storage.name, optimizer, base, group)
+                    own = given, schedule.defaults
+                    first = session.memory.first_settings(key, own, served, rate)
+                    session.tuner.follow(served, storage.name, optimizer, first, group)
                 session.outbox.hold(weight, optimizer)
         self._note_states(optimizer)
 

@@ -17,6 +17,7 @@ from sateen import _native
 from sateen._job import Job
 from sateen.torch._sessions import _mirror, _optimizers, _packing
 from sateen.torch._sessions._mirror import Mirror, Role
+from sateen.torch._sessions._tuning import FirstSettings
 from sateen.torch._table._weight import Weight
 
 Optimizers = Mapping[Optimizer, bool]
@@ -48,8 +49,8 @@ class Memory:
                 self._first_rates = self._recalled["first_rates"]
 
     def first_settings(
-        self, key: tuple[str, str], given: dict[str, Any], optimizer: str, job_rate: object
-    ) -> dict[str, Any]:
+        self, key: tuple[str, str], given: FirstSettings, optimizer: str, job_rate: object
+    ) -> FirstSettings:
         """What a table's schedule is measured from, so that a successor with half the rate halves
         the rows' too. A resume that gives the job's `optimizer` another rate begins at `given`."""
         native, first = self._job._native, self._first_rates.get(key)
@@ -60,7 +61,7 @@ class Memory:
         ):
             first = self._first_rates[key] = {"settings": given, "job_rate": job_rate}
         first["run"] = native.run_id()
-        settings: dict[str, Any] = first["settings"]
+        settings: FirstSettings = first["settings"]
         return settings
 
     def forget_recalled(self) -> None:
@@ -118,7 +119,7 @@ class Memory:
         if self._job.instance:
             own = (it for it in mirrors if it.role is Role.LOCAL and not it.is_large_and_still)
             tensors = {it.name: it.tensor for it in own}
-        if not (entries or tensors or self._has_kept):
+        if not (entries or tensors or self._first_rates or self._has_kept):
             return []
         native, self._has_kept = self._job._native, True
         state = {"run": native.run_id(), "first_rates": self._first_rates}

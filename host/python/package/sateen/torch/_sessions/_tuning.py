@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from sateen import _native
 from sateen._errors import InvalidError
 from sateen._parameters import Table
-from sateen.torch._sessions import _optimizers
 
 Settings = dict[str, Any]
+FirstSettings = tuple[Settings, Settings]
+"""Those with which a group was made, and those with which its optimizer was."""
 
 _Numbers = dict[str, list[float]]
 _Group = tuple[str, _Numbers, _Numbers, _Numbers]
@@ -127,7 +128,7 @@ class Tuner:
             self._native.tune(table._native.optimizer(), [table.name], {}, None)
 
     def follow(
-        self, optimizer: str, table: str, local: Optimizer, first: Settings, group: Settings
+        self, optimizer: str, table: str, local: Optimizer, first: FirstSettings, group: Settings
     ) -> None:
         """Has a table follow its group in a `local` optimizer, and warns of what it does not get.
 
@@ -148,8 +149,8 @@ class Tuner:
                 f"`{kind}`, and has been given no rate; give the job `optimizers.{optimizer}` with "
                 "a `plugin` and an `lr` in `params`"
             )
-        now, defaults = _numeric(group), _optimizers.schedule_of(local).defaults
-        described = alike, now, _numeric(first, now), _numeric(defaults, now)
+        now, (given, defaults) = _numeric(group), first
+        described = alike, now, _numeric(given, now), _numeric(defaults, now)
         for key, own in (self.send(optimizer, [table], values, described) or {}).items():
             if key not in defaulted or key not in now or _is_close(own, group[key]):
                 continue
