@@ -3,6 +3,7 @@ import subprocess
 
 import harness
 import pytest
+import twins
 
 import sateen
 
@@ -42,6 +43,11 @@ def join(monkeypatch):
 @pytest.fixture
 def job(join):
     return join()
+
+
+@pytest.fixture(params=twins.STYLES)
+def style(request):
+    return request.param
 
 
 def pytest_configure(config):

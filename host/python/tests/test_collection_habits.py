@@ -15,6 +15,7 @@ from test_gradients import (
     test_hooks_see_and_change_the_gradient_of_a_whole_backward_pass,
     test_only_no_grad_stops_gradients,
 )
+from test_rates import test_a_scheduler_moves_the_rate_of_rows_and_dense_weights
 from test_restarts import (
     test_a_killed_trainer_goes_on_with_buffers_optimizer_and_schedule,
     test_a_resumed_job_goes_on_as_if_it_had_not_ended,
@@ -30,7 +31,6 @@ from test_steps import (
     test_a_compiled_model_with_padding_trains,
     test_a_local_optimizer_needs_no_step_of_the_job,
     test_a_model_under_ddp_trains_and_keeps_its_names,
-    test_a_scheduler_moves_the_rate_of_rows_and_dense_weights,
 )
 from torch import nn
 
@@ -45,11 +45,6 @@ def in_collection(monkeypatch):
 @pytest.fixture
 def job(join):
     return join(twins.settings())
-
-
-@pytest.fixture(params=twins.STYLES)
-def style(request):
-    return request.param
 
 
 def test_these_models_are_collections(job):

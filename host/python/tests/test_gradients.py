@@ -5,7 +5,7 @@ import torch
 import twins
 from harness import refused
 from torch import nn, tensor
-from twins import IDS, STYLES, Side, assert_same, compare
+from twins import IDS, Side, assert_same, compare
 
 import sateen.torch
 
@@ -15,11 +15,6 @@ pytestmark = pytest.mark.filterwarnings("error")
 @pytest.fixture
 def job(join):
     return join(twins.settings())
-
-
-@pytest.fixture(params=STYLES)
-def style(request):
-    return request.param
 
 
 def gradients(side):

@@ -11,7 +11,7 @@ import twins
 from harness import ASYNC, NAME, command, group, refused, results, run, start, status
 from torch import nn, optim, tensor
 from torch.optim import lr_scheduler
-from twins import IDS, STYLES, Side, assert_same
+from twins import IDS, Side, assert_same
 
 import sateen.torch
 from sateen.torch import Embedding, EmbeddingBag, load_export
@@ -19,11 +19,6 @@ from sateen.torch import Embedding, EmbeddingBag, load_export
 STEPS = 12
 ADAGRAD = twins.settings("adagrad", eps=1e-4)
 SAVED = 'checkpoint.dir = "saved"'
-
-
-@pytest.fixture(params=STYLES)
-def style(request):
-    return request.param
 
 
 def once(name):

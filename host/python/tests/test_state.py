@@ -10,7 +10,7 @@ import twins
 from harness import ASYNC, NAME, refused, run, until
 from torch import nn, optim, tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from twins import STYLES, Side, assert_same, compare
+from twins import Side, assert_same, compare
 
 import sateen.torch
 
@@ -20,11 +20,6 @@ pytestmark = pytest.mark.filterwarnings("error")
 @pytest.fixture
 def job(join):
     return join(twins.settings())
-
-
-@pytest.fixture(params=STYLES)
-def style(request):
-    return request.param
 
 
 def through_a_file(value, **named):
