@@ -60,11 +60,10 @@ impl Loader {
         }
         let (mut slots, mut instances) = (None, Vec::new());
         for _ in 0..count {
-            let optimizer = plugin.configure(&active.params)?;
+            let optimizer = Tunable::new(plugin.clone(), active.clone())?;
             let is_alike =
                 slots.get_or_insert_with(|| optimizer.slots().to_vec()) == optimizer.slots();
             anyhow::ensure!(is_alike, "its instances declare different slots");
-            let optimizer = Tunable::new(plugin.clone(), active.clone(), optimizer);
             instances.push(Box::new(Metered(optimizer, meter.clone())) as _);
         }
         Ok((slots.unwrap_or_default(), instances))
@@ -144,11 +143,7 @@ impl Optimizers {
         drop(sampling);
         on(&self.background, move || {
             let [current, candidate] = plugins.map(|active| {
-                let load = || {
-                    let plugin = Arc::new(loader.load(&active)?);
-                    let own = plugin.configure(&active.params)?;
-                    anyhow::Ok(Tunable::new(plugin, active, own))
-                };
+                let load = || anyhow::Ok(Tunable::new(Arc::new(loader.load(&active)?), active)?);
                 load().map_err(|error| Refusal::Failed(error.to_string()))
             });
             shadow::compare([current?, candidate?], sampler.take())

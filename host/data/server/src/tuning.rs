@@ -37,9 +37,9 @@ impl Tunable {
     pub(crate) fn new(
         plugin: Arc<OptimizerPlugin>,
         active: ActivePlugin,
-        own: sateen_sandbox::Optimizer,
-    ) -> Self {
-        Self { plugin, active, own, tuned: Vec::new(), step: 0, columns: Vec::new() }
+    ) -> Result<Self, ConfigureError> {
+        let own = plugin.configure(&active.params)?;
+        Ok(Self { plugin, active, own, tuned: Vec::new(), step: 0, columns: Vec::new() })
     }
 
     pub(crate) fn slots(&self) -> &[Slot] {

@@ -96,12 +96,7 @@ class _Link:
                     is_fresh = self._states.get(id(weight)) is not optimizer.state[weight]
                     if is_fresh and storage in session.outbox.trained:
                         session.edits.append(_slots.replacement(session, storage.name, True, {}))
-                    served = storage.table._native.optimizer()
-                    key = storage.name, _tuning.algorithm(optimizer)
-                    rate = session.tuner.settings(served).get("lr")
-                    own = given, schedule.defaults
-                    first = session.memory.first_settings(key, own, served, rate)
-                    session.tuner.follow(served, storage.name, optimizer, first, group)
+                    _follow(session, storage, optimizer, (given, schedule.defaults), group)
                 session.outbox.hold(weight, optimizer)
         self._note_states(optimizer)
 
@@ -127,6 +122,20 @@ class _Link:
 
 
 _links: weakref.WeakKeyDictionary[Optimizer, _Link] = weakref.WeakKeyDictionary()
+
+
+def _follow(
+    session: Trainer,
+    storage: Served,
+    optimizer: Optimizer,
+    given: _tuning.FirstSettings,
+    group: _tuning.Settings,
+) -> None:
+    """Has the rows follow `group`, as measured from the table's first optimizer of this class."""
+    served, key = storage.table._native.optimizer(), (storage.name, _tuning.algorithm(optimizer))
+    rate = session.tuner.settings(served).get("lr")
+    first = session.memory.first_settings(key, given, served, rate)
+    session.tuner.follow(served, storage.name, optimizer, first, group)
 
 
 def _hide(weights: list[Weight], *, is_hidden: bool) -> None:
